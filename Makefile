@@ -1,0 +1,29 @@
+PYTHON ?= python3
+UV := .uv/bin/uv
+# --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
+RUN := $(UV) run --frozen --no-python-downloads --python .uv/bin/python
+
+.PHONY: serve test lint benchmark lock
+
+serve: $(UV)
+	$(RUN) --no-dev epcache serve $(ARGS)
+
+test: $(UV)
+	$(RUN) --all-extras pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(UV)
+	$(UV) lock --check --no-python-downloads --python .uv/bin/python
+	$(RUN) --all-extras ruff check .
+	$(RUN) --all-extras ruff format --check .
+	$(RUN) --all-extras mypy
+
+benchmark: $(UV)
+	$(RUN) --all-extras python -m benchmarks.memory $(ARGS)
+
+lock: $(UV)
+	$(UV) lock
+
+# Debian's Python can make a venv without python3-venv only if it leaves pip out.
+$(UV):
+	$(PYTHON) -m venv .uv || { $(PYTHON) -m venv --clear --without-pip .uv && $(PYTHON) -m pip --python .uv/bin/python install pip; }
+	.uv/bin/python -m pip install --quiet 'uv>=0.13,<0.14'

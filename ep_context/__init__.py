@@ -1,0 +1,52 @@
+"""Read, build and stream ONNX EPContext models without holding their blobs in memory.
+
+The names in `__all__` are the public interface. Submodules are private and may change.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# Both runtimes report home unless told otherwise before they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+from ep_context.errors import ModelError, MovedError
+from ep_context.payload import Payload
+from ep_context.stream import MAX_MODEL_BYTES, ModelStream
+
+if TYPE_CHECKING:
+    from ep_context.forms import embed, extract
+    from ep_context.graph import ContextGraph, ContextNode
+    from ep_context.inspection import inspect_model
+    from ep_context.reader import read_graph
+
+__all__ = [
+    "MAX_MODEL_BYTES",
+    "ContextGraph",
+    "ContextNode",
+    "ModelError",
+    "ModelStream",
+    "MovedError",
+    "Payload",
+    "embed",
+    "extract",
+    "inspect_model",
+    "read_graph",
+]
+
+# These need onnx, which a process that only moves bytes should not pay for.
+_LAZY = {
+    "ContextGraph": "graph",
+    "ContextNode": "graph",
+    "embed": "forms",
+    "extract": "forms",
+    "inspect_model": "inspection",
+    "read_graph": "reader",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

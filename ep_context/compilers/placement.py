@@ -1,0 +1,97 @@
+"""Decide which nodes OpenVINO gets, and say of each other node why it stays on the CPU."""
+
+import bisect
+from collections.abc import Sequence
+
+import onnx
+from onnx import TensorProto
+
+from ep_context.compilers.openvino_runtime import OpenVino, RejectedError
+from ep_context.prepare.partition import Cutter
+from ep_context.signature import shape_of, value_types
+from ep_context.walk import nested_nodes, operator_name
+
+
+class Placement:
+    """Starts with every node on OpenVINO, and moves nodes to the CPU as it learns what fails."""
+
+    def __init__(self, cutter: Cutter, openvino: OpenVino) -> None:
+        self.on_cpu: dict[int, str] = {}
+        self.types = value_types(cutter.model.graph)
+        self._cutter = cutter
+        self._openvino = openvino
+
+    def check_boundary(self, run: Sequence[int]) -> bool:
+        """Whether every value into and out of `run` can cross a cut. If not, moves the nodes at fault."""
+        inputs, outputs = self._cutter.boundary(run)
+        moved = dict.fromkeys(() if inputs else run, "it does not depend on the model's inputs")
+        for name in outputs:
+            if name in self.types and not _is_numeric(self.types[name]):
+                moved[self._cutter.maker[name]] = f"its output {name!r} is not a tensor of numbers"
+        outside = set(inputs)
+        for index in run:
+            if index not in moved and (reason := self._unfit_input(index, outside)):
+                moved[index] = reason
+            if index in moved:
+                outside.update(self._cutter.nodes[index].output)
+        self._move(moved)
+        return not moved
+
+    def learn_types(self, types: dict[str, onnx.TypeProto]) -> None:
+        """OpenVINO often knows a rank that ONNX's inference does not."""
+        for name, found in types.items():
+            if name not in self.types:
+                self.types[name] = found
+            elif shape_of(self.types[name]) is None and shape_of(found) is not None:
+                self.types[name].tensor_type.shape.CopyFrom(found.tensor_type.shape)
+
+    def blame(self, run: Sequence[int], rejection: RejectedError) -> None:
+        """Move at least one node of the rejected `run` to the CPU."""
+        nodes = self._cutter.nodes
+        lacking = {
+            index: f"OpenVINO has no {operator_name(node)}"
+            for index in self._cutter.with_constants(run)
+            for node in nested_nodes([nodes[index]])
+            if operator_name(node) in rejection.unconverted
+        }
+        if lacking:
+            self._move(lacking)
+            return
+        # The message names no node, so find the shortest start of the run that fails in the same way.
+        reading = rejection.while_reading
+        position = bisect.bisect_left(range(len(run) - 1), True, key=lambda n: bool(self._try(run[: n + 1], reading)))
+        culprit = run[position]
+        moved = {culprit: f"OpenVINO refuses it: {self._try(run[: position + 1], reading) or rejection}"}
+        # Its like probably fail too, and one trial each is far cheaper than one search each.
+        for index in run[position + 1 :]:
+            alike = nodes[index].op_type == nodes[culprit].op_type
+            fed = set(self._cutter.boundary([index])[0]) if alike else set()
+            if fed and not self._unfit_input(index, fed) and (error := self._try([index], reading)):
+                moved[index] = f"OpenVINO refuses it: {error}"
+        self._move(moved)
+
+    def _try(self, run: Sequence[int], only_read: bool) -> str | None:
+        model = self._cutter.submodel(run, self.types)
+        try:
+            _ = self._openvino.read(model) if only_read else self._openvino.compile(model, "trial")
+        except RejectedError as error:
+            return str(error) or "no reason given"
+        return None
+
+    def _unfit_input(self, index: int, outside: set[str]) -> str | None:
+        for name in self._cutter.reads[index]:
+            if name in outside:
+                if name in self.types and not _is_numeric(self.types[name]):
+                    return f"its input {name!r} is not a tensor of numbers"
+                if name not in self.types or shape_of(self.types[name]) is None:
+                    return f"the rank of its input {name!r} is unknown"
+        return None
+
+    def _move(self, reasons: dict[int, str]) -> None:
+        self.on_cpu.update(reasons)
+        if not self._cutter.constant.isdisjoint(reasons):
+            self._cutter.find_constants(excluding=self.on_cpu)
+
+
+def _is_numeric(value_type: onnx.TypeProto) -> bool:
+    return value_type.HasField("tensor_type") and value_type.tensor_type.elem_type != TensorProto.STRING

@@ -1,0 +1,57 @@
+"""The provider route: ONNX Runtime's `ModelCompiler` with a plugin execution provider."""
+
+import time
+from pathlib import Path
+
+import onnxruntime as ort
+
+from ep_context import attributes
+from ep_context.compilers.artifact import Draft
+from ep_context.compilers.options import OPENVINO
+from ep_context.compilers.runtime import RUNTIME_ERRORS, explain, plugin_options
+from ep_context.errors import ModelError
+from ep_context.reader import LARGE_BYTES, read_graph
+from ep_context.steps.messages import PREPARED_MODEL, CompileRequest, Recipe
+from ep_context.walk import context_nodes
+
+
+def compile_models(request: CompileRequest) -> list[Draft]:
+    """Compile each model into one folder, where the last of a group leaves the blob that all share."""
+    recipe, folders = request["recipe"], [Path(folder) for folder in request["keys"]]
+    shared = folders[0] / "provider"
+    shared.mkdir(exist_ok=True)
+    drafts = []
+    for folder, key in zip(folders, request["keys"].values(), strict=True):
+        entries = {}
+        if len(folders) > 1:
+            entries = {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(folder == folders[-1]))}
+        # Providers derive partition names from both file names, and names must differ between models.
+        source, output = folder / f"{key[:16]}.onnx", shared / f"epcache_{key[:16]}.onnx"
+        source.write_bytes((folder / PREPARED_MODEL).read_bytes())
+        started = time.perf_counter()
+        _compile(source, output, recipe, entries)
+        seconds = time.perf_counter() - started
+        graph = read_graph(output)
+        for node in context_nodes(graph.skeleton):
+            attributes.remove(node, "onnx_model_filename")
+        drafts.append(Draft(folder, graph, shared, {}, seconds))
+    return drafts
+
+
+def _compile(source: Path, output: Path, recipe: Recipe, entries: dict[str, str]) -> None:
+    # OpenVINO folds weights itself. Other providers need that done for them, at the cost of a copy.
+    levels = ort.GraphOptimizationLevel
+    level = levels.ORT_DISABLE_ALL if recipe["target"]["provider"] == OPENVINO else levels.ORT_ENABLE_BASIC
+    try:
+        ort.ModelCompiler(
+            plugin_options(recipe, entries),
+            source.absolute(),
+            external_initializers_file_path=f"{output.stem}.data",
+            external_initializers_size_threshold=LARGE_BYTES,
+            graph_optimization_level=level,
+        ).compile_to_file(str(output.absolute()))
+    except RUNTIME_ERRORS as error:
+        target = recipe["target"]
+        raise ModelError(
+            "compile_failed", f"{target['provider']} could not compile the model for {target['name']}: {explain(error)}"
+        ) from None

@@ -1,0 +1,165 @@
+"""The two forms of an EPContext model: blob beside the `.onnx` (separate), or inside it (embedded)."""
+
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import onnx
+
+from ep_context import attributes, tensors
+from ep_context.compilers.options import OPENVINO
+from ep_context.errors import ModelError
+from ep_context.files import sha256_of, temporary_name, write_chunks
+from ep_context.graph import ContextGraph
+from ep_context.paths import file_beside
+from ep_context.payload import Payload
+from ep_context.reader import read_graph
+from ep_context.stream import is_placeholder
+from ep_context.walk import all_tensors, context_nodes
+
+BLOB = "ep_cache_context"
+
+_DEPENDENCIES_KEY = "external_dependencies"
+_DEPENDS_ON_BLOB = "ep_context_binary"
+_WEIGHT_ALIGNMENT = 4096
+
+
+def embed(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
+    """Write the EPContext `model` to `output` as one file that holds its blobs and external weights.
+
+    Memory does not depend on the size of either. `output` may be `model`, and a failure leaves it as it
+    was. Raises `ModelError`: `too_large` if the result would pass `MAX_MODEL_BYTES`.
+    """
+    read_embedded(Path(model)).into_stream().write_to(output)
+
+
+def extract(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> list[Path]:
+    """Write the EPContext `model` to `output` with its blobs in files beside it. Returns all files, model first.
+
+    Blob files are named by their content, so results can share a folder. Memory does not depend on
+    their size. `output` may be `model`; it is written last, and a failure leaves it as it was.
+    """
+    graph = _read_compiled(Path(model))
+    written = write_separate(graph, Path(output), functools.partial(file_beside, Path(model)))
+    return [Path(output).with_name(name) for name in written]
+
+
+def read_embedded(model: Path) -> ContextGraph:
+    """The embedded form of `model`, as a graph whose payloads point into its files."""
+    graph = _read_compiled(model)
+    find_file = functools.partial(file_beside, model)
+    embedded: set[Path] = set()
+    for node in context_nodes(graph.skeleton):
+        if not is_embedded(node) and attributes.raw(node, BLOB):
+            path = _blob_file(node, find_file)
+            if path in embedded:
+                # One node carries a shared blob; the others find their partition in it by name.
+                attributes.remove(node, BLOB)
+                attributes.put(node, "main_context", 0)
+            else:
+                attributes.put(node, BLOB, graph.attach(Payload(path)))
+                embedded.add(path)
+        attributes.put(node, "embed_mode", 1)
+    for tensor in filter(tensors.is_external, all_tensors(graph.skeleton)):
+        tensors.hold_inline(tensor, graph.attach(tensors.external_payload(tensor, find_file)))
+    _declare_dependencies(graph.skeleton, on_blob=False)
+    return graph
+
+
+def write_separate(
+    graph: ContextGraph, output: Path, find_file: tensors.FindFile, *, link: bool = False
+) -> dict[str, str]:
+    """Consume `graph` into `output` and files beside it. Returns each file's SHA-256 by name, model first.
+
+    With `link`, a blob that already is a whole file gets a hard link instead of a copy.
+    """
+    written: dict[str, str] = {}
+
+    def store(chunks: Iterable[bytes], suffix: str, same_file: Path | None = None) -> str:
+        with temporary_name(output.parent) as partial:
+            if same_file is None:
+                digest = write_chunks(partial, chunks)
+            else:
+                digest = sha256_of(chunks)
+                partial.hardlink_to(same_file)
+            name = digest[:32] + suffix
+            partial.replace(output.with_name(name))
+        written[name] = digest
+        return name
+
+    def store_blob(blob: Payload) -> str:
+        whole = blob.size == blob.path.stat().st_size
+        return store(blob.chunks(), ".bin", blob.path if link and whole else None)
+
+    store_file = functools.cache(lambda path: store_blob(Payload(path)))
+    weights = [
+        (tensor, tensors.external_payload(tensor, find_file))
+        for tensor in filter(tensors.is_external, all_tensors(graph.skeleton))
+    ]
+    nodes = context_nodes(graph.skeleton)
+    for node in nodes:
+        value = attributes.raw(node, BLOB)
+        if value and is_embedded(node):
+            blob = graph.detach(value)
+            attributes.put(node, BLOB, store([value], ".bin") if blob is None else store_blob(blob))
+        elif value:
+            attributes.put(node, BLOB, store_file(_blob_file(node, find_file)))
+        attributes.put(node, "embed_mode", 0)
+    _name_shared_openvino_blob(nodes)
+    if weights:
+        offsets: list[int] = []
+        name = store(_aligned((payload for _, payload in weights), offsets), ".data")
+        for (tensor, payload), offset in zip(weights, offsets, strict=True):
+            tensors.point_at(tensor, name, offset, payload.size)
+    _declare_dependencies(graph.skeleton, on_blob=True)
+    return {output.name: graph.into_stream().write_to(output), **written}
+
+
+def is_embedded(node: onnx.NodeProto) -> bool:
+    return bool(attributes.integer(node, "embed_mode", default=1))
+
+
+def _read_compiled(model: Path) -> ContextGraph:
+    graph = read_graph(model)
+    if not context_nodes(graph.skeleton):
+        raise ModelError("not_compiled", "The model has no EPContext node. Compile it first: `epcache compile`.")
+    return graph
+
+
+def _blob_file(node: onnx.NodeProto, find_file: tensors.FindFile) -> Path:
+    if is_placeholder(attributes.raw(node, BLOB)):
+        raise ModelError("invalid_model", f"Node {node.name!r} has embed_mode 0 but holds a blob, not a path.")
+    location = attributes.text(node, BLOB)
+    path = find_file(location)
+    if path is None:
+        raise ModelError("missing_blob", f"The blob file {location!r} is missing. Put it beside the model.")
+    return path
+
+
+def _name_shared_openvino_blob(nodes: list[onnx.NodeProto]) -> None:
+    """In the separate form, OpenVINO's plugin has every node name the file; QNN's has only the first."""
+    shared = ""
+    for node in nodes:
+        if attributes.text(node, "source") == OPENVINO:
+            shared = attributes.text(node, BLOB) or shared
+            if shared:
+                attributes.put(node, BLOB, shared)
+                attributes.put(node, "main_context", 1)
+
+
+def _aligned(payloads: Iterable[Payload], offsets: list[int]) -> Iterator[bytes]:
+    """The payloads' bytes, each on a page boundary so that it can be mapped; fills `offsets`."""
+    position = 0
+    for payload in payloads:
+        padding = -position % _WEIGHT_ALIGNMENT
+        yield bytes(padding)
+        offsets.append(position + padding)
+        yield from payload.chunks()
+        position += padding + payload.size
+
+
+def _declare_dependencies(model: onnx.ModelProto, *, on_blob: bool) -> None:
+    for entry in model.metadata_props:
+        if entry.key == _DEPENDENCIES_KEY and entry.value in ("", _DEPENDS_ON_BLOB):
+            entry.value = _DEPENDS_ON_BLOB if on_blob else ""

@@ -1,0 +1,59 @@
+"""Remove from a model what no compiler needs, and flatten what they cannot read."""
+
+import itertools
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ep_context.errors import ModelError
+from ep_context.walk import all_graphs, all_nodes, all_tensors
+
+
+def drop_documentation(model: onnx.ModelProto) -> int:
+    """Drop doc strings, the producer, and all metadata but the model's own. Returns the bytes saved.
+
+    onnx-ir's pass for this leaves what values, tensors and attributes carry.
+    """
+    before = model.ByteSize()
+    for field in ("doc_string", "producer_name", "producer_version"):
+        model.ClearField(field)  # type: ignore[arg-type]
+    graphs, nodes = list(all_graphs(model)), list(all_nodes(model))
+    values = [value for graph in graphs for value in (*graph.input, *graph.output, *graph.value_info)]
+    for part in itertools.chain(graphs, nodes, values, all_tensors(model), model.functions):
+        part.ClearField("doc_string")  # type: ignore[attr-defined]
+        part.ClearField("metadata_props")  # type: ignore[attr-defined]
+    for node in nodes:
+        for attribute in node.attribute:
+            attribute.ClearField("doc_string")
+    return before - model.ByteSize()
+
+
+def drop_inferable_types(model: onnx.ModelProto) -> None:
+    """Types of inner values go stale when a model is edited, so keep only those that cannot be inferred."""
+    graph = model.graph
+    opaque = {name for node in graph.node if node.domain not in ("", "ai.onnx") for name in node.output}
+    kept = [value for value in graph.value_info if value.name in opaque]
+    graph.ClearField("value_info")
+    graph.value_info.extend(kept)
+
+
+def flatten(model: onnx.ModelProto) -> ir.Model:
+    """Inline functions, and make every constant an initializer of the main graph and of nothing else."""
+    pipeline = ir.passes.Sequential(
+        passes.TopologicalSortPass(),
+        passes.InlinePass(),
+        passes.RemoveInitializersFromInputsPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.RemoveUnusedNodesPass(),
+    )
+    try:
+        flat = pipeline(ir.from_proto(model)).model
+    except Exception as error:  # onnx-ir wraps whatever a malformed graph trips over
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ModelError("invalid_model", f"The graph is not valid ONNX: {cause}") from error
+    flat.ir_version = max(flat.ir_version, 4)  # before 4, every initializer had to be an input too
+    return flat

@@ -1,0 +1,57 @@
+"""Fold constants and infer types with ONNX Runtime, which never sees the large weights."""
+
+import secrets
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from ep_context import tensors
+from ep_context.compilers.runtime import optimise
+from ep_context.prepare.source import reference_in_place
+from ep_context.reader import read_graph
+from ep_context.walk import all_nodes, values_read
+
+
+def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """A copy of `model` after the basic optimisations, with a type for every value that has a known one.
+
+    Large weights pose as inputs meanwhile, or folding a Transpose or a Cast of one would copy it.
+    """
+    posed = onnx.ModelProto()
+    posed.CopyFrom(model)
+    weights = {tensor.name: tensor for tensor in model.graph.initializer if tensors.is_external(tensor)}
+    posed.graph.ClearField("initializer")
+    posed.graph.initializer.extend(t for t in model.graph.initializer if t.name not in weights)
+    posed.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in weights.values())
+    # ONNX Runtime writes back the types of only those values that were listed.
+    listed = {value.name for value in (*posed.graph.value_info, *posed.graph.output)}
+    for node in posed.graph.node:
+        posed.graph.value_info.extend(onnx.ValueInfoProto(name=n) for n in node.output if n and n not in listed)
+
+    before, after = (folder / f"{stage}-{secrets.token_hex(4)}.onnx" for stage in ("unfolded", "folded"))
+    before.write_bytes(posed.SerializeToString())
+    optimise(before, after)
+    graph = read_graph(after)
+    reference_in_place(graph, folder, lambda location: folder / location)
+
+    folded = onnx.ModelProto(
+        ir_version=model.ir_version,
+        domain=model.domain,
+        model_version=model.model_version,
+        metadata_props=model.metadata_props,
+        graph=graph.skeleton.graph,
+    )
+    folded.graph.name = model.graph.name or "main"
+    folded.graph.ClearField("input")
+    folded.graph.input.extend(model.graph.input)
+    read = {name for node in folded.graph.node for name in values_read(node)}
+    read.update(value.name for value in folded.graph.output)
+    folded.graph.initializer.extend(tensor for name, tensor in weights.items() if name in read)
+    typed = [v for v in folded.graph.value_info if v.name in read and v.type.WhichOneof("value")]
+    folded.graph.ClearField("value_info")
+    folded.graph.value_info.extend(typed)
+    # ONNX Runtime lists every operator set that it knows, which an older runtime would refuse.
+    domains = {"", *(node.domain for node in all_nodes(folded))}
+    folded.opset_import.extend(opset for opset in graph.skeleton.opset_import if opset.domain in domains)
+    return folded

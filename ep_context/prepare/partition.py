@@ -1,0 +1,118 @@
+"""Cut a prepared graph into runs of nodes that are compiled together or left on the CPU."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+from onnx import helper
+
+from ep_context import tensors
+from ep_context.randomness import draws_random_numbers
+from ep_context.walk import values_read
+
+
+class Run(NamedTuple):
+    nodes: list[int]
+    on_cpu: bool
+
+
+class Cutter:
+    """Knows who makes and who reads each value of a topologically sorted graph. Nodes go by their index.
+
+    A node that depends on weights alone, such as a weight's DequantizeLinear, belongs to no run: it
+    goes along with each run that needs it, so that no weight ever crosses a cut as an activation.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self.model = model
+        self.nodes = list(model.graph.node)
+        self.reads = [values_read(node) for node in self.nodes]
+        self.weights = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.maker = {name: index for index, node in enumerate(self.nodes) for name in node.output if name}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        for index, names in enumerate(self.reads):
+            for name in names:
+                self.readers[name].append(index)
+        self.graph_outputs = {value.name for value in model.graph.output}
+        self.constant: set[int] = set()
+        self.find_constants(excluding=())
+
+    def find_constants(self, excluding: Collection[int]) -> None:
+        self.constant = set()
+        for index, node in enumerate(self.nodes):
+            from_weights = all(name in self.weights or self.maker.get(name) in self.constant for name in self.reads[index])
+            if from_weights and index not in excluding and not draws_random_numbers(node):
+                self.constant.add(index)
+
+    def runs(self, done: Collection[int], on_cpu: Collection[int], max_bytes: int | None) -> Iterator[Run]:
+        """The nodes that are not `done`, in as few runs as a greedy order gives."""
+        waiting = {index: 0 for index in range(len(self.nodes)) if index not in done and index not in self.constant}
+        for index in waiting:
+            waiting[index] = sum(self.maker.get(name) in waiting for name in self.reads[index])
+        ready: dict[bool, list[int]] = {False: [], True: []}
+        for index, missing in waiting.items():
+            if not missing:
+                ready[index in on_cpu].append(index)
+        while ready[False] or ready[True]:
+            run = Run([], on_cpu=not ready[False])
+            queue, held, cost = ready[run.on_cpu], set[str](), 0
+            while queue:
+                if max_bytes is not None and not run.on_cpu:
+                    added = set(self.weights_of([queue[0]])) - held
+                    cost += sum(self._compiled_bytes(name) for name in added)
+                    if added and run.nodes and cost > max_bytes:
+                        break
+                    held |= added
+                run.nodes.append(index := heapq.heappop(queue))
+                for reader in (r for name in self.nodes[index].output for r in self.readers.get(name, ())):
+                    waiting[reader] -= 1
+                    if not waiting[reader]:
+                        heapq.heappush(ready[reader in on_cpu], reader)
+            yield run
+
+    def with_constants(self, run: Iterable[int]) -> list[int]:
+        """`run` and the constant nodes behind it, in the graph's order."""
+        found, unvisited = set(run), list(run)
+        while unvisited:
+            for name in self.reads[unvisited.pop()]:
+                maker = self.maker.get(name)
+                if maker is not None and maker in self.constant and maker not in found:
+                    found.add(maker)
+                    unvisited.append(maker)
+        return sorted(found)
+
+    def weights_of(self, run: Sequence[int]) -> list[str]:
+        names = (name for index in self.with_constants(run) for name in self.reads[index])
+        return list(dict.fromkeys(name for name in names if name in self.weights))
+
+    def boundary(self, run: Sequence[int]) -> tuple[list[str], list[str]]:
+        """The values that `run` takes from outside, and those that it hands out."""
+        inside = set(self.with_constants(run))
+        read = (name for index in run for name in self.reads[index])
+        inputs = [name for name in read if name not in self.weights and self.maker.get(name) not in inside]
+        outputs = [
+            name
+            for index in run
+            for name in self.nodes[index].output
+            if name in self.graph_outputs or any(reader not in inside for reader in self.readers.get(name, ()))
+        ]
+        return list(dict.fromkeys(inputs)), outputs
+
+    def submodel(self, run: Sequence[int], types: Mapping[str, onnx.TypeProto]) -> onnx.ModelProto:
+        """`run` as a model of its own. Its large weights still point into the same folder."""
+        inputs, outputs = (
+            [helper.make_value_info(name, types.get(name, onnx.TypeProto())) for name in names]
+            for names in self.boundary(run)
+        )
+        nodes = [self.nodes[index] for index in self.with_constants(run)]
+        weights = [self.weights[name] for name in self.weights_of(run)]
+        graph = helper.make_graph(nodes, self.model.graph.name, inputs, outputs, weights)
+        return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph)
+
+    def _compiled_bytes(self, weight: str) -> int:
+        """A compiler may widen narrow weights to float32."""
+        tensor = self.weights[weight]
+        return max(tensors.byte_size(tensor), 4 * math.prod(tensor.dims))

@@ -1,0 +1,81 @@
+"""The prepare step, from the uploaded files to `source.onnx` and `prepared.onnx`."""
+
+from pathlib import Path
+from typing import Literal
+
+import onnx
+import onnx_ir as ir
+from onnx import TensorProto
+
+from ep_context.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
+from ep_context.prepare.folding import fold
+from ep_context.prepare.ranks import observe_ranks
+from ep_context.prepare.shapes import fix_shapes, require_static_inputs
+from ep_context.prepare.sharing import Contents, content_digest, merge_duplicate_nodes, share_constants
+from ep_context.prepare.source import read_source
+from ep_context.signature import true_inputs, value_types
+from ep_context.steps.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
+from ep_context.verify.samples import read_samples
+from ep_context.walk import all_nodes
+
+_QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QGemm", "Bnb4")
+
+
+def run(request: PrepareRequest) -> Prepared:
+    folder = Path(request["folder"])
+    model, files_read = read_source(folder, request["files"], request["model"], request["max_graph_bytes"])
+    documentation_bytes = drop_documentation(model)
+    # The proof compares with this, so it checks everything below as well as the compiler.
+    (folder / SOURCE_MODEL).write_bytes(model.SerializeToString())
+
+    nodes_before, functions = _count_nodes(model), len(model.functions)
+    fed = {value.name for value in true_inputs(model.graph)}
+    made_constant = [value.name for value in model.graph.input if value.name not in fed]
+    drop_inferable_types(model)
+    shapes_fixed = fix_shapes(model, request["dims"], request["shapes"])
+    if request["static_shapes"]:
+        require_static_inputs(model)
+    read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
+
+    contents = Contents(folder)
+    flat = flatten(model)
+    constants_shared = share_constants(flat, contents)
+    nodes_merged = merge_duplicate_nodes(flat)
+    model = ir.to_proto(flat)
+    del flat
+    drop_inferable_types(model)
+    # Taken before folding, whose order of nodes differs from one process to the next.
+    digest = content_digest(model, contents)
+
+    model = fold(model, folder)
+    if observe_ranks(model, folder):
+        model = fold(model, folder)
+    (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
+    return {
+        "digest": digest,
+        "files_read": files_read,
+        "arithmetic": _arithmetic(model),
+        "changes": {
+            "nodes_before": nodes_before,
+            "nodes_after": _count_nodes(model),
+            "shapes_fixed": shapes_fixed,
+            "inputs_made_constant": made_constant,
+            "functions_inlined": functions,
+            "constants_shared": constants_shared,
+            "nodes_merged": nodes_merged,
+            "documentation_bytes_dropped": documentation_bytes,
+        },
+    }
+
+
+def _count_nodes(model: onnx.ModelProto) -> int:
+    return sum(1 for _ in all_nodes(model))
+
+
+def _arithmetic(model: onnx.ModelProto) -> Literal["f32", "bf16", "f16", "quantised"]:
+    if any(mark.lower() in node.op_type.lower() for node in all_nodes(model) for mark in _QUANTISED_MARKS):
+        return "quantised"
+    elements = {value.tensor_type.elem_type for value in value_types(model.graph).values()}
+    if TensorProto.BFLOAT16 in elements:
+        return "bf16"
+    return "f16" if TensorProto.FLOAT16 in elements else "f32"

@@ -1,0 +1,145 @@
+"""Rewrite a source model so that its large tensors point at their bytes, in place wherever they can."""
+
+import math
+import posixpath
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from ep_context import attributes, tensors
+from ep_context.errors import ModelError
+from ep_context.graph import ContextGraph
+from ep_context.paths import relative_path
+from ep_context.payload import Payload
+from ep_context.reader import LARGE_BYTES, read_graph
+from ep_context.walk import all_graphs, all_nodes, all_tensors, context_nodes
+
+_SPILL = "converted.data"
+_SPILL_ALIGNMENT = 64
+
+
+class UploadedWeights:
+    """Finds the uploaded file that a weight location names, and remembers which were asked for."""
+
+    def __init__(self, folder: Path, files: Mapping[str, str], model_path: str, model: onnx.ModelProto) -> None:
+        self.read = {model_path}
+        self._folder = folder
+        self._files = files
+        self._base = posixpath.dirname(model_path)
+        external = filter(tensors.is_external, all_tensors(model))
+        self._locations = {relative_path(tensors.location_of(tensor)) for tensor in external}
+
+    def __call__(self, location: str) -> Path | None:
+        location = relative_path(location)
+        path = posixpath.join(self._base, location)
+        if path not in self._files:
+            # Browsers and `curl -F` send a file's name without its folder.
+            name = posixpath.basename(location)
+            if any("/" in sent for sent in self._files) or name not in self._files:
+                return None
+            if sum(posixpath.basename(other) == name for other in self._locations) > 1:
+                return None
+            path = name
+        self.read.add(path)
+        return self._folder / self._files[path]
+
+
+def read_source(
+    folder: Path, files: Mapping[str, str], model_path: str, max_graph_bytes: int
+) -> tuple[onnx.ModelProto, list[str]]:
+    """The uploaded model with its weights referenced from `folder`, and the uploaded paths that it reads."""
+    graph = read_graph(folder / files[model_path], max_graph_bytes=max_graph_bytes)
+    model = graph.skeleton
+    if compiled := context_nodes(model):
+        providers = sorted({attributes.text(node, "source") or "an unnamed provider" for node in compiled})
+        raise ModelError(
+            "already_compiled",
+            f"The model is already compiled for {', '.join(providers)}. Send the model that it was made from.",
+        )
+    if not model.opset_import:
+        raise ModelError("invalid_model", "The model names no operator set: it may be cut short.")
+    model.ClearField("training_info")
+    weights = UploadedWeights(folder, files, model_path, model)
+    reference_in_place(graph, folder, weights)
+    _densify(model, folder)
+    return model, sorted(weights.read)
+
+
+def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.FindFile) -> None:
+    """Empty `graph` of payloads: large weights become external data in `folder`, the rest is held inline.
+
+    Only a tensor's size decides which, so equal models come out equal however they were saved.
+    """
+    model = graph.skeleton
+    weights = [tensor for each in all_graphs(model) for tensor in each.initializer]
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            if payload := graph.detach(attribute.s):
+                attribute.s = payload.read()
+            if node.op_type == "Constant" and attribute.HasField("t"):
+                weights.append(attribute.t)
+    # The runtimes read external data for weights only, not for other operators' attributes.
+    may_be_external = {id(tensor) for tensor in weights}
+    for tensor in all_tensors(model):
+        if tensor.data_type == TensorProto.STRING:
+            continue
+        size = tensors.byte_size(tensor)
+        if tensors.is_external(tensor):
+            values: Payload | Iterable[bytes] = tensors.external_payload(tensor, find_file)
+        else:
+            values = tensors.raw_values(tensor, graph.detach(tensor.raw_data))
+        if size > LARGE_BYTES and id(tensor) in may_be_external:
+            span = values if isinstance(values, Payload) else _spill(folder, values)
+            tensors.point_at(tensor, span.path.name, span.offset, span.size)
+            found = span.size
+        else:
+            raw = values.read() if isinstance(values, Payload) else b"".join(values)
+            tensors.hold_inline(tensor, raw)
+            found = len(raw)
+        if found != size:
+            raise ModelError(
+                "invalid_weights",
+                f"Tensor {tensor.name!r} holds {found:,} bytes, but its type and shape need {size:,}. "
+                "Export the model again.",
+            )
+
+
+def _spill(folder: Path, chunks: Iterable[bytes]) -> Payload:
+    with (folder / _SPILL).open("ab") as file:
+        file.write(bytes(-file.tell() % _SPILL_ALIGNMENT))
+        offset = file.tell()
+        file.writelines(chunks)
+    return Payload(folder / _SPILL, offset)
+
+
+def _densify(model: onnx.ModelProto, folder: Path) -> None:
+    """Neither onnx-ir nor the compilers take sparse constants, and ONNX Runtime would expand them anyway."""
+    for graph in all_graphs(model):
+        graph.initializer.extend(_dense(sparse, folder) for sparse in graph.sparse_initializer)
+        graph.ClearField("sparse_initializer")
+    for node in all_nodes(model):
+        if node.op_type == "Constant" and (sparse := attributes.find(node, "sparse_value")):
+            sparse.CopyFrom(helper.make_attribute("value", _dense(sparse.sparse_tensor, folder)))
+
+
+def _dense(sparse: onnx.SparseTensorProto, folder: Path) -> TensorProto:
+    tensor = TensorProto(name=sparse.values.name, data_type=sparse.values.data_type, dims=sparse.dims)
+    size = tensors.byte_size(tensor)
+    try:
+        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        if indices.ndim == 2:
+            indices = np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))
+        if size <= LARGE_BYTES:
+            dense = np.zeros(math.prod(sparse.dims), values.dtype)
+            dense[indices] = values
+            tensors.hold_inline(tensor, dense.tobytes())
+        else:
+            span = _spill(folder, [])
+            np.memmap(span.path, values.dtype, "r+", span.offset, math.prod(sparse.dims))[indices] = values
+            tensors.point_at(tensor, span.path.name, span.offset, size)
+    except (ValueError, IndexError) as error:
+        raise ModelError("invalid_weights", f"Sparse tensor {tensor.name!r} is damaged: {error}.") from None
+    return tensor

@@ -1,0 +1,31 @@
+"""Find the values that differ from run to run."""
+
+import onnx
+
+from ep_context.walk import nested_nodes, values_read
+
+_RANDOM_OPERATORS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+
+
+def draws_random_numbers(node: onnx.NodeProto) -> bool:
+    """Dropout counts if it has a `training_mode` input; preparation removes those that are switched off."""
+    return any(
+        inner.op_type in _RANDOM_OPERATORS or (inner.op_type == "Dropout" and any(inner.input[2:]))
+        for inner in nested_nodes([node])
+    )
+
+
+def random_outputs(graph: onnx.GraphProto) -> list[str]:
+    """The outputs of a sorted graph that depend on random numbers."""
+    random: set[str] = set()
+    for node in graph.node:
+        if draws_random_numbers(node) or (random and not random.isdisjoint(values_read(node))):
+            random.update(node.output)
+    return [value.name for value in graph.output if value.name in random]

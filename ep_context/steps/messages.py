@@ -1,0 +1,163 @@
+"""What goes into and comes out of each step, as JSON, and the files that they share.
+
+This module is light on purpose: the serving process imports it.
+"""
+
+from typing import Literal, TypedDict
+
+Route = Literal["native", "provider"]
+Precision = Literal["f32", "bf16", "f16"]
+Prover = Literal["provider", "emulator", "openvino"]
+
+# Inside the folder of one model. The source's own files lie beside these under neutral names.
+SOURCE_MODEL = "source.onnx"
+PREPARED_MODEL = "prepared.onnx"
+ARTIFACT_FOLDER = "artifact"
+ARTIFACT_MODEL = "model.onnx"
+EMBEDDED_FRAME = "embedded.frame"
+
+
+class Plugin(TypedDict):
+    """How to register a plugin execution provider and pick its device."""
+
+    library: str
+    registration: str
+    device_type: str
+    device_metadata: dict[str, str]
+
+
+class Target(TypedDict):
+    name: str
+    provider: str
+    device: str
+    fingerprint: dict[str, str]
+    """All that decides who can load the result. It is part of the key."""
+    routes: list[Route]
+    """In the order in which they are tried."""
+    plugin: Plugin | None
+    options: dict[str, str]
+    allowed_options: dict[str, str]
+    """The provider options that a request may set, each with a pattern for its value."""
+    environment: dict[str, str]
+    precisions: list[Precision]
+    """The first is the default."""
+    static_shapes: bool
+    shares_weights: bool
+    embeds_partitions: bool
+    """Whether several partitions are known to load from one embedded blob."""
+    prover: Prover | None
+    """What can load the result on this machine."""
+
+
+class DeclaredTarget(TypedDict):
+    """A plugin execution provider from the configuration file."""
+
+    provider: str
+    library: str | None
+    package: str | None
+    device: str | None
+    options: dict[str, str]
+    allowed_options: list[str]
+    precision: Precision
+    static_shapes: bool
+    runs_on: Literal["hardware", "emulator", "nothing"]
+
+
+class ProbeRequest(TypedDict):
+    declared: dict[str, DeclaredTarget]
+
+
+class Probed(TypedDict):
+    targets: list[Target]
+    unavailable: dict[str, str]
+    aliases: dict[str, str]
+    platform: str
+
+
+class PrepareRequest(TypedDict):
+    folder: str
+    model: str
+    """The model's path in the upload."""
+    files: dict[str, str]
+    """For each path in the upload, the file in `folder` that holds it."""
+    samples: dict[str, str]
+    dims: dict[str, int]
+    shapes: dict[str, list[int]]
+    static_shapes: bool
+    max_graph_bytes: int
+
+
+class Prepared(TypedDict):
+    digest: str
+    files_read: list[str]
+    changes: dict[str, int | list[str] | dict[str, list[int | str | None]]]
+    arithmetic: Literal["f32", "bf16", "f16", "quantised"]
+    """The coarsest arithmetic that the source itself asks for."""
+
+
+class Recipe(TypedDict):
+    target: Target
+    precision: Precision
+    options: dict[str, str]
+
+
+class CompileRequest(TypedDict):
+    recipe: Recipe
+    route: Route
+    keys: dict[str, str]
+    """Each model's key by its folder. Several models share one blob."""
+    partition_bytes: int | None
+    """How many bytes of weights one partition should hold."""
+    weight_room: int | None
+    """How many it can hold at the very most."""
+
+
+class File(TypedDict):
+    name: str
+    size: int
+    sha256: str
+
+
+class Embedded(TypedDict):
+    size: int
+    sha256: str
+    frame: File
+    spans: list[tuple[str, int, int]]
+    """The SHA-256 of a file, an offset and a size; one after the other they are the embedded model."""
+
+
+class CpuOperator(TypedDict):
+    operator: str
+    count: int
+    reason: str | None
+
+
+class Built(TypedDict):
+    files: list[File]
+    embedded: Embedded | None
+    embed_refusal: tuple[str, str] | None
+    compatibility: str | None
+    partitions: int
+    cpu_operators: list[CpuOperator]
+    compile_seconds: float
+
+
+class ProveRequest(TypedDict):
+    folder: str
+    recipe: Recipe
+    prover: Prover
+    compare: bool
+    samples: dict[str, str]
+
+
+class Difference(TypedDict):
+    error: float
+    description: str
+
+
+class Proved(TypedDict):
+    load_seconds: float
+    differences: dict[str, Difference]
+    """For each output that was compared, the worst over all sets of inputs."""
+    reason: str | None
+    """Why some or all outputs were not compared."""

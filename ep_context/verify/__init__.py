@@ -1,0 +1,1 @@
+"""Prove that an artifact loads and computes what its source does."""
