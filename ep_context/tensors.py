@@ -144,4 +144,4 @@ def _external_entries(tensor: onnx.TensorProto) -> dict[str, str]:
 
 def _clear_values(tensor: TensorProto) -> None:
     for field in (*TYPED_FIELDS, "raw_data", "external_data", "data_location"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)

@@ -1,6 +1,7 @@
 """Turn what a route made into an artifact: the separate form, and a plan of the embedded one."""
 
 import functools
+import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -53,6 +54,8 @@ def finish(draft: Draft, target: Target) -> Built:
         raise _nothing_compiled(target, cpu_operators)
     _restore_interface(model, onnx.load(draft.folder / PREPARED_MODEL, load_external_data=False))
     metadata = {entry.key: entry.value for entry in model.metadata_props}
+    compatibility = metadata.get(COMPATIBILITY_PREFIX + target["provider"])
+    _check_instruction_set(compatibility, target)
 
     output = draft.folder / ARTIFACT_FOLDER / ARTIFACT_MODEL
     shutil.rmtree(output.parent, ignore_errors=True)
@@ -74,23 +77,30 @@ def finish(draft: Draft, target: Target) -> Built:
         "files": [_file(output.with_name(name), digest) for name, digest in digests.items()],
         "embedded": embedded,
         "embed_refusal": refusal,
-        "compatibility": metadata.get(COMPATIBILITY_PREFIX + target["provider"]),
+        "compatibility": compatibility,
         "partitions": partitions,
         "cpu_operators": cpu_operators,
         "compile_seconds": draft.compile_seconds,
     }
 
 
+def _check_instruction_set(compatibility: str | None, target: Target) -> None:
+    """The proof runs under the same limit as the compiler, so it would not notice a limit that was ignored."""
+    built = re.search(r'isa=([^;"]+)', compatibility or "")
+    if built and built[1] != target["fingerprint"].get("isa", built[1]):
+        raise ModelError("compile_failed", f"OpenVINO built for {built[1]!r}, which is not {target['name']}.")
+
+
 def _restore_interface(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:
     """Providers reorder inputs, drop unused ones, and stamp the newest versions that they know."""
     for field in ("input", "output"):
-        model.graph.ClearField(field)  # type: ignore[arg-type]
+        model.graph.ClearField(field)
         getattr(model.graph, field).extend(getattr(prepared.graph, field))
     model.graph.name = prepared.graph.name
     model.ir_version, model.domain, model.model_version = prepared.ir_version, prepared.domain, prepared.model_version
     model.producer_name = "epcache"
     for field in ("producer_version", "doc_string"):
-        model.ClearField(field)  # type: ignore[arg-type]
+        model.ClearField(field)
     entries = (*prepared.metadata_props, *model.metadata_props)
     helper.set_model_props(model, {entry.key: entry.value for entry in entries})
     domains = {"", *(node.domain for node in all_nodes(model))}

@@ -24,13 +24,17 @@ INSTRUCTION_SETS = {
     "avx2-vnni2": InstructionSet(
         "AVX2_VNNI_2", f"Intel AVX2 with {_BOOST}, float16 and bfloat16 support", ("avx2-vnni",), ("bf16", "f16")
     ),
-    "avx512": InstructionSet("AVX512_CORE", "Intel AVX-512 with AVX512BW, AVX512VL, and AVX512DQ extensions", ("avx2",)),
+    "avx512": InstructionSet(
+        "AVX512_CORE", "Intel AVX-512 with AVX512BW, AVX512VL, and AVX512DQ extensions", ("avx2",)
+    ),
     "avx512-vnni": InstructionSet("AVX512_CORE_VNNI", f"Intel AVX-512 with {_BOOST}", ("avx512",)),
     "avx512-bf16": InstructionSet(
         "AVX512_CORE_BF16", f"Intel AVX-512 with {_BOOST} and bfloat16 support", ("avx512-vnni",), ("bf16",)
     ),
     "avx512-fp16": InstructionSet("AVX512_CORE_FP16", "Intel AVX 10.1", ("avx512-bf16", "avx2-vnni"), ("f16",)),
-    "amx": InstructionSet("AVX512_CORE_AMX", f"Intel AVX10.1 and Intel AMX with bfloat16 and {_INT8}", ("avx512-fp16",)),
+    "amx": InstructionSet(
+        "AVX512_CORE_AMX", f"Intel AVX10.1 and Intel AMX with bfloat16 and {_INT8}", ("avx512-fp16",)
+    ),
     "amx-fp16": InstructionSet(
         "AVX512_CORE_AMX_FP16", f"Intel AVX10.1 and Intel AMX with bfloat16, float16 and {_INT8}", ("amx",)
     ),

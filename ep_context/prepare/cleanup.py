@@ -17,12 +17,12 @@ def drop_documentation(model: onnx.ModelProto) -> int:
     """
     before = model.ByteSize()
     for field in ("doc_string", "producer_name", "producer_version"):
-        model.ClearField(field)  # type: ignore[arg-type]
+        model.ClearField(field)
     graphs, nodes = list(all_graphs(model)), list(all_nodes(model))
     values = [value for graph in graphs for value in (*graph.input, *graph.output, *graph.value_info)]
     for part in itertools.chain(graphs, nodes, values, all_tensors(model), model.functions):
-        part.ClearField("doc_string")  # type: ignore[attr-defined]
-        part.ClearField("metadata_props")  # type: ignore[attr-defined]
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
     for node in nodes:
         for attribute in node.attribute:
             attribute.ClearField("doc_string")

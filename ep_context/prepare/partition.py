@@ -43,7 +43,9 @@ class Cutter:
     def find_constants(self, excluding: Collection[int]) -> None:
         self.constant = set()
         for index, node in enumerate(self.nodes):
-            from_weights = all(name in self.weights or self.maker.get(name) in self.constant for name in self.reads[index])
+            from_weights = all(
+                name in self.weights or self.maker.get(name) in self.constant for name in self.reads[index]
+            )
             if from_weights and index not in excluding and not draws_random_numbers(node):
                 self.constant.add(index)
 

@@ -23,7 +23,7 @@ _QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QG
 
 def run(request: PrepareRequest) -> Prepared:
     folder = Path(request["folder"])
-    model, files_read = read_source(folder, request["files"], request["model"], request["max_graph_bytes"])
+    model, files_read = read_source(folder, request["model"], request["files"], request["max_graph_bytes"])
     documentation_bytes = drop_documentation(model)
     # The proof compares with this, so it checks everything below as well as the compiler.
     (folder / SOURCE_MODEL).write_bytes(model.SerializeToString())

@@ -26,7 +26,9 @@ def fix_shapes(
     sizes = dict(dims)
     for name, shape in shapes.items():
         if name not in inputs:
-            raise ModelError("unknown_input", f"The model has no input {name!r}. Its inputs are {_listed(list(inputs))}.")
+            raise ModelError(
+                "unknown_input", f"The model has no input {name!r}. Its inputs are {_listed(list(inputs))}."
+            )
         _fix_whole(inputs[name], shape, sizes)
     for graph in all_graphs(model):
         for value in (*graph.input, *graph.output, *graph.value_info):

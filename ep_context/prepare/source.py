@@ -1,7 +1,9 @@
 """Rewrite a source model so that its large tensors point at their bytes, in place wherever they can."""
 
+import functools
 import math
 import posixpath
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -24,34 +26,34 @@ _SPILL_ALIGNMENT = 64
 class UploadedWeights:
     """Finds the uploaded file that a weight location names, and remembers which were asked for."""
 
-    def __init__(self, folder: Path, files: Mapping[str, str], model_path: str, model: onnx.ModelProto) -> None:
-        self.read = {model_path}
+    def __init__(self, folder: Path, files: Mapping[str, str], model: onnx.ModelProto) -> None:
+        self.read: set[str] = set()
         self._folder = folder
         self._files = files
-        self._base = posixpath.dirname(model_path)
         external = filter(tensors.is_external, all_tensors(model))
-        self._locations = {relative_path(tensors.location_of(tensor)) for tensor in external}
+        locations = {relative_path(tensors.location_of(tensor)) for tensor in external}
+        self._names = Counter(map(posixpath.basename, locations))
 
     def __call__(self, location: str) -> Path | None:
-        location = relative_path(location)
-        path = posixpath.join(self._base, location)
+        path = relative_path(location)
         if path not in self._files:
             # Browsers and `curl -F` send a file's name without its folder.
-            name = posixpath.basename(location)
-            if any("/" in sent for sent in self._files) or name not in self._files:
+            path = posixpath.basename(path)
+            if path not in self._files or self._names[path] > 1 or self._has_folders:
                 return None
-            if sum(posixpath.basename(other) == name for other in self._locations) > 1:
-                return None
-            path = name
         self.read.add(path)
         return self._folder / self._files[path]
 
+    @functools.cached_property
+    def _has_folders(self) -> bool:
+        return any("/" in sent for sent in self._files)
+
 
 def read_source(
-    folder: Path, files: Mapping[str, str], model_path: str, max_graph_bytes: int
+    folder: Path, model_file: str, files: Mapping[str, str], max_graph_bytes: int
 ) -> tuple[onnx.ModelProto, list[str]]:
-    """The uploaded model with its weights referenced from `folder`, and the uploaded paths that it reads."""
-    graph = read_graph(folder / files[model_path], max_graph_bytes=max_graph_bytes)
+    """The uploaded model with its weights referenced from `folder`, and which of `files` it reads."""
+    graph = read_graph(folder / model_file, max_graph_bytes=max_graph_bytes)
     model = graph.skeleton
     if compiled := context_nodes(model):
         providers = sorted({attributes.text(node, "source") or "an unnamed provider" for node in compiled})
@@ -62,7 +64,7 @@ def read_source(
     if not model.opset_import:
         raise ModelError("invalid_model", "The model names no operator set: it may be cut short.")
     model.ClearField("training_info")
-    weights = UploadedWeights(folder, files, model_path, model)
+    weights = UploadedWeights(folder, files, model)
     reference_in_place(graph, folder, weights)
     _densify(model, folder)
     return model, sorted(weights.read)

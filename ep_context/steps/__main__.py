@@ -1,4 +1,4 @@
-"""Run one step: `python -I __main__.py PARENT_PID STEP REQUEST.json RESULT.json`.
+"""Run one step: `python -P __main__.py PARENT_PID STEP REQUEST.json RESULT.json`.
 
 It is run by path, so that a toolchain's interpreter gets this package and nothing else of the service's.
 """
@@ -48,6 +48,8 @@ def main(parent: str, step: str, request: str, result: str) -> None:
         answer = {"result": run(json.loads(Path(request).read_bytes()))}
     except ModelError as error:
         answer = {"code": error.code, "detail": error.detail}
+    except MemoryError as error:
+        answer = {"code": "out_of_memory", "detail": f"The {step} step ran out of memory: {error}. Check the shapes."}
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

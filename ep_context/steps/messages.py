@@ -16,6 +16,9 @@ ARTIFACT_FOLDER = "artifact"
 ARTIFACT_MODEL = "model.onnx"
 EMBEDDED_FRAME = "embedded.frame"
 
+QNN_ANY_SOC = "qnn-soc-N"
+"""A template among the probed targets: its `soc_model` is "N"."""
+
 
 class Plugin(TypedDict):
     """How to register a plugin execution provider and pick its device."""
@@ -64,7 +67,8 @@ class DeclaredTarget(TypedDict):
 
 
 class ProbeRequest(TypedDict):
-    declared: dict[str, DeclaredTarget]
+    declared: tuple[str, DeclaredTarget] | None
+    """One target and its name; None for the built-in ones. Each foreign library gets a process of its own."""
 
 
 class Probed(TypedDict):
@@ -77,9 +81,9 @@ class Probed(TypedDict):
 class PrepareRequest(TypedDict):
     folder: str
     model: str
-    """The model's path in the upload."""
+    """The file in `folder` that holds the model."""
     files: dict[str, str]
-    """For each path in the upload, the file in `folder` that holds it."""
+    """For each path that the model may name, the file in `folder` that holds it."""
     samples: dict[str, str]
     dims: dict[str, int]
     shapes: dict[str, list[int]]

@@ -23,8 +23,8 @@ def difference(actual: Any, expected: Any) -> Difference:
     if isinstance(expected, list):
         if len(actual) != len(expected):
             return _incomparable(f"it has {len(actual)} items instead of {len(expected)}")
-        each = map(difference, actual, expected)
-        return max(each, key=lambda found: found["error"], default={"error": 0.0, "description": "it is empty"})
+        empty: Difference = {"error": 0.0, "description": "it is empty"}
+        return max([empty, *map(difference, actual, expected)], key=lambda found: found["error"])
     actual, expected = np.asarray(actual), np.asarray(expected)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))

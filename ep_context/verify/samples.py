@@ -37,7 +37,9 @@ def generate_inputs(inputs: Sequence[onnx.ValueInfoProto]) -> list[Feed]:
         feed = {}
         for value, shape in zip(inputs, shapes, strict=True):
             sizes = [
-                size if isinstance(size, int) else named.setdefault(size or (value.name, axis), other if axis else batch)
+                size
+                if isinstance(size, int)
+                else named.setdefault(size or (value.name, axis), other if axis else batch)
                 for axis, size in enumerate(shape or [])
             ]
             feed[value.name] = _generate(random, _dtype(value), sizes, harmless)
