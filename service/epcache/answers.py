@@ -1,0 +1,55 @@
+"""An artifact as one request sees it."""
+
+from pathlib import PurePosixPath
+from urllib.parse import quote, urlencode
+
+from epcache.manifest import EmbeddedForm, Manifest
+from epcache.problems import Problem
+from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, Cache, File, Proof, model_name
+
+
+def default_name(source: str) -> str:
+    try:
+        return model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
+    except ValueError:
+        return DEFAULT_MODEL_NAME
+
+
+def embedded_form(manifest: Manifest) -> EmbeddedForm:
+    if manifest.embedded is None:
+        raise Problem(*(manifest.embed_refusal or ("cannot_embed", "Use the separate form (do not embed).")))
+    return manifest.embedded
+
+
+def files_of(manifest: Manifest, name: str, embed: bool) -> list[File]:
+    base = f"/v1/artifacts/{manifest.key}/{'embedded' if embed else 'separate'}/"
+    model = embedded_form(manifest) if embed else manifest.files[0]
+    others = [] if embed else [File(**file.model_dump(), url=base + file.name) for file in manifest.files[1:]]
+    return [File(name=name, size=model.size, sha256=model.sha256, url=base + quote(name, safe="")), *others]
+
+
+def answer(manifest: Manifest, build: Build, proof: Proof, cache: Cache, miss_reason: str | None = None) -> Answer:
+    """Raises if the artifact, good as it is, is not what `build` demands."""
+    report, name = manifest.report, build.name or DEFAULT_MODEL_NAME
+    if report.nodes_on_cpu and not build.allow_cpu:
+        left = "; ".join(
+            f"{each.count} {each.operator}" + (f" ({each.reason})" if each.reason else "")
+            for each in report.cpu_operators
+        )
+        raise Problem(
+            "nodes_on_cpu",
+            f"The request allows no node on the CPU, but {manifest.target} leaves these there: {left}. "
+            "Change the model, or allow them (allow_cpu).",
+        )
+    url = f"/v1/artifacts/{manifest.key}"
+    return Answer(
+        **manifest.model_dump(include={"key", "target", "platform", "provider", "device", "provider_options"}),
+        cache=cache,
+        miss_reason=miss_reason,
+        compatibility=manifest.compatibility,
+        model=name,
+        files=files_of(manifest, name, build.embed),
+        manifest=url,
+        tar=f"{url}/tar?{urlencode({'name': name, 'embed': str(build.embed).lower()})}",
+        report=report.model_copy(update={"proof": proof}),
+    )

@@ -1,0 +1,1 @@
+"""Routes only: parse, call, answer."""

@@ -1,0 +1,1 @@
+"""From an accepted order to a published artifact."""

@@ -1,0 +1,90 @@
+"""Settings: flags win over `EPCACHE_*` variables, which win over the TOML file."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, ByteSize, Field, StringConstraints, ValidationError, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from ep_context.steps.messages import Precision
+from epcache.problems import Problem, invalid
+from epcache.toml_file import beside, read_toml
+from epcache.wire import Bytes, Strict
+
+NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+
+
+def _option_text(value: str | int) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+class PluginTarget(Strict):
+    provider: str
+    library: str | None = None
+    package: str | None = None
+    device: Literal["cpu", "gpu", "npu"] | None = None
+    options: dict[str, Annotated[str | int, AfterValidator(_option_text)]] = {}
+    allowed_options: list[str] = []
+    precision: Precision = "f32"
+    static_shapes: bool = False
+    runs_on: Literal["hardware", "emulator", "nothing"] = "hardware"
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.library is None) == (self.package is None):
+            raise ValueError("give either library or package")
+        return self
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "epcache")
+
+
+def _most_of_memory() -> ByteSize:
+    return ByteSize(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="EPCACHE_", env_ignore_empty=True, extra="forbid")
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    open: bool = False
+    allowed_hosts: list[str] = []
+    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=_user_cache
+    )
+    jobs: int = Field(2, ge=1, le=256)
+    shutdown_timeout: float = Field(25, ge=0, allow_inf_nan=False)
+
+    max_upload_size: Bytes = ByteSize(32 << 30)
+    max_upload_files: int = Field(10_000, ge=1)
+    max_graph_size: Bytes = ByteSize(256 << 20)
+    compile_timeout: float = Field(3600, gt=0)
+    compile_memory: Bytes = Field(default_factory=_most_of_memory)
+
+    aliases: dict[Name, Name] = {}
+    targets: dict[Name, PluginTarget] = {}
+    openvino_route: Literal["auto", "native", "provider"] = "auto"
+    emulator: list[str] = []
+    pass_environment: list[str] = []
+
+
+def load_settings(config: Path | None, **flags: Any) -> Settings:
+    """A flag of None was not given."""
+    from_file = read_toml(config, "invalid_settings") if config else {}
+    try:
+        overrides = EnvSettingsSource(Settings)() | {name: value for name, value in flags.items() if value is not None}
+        if config and isinstance(from_file.get("data_dir"), str):
+            from_file["data_dir"] = beside(config, from_file["data_dir"])
+        settings = Settings.model_validate(from_file | overrides)
+    except ValidationError as error:
+        raise invalid(error.errors(), "configuration", "invalid_settings") from None
+    except SettingsError as error:
+        raise Problem("invalid_settings", f"Lists and tables in EPCACHE_* variables are JSON: {error}.") from None
+    for target in settings.targets.values():
+        if config and target.library:
+            target.library = str(beside(config, target.library))
+    return settings

@@ -1,0 +1,1 @@
+"""The index (what is there) and the blobs (its bytes)."""

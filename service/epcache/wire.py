@@ -1,0 +1,259 @@
+"""What clients send and get back."""
+
+import unicodedata
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, StringConstraints
+
+from ep_context.paths import relative_path
+from ep_context.steps.messages import Precision, Prover
+
+DEFAULT_TARGET = "openvino-cpu"
+DEFAULT_TOOLCHAIN = "default"
+DEFAULT_MODEL_NAME = "model_ctx.onnx"
+MAX_BUILDS = 256
+_MAX_NAME_BYTES = 240
+
+
+def model_name(name: str) -> str:
+    """`name` as the file name of a model."""
+    control = any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
+    if control or "/" in name or "\\" in name or not name.strip(". ") or len(name.encode()) > _MAX_NAME_BYTES:
+        raise ValueError(f"give a file name of at most {_MAX_NAME_BYTES} bytes, with no folder or control character")
+    return name if name.lower().endswith(".onnx") else f"{name}.onnx"
+
+
+def _relative_paths(files: dict[str, str]) -> dict[str, str]:
+    normal = {relative_path(path): digest for path, digest in files.items()}
+    if len(normal) < len(files):
+        raise ValueError("two paths name the same file")
+    return normal
+
+
+Digest = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
+Files = Annotated[dict[str, Digest], AfterValidator(_relative_paths)]
+ModelName = Annotated[str, AfterValidator(model_name)]
+Size = Annotated[int, Field(ge=0, lt=2**31)]
+Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
+Verify = Literal["load", "outputs"]
+Cache = Literal["miss", "joined", "hit"]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+ACTIVE: tuple[Status, ...] = ("queued", "running")
+
+
+class Strict(BaseModel):
+    """Input, in which a misspelt field must not pass in silence."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Open(BaseModel):
+    """Output, to which later releases may add."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Choices(Strict):
+    target: str = DEFAULT_TARGET
+    """A name from /v1/targets."""
+    toolchain: str = DEFAULT_TOOLCHAIN
+    """Which set of vendor packages compiles."""
+    precision: Precision | None = None
+    """By default, the first that the target lists."""
+    memory_budget: Bytes | None = None
+    """The most heap that the service and this job may use together: bytes, or a size such as 768MiB."""
+    verify: Verify = "outputs"
+    """Prove that the result loads, or also that it computes what the source does."""
+    tolerance: float | None = Field(None, ge=0, le=1e6, allow_inf_nan=False)
+    """The largest relative error of an output. By default it follows from the precision."""
+    allow_cpu: bool = True
+    """If false, a result that leaves any node on the CPU is refused."""
+    embed: bool = False
+    """Answer with one .onnx that holds the blob."""
+    name: ModelName | None = None
+    """The name of the .onnx in the answer."""
+    force: bool = False
+    """Compile again, even if the result is cached."""
+
+
+class Options(Choices):
+    dims: dict[str, Size] = {}
+    """Sizes by dimension name."""
+    shapes: dict[str, list[Size]] = {}
+    """Whole shapes by input name."""
+    options: dict[str, str] = {}
+    """Provider options, from those that the target allows."""
+
+
+class Build(Options):
+    """One model for one target. Files are given by the SHA-256 under which they were uploaded."""
+
+    model: Digest
+    files: Files = {}
+    """Weight files, by the path that the model has for each."""
+    samples: Files = {}
+    """Inputs for the proof: `*.npz`, or `FOLDER/input_N.pb`."""
+
+    def digests(self) -> set[str]:
+        return {self.model, *self.files.values(), *self.samples.values()}
+
+
+class Order(Strict):
+    builds: list[Build] = Field(min_length=1, max_length=MAX_BUILDS)
+    share_weights: bool = False
+    """Compile the builds of one target as a group with one blob, on the targets that can."""
+
+    def digests(self) -> set[str]:
+        return {digest for build in self.builds for digest in build.digests()}
+
+
+class StoredFile(Open):
+    name: str
+    size: int
+    sha256: str
+
+
+class File(StoredFile):
+    url: str
+
+
+class CpuOperator(Open):
+    operator: str
+    count: int
+    reason: str | None
+
+
+class Phase(Open):
+    name: str
+    seconds: float
+    peak_heap_bytes: int
+    """The child's anonymous memory, sampled every 20 ms."""
+
+
+class Startup(Open):
+    with_artifact_seconds: float | None
+    """Opening the result, in its proof."""
+    without_artifact_seconds: float
+    """Compiling the prepared source, which the provider would do at every start."""
+
+
+class Proof(Open):
+    asked: Verify
+    verified: Literal["outputs", "load", "none"]
+    by: Prover | None
+    """The provider on real hardware, the provider in an emulator, or the `openvino` runtime."""
+    reason: str | None = None
+    """Why less was proven than was asked."""
+    samples: str | None = None
+    """A digest of the user's sample inputs; null for generated ones."""
+    errors: dict[str, float] = {}
+    """The error of each output that was compared."""
+    tolerance: float | None = None
+
+
+class Report(Open):
+    partitions: int
+    nodes_on_cpu: int
+    cpu_operators: list[CpuOperator]
+    preparation: dict[str, Any]
+    phases: list[Phase]
+    startup: Startup
+    proof: Proof
+
+
+class Answer(Open):
+    key: str
+    cache: Cache
+    """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: the result was there."""
+    miss_reason: str | None = None
+    """Why a result that had been cached was compiled again."""
+    target: str
+    platform: str
+    provider: str
+    device: str
+    provider_options: dict[str, str]
+    """What to open the model with."""
+    compatibility: str | None
+    model: str
+    files: list[File]
+    """Saved under their names in one folder, these are all that ONNX Runtime needs to open `model`."""
+    manifest: str
+    tar: str
+    report: Report
+
+
+class Results(Open):
+    results: list[Answer]
+    """In the order of the builds."""
+
+
+class ProblemDocument(Open):
+    """An RFC 9457 problem. Some codes add members, such as `log`, `job` and `missing`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+
+
+class Job(Open):
+    id: str
+    url: str
+    status: Status
+    phase: str | None
+    """What a running job is doing."""
+    order: Order
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    result: Answer | None
+    """The first of `results`."""
+    results: list[Answer]
+    problem: ProblemDocument | None
+
+
+class Accepted(Job):
+    cache: Literal["miss", "joined"]
+    """`joined` if an identical request had already started this job."""
+
+    def adopt(self, answers: list[Answer]) -> list[Answer]:
+        """The job's answers as they are for this request."""
+        return [each.model_copy(update={"cache": self.cache}) if each.cache == "miss" else each for each in answers]
+
+
+class JobList(Open):
+    jobs: list[Job]
+    """Newest first."""
+
+
+class TargetInfo(Open):
+    name: str
+    provider: str
+    device: str
+    fingerprint: dict[str, str]
+    routes: list[str]
+    precisions: list[Precision]
+    """The first is the default."""
+    allowed_options: list[str]
+    static_shapes: bool
+    shares_weights: bool
+    proven_by: Prover | None
+
+
+class TargetList(Open):
+    platform: str
+    toolchain: str
+    toolchains: list[str]
+    aliases: dict[str, str]
+    targets: list[TargetInfo]
+    unavailable: dict[str, str]
+    """Why each other target cannot be built here."""
+
+
+class Uploaded(Open):
+    sha256: str
+    size: int
