@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import json
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -39,6 +40,8 @@ def _import_own_package() -> None:
 
 def main(parent: str, step: str, request: str, result: str) -> None:
     _die_with(int(parent))
+    # A core dump would hold the user's weights, and be as large.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     _import_own_package()
     from ep_context.errors import ModelError

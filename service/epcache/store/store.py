@@ -53,10 +53,11 @@ class Store:
         for digest, file in files.items():
             self.blobs.put(namespace, digest, file)
 
-    def put_upload(self, namespace: str, digest: str, file: Path) -> None:
+    def put_upload(self, namespace: str, scratch: Path, digest: str, file: Path) -> None:
+        """Store a file that a build will name later."""
+        self.put(namespace, scratch, {digest: file})
         with self.database.write() as connection:
             holds.hold(connection, namespace, holds.UPLOAD, [digest], expires=True)
-        self.blobs.put(namespace, digest, file)
 
     def collect(self) -> None:
         holds.collect(self.database, self.blobs)

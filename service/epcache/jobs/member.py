@@ -1,0 +1,59 @@
+"""One model's folder in a job: lay it out, prepare it, and prove its artifact."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_context.steps.messages import Prepared, PrepareRequest, Proved, ProveRequest
+from epcache import proofs
+from epcache.jobs.child import Steps
+from epcache.store.blobs import Blobs
+from epcache.targets import Plan
+from epcache.wire import Phase, Proof
+
+
+@dataclass
+class Member:
+    plan: Plan
+    folder: Path
+    prepared: Prepared
+    phases: list[Phase]
+
+    @classmethod
+    def prepare(cls, plan: Plan, folder: Path, steps: Steps, blobs: Blobs, namespace: str) -> "Member":
+        """Files are named by digest, so no name that a user chose reaches the disk or a compiler."""
+        build = plan.build
+        folder.mkdir()
+        for digest in build.digests():
+            blobs.fetch(namespace, digest, folder / digest)
+        request: PrepareRequest = {
+            "folder": str(folder),
+            "model": build.model,
+            "files": build.files,
+            "samples": build.samples,
+            "dims": build.dims,
+            "shapes": build.shapes,
+            "static_shapes": plan.recipe["target"]["static_shapes"],
+            "max_graph_bytes": steps.settings.max_graph_size,
+        }
+        return cls(plan, folder, steps.run("prepare", request), steps.phases[-1:])
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
+
+    def prove(self, steps: Steps) -> tuple[Proof, float | None]:
+        """Prove what lies in the artifact folder. Also returns how long it took to load."""
+        build, target = self.plan.build, self.plan.recipe["target"]
+        # The plugin loads every partition at once, which a budget has no room for.
+        prover = "openvino" if build.memory_budget else target["prover"]
+        if prover is None:
+            return proofs.unproven(self.plan), None
+        request: ProveRequest = {
+            "folder": str(self.folder),
+            "recipe": self.plan.recipe,
+            "prover": prover,
+            "compare": build.verify == "outputs",
+            "samples": build.samples,
+        }
+        proved: Proved = steps.run("prove", request, target["environment"])
+        return proofs.judge(proved, self.plan, self.prepared["arithmetic"], prover), proved["load_seconds"]
