@@ -137,7 +137,12 @@ def groups_of(plans: Sequence[Plan], share_weights: bool) -> list[list[int]]:
     for position, plan in enumerate(plans):
         shares = share_weights and plan.recipe["target"]["shares_weights"]
         recipe = plan.recipe
-        together = (plan.toolchain.name, recipe["target"]["name"], recipe["precision"], *sorted(recipe["options"].items()))
+        together = (
+            plan.toolchain.name,
+            recipe["target"]["name"],
+            recipe["precision"],
+            *sorted(recipe["options"].items()),
+        )
         groups.setdefault(together if shares else position, []).append(position)
     if share_weights and not any(plan.recipe["target"]["shares_weights"] for plan in plans):
         raise Problem("cannot_share", "None of these targets can share weights; QNN's can. Leave share_weights out.")

@@ -35,7 +35,9 @@ def is_archive(head: bytes) -> bool:
 
 
 def is_litter(path: str) -> bool:
-    return any(part in _LITTER or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
+    return any(
+        part in _LITTER or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/")
+    )
 
 
 def add_file(files: dict[str, Received], path: str, file: Received) -> None:
@@ -127,5 +129,7 @@ class _BoundedReads(io.BufferedReader):
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > self._limit:
-            raise Problem("too_large", f"The archive's headers take more than {self._limit:,} bytes (max_upload_files).")
+            raise Problem(
+                "too_large", f"The archive's headers take more than {self._limit:,} bytes (max_upload_files)."
+            )
         return super().read(size)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from ep_context.paths import relative_path
 from epcache.answers import default_name
@@ -15,6 +16,7 @@ from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.wire import Build, Options
 
+_File = TypeVar("_File")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")
 _TEST_DATA = re.compile(r"test_data_set_\d+/input_\d+\.pb")
 
@@ -72,7 +74,7 @@ def select_source(
     return Source(model, files[model], weights, chosen)
 
 
-def require_samples(found: dict[str, Received], where: str) -> dict[str, Received]:
+def require_samples(found: dict[str, _File], where: str) -> dict[str, _File]:
     if not found:
         raise Problem("invalid_samples", f"There is no .npz file and no input_N.pb file at {where!r}.")
     return found
@@ -111,7 +113,6 @@ def _sample_parts(parts: Iterable[Part], spools: Spools, settings: Settings) -> 
         found = {_path_of(part): part.file}
         if is_archive(part.file.head) and not is_sample(part.filename):
             unpacked = unpack(part.file.path, part.file.head, spools, settings)
-            part.file.path.unlink()
             found = require_samples({p: file for p, file in unpacked.items() if is_sample(p)}, part.filename)
         for path, file in found.items():
             add_file(samples, path, file)

@@ -105,7 +105,9 @@ class Pipeline:
             if not manifests:
                 manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
             self._remember(members, artifact_keys)
-            proven = [self._prove(member, manifests[key], steps) for member, key in zip(members, artifact_keys, strict=True)]
+            proven = [
+                self._prove(member, manifests[key], steps) for member, key in zip(members, artifact_keys, strict=True)
+            ]
         return [
             answer(manifests[key], plan.build, proof, cache, miss_reason)
             for plan, key, proof in zip(group, artifact_keys, proven, strict=True)

@@ -1,0 +1,3 @@
+from epcache.cli.app import main
+
+main()

@@ -1,0 +1,125 @@
+"""Routes that ask for a compile."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from python_multipart.multipart import parse_options_header
+
+from epcache.api.context import Context, Server
+from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
+from epcache.api.sending import OCTETS, TAR, download_response
+from epcache.downloads import tar_download
+from epcache.intake.bodies import BareBody, Body, MultipartBody
+from epcache.intake.selection import select_source
+from epcache.intake.spool import Allowance, Spools, check_digest
+from epcache.pairs import parse_options
+from epcache.problems import Problem
+from epcache.wire import Accepted, Answer, Build, Choices, Digest, Open, Order, Results, Strict
+
+router = APIRouter(tags=["compile"])
+json_router = APIRouter(tags=["compile"], route_class=JsonRoute)
+
+
+class Waiting(Strict):
+    wait: bool = True
+    """If false, a miss answers 202 with a job."""
+
+
+class CompileQuery(Waiting, Choices):
+    dim: list[str] = []
+    """`NAME=N` fixes a dimension by its name."""
+    shape: list[str] = []
+    """`INPUT=1x3x224x224` fixes an input's whole shape."""
+    option: list[str] = []
+    """`NAME=VALUE` sets a provider option that the target allows."""
+    model: str | None = None
+    """Which file is the model, where the upload has several."""
+    samples: str | None = None
+    """The path in the upload of an .npz, or of a folder of test data. Empty for generated inputs."""
+    sha256: Digest | None = None
+    """The body's digest; a body that has another is refused."""
+
+
+_FILES = {"type": "array", "items": BINARY["schema"]}
+_FORM = {"type": "object", "properties": {"model": BINARY["schema"], "files": _FILES, "samples": _FILES}}
+_BODY = {OCTETS: BINARY, TAR: BINARY, "application/zip": BINARY, "multipart/form-data": {"schema": _FORM}}
+_ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": Accepted, "description": "A job has the request."}}
+_ANSWER_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"With `Accept: {TAR}`, the files."}}
+
+
+@router.post(
+    "/v1/compile",
+    response_model=Answer,
+    responses=_ANSWER_OR_TAR,
+    openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+)
+async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: Server) -> Response:
+    """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
+    service = server.service
+    choices = {name: getattr(query, name) for name in Choices.model_fields}
+    options = parse_options(query.dim, query.shape, query.option, **choices)
+    await run_in_threadpool(service.targets.resolve, options)
+    async with upload_space(request, service) as (_, spools):
+        parts, digest = await receive(request, _body(request, spools, Allowance(service.settings), query))
+        check_digest(query.sha256, digest)
+        source = await run_in_threadpool(select_source, parts, spools, service.settings, query.model, query.samples)
+        order = Order(builds=[source.build(options)])
+        outcome = await _submit(server, order, source.by_digest())
+    return await _answer_one(request, server, order, outcome, query.wait)
+
+
+@json_router.post("/v1/builds", response_model=Answer, responses=_ANSWER_OR_TAR)
+async def compile_by_digest(
+    request: Request, build: Build, query: Annotated[Waiting, Query()], server: Server
+) -> Response:
+    """Compile uploaded files. A hit needs none of them; otherwise `missing_uploads` lists those to send."""
+    order = Order(builds=[build])
+    return await _answer_one(request, server, order, await _submit(server, order, {}), query.wait)
+
+
+@json_router.post("/v1/matrix", response_model=Results, responses=_ACCEPTED)
+async def compile_matrix(order: Order, query: Annotated[Waiting, Query()], server: Server) -> Response:
+    """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
+    outcome = await _submit(server, order, {})
+    if isinstance(outcome, Accepted) and not query.wait:
+        return _accepted(outcome)
+    return _json(Results(results=await server.wait_for(outcome) if isinstance(outcome, Accepted) else outcome))
+
+
+def _body(request: Request, spools: Spools, allowance: Allowance, query: CompileQuery) -> Body:
+    media_type, parameters = parse_options_header(request.headers.get("content-type"))
+    if media_type != b"multipart/form-data":
+        return BareBody(spools, allowance, expect_model=True)
+    if not parameters.get(b"boundary"):
+        raise Problem("invalid_request", "The multipart content type has no boundary. Let the client set that header.")
+    return MultipartBody(spools, allowance, parameters[b"boundary"], hashed=query.sha256 is not None)
+
+
+async def _submit(server: Context, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
+    return await run_in_threadpool(server.submit, order, received)
+
+
+async def _answer_one(
+    request: Request, server: Context, order: Order, outcome: list[Answer] | Accepted, wait: bool
+) -> Response:
+    if isinstance(outcome, Accepted) and not wait:
+        return _accepted(outcome)
+    (answer,) = await server.wait_for(outcome) if isinstance(outcome, Accepted) else outcome
+    if TAR not in request.headers.get("accept", ""):
+        return _json(answer)
+    manifest = await run_in_threadpool(server.service.manifest, answer.key)
+    download = tar_download(manifest, answer.model, order.builds[0].embed)
+    response = download_response(request, server.service, download, f"{Path(answer.model).stem}.tar", TAR)
+    response.headers.update({"Epcache-Key": answer.key, "Epcache-Cache": answer.cache})
+    return response
+
+
+def _accepted(job: Accepted) -> Response:
+    return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
+
+
+def _json(body: Open) -> Response:
+    return Response(body.model_dump_json() + "\n", media_type="application/json")

@@ -1,0 +1,42 @@
+"""The one place where errors become HTTP."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ep_context import ModelError
+from epcache.problems import Problem, as_problem, invalid
+from epcache.wire import ProblemDocument
+
+MEDIA_TYPE = "application/problem+json"
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    status: {"description": description, "content": {MEDIA_TYPE: {"schema": ProblemDocument.model_json_schema()}}}
+    for status, description in {
+        "4XX": "The request or the model is at fault; `code` says how.",
+        "5XX": "The server cannot do it now.",
+    }.items()
+}
+_ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
+
+
+def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    retry = {"Retry-After": "5"} if problem.status == 503 else {}
+    return Response(json.dumps(problem.document()) + "\n", problem.status, {**retry, **(headers or {})}, MEDIA_TYPE)
+
+
+def install(app: FastAPI) -> None:
+    for kind in (Problem, ModelError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _handle)
+
+
+async def _handle(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return respond(invalid({**each, "loc": each["loc"][1:]} for each in error.errors()))
+    if isinstance(error, HTTPException):
+        detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
+        return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)
+    return respond(as_problem(error))

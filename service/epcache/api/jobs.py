@@ -1,0 +1,78 @@
+"""Routes for jobs."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.sse import format_sse_event
+
+from epcache.api.context import Context, Server
+from epcache.problems import Problem
+from epcache.wire import ACTIVE, Job, JobList, Status
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+_EVENTS = "text/event-stream"
+_KEEP_ALIVE_SECONDS = 10
+
+
+@router.get("")
+def list_jobs(
+    server: Server,
+    status: Status | None = None,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+    before: Annotated[str | None, Query(description="A job's id; only older jobs are listed.")] = None,
+) -> JobList:
+    """The jobs of the last 30 days, newest first."""
+    return JobList(jobs=server.service.jobs.newest(limit, status, before))
+
+
+@router.get("/{job_id}")
+def read_job(job_id: str, server: Server) -> Job:
+    """A job's state, with its results or its problem once it has ended."""
+    return server.service.jobs.get(job_id)
+
+
+@router.get("/{job_id}/log", response_class=PlainTextResponse)
+def read_log(job_id: str, server: Server) -> PlainTextResponse:
+    """The end of what the job's steps have printed so far."""
+    return PlainTextResponse(server.service.jobs.log(job_id), headers={"X-Content-Type-Options": "nosniff"})
+
+
+@router.get("/{job_id}/events", response_class=StreamingResponse, responses={200: {"content": {_EVENTS: {}}}})
+def follow_job(job_id: str, server: Server) -> StreamingResponse:
+    """Server-sent events named `job`: the job now, and after each change until it has ended."""
+    server.service.jobs.state(job_id)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(_events(server, job_id), media_type=_EVENTS, headers=headers)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(job_id: str, server: Server) -> Job:
+    """Stop a job, for every request that waits on it."""
+    jobs = server.service.jobs
+    jobs.finish(job_id, Problem("cancelled", "The job was cancelled."))
+    job = jobs.get(job_id)
+    if job.status != "cancelled":
+        raise Problem("job_finished", f"The job has already {job.status}.")
+    return job
+
+
+async def _events(server: Context, job_id: str) -> AsyncIterator[bytes]:
+    sent, sent_at = None, 0.0
+    # A stopping server just ends the stream, and the client connects again.
+    with contextlib.suppress(Problem):
+        async for state in server.follow(job_id):
+            if state != sent:
+                job = await run_in_threadpool(server.service.jobs.get, job_id)
+                sent, sent_at = (job.status, job.phase), time.monotonic()
+                yield format_sse_event(data_str=job.model_dump_json(), event="job")
+                if job.status not in ACTIVE:
+                    return
+            elif time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
+                sent_at = time.monotonic()
+                yield format_sse_event(comment="waiting")

@@ -1,0 +1,76 @@
+"""Read request bodies in bounded memory."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+from starlette.types import Message
+
+from ep_context.payload import CHUNK_BYTES
+from epcache.intake.bodies import Body, Part
+from epcache.intake.spool import Allowance, Spools
+from epcache.problems import Problem
+from epcache.service import Service
+
+MAX_JSON_BYTES = 4 << 20
+_IDLE_SECONDS = 300
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+
+
+@contextlib.asynccontextmanager
+async def upload_space(request: Request, service: Service) -> AsyncIterator[tuple[Path, Spools]]:
+    Allowance(service.settings).charge(int(request.headers.get("content-length", 0)))
+    async with contextmanager_in_threadpool(service.store.scratch()) as scratch:
+        with Spools.within(scratch) as spools:
+            yield scratch, spools
+
+
+async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
+    """A thread is taken only for each batch, so slow senders cannot use the threads up."""
+    batch, first = bytearray(), True
+    async for chunk in _chunks(request):
+        batch += chunk
+        # The first bytes go at once: they may be reason enough to refuse.
+        if first or len(batch) >= CHUNK_BYTES:
+            await run_in_threadpool(body.feed, bytes(batch))
+            batch, first = bytearray(), False
+    await run_in_threadpool(body.feed, bytes(batch))
+    return await run_in_threadpool(body.finish)
+
+
+async def _chunks(request: Request) -> AsyncIterator[bytes]:
+    stream = request.stream()
+    try:
+        while chunk := await asyncio.wait_for(anext(stream, b""), _IDLE_SECONDS):
+            yield chunk
+    except (ClientDisconnect, TimeoutError):
+        raise Problem("incomplete_upload", "The connection ended or stalled before the whole body arrived.") from None
+
+
+class JsonRoute(APIRoute):
+    """Takes a body of bounded size as JSON, whatever content type curl gave it."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            body = bytearray()
+            async for chunk in _chunks(request):
+                body += chunk
+                if len(body) > MAX_JSON_BYTES:
+                    detail = f"This route takes at most {MAX_JSON_BYTES:,} bytes of JSON. Models go to /v1/compile."
+                    raise Problem("too_large", detail)
+
+            async def replay() -> Message:
+                return {"type": "http.request", "body": bytes(body)}
+
+            headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
+            return await handler(Request({**request.scope, "headers": headers}, replay))
+
+        return handle

@@ -1,0 +1,60 @@
+"""Send a download, whole or in part."""
+
+import re
+from urllib.parse import quote
+
+from fastapi import Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from epcache.api.errors import respond
+from epcache.downloads import Download
+from epcache.problems import Problem
+from epcache.service import Service
+
+TAR = "application/x-tar"
+OCTETS = "application/octet-stream"
+
+# Several ranges, or a malformed one, get the whole file, as RFC 9110 allows.
+_ONE_RANGE = re.compile(r"bytes=(?:(\d{1,19})-(\d{0,19})|-(\d{1,19}))", re.ASCII)
+
+
+def download_response(request: Request, service: Service, download: Download, name: str, media_type: str) -> Response:
+    size, etag = download.size, f'"{download.etag}"'
+    headers = {
+        "ETag": etag,
+        "Accept-Ranges": "bytes",
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
+        "X-Content-Type-Options": "nosniff",
+    }
+    start, end, status = 0, size, 200
+    if request.method != "POST":
+        known = [tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")]
+        if etag in known or "*" in known:
+            return Response(status_code=304, headers={"ETag": etag})
+        wanted = _ONE_RANGE.fullmatch(request.headers.get("range", ""))
+        if wanted and request.headers.get("if-range", etag) == etag:
+            first, last, suffix = wanted.groups()
+            start = max(size - int(suffix), 0) if suffix else int(first)
+            end, status = min(int(last) + 1, size) if last else size, 206
+            if start >= end:
+                problem = Problem("bad_range", f"The range is outside the file's {size:,} bytes.")
+                return respond(problem, {"Content-Range": f"bytes */{size}"})
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    headers["Content-Length"] = str(end - start)
+    if request.method == "HEAD":
+        return Response(None, status, headers, media_type)
+    return _BlobResponse(service, download, range(start, end), Response(None, status, headers, media_type))
+
+
+class _BlobResponse(Response):
+    """Keeps the blobs open for exactly as long as they are being sent."""
+
+    def __init__(self, service: Service, download: Download, part: range, head: Response) -> None:
+        super().__init__(None, head.status_code, head.headers)
+        self._reading = service.read(download, part.start, part.stop)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextmanager_in_threadpool(self._reading) as chunks:
+            await StreamingResponse(chunks, self.status_code, self.headers)(scope, receive, send)

@@ -1,0 +1,168 @@
+"""The `epcache` command. Each command imports what it needs, so that `--help` is quick."""
+
+import errno
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ep_context import ModelError
+from epcache.cli import model_commands, toolchain_commands
+from epcache.cli.parameters import Config, DataDir, Force, Json, Output, ServerUrl, Toolchain, place_of_work
+from epcache.cli.terminal import say
+from epcache.problems import Problem, as_problem
+
+REFUSED, CANNOT_NOW = 1, 3
+
+app = typer.Typer(
+    help="Compile ONNX models into proven, cached EPContext models.",
+    epilog="Exit codes: 0 done; 1 the model or request is at fault; 2 wrong usage; 3 the server or machine is.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib import metadata
+
+        print(f"epcache {metadata.version('epcache')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def serve(
+    host: Annotated[str | None, typer.Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: 8000. With 0, any free one.")] = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+    is_open: Annotated[bool, typer.Option("--open", help="Allow a host beyond loopback, with no login.")] = False,
+) -> None:
+    """Run the HTTP service."""
+    from epcache.settings import load_settings
+
+    settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None)
+    from epcache import server
+
+    server.serve(settings)
+
+
+@app.command("compile")
+def compile_command(
+    model: Annotated[Path, typer.Argument(help="An .onnx file, or a tar or zip of one with its weight files.")],
+    target: Annotated[str, typer.Option(help="A name from `epcache targets`.")] = "openvino-cpu",
+    dim: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a dimension. Repeatable.")] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape.")] = None,
+    embed: Annotated[bool, typer.Option("--embed", help="Write one .onnx that holds the blob.")] = False,
+    name: Annotated[str | None, typer.Option(help="The result's name. Default: MODEL_ctx.onnx.")] = None,
+    output: Output = Path(),
+    force: Force = False,
+    precision: Annotated[Literal["f32", "bf16", "f16"] | None, typer.Option(help="Default: the target's own.")] = None,
+    option: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option.")] = None,
+    verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
+    samples: Annotated[list[Path] | None, typer.Option(help="An .npz, or a folder of test data, to prove on.")] = None,
+    tolerance: Annotated[float | None, typer.Option(help="The largest relative error of an output.")] = None,
+    allow_cpu: Annotated[bool, typer.Option(help="Whether nodes may stay on the CPU provider.")] = True,
+    memory_budget: Annotated[str | None, typer.Option(metavar="SIZE", help="Cut the graph to fit: 768MiB.")] = None,
+    inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
+    toolchain: Toolchain = "default",
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Compile a model, or find it in the cache, and save the result."""
+    from epcache.cli.building import compile_model
+    from epcache.cli.reports import show_answer
+    from epcache.pairs import parse_options
+
+    options = parse_options(
+        dim or [],
+        shape or [],
+        option or [],
+        target=target,
+        toolchain=toolchain,
+        precision=precision,
+        memory_budget=memory_budget,
+        verify=verify,
+        tolerance=tolerance,
+        allow_cpu=allow_cpu,
+        embed=embed,
+        name=name,
+        force=force,
+    )
+    answer = compile_model(*place_of_work(config, data_dir, server), (model, inside, samples or []), options, output)
+    print(answer.model_dump_json(indent=2)) if as_json else show_answer(answer, output)
+
+
+@app.command()
+def matrix(
+    file: Annotated[Path, typer.Argument(help="A TOML file of builds and targets.")],
+    output: Output = Path(),
+    package: Annotated[bool, typer.Option("--package", help="Make DIR an ONNX Runtime model package.")] = False,
+    force: Force = False,
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Compile several models or shapes for several targets, into DIR/TARGET/."""
+    from epcache.cli.building import compile_matrix
+    from epcache.cli.reports import show_answer
+    from epcache.wire import Results
+
+    saved = compile_matrix(*place_of_work(config, data_dir, server), file, output, package=package, force=force)
+    if as_json:
+        print(Results(results=[answer for answer, _ in saved]).model_dump_json(indent=2))
+        return
+    for answer, folder in saved:
+        show_answer(answer, folder)
+
+
+@app.command()
+def targets(
+    toolchain: Toolchain = "default",
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """List what can be built, and why the rest cannot."""
+    from epcache.cli.backend import open_backend
+    from epcache.cli.reports import show_targets
+
+    with open_backend(*place_of_work(config, data_dir, server), lambda _: None) as backend:
+        found = backend.targets(toolchain)
+    print(found.model_dump_json(indent=2)) if as_json else show_targets(found)
+
+
+app.add_typer(model_commands.app)
+app.add_typer(toolchain_commands.app, name="toolchain")
+
+
+def main() -> None:
+    # As an exception, so that partial files and scratch folders are removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if sys.argv[1:2] == ["serve"] else 128 + signal.SIGTERM))
+    try:
+        app(prog_name="epcache")
+    except (Problem, ModelError, OSError) as error:
+        problem = as_problem(error)
+        if isinstance(error, OSError) and problem.code != "disk_full":
+            problem = Problem("not_found" if error.errno == errno.ENOENT else "invalid_request", f"{error}.")
+        if "--json" in sys.argv:
+            print(json.dumps(problem.document(), indent=2))
+        if log := problem.extra.get("log"):
+            say(log.rstrip(), error=True)
+        say(f"epcache: {problem.detail} ({problem.code})", error=True)
+        sys.exit(CANNOT_NOW if problem.status >= 500 else REFUSED)

@@ -1,0 +1,77 @@
+"""Describe a model on this machine as an upload would arrive."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ep_context import Payload, read_graph, tensors
+from ep_context.files import sha256_of
+from ep_context.formats import HEAD_BYTES
+from ep_context.paths import file_beside, relative_path
+from ep_context.walk import all_tensors, context_nodes
+from epcache.cli.terminal import Show, counted
+from epcache.intake.archives import is_archive
+from epcache.intake.bodies import Part
+from epcache.intake.selection import Source, is_sample, require_samples, select_source
+from epcache.intake.spool import Received, Spools
+from epcache.problems import Problem
+from epcache.settings import Settings
+
+
+class LocalFiles:
+    """Hashes each file once, and keeps what it unpacks until it is closed."""
+
+    def __init__(self, settings: Settings, show: Show) -> None:
+        self._settings = settings
+        self._show = show
+        self._stack = contextlib.ExitStack()
+        self._described: dict[Path, Received] = {}
+        self.originals: set[Path] = set()
+
+    def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> Source:
+        parts = [Part("samples", name, self._describe(file)) for name, file in _sample_files(samples)]
+        parts.append(Part("model", "model.onnx", self._describe(path)))
+        archive = is_archive(parts[-1].file.head)
+        found = select_source(parts, self._spools, self._settings, choice if archive else None, None)
+        return found if archive else Source(path.name, found.model, self._weights(path), found.samples)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    @functools.cached_property
+    def _spools(self) -> Spools:
+        return self._stack.enter_context(Spools.within(Path(self._stack.enter_context(tempfile.TemporaryDirectory()))))
+
+    def _weights(self, model: Path) -> dict[str, Received]:
+        skeleton = read_graph(model, max_graph_bytes=self._settings.max_graph_size).skeleton
+        find_file = functools.cache(functools.partial(file_beside, model))
+        # A compiled model is refused as such later, whatever else it lacks.
+        external = [] if context_nodes(skeleton) else filter(tensors.is_external, all_tensors(skeleton))
+        paths = {tensors.location_of(each): tensors.external_payload(each, find_file).path for each in external}
+        return {relative_path(location): self._describe(path) for location, path in paths.items()}
+
+    def _describe(self, path: Path) -> Received:
+        if not path.is_file():
+            state = "is not a regular file" if path.exists() else "does not exist"
+            raise Problem("not_found", f"{path} {state}.")
+        if (real := path.resolve()) not in self._described:
+            payload = Payload(real)
+            digest = sha256_of(counted(payload.chunks(), self._show, f"hashing {path.name}", payload.size))
+            head = Payload(real, 0, min(HEAD_BYTES, payload.size)).read()
+            self._described[real] = Received(real, digest, payload.size, head)
+            self.originals.add(real)
+        return self._described[real]
+
+
+def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Numbered, since several may have one name."""
+    for number, path in enumerate(paths):
+        prefix = f"{number}/" if len(paths) > 1 else ""
+        found = {path.name: path}
+        if path.is_dir():
+            inside = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*"))}
+            found = require_samples({name: file for name, file in inside.items() if is_sample(name)}, str(path))
+        # A file's name is only a label, and need not be valid Unicode.
+        yield from ((prefix + name.encode(errors="replace").decode(), file) for name, file in found.items())

@@ -1,0 +1,28 @@
+"""Flags that several commands share."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from epcache.settings import Settings
+
+Config = Annotated[Path | None, typer.Option(envvar="EPCACHE_CONFIG", help="A TOML file of settings.")]
+DataDir = Annotated[Path | None, typer.Option(help="Where the cache is kept. Default: ~/.cache/epcache.")]
+ServerUrl = Annotated[
+    str | None, typer.Option("--server", metavar="URL", help="Use this server. Default: EPCACHE_SERVER, or none.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON; on failure, the problem document.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")]
+Force = Annotated[bool, typer.Option("--force", help="Compile again, even if the result is cached.")]
+Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
+
+
+def place_of_work(config: Path | None, data_dir: Path | None, server: str | None) -> tuple["Settings", str | None]:
+    from epcache.settings import load_settings
+
+    if data_dir and server:
+        raise typer.BadParameter("give --data-dir or --server, not both")
+    return load_settings(config, data_dir=data_dir), server or (None if data_dir else os.environ.get("EPCACHE_SERVER"))

@@ -1,0 +1,77 @@
+"""Answers, targets and models, readably."""
+
+from pathlib import Path
+
+from ep_context.inspection import ModelInfo
+from epcache.cli.terminal import say, size, table
+from epcache.wire import Answer, Proof, Report, TargetList
+
+_CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
+_PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}
+
+
+def show_answer(answer: Answer, folder: Path) -> None:
+    say(f"{_CACHE[answer.cache]} for {answer.target} ({answer.cache}). {answer.miss_reason or ''}".strip())
+    report = answer.report
+    rows = [("wrote", f"{folder / file.name} ({size(file.size)})") for file in answer.files]
+    rows += [("key", answer.key), ("proof", _proof(report.proof))]
+    rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
+    rows += [
+        ("on the CPU", f"{each.count} {each.operator}" + (f": {each.reason}" if each.reason else ""))
+        for each in report.cpu_operators
+    ]
+    rows += [("preparation", change) for change in _changes(report)]
+    rows += [(each.name, f"{each.seconds:.2f} s, peak heap {size(each.peak_heap_bytes)}") for each in report.phases]
+    loaded, compiled = report.startup.with_artifact_seconds, report.startup.without_artifact_seconds
+    with_artifact = "not measured" if loaded is None else f"{loaded:.2f} s"
+    table([*rows, ("start-up", f"{with_artifact} with the artifact, {compiled:.2f} s without")], "  ")
+
+
+def _proof(proof: Proof) -> str:
+    if proof.by is None:
+        return f"none: {proof.reason}"
+    claim = "loads"
+    if proof.errors:
+        inputs = "sample" if proof.samples else "generated"
+        claim = (
+            f"outputs match on {inputs} inputs (error {max(proof.errors.values()):.2g}, tolerance {proof.tolerance:g})"
+        )
+    return f"{claim}, by {_PROVERS[proof.by]}" + (f"; {proof.reason}" if proof.reason else "")
+
+
+def _changes(report: Report) -> list[str]:
+    changes = dict(report.preparation)
+    lines = [f"nodes: {changes.pop('nodes_before')} before, {changes.pop('nodes_after')} after"]
+    for name, value in changes.items():
+        if isinstance(value, dict):
+            value = [f"{input_name} {shape}" for input_name, shape in value.items()]
+        if value:
+            lines.append(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
+    return lines
+
+
+def show_targets(found: TargetList) -> None:
+    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS")]
+    for each in found.targets:
+        aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
+        rows.append(
+            (each.name, ", ".join(each.precisions), ", ".join(each.routes), each.proven_by or "nothing", aliases)
+        )
+    table(rows)
+    if found.unavailable:
+        say("\nUnavailable here:")
+        table(list(found.unavailable.items()), "  ")
+
+
+def show_model(info: ModelInfo) -> None:
+    rows = [("input", f"{name}: {kind}") for name, kind in info["inputs"].items()]
+    rows += [("output", f"{name}: {kind}") for name, kind in info["outputs"].items()]
+    for node in info["context_nodes"]:
+        place = "embedded" if node["embedded"] else f"in {node['blob_file']}"
+        blob = f"{size(node['blob_size'])} {place}" if node["blob_size"] else f"{node['blob_file']} is missing"
+        blob = blob if node["blob_size"] or node["blob_file"] else "in another node's blob"
+        rows.append(("EPContext", f"{node['name']}: {node['provider']} {node['sdk_version']}, {blob}"))
+    rows += [] if info["context_nodes"] else [("EPContext", "none: the model is not compiled")]
+    rows += [("other nodes", f"{count} {operator}") for operator, count in info["other_nodes"].items()]
+    rows += [("compatibility", f"{provider}: {text}") for provider, text in info["compatibility"].items()]
+    table(rows + [("metadata", f"{key}: {value}") for key, value in info["metadata"].items()])

@@ -1,0 +1,58 @@
+"""`epcache toolchain`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from epcache.cli.parameters import Config, DataDir, Json
+from epcache.cli.terminal import progress, say, table
+
+if TYPE_CHECKING:
+    from epcache.toolchains import Toolchain, Toolchains
+
+app = typer.Typer(help="Keep other versions of the vendor packages beside epcache's own.", no_args_is_help=True)
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="What requests will call it.")],
+    packages: Annotated[list[str], typer.Argument(help="As for pip: onnxruntime-ep-openvino==1.7.0")],
+    config: Config = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Install vendor packages into an environment of their own. The matching `openvino` is added."""
+    with progress() as show:
+        show("installing")
+        toolchain = _toolchains(config, data_dir).add(name, packages)
+    print(toolchain.model_dump_json(indent=2)) if as_json else _show([toolchain])
+
+
+@app.command("list")
+def list_all(config: Config = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+    """List the toolchains and their vendor packages."""
+    found = _toolchains(config, data_dir).describe_all()
+    if as_json:
+        print(json.dumps({"toolchains": [each.model_dump(mode="json") for each in found]}, indent=2))
+    else:
+        _show(found)
+
+
+@app.command()
+def remove(name: str, config: Config = None, data_dir: DataDir = None) -> None:
+    """Delete a toolchain. What it compiled stays in the cache."""
+    _toolchains(config, data_dir).remove(name)
+    say(f"Removed {name}.")
+
+
+def _toolchains(config: Path | None, data_dir: Path | None) -> "Toolchains":
+    from epcache.settings import load_settings
+    from epcache.toolchains import Toolchains
+
+    return Toolchains(load_settings(config, data_dir=data_dir).data_dir)
+
+
+def _show(toolchains: list["Toolchain"]) -> None:
+    table([(each.name, " ".join(map("==".join, each.packages.items()))) for each in toolchains])
