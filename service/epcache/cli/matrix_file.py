@@ -64,4 +64,5 @@ def _cells(path: Path, name: str, entry: _Entry) -> list[Cell]:
         raise Problem("invalid_matrix", f'In {path}, write targets = ["{entry.target}"] instead of target.')
     shared = {field: getattr(entry, field) for field in Options.model_fields} | {"name": entry.name or name}
     model, samples = beside(path, entry.model), [beside(path, each) for each in entry.samples]
-    return [Cell(name, model, samples, Options(**shared | {"target": each})) for each in dict.fromkeys(entry.targets)]
+    targets = dict.fromkeys(entry.targets)
+    return [Cell(name, model, samples, Options.model_validate(shared | {"target": each})) for each in targets]

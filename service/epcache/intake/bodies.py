@@ -97,7 +97,7 @@ class MultipartBody:
         if b"filename" not in parameters:
             raise Problem(
                 "invalid_request",
-                f"The form field {field!r} is not a file. Send files with curl -F NAME=@PATH, and options in the query.",
+                f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query.",
             )
         self._open = (field, parameters[b"filename"].decode(errors="replace"), self._spools.new())
 

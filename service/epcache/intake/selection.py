@@ -30,7 +30,8 @@ class Source:
 
     def build(self, options: Options) -> Build:
         return Build(
-            **dict(options) | {"name": options.name or default_name(self.name)},
+            **options.model_dump(exclude={"name"}),
+            name=options.name or default_name(self.name),
             model=self.model.digest,
             files={path: file.digest for path, file in self.files.items()},
             samples={path: file.digest for path, file in self.samples.items()},
@@ -95,7 +96,7 @@ def _choose_model(files: Mapping[str, Received], choice: str | None) -> str:
     if not models:
         raise Problem(
             "no_model",
-            f"The upload has no .onnx file. It holds: {listing(sorted(files))}. Add the model, or name it with `model`.",
+            f"The upload has no .onnx file. It holds: {listing(sorted(files))}. Add one, or name it with `model`.",
         )
     if len(models) > 1:
         raise Problem("ambiguous_model", f"The upload has several models: {listing(models)}. Choose one with `model`.")
