@@ -1,0 +1,34 @@
+import contextlib
+import os
+
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", HF_HUB_DISABLE_TELEMETRY="1")
+for name in [name for name in os.environ if name.startswith("EPCACHE_")]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("support")
+
+from support.servers import Server  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"A skip is a failure in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Shared, so a test gives its models weights of their own."""
+    with Server(tmp_path_factory.mktemp("server")) as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts a server with settings of its own; a second call uses the same data folder."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(Server(tmp_path / "server", **settings))

@@ -1,0 +1,125 @@
+"""Small models with weights that no other test has."""
+
+import io
+import itertools
+import tarfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx.helper import make_node as node
+
+WIDTH = 48  # a square float matrix of this width is above the size at which tensors stay on disk
+_seeds = itertools.count(1)
+
+
+def array(*shape):
+    return (np.random.default_rng(next(_seeds)).standard_normal(shape) / shape[0] ** 0.5).astype(np.float32)
+
+
+def weight(name, *shape):
+    return numpy_helper.from_array(array(*(shape or (WIDTH, WIDTH))), name)
+
+
+def constant(name, values, dtype=np.int64):
+    return numpy_helper.from_array(np.array(values, dtype), name)
+
+
+def value(name, shape=("batch", WIDTH), kind=TensorProto.FLOAT):
+    return helper.make_tensor_value_info(name, kind, shape)
+
+
+def model(nodes, weights=(), inputs=None, outputs=None, domains=(), opset=18, **fields):
+    graph = helper.make_graph(nodes, "graph", inputs or [value("x")], outputs or [value("y")], weights)
+    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10, **fields)
+
+
+def dense(layers=1, width=WIDTH, batch="batch"):
+    names = ["x", *(f"h{n}" for n in range(1, layers)), "y"]
+    nodes = []
+    for n, (before, after) in enumerate(itertools.pairwise(names)):
+        nodes += [node("MatMul", [before, f"w{n}"], [f"m{n}"]), node("Tanh", [f"m{n}"], [after])]
+    weights = [weight(f"w{n}", width, width) for n in range(layers)]
+    return model(nodes, weights, [value("x", (batch, width))], [value("y", (batch, width))])
+
+
+def with_cpu_only_operator(batch="batch"):
+    """No compiler here has LinearRegressor, so this is two partitions around one node."""
+    regressor = {"domain": "ai.onnx.ml", "targets": WIDTH, "coefficients": array(WIDTH, WIDTH).ravel().tolist()}
+    nodes = [
+        node("MatMul", ["x", "a"], ["before"]),
+        node("LinearRegressor", ["before"], ["after"], intercepts=[0.5] * WIDTH, **regressor),
+        node("MatMul", ["after", "b"], ["y"]),
+    ]
+    shape = (batch, WIDTH)
+    return model(nodes, [weight("a"), weight("b")], [value("x", shape)], [value("y", shape)], ["ai.onnx.ml"])
+
+
+def feed(batch=2, width=WIDTH):
+    return {"x": np.random.default_rng(0).standard_normal((batch, width)).astype(np.float32)}
+
+
+def split(source, location="weights.bin"):
+    """The model's bytes with its initializers in another file, and that file's bytes."""
+    copy, data = onnx.ModelProto.FromString(source.SerializeToString()), b""
+    for tensor in copy.graph.initializer:
+        tensor.external_data.add(key="location", value=location)
+        tensor.external_data.add(key="offset", value=str(len(data)))
+        tensor.data_location = TensorProto.EXTERNAL
+        data += tensor.raw_data
+        tensor.ClearField("raw_data")
+    return copy.SerializeToString(), data
+
+
+def saved(source, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(source if isinstance(source, bytes) else source.SerializeToString())
+    return path
+
+
+def tar(files, mode="w"):
+    """A value may be a TarInfo, for an entry that is no file."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
+        for name, data in files.items():
+            entry = data if isinstance(data, tarfile.TarInfo) else tarfile.TarInfo()
+            entry.name, entry.size = name, 0 if entry is data else len(data)
+            archive.addfile(entry, io.BytesIO(b"" if entry is data else data))
+    return buffer.getvalue()
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def npz(**arrays):
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getvalue()
+
+
+def from_hub(repository, file):
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, file))
+    except LocalEntryNotFoundError:
+        pytest.skip(f"needs {repository} from the Hugging Face Hub, which cannot be reached")
+
+
+def minilm(file="model.onnx"):
+    return from_hub("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+
+
+def tokens(length):
+    ids = np.random.default_rng(0).integers(1000, 20000, (1, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

@@ -1,0 +1,143 @@
+"""Real servers and commands, as a user starts them."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+EPCACHE = str(Path(sys.executable).with_name("epcache"))
+# Every x86 machine can build it, and can run it natively or under emulation.
+AVX2 = "openvino-cpu-avx2"
+
+
+def eventually(condition, what, seconds=240):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"never happened: {what}"
+        time.sleep(0.01)
+    return value
+
+
+def environment(**settings):
+    values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
+    return os.environ | {f"EPCACHE_{name.upper()}": value for name, value in values.items()}
+
+
+def epcache(*arguments, status=0, cwd=None, **settings):
+    command = [EPCACHE, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment(**settings), check=False)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def epcache_json(*arguments, **keywords):
+    return json.loads(epcache(*arguments, "--json", **keywords).stdout)
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def ok(response, status=200):
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def refused(response, code, *named, status=None):
+    problem = response.json()
+    assert response.headers["content-type"] == "application/problem+json", problem
+    assert problem["code"] == code, problem
+    assert problem["status"] == response.status_code
+    assert response.status_code == status if status else 400 <= response.status_code < 500
+    assert [word for word in named if word not in problem["detail"]] == [], problem["detail"]
+    return problem
+
+
+class Server:
+    def __init__(self, folder, port=0, **settings):
+        folder.mkdir(exist_ok=True)
+        self.data, self.log = folder / "data", folder / f"{time.monotonic_ns()}.log"
+        with self.log.open("wb") as log:
+            command = [EPCACHE, "serve", "--port", str(port), "--data-dir", self.data]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(**settings))
+        self.url = eventually(self._address, "the server listens")
+        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
+        ok(self.http.get("/readyz"))
+
+    def _address(self):
+        assert self.process.poll() is None, self.log.read_text()
+        found = re.search(r"epcache is at (\S+)\n", self.log.read_text())
+        return found and found[1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.wait()
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+    def post(self, body, headers=None, files=None, **query):
+        """`body` is a model, bytes or a path."""
+        query = {"target": AVX2} | query
+        if isinstance(body, Path):
+            with body.open("rb") as file:
+                return self.http.post("/v1/compile", content=file, params=query, headers=headers)
+        content = body.SerializeToString() if hasattr(body, "SerializeToString") else body
+        return self.http.post("/v1/compile", content=content, files=files, params=query, headers=headers)
+
+    def compile(self, body, **query):
+        return ok(self.post(body, **query))
+
+    def save(self, answer, folder):
+        """Downloads an answer's files into a new folder, and returns the model's path."""
+        folder.mkdir(parents=True)
+        for file in answer["files"]:
+            digest = hashlib.sha256()
+            with self.http.stream("GET", file["url"]) as response, (folder / file["name"]).open("wb") as saved:
+                for chunk in response.iter_bytes(1 << 20):
+                    digest.update(chunk)
+                    saved.write(chunk)
+                assert (digest.hexdigest(), saved.tell()) == (file["sha256"], file["size"])
+        return folder / answer["model"]
+
+    def manifest(self, answer):
+        return ok(self.http.get(answer["manifest"]))
+
+    def finished(self, job):
+        def ended():
+            found = ok(self.http.get(job["url"]))
+            return found if found["finished_at"] else time.sleep(0.1)
+
+        return eventually(ended, "the job ends")
+
+    def child(self, step):
+        """Waits for the server's child that runs `step`."""
+
+        def find():
+            for child in psutil.Process(self.process.pid).children():
+                try:
+                    if step in child.cmdline():
+                        return child
+                except psutil.Error:
+                    pass
+            return None
+
+        return eventually(find, f"a child runs {step}")
+
+    def stored(self):
+        """Every blob and scratch entry."""
+        scratch = set((self.data / "scratch").iterdir())
+        return scratch | {path for path in (self.data / "blobs").glob("*/*/*")}
+
+    def blob(self, digest):
+        return self.data / "blobs" / "default" / digest[:2] / digest
