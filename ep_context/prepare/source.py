@@ -85,6 +85,9 @@ def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.Fin
                 weights.append(attribute.t)
     # The runtimes read external data for weights only, not for other operators' attributes.
     may_be_external = {id(tensor) for tensor in weights}
+    # ONNX's checker refuses a file with several hard links, as a stored source has. It sees only nested tensors.
+    outermost = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
+    may_stay = {id(tensor) for tensor in outermost}
     for tensor in all_tensors(model):
         if tensor.data_type == TensorProto.STRING:
             continue
@@ -94,6 +97,8 @@ def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.Fin
         else:
             values = tensors.raw_values(tensor, graph.detach(tensor.raw_data))
         if size > LARGE_BYTES and id(tensor) in may_be_external:
+            if isinstance(values, Payload) and id(tensor) not in may_stay and values.path.name != _SPILL:
+                values = values.chunks()
             span = values if isinstance(values, Payload) else _spill(folder, values)
             tensors.point_at(tensor, span.path.name, span.offset, span.size)
             found = span.size

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import numpy_helper
 
-from ep_context import attributes
+from ep_context import attributes, tensors
 from ep_context.compilers.container import read_container
 from ep_context.compilers.openvino_runtime import OpenVino
 from ep_context.compilers.runtime import cpu_session
@@ -52,9 +52,11 @@ class Piecewise:
                 del values[name]
 
     def constant_outputs(self) -> Values:
-        weights = self._cutter.weights
-        names = self._cutter.graph_outputs & weights.keys()
-        return {name: numpy_helper.to_array(weights[name], str(self._folder)) for name in names}
+        weights = [self._cutter.weights[name] for name in self._cutter.graph_outputs & self._cutter.weights.keys()]
+        # onnx's own loader refuses a file with several hard links, as a stored one has.
+        for tensor in filter(tensors.is_external, weights):
+            tensors.hold_inline(tensor, tensors.external_payload(tensor, self._folder.joinpath).read())
+        return {tensor.name: numpy_helper.to_array(tensor) for tensor in weights}
 
     def _load(self, run: list[int]) -> Piece:
         started = time.perf_counter()

@@ -13,7 +13,12 @@ from support.servers import refused
 
 def weights_in_branches():
     def branch(name):
-        return helper.make_graph([node("MatMul", ["x", name], [f"{name}y"])], name, [], [value(f"{name}y")], [weight(name)])
+        nodes = [
+            node("Constant", [], [f"{name}c"], value=weight("")),
+            node("MatMul", ["x", name], [f"{name}h"]),
+            node("MatMul", [f"{name}h", f"{name}c"], [f"{name}y"]),
+        ]
+        return helper.make_graph(nodes, name, [], [value(f"{name}y")], [weight(name)])
 
     nodes = [
         node("ReduceSum", ["x"], ["sum"], keepdims=0),
@@ -48,7 +53,11 @@ def initializer_as_input():
 
 
 def local_function():
-    body = [node("MatMul", ["a", "b"], ["c"]), node("Tanh", ["c"], ["d"])]
+    body = [
+        node("MatMul", ["a", "b"], ["c"]),
+        node("Constant", [], ["k"], value=weight("")),
+        node("MatMul", ["c", "k"], ["d"]),
+    ]
     function = helper.make_function("own", "Layer", ["a", "b"], ["d"], body, [helper.make_opsetid("", 18)])
     return model([node("Layer", ["x", "w"], ["y"], domain="own")], [weight("w")], domains=["own"], functions=[function])
 

@@ -71,9 +71,10 @@ class Steps:
             code = child.returncode
             how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
             raise self._failure("compiler_crashed", f"The {step} step {how}. The job's log has its output.")
-        answer = json.loads(answered.read_bytes())
+        # Messages name files, and where the server keeps them is no client's business.
+        answer = json.loads(answered.read_text().replace(json.dumps(f"{self.folder}/")[1:-1], ""))
         if "result" not in answer:
-            raise Problem(answer["code"], self._without_paths(answer["detail"]))
+            raise Problem(answer["code"], answer["detail"])
         return answer["result"]
 
     def _watch(self, step: str, child: subprocess.Popen[bytes]) -> None:
@@ -84,7 +85,7 @@ class Steps:
             ended = os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if select.select(output, [], [], 0 if ended else _POLL_SECONDS if output else 0.002)[0]:
                 text = os.read(output[0].fileno(), 1 << 20)
-                self.progress.write(self._without_paths(decoder.decode(text)))
+                self.progress.write(decoder.decode(text).replace(f"{self.folder}/", ""))
                 output = output if text else []
             if ended:
                 break
@@ -112,9 +113,6 @@ class Steps:
 
     def _failure(self, code: str, detail: str, **extra: str) -> Problem:
         return Problem(code, detail, log=self.progress.log[-_LOG_TAIL:], **extra)
-
-    def _without_paths(self, text: str) -> str:
-        return text.replace(f"{self.folder}/", "")
 
 
 def heap_of(pid: int) -> int:

@@ -1,0 +1,1 @@
+"""Benchmarks against the stock tools. docs/performance.md has the method."""

@@ -1,0 +1,50 @@
+"""Sample the heap of a process tree from outside."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+_INTERVAL_SECONDS = 0.005
+
+
+@dataclass
+class Peaks:
+    """Bytes of anonymous memory. Plain RSS would also count mapped files, which the kernel can drop."""
+
+    idle: int
+    root: int = 0
+    tree: int = 0
+
+
+def heap_of(process: psutil.Process) -> int:
+    try:
+        memory = process.memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - memory.shared)
+
+
+@contextlib.contextmanager
+def watch(pid: int) -> Iterator[Peaks]:
+    root, done = psutil.Process(pid), threading.Event()
+    peaks = Peaks(idle=heap_of(root))
+
+    def sample() -> None:
+        while not done.wait(_INTERVAL_SECONDS):
+            with contextlib.suppress(psutil.Error):
+                # Between vfork and exec, a child shows its parent's command line and its parent's memory.
+                children = [each for each in root.children(recursive=True) if each.cmdline() != root.cmdline()]
+                own = heap_of(root)
+                peaks.root = max(peaks.root, own)
+                peaks.tree = max(peaks.tree, own + sum(map(heap_of, children)))
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield peaks
+    finally:
+        done.set()
+        sampler.join()

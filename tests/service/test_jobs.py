@@ -1,0 +1,149 @@
+"""Jobs, and what happens to them when a compiler or the server fails."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+from support import models
+from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused
+
+
+def submit(server, source=None, **query):
+    return ok(server.post(source or models.dense(), wait=False, **query), 202)
+
+
+def frozen(server, step="compile"):
+    """Stops a step in its tracks, as a hang does."""
+    child = server.child(step)
+    eventually(lambda: any("numpy" in each.path for each in child.memory_maps()), "the step has begun")
+    child.suspend()
+    return child
+
+
+def gone(child):
+    try:
+        return child.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_job_can_be_followed_read_and_listed(server):
+    source = models.dense()
+    job, twin = submit(server, source), submit(server, source)
+    assert (job["cache"], twin["cache"], twin["id"]) == ("miss", "joined", job["id"])
+
+    with server.http.stream("GET", f"{job['url']}/events") as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        events = [json.loads(line[5:]) for line in response.iter_lines() if line.startswith("data:")]
+
+    phases = [event["phase"] for event in events]
+    assert phases.index("compile") < phases.index("prove")
+    assert events[-1] == ok(server.http.get(job["url"]))
+    assert (events[-1]["status"], events[-1]["result"]["cache"]) == ("succeeded", "miss")
+    assert ok(server.http.get("/v1/jobs", params={"status": "succeeded", "limit": 1}))["jobs"] == [events[-1]]
+    older = ok(server.http.get("/v1/jobs", params={"before": job["id"]}))["jobs"]
+    assert job["id"] not in [each["id"] for each in older]
+    assert "Compiling partition 1" in server.http.get(f"{job['url']}/log").text
+    refused(server.http.post(f"{job['url']}/cancel"), "job_finished")
+
+
+def test_cancelling_ends_the_child_and_answers_those_who_wait(server):
+    before = server.stored()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.post, models.dense())
+        child = frozen(server)
+        (job,) = ok(server.http.get("/v1/jobs", params={"status": "running"}))["jobs"]
+        assert ok(server.http.post(f"{job['url']}/cancel"))["status"] == "cancelled"
+        refused(waiting.result(), "cancelled")
+    eventually(lambda: gone(child) and server.stored() <= before, "the child and its files are gone", 30)
+
+
+def test_a_dropped_connection_does_not_cancel(server):
+    source = models.dense()
+    with ThreadPoolExecutor(1) as pool:
+        body, query = source.SerializeToString(), {"target": AVX2}
+        request = pool.submit(server.http.post, "/v1/compile", content=body, params=query, timeout=httpx.Timeout(60, read=1))
+        child = frozen(server, "prepare")
+        with pytest.raises(httpx.ReadTimeout):
+            request.result()
+    child.resume()
+    assert server.finished(ok(server.http.get("/v1/jobs"))["jobs"][0])["status"] == "succeeded"
+    assert server.compile(source)["cache"] == "hit"
+
+
+def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_server, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-secret")
+    monkeypatch.setenv("VENDOR_SDK_ROOT", "wanted")
+    server = start_server(openvino_route="native", pass_environment=["VENDOR_SDK_ROOT"])
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.post, models.dense())
+        child = frozen(server)
+        environment = child.environ()
+        other = submit(server)
+        child.send_signal(signal.SIGSEGV)
+        child.resume()
+        problem = refused(waiting.result(), "compiler_crashed", "Segmentation fault")
+    assert "Fatal Python error" in problem["log"]
+    assert "Fatal Python error" in server.http.get(f"{problem['job']}/log").text
+    assert server.finished(other)["status"] == "succeeded"
+    assert environment["VENDOR_SDK_ROOT"] == "wanted"
+    assert not {"a-secret", os.environ["HOME"]} & set(environment.values())
+    assert not [name for name in environment if name.startswith("EPCACHE")]
+
+
+def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
+    server = start_server(compile_timeout=15, compile_memory="400MiB")
+    hanging = submit(server)
+    child = frozen(server)
+    refused(server.post(models.dense(), dim="batch=2000000"), "out_of_memory", "400 MiB")
+    problem = server.finished(hanging)["problem"]
+    assert (problem["code"], problem["status"]) == ("timeout", 422)
+    assert "== compile" in problem["log"]
+    eventually(lambda: gone(child) and not server.stored(), "nothing is left", 30)
+
+
+def test_jobs_outlive_a_killed_server_and_its_child_does_not(start_server):
+    server = start_server(jobs=1)
+    running = submit(server)
+    child = frozen(server)
+    queued = submit(server)
+    assert "Another server" in epcache("serve", "--port", 0, "--data-dir", server.data, status=1).stderr
+
+    server.process.kill()
+    eventually(lambda: gone(child), "the child dies with its parent", 30)
+    again = start_server()
+
+    assert [again.finished(job)["status"] for job in (running, queued)] == ["succeeded"] * 2
+    assert not list((again.data / "scratch").iterdir())
+
+
+def test_sigterm_lets_the_running_job_end_and_keeps_the_queued_one(start_server):
+    server = start_server(jobs=1, shutdown_timeout=200)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(server.post, models.dense())
+        child = frozen(server)
+        second = pool.submit(server.post, models.dense())
+        eventually(lambda: ok(server.http.get("/v1/jobs?status=queued"))["jobs"], "the second job is queued")
+        server.process.terminate()
+        eventually(lambda: "Shutting down" in server.log.read_text(), "the server starts to stop")
+        child.resume()
+        assert ok(first.result())["cache"] == "miss"
+        kept = refused(second.result(), "unavailable", "kept", status=503)
+    assert server.process.wait() == 0
+    assert start_server().finished({"url": kept["job"]})["status"] == "succeeded"
+
+
+def test_the_command_follows_a_job_through_a_restart(start_server, tmp_path):
+    server = start_server(shutdown_timeout=0)
+    path = models.saved(models.dense(), tmp_path / "m.onnx")
+    with ThreadPoolExecutor(1) as pool:
+        command = pool.submit(epcache_json, "compile", path, "--server", server.url, "-o", tmp_path / "out")
+        frozen(server)
+        server.process.terminate()
+        server.process.wait()
+        start_server(port=httpx.URL(server.url).port)
+        assert (tmp_path / "out" / command.result()["model"]).is_file()
