@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
 from support.servers import refused
@@ -127,7 +128,9 @@ KINDS = [
 def compiled(server):
     sources = {kind.__name__: kind() for kind in KINDS}
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip(sources, zip(sources.values(), pool.map(server.compile, sources.values()), strict=True), strict=True))
+        return dict(
+            zip(sources, zip(sources.values(), pool.map(server.compile, sources.values()), strict=True), strict=True)
+        )
 
 
 @pytest.mark.parametrize("embed", [False, True])
@@ -181,7 +184,9 @@ def test_twins_with_weights_in_a_subfolder_share_a_folder_and_a_process(server, 
     twins = [models.dense(), models.dense()]
     for number, twin in enumerate(twins):
         graph, data = models.split(twin, "poids/重み.bin")
-        answer = server.compile(models.zipped({"名 é/Modèle.ONNX": graph, "名 é/poids/重み.bin": data}), name=str(number))
+        answer = server.compile(
+            models.zipped({"名 é/Modèle.ONNX": graph, "名 é/poids/重み.bin": data}), name=str(number)
+        )
         for file in answer["files"]:
             assert not (tmp_path / file["name"]).exists()
             (tmp_path / file["name"]).write_bytes(server.http.get(file["url"]).content)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from onnx import helper
+
 from support import models, stock
 from support.models import node, value, weight
 from support.servers import AVX2, ok, refused, sha256

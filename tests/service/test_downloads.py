@@ -3,6 +3,7 @@ import random
 import tarfile
 
 import pytest
+
 from support import models
 from support.servers import ok, refused, sha256
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+
 from support import models
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused
 
@@ -66,7 +67,9 @@ def test_a_dropped_connection_does_not_cancel(server):
     source = models.dense()
     with ThreadPoolExecutor(1) as pool:
         body, query = source.SerializeToString(), {"target": AVX2}
-        request = pool.submit(server.http.post, "/v1/compile", content=body, params=query, timeout=httpx.Timeout(60, read=1))
+        request = pool.submit(
+            server.http.post, "/v1/compile", content=body, params=query, timeout=httpx.Timeout(60, read=1)
+        )
         child = frozen(server, "prepare")
         with pytest.raises(httpx.ReadTimeout):
             request.result()

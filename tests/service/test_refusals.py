@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import onnxruntime as ort
 import pytest
+
 from support import models
 from support.models import model, node, tar, weight, zipped
 from support.servers import AVX2, Server, eventually, ok, refused, sha256
@@ -24,7 +25,9 @@ LIMIT = 2_000_000
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("strict"), max_upload_size=LIMIT, max_upload_files=20, max_graph_size=50_000) as up:
+    with Server(
+        tmp_path_factory.mktemp("strict"), max_upload_size=LIMIT, max_upload_files=20, max_graph_size=50_000
+    ) as up:
         yield up
 
 
@@ -48,7 +51,9 @@ def zip_link():
 
 
 def compiled():
-    context = node("EPContext", ["x"], ["y"], domain="com.microsoft", source="QNNExecutionProvider", ep_cache_context="b")
+    context = node(
+        "EPContext", ["x"], ["y"], domain="com.microsoft", source="QNNExecutionProvider", ep_cache_context="b"
+    )
     return model([context], domains=["com.microsoft"])
 
 
@@ -83,7 +88,11 @@ BAD_BODIES = {
     "short inline weight": (short_inline_weight(), "invalid_weights", "'w0'"),
     "weights above": (models.split(models.dense(), "../w.bin")[0], "unsafe_path", "'../w.bin'"),
     "absolute weights": (models.split(models.dense(), "/no/such/w.bin")[0], "unsafe_path", "'/no/such/w.bin'"),
-    "unknown operator": (model([node("Odd", ["x"], ["y"], domain="own")], domains=["own"]), "unknown_operator", "own.Odd"),
+    "unknown operator": (
+        model([node("Odd", ["x"], ["y"], domain="own")], domains=["own"]),
+        "unknown_operator",
+        "own.Odd",
+    ),
     "nothing compiled": (nothing_to_compile(), "nothing_compiled", "LinearRegressor"),
     "no model": (zipped({"notes.txt": b"hello"}), "no_model", "'notes.txt'"),
     "two models": (tar({"a.onnx": GOOD, "d/b.onnx": GOOD}), "ambiguous_model", "'a.onnx'", "'d/b.onnx'"),
@@ -182,7 +191,9 @@ def test_unknown_addresses(server, path):
 def started_upload(server, length, start):
     address = httpx.URL(server.url)
     with socket.create_connection((address.host, address.port), timeout=60) as connection:
-        connection.sendall(b"POST /v1/compile HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (length, start))
+        connection.sendall(
+            b"POST /v1/compile HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (length, start)
+        )
         yield connection
 
 

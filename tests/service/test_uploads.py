@@ -4,6 +4,7 @@ import subprocess
 import unicodedata
 
 import pytest
+
 from support import models
 from support.models import tar, zipped
 

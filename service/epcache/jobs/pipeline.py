@@ -100,7 +100,7 @@ class Pipeline:
         # Requests that differ only in name, form or proof meet here, and the later ones find the result.
         with self._store.locks.hold(f"{self._namespace}:{min(distinct)}", wait):
             not_before = asked_at if any(plan.build.force for plan in group) else None
-            manifests, miss_reason = self._find(list(distinct), not_before)
+            manifests, miss_reason = self._find(distinct, not_before)
             cache: Cache = "joined" if any(each.created_at >= asked_at for each in manifests.values()) else "hit"
             if not manifests:
                 manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
@@ -113,10 +113,16 @@ class Pipeline:
             for plan, key, proof in zip(group, artifact_keys, proven, strict=True)
         ]
 
-    def _find(self, wanted: list[str], not_before: datetime | None) -> tuple[dict[str, Manifest], str | None]:
+    def _find(
+        self, wanted: Mapping[str, Member], not_before: datetime | None
+    ) -> tuple[dict[str, Manifest], str | None]:
         """All of the artifacts or none, and why none if some had been cached."""
         try:
             found = {key: manifest for key in wanted if (manifest := self._artifacts.get(key))}
+            for key, manifest in found.items():
+                # Or a proof would blame the compiler for what happened to the disk.
+                if not proofs.covering_proof(manifest, wanted[key].plan):
+                    self._artifacts.check_contents(manifest)
         except DamagedError as damage:
             return {}, f"The cached result was damaged: {damage}."
         if not_before and any(manifest.created_at < not_before for manifest in found.values()):

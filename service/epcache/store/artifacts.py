@@ -1,10 +1,12 @@
 """The artifacts of one namespace."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 
 from pydantic import ValidationError
 from sqlalchemy import delete, insert, select, update
 
+from ep_context.files import sha256_of
 from epcache.manifest import Manifest
 from epcache.store import holds
 from epcache.store.schema import aliases, artifacts
@@ -35,6 +37,12 @@ class Artifacts:
                 state = "is missing" if size is None else f"has {size:,} bytes instead of {file.size:,}"
                 raise DamagedError(f"its stored file {file.name} {state}")
         return manifest
+
+    def check_contents(self, manifest: Manifest) -> None:
+        for file in manifest.stored_files():
+            with contextlib.closing(self._store.blobs.open(self._namespace, file.sha256)) as reader:
+                if sha256_of(reader.chunks(0, file.size)) != file.sha256:
+                    raise DamagedError(f"its stored file {file.name} no longer has its digest")
 
     def by_request(self, request_key: str) -> Manifest | None:
         with self._store.database.read() as connection:

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+from ep_context.verify.compare import INCOMPARABLE, difference
+
+LOWEST = np.finfo(np.float32).min
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        (floats(3, 4), floats(3, 4), 0),
+        (floats(3, 4.5), floats(3, 4), 0.1),
+        (floats(3e-3, 4.5e-3), floats(3e-3, 4e-3), 0.1),
+        (floats(3, 4.5, LOWEST), floats(3, 4, LOWEST), 0.1),
+        (floats(np.nan, 1), floats(np.nan, 1), 0),
+        (floats(np.nan, 1), floats(1, 1), INCOMPARABLE),
+        (floats(1, 1), floats(np.inf, 1), INCOMPARABLE),
+        (floats(1, 1), floats(1), INCOMPARABLE),
+        (np.ones(2), floats(1, 1), INCOMPARABLE),
+        (np.array([1000, 7]), np.array([1001, 7]), 0.5),
+        (np.array([30, 45], np.uint8), np.array([30, 40], np.uint8), 0.1),
+        (np.array(["a", "b"]), np.array(["a", "c"]), 0.5),
+        ([{"cat": 3.0, "dog": 4.5}], [{"dog": 4.0, "cat": 3.0}], 0.1),
+    ],
+)
+def test_difference(actual, expected, error):
+    assert difference(actual, expected)["error"] == pytest.approx(error, rel=1e-5)

@@ -1,0 +1,80 @@
+import copy
+import dataclasses
+
+import pytest
+
+from epcache import keys
+from epcache.targets import Plan
+from epcache.toolchains import Toolchain
+from epcache.wire import Build
+
+A, B = "a" * 64, "b" * 64
+FINGERPRINT = {"provider": "EP", "plugin": "1", "onnxruntime": "1", "openvino": "1", "device": "cpu", "isa": "AVX2"}
+PLAN = Plan(
+    Build(model=A, files={"w": A}),
+    {"target": {"name": "target", "fingerprint": FINGERPRINT, "routes": ["native"]}, "precision": "f32", "options": {}},
+    Toolchain(name="default", python="python", packages={}),
+    "linux-x86_64",
+)
+
+
+def built(**changes):
+    return dataclasses.replace(PLAN, build=PLAN.build.model_copy(update=changes))
+
+
+def cooked(**changes):
+    return dataclasses.replace(PLAN, recipe=copy.deepcopy(PLAN.recipe) | changes)
+
+
+def aimed(**changes):
+    return cooked(target=PLAN.recipe["target"] | changes)
+
+
+def both_keys(plan):
+    return keys.request_keys([plan])[0], keys.artifact_keys([plan], [A])[0]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        *(aimed(fingerprint=FINGERPRINT | {name: "other"}) for name in FINGERPRINT),
+        aimed(name="other"),
+        cooked(precision="bf16"),
+        cooked(options={"vtcm_mb": "4"}),
+        built(memory_budget=1 << 30),
+        dataclasses.replace(PLAN, platform="linux-aarch64"),
+    ],
+)
+def test_how_it_is_built_changes_both_keys(plan):
+    assert not set(both_keys(plan)) & set(both_keys(PLAN))
+
+
+@pytest.mark.parametrize(
+    "change", [{"model": B}, {"files": {"w": B}}, {"files": {"v": A}}, {"dims": {"n": 1}}, {"shapes": {"x": [1]}}]
+)
+def test_what_is_sent_changes_the_request_key(change):
+    assert keys.request_keys([built(**change)]) != keys.request_keys([PLAN])
+
+
+def test_the_prepared_model_the_group_and_the_pipeline_change_the_artifact_key(monkeypatch):
+    found = [
+        *keys.artifact_keys([PLAN], [A]),
+        *keys.artifact_keys([PLAN], [B]),
+        *keys.artifact_keys([PLAN] * 2, [A, B]),
+    ]
+    assert keys.artifact_keys([PLAN] * 2, [B, A]) == found[:1:-1]
+    monkeypatch.setattr(keys, "PIPELINE_VERSION", keys.PIPELINE_VERSION + 1)
+    assert len({*found, *keys.artifact_keys([PLAN], [A])}) == 5
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        built(name="other.onnx", embed=True, force=True, allow_cpu=False),
+        built(verify="load", tolerance=0.5, samples={"s.npz": B}),
+        aimed(routes=["provider"]),
+        dataclasses.replace(PLAN, toolchain=Toolchain(name="renamed", python="elsewhere", packages={})),
+    ],
+)
+def test_what_does_not_change_the_result_changes_no_key(plan):
+    assert both_keys(plan) == both_keys(PLAN)

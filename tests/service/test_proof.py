@@ -1,0 +1,109 @@
+"""What is proven, and that no answer claims more."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+
+from support import models
+from support.models import WIDTH, constant, model, node, npz, value, weight
+from support.servers import refused
+
+
+def with_samples(source, samples):
+    return {"body": None, "files": {"model": ("m.onnx", source.SerializeToString()), "samples": ("in.npz", samples)}}
+
+
+def test_asking_for_more_runs_only_the_missing_proof(server):
+    source = models.with_cpu_only_operator()
+    loaded = server.compile(source, verify="load")
+    before = server.manifest(loaded)
+    assert (before["report"]["proof"]["verified"], before["report"]["proof"]["errors"]) == ("load", {})
+    assert server.post(source, wait=False).status_code == 202
+
+    compared = server.compile(source)
+    sampled = server.compile(**with_samples(source, npz(**models.feed())))
+
+    after = server.manifest(loaded)
+    assert (compared["cache"], sampled["cache"], after["created_at"]) == ("hit", "hit", before["created_at"])
+    assert [(proof["verified"], bool(proof["samples"])) for proof in after["proofs"]] == [
+        ("load", False),
+        ("outputs", False),
+        ("outputs", True),
+    ]
+    proof = compared["report"]["proof"]
+    assert 0 < proof["errors"]["y"] < proof["tolerance"] == 1e-3
+    assert sampled["report"]["proof"]["samples"]
+    assert server.post(source, wait=False).status_code == 200
+    refused(server.post(source, tolerance=proof["errors"]["y"] / 2), "output_mismatch")
+    assert server.manifest(loaded)["proofs"] == after["proofs"]
+
+
+def test_a_real_mismatch_fails_and_publishes_nothing(server):
+    # A sine magnifies the last bit of a huge argument, in which any two ways to multiply matrices differ.
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Mul", ["h", "huge"], ["i"]), node("Sin", ["i"], ["wave"])]
+    inputs, outputs = [value("x", (1, 512))], [value("h", (1, 512)), value("wave", (1, 512))]
+    source = model(nodes, [weight("w", 512, 512), constant("huge", 1e7, np.float32)], inputs, outputs)
+
+    problem = refused(
+        server.post(source), "output_mismatch", "'wave'", "relative error", "samples", "tolerance", "verify=load"
+    )
+    assert problem["error"] > 0.01
+
+    tolerated = server.compile(source, tolerance=5)
+    assert (tolerated["cache"], tolerated["report"]["proof"]["tolerance"]) == ("miss", 5)
+    refused(server.post(source), "output_mismatch")
+
+
+def test_a_stored_blob_that_does_not_load_is_not_called_proven(server):
+    source = models.dense()
+    file = server.compile(source, verify="load")["files"][1]
+    server.blob(file["sha256"]).write_bytes(bytes(file["size"]))
+    again = server.compile(source)
+    assert (again["cache"], again["report"]["proof"]["verified"]) == ("miss", "outputs")
+    assert "digest" in again["miss_reason"]
+
+
+def test_random_numbers_are_not_compared(server):
+    nodes = [
+        node("MatMul", ["x", "w"], ["h"]),
+        node("RandomNormalLike", ["h"], ["noise"]),
+        node("Add", ["h", "noise"], ["y"]),
+    ]
+    source = model(nodes, [weight("w")])
+    proof = server.compile(source)["report"]["proof"]
+    assert (proof["asked"], proof["verified"]) == ("outputs", "load")
+    assert "random numbers" in proof["reason"]
+    assert server.post(source, wait=False).status_code == 200
+
+
+def test_inputs_that_the_source_rejects_need_samples_which_may_be_test_data(server):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Reshape", ["h", "sizes"], ["y"])]
+    inputs = [value("x"), value("sizes", (2,), TensorProto.INT64)]
+    source = model(nodes, [weight("w")], inputs, [value("y", (None, None))])
+    proof = server.compile(source)["report"]["proof"]
+    assert proof["verified"] == "load"
+    assert "rejects the generated inputs" in proof["reason"]
+
+    arrays = [models.feed()["x"], np.array([WIDTH, 2])]
+    data = {
+        f"zoo/test_data_set_0/input_{n}.pb": numpy_helper.from_array(a).SerializeToString()
+        for n, a in enumerate(arrays)
+    }
+    answer = server.compile(models.tar({"zoo/m.onnx": source.SerializeToString(), **data}))
+    assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("hit", "outputs")
+
+
+@pytest.mark.parametrize(
+    ("samples", "named"),
+    [(npz(z=np.ones(3)), "'x'"), (npz(x=np.ones((2, 3))), "[2, 3]"), (npz(x=np.array([{}])), "numpy.savez")],
+    ids=["name", "shape", "pickle"],
+)
+def test_unusable_samples(server, samples, named):
+    refused(server.post(**with_samples(models.dense(), samples)), "invalid_samples", "in.npz", named)
+
+
+def test_the_report_has_time_and_memory_by_phase(server):
+    report = server.compile(models.dense())["report"]
+    assert [phase["name"] for phase in report["phases"]] == ["prepare", "compile", "prove"]
+    assert all(phase["seconds"] > 0 and phase["peak_heap_bytes"] > 1 << 20 for phase in report["phases"])
+    assert min(report["startup"].values()) > 0

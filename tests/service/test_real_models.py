@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from support import models, stock
+from support.servers import ok, sha256
+
+
+def test_minilm(server, tmp_path):
+    answer = server.compile(models.minilm())
+    assert (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (1, 0)
+    assert answer["report"]["proof"]["verified"] == "outputs"
+    stock.assert_runs_like(models.minilm(), models.tokens(12), server.save(answer, tmp_path / "result"))
+
+
+def test_quantised_minilm(server, tmp_path):
+    source = models.minilm("model_quantized.onnx")
+    answer = server.compile(source, dim=["batch_size=1", "sequence_length=12"], allow_cpu=False)
+    assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["tolerance"]) == ("outputs", 0.3)
+    stock.assert_runs_like(source, models.tokens(12), server.save(answer, tmp_path / "result"), tolerance=0.3)
+
+
+def test_a_voice_is_compared_on_samples_that_turn_its_noise_off(server):
+    source = models.from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 2]])
+    samples = models.npz(input=phonemes, input_lengths=[phonemes.size], scales=[0, 1, 0])
+    answer = server.compile(None, files={"model": source.read_bytes(), "samples": ("quiet.npz", samples)})
+    assert answer["report"]["proof"]["verified"] == "outputs"
+
+
+def test_two_lengths_of_minilm_for_qnn_in_about_the_size_of_one(server, tmp_path):
+    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
+    data = models.minilm().read_bytes()
+    ok(server.http.put(f"/v1/uploads/{sha256(data)}", content=data), 201)
+    common = {"model": sha256(data), "target": "qnn-htp-v73", "allow_cpu": False, "verify": "load"}
+    builds = [common | {"dims": {"batch_size": 1, "sequence_length": length}} for length in (32, 128)]
+
+    short, long = ok(server.http.post("/v1/matrix", json={"builds": builds, "share_weights": True}))["results"]
+
+    assert [answer["report"]["partitions"] for answer in (short, long)] == [1, 1]
+    assert short["files"][1]["sha256"] == long["files"][1]["sha256"]
+    assert long["files"][1]["size"] < 1.15 * len(data) / 2  # one copy of the weights, as float16
+    how = {"provider": stock.QNN, "options": long["provider_options"], "tolerance": 0.1}
+    stock.assert_runs_like(models.minilm(), models.tokens(128), server.save(long, tmp_path / "result"), **how)

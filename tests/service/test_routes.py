@@ -1,0 +1,57 @@
+"""Both OpenVINO routes, and both makes of CPU, on whichever machine runs the tests."""
+
+import signal
+
+from support import models, stock
+from support.servers import AVX2, epcache, epcache_json, ok
+
+
+def on_intel():
+    return {} if stock.IS_INTEL else {"emulator": stock.emulator()}
+
+
+def test_the_provider_route(start_server, tmp_path):
+    server, source = start_server(openvino_route="provider", **on_intel()), models.dense(2)
+    source.metadata_props.add(key="labels", value="cat")
+    answer = server.compile(source)
+    embedded = server.compile(source, embed=True)
+
+    assert server.manifest(answer)["route"] == "provider"
+    proof = answer["report"]["proof"]
+    assert (proof["verified"], proof["by"]) == ("outputs", "provider" if stock.IS_INTEL else "emulator")
+    results = server.save(answer, tmp_path / "separate"), server.save(embedded, tmp_path / "embedded")
+    for facts in stock.assert_runs_like(source, models.feed(), *results):
+        assert (facts["metadata"]["labels"], facts["rating"]) == ("cat", "EP_SUPPORTED_OPTIMAL")
+
+
+def test_the_other_route_takes_over_when_one_crashes(start_server):
+    server = start_server(**on_intel())
+    job = ok(server.post(models.dense(), wait=False, verify="load"), 202)
+    server.child("compile").send_signal(signal.SIGKILL)
+    assert server.manifest(server.finished(job)["result"])["route"] == "provider"
+    assert "The native route failed" in server.http.get(f"{job['url']}/log").text
+
+
+def test_an_amd_machine_builds_for_intel(tmp_path):
+    source = models.with_cpu_only_operator()
+    amd = {"emulator": stock.emulator("EPYC-Rome"), "data_dir": str(tmp_path / "data")}
+    answer = epcache_json("compile", models.saved(source, tmp_path / "m.onnx"), "-o", tmp_path / "out", **amd)
+    assert answer["target"] == AVX2
+    assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("outputs", "openvino")
+    stock.assert_runs_like(source, models.feed(), tmp_path / "out" / answer["model"])
+    failure = epcache("compile", tmp_path / "m.onnx", status=1, openvino_route="provider", **amd)
+    assert "openvino_route" in failure.stderr
+
+
+def test_every_instruction_set_and_precision_that_is_listed(server):
+    listed = ok(server.http.get("/v1/targets"))
+    cpus = {each["name"]: each for each in listed["targets"] if each["name"].startswith("openvino-cpu-")}
+    assert {"openvino-cpu-sse41", AVX2} <= cpus.keys()
+    assert "openvino-gpu" in {*listed["unavailable"], *(each["name"] for each in listed["targets"])}
+    own, source = listed["aliases"]["openvino-cpu"], models.dense()
+    wanted = [(name, "f32") for name in cpus] + [(own, precision) for precision in cpus[own]["precisions"][1:]]
+    answers = [server.compile(source, target=name, precision=precision) for name, precision in wanted]
+    assert len({answer["key"] for answer in answers}) == len(wanted)
+    for (name, precision), answer in zip(wanted, answers, strict=True):
+        assert f"isa={cpus[name]['fingerprint']['isa']}" in answer["compatibility"]
+        assert (answer["report"]["proof"]["errors"]["y"] < 1e-5) == (precision == "f32")

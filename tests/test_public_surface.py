@@ -1,0 +1,99 @@
+"""What programs may rely on. Add to these lists; never take from them."""
+
+import inspect
+import subprocess
+import sys
+
+import psutil
+import typer
+
+import ep_context
+from epcache.cli.app import app
+from support import models
+from support.servers import ok
+
+LIBRARY = {
+    "ContextGraph": "skeleton | add_node attach detach into_stream size_of skeleton to_proto",
+    "ContextNode": "name inputs outputs attributes | attributes",
+    "ModelError": "code detail | ",
+    "ModelStream": "parts | into_parts size write_to",
+    "Payload": "path offset size | chunks move moved offset path read size",
+    "embed": "model output | ",
+    "extract": "model output | ",
+    "inspect_model": "path | ",
+    "read_graph": "path max_graph_bytes | ",
+}
+PLACE = "--config --data-dir --server --json"
+COMMANDS = {
+    "serve": "--config --data-dir --host --open --port",
+    "compile": f"{PLACE} --target --dim --shape --embed --name --output -o --force --precision --option --verify "
+    "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain",
+    "matrix": f"{PLACE} --output -o --package --force",
+    "targets": f"{PLACE} --toolchain",
+    "embed": "--output -o --json",
+    "extract": "--output -o --json",
+    "inspect": "--json",
+    "toolchain add": "--config --data-dir --json",
+    "toolchain list": "--config --data-dir --json",
+    "toolchain remove": "--config --data-dir",
+}
+ROUTES = {
+    "/healthz": "get",
+    "/readyz": "get",
+    "/v1/targets": "get",
+    "/v1/compile": "post",
+    "/v1/builds": "post",
+    "/v1/matrix": "post",
+    "/v1/uploads/{sha256}": "get head put",
+    "/v1/jobs": "get",
+    "/v1/jobs/{job_id}": "get",
+    "/v1/jobs/{job_id}/log": "get",
+    "/v1/jobs/{job_id}/events": "get",
+    "/v1/jobs/{job_id}/cancel": "post",
+    "/v1/artifacts/{key}": "get",
+    "/v1/artifacts/{key}/tar": "get head",
+    "/v1/artifacts/{key}/{form}/{name}": "get head",
+}
+
+
+def test_the_library():
+    assert set(ep_context.__all__) == {*LIBRARY, "MAX_MODEL_BYTES", "MovedError"}
+    for name, expected in LIBRARY.items():
+        found = getattr(ep_context, name)
+        members = sorted(member for member in vars(found) if not member.startswith("_"))
+        assert f"{' '.join(inspect.signature(found).parameters)} | {' '.join(members)}" == expected
+
+
+def test_the_command():
+    def flags(group, prefix=""):
+        for name, command in group.commands.items():
+            if hasattr(command, "commands"):
+                yield from flags(command, f"{name} ")
+            else:
+                spellings = (each for option in command.params for each in (*option.opts, *option.secondary_opts))
+                yield prefix + name, {each for each in spellings if each.startswith("-")}
+
+    assert dict(flags(typer.main.get_command(app))) == {name: set(text.split()) for name, text in COMMANDS.items()}
+
+
+def test_the_routes(server):
+    paths = ok(server.http.get("/openapi.json"))["paths"]
+    assert {path: " ".join(sorted(methods)) for path, methods in paths.items()} == ROUTES
+
+
+def test_the_serving_process_loads_no_vendor_library_and_no_model_parser(server):
+    server.compile(models.dense(), embed=True, verify="load")
+    loaded = [each.path for each in psutil.Process(server.process.pid).memory_maps()]
+    assert any("pydantic_core" in path for path in loaded)
+    assert not [path for path in loaded if any(f"site-packages/{name}" in path for name in ("onnx", "openvino"))]
+
+
+def test_importing_the_library_turns_telemetry_off_and_loads_nothing_of_the_service():
+    script = (
+        "import os, sys, ep_context.compilers.native\n"
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], os.environ['OPENVINO_TELEMETRY_OPTOUT'],"
+        "{'epcache', 'fastapi', 'pydantic', 'sqlalchemy'} & sys.modules.keys())"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script], env={}, capture_output=True, check=True).stdout == b"1 1 set()\n"
+    )
