@@ -9,21 +9,19 @@ from bson.int64 import Int64
 
 from ep_context.payload import Payload
 
-FORMAT_VERSION = "1.1"
-
 _HEADER = struct.Struct("<8s4Q")  # magic, version, header size, table offset, table size
 _MAGIC = b"OVEP_BIN"
 _ALIGNMENT = 64 * 1024
 
 
-def write_container(path: Path, blobs: Mapping[str, Payload]) -> None:
+def write_container(path: Path, blobs: Mapping[str, Payload], version: str) -> None:
     """Move `blobs`, by partition name, into a new container. Each one's file is deleted once it is in."""
     offsets = dict.fromkeys(blobs, 0)
-    position = _HEADER.size + len(_table(blobs, offsets))
+    position = _HEADER.size + len(_table(blobs, offsets, version))
     for name, blob in blobs.items():
         offsets[name] = position + -position % _ALIGNMENT
         position = offsets[name] + blob.size
-    table = _table(blobs, offsets)
+    table = _table(blobs, offsets, version)
     with path.open("wb") as file:
         file.write(_HEADER.pack(_MAGIC, 1, _HEADER.size, _HEADER.size, len(table)) + table)
         for name, blob in blobs.items():
@@ -42,7 +40,7 @@ def read_container(path: Path) -> dict[str, Payload]:
     return {name: Payload(path, entry["data_offset"], entry["size"]) for name, entry in table.items()}
 
 
-def _table(blobs: Mapping[str, Payload], offsets: Mapping[str, int]) -> bytes:
+def _table(blobs: Mapping[str, Payload], offsets: Mapping[str, int], version: str) -> bytes:
     # Always 64-bit, so that the table's size does not depend on the offsets in it.
     entries = {name: {"data_offset": Int64(offsets[name]), "size": Int64(blob.size)} for name, blob in blobs.items()}
-    return bson.encode({"blob_metadata_map": entries, "producer": "epcache", "version": f"{FORMAT_VERSION}.0"})
+    return bson.encode({"blob_metadata_map": entries, "producer": "epcache", "version": f"{version}.0"})

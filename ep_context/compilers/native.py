@@ -9,10 +9,11 @@ from onnx import helper
 
 from ep_context import tensors
 from ep_context.compilers.artifact import Draft
-from ep_context.compilers.container import FORMAT_VERSION, write_container
+from ep_context.compilers.container import write_container
 from ep_context.compilers.openvino_runtime import Compiled, OpenVino, RejectedError
 from ep_context.compilers.options import OPENVINO
 from ep_context.compilers.placement import Placement
+from ep_context.compilers.versions import container_format
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import AttributeValue, ContextGraph, ContextNode
@@ -34,6 +35,7 @@ class _NativeBuild:
         self._request = request
         self._folder = folder
         self._key = key
+        self._fingerprint = request["recipe"]["target"]["fingerprint"]
         self._cutter = Cutter(onnx.load(folder / PREPARED_MODEL, load_external_data=False))
         self._openvino = OpenVino(request["recipe"], folder)
         self._placement = Placement(self._cutter, self._openvino)
@@ -74,13 +76,12 @@ class _NativeBuild:
         self._seconds += time.perf_counter() - started
         self._placement.learn_types(compiled.output_types)
         self._partitions[name] = compiled
-        version = self._request["recipe"]["target"]["fingerprint"]["openvino"]
         attributes: dict[str, AttributeValue] = {
             "embed_mode": 1,
             "main_context": 0,
             "source": OPENVINO,
             "partition_name": name,
-            "ep_sdk_version": ".".join(version.split(".")[:2]),
+            "ep_sdk_version": ".".join(self._fingerprint["openvino"].split(".")[:2]),
         }
         self._pieces.append(ContextNode(name, *self._cutter.boundary(run), attributes))
         return True
@@ -97,7 +98,8 @@ class _NativeBuild:
         if contexts := [piece for piece in self._pieces if isinstance(piece, ContextNode)]:
             self._declare_compatibility(graph.skeleton)
             container = self._folder / "container.bin"
-            write_container(container, {name: each.blob.move() for name, each in self._partitions.items()})
+            blobs = {name: each.blob.move() for name, each in self._partitions.items()}
+            write_container(container, blobs, container_format(self._fingerprint["plugin"]))
             contexts[0].attributes.update({"main_context": 1, BLOB: Payload(container)})
         for piece in self._pieces:
             if isinstance(piece, ContextNode):
@@ -110,12 +112,11 @@ class _NativeBuild:
         return graph
 
     def _declare_compatibility(self, model: onnx.ModelProto) -> None:
-        fingerprint = self._request["recipe"]["target"]["fingerprint"]
         requirements = next(iter(self._partitions.values())).requirements
         compatibility = {
             "ovep_compat_ver": "1.0",
-            "ovep_ver": fingerprint["plugin"],
-            "ovep_bin_ver": FORMAT_VERSION,
+            "ovep_ver": self._fingerprint["plugin"],
+            "ovep_bin_ver": container_format(self._fingerprint["plugin"]),
             "ov_compat_string": requirements,
         }
         entries = {

@@ -77,7 +77,7 @@ class OpenVino:
             header = stream.readline()
         ports = zip(model.graph.output, converted.outputs, strict=True)
         types = {value.name: _onnx_type(port) for value, port in ports}
-        return Compiled(Payload(file, len(header)), types, compiled.get_property("RUNTIME_REQUIREMENTS"))
+        return Compiled(Payload(file, len(header)), types, requirements_of(compiled))
 
     def load(self, blob: Payload, outputs: list[str]) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
         """Import a blob from its mapped file, and return a function that runs it on inputs by name."""
@@ -90,6 +90,12 @@ class OpenVino:
             return {name: results[compiled.output(name)] for name in outputs}
 
         return run
+
+
+def requirements_of(compiled: Any) -> str:
+    """The version and instruction set that a blob needs. Before 2026.4, OpenVINO records neither."""
+    name = "RUNTIME_REQUIREMENTS"
+    return str(compiled.get_property(name)) if name in compiled.get_property("SUPPORTED_PROPERTIES") else ""
 
 
 def _onnx_type(port: Any) -> onnx.TypeProto:

@@ -35,7 +35,7 @@ def run(request: ProbeRequest) -> Probed:
     system = f"{platform.system()}-{platform.machine()}".lower()
     found: Probed = {"targets": [], "unavailable": {}, "aliases": {}, "platform": system}
     if request["declared"] is None:
-        _add_built_in_targets(found)
+        _add_built_in_targets(found, request["instruction_set"])
     else:
         name, declared = request["declared"]
         try:
@@ -56,9 +56,9 @@ def plugin_of(device: Any, registration: str, match: tuple[str, ...] = ()) -> Pl
     }
 
 
-def _add_built_in_targets(found: Probed) -> None:
+def _add_built_in_targets(found: Probed, instruction_set: str) -> None:
     if importlib.util.find_spec("onnxruntime_ep_openvino"):
-        importlib.import_module("ep_context.compilers.probe_openvino").add_targets(found)
+        importlib.import_module("ep_context.compilers.probe_openvino").add_targets(found, instruction_set)
     else:
         found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
     if importlib.util.find_spec("onnxruntime_qnn"):

@@ -9,6 +9,7 @@ import onnxruntime_ep_openvino as plugin_package
 import openvino as ov
 
 from ep_context.compilers.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
+from ep_context.compilers.openvino_runtime import requirements_of
 from ep_context.compilers.options import OPENVINO
 from ep_context.compilers.probe import plugin_of
 from ep_context.compilers.runtime import plugin_devices
@@ -18,7 +19,7 @@ from ep_context.steps.messages import Probed, Target
 _VIRTUAL = f"{OPENVINO}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
 
 
-def add_targets(found: Probed) -> None:
+def add_targets(found: Probed, instruction_set: str) -> None:
     library = Path(plugin_package.get_library_path())
     bundled, installed = bundled_openvino(library.parent), metadata.version("openvino")
     if bundled != installed:
@@ -28,7 +29,8 @@ def add_targets(found: Probed) -> None:
     has_npu_compiler = any(library.parent.glob("*npu_compiler*"))
     registration = _VIRTUAL if has_npu_compiler else OPENVINO
     devices = [each for each in plugin_devices(registration, str(library)) if each.ep_name == OPENVINO]
-    _add_cpu_targets(found, next((d for d in devices if d.ep_metadata.get("ov_device") == "CPU"), None))
+    cpu = next((device for device in devices if device.ep_metadata.get("ov_device") == "CPU"), None)
+    _add_cpu_targets(found, cpu, _reported_instruction_set() or instruction_set)
     for kind in ("gpu", "npu"):
         present = [d for d in devices if d.ep_metadata.get("ov_device", "").startswith(kind.upper())]
         real = [device for device in present if device.device.metadata.get("is_virtual") != "1"]
@@ -43,8 +45,7 @@ def add_targets(found: Probed) -> None:
         found["unavailable"]["openvino-npu-PLATFORM"] = "the plugin has no NPU compiler library to cross-compile with"
 
 
-def _add_cpu_targets(found: Probed, device: Any) -> None:
-    reported = _reported_instruction_set()
+def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
     own = next((name for name, each in INSTRUCTION_SETS.items() if each.reported_as == reported), None)
     # A set that the table lacks is newer than all in it, but only AVX2 is sure to be a part of it.
     reachable = at_or_below(own or "avx2")
@@ -101,4 +102,4 @@ def _reported_instruction_set() -> str:
     """Only a compiled model tells which set OpenVINO writes into its blobs."""
     parameter = ov.opset13.parameter([1], ov.Type.f32)
     compiled = ov.Core().compile_model(ov.Model([ov.opset13.relu(parameter)], [parameter]), "CPU")
-    return str(compiled.get_property("RUNTIME_REQUIREMENTS")).partition("isa=")[2].split(";")[0]
+    return requirements_of(compiled).partition("isa=")[2].split(";")[0]

@@ -1,5 +1,6 @@
 """The provider route: ONNX Runtime's `ModelCompiler` with a plugin execution provider."""
 
+import mmap
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ep_context.compilers.artifact import Draft
 from ep_context.compilers.options import OPENVINO
 from ep_context.compilers.runtime import RUNTIME_ERRORS, explain, plugin_options
 from ep_context.errors import ModelError
+from ep_context.forms import BLOB
 from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.steps.messages import PREPARED_MODEL, CompileRequest, Recipe
 from ep_context.walk import context_nodes
@@ -35,7 +37,22 @@ def compile_models(request: CompileRequest) -> list[Draft]:
         for node in context_nodes(graph.skeleton):
             attributes.remove(node, "onnx_model_filename")
         drafts.append(Draft(folder, graph, shared, {}, seconds))
+    if len(drafts) > 1:
+        for draft in drafts:
+            _require_partitions_in_blob(draft)
     return drafts
+
+
+def _require_partitions_in_blob(draft: Draft) -> None:
+    """No emulator loads a shared blob, so check at least that it names each model's partitions."""
+    nodes = context_nodes(draft.graph.skeleton)
+    missing = {attributes.raw(node, "partition_name") for node in nodes}
+    for location in filter(None, (attributes.text(node, BLOB) for node in nodes)):
+        if (path := draft.files_folder / location).is_file():
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blob:
+                missing = {name for name in missing if blob.find(name) < 0}
+    if missing:
+        raise ModelError("compile_failed", "The shared blob lacks a model of the group. Compile each model alone.")
 
 
 def _compile(source: Path, output: Path, recipe: Recipe, entries: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""Which OpenVINO a plugin package carries."""
+"""What goes with each version of OpenVINO's plugin."""
 
 from pathlib import Path
 
@@ -7,3 +7,16 @@ def bundled_openvino(plugin_folder: Path) -> str:
     """`libopenvino.so.2641` is OpenVINO 2026.4.1."""
     digits = next(plugin_folder.glob("libopenvino.so.[0-9][0-9][0-9][0-9]")).suffix[1:]
     return f"20{digits[:2]}.{digits[2]}.{digits[3]}"
+
+
+def container_format(plugin: str) -> str:
+    return "1.1" if _release(plugin) >= (1, 8) else "1.0"
+
+
+def newest_runtime_for(plugin: str) -> str | None:
+    """Plugin 1.7 declares no upper bound, but calls an experimental function that ONNX Runtime 1.31 dropped."""
+    return "1.30.0" if _release(plugin) == (1, 7) else None
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))

@@ -69,6 +69,8 @@ class DeclaredTarget(TypedDict):
 class ProbeRequest(TypedDict):
     declared: tuple[str, DeclaredTarget] | None
     """One target and its name; None for the built-in ones. Each foreign library gets a process of its own."""
+    instruction_set: str
+    """This CPU's, as the default toolchain reports it, for an OpenVINO that is too old to tell."""
 
 
 class Probed(TypedDict):

@@ -39,11 +39,18 @@ def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
         ]
     if proofs:
         return strongest(proofs)
-    return unproven(plan) if plan.recipe["target"]["prover"] is None else None
+    return unprovable(plan, shared=bool(manifest.group))
 
 
-def unproven(plan: Plan) -> Proof:
-    reason = f"this machine has no device that loads {plan.recipe['target']['name']}"
+def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
+    """The record that nothing was proven, if nothing here can load the result."""
+    target = plan.recipe["target"]
+    if target["prover"] is None:
+        reason = f"this machine has no device that loads {target['name']}"
+    elif shared and target["prover"] == "emulator":
+        reason = "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
+    else:
+        return None
     return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason)
 
 

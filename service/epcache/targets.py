@@ -15,7 +15,7 @@ from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.store.store import Store
 from epcache.toolchains import Toolchain, Toolchains
-from epcache.wire import Build, Options, TargetInfo, TargetList
+from epcache.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, Build, Options, TargetInfo, TargetList
 
 _QNN_SOC = re.compile(r"qnn-soc-([1-9][0-9]{0,3})")
 
@@ -38,7 +38,7 @@ class Targets:
         self._store = store
         self._toolchains = Toolchains(settings.data_dir)
         self._probed: dict[tuple[str, float, str | None], Probed] = {}
-        self._probing = threading.Lock()
+        self._probing = threading.RLock()
 
     def describe(self, toolchain_name: str) -> TargetList:
         toolchain = self._toolchains.get(toolchain_name)
@@ -109,7 +109,10 @@ class Targets:
 
     def _run_probe(self, toolchain: Toolchain, declared: str | None) -> Probed:
         settings = self._settings
-        request = {"declared": declared and (declared, settings.targets[declared].model_dump())}
+        request = {
+            "declared": declared and (declared, settings.targets[declared].model_dump()),
+            "instruction_set": "" if toolchain.name == DEFAULT_TOOLCHAIN else self._instruction_set(),
+        }
         try:
             with self._store.scratch() as folder:
                 steps = Steps(settings, toolchain, folder, Progress(), settings.compile_memory)
@@ -129,6 +132,11 @@ class Targets:
                 reason = f"openvino_route is {settings.openvino_route!r}, and that route does not run on this machine"
                 probed["unavailable"][target["name"]] = reason
         return probed
+
+    def _instruction_set(self) -> str:
+        probed = self._probe(self._toolchains.get(DEFAULT_TOOLCHAIN), None)
+        own = probed["aliases"].get(DEFAULT_TARGET)
+        return next((target["fingerprint"]["isa"] for target in probed["targets"] if target["name"] == own), "")
 
 
 def groups_of(plans: Sequence[Plan], share_weights: bool) -> list[list[int]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uv
 
-from ep_context.compilers.versions import bundled_openvino
+from ep_context.compilers.versions import bundled_openvino, newest_runtime_for
 from epcache.problems import Problem, listing
 from epcache.settings import NAME_PATTERN
 from epcache.store.store import make_data_dir
@@ -83,8 +83,15 @@ def _install(name: str, folder: Path, requirements: list[str]) -> Toolchain:
     _uv("venv", "--no-project", "--python", sys.executable, str(folder))
     _uv(*install, *requirements, *(f"{each}=={metadata.version(each)}" for each in set(_NEEDED_BY_STEPS) - named))
     (site,) = folder.glob("lib/python*/site-packages")
-    if (plugin := site / "onnxruntime_ep_openvino").is_dir() and "openvino" not in named:
-        _uv(*install, f"openvino=={bundled_openvino(plugin)}", f"numpy<={metadata.version('numpy')}")
+    if plugin := _vendor_packages([str(site)]).get("onnxruntime-ep-openvino"):
+        matching = {
+            "openvino": bundled_openvino(site / "onnxruntime_ep_openvino"),
+            "onnxruntime": newest_runtime_for(plugin),
+        }
+        if pins := [
+            f"{package}=={version}" for package, version in matching.items() if version and package not in named
+        ]:
+            _uv(*install, *pins)
     toolchain = Toolchain(name=name, python=python, packages=_vendor_packages([str(site)]), created_at=time.time())
     (folder / "partial.json").write_text(toolchain.model_dump_json())
     (folder / "partial.json").replace(folder / _RECORD)

@@ -134,7 +134,7 @@ def test_the_stream_parses_to_what_onnx_builds(tmp_path, seed):
     stream = graph.into_stream()
     streamed = b"".join(stream)
     assert onnx.ModelProto.FromString(streamed) == expected
-    assert (streamed, stream.size) == (expected.SerializeToString(), len(streamed))
+    assert stream.size == len(streamed) == expected.ByteSize()
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -43,4 +43,4 @@ def test_a_budget_that_no_cut_can_meet(server, tmp_path):
     one_large_node = synthetic.write_model(tmp_path, 16 * MIB)
     refused(server.post(one_large_node, memory_budget="266MiB"), "budget_too_small", "MatMul", "16 MiB")
     large_values = {"dim": "batch=2000000", "memory_budget": "400MiB"}
-    refused(server.post(models.dense(), **large_values), "budget_too_small", "400 MiB", "prove")
+    refused(server.post(models.dense(), **large_values), "budget_too_small", "400 MiB", "shapes smaller")

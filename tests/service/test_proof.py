@@ -34,7 +34,7 @@ def test_asking_for_more_runs_only_the_missing_proof(server):
     assert 0 < proof["errors"]["y"] < proof["tolerance"] == 1e-3
     assert sampled["report"]["proof"]["samples"]
     assert server.post(source, wait=False).status_code == 200
-    refused(server.post(source, tolerance=proof["errors"]["y"] / 2), "output_mismatch")
+    refused(server.post(source, tolerance=1e-12), "output_mismatch")
     assert server.manifest(loaded)["proofs"] == after["proofs"]
 
 

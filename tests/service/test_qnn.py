@@ -65,9 +65,14 @@ def test_a_group_shares_one_blob(server, tmp_path):
     assert answers[0]["files"][1]["size"] < 1.3 * alone["files"][1]["size"]
     assert len({answer["key"] for answer in [*answers, alone]}) == 3
     assert [answer["cache"] for answer in answers + embedded] == ["miss", "miss", "hit", "hit"]
-    for batch, *forms in zip((2, 64), answers, embedded, strict=True):
-        results = [server.save(form, tmp_path / f"{batch}-{n}") for n, form in enumerate(forms)]
-        assert_runs_on_qnn(source, models.feed(batch, 512), forms[0], *results)
+    blob = server.http.get(answers[0]["files"][1]["url"]).content
+    for answer, one_file in zip(answers, embedded, strict=True):
+        assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("none", None)
+        assert blob in server.http.get(one_file["files"][0]["url"]).content
+    assert server.manifest(answers[0])["group"] == [answers[1]["key"]]
+    # The reason for not proving them. Once this fails, the emulator can load groups, and epcache should use it.
+    case = stock.Case(server.save(answers[0], tmp_path / "result"), models.feed(2, 512))
+    assert isinstance(stock.attempt([case], stock.QNN, answers[0]["provider_options"]), str)
 
 
 DECLARED = """

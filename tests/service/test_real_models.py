@@ -27,17 +27,18 @@ def test_a_voice_is_compared_on_samples_that_turn_its_noise_off(server):
     assert answer["report"]["proof"]["verified"] == "outputs"
 
 
-def test_two_lengths_of_minilm_for_qnn_in_about_the_size_of_one(server, tmp_path):
+def test_minilm_for_qnn_alone_and_in_two_lengths_of_about_the_same_size(server, tmp_path):
     pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
     data = models.minilm().read_bytes()
     ok(server.http.put(f"/v1/uploads/{sha256(data)}", content=data), 201)
     common = {"model": sha256(data), "target": "qnn-htp-v73", "allow_cpu": False, "verify": "load"}
     builds = [common | {"dims": {"batch_size": 1, "sequence_length": length}} for length in (32, 128)]
 
+    alone = ok(server.http.post("/v1/builds", json=builds[1]))
     short, long = ok(server.http.post("/v1/matrix", json={"builds": builds, "share_weights": True}))["results"]
 
-    assert [answer["report"]["partitions"] for answer in (short, long)] == [1, 1]
+    assert [answer["report"]["partitions"] for answer in (alone, short, long)] == [1, 1, 1]
     assert short["files"][1]["sha256"] == long["files"][1]["sha256"]
-    assert long["files"][1]["size"] < 1.15 * len(data) / 2  # one copy of the weights, as float16
-    how = {"provider": stock.QNN, "options": long["provider_options"], "tolerance": 0.1}
-    stock.assert_runs_like(models.minilm(), models.tokens(128), server.save(long, tmp_path / "result"), **how)
+    assert long["files"][1]["size"] < 1.1 * alone["files"][1]["size"]
+    how = {"provider": stock.QNN, "options": alone["provider_options"], "tolerance": 0.1}
+    stock.assert_runs_like(models.minilm(), models.tokens(128), server.save(alone, tmp_path / "result"), **how)

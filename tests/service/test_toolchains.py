@@ -10,14 +10,18 @@ def test_an_older_plugin_beside_the_current_one(server, tmp_path):
     assert (added["packages"]["onnxruntime-ep-openvino"], added["packages"]["openvino"]) == ("1.7.0", "2026.3.0")
     assert [each["name"] for each in epcache_json("toolchain", "list", *place)["toolchains"]] == ["default", "old"]
     assert ok(server.http.get("/v1/targets"))["toolchains"] == ["default", "old"]
-    source = models.dense()
+    source = models.with_cpu_only_operator()
 
     new, old = server.compile(source), server.compile(source, toolchain="old")
 
     assert (old["cache"], old["report"]["proof"]["verified"]) == ("miss", "outputs")
     assert old["key"] != new["key"]
     assert [server.manifest(each)["fingerprint"]["plugin"] for each in (old, new)] == ["1.7.0", "1.8.1"]
-    stock.assert_runs_like(source, models.feed(), server.save(old, tmp_path / "old"), python=added["python"])
+    forms = (
+        server.save(old, tmp_path / "old"),
+        server.save(server.compile(source, toolchain="old", embed=True), tmp_path / "one"),
+    )
+    stock.assert_runs_like(source, models.feed(), *forms, python=added["python"])
     stock.assert_runs_like(source, models.feed(), server.save(new, tmp_path / "new"))
     assert "exists" in epcache("toolchain", "add", "old", "numpy", *place, status=1).stderr
 

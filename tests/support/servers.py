@@ -137,7 +137,7 @@ class Server:
     def stored(self):
         """Every blob and scratch entry."""
         scratch = set((self.data / "scratch").iterdir())
-        return scratch | {path for path in (self.data / "blobs").glob("*/*/*")}
+        return scratch | set((self.data / "blobs").glob("*/*/*"))
 
     def blob(self, digest):
         return self.data / "blobs" / "default" / digest[:2] / digest

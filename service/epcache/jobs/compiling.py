@@ -49,7 +49,7 @@ def _attempt(
     manifests = []
     for (key, member), built in zip(members.items(), results, strict=True):
         before = len(steps.phases)
-        proof, load_seconds = member.prove(steps)
+        proof, load_seconds = member.prove(steps, shared=len(members) > 1)
         report = {
             **built,
             "nodes_on_cpu": sum(each["count"] for each in built["cpu_operators"]),

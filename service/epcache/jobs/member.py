@@ -41,13 +41,13 @@ class Member:
     def files_read(self) -> dict[str, str]:
         return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
 
-    def prove(self, steps: Steps) -> tuple[Proof, float | None]:
+    def prove(self, steps: Steps, *, shared: bool) -> tuple[Proof, float | None]:
         """Prove what lies in the artifact folder. Also returns how long it took to load."""
+        if unproven := proofs.unprovable(self.plan, shared=shared):
+            return unproven, None
         build, target = self.plan.build, self.plan.recipe["target"]
         # The plugin loads every partition at once, which a budget has no room for.
-        prover = "openvino" if build.memory_budget else target["prover"]
-        if prover is None:
-            return proofs.unproven(self.plan), None
+        prover = target["prover"] if target["prover"] and not build.memory_budget else "openvino"
         request: ProveRequest = {
             "folder": str(self.folder),
             "recipe": self.plan.recipe,

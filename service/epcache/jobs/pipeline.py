@@ -161,7 +161,7 @@ class Pipeline:
         folder.mkdir()
         for file in manifest.files:
             self._store.blobs.fetch(self._namespace, file.sha256, folder / file.name)
-        proof, load_seconds = member.prove(steps)
+        proof, load_seconds = member.prove(steps, shared=bool(manifest.group))
         manifest.proofs.append(proof)
         manifest.report.proof = proofs.strongest(manifest.proofs)
         manifest.report.startup.with_artifact_seconds = load_seconds
