@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
-RUN := $(UV) run --frozen --no-python-downloads --python .uv/bin/python
+RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
 .PHONY: serve test lint benchmark lock
 

@@ -19,8 +19,8 @@ def write_model(folder: Path, size: int, storage: Storage = "inline", seed: int 
     folder.mkdir(parents=True, exist_ok=True)
     layers, random = size // LAYER_BYTES, np.random.default_rng(seed)
     names = ["x", *(f"h{n}" for n in range(1, layers)), "y"]
-    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, WIDTH])] for name in ("x", "y")]
-    frame = helper.make_model(helper.make_graph([], "chain", *ends), opset_imports=[helper.make_opsetid("", 18)])
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, WIDTH]) for name in "xy")
+    frame = helper.make_model(helper.make_graph([], "chain", [x], [y]), opset_imports=[helper.make_opsetid("", 18)])
     frame.ir_version = 10
     model, weights = folder / "model.onnx", folder / "weights.bin"
     # Protobuf merges messages that follow one another, so each layer can be appended as a model of its own.

@@ -10,13 +10,9 @@ def bundled_openvino(plugin_folder: Path) -> str:
 
 
 def container_format(plugin: str) -> str:
-    return "1.1" if _release(plugin) >= (1, 8) else "1.0"
+    return "1.1" if tuple(map(int, plugin.split(".")[:2])) >= (1, 8) else "1.0"
 
 
 def newest_runtime_for(plugin: str) -> str | None:
-    """Plugin 1.7 declares no upper bound, but calls an experimental function that ONNX Runtime 1.31 dropped."""
-    return "1.30.0" if _release(plugin) == (1, 7) else None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
+    """These declare no upper bound, but call an experimental function that ONNX Runtime 1.31 dropped."""
+    return "1.30.0" if plugin in ("1.7.0", "1.8.0") else None

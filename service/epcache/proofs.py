@@ -28,14 +28,15 @@ def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
     build, tolerance = plan.build, tolerance_for(plan, manifest.source_arithmetic)
     proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
     if build.verify == "outputs":
+        compared = [proof for proof in proofs if proof.asked == "outputs"]
+        proofs = [proof for proof in compared if proof.samples == _samples_digest(build)]
+        # Somebody's real inputs stand in for generated ones that were not tried, or allowed no comparison.
+        if not (build.samples or any(proof.errors for proof in proofs)):
+            proofs += [proof for proof in compared if proof.errors]
         proofs = [
             proof.model_copy(update={"tolerance": tolerance}) if proof.errors else proof
             for proof in proofs
-            if proof.asked == "outputs"
-            and _samples_digest(build) in (None, proof.samples)
-            # Sample inputs that allowed no comparison say nothing of generated ones.
-            and (proof.errors or proof.samples == _samples_digest(build))
-            and all(error <= tolerance for error in proof.errors.values())
+            if all(error <= tolerance for error in proof.errors.values())
         ]
     if proofs:
         return strongest(proofs)

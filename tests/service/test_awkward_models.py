@@ -160,6 +160,15 @@ def test_what_stays_on_the_cpu_is_reported_and_can_be_refused(server, compiled, 
     refused(server.post(source, allow_cpu=False), "nodes_on_cpu", operator)
 
 
+@pytest.mark.parametrize("kind", [cpu_node_with_a_large_weight, outputs_that_need_no_computing, weights_in_branches])
+def test_openvino_alone_proves_a_stored_result(server, kind):
+    """A budget selects the prover that an AMD machine always uses."""
+    source = kind()
+    server.compile(source, memory_budget="1GiB", verify="load")
+    proof = server.compile(source, memory_budget="1GiB")["report"]["proof"]
+    assert (proof["by"], list(proof["errors"])) == ("openvino", [output.name for output in source.graph.output])
+
+
 def test_the_report_says_what_preparation_changed(compiled):
     changes = {name: answer["report"]["preparation"] for name, (_, answer) in compiled.items()}
     assert changes["initializer_as_input"]["inputs_made_constant"] == ["w"]

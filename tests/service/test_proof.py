@@ -14,7 +14,7 @@ def with_samples(source, samples):
 
 
 def test_asking_for_more_runs_only_the_missing_proof(server):
-    source = models.with_cpu_only_operator()
+    source = models.dense(2)
     loaded = server.compile(source, verify="load")
     before = server.manifest(loaded)
     assert (before["report"]["proof"]["verified"], before["report"]["proof"]["errors"]) == ("load", {})
@@ -34,13 +34,18 @@ def test_asking_for_more_runs_only_the_missing_proof(server):
     assert 0 < proof["errors"]["y"] < proof["tolerance"] == 1e-3
     assert sampled["report"]["proof"]["samples"]
     assert server.post(source, wait=False).status_code == 200
-    refused(server.post(source, tolerance=1e-12), "output_mismatch")
+    refused(server.post(source, tolerance=proof["errors"]["y"] / 2), "output_mismatch")
     assert server.manifest(loaded)["proofs"] == after["proofs"]
 
 
 def test_a_real_mismatch_fails_and_publishes_nothing(server):
-    # A sine magnifies the last bit of a huge argument, in which any two ways to multiply matrices differ.
-    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Mul", ["h", "huge"], ["i"]), node("Sin", ["i"], ["wave"])]
+    # A sine magnifies the last bit of a huge argument, in which two runtimes differ.
+    nodes = [
+        node("MatMul", ["x", "w"], ["h"]),
+        node("Tanh", ["h"], ["t"]),
+        node("Mul", ["t", "huge"], ["i"]),
+        node("Sin", ["i"], ["wave"]),
+    ]
     inputs, outputs = [value("x", (1, 512))], [value("h", (1, 512)), value("wave", (1, 512))]
     source = model(nodes, [weight("w", 512, 512), constant("huge", 1e7, np.float32)], inputs, outputs)
 

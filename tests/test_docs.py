@@ -1,0 +1,64 @@
+"""The manual's examples run, and its tables are whole."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from epcache.settings import Settings
+from support import models, stock
+from support.servers import AVX2, EPCACHE
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def shell(script, server, folder):
+    environment = {"PATH": f"{Path(EPCACHE).parent}:{os.environ['PATH']}", "EPCACHE_DATA_DIR": str(server.data)}
+    command = ["sh", "-ec", script.replace("http://127.0.0.1:8000", server.url)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_readme_and_the_library_page(start_server, tmp_path):
+    server = start_server(aliases={"openvino-cpu": AVX2})
+    (tmp_path / "minilm.onnx").symlink_to(models.minilm())
+    _, with_curl, _ = examples("README.md", "sh")
+    shell(with_curl.split("\n", 1)[1], server, tmp_path)
+    command = [*([] if stock.IS_INTEL else stock.emulator()), sys.executable, "-c", *examples("README.md", "python")]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
+    assert printed == b"(1, 4, 384)\n"
+
+    assert "Wrote apart/model.onnx" in shell(*examples("docs/library.md", "sh"), server, tmp_path)
+    subprocess.run([sys.executable, "-c", *examples("docs/library.md", "python")], cwd=tmp_path, check=True)
+    assert (tmp_path / "built.onnx").stat().st_size > 1_000_000
+
+
+def test_the_build_farm_page(server, tmp_path):
+    models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
+    with_command, with_curl, _ = examples("docs/build-farm.md", "sh")
+    assert '"cache":"miss"' in shell(with_curl, server, tmp_path)
+    assert "(hit)" in shell(with_command, server, tmp_path)
+
+
+def test_every_setting_and_error_code_is_documented():
+    source = "".join(path.read_text() for top in ("ep_context", "service") for path in (ROOT / top).rglob("*.py"))
+    codes = set(re.findall(r'(?:Problem|ModelError|_failure)\(\s*"(\w+)"', source))
+    assert len(codes) > 40
+    for page, names in (("api.md", codes), ("server.md", Settings.model_fields)):
+        text = (ROOT / "docs" / page).read_text()
+        assert [name for name in names if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
