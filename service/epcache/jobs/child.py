@@ -23,7 +23,7 @@ from epcache.toolchains import Toolchain
 from epcache.wire import DEFAULT_TOOLCHAIN, Phase
 
 _ENTRY = Path(ep_context.__file__).parent / "steps" / "__main__.py"
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA")
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _POLL_SECONDS = 0.02
 _LOG_TAIL = 4000
 _HEAP = re.compile(rb"RssAnon:\s+(\d+) kB")
