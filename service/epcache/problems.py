@@ -9,14 +9,16 @@ from ep_context import ModelError
 
 _CODES_BY_STATUS = {
     400: "invalid_request digest_mismatch invalid_archive incomplete_upload unknown_target unknown_toolchain",
-    403: "forbidden_origin",
+    401: "unauthorized",
+    403: "forbidden forbidden_origin",
     404: "not_found",
     405: "method_not_allowed",
-    409: "missing_uploads cancelled job_finished",
+    409: "missing_uploads cancelled job_finished pinned",
     413: "too_large",
     416: "bad_range",
+    429: "rate_limited queue_full",
     500: "internal_error",
-    503: "unavailable",
+    503: "unavailable no_worker",
     507: "disk_full",
 }
 _STATUS = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes.split()}
@@ -44,6 +46,13 @@ class Problem(Exception):
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> "Problem":
         return cls(**{key: value for key, value in document.items() if key not in ("type", "title", "status")})
+
+
+class Outage(Problem):
+    """The database or the object store cannot be reached. Work waits for it instead of failing."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__("unavailable", f"{what} cannot be reached. Try again shortly.")
 
 
 def as_problem(error: Exception) -> Problem:

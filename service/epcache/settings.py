@@ -1,10 +1,11 @@
 """Settings: flags win over `EPCACHE_*` variables, which win over the TOML file."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, StringConstraints, ValidationError, model_validator
+from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstraints, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from ep_context.steps.messages import Precision
@@ -14,6 +15,9 @@ from epcache.wire import Bytes, Strict
 
 NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+
+
+Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 
 
 def _option_text(value: str | int) -> str:
@@ -43,7 +47,10 @@ def _user_cache() -> Path:
 
 
 def _most_of_memory() -> ByteSize:
-    return ByteSize(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return ByteSize(total * 3 // 4)
 
 
 class Settings(BaseSettings):
@@ -56,12 +63,26 @@ class Settings(BaseSettings):
     data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
         default_factory=_user_cache
     )
-    jobs: int = Field(2, ge=1, le=256)
+    log_format: Literal["json", "text"] | None = None
+
+    database_url: SecretStr | None = None
+    store_url: str | None = None
+    instance_credentials: bool = False
+    redirect_downloads: bool = False
+    namespace: Namespace = "default"
+    max_store_size: Bytes | None = None
+    max_age_days: float | None = Field(None, gt=0, allow_inf_nan=False)
+
+    jobs: int = Field(2, ge=0, le=256)
+    worker_memory: Bytes = Field(default_factory=_most_of_memory)
+    worker_targets: list[str] = ["*"]
     shutdown_timeout: float = Field(25, ge=0, allow_inf_nan=False)
 
     max_upload_size: Bytes = ByteSize(32 << 30)
     max_upload_files: int = Field(10_000, ge=1)
     max_graph_size: Bytes = ByteSize(256 << 20)
+    max_queued_jobs: int = Field(1000, ge=1)
+    max_requests_per_minute: int = Field(60_000, ge=1)
     compile_timeout: float = Field(3600, gt=0)
     compile_memory: Bytes = Field(default_factory=_most_of_memory)
 
@@ -70,6 +91,14 @@ class Settings(BaseSettings):
     openvino_route: Literal["auto", "native", "provider"] = "auto"
     emulator: list[str] = []
     pass_environment: list[str] = []
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.database_url and not self.store_url:
+            raise ValueError("processes that share a database_url must share a store_url too")
+        if self.redirect_downloads and not self.store_url:
+            raise ValueError("redirect_downloads needs a store_url")
+        return self
 
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:

@@ -2,76 +2,126 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 
 from pydantic import ValidationError
-from sqlalchemy import delete, insert, select, update
+from sqlalchemy import Connection, delete, insert, select, update
 
-from ep_context.files import sha256_of
 from epcache.manifest import Manifest
+from epcache.problems import Problem
 from epcache.store import holds
+from epcache.store.contents import Contents
 from epcache.store.schema import aliases, artifacts
 from epcache.store.store import Store
+from epcache.wire import ArtifactSummary
+
+_USE_RESOLUTION_SECONDS = 1
 
 
 class DamagedError(Exception):
     """An artifact is in the index but cannot be read back. The message says why."""
 
 
+def no_such_artifact(key: str) -> Problem:
+    return Problem("not_found", f"There is no artifact with the key {key!r}. Compile the model first.")
+
+
+def remove_artifact(connection: Connection, namespace: str, key: str) -> None:
+    for table in (artifacts, aliases):
+        connection.execute(delete(table).filter_by(namespace=namespace, key=key))
+    for owner in (f"artifact:{key}", f"source:{key}"):
+        holds.release(connection, namespace, owner)
+
+
 class Artifacts:
     def __init__(self, store: Store, namespace: str) -> None:
         self._store = store
+        self._database = store.database
         self._namespace = namespace
+        self._contents = Contents(store, namespace)
 
-    def get(self, key: str) -> Manifest | None:
-        with self._store.database.read() as connection:
-            stored = connection.scalar(select(artifacts.c.manifest).filter_by(namespace=self._namespace, key=key))
-        if stored is None:
+    def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
+        """Counts as a use. Raises `DamagedError`."""
+        row = {"namespace": self._namespace, "key": key}
+        with self._database.read() as connection:
+            found = connection.execute(select(artifacts.c.manifest, artifacts.c.used_at).filter_by(**row)).first()
+        if found is None:
             return None
         try:
-            manifest = Manifest.model_validate_json(stored)
+            manifest = Manifest.model_validate_json(found.manifest)
         except ValidationError:
             raise DamagedError("its manifest is unreadable") from None
         for file in manifest.stored_files():
-            size = self._store.blobs.size(self._namespace, file.sha256)
-            if size != file.size:
-                state = "is missing" if size is None else f"has {size:,} bytes instead of {file.size:,}"
-                raise DamagedError(f"its stored file {file.name} {state}")
+            if fault := self._contents.fault(file.sha256, rehash=rehash):
+                raise DamagedError(f"its stored file {file.name} {fault}")
+        if found.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+            # A full disk must not stop a hit.
+            with contextlib.suppress(OSError), self._database.write() as connection:
+                connection.execute(update(artifacts).filter_by(**row).values(used_at=self._database.now()))
         return manifest
 
-    def check_contents(self, manifest: Manifest) -> None:
-        for file in manifest.stored_files():
-            with contextlib.closing(self._store.blobs.open(self._namespace, file.sha256)) as reader:
-                if sha256_of(reader.chunks(0, file.size)) != file.sha256:
-                    raise DamagedError(f"its stored file {file.name} no longer has its digest")
-
     def by_request(self, request_key: str) -> Manifest | None:
-        with self._store.database.read() as connection:
+        with self._database.read() as connection:
             key = connection.scalar(select(aliases.c.key).filter_by(namespace=self._namespace, request_key=request_key))
         return None if key is None else self.get(key)
 
+    def page(self, limit: int, after: str) -> list[ArtifactSummary]:
+        query = select(artifacts).filter_by(namespace=self._namespace).where(artifacts.c.key > after)
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(artifacts.c.key).limit(limit)).all()
+        summaries = []
+        for row in rows:
+            with contextlib.suppress(ValidationError):  # fsck reports those
+                manifest = Manifest.model_validate_json(row.manifest)
+                described = {"target": manifest.target, "created_at": manifest.created_at}
+                size = sum(file.size for file in manifest.files)
+                summaries.append(ArtifactSummary.model_validate({**row._asdict(), **described, "size": size}))
+        return summaries
+
     def publish(self, manifests: Iterable[Manifest]) -> None:
         """Write the rows, all or none, that make artifacts visible. Their blobs must be stored and held."""
-        with self._store.database.write() as connection:
+        with self._database.write() as connection:
             for manifest in manifests:
                 row, owner = {"namespace": self._namespace, "key": manifest.key}, f"artifact:{manifest.key}"
-                connection.execute(delete(artifacts).filter_by(**row))
-                content = {"manifest": manifest.model_dump_json(), "created_at": manifest.created_at.timestamp()}
+                manifest.created_at = datetime.fromtimestamp(now := self._database.now(), UTC)
+                pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))
+                content = {"manifest": manifest.model_dump_json(), "used_at": now, "pinned": bool(pinned)}
                 connection.execute(insert(artifacts), row | content)
                 holds.release(connection, self._namespace, owner)
                 holds.hold(connection, self._namespace, owner, (file.sha256 for file in manifest.stored_files()))
 
     def amend(self, manifest: Manifest) -> None:
-        with self._store.database.write() as connection:
+        with self._database.write() as connection:
             row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
             connection.execute(row.values(manifest=manifest.model_dump_json()))
 
     def remember(self, keys_by_request: Mapping[str, str], sources_by_key: Mapping[str, Iterable[str]]) -> None:
         """Let requests find their artifacts, and keep each one's latest source for other shapes and proofs."""
-        with self._store.database.write() as connection:
+        with self._database.write() as connection:
+            present = {key for key in sources_by_key if self._pinned(connection, key) is not None}
             for request_key, key in keys_by_request.items():
                 row = {"namespace": self._namespace, "request_key": request_key}
                 connection.execute(delete(aliases).filter_by(**row))
-                connection.execute(insert(aliases), row | {"key": key})
-            for key, digests in sources_by_key.items():
+                if key in present:
+                    connection.execute(insert(aliases), row | {"key": key})
+            for key in present:
                 holds.release(connection, self._namespace, f"source:{key}")
-                holds.hold(connection, self._namespace, f"source:{key}", digests)
+                holds.hold(connection, self._namespace, f"source:{key}", sources_by_key[key])
+
+    def pin(self, key: str, pinned: bool) -> None:
+        with self._database.write() as connection:
+            row = update(artifacts).filter_by(namespace=self._namespace, key=key)
+            if not connection.execute(row.values(pinned=pinned)).rowcount:
+                raise no_such_artifact(key)
+
+    def delete(self, key: str) -> None:
+        with self._database.write() as connection:
+            if (pinned := self._pinned(connection, key)) is None:
+                raise no_such_artifact(key)
+            if pinned:
+                raise Problem("pinned", "The artifact is pinned. Unpin it first.")
+            remove_artifact(connection, self._namespace, key)
+        self._store.collector.collect()
+
+    def _pinned(self, connection: Connection, key: str) -> bool | None:
+        return connection.scalar(select(artifacts.c.pinned).filter_by(namespace=self._namespace, key=key))

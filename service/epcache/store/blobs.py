@@ -1,73 +1,108 @@
-"""Bytes by their SHA-256."""
+"""Bytes by their SHA-256: the interface, and the store on disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ep_context.payload import CHUNK_BYTES
 
 
+class Stat(NamedTuple):
+    size: int
+    stamp: str
+    """Changes whenever the blob is written."""
+
+
 class BlobReader(Protocol):
-    def chunks(self, offset: int, size: int) -> Iterator[bytes]: ...
+    stat: Stat
+
+    def chunks(self, offset: int, size: int) -> Iterator[bytes]:
+        """Raises EOFError if the blob is shorter."""
 
     def close(self) -> None: ...
 
 
 class Blobs(Protocol):
-    """A blob appears whole or not at all. `open` and `fetch` raise FileNotFoundError for a missing one."""
+    """A blob appears whole or not at all. `open` and `link` raise FileNotFoundError for a missing one."""
+
+    is_local: bool
+    """If so, a reader outlives its blob's deletion."""
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
         """Take `file` over, durably, in place of any blob of that digest."""
 
-    def size(self, namespace: str, digest: str) -> int | None: ...
+    def stat(self, namespace: str, digest: str) -> Stat | None: ...
 
     def open(self, namespace: str, digest: str) -> BlobReader: ...
 
-    def fetch(self, namespace: str, digest: str, file: Path) -> None:
-        """Make the blob readable as the new local `file`, which the caller must not change."""
+    def link(self, namespace: str, digest: str, file: Path) -> bool:
+        """Give the blob the further name `file`, if this store can. The caller must not change it."""
+
+    def address(self, namespace: str, digest: str, seconds: int) -> str | None:
+        """A URL from which anyone can read the blob for a while, if this store has such."""
 
     def delete(self, namespace: str, digest: str) -> None: ...
+
+    def ping(self) -> None:
+        """Raises `Outage` if the store cannot be reached."""
+
+    def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
+        """Drop what dead processes had begun to put. Returns False if some had to be left for now."""
+
+
+def blob_path(namespace: str, digest: str) -> str:
+    return f"{namespace}/{digest[:2]}/{digest}"
 
 
 class DiskBlobs:
     """Files are moved and linked, never copied, so callers' files must be on the same file system."""
 
+    is_local = True
+
     def __init__(self, root: Path) -> None:
         self._root = root
+        root.mkdir(exist_ok=True)
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
-        path = self._path(namespace, digest)
+        path = self._root / blob_path(namespace, digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         _sync(file)
         file.replace(path)
         for folder in (path.parent, path.parent.parent, self._root):
             _sync(folder)
 
-    def size(self, namespace: str, digest: str) -> int | None:
+    def stat(self, namespace: str, digest: str) -> Stat | None:
         try:
-            return self._path(namespace, digest).stat().st_size
+            return _stat((self._root / blob_path(namespace, digest)).stat())
         except FileNotFoundError:
             return None
 
     def open(self, namespace: str, digest: str) -> BlobReader:
-        return _FileReader(self._path(namespace, digest))
+        return _FileReader(self._root / blob_path(namespace, digest))
 
-    def fetch(self, namespace: str, digest: str, file: Path) -> None:
-        file.hardlink_to(self._path(namespace, digest))
+    def link(self, namespace: str, digest: str, file: Path) -> bool:
+        file.hardlink_to(self._root / blob_path(namespace, digest))
+        return True
+
+    def address(self, namespace: str, digest: str, seconds: int) -> str | None:
+        return None
 
     def delete(self, namespace: str, digest: str) -> None:
-        self._path(namespace, digest).unlink(missing_ok=True)
+        (self._root / blob_path(namespace, digest)).unlink(missing_ok=True)
 
-    def _path(self, namespace: str, digest: str) -> Path:
-        return self._root / namespace / digest[:2] / digest
+    def ping(self) -> None:
+        self._root.mkdir(exist_ok=True)
+
+    def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
+        """A rename is never unfinished."""
+        return True
 
 
 class _FileReader:
-    """Holds the file open, so that a download outlives the blob's deletion."""
-
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)
+        self.stat = _stat(os.fstat(self._file.fileno()))
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
         end = offset + size
@@ -80,6 +115,10 @@ class _FileReader:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _stat(found: os.stat_result) -> Stat:
+    return Stat(found.st_size, str(found.st_mtime_ns))
 
 
 def _sync(path: Path) -> None:

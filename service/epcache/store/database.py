@@ -1,51 +1,106 @@
-"""Open the index, and bring it up to this release's format."""
+"""Open the index, on SQLite or PostgreSQL, and bring it up to this release's format."""
 
 import contextlib
 import errno
+import logging
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, create_engine
-from sqlalchemy.exc import OperationalError
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, make_url
 
-from epcache.problems import Problem
+from epcache.problems import Outage, Problem
 
 _BUSY_SECONDS = 60
+# One lock for all writers, as SQLite has, so that one line of reasoning holds on both. Writes are few and short.
+_BEGIN_POSTGRES = (
+    "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), pg_advisory_xact_lock(28552596524132453),"
+    " extract(epoch FROM clock_timestamp())"
+)
+_POSTGRES_TIMEOUTS = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
+
+logger = logging.getLogger("epcache")
+
+
+def sqlite_url(file: Path) -> URL:
+    return URL.create("sqlite", database=str(file))
+
+
+def postgres_url(text: str) -> URL:
+    with contextlib.suppress(exc.ArgumentError, ValueError):
+        if (url := make_url(text)).get_backend_name() in ("postgres", "postgresql") and url.database:
+            return url.set(drivername="postgresql+psycopg", query=_POSTGRES_TIMEOUTS | dict(url.query))
+    raise Problem("invalid_settings", "The database_url is postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
 
 
 class Database:
-    def __init__(self, file: Path) -> None:
-        url = URL.create("sqlite", database=str(file))
-        self._engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})
-        with self.read() as connection:
-            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+    def __init__(self, url: URL) -> None:
+        self.is_shared = url.get_backend_name() != "sqlite"
+        self._engine = _engine(url, self.is_shared)
+        self._clock_offset = 0.0
+        self._failed_at = float("-inf")
+        try:
+            self._migrate()
+        except BaseException:
+            self.close()
+            raise
+
+    def now(self) -> float:
+        """The database's time, on which machines with different clocks agree."""
+        return time.time() + self._clock_offset
+
+    def steady_for(self, seconds: float) -> bool:
+        """After an outage, leases have lapsed through nobody's fault, and their owners need time to renew them."""
+        return time.monotonic() - self._failed_at > seconds
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[Connection]:
+        with self._reaching(), self._engine.connect() as connection:
+            yield connection
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Connection]:
+        """A transaction that excludes every other writer from its start."""
+        with self._reaching(), self._engine.begin() as connection:
+            if self.is_shared:
+                self._clock_offset = float(connection.exec_driver_sql(_BEGIN_POSTGRES).one()[2]) - time.time()
+            else:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _migrate(self) -> None:
+        if not self.is_shared:
+            with self.read() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
         config = Config()
         config.set_main_option("script_location", "epcache.store:migrations")
         try:
             with self.write() as config.attributes["connection"]:
                 command.upgrade(config, "head")
         except CommandError as error:
-            self.close()
-            raise Problem("newer_store", f"A newer epcache wrote {file} ({error}). Upgrade this one.") from None
-
-    def read(self) -> Connection:
-        return self._engine.connect()
+            raise Problem("newer_store", f"A newer epcache wrote the index ({error}). Upgrade this one.") from None
 
     @contextlib.contextmanager
-    def write(self) -> Iterator[Connection]:
-        """A transaction that excludes every other writer from its start."""
+    def _reaching(self) -> Iterator[None]:
         try:
-            with self._engine.begin() as connection:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-                yield connection
-        except OperationalError as error:
-            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
-                raise OSError(errno.ENOSPC, "the index cannot grow") from error
-            raise
+            yield
+        except (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError) as error:
+            self._failed_at = time.monotonic()
+            cause = getattr(error, "orig", error)
+            if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or getattr(cause, "sqlstate", "") == "53100":
+                raise OSError(errno.ENOSPC, "the index cannot grow") from None
+            logger.warning("The database failed: %s", str(cause).partition("\n")[0])
+            raise Outage("The database") from None
 
-    def close(self) -> None:
-        self._engine.dispose()
+
+def _engine(url: URL, shared: bool) -> Engine:
+    if shared:
+        return create_engine(url, pool_size=8, max_overflow=0, pool_timeout=15, pool_pre_ping=True)
+    return create_engine(url, max_overflow=-1, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})

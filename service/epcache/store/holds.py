@@ -1,44 +1,32 @@
-"""Who needs which blob. Hold a blob first, then put or look for it: it is deleted only while nobody holds it."""
+"""Who needs which blob. A blob is deleted only while nothing holds it.
 
-import time
+An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `upload`, `redirect`, or a `task:` of a live process.
+"""
+
 from collections.abc import Iterable
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, insert, or_
 
-from epcache.store.blobs import Blobs
-from epcache.store.database import Database
 from epcache.store.schema import holds
 
-UPLOAD = "upload"
+UPLOAD, REDIRECT, TASK = "upload", "redirect", "task:"
 UPLOAD_SECONDS = 24 * 3600
+RELEASED = 0
+"""The expiry of a hold that was given up. The row stays until its blob is dealt with."""
 
 
-def hold(connection: Connection, namespace: str, owner: str, digests: Iterable[str], expires: bool = False) -> None:
-    expires_at = time.time() + UPLOAD_SECONDS if expires else None
-    for digest in set(digests):
-        row = {"namespace": namespace, "digest": digest, "owner": owner}
-        connection.execute(delete(holds).filter_by(**row))
-        connection.execute(insert(holds), row | {"expires_at": expires_at})
+def hold(connection: Connection, namespace: str, owner: str, digests: Iterable[str], until: float | None = None) -> None:
+    if rows := [{"namespace": namespace, "digest": digest, "owner": owner} for digest in set(digests)]:
+        same = delete(holds).filter_by(namespace=namespace, owner=owner)
+        connection.execute(same.where(holds.c.digest.in_([row["digest"] for row in rows])))
+        connection.execute(insert(holds), [{**row, "expires_at": until} for row in rows])
 
 
-def expire(connection: Connection, *conditions: ColumnElement[bool]) -> None:
-    """End holds. Their blobs go with the next `collect`, so a transaction that fails loses no bytes."""
-    connection.execute(holds.update().where(*conditions).values(expires_at=0))
+def release(connection: Connection, namespace: str, owner: str, digests: Iterable[str] | None = None) -> None:
+    """Their blobs go with the next collection, so a transaction that fails loses no bytes."""
+    ended = holds.update().filter_by(namespace=namespace, owner=owner).values(expires_at=RELEASED)
+    connection.execute(ended if digests is None else ended.where(holds.c.digest.in_(list(digests))))
 
 
-def release(connection: Connection, namespace: str, owner: str) -> None:
-    expire(connection, holds.c.namespace == namespace, holds.c.owner == owner)
-
-
-def release_uploads(connection: Connection, namespace: str, digests: Iterable[str]) -> None:
-    for digest in digests:
-        expire(connection, holds.c.namespace == namespace, holds.c.owner == UPLOAD, holds.c.digest == digest)
-
-
-def collect(database: Database, blobs: Blobs) -> None:
-    """Forget the holds that have ended, and delete each blob that has no other."""
-    with database.write() as connection:
-        ended = delete(holds).where(holds.c.expires_at < time.time()).returning(holds.c.namespace, holds.c.digest)
-        for namespace, digest in set(connection.execute(ended)):
-            if not connection.scalar(select(holds.c.owner).filter_by(namespace=namespace, digest=digest).limit(1)):
-                blobs.delete(namespace, digest)
+def in_force(at: float) -> ColumnElement[bool]:
+    return or_(holds.c.expires_at.is_(None), holds.c.expires_at > at)

@@ -1,6 +1,6 @@
 """The index's tables as they are now. Every change needs a migration. Times are seconds since 1970."""
 
-from sqlalchemy import JSON, Column, Double, Index, Integer, MetaData, String, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
 metadata = MetaData()
 
@@ -10,7 +10,9 @@ artifacts = Table(
     Column("namespace", String, primary_key=True),
     Column("key", String, primary_key=True),
     Column("manifest", Text, nullable=False),
-    Column("created_at", Double, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Column("pinned", Boolean, nullable=False),
+    Index("artifacts_by_use", "used_at"),
 )
 
 aliases = Table(
@@ -19,6 +21,17 @@ aliases = Table(
     Column("namespace", String, primary_key=True),
     Column("request_key", String, primary_key=True),
     Column("key", String, nullable=False),
+    Index("aliases_by_key", "namespace", "key"),
+)
+
+blobs = Table(
+    "blobs",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("digest", String, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+    # The store's stamp when the content was last known to be right; null once it is known to be wrong.
+    Column("stamp", String),
 )
 
 # A blob exists for as long as something holds it.
@@ -45,6 +58,13 @@ jobs = Table(
     Column("request", JSON, nullable=False),
     Column("results", JSON, nullable=False),
     Column("problem", JSON),
+    # By position, the answer or problem of each build of a matrix that an earlier worker has dealt with.
+    Column("outcomes", JSON, nullable=False),
+    Column("need", String, nullable=False),
+    Column("pool", String),
+    # Rises each time the job goes back to be routed, and so tells its tickets in the queue apart.
+    Column("round", Integer, nullable=False),
+    Column("worker", String),
     Column("attempts", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("started_at", Double),
@@ -52,4 +72,59 @@ jobs = Table(
     Column("log", Text, nullable=False),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),
+    Index("jobs_by_status", "status"),
+)
+
+# Workers that offer the same targets within the same limits form a pool, and share a queue.
+pools = Table(
+    "pools",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("offers", JSON, nullable=False),
+    Column("announced_at", Double, nullable=False),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("pool", String, nullable=False),
+    Column("host", String, nullable=False),
+    Column("jobs", Integer, nullable=False),
+    Column("memory", BigInteger, nullable=False),
+    Column("draining", Boolean, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+claims = Table(
+    "claims",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("owner", String, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("digest", String, nullable=False),
+    Column("name", String, nullable=False),
+    Column("namespace", String, nullable=False),
+    Column("scope", String, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double),
+    Column("revoked", Boolean, nullable=False),
+)
+
+# Histograms of all workers' compiles, which any API process can then report.
+measurements = Table(
+    "measurements",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("target", String, primary_key=True),
+    # Counts the values up to 2 to this power, and above the power before.
+    Column("power", Integer, primary_key=True, autoincrement=False),
+    Column("count", BigInteger, nullable=False),
+    Column("total", Double, nullable=False),
 )

@@ -1,20 +1,19 @@
-"""One data folder: its index, its blobs and its scratch space."""
+"""The index, the blobs, and this machine's scratch space."""
 
 import contextlib
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from sqlalchemy import select
-
+from epcache.problems import Outage
+from epcache.settings import Settings
 from epcache.store import holds, schema
 from epcache.store.blobs import Blobs, DiskBlobs
-from epcache.store.database import Database
+from epcache.store.collector import Collector
+from epcache.store.database import Database, postgres_url, sqlite_url
+from epcache.store.leases import LEASE_SECONDS, Claims, Heartbeat
 from epcache.store.locks import Locks
-
-DEFAULT_NAMESPACE = "default"
-_SCRATCH = "scratch:"
 
 
 def make_data_dir(folder: Path) -> Locks:
@@ -22,67 +21,81 @@ def make_data_dir(folder: Path) -> Locks:
     return Locks(folder / "locks")
 
 
+def open_database(settings: Settings) -> Database:
+    if settings.database_url:
+        return Database(postgres_url(settings.database_url.get_secret_value()))
+    with make_data_dir(settings.data_dir).hold("migration"):
+        return Database(sqlite_url(settings.data_dir / "index.sqlite"))
+
+
+def open_blobs(settings: Settings) -> Blobs:
+    if settings.store_url:
+        from epcache.store.object_blobs import ObjectBlobs
+
+        return ObjectBlobs(settings.store_url, instance_credentials=settings.instance_credentials)
+    make_data_dir(settings.data_dir)
+    return DiskBlobs(settings.data_dir / "blobs")
+
+
 class Store:
-    def __init__(self, folder: Path) -> None:
-        self.locks = make_data_dir(folder)
-        with self.locks.hold("migration"):
-            self.database = Database(folder / "index.sqlite")
-        self.blobs: Blobs = DiskBlobs(folder / "blobs")
-        self._scratch = folder / "scratch"
+    def __init__(self, settings: Settings) -> None:
+        self.local_locks = make_data_dir(settings.data_dir)
+        self._scratch = settings.data_dir / "scratch"
         self._scratch.mkdir(exist_ok=True)
+        self.blobs = open_blobs(settings)
+        self.database = open_database(settings)
+        self.heartbeat = Heartbeat(self.database)
+        self.locks = Claims(self.database, self.heartbeat) if self.database.is_shared else self.local_locks
+        self.collector = Collector(self.database, self.blobs, self.locks)
+        self.verified: set[object] = set()
+        """What this process has hashed and found right, with the stamps that it had then."""
+
+    @contextlib.contextmanager
+    def task(self) -> Iterator[str]:
+        """A name under which to hold blobs until the block ends or the process dies."""
+        name = secrets.token_hex(12)
+        try:
+            yield name
+        finally:
+            if self.heartbeat.drop(name):
+                # If this fails, the holds lapse.
+                with contextlib.suppress(Outage, OSError):
+                    self._end_holds(name, holds.RELEASED)
+                    self.collector.collect()
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A folder for one task. It is removed afterwards or, if the process dies, by the next `sweep`."""
-        folder = self._scratch / secrets.token_hex(12)
-        with self.locks.hold(_SCRATCH + folder.name):
-            folder.mkdir()
+        """A task with a folder of the same name. If the process dies, the next `sweep` removes it."""
+        with self.task() as name, self.local_locks.hold(holds.TASK + name):
+            (folder := self._scratch / name).mkdir()
             try:
                 yield folder
             finally:
-                self._clear(folder.name)
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def hold_for_now(self, namespace: str, scratch: Path, digests: Iterable[str]) -> None:
-        """Keep blobs for as long as `scratch` lives."""
+    def hold(self, namespace: str, task: str, digests: Collection[str]) -> None:
+        """Do this before putting a blob or looking for it."""
+        # Twice a worker's lease, since a hold that lapses by mistake loses bytes.
+        mine = schema.holds.update().filter_by(owner=holds.TASK + task).where(schema.holds.c.expires_at > 0)
+        self.heartbeat.keep(task, lambda each, until: each.execute(mine.values(expires_at=until + LEASE_SECONDS)))
         with self.database.write() as connection:
-            holds.hold(connection, namespace, _SCRATCH + scratch.name, digests)
-
-    def put(self, namespace: str, scratch: Path, files: Mapping[str, Path]) -> None:
-        """Move `files`, by digest, into the store. They go with `scratch` unless something else holds them."""
-        self.hold_for_now(namespace, scratch, files)
-        for digest, file in files.items():
-            self.blobs.put(namespace, digest, file)
-
-    def put_upload(self, namespace: str, scratch: Path, digest: str, file: Path) -> None:
-        """Store a file that a build will name later."""
-        self.put(namespace, scratch, {digest: file})
-        with self.database.write() as connection:
-            holds.hold(connection, namespace, holds.UPLOAD, [digest], expires=True)
-
-    def collect(self) -> None:
-        holds.collect(self.database, self.blobs)
+            holds.hold(connection, namespace, holds.TASK + task, digests, self.database.now() + 2 * LEASE_SECONDS)
+        self.collector.wait_for(namespace, digests)
 
     def sweep(self) -> None:
         """Remove what dead processes left, and uploads that nobody came back for."""
-        owner = schema.holds.c.owner
-        with self.database.read() as connection:
-            owners = connection.scalars(select(owner).where(owner.between(_SCRATCH, _SCRATCH + "~"))).all()
-        names = {path.name for path in self._scratch.iterdir()} | {each.removeprefix(_SCRATCH) for each in owners}
-        for name in names:
-            with self.locks.attempt(_SCRATCH + name) as abandoned:
-                if abandoned:
-                    self._clear(name)
-        self.collect()
+        for folder in self._scratch.iterdir():
+            with self.local_locks.attempt(holds.TASK + folder.name) as abandoned:
+                if abandoned and folder.exists():
+                    shutil.rmtree(folder, ignore_errors=True)
+                    self._end_holds(folder.name, self.database.now())
+        self.collector.collect()
+        self.collector.abort_unfinished()
 
     def close(self) -> None:
+        self.heartbeat.close()
         self.database.close()
 
-    def _clear(self, name: str) -> None:
-        shutil.rmtree(self._scratch / name, ignore_errors=True)
-        owned = schema.holds.c.owner == _SCRATCH + name
-        with self.database.read() as connection:
-            if not connection.scalar(select(schema.holds.c.digest).where(owned).limit(1)):
-                return
+    def _end_holds(self, task: str, at: float) -> None:
         with self.database.write() as connection:
-            holds.expire(connection, owned)
-        self.collect()
+            connection.execute(schema.holds.update().filter_by(owner=holds.TASK + task).values(expires_at=at))

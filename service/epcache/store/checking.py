@@ -1,0 +1,81 @@
+"""`epcache fsck`: hash every blob, and drop what cannot be read back, so that the next request rebuilds it."""
+
+from collections.abc import Callable
+
+from pydantic import ValidationError
+from sqlalchemy import select
+
+from epcache.manifest import Manifest
+from epcache.store import holds
+from epcache.store.artifacts import remove_artifact
+from epcache.store.contents import Contents
+from epcache.store.schema import artifacts, blobs
+from epcache.store.schema import holds as hold_rows
+from epcache.store.store import Store
+from epcache.wire import Open
+
+
+class Damage(Open):
+    namespace: str
+    what: str
+    fault: str
+
+
+class Checked(Open):
+    blobs: int
+    artifacts: int
+    damage: list[Damage]
+    repaired: bool
+
+
+def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> Checked:
+    """It is safe beside running servers. A pin is kept for the artifact's next build."""
+    # Otherwise a wrong bucket would look like a store that has lost everything.
+    store.blobs.ping()
+    with store.database.read() as connection:
+        listed = connection.execute(select(blobs.c.namespace, blobs.c.digest)).all()
+        keys = connection.execute(select(artifacts.c.namespace, artifacts.c.key)).all()
+    damage, bad = [], set()
+    for number, (namespace, digest) in enumerate(listed, 1):
+        show(f"hashing blob {number:,} of {len(listed):,}")
+        contents = Contents(store, namespace)
+        if (fault := contents.fault(digest, rehash=True, mark=repair)) and contents.size(digest) is not None:
+            damage.append(Damage(namespace=namespace, what=f"blob {digest}", fault=fault))
+            bad.add((namespace, digest))
+            if repair:
+                _release(store, namespace, digest)
+    for namespace, key in keys:
+        if fault := _check_artifact(store, namespace, key, bad, repair):
+            damage.append(Damage(namespace=namespace, what=f"artifact {key}", fault=fault))
+    if repair:
+        store.sweep()
+        store.collector.abort_unfinished(always=True)
+    return Checked(blobs=len(listed), artifacts=len(keys), damage=damage, repaired=repair)
+
+
+def _release(store: Store, namespace: str, digest: str) -> None:
+    """From all but running work, which will find out by itself."""
+    lasting = ~(hold_rows.c.owner.startswith(holds.TASK) | hold_rows.c.owner.startswith("job:"))
+    ended = hold_rows.update().filter_by(namespace=namespace, digest=digest).where(lasting)
+    with store.database.write() as connection:
+        connection.execute(ended.values(expires_at=holds.RELEASED))
+
+
+def _check_artifact(store: Store, namespace: str, key: str, bad: set[tuple[str, str]], repair: bool) -> str | None:
+    query = select(artifacts.c.manifest, artifacts.c.pinned).filter_by(namespace=namespace, key=key)
+    with store.database.read() as connection:
+        row = connection.execute(query).first()
+    if row is None:
+        return None
+    contents = Contents(store, namespace)
+    try:
+        files = Manifest.model_validate_json(row.manifest).stored_files()
+        lost = [file.name for file in files if (namespace, file.sha256) in bad or contents.size(file.sha256) is None]
+        fault = f"has lost {', '.join(lost)}" if lost else None
+    except ValidationError:
+        fault = "has an unreadable manifest"
+    if fault and repair and not row.pinned:
+        with store.database.write() as connection:
+            if connection.execute(query).first() == row:
+                remove_artifact(connection, namespace, key)
+    return fault

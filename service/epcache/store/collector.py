@@ -1,0 +1,72 @@
+"""Delete the blobs that nothing holds any more."""
+
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, Connection, delete, select
+
+from epcache.store.blobs import Blobs
+from epcache.store.database import Database
+from epcache.store.holds import RELEASED, TASK, in_force
+from epcache.store.leases import LEASE_SECONDS, Claims
+from epcache.store.locks import Locks
+from epcache.store.schema import blobs, holds
+
+
+class Collector:
+    """Bytes are deleted outside any transaction, under a lock on the blob.
+
+    Whoever wants a blob first holds it and then calls `wait_for`. Either the collector sees that hold, or it had
+    the lock already and the wait outlasts the deletion.
+    """
+
+    def __init__(self, database: Database, store: Blobs, locks: Locks | Claims) -> None:
+        self._database = database
+        self._blobs = store
+        self._locks = locks
+        self._may_have_unfinished = False
+
+    def wait_for(self, namespace: str, digests: Collection[str]) -> None:
+        # A blob's row goes before its bytes, so one that still has a row is not being deleted.
+        listed = select(blobs.c.digest).filter_by(namespace=namespace).where(blobs.c.digest.in_(digests))
+        with self._database.read() as connection:
+            in_doubt = set(digests).difference(connection.scalars(listed))
+        for digest in in_doubt:
+            with self._locks.hold(f"blob:{namespace}:{digest}"):
+                pass
+
+    def collect(self) -> None:
+        at = self._database.now() if self._database.steady_for(LEASE_SECONDS) else RELEASED
+        with self._database.read() as connection:
+            ended = connection.execute(select(holds).where(~in_force(at))).all()
+        self._may_have_unfinished |= any(row.owner.startswith(TASK) and row.expires_at != RELEASED for row in ended)
+        for namespace, digest in {(row.namespace, row.digest) for row in ended}:
+            self._collect(namespace, digest, at)
+
+    def abort_unfinished(self, *, always: bool = False) -> None:
+        """By default, only once a process is known to have died while it held blobs."""
+        if always or self._may_have_unfinished:
+            self._may_have_unfinished = not self._blobs.abort_unfinished(self._is_being_written)
+
+    def _collect(self, namespace: str, digest: str, at: float) -> None:
+        blob = {"namespace": namespace, "digest": digest}
+        forget = delete(holds).filter_by(**blob).where(~in_force(at))
+        with self._locks.attempt(f"blob:{namespace}:{digest}") as mine:
+            if not mine:
+                return
+            with self._database.write() as connection:
+                if _has_hold(connection, blob, in_force(at)) or not _has_hold(connection, blob, ~in_force(at)):
+                    connection.execute(forget)
+                    return
+                connection.execute(delete(blobs).filter_by(**blob))
+            self._blobs.delete(namespace, digest)
+            with self._database.write() as connection:
+                connection.execute(forget)
+
+    def _is_being_written(self, namespace: str, digest: str) -> bool:
+        by_live_task = holds.c.owner.startswith(TASK) & in_force(self._database.now())
+        with self._database.read() as connection:
+            return _has_hold(connection, {"namespace": namespace, "digest": digest}, by_live_task)
+
+
+def _has_hold(connection: Connection, blob: dict[str, str], condition: ColumnElement[bool]) -> bool:
+    return connection.scalar(select(holds.c.owner).filter_by(**blob).where(condition).limit(1)) is not None

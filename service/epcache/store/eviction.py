@@ -1,0 +1,78 @@
+"""Keep the store within its quota and its age limit, by dropping the artifacts that were used least recently."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
+
+from epcache.settings import Settings
+from epcache.store.artifacts import remove_artifact
+from epcache.store.holds import REDIRECT, TASK, in_force
+from epcache.store.schema import artifacts, blobs, holds
+from epcache.store.store import Store
+from epcache.wire import Open
+
+_PAGE = 200
+
+
+class Evicted(Open):
+    namespace: str
+    key: str
+    reason: str
+    freed_bytes: int
+
+
+def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> int:
+    return int(connection.scalar(select(func.sum(blobs.c.size)).where(*conditions)) or 0)
+
+
+def evict(store: Store, settings: Settings, spare_since: float, *, dry_run: bool = False) -> list[Evicted]:
+    """Pinned artifacts stay, and so do those used since `spare_since`, whose downloads may be about to start."""
+    if not (settings.max_store_size or settings.max_age_days):
+        return []
+    with store.database.read() as connection:
+        plan = list(_plan(connection, settings, store.database.now(), spare_since))
+    if dry_run:
+        return [each for each, _ in plan]
+    done = []
+    for each, used_at in plan:
+        untouched = select(artifacts.c.key).filter_by(namespace=each.namespace, key=each.key, used_at=used_at, pinned=False)
+        with store.database.write() as connection:
+            if connection.scalar(untouched):
+                remove_artifact(connection, each.namespace, each.key)
+                done.append(each)
+    store.collector.collect()
+    return done
+
+
+def _plan(connection: Connection, settings: Settings, now: float, spare_since: float) -> Iterator[tuple[Evicted, float]]:
+    # A download's hold ends by itself, so its blob is as good as freed.
+    lasting = in_force(now) & ~holds.c.owner.startswith(TASK) & (holds.c.owner != REDIRECT)
+    of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
+    quota = settings.max_store_size
+    excess = stored_bytes(connection, exists().where(of_blob, lasting)) - quota if quota else 0
+    too_old = now - settings.max_age_days * 86400 if settings.max_age_days else 0
+    gone: set[tuple[str, str]] = set()
+    for row in _least_recently_used(connection, spare_since):
+        if excess <= 0 and row.used_at >= too_old:
+            return
+        owners = [f"artifact:{row.key}", f"source:{row.key}"]
+        gone.update((row.namespace, owner) for owner in owners)
+        its_holds = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
+        freed = 0
+        for digest in set(connection.scalars(its_holds)):
+            others = connection.scalars(select(holds.c.owner).filter_by(namespace=row.namespace, digest=digest).where(lasting))
+            if gone.issuperset([(row.namespace, owner) for owner in others]):
+                freed += stored_bytes(connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
+        excess -= freed
+        reason = "age" if row.used_at < too_old else "quota"
+        yield Evicted(namespace=row.namespace, key=row.key, reason=reason, freed_bytes=freed), row.used_at
+
+
+def _least_recently_used(connection: Connection, before: float) -> Iterator[Any]:
+    order = (artifacts.c.used_at, artifacts.c.namespace, artifacts.c.key)
+    query = select(*order).filter_by(pinned=False).where(artifacts.c.used_at < before).order_by(*order).limit(_PAGE)
+    rows = connection.execute(query).all()
+    while rows:
+        yield from rows
+        rows = connection.execute(query.where(tuple_(*order) > tuple(rows[-1]))).all()

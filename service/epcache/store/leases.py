@@ -1,0 +1,83 @@
+"""Rows that last only while their process renews them, so that whatever a dead process had lapses by itself."""
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from sqlalchemy import Connection, delete, insert, select
+
+from epcache.problems import Outage
+from epcache.store.database import Database
+from epcache.store.schema import claims
+
+LEASE_SECONDS = 15
+_BEAT_SECONDS = 3
+
+Renewal = Callable[[Connection, float], object]
+"""Makes its rows last until the given time."""
+
+
+class Heartbeat:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._renewals: dict[str, Renewal] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._thread.start()
+
+    def keep(self, name: str, renewal: Renewal) -> None:
+        self._renewals[name] = renewal
+
+    def drop(self, name: str) -> bool:
+        """Returns whether `name` was being kept."""
+        return self._renewals.pop(name, None) is not None
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_BEAT_SECONDS):
+            if self._renewals:
+                with contextlib.suppress(Outage, OSError), self._database.write() as connection:
+                    for renew in list(self._renewals.values()):
+                        renew(connection, self._database.now() + LEASE_SECONDS)
+
+
+class Claims:
+    """Named locks between machines. One can lapse under a stalled owner, so they save work and promise nothing."""
+
+    def __init__(self, database: Database, heartbeat: Heartbeat) -> None:
+        self._database = database
+        self._heartbeat = heartbeat
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[bool]:
+        row = {"name": name, "owner": secrets.token_hex(12)}
+        with self._database.write() as connection:
+            connection.execute(delete(claims).where(claims.c.expires_at < self._database.now()))
+            if free := not connection.scalar(select(claims.c.owner).filter_by(name=name)):
+                connection.execute(insert(claims), {**row, "expires_at": self._database.now() + LEASE_SECONDS})
+        if not free:
+            yield False
+            return
+        mine = claims.update().filter_by(**row)
+        self._heartbeat.keep(row["owner"], lambda each, until: each.execute(mine.values(expires_at=until)))
+        try:
+            yield True
+        finally:
+            self._heartbeat.drop(row["owner"])
+            with contextlib.suppress(Outage), self._database.write() as connection:
+                connection.execute(delete(claims).filter_by(**row))
+
+    @contextlib.contextmanager
+    def hold(self, name: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        while True:
+            with self.attempt(name) as held:
+                if held:
+                    yield
+                    return
+            while_waiting()
+            time.sleep(0.25)

@@ -1,0 +1,77 @@
+"""Access tokens. Only a digest of each is kept; they are random, so a slow hash would add nothing."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from datetime import datetime
+from typing import Literal
+
+from sqlalchemy import insert, select
+
+from epcache.problems import Problem
+from epcache.store.database import Database
+from epcache.store.schema import tokens
+from epcache.wire import Open
+
+Scope = Literal["read", "compile", "admin"]
+SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
+"""Each includes those before it."""
+
+_TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}")
+
+
+class Token(Open):
+    id: str
+    name: str
+    namespace: str
+    scope: Scope
+    created_at: datetime
+    expires_at: datetime | None
+    revoked: bool
+
+
+class Tokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, name: str, namespace: str, scope: Scope, seconds: float | None) -> tuple[Token, str]:
+        """Also returns the secret, which cannot be had again."""
+        token_id, now = secrets.token_hex(6), self._database.now()
+        secret = f"epc_{token_id}_{secrets.token_hex(32)}"
+        row = {"id": token_id, "name": name, "namespace": namespace, "scope": scope, "revoked": False}
+        row |= {"created_at": now, "expires_at": None if seconds is None else now + seconds}
+        token = Token.model_validate(row)
+        with self._database.write() as connection:
+            connection.execute(insert(tokens), row | {"digest": _digest(secret)})
+        return token, secret
+
+    def all(self) -> list[Token]:
+        with self._database.read() as connection:
+            rows = connection.execute(select(tokens).order_by(tokens.c.created_at))
+            return [Token.model_validate(row._asdict()) for row in rows]
+
+    def revoke(self, token_id: str) -> None:
+        """The row stays, so that revoking the last token does not open the server."""
+        with self._database.write() as connection:
+            if not connection.execute(tokens.update().filter_by(id=token_id).values(revoked=True)).rowcount:
+                raise Problem("not_found", "No token has that id. `epcache token list` shows the ids.")
+
+    def are_in_use(self) -> bool:
+        with self._database.read() as connection:
+            return connection.scalar(select(tokens.c.id).limit(1)) is not None
+
+    def check(self, secret: str) -> Token:
+        row = None
+        if shaped := _TOKEN.fullmatch(secret):
+            with self._database.read() as connection:
+                row = connection.execute(select(tokens).filter_by(id=shaped[1])).first()
+        if row is None or not hmac.compare_digest(row.digest, _digest(secret)):
+            raise Problem("unauthorized", "The token is not known here. Make one with `epcache token create`.")
+        if row.revoked or (row.expires_at is not None and row.expires_at <= self._database.now()):
+            raise Problem("unauthorized", f"The token {'was revoked' if row.revoked else 'has expired'}. Get a new one.")
+        return Token.model_validate(row._asdict())
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
