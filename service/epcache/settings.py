@@ -78,6 +78,8 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
     try:
         overrides = EnvSettingsSource(Settings)() | {name: value for name, value in flags.items() if value is not None}
         if config and isinstance(from_file.get("data_dir"), str):
+            if not from_file["data_dir"].strip():
+                raise Problem("invalid_settings", f"In {config}, data_dir is empty. Give a folder, or leave it out.")
             from_file["data_dir"] = beside(config, from_file["data_dir"])
         settings = Settings.model_validate(from_file | overrides)
     except ValidationError as error:

@@ -107,8 +107,8 @@ def test_a_damaged_result_is_a_miss_with_its_reason(server, tmp_path, damage):
 
 
 def test_a_build_farm_uploads_only_what_is_missing(server):
-    graph, data = models.split(models.dense())
-    build = {"model": sha256(graph), "files": {"weights.bin": sha256(data)}, "target": AVX2}
+    graph, data = models.split(models.dense(), "farm.bin")
+    build = {"model": sha256(graph), "files": {"farm.bin": sha256(data)}, "target": AVX2}
     upload = f"/v1/uploads/{sha256(data)}"
     assert server.http.head(upload).status_code == 404
     assert ok(server.http.put(upload, content=data), 201) == {"sha256": sha256(data), "size": len(data)}

@@ -90,8 +90,9 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
         child.send_signal(signal.SIGSEGV)
         child.resume()
         problem = refused(waiting.result(), "compiler_crashed", "Segmentation fault")
-    assert "Fatal Python error" in problem["log"]
-    assert "Fatal Python error" in server.http.get(f"{problem['job']}/log").text
+    log = server.http.get(f"{problem['job']}/log").text
+    assert "Fatal Python error" in log
+    assert log[-200:] == problem["log"][-200:]
     assert server.finished(other)["status"] == "succeeded"
     assert environment["VENDOR_SDK_ROOT"] == "wanted"
     assert not {"a-secret", os.environ["HOME"]} & set(environment.values())

@@ -20,6 +20,8 @@ def test_flags_win_over_variables_and_variables_over_the_file(tmp_path, monkeypa
     ("text", "variables", "named"),
     [
         ("prot = 1", {}, "prot: there is no such field"),
+        ("port =\xa01", {}, "xa0.*line 1"),
+        ('data_dir = ""', {}, "data_dir is empty"),
         ('max_upload_size = "lots"', {}, "max_upload_size"),
         ('[targets.t]\nprovider = "EP"', {}, "either library or package"),
         ("", {"EPCACHE_JOBS": "0"}, "jobs"),

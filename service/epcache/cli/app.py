@@ -1,6 +1,7 @@
 """The `epcache` command. Each command imports what it needs, so that `--help` is quick."""
 
 import errno
+import io
 import json
 import signal
 import sys
@@ -154,6 +155,8 @@ app.add_typer(toolchain_commands.app, name="toolchain")
 def main() -> None:
     # As an exception, so that partial files and scratch folders are removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if sys.argv[1:2] == ["serve"] else 128 + signal.SIGTERM))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="epcache")
     except (Problem, ModelError, OSError) as error:
