@@ -33,7 +33,7 @@ _PROVERS: dict[str, Prover | None] = {"hardware": "provider", "emulator": "emula
 
 def run(request: ProbeRequest) -> Probed:
     system = f"{platform.system()}-{platform.machine()}".lower()
-    found: Probed = {"targets": [], "unavailable": {}, "aliases": {}, "platform": system}
+    found: Probed = {"targets": [], "unavailable": {}, "aliases": {}}
     if request["declared"] is None:
         _add_built_in_targets(found, request["instruction_set"])
     else:
@@ -43,7 +43,7 @@ def run(request: ProbeRequest) -> Probed:
         except _PLUGIN_ERRORS as error:
             found["unavailable"][name] = explain(error)
     for target in found["targets"]:
-        target["fingerprint"] |= {"provider": target["provider"], "onnxruntime": ort.__version__}
+        target["fingerprint"] |= {"provider": target["provider"], "onnxruntime": ort.__version__, "platform": system}
     return found
 
 

@@ -77,7 +77,6 @@ class Probed(TypedDict):
     targets: list[Target]
     unavailable: dict[str, str]
     aliases: dict[str, str]
-    platform: str
 
 
 class PrepareRequest(TypedDict):

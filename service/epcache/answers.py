@@ -5,7 +5,7 @@ from urllib.parse import quote, urlencode
 
 from epcache.manifest import EmbeddedForm, Manifest
 from epcache.problems import Problem
-from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, Cache, File, Proof, model_name
+from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof, model_name
 
 
 def default_name(source: str) -> str:
@@ -28,7 +28,7 @@ def files_of(manifest: Manifest, name: str, embed: bool) -> list[File]:
     return [File(name=name, size=model.size, sha256=model.sha256, url=base + quote(name, safe="")), *others]
 
 
-def answer(manifest: Manifest, build: Build, proof: Proof, cache: Cache, miss_reason: str | None = None) -> Answer:
+def answer(manifest: Manifest, build: Build, proof: Proof, cache: CacheState, miss_reason: str | None = None) -> Answer:
     """Raises if the artifact, good as it is, is not what `build` demands."""
     report, name = manifest.report, build.name or DEFAULT_MODEL_NAME
     if report.nodes_on_cpu and not build.allow_cpu:

@@ -33,7 +33,7 @@ def _keys(group: Sequence[Plan], contents: Sequence[object], *, with_shapes: boo
                 "content": content,
                 # A prepared model has its shapes in it.
                 "shapes": [plan.build.dims, plan.build.shapes] if with_shapes else None,
-                "target": [plan.recipe["target"]["name"], plan.recipe["target"]["fingerprint"], plan.platform],
+                "target": [plan.recipe["target"]["name"], plan.recipe["target"]["fingerprint"]],
                 "precision": plan.recipe["precision"],
                 "options": plan.recipe["options"],
                 "memory_budget": plan.build.memory_budget,

@@ -13,6 +13,7 @@ DEFAULT_TARGET = "openvino-cpu"
 DEFAULT_TOOLCHAIN = "default"
 DEFAULT_MODEL_NAME = "model_ctx.onnx"
 MAX_BUILDS = 256
+MAX_PARTS = 10_000
 _MAX_NAME_BYTES = 240
 
 
@@ -37,7 +38,7 @@ ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
 Verify = Literal["load", "outputs"]
-Cache = Literal["miss", "joined", "hit"]
+CacheState = Literal["miss", "joined", "hit"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
@@ -164,7 +165,7 @@ class Report(Open):
 
 class Answer(Open):
     key: str
-    cache: Cache
+    cache: CacheState
     """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: the result was there."""
     miss_reason: str | None = None
     """Why a result that had been cached was compiled again."""
@@ -245,13 +246,46 @@ class TargetInfo(Open):
 
 
 class TargetList(Open):
-    platform: str
     toolchain: str
     toolchains: list[str]
     aliases: dict[str, str]
     targets: list[TargetInfo]
     unavailable: dict[str, str]
     """Why each other target cannot be built here."""
+
+
+class Parts(Strict):
+    parts: list[Digest] = Field(min_length=1, max_length=MAX_PARTS)
+    """Uploads that, one after the other, make up the file."""
+
+
+class ArtifactSummary(Open):
+    key: str
+    target: str
+    size: int
+    created_at: datetime
+    used_at: datetime
+    pinned: bool
+
+
+class ArtifactList(Open):
+    artifacts: list[ArtifactSummary]
+    """In the order of their keys."""
+
+
+class WorkerInfo(Open):
+    id: str
+    host: str
+    jobs: int
+    memory: int
+    running: int
+    draining: bool
+    targets: dict[str, list[str]]
+    """By toolchain."""
+
+
+class WorkerList(Open):
+    workers: list[WorkerInfo]
 
 
 class Uploaded(Open):

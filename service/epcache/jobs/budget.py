@@ -14,7 +14,7 @@ _SMALLEST_PARTITION = 8 << 20
 class Budget:
     total: int
 
-    def __post_init__(self) -> None:
+    def require_room(self) -> None:
         if self.weight_room < _SMALLEST_PARTITION:
             least = (_SERVICE_BYTES + _COMPILER_BYTES + _SMALLEST_PARTITION) >> 20
             raise Problem(

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ep_context.steps.messages import Prepared, PrepareRequest, Proved, ProveRequest
 from epcache import proofs
+from epcache.cache import missing_uploads
 from epcache.jobs.child import Steps
-from epcache.store.blobs import Blobs
+from epcache.store.contents import Contents
 from epcache.targets import Plan
 from epcache.wire import Phase, Proof
 
@@ -19,12 +20,12 @@ class Member:
     phases: list[Phase]
 
     @classmethod
-    def prepare(cls, plan: Plan, folder: Path, steps: Steps, blobs: Blobs, namespace: str) -> "Member":
+    def prepare(cls, plan: Plan, folder: Path, steps: Steps, contents: Contents) -> "Member":
         """Files are named by digest, so no name that a user chose reaches the disk or a compiler."""
         build = plan.build
         folder.mkdir()
-        for digest in build.digests():
-            blobs.fetch(namespace, digest, folder / digest)
+        if missing := sorted(digest for digest in build.digests() if not contents.fetch(digest, folder / digest)):
+            raise missing_uploads(missing)
         request: PrepareRequest = {
             "folder": str(folder),
             "model": build.model,

@@ -1,8 +1,8 @@
 """From an order whose files are stored to its answers: prepare, look again, compile, prove, publish."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from ep_context.steps.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
@@ -14,79 +14,55 @@ from epcache.jobs.compiling import compile_group
 from epcache.jobs.member import Member
 from epcache.jobs.progress import Progress
 from epcache.manifest import Manifest
-from epcache.problems import Problem
-from epcache.settings import Settings
-from epcache.store.artifacts import Artifacts, DamagedError
-from epcache.store.store import Store
+from epcache.cache import Cache
+from epcache.problems import Outage, Problem
+from epcache.store.artifacts import DamagedError
+from epcache.store.eviction import evict
+from epcache.store.job_records import Outcomes
+from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
+from epcache.toolchains import Toolchains
 from epcache.targets import Plan, Targets, groups_of
-from epcache.wire import DEFAULT_MODEL_NAME, Answer, Cache, Order, Proof
+from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, Order, Proof
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, store: Store, targets: Targets, namespace: str) -> None:
-        self._settings = settings
-        self._store = store
+    def __init__(self, cache: Cache, targets: Targets, progress: Progress, asked_at: datetime) -> None:
+        self._cache = cache
+        self._artifacts = cache.artifacts
         self._targets = targets
-        self._namespace = namespace
-        self._artifacts = Artifacts(store, namespace)
+        self._progress = progress
+        self._asked_at = asked_at
 
-    def cached(self, order: Order) -> list[Answer] | None:
-        """The answers, if the index alone gives them all. Raises for an order that cannot be built."""
-        plans = [self._targets.plan(build) for build in order.builds]
-        answers: dict[int, Answer] = {}
-        for positions in groups_of(plans, order.share_weights):
+    def run(self, order: Order, outcomes: Outcomes, can_build: Callable[[Build], bool] = lambda _: True) -> None:
+        """Add to `outcomes` those builds that it lacks. One build's failure does not stop the others."""
+        wanted = {n: build for n, build in enumerate(order.builds) if n not in outcomes and can_build(build)}
+        for group in groups_of({n: self._targets.plan(build) for n, build in wanted.items()}, order.share_weights):
+            plans = list(group.values())
             try:
-                answers |= zip(positions, self._cached_group([plans[each] for each in positions]) or [], strict=False)
-            except Problem:
-                if len(plans) == 1:
-                    raise
-        return [answers[position] for position in range(len(plans))] if len(answers) == len(plans) else None
-
-    def run(self, order: Order, progress: Progress, asked_at: datetime) -> list[Answer]:
-        """One build's failure does not stop the others of a matrix."""
-        plans = [self._targets.plan(build) for build in order.builds]
-        outcomes: dict[int, Answer | Problem] = {}
-        for positions in groups_of(plans, order.share_weights):
-            group = [plans[position] for position in positions]
-            try:
-                answers = self._cached_group(group) or self._run_group(group, progress, asked_at)
-                outcomes |= zip(positions, answers, strict=True)
+                outcomes |= zip(group, self._cache.look_up_group(plans) or self._run_group(plans), strict=True)
             except Problem as problem:
-                if len(plans) == 1 or problem.code == "cancelled":
+                if isinstance(problem, Outage) or problem.code == "missing_uploads":
                     raise
-                progress.write(f"Failed: {problem.detail}\n")
-                outcomes |= dict.fromkeys(positions, problem)
-        return _all_or_raise(order, [outcomes[position] for position in range(len(plans))])
+                self._progress.write(f"Failed: {problem.detail}\n")
+                outcomes |= dict.fromkeys(group, problem)
+        evict(self._cache.store, self._cache.settings, spare_since=self._asked_at.timestamp() - 1)
 
-    def _cached_group(self, group: Sequence[Plan]) -> list[Answer] | None:
-        answers = []
-        for plan, request_key in zip(group, keys.request_keys(group), strict=True):
-            if plan.build.memory_budget:
-                Budget(plan.build.memory_budget)
+    def _run_group(self, group: Sequence[Plan]) -> list[Answer]:
+        settings, build = self._cache.settings, group[0].build
+        budget = Budget(build.memory_budget) if build.memory_budget else None
+        heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
+        with self._cache.store.scratch() as scratch:
+            steps = Steps(settings, Toolchains(settings.data_dir).get(build.toolchain), scratch, self._progress, heap_limit)
             try:
-                manifest = None if plan.build.force else self._artifacts.by_request(request_key)
-            except DamagedError:
-                return None
-            if not (manifest and (proof := proofs.covering_proof(manifest, plan))):
-                return None
-            answers.append(answer(manifest, plan.build, proof, "hit"))
-        return answers
-
-    def _run_group(self, group: Sequence[Plan], progress: Progress, asked_at: datetime) -> list[Answer]:
-        budget = Budget(total) if (total := group[0].build.memory_budget) else None
-        heap_limit = min(self._settings.compile_memory, budget.child) if budget else self._settings.compile_memory
-        with self._store.scratch() as scratch:
-            steps = Steps(self._settings, group[0].toolchain, scratch, progress, heap_limit)
-            try:
-                return self._build(group, steps, budget, asked_at)
+                return self._build(group, steps, budget)
             except Problem as problem:
                 if problem.code == "out_of_memory" and budget and heap_limit == budget.child:
-                    raise budget.exceeded(progress.phase or "compile") from None
+                    raise budget.exceeded(self._progress.phase or "compile") from None
                 raise
 
-    def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None, asked_at: datetime) -> list[Answer]:
+    def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[Answer]:
         members = [
-            Member.prepare(plan, steps.folder / str(position), steps, self._store.blobs, self._namespace)
+            Member.prepare(plan, steps.folder / str(position), steps, self._cache.contents)
             for position, plan in enumerate(group)
         ]
         artifact_keys = keys.artifact_keys(group, [member.prepared["digest"] for member in members])
@@ -98,10 +74,10 @@ class Pipeline:
             steps.progress.check()
 
         # Requests that differ only in name, form or proof meet here, and the later ones find the result.
-        with self._store.locks.hold(f"{self._namespace}:{min(distinct)}", wait):
-            not_before = asked_at if any(plan.build.force for plan in group) else None
+        with self._cache.store.locks.hold(f"key:{self._cache.namespace}:{min(distinct)}", wait):
+            not_before = self._asked_at if any(plan.build.force for plan in group) else None
             manifests, miss_reason = self._find(distinct, not_before)
-            cache: Cache = "joined" if any(each.created_at >= asked_at for each in manifests.values()) else "hit"
+            cache: CacheState = "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
             if not manifests:
                 manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
             self._remember(members, artifact_keys)
@@ -122,7 +98,7 @@ class Pipeline:
             for key, manifest in found.items():
                 # Or a proof would blame the compiler for what happened to the disk.
                 if not proofs.covering_proof(manifest, wanted[key].plan):
-                    self._artifacts.check_contents(manifest)
+                    self._artifacts.get(key, rehash=True)
         except DamagedError as damage:
             return {}, f"The cached result was damaged: {damage}."
         if not_before and any(manifest.created_at < not_before for manifest in found.values()):
@@ -137,10 +113,11 @@ class Pipeline:
             files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
             if manifest.embedded:
                 files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
-        self._store.put(self._namespace, steps.folder, files)
-        for manifest in manifests:
-            manifest.created_at = datetime.now(UTC)
+        self._cache.contents.put(steps.folder.name, files, replace=True)
         self._artifacts.publish(manifests)
+        compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
+        measured = {COMPILE_SECONDS: compiling.seconds, COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases)}
+        record(self._cache.store.database, manifests[0].target, measured)
         return {manifest.key: manifest for manifest in manifests}
 
     def _remember(self, members: Sequence[Member], artifact_keys: list[str]) -> None:
@@ -159,8 +136,9 @@ class Pipeline:
         folder = member.folder / ARTIFACT_FOLDER
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        for file in manifest.files:
-            self._store.blobs.fetch(self._namespace, file.sha256, folder / file.name)
+        self._cache.store.hold(self._cache.namespace, steps.folder.name, [file.sha256 for file in manifest.files])
+        if not all(self._cache.contents.fetch(file.sha256, folder / file.name) for file in manifest.files):
+            raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
         proof, load_seconds = member.prove(steps, shared=bool(manifest.group))
         manifest.proofs.append(proof)
         manifest.report.proof = proofs.strongest(manifest.proofs)
@@ -169,7 +147,10 @@ class Pipeline:
         return proof
 
 
-def _all_or_raise(order: Order, outcomes: list[Answer | Problem]) -> list[Answer]:
+def all_or_raise(order: Order, by_position: Outcomes) -> list[Answer]:
+    outcomes = [by_position[position] for position in range(len(order.builds))]
+    if len(outcomes) == 1 and isinstance(outcomes[0], Problem):
+        raise outcomes[0]
     answers = [outcome for outcome in outcomes if isinstance(outcome, Answer)]
     failures = [
         {"build": position, "target": build.target, "name": build.name or DEFAULT_MODEL_NAME, **outcome.document()}

@@ -1,14 +1,13 @@
 """The blobs of one namespace, and whether each still is what its digest says."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from sqlalchemy import delete, insert, select
 
 from ep_context.files import sha256_of, write_chunks
 from epcache.store import holds
-from epcache.store.blobs import Stat
 from epcache.store.schema import blobs
 from epcache.store.store import Store
 
@@ -90,12 +89,12 @@ class Contents:
         self.fault(digest, rehash=True)
         return False
 
-    def remember(self, verified: tuple[object, Stat | tuple[Stat, ...]]) -> None:
+    def remember(self, verified: Hashable) -> None:
         if len(self._store.verified) > _MAX_REMEMBERED:
             self._store.verified.clear()
         self._store.verified.add((self._namespace, verified))
 
-    def remembers(self, verified: tuple[object, Stat | tuple[Stat, ...]]) -> bool:
+    def remembers(self, verified: Hashable) -> bool:
         return (self._namespace, verified) in self._store.verified
 
     def _recorded(self, digest: str) -> tuple[int, str | None] | None:

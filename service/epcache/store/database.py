@@ -26,6 +26,10 @@ _POSTGRES_TIMEOUTS = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keep
 logger = logging.getLogger("epcache")
 
 
+class IndexFullError(OSError):
+    """The database's disk is full."""
+
+
 def sqlite_url(file: Path) -> URL:
     return URL.create("sqlite", database=str(file))
 
@@ -95,7 +99,7 @@ class Database:
             self._failed_at = time.monotonic()
             cause = getattr(error, "orig", error)
             if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or getattr(cause, "sqlstate", "") == "53100":
-                raise OSError(errno.ENOSPC, "the index cannot grow") from None
+                raise IndexFullError(errno.ENOSPC, "the index cannot grow") from None
             logger.warning("The database failed: %s", str(cause).partition("\n")[0])
             raise Outage("The database") from None
 

@@ -1,10 +1,11 @@
 """The jobs of one namespace."""
 
+import re
 import secrets
-import time
+from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, func, insert, select, update
 
 from epcache.problems import Problem
 from epcache.store import holds
@@ -12,109 +13,134 @@ from epcache.store.schema import jobs
 from epcache.store.store import Store
 from epcache.wire import ACTIVE, Accepted, Answer, Job, Order, Status
 
-KEEP_SECONDS = 30 * 24 * 3600
-_WITHOUT_LOG = select(*(column for column in jobs.c if column.name != "log"))
+Outcomes = dict[int, Answer | Problem]
+"""By the position of the build."""
+
+BACK_TO_ROUTING = {"status": "queued", "phase": None, "worker": None, "pool": None, "round": jobs.c["round"] + 1}
+_WITHOUT_LOG = select(*(column for column in jobs.c if column.name not in ("log", "outcomes")))
+_ID = re.compile("[0-9a-f]{32}")
 
 
 class JobRecords:
+    """A worker's writes name the worker, and do nothing once the job has been taken from it."""
+
     def __init__(self, store: Store, namespace: str) -> None:
         self._store = store
+        self._database = store.database
         self._namespace = namespace
 
-    def accept(self, order: Order, identity: str) -> Accepted:
+    def accept(self, order: Order, identity: str, need: str, max_queued: int) -> Accepted:
         """Record a job, which holds its sources until it ends, or join the active one of that identity."""
-        with self._store.database.write() as connection:
+        with self._database.write() as connection:
             active = connection.scalar(select(jobs.c.id).filter_by(namespace=self._namespace, identity=identity))
             job_id = active or secrets.token_hex(16)
             if not active:
-                row = {"id": job_id, "namespace": self._namespace, "identity": identity, "status": "queued"}
-                blank = {"results": [], "attempts": 0, "log": "", "created_at": time.time()}
-                connection.execute(insert(jobs), {**row, **blank, "request": order.model_dump(mode="json")})
+                queued = select(func.count()).select_from(jobs).filter_by(namespace=self._namespace, status="queued")
+                if (connection.scalar(queued) or 0) >= max_queued:
+                    raise Problem("queue_full", f"{max_queued:,} jobs are waiting (max_queued_jobs). Try again later.")
+                row = {"id": job_id, "namespace": self._namespace, "identity": identity, "need": need}
+                blank = {"status": "queued", "results": [], "outcomes": {}, "round": 0, "attempts": 0, "log": ""}
+                content = {"request": order.model_dump(mode="json"), "created_at": self._database.now()}
+                connection.execute(insert(jobs), {**row, **blank, **content})
                 holds.hold(connection, self._namespace, f"job:{job_id}", order.digests())
-            return Accepted(**dict(self._read(connection, job_id)), cache="joined" if active else "miss")
+            job = _job(self._row(connection, _WITHOUT_LOG, job_id))
+        return Accepted(**dict(job), cache="joined" if active else "miss")
 
     def get(self, job_id: str) -> Job:
-        with self._store.database.read() as connection:
-            return self._read(connection, job_id)
+        with self._database.read() as connection:
+            return _job(self._row(connection, _WITHOUT_LOG, job_id))
 
     def newest(self, limit: int, status: Status | None, before: str | None) -> list[Job]:
         query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)
         if status:
             query = query.filter_by(status=status)
         if before:
-            query = query.where(jobs.c.created_at < self._field(before, "created_at"))
-        with self._store.database.read() as connection:
+            query = query.where(jobs.c.created_at < self._fields(before, "created_at")[0])
+        with self._database.read() as connection:
             return [_job(row) for row in connection.execute(query)]
 
     def state(self, job_id: str) -> tuple[Status, str | None]:
         """Status and phase: all that a poll needs."""
-        return self._field(job_id, "status"), self._field(job_id, "phase")
+        status, phase = self._fields(job_id, "status", "phase")
+        return status, phase
+
+    def is_with(self, job_id: str, worker: str) -> bool:
+        return tuple(self._fields(job_id, "status", "worker")) == ("running", worker)
 
     def log(self, job_id: str) -> str:
-        return str(self._field(job_id, "log"))
+        return str(self._fields(job_id, "log")[0])
 
-    def start(self, job_id: str) -> int | None:
-        """Mark the job as running and return which attempt this is; None if it has ended."""
-        with self._store.database.write() as connection:
-            values = {"status": "running", "started_at": time.time(), "attempts": jobs.c.attempts + 1}
-            attempt: int | None = connection.scalar(self._active(job_id).values(values).returning(jobs.c.attempts))
+    def outcomes(self, job_id: str) -> Outcomes:
+        return {
+            int(position): Problem.from_document(each) if "code" in each else Answer.model_validate(each)
+            for position, each in self._fields(job_id, "outcomes")[0].items()
+        }
+
+    def start(self, job_id: str, worker: str) -> int | None:
+        """Returns which attempt this is; None if the job is not waiting any more."""
+        values = {"status": "running", "worker": worker, "attempts": jobs.c.attempts + 1}
+        with self._database.write() as connection:
+            started = self._update(job_id).filter_by(status="queued").values(values | {"started_at": self._database.now()})
+            attempt: int | None = connection.scalar(started.returning(jobs.c.attempts))
             return attempt
 
-    def requeue(self, job_id: str) -> None:
-        """A clean shutdown is not the job's fault, so it costs no attempt."""
-        with self._store.database.write() as connection:
-            connection.execute(self._active(job_id).values(status="queued", phase=None, attempts=jobs.c.attempts - 1))
+    def decline(self, job_id: str) -> None:
+        """Have a job that has not started routed again."""
+        with self._database.write() as connection:
+            connection.execute(self._update(job_id).filter_by(status="queued").values(BACK_TO_ROUTING))
 
-    def report(self, job_id: str, phase: str | None, log: str) -> None:
-        with self._store.database.write() as connection:
-            connection.execute(self._active(job_id).values(phase=phase, log=log))
+    def hand_back(self, job_id: str, worker: str, outcomes: Mapping[int, Answer | Problem], need: str | None) -> None:
+        """Neither a clean shutdown nor a need for another worker is the job's fault, so it costs no attempt."""
+        done = {
+            str(position): each.document() if isinstance(each, Problem) else each.model_dump(mode="json")
+            for position, each in outcomes.items()
+        }
+        values = {**BACK_TO_ROUTING, "attempts": jobs.c.attempts - 1, "outcomes": done, "need": need or jobs.c.need}
+        with self._database.write() as connection:
+            connection.execute(self._update(job_id).filter_by(worker=worker).values(values))
 
-    def finish(self, job_id: str, outcome: list[Answer] | Problem) -> bool:
-        """End the job and let its sources go. Returns False if it had already ended."""
-        values: dict[str, Any] = {"identity": None, "phase": None, "finished_at": time.time()}
+    def report(self, job_id: str, worker: str, phase: str | None, log: str) -> None:
+        storable = log.encode(errors="replace").decode().replace("\0", "\ufffd")
+        with self._database.write() as connection:
+            connection.execute(self._update(job_id).filter_by(worker=worker).values(phase=phase, log=storable))
+
+    def finish(self, job_id: str, outcome: list[Answer] | Problem, worker: str | None = None) -> None:
+        """End the job, unless it has ended, and let its sources go."""
+        values: dict[str, Any] = {"identity": None, "phase": None, "outcomes": {}, "finished_at": self._database.now()}
         if isinstance(outcome, Problem):
             values["status"] = "cancelled" if outcome.code == "cancelled" else "failed"
             values["problem"] = outcome.document() | {"job": f"/v1/jobs/{job_id}"}
         else:
             values |= {"status": "succeeded", "results": [answer.model_dump(mode="json") for answer in outcome]}
-        with self._store.database.write() as connection:
-            order = connection.scalar(self._active(job_id).values(values).returning(jobs.c.request))
-            if order is None:
-                return False
-            holds.release(connection, self._namespace, f"job:{job_id}")
-            if isinstance(outcome, Problem):
-                holds.release_uploads(connection, self._namespace, Order.model_validate(order).digests())
-        self._store.collect()
-        return True
+        ending = self._update(job_id).filter_by(worker=worker) if worker else self._update(job_id)
+        with self._database.write() as connection:
+            if order := connection.scalar(ending.values(values).returning(jobs.c.request)):
+                holds.release(connection, self._namespace, f"job:{job_id}")
+                holds.release(connection, self._namespace, holds.UPLOAD, Order.model_validate(order).digests())
+        self._store.collector.collect()
 
-    def _active(self, job_id: str) -> Any:
-        return update(jobs).filter_by(namespace=self._namespace, id=job_id).where(jobs.c.status.in_(ACTIVE))
+    def _update(self, job_id: str) -> Any:
+        return update(jobs).filter_by(namespace=self._namespace, id=_checked(job_id)).where(jobs.c.status.in_(ACTIVE))
 
-    def _field(self, job_id: str, name: str) -> Any:
-        with self._store.database.read() as connection:
-            return self._row(connection, select(jobs.c[name]), job_id)[0]
-
-    def _read(self, connection: Connection, job_id: str) -> Job:
-        return _job(self._row(connection, _WITHOUT_LOG, job_id))
+    def _fields(self, job_id: str, *names: str) -> Any:
+        with self._database.read() as connection:
+            return self._row(connection, select(*(jobs.c[name] for name in names)), job_id)
 
     def _row(self, connection: Connection, query: Any, job_id: str) -> Any:
-        row = connection.execute(query.where(jobs.c.namespace == self._namespace, jobs.c.id == job_id)).first()
+        row = connection.execute(query.filter_by(namespace=self._namespace, id=_checked(job_id))).first()
         if row is None:
-            raise Problem("not_found", f"There is no job {job_id!r}. /v1/jobs lists those of the last 30 days.")
+            raise _no_such_job(job_id)
         return row
 
 
-def active_jobs(store: Store) -> list[tuple[str, str]]:
-    """The namespace and id of each, oldest first."""
-    query = select(jobs.c.namespace, jobs.c.id).where(jobs.c.identity.is_not(None)).order_by(jobs.c.created_at)
-    with store.database.read() as connection:
-        return [(namespace, job_id) for namespace, job_id in connection.execute(query)]
+def _checked(job_id: str) -> str:
+    if not _ID.fullmatch(job_id):
+        raise _no_such_job(job_id)
+    return job_id
 
 
-def forget_old_jobs(store: Store) -> list[str]:
-    with store.database.write() as connection:
-        old = delete(jobs).where(jobs.c.finished_at < time.time() - KEEP_SECONDS)
-        return list(connection.scalars(old.returning(jobs.c.id)))
+def _no_such_job(job_id: str) -> Problem:
+    return Problem("not_found", f"There is no job {job_id!r}. /v1/jobs lists those of the last 30 days.")
 
 
 def _job(row: Row[*tuple[Any, ...]]) -> Job:

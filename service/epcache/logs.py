@@ -1,0 +1,51 @@
+"""One line a record, with the ids of the request and the job that it is about."""
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from types import MappingProxyType
+
+_about: ContextVar[Mapping[str, str]] = ContextVar("about", default=MappingProxyType({}))
+_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+
+
+@contextlib.contextmanager
+def about(**ids: str) -> Iterator[None]:
+    previous = _about.set({**_about.get(), **ids})
+    try:
+        yield
+    finally:
+        _about.reset(previous)
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {**_about.get(), **{name: value for name, value in vars(record).items() if name not in _STANDARD}}
+        trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        if self._as_json:
+            line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+            return json.dumps(line | fields | trace, default=str)
+        pairs = (f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())
+        head = " ".join([time[11:19], record.levelname, ascii(record.getMessage())[1:-1], *pairs])
+        return "\n".join([head, *trace.values()])
+
+
+def configure(log_format: str | None) -> None:
+    """By default, text on a terminal and JSON elsewhere."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(log_format == "json" if log_format else not sys.stderr.isatty()))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("epcache").setLevel(logging.INFO)
+    # DBOS adds a handler of its own to a logger that has none.
+    logging.getLogger("dbos").handlers = [handler]
+    logging.getLogger("dbos").propagate = False
