@@ -2,10 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-
-from ep_context.files import temporary_name, write_chunks
 
 MANIFEST = "manifest.json"
 
@@ -13,14 +11,14 @@ MANIFEST = "manifest.json"
 class Variant(NamedTuple):
     component: str
     name: str
-    model: Path
+    model: PurePosixPath
     """Relative to the package."""
     provider: str
     device: str
     compatibility: str | None
 
 
-def write_manifest(package: Path, variants: Iterable[Variant]) -> None:
+def manifest(variants: Iterable[Variant]) -> bytes:
     components: dict[str, dict[str, Any]] = {}
     for variant in variants:
         components.setdefault(variant.component, {"variants": {}})["variants"][variant.name] = {
@@ -30,6 +28,4 @@ def write_manifest(package: Path, variants: Iterable[Variant]) -> None:
             **({"compatibility_string": variant.compatibility} if variant.compatibility else {}),
             "executor_info": {"ort": {"model_file": variant.model.name}},
         }
-    with temporary_name(package) as partial:
-        write_chunks(partial, [json.dumps({"schema_version": "1.0", "components": components}, indent=2).encode()])
-        partial.replace(package / MANIFEST)
+    return json.dumps({"schema_version": "1.0", "components": components}, indent=2).encode()

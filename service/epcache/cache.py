@@ -38,7 +38,9 @@ class Cache:
         """
         plans = dict(enumerate(map(targets.plan, order.builds)))
         if order.share_weights and not any(plan.recipe["target"]["shares_weights"] for plan in plans.values()):
-            raise Problem("cannot_share", "None of these targets can share weights; QNN's can. Leave share_weights out.")
+            raise Problem(
+                "cannot_share", "None of these targets can share weights; QNN's can. Leave share_weights out."
+            )
         answers: dict[int, Answer] = {}
         for group in groups_of(plans, order.share_weights):
             try:
@@ -69,7 +71,9 @@ class Cache:
         """Hold the order's files for the block: those `received`, by digest, and the rest from the store."""
         digests = order.digests()
         if len(digests) > self.settings.max_upload_files:
-            raise Problem("too_large", f"An order has at most {self.settings.max_upload_files:,} files (max_upload_files).")
+            raise Problem(
+                "too_large", f"An order has at most {self.settings.max_upload_files:,} files (max_upload_files)."
+            )
         with self.store.task() as task:
             if stored := digests - received.keys():
                 self.store.hold(self.namespace, task, stored)

@@ -58,7 +58,9 @@ class LocalCatalog:
         }
         try:
             with self._store.scratch() as folder:
-                probed: Probed = Steps(settings, toolchain, folder, Progress(), settings.compile_memory).run("probe", request)
+                probed: Probed = Steps(settings, toolchain, folder, Progress(), settings.compile_memory).run(
+                    "probe", request
+                )
         except Problem as problem:
             cause = f"{problem.detail.split('. ')[0]}: {problem.extra.get('log', '').strip()[-300:]}"
             if declared is None:
@@ -76,7 +78,9 @@ class LocalCatalog:
         for target in probed["targets"]:
             if not target["routes"]:
                 route = self._settings.openvino_route
-                unavailable[target["name"]] = f"openvino_route is {route!r}, and that route does not run on this machine"
+                unavailable[target["name"]] = (
+                    f"openvino_route is {route!r}, and that route does not run on this machine"
+                )
             elif not any(fnmatch.fnmatchcase(target["name"], each) for each in self._settings.worker_targets):
                 unavailable[target["name"]] = "it is not among the worker_targets"
         targets = [target for target in probed["targets"] if target["name"] not in unavailable]
@@ -102,7 +106,9 @@ class FleetCatalog:
             return merge(offers)
         if toolchain == DEFAULT_TOOLCHAIN:
             raise Problem("no_worker", "No worker has joined yet. Start one with `epcache worker`.")
-        raise Problem("unknown_toolchain", f"No worker has the toolchain {toolchain!r}, only {listing(self.toolchains())}.")
+        raise Problem(
+            "unknown_toolchain", f"No worker has the toolchain {toolchain!r}, only {listing(self.toolchains())}."
+        )
 
 
 def merge(offers: Iterable[Probed]) -> Probed:

@@ -18,6 +18,7 @@ _CODES_BY_STATUS = {
     416: "bad_range",
     429: "rate_limited queue_full",
     500: "internal_error",
+    502: "not_epcache",
     503: "unavailable no_worker",
     507: "disk_full",
 }

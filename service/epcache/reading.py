@@ -41,7 +41,9 @@ def presigned_address(cache: Cache, download: Download) -> str | None:
     return cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS)
 
 
-def _chunks(cache: Cache, download: Download, readers: Mapping[str, BlobReader], part: range) -> Generator[bytes, None, None]:
+def _chunks(
+    cache: Cache, download: Download, readers: Mapping[str, BlobReader], part: range
+) -> Generator[bytes, None, None]:
     position = 0
     for piece in download.pieces:
         within = _overlap(part, position, len(piece))

@@ -1,59 +1,80 @@
-"""Start and stop the serving process."""
+"""Start and stop a serving process or a worker."""
 
 import asyncio
 import contextlib
+import logging
+import signal
 import socket
-import sys
+import time
+from collections.abc import Iterator
 
 import uvicorn
 
+from epcache import logs
+from epcache.api.access import is_loopback
 from epcache.api.app import create_app
-from epcache.api.context import Context
-from epcache.api.guard import is_loopback
-from epcache.jobs.runner import Runner
+from epcache.lifecycle import Lifecycle
 from epcache.problems import Problem
 from epcache.service import Service
 from epcache.settings import Settings
-from epcache.wire import DEFAULT_TOOLCHAIN
+
+logger = logging.getLogger("epcache")
 
 
 class _DrainingServer(uvicorn.Server):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, service: Service, lifecycle: Lifecycle) -> None:
         # Requests that wait on a job need a moment to answer after the jobs' own time is up.
-        grace = int(context.service.settings.shutdown_timeout) + 2
-        super().__init__(uvicorn.Config(create_app(context), lifespan="off", timeout_graceful_shutdown=grace))
-        self._runner = context.runner
+        grace = int(service.settings.shutdown_timeout) + 2
+        app = create_app(service, lifecycle)
+        super().__init__(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=grace))
+        self._lifecycle = lifecycle
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        draining = asyncio.create_task(asyncio.to_thread(self._runner.drain))
+        logger.info("Shutting down")
+        self._lifecycle.drain()
         await super().shutdown(sockets)
-        while not (draining.done() or self.force_exit):
+        while not (self._lifecycle.is_drained or self.force_exit):
             await asyncio.sleep(0.05)
-        # Here, since uvicorn ends the process with the signal as soon as this returns.
-        self._runner.close()
-        await draining
 
 
 def serve(settings: Settings) -> None:
-    if not (settings.open or is_loopback(settings.host)):
-        raise Problem(
-            "invalid_settings",
-            f"On {settings.host}, anyone who can reach the port could run compiles and download every model. "
-            "If the network is trusted, say so with --open.",
-        )
-    with (
-        _listen(settings.host, settings.port) as listener,
-        contextlib.closing(Service(settings)) as service,
-        service.store.locks.attempt("server") as alone,
-    ):
-        if not alone:
+    if not (settings.jobs or settings.database_url):
+        raise Problem("invalid_settings", "With jobs = 0 nothing would compile: workers need a database_url.")
+    with _service(settings) as service:
+        if not (settings.open or is_loopback(settings.host) or service.tokens.are_in_use()):
+            raise Problem(
+                "invalid_settings",
+                f"On {settings.host}, anyone who can reach the port could run compiles and download every model. "
+                "Make a token first, with `epcache token create`; or, if the network is trusted, say so with --open.",
+            )
+        with _listen(settings.host, settings.port) as listener, contextlib.closing(Lifecycle(service)) as lifecycle:
+            host = f"[{settings.host}]" if ":" in settings.host else settings.host
+            logger.info("epcache is at http://%s:%d", host, listener.getsockname()[1])
+            _DrainingServer(service, lifecycle).run([listener])
+
+
+def work(settings: Settings) -> None:
+    if not (settings.database_url and settings.jobs):
+        raise Problem("invalid_settings", "A worker needs a database_url, a store_url, and jobs above 0.")
+    with _service(settings) as service, contextlib.closing(Lifecycle(service)) as lifecycle:
+        signals: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda received, _: signals.append(received))
+        while not signals:
+            time.sleep(0.1)
+        logger.info("Shutting down")
+        lifecycle.drain()
+        while not (lifecycle.is_drained or signal.SIGINT in signals[1:]):
+            time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def _service(settings: Settings) -> Iterator[Service]:
+    logs.configure(settings.log_format)
+    with contextlib.closing(Service(settings)) as service, service.store.local_locks.attempt("server") as alone:
+        if not (alone or settings.database_url):
             raise Problem("invalid_settings", f"Another server uses {settings.data_dir}. Choose another --data-dir.")
-        service.targets.describe(DEFAULT_TOOLCHAIN)
-        runner = Runner(settings, service.store, service.targets)
-        runner.start()
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        print(f"epcache is at http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
-        _DrainingServer(Context(service, runner)).run([listener])
+        yield service
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -70,6 +70,7 @@ class Settings(BaseSettings):
     instance_credentials: bool = False
     redirect_downloads: bool = False
     namespace: Namespace = "default"
+    retry_timeout: float = Field(60, ge=0)
     max_store_size: Bytes | None = None
     max_age_days: float | None = Field(None, gt=0, allow_inf_nan=False)
 

@@ -6,11 +6,13 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from epcache.api import artifacts, compiles, errors, jobs, status, uploads
-from epcache.api.context import Context
-from epcache.api.guard import OriginGuard
+from epcache.api.context import Process
+from epcache.api.request_log import RequestLog
+from epcache.lifecycle import Lifecycle
+from epcache.service import Service
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(service: Service, lifecycle: Lifecycle) -> FastAPI:
     app = FastAPIOffline(
         title="epcache",
         version=metadata.version("epcache"),
@@ -22,9 +24,10 @@ def create_app(context: Context) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.context = context
-    for router in (compiles.router, compiles.json_router, uploads.router, jobs.router, artifacts.router, status.router):
+    app.state.process = Process(service, lifecycle)
+    submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
+    for router in (*submitting, jobs.router, artifacts.router, status.router):
         app.include_router(router)
     errors.install(app)
-    app.add_middleware(OriginGuard, context.service.settings)
+    app.add_middleware(RequestLog)
     return app

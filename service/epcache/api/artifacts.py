@@ -1,50 +1,85 @@
 """Routes for compiled results."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
-from epcache.api.context import Server
+from epcache.api.context import MayAdminister, MayRead
 from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response
 from epcache.downloads import file_download, tar_download
 from epcache.manifest import Manifest
-from epcache.wire import DEFAULT_MODEL_NAME, Digest, ModelName
+from epcache.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
 
-router = APIRouter(prefix="/v1/artifacts/{key}", tags=["artifacts"])
+router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
 
 def _download(media_type: str) -> dict[str, Any]:
     responses = {
         200: {"content": {media_type: BINARY}},
         206: {"description": "The part that `Range` asked for."},
+        307: {"description": "The file is at a presigned address of the object store."},
         304: {"description": "`If-None-Match` names the current ETag."},
     }
     return {"response_class": Response, "responses": responses}
 
 
 @router.get("")
-def read_manifest(key: Digest, server: Server) -> Manifest:
+def list_artifacts(
+    server: MayRead,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
+) -> ArtifactList:
+    """The artifacts of the caller's namespace."""
+    return ArtifactList(artifacts=server.cache.artifacts.page(limit, after or ""))
+
+
+@router.delete("/{key}", status_code=204)
+def delete_artifact(key: Digest, server: MayAdminister) -> None:
+    """Drop an artifact and its source. Downloads that are running complete."""
+    server.cache.artifacts.delete(key)
+
+
+@router.put("/{key}/pin", status_code=204)
+def pin_artifact(key: Digest, server: MayAdminister) -> None:
+    """Keep an artifact from eviction and deletion."""
+    server.cache.artifacts.pin(key, True)
+
+
+@router.delete("/{key}/pin", status_code=204)
+def unpin_artifact(key: Digest, server: MayAdminister) -> None:
+    """Let an artifact be evicted again."""
+    server.cache.artifacts.pin(key, False)
+
+
+@router.post("/{key}/check", status_code=204)
+def check_artifact(key: Digest, server: MayRead) -> None:
+    """Hash the stored files again, after a download had the wrong digest. If one is damaged, the answer is 404."""
+    server.cache.manifest(key, rehash=True)
+
+
+@router.get("/{key}")
+def read_manifest(key: Digest, server: MayRead) -> Manifest:
     """What the artifact was built for, by what, and what was proven."""
-    return server.service.manifest(key)
+    return server.cache.manifest(key)
 
 
-@router.get("/tar", **_download(TAR))
-@router.head("/tar", operation_id="measure_tar", **_download(TAR))
+@router.get("/{key}/tar", **_download(TAR))
+@router.head("/{key}/tar", operation_id="measure_tar", **_download(TAR))
 def download_tar(
-    key: Digest, request: Request, server: Server, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
+    key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
     """All files of one form, with the model under `name`."""
-    download = tar_download(server.service.manifest(key), name, embed)
-    return download_response(request, server.service, download, f"{Path(name).stem}.tar", TAR)
+    download = tar_download(server.cache.manifest(key), name, embed)
+    return download_response(request, server, download, f"{Path(name).stem}.tar", TAR)
 
 
-@router.get("/{form}/{name}", **_download(OCTETS))
-@router.head("/{form}/{name}", operation_id="measure_file", **_download(OCTETS))
+@router.get("/{key}/{form}/{name}", **_download(OCTETS))
+@router.head("/{key}/{form}/{name}", operation_id="measure_file", **_download(OCTETS))
 def download_file(
-    key: Digest, form: Literal["separate", "embedded"], name: str, request: Request, server: Server
+    key: Digest, form: Literal["separate", "embedded"], name: str, request: Request, server: MayRead
 ) -> Response:
     """One file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
-    download = file_download(server.service.manifest(key), name, form == "embedded")
-    return download_response(request, server.service, download, name, OCTETS)
+    download = file_download(server.cache.manifest(key), name, form == "embedded")
+    return download_response(request, server, download, name, OCTETS)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from python_multipart.multipart import parse_options_header
 
-from epcache.api.context import Context, Server
+from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS, TAR, download_response
 from epcache.downloads import tar_download
@@ -56,16 +56,16 @@ _ANSWER_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"W
     responses=_ANSWER_OR_TAR,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
-async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: Server) -> Response:
+async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: MayCompile) -> Response:
     """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
-    service = server.service
+    cache = server.cache
     choices = {name: getattr(query, name) for name in Choices.model_fields}
     options = parse_options(query.dim, query.shape, query.option, **choices)
-    await run_in_threadpool(service.targets.resolve, options)
-    async with upload_space(request, service) as (_, spools):
-        parts, digest = await receive(request, _body(request, spools, Allowance(service.settings), query))
+    await run_in_threadpool(server.process.targets.resolve, options)
+    async with upload_space(request, cache) as (_, spools):
+        parts, digest = await receive(request, _body(request, spools, Allowance(cache.settings), query))
         check_digest(query.sha256, digest)
-        source = await run_in_threadpool(select_source, parts, spools, service.settings, query.model, query.samples)
+        source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
         order = Order(builds=[source.build(options)])
         outcome = await _submit(server, order, source.by_digest())
     return await _answer_one(request, server, order, outcome, query.wait)
@@ -73,15 +73,15 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
 
 @json_router.post("/v1/builds", response_model=Answer, responses=_ANSWER_OR_TAR)
 async def compile_by_digest(
-    request: Request, build: Build, query: Annotated[Waiting, Query()], server: Server
+    request: Request, build: Build, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
-    """Compile uploaded files. A hit needs none of them; otherwise `missing_uploads` lists those to send."""
+    """Compile uploaded files. A hit needs none of them, and only the scope `read`; otherwise `missing_uploads` lists those to send."""
     order = Order(builds=[build])
     return await _answer_one(request, server, order, await _submit(server, order, {}), query.wait)
 
 
 @json_router.post("/v1/matrix", response_model=Results, responses=_ACCEPTED)
-async def compile_matrix(order: Order, query: Annotated[Waiting, Query()], server: Server) -> Response:
+async def compile_matrix(order: Order, query: Annotated[Waiting, Query()], server: MayRead) -> Response:
     """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, order, {})
     if isinstance(outcome, Accepted) and not query.wait:
@@ -110,9 +110,9 @@ async def _answer_one(
     (answer,) = await server.wait_for(outcome) if isinstance(outcome, Accepted) else outcome
     if TAR not in request.headers.get("accept", ""):
         return _json(answer)
-    manifest = await run_in_threadpool(server.service.manifest, answer.key)
+    manifest = await run_in_threadpool(server.cache.manifest, answer.key)
     download = tar_download(manifest, answer.model, order.builds[0].embed)
-    response = download_response(request, server.service, download, f"{Path(answer.model).stem}.tar", TAR)
+    response = download_response(request, server, download, f"{Path(answer.model).stem}.tar", TAR)
     response.headers.update({"Epcache-Key": answer.key, "Epcache-Cache": answer.cache})
     return response
 

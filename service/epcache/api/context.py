@@ -1,62 +1,113 @@
-"""What every route can reach."""
+"""What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from epcache.jobs.runner import Runner
+from epcache.api.access import Caller, Gate
+from epcache.api.metrics import Metrics
+from epcache.cache import Cache
+from epcache.catalog import FleetCatalog
+from epcache.jobs.routing import need_of, require_workers
 from epcache.keys import digest_of
+from epcache.lifecycle import Lifecycle
 from epcache.problems import Problem
 from epcache.service import Service
+from epcache.store.tokens import Scope
+from epcache.targets import Targets
 from epcache.wire import ACTIVE, Accepted, Answer, Order, Status
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
+_BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
+
+logger = logging.getLogger("epcache")
+
+
+class Process:
+    def __init__(self, service: Service, lifecycle: Lifecycle) -> None:
+        self.service = service
+        self.lifecycle = lifecycle
+        self.in_fleet = service.store.database.is_shared
+        catalog = FleetCatalog(service.fleet) if self.in_fleet else service.local_catalog
+        self.targets = Targets(catalog, service.settings.aliases)
+        self.gate = Gate(service)
+        self.metrics = Metrics(service)
 
 
 @dataclass(frozen=True)
 class Context:
-    service: Service
-    runner: Runner
+    process: Process
+    caller: Caller
+    cache: Cache
 
     def submit(self, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
         """Answer from the cache, or record a job. From then on the job no longer depends on the request."""
-        if answers := self.service.pipeline.cached(order):
-            return answers
-        with self.service.sources_of(order, received):
-            job = self.service.jobs.accept(order, digest_of(order.model_dump(mode="json")))
-        self.runner.enqueue(self.service.namespace, job.id)
+        process = self.process
+        found = self.cache.look_up(order, process.targets)
+        if not isinstance(found, Order):
+            process.metrics.lookups.labels("hit").inc()
+            return found
+        self.caller.require("compile")
+        if process.in_fleet:
+            require_workers(found.builds, process.service.fleet)
+        with self.cache.sources_of(found, received):
+            identity, limit = digest_of(found.model_dump(mode="json")), self.cache.settings.max_queued_jobs
+            job = self.cache.jobs.accept(found, identity, need_of(found.builds[0]), limit)
+        process.metrics.lookups.labels(job.cache).inc()
+        logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
+        if process.lifecycle.worker:
+            process.lifecycle.worker.wake()
         return job
 
     async def follow(self, job_id: str) -> AsyncIterator[tuple[Status, str | None]]:
         """The job's status and phase, many times a second, until it has ended."""
+        lifecycle = self.process.lifecycle
         while True:
-            stopped = self.runner.stopped.is_set()
-            state = await run_in_threadpool(self.service.jobs.state, job_id)
+            # In a fleet, other workers may still end the job.
+            must_stop = lifecycle.is_overdue if self.process.in_fleet else lifecycle.is_drained
+            state = await run_in_threadpool(self.cache.jobs.state, job_id)
             yield state
             if state[0] not in ACTIVE:
                 return
-            if stopped:
-                detail = "The server is stopping. The job is kept, and runs when the server starts again."
-                raise Problem("unavailable", detail, job=f"/v1/jobs/{job_id}")
+            if must_stop:
+                raise Problem("unavailable", "The server is stopping. The job is kept.", job=f"/v1/jobs/{job_id}")
             await asyncio.sleep(_POLL_SECONDS)
 
     async def wait_for(self, accepted: Accepted) -> list[Answer]:
         async for _ in self.follow(accepted.id):
             pass
-        job = await run_in_threadpool(self.service.jobs.get, accepted.id)
+        job = await run_in_threadpool(self.cache.jobs.get, accepted.id)
         if job.problem:
             raise Problem.from_document(job.problem.model_dump())
         return accepted.adopt(job.results)
 
 
-async def _context(request: Request) -> Context:
-    context: Context = request.app.state.context
+async def _process(request: Request) -> Process:
+    process: Process = request.app.state.process
+    return process
+
+
+Anyone = Annotated[Process, Depends(_process)]
+
+
+def _with_scope(scope: Scope) -> Callable[..., Context]:
+    def context(
+        request: Request, process: Anyone, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+    ) -> Context:
+        caller = process.gate.admit(request, bearer.credentials if bearer else None)
+        caller.require(scope)
+        return Context(process, caller, process.service.cache(caller.namespace))
+
     return context
 
 
-Server = Annotated[Context, Depends(_context)]
+MayRead = Annotated[Context, Depends(_with_scope("read"))]
+MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
+MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]

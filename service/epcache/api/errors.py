@@ -1,6 +1,7 @@
 """The one place where errors become HTTP."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,12 +25,13 @@ _ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    retry = {"Retry-After": "5"} if problem.status == 503 else {}
-    return Response(json.dumps(problem.document()) + "\n", problem.status, {**retry, **(headers or {})}, MEDIA_TYPE)
+    standard = {"Retry-After": str(problem.extra.get("retry_after", 5))} if problem.status in (429, 503) else {}
+    standard |= {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}
+    return Response(json.dumps(problem.document()) + "\n", problem.status, {**standard, **(headers or {})}, MEDIA_TYPE)
 
 
 def install(app: FastAPI) -> None:
-    for kind in (Problem, ModelError, RequestValidationError, HTTPException, Exception):
+    for kind in (Problem, ModelError, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _handle)
 
 
@@ -39,4 +41,7 @@ async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
         return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)
-    return respond(as_problem(error))
+    problem = as_problem(error)
+    if problem.code == "internal_error" and isinstance(error, OSError):  # the server logs all other kinds itself
+        logging.getLogger("epcache").error("The request failed", exc_info=error)
+    return respond(problem)

@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
-from epcache.api.context import Context, Server
+from epcache.api.context import Context, MayCompile, MayRead
 from epcache.problems import Problem
 from epcache.wire import ACTIVE, Job, JobList, Status
 
@@ -22,39 +22,39 @@ _KEEP_ALIVE_SECONDS = 10
 
 @router.get("")
 def list_jobs(
-    server: Server,
+    server: MayRead,
     status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     before: Annotated[str | None, Query(description="A job's id; only older jobs are listed.")] = None,
 ) -> JobList:
     """The jobs of the last 30 days, newest first."""
-    return JobList(jobs=server.service.jobs.newest(limit, status, before))
+    return JobList(jobs=server.cache.jobs.newest(limit, status, before))
 
 
 @router.get("/{job_id}")
-def read_job(job_id: str, server: Server) -> Job:
+def read_job(job_id: str, server: MayRead) -> Job:
     """A job's state, with its results or its problem once it has ended."""
-    return server.service.jobs.get(job_id)
+    return server.cache.jobs.get(job_id)
 
 
 @router.get("/{job_id}/log", response_class=PlainTextResponse)
-def read_log(job_id: str, server: Server) -> PlainTextResponse:
+def read_log(job_id: str, server: MayRead) -> PlainTextResponse:
     """The end of what the job's steps have printed so far."""
-    return PlainTextResponse(server.service.jobs.log(job_id), headers={"X-Content-Type-Options": "nosniff"})
+    return PlainTextResponse(server.cache.jobs.log(job_id), headers={"X-Content-Type-Options": "nosniff"})
 
 
 @router.get("/{job_id}/events", response_class=StreamingResponse, responses={200: {"content": {_EVENTS: {}}}})
-def follow_job(job_id: str, server: Server) -> StreamingResponse:
+def follow_job(job_id: str, server: MayRead) -> StreamingResponse:
     """Server-sent events named `job`: the job now, and after each change until it has ended."""
-    server.service.jobs.state(job_id)
+    server.cache.jobs.state(job_id)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(_events(server, job_id), media_type=_EVENTS, headers=headers)
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(job_id: str, server: Server) -> Job:
+def cancel_job(job_id: str, server: MayCompile) -> Job:
     """Stop a job, for every request that waits on it."""
-    jobs = server.service.jobs
+    jobs = server.cache.jobs
     jobs.finish(job_id, Problem("cancelled", "The job was cancelled."))
     job = jobs.get(job_id)
     if job.status != "cancelled":
@@ -68,11 +68,13 @@ async def _events(server: Context, job_id: str) -> AsyncIterator[bytes]:
     with contextlib.suppress(Problem):
         async for state in server.follow(job_id):
             if state != sent:
-                job = await run_in_threadpool(server.service.jobs.get, job_id)
+                job = await run_in_threadpool(server.cache.jobs.get, job_id)
                 sent, sent_at = (job.status, job.phase), time.monotonic()
                 yield format_sse_event(data_str=job.model_dump_json(), event="job")
                 if job.status not in ACTIVE:
                     return
+            elif server.process.in_fleet and server.process.lifecycle.draining.is_set():
+                return
             elif time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
                 sent_at = time.monotonic()
                 yield format_sse_event(comment="waiting")

@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from ep_context.payload import CHUNK_BYTES
+from epcache.cache import Cache
 from epcache.intake.bodies import Body, Part
 from epcache.intake.spool import Allowance, Spools
 from epcache.problems import Problem
-from epcache.service import Service
 
 MAX_JSON_BYTES = 4 << 20
 _IDLE_SECONDS = 300
@@ -24,9 +24,9 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 
 @contextlib.asynccontextmanager
-async def upload_space(request: Request, service: Service) -> AsyncIterator[tuple[Path, Spools]]:
-    Allowance(service.settings).charge(int(request.headers.get("content-length", 0)))
-    async with contextmanager_in_threadpool(service.store.scratch()) as scratch:
+async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Path, Spools]]:
+    Allowance(cache.settings).charge(int(request.headers.get("content-length", 0)))
+    async with contextmanager_in_threadpool(cache.store.scratch()) as scratch:
         with Spools.within(scratch) as spools:
             yield scratch, spools
 

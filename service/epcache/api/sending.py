@@ -1,17 +1,21 @@
 """Send a download, whole or in part."""
 
+import itertools
+import logging
 import re
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from fastapi import Request, Response
-from fastapi.concurrency import contextmanager_in_threadpool
-from fastapi.responses import StreamingResponse
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
+from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from epcache.api.context import Context
 from epcache.api.errors import respond
 from epcache.downloads import Download
 from epcache.problems import Problem
-from epcache.service import Service
+from epcache.reading import presigned_address, read
 
 TAR = "application/x-tar"
 OCTETS = "application/octet-stream"
@@ -20,7 +24,7 @@ OCTETS = "application/octet-stream"
 _ONE_RANGE = re.compile(r"bytes=(?:(\d{1,19})-(\d{0,19})|-(\d{1,19}))", re.ASCII)
 
 
-def download_response(request: Request, service: Service, download: Download, name: str, media_type: str) -> Response:
+def download_response(request: Request, server: Context, download: Download, name: str, media_type: str) -> Response:
     size, etag = download.size, f'"{download.etag}"'
     headers = {
         "ETag": etag,
@@ -43,18 +47,34 @@ def download_response(request: Request, service: Service, download: Download, na
                 return respond(problem, {"Content-Range": f"bytes */{size}"})
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
     headers["Content-Length"] = str(end - start)
+    head = Response(None, status, headers, media_type)
     if request.method == "HEAD":
-        return Response(None, status, headers, media_type)
-    return _BlobResponse(service, download, range(start, end), Response(None, status, headers, media_type))
+        return head
+    if request.method == "GET" and (address := presigned_address(server.cache, download)):
+        return RedirectResponse(address, headers={"Cache-Control": "no-store"})
+    return _BlobResponse(server, download, range(start, end), head)
 
 
 class _BlobResponse(Response):
     """Keeps the blobs open for exactly as long as they are being sent."""
 
-    def __init__(self, service: Service, download: Download, part: range, head: Response) -> None:
+    def __init__(self, server: Context, download: Download, part: range, head: Response) -> None:
         super().__init__(None, head.status_code, head.headers)
-        self._reading = service.read(download, part.start, part.stop)
+        self._reading = read(server.cache, download, part)
+        self._served = server.process.metrics.served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextmanager_in_threadpool(self._reading) as chunks:
-            await StreamingResponse(chunks, self.status_code, self.headers)(scope, receive, send)
+            # Read before the headers go, so that an early fault gets a proper answer.
+            first = await run_in_threadpool(next, chunks, b"")
+            try:
+                body = self._counted(itertools.chain([first], chunks))
+                await StreamingResponse(body, self.status_code, self.headers)(scope, receive, send)
+            except Problem as problem:
+                # The server then cuts the connection, short of the length that was promised.
+                logging.getLogger("epcache").error("The download was cut off: %s", problem.detail)
+
+    def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._served.inc(len(chunk))
+            yield chunk

@@ -1,10 +1,12 @@
-"""Routes that say what the server can do."""
+"""Routes that say how the server is and what it can do."""
 
 from fastapi import APIRouter
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from epcache.api.context import Server
+from epcache.api.context import Anyone, MayAdminister, MayRead
 from epcache.problems import Problem
-from epcache.wire import DEFAULT_TOOLCHAIN, TargetList
+from epcache.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
 
 router = APIRouter(tags=["status"])
 
@@ -16,15 +18,28 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/readyz")
-def readiness(server: Server) -> dict[str, str]:
-    """The server can take work."""
-    if server.runner.draining.is_set():
+def readiness(process: Anyone) -> dict[str, str]:
+    """The server can take work: it reaches its database and its store."""
+    if process.lifecycle.draining.is_set():
         raise Problem("unavailable", "The server is stopping.")
-    server.service.jobs.newest(1, None, None)
+    process.service.tokens.are_in_use()
+    process.service.store.blobs.ping()
     return {"status": "ready"}
 
 
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(server: MayRead) -> PlainTextResponse:
+    """For Prometheus."""
+    return PlainTextResponse(server.process.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
 @router.get("/v1/targets")
-def list_targets(server: Server, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
-    """What this machine can build, and why it cannot build the rest."""
-    return server.service.targets.describe(toolchain)
+def list_targets(server: MayRead, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
+    """What can be built, and why the rest cannot."""
+    return server.process.targets.describe(toolchain)
+
+
+@router.get("/v1/workers")
+def list_workers(server: MayAdminister) -> WorkerList:
+    """The live workers."""
+    return WorkerList(workers=server.process.service.fleet.workers())

@@ -5,24 +5,26 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Request
 from fastapi.concurrency import run_in_threadpool
 
-from epcache.api.context import Server
-from epcache.api.receiving import BINARY, receive, upload_space
+from epcache.api.context import MayCompile
+from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS
+from epcache.intake.assembly import assemble
 from epcache.intake.bodies import BareBody
 from epcache.intake.spool import Allowance, check_digest
 from epcache.problems import Problem
-from epcache.wire import Digest, Uploaded
+from epcache.wire import Digest, Parts, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
+json_router = APIRouter(prefix="/v1/uploads", tags=["uploads"], route_class=JsonRoute)
 FileDigest = Annotated[Digest, Path(description="The SHA-256 of the file.")]
 
 
 @router.get("/{sha256}")
 @router.head("/{sha256}", operation_id="has_upload")
-def find_upload(sha256: FileDigest, server: Server) -> Uploaded:
+def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
     """Whether a file is here: 200 or 404. Its bytes are not given back."""
-    size = server.service.store.blobs.size(server.service.namespace, sha256)
-    if size is None:
+    contents = server.cache.contents
+    if contents.fault(sha256) or (size := contents.size(sha256)) is None:
         raise Problem("not_found", "No file with this digest is here. PUT it to this address.")
     return Uploaded(sha256=sha256, size=size)
 
@@ -30,11 +32,17 @@ def find_upload(sha256: FileDigest, server: Server) -> Uploaded:
 @router.put(
     "/{sha256}", status_code=201, openapi_extra={"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
 )
-async def upload(sha256: FileDigest, request: Request, server: Server) -> Uploaded:
-    """Store a model, a weight file or sample inputs. A file that no build uses is dropped after a day."""
-    service = server.service
-    async with upload_space(request, service) as (scratch, spools):
-        (part,), digest = await receive(request, BareBody(spools, Allowance(service.settings), expect_model=False))
+async def upload(sha256: FileDigest, request: Request, server: MayCompile) -> Uploaded:
+    """Store a model, a weight file, sample inputs, or a part of one. What no build uses is dropped after a day."""
+    cache = server.cache
+    async with upload_space(request, cache) as (scratch, spools):
+        (part,), digest = await receive(request, BareBody(spools, Allowance(cache.settings), expect_model=False))
         check_digest(sha256, digest)
-        await run_in_threadpool(service.store.put_upload, service.namespace, scratch, digest, part.file.path)
+        await run_in_threadpool(cache.contents.put_upload, scratch.name, digest, part.file.path)
     return Uploaded(sha256=digest, size=part.file.size)
+
+
+@json_router.post("/{sha256}", status_code=201)
+def join_parts(sha256: FileDigest, parts: Parts, server: MayCompile) -> Uploaded:
+    """Make a file of uploaded parts. After a dropped connection, `missing_uploads` lists those still to send."""
+    return Uploaded(sha256=sha256, size=assemble(server.cache, sha256, parts.parts))

@@ -5,14 +5,24 @@ import io
 import json
 import signal
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
 import typer
 
 from ep_context import ModelError
-from epcache.cli import model_commands, toolchain_commands
-from epcache.cli.parameters import Config, DataDir, Force, Json, Output, ServerUrl, Toolchain, place_of_work
+from epcache.cli import model_commands, store_commands, token_commands, toolchain_commands
+from epcache.cli.parameters import (
+    Config,
+    DataDir,
+    Force,
+    Json,
+    Output,
+    ServerUrl,
+    Toolchain,
+    backend_for,
+    place_of_work,
+)
 from epcache.cli.terminal import say
 from epcache.problems import Problem, as_problem
 
@@ -48,15 +58,33 @@ def serve(
     port: Annotated[int | None, typer.Option(help="Default: 8000. With 0, any free one.")] = None,
     data_dir: DataDir = None,
     config: Config = None,
-    is_open: Annotated[bool, typer.Option("--open", help="Allow a host beyond loopback, with no login.")] = False,
+    is_open: Annotated[bool, typer.Option("--open", help="Let anyone in without a token.")] = False,
+    jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2. With 0, workers do them all.")] = None,
 ) -> None:
     """Run the HTTP service."""
     from epcache.settings import load_settings
 
-    settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None)
+    settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
     from epcache import server
 
     server.serve(settings)
+
+
+@app.command()
+def worker(
+    target: Annotated[list[str] | None, typer.Option(help="Take only such targets, as in 'qnn-*'. Repeatable.")] = None,
+    jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="For all jobs. Default: 3/4 of all.")] = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Run a fleet's jobs, for the targets that this machine can build."""
+    from epcache.settings import load_settings
+
+    settings = load_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
+    from epcache import server
+
+    server.work(settings)
 
 
 @app.command("compile")
@@ -67,7 +95,7 @@ def compile_command(
     shape: Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape.")] = None,
     embed: Annotated[bool, typer.Option("--embed", help="Write one .onnx that holds the blob.")] = False,
     name: Annotated[str | None, typer.Option(help="The result's name. Default: MODEL_ctx.onnx.")] = None,
-    output: Output = Path(),
+    output: Output = ".",
     force: Force = False,
     precision: Annotated[Literal["f32", "bf16", "f16"] | None, typer.Option(help="Default: the target's own.")] = None,
     option: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option.")] = None,
@@ -86,6 +114,7 @@ def compile_command(
     """Compile a model, or find it in the cache, and save the result."""
     from epcache.cli.building import compile_model
     from epcache.cli.reports import show_answer
+    from epcache.cli.saving import open_destination
     from epcache.pairs import parse_options
 
     options = parse_options(
@@ -103,14 +132,19 @@ def compile_command(
         name=name,
         force=force,
     )
-    answer = compile_model(*place_of_work(config, data_dir, server), (model, inside, samples or []), options, output)
-    print(answer.model_dump_json(indent=2)) if as_json else show_answer(answer, output)
+    settings, server = place_of_work(config, data_dir, server)
+    destination = open_destination(output, settings)
+    answer = compile_model(settings, server, (model, inside, samples or []), options, destination)
+    if as_json:
+        print(answer.model_dump_json(indent=2))
+    else:
+        show_answer(answer, destination.name_of(PurePosixPath(answer.model)))
 
 
 @app.command()
 def matrix(
     file: Annotated[Path, typer.Argument(help="A TOML file of builds and targets.")],
-    output: Output = Path(),
+    output: Output = ".",
     package: Annotated[bool, typer.Option("--package", help="Make DIR an ONNX Runtime model package.")] = False,
     force: Force = False,
     data_dir: DataDir = None,
@@ -121,14 +155,17 @@ def matrix(
     """Compile several models or shapes for several targets, into DIR/TARGET/."""
     from epcache.cli.building import compile_matrix
     from epcache.cli.reports import show_answer
+    from epcache.cli.saving import open_destination
     from epcache.wire import Results
 
-    saved = compile_matrix(*place_of_work(config, data_dir, server), file, output, package=package, force=force)
+    settings, server = place_of_work(config, data_dir, server)
+    destination = open_destination(output, settings)
+    saved = compile_matrix(settings, server, file, destination, package=package, force=force)
     if as_json:
-        print(Results(results=[answer for answer, _ in saved]).model_dump_json(indent=2))
+        print(Results(results=[answer for _, answer in saved.values()]).model_dump_json(indent=2))
         return
-    for answer, folder in saved:
-        show_answer(answer, folder)
+    for model, (_, answer) in saved.items():
+        show_answer(answer, destination.name_of(model))
 
 
 @app.command()
@@ -140,21 +177,24 @@ def targets(
     as_json: Json = False,
 ) -> None:
     """List what can be built, and why the rest cannot."""
-    from epcache.cli.backend import open_backend
     from epcache.cli.reports import show_targets
 
-    with open_backend(*place_of_work(config, data_dir, server), lambda _: None) as backend:
+    with backend_for(config, data_dir, server) as backend:
         found = backend.targets(toolchain)
     print(found.model_dump_json(indent=2)) if as_json else show_targets(found)
 
 
 app.add_typer(model_commands.app)
+app.add_typer(store_commands.app)
+app.add_typer(token_commands.app, name="token")
 app.add_typer(toolchain_commands.app, name="toolchain")
 
 
 def main() -> None:
     # As an exception, so that partial files and scratch folders are removed.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if sys.argv[1:2] == ["serve"] else 128 + signal.SIGTERM))
+    signal.signal(
+        signal.SIGTERM, lambda *_: sys.exit(0 if sys.argv[1:2] in (["serve"], ["worker"]) else 128 + signal.SIGTERM)
+    )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
@@ -168,4 +208,4 @@ def main() -> None:
         if log := problem.extra.get("log"):
             say(log.rstrip(), error=True)
         say(f"epcache: {problem.detail} ({problem.code})", error=True)
-        sys.exit(CANNOT_NOW if problem.status >= 500 else REFUSED)
+        sys.exit(CANNOT_NOW if problem.status >= 500 or problem.status == 429 else REFUSED)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from epcache.cli.terminal import Show
 from epcache.settings import Settings
-from epcache.wire import Answer, File, Order, TargetList
+from epcache.wire import Answer, ArtifactSummary, File, Order, TargetList
 
 
 class Backend(Protocol):
@@ -18,6 +18,15 @@ class Backend(Protocol):
 
     def download(self, answer: Answer, file: File) -> Iterator[bytes]: ...
 
+    def check(self, answer: Answer) -> None:
+        """Have the stored files hashed again, so that a damaged one is rebuilt by the next `build`."""
+
+    def artifacts(self) -> Iterator[ArtifactSummary]: ...
+
+    def pin(self, key: str, pinned: bool) -> None: ...
+
+    def delete(self, key: str) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -25,7 +34,7 @@ def open_backend(settings: Settings, server: str | None, show: Show) -> contextl
     if server:
         from epcache.cli.remote import Remote
 
-        return contextlib.closing(Remote(server, show))
+        return contextlib.closing(Remote(server, settings.retry_timeout, show))
     from epcache.cli.local import Local
 
     return contextlib.closing(Local(settings, show))

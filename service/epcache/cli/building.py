@@ -1,18 +1,23 @@
 """What `epcache compile` and `epcache matrix` do."""
 
 import contextlib
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
-from ep_context.package import Variant, write_manifest
+from ep_context import package as model_package
 from epcache.cli.backend import open_backend
 from epcache.cli.local_files import LocalFiles
-from epcache.cli.matrix_file import read_matrix
-from epcache.cli.saving import check_destination, save
+from epcache.cli.matrix_file import Cell, read_matrix
+from epcache.cli.saving import Destination, save
 from epcache.cli.terminal import progress
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
+
+_Result = TypeVar("_Result")
+Saved = dict[PurePosixPath, tuple[str, Answer]]
+"""By the model's place in the destination, the name of its build and its answer."""
 
 
 def compile_model(
@@ -20,23 +25,26 @@ def compile_model(
     server: str | None,
     paths: tuple[Path, str | None, Sequence[Path]],
     options: Options,
-    output: Path,
+    destination: Destination,
 ) -> Answer:
     """`paths` are the model or archive, the choice of a model inside the archive, and the samples."""
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         source = files.source(*paths)
         build = source.build(options)
-        check_destination(output / str(build.name), files.originals)
+        destination.check(PurePosixPath(str(build.name)), files.originals)
         with open_backend(settings, server, show) as backend:
-            (answer,) = backend.build(Order(builds=[build]), source.by_digest())
-            save(backend, answer, output, show)
-    return answer
+
+            def attempt() -> Answer:
+                (answer,) = backend.build(Order(builds=[build]), source.by_digest())
+                save(backend, answer, destination, PurePosixPath(), show)
+                return answer
+
+            return _again_if_lost(attempt)
 
 
 def compile_matrix(
-    settings: Settings, server: str | None, matrix: Path, output: Path, *, package: bool, force: bool
-) -> list[tuple[Answer, Path]]:
-    """Each answer with the folder that it was saved in."""
+    settings: Settings, server: str | None, matrix: Path, destination: Destination, *, package: bool, force: bool
+) -> Saved:
     cells, share_weights = read_matrix(matrix)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         sources = [files.source(cell.model, None, cell.samples) for cell in cells]
@@ -45,21 +53,41 @@ def compile_matrix(
             build.force |= force
         by_digest = {digest: path for source in sources for digest, path in source.by_digest().items()}
         with open_backend(settings, server, show) as backend:
-            answers = backend.build(Order(builds=builds, share_weights=share_weights), by_digest)
-            saved: dict[Path, tuple[str, Answer]] = {}
-            for cell, answer in zip(cells, answers, strict=True):
-                toolchain = "" if cell.options.toolchain == DEFAULT_TOOLCHAIN else f"@{cell.options.toolchain}"
-                model = Path(Path(answer.target + toolchain).name, answer.model)
-                check_destination(output / model, files.originals)
-                # An alias and its target may both be listed.
-                if saved.setdefault(model, (cell.build, answer))[1].files != answer.files:
-                    raise Problem("invalid_matrix", f"Two builds would both be saved as {model}. Rename one.")
-            for model, (_, answer) in saved.items():
-                save(backend, answer, output / model.parent, show)
+
+            def attempt() -> Saved:
+                placed = _place(cells, backend.build(Order(builds=builds, share_weights=share_weights), by_digest))
+                for model in placed:
+                    destination.check(model, files.originals)
+                for model, (_, answer) in placed.items():
+                    save(backend, answer, destination, model.parent, show)
+                return placed
+
+            saved = _again_if_lost(attempt)
     if package:
-        variants = (
-            Variant(build, model.parent.name, model, answer.provider, answer.device, answer.compatibility)
+        manifest = model_package.manifest(
+            model_package.Variant(build, model.parent.name, model, answer.provider, answer.device, answer.compatibility)
             for model, (build, answer) in saved.items()
         )
-        write_manifest(output, variants)
-    return [(answer, output / model.parent) for model, (_, answer) in saved.items()]
+        destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
+    return saved
+
+
+def _place(cells: Sequence[Cell], answers: Sequence[Answer]) -> Saved:
+    placed: Saved = {}
+    for cell, answer in zip(cells, answers, strict=True):
+        toolchain = "" if cell.options.toolchain == DEFAULT_TOOLCHAIN else f"@{cell.options.toolchain}"
+        model = PurePosixPath(PurePosixPath(answer.target + toolchain).name, answer.model)
+        # An alias and its target may both be listed.
+        if placed.setdefault(model, (cell.build, answer))[1].files != answer.files:
+            raise Problem("invalid_matrix", f"Two builds would both be saved as {model}. Rename one.")
+    return placed
+
+
+def _again_if_lost(attempt: Callable[[], _Result]) -> _Result:
+    """A result can turn out damaged, or be evicted or replaced, between its answer and its download."""
+    try:
+        return attempt()
+    except Problem as problem:
+        if problem.code not in ("not_found", "digest_mismatch"):
+            raise
+    return attempt()

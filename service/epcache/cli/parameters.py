@@ -1,5 +1,6 @@
 """Flags that several commands share."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from epcache.cli.backend import Backend
     from epcache.settings import Settings
 
 Config = Annotated[Path | None, typer.Option(envvar="EPCACHE_CONFIG", help="A TOML file of settings.")]
@@ -15,7 +17,7 @@ ServerUrl = Annotated[
     str | None, typer.Option("--server", metavar="URL", help="Use this server. Default: EPCACHE_SERVER, or none.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON; on failure, the problem document.")]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the result.")]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")]
 Force = Annotated[bool, typer.Option("--force", help="Compile again, even if the result is cached.")]
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
 
@@ -26,3 +28,9 @@ def place_of_work(config: Path | None, data_dir: Path | None, server: str | None
     if data_dir and server:
         raise typer.BadParameter("give --data-dir or --server, not both")
     return load_settings(config, data_dir=data_dir), server or (None if data_dir else os.environ.get("EPCACHE_SERVER"))
+
+
+def backend_for(config: Path | None, data_dir: Path | None, server: str | None) -> "contextlib.closing[Backend]":
+    from epcache.cli.backend import open_backend
+
+    return open_backend(*place_of_work(config, data_dir, server), lambda _: None)

@@ -1,7 +1,5 @@
 """Answers, targets and models, readably."""
 
-from pathlib import Path
-
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import say, size, table
 from epcache.wire import Answer, Proof, Report, TargetList
@@ -10,10 +8,10 @@ _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "F
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}
 
 
-def show_answer(answer: Answer, folder: Path) -> None:
+def show_answer(answer: Answer, model_path: str) -> None:
     say(f"{_CACHE[answer.cache]} for {answer.target} ({answer.cache}). {answer.miss_reason or ''}".strip())
-    report = answer.report
-    rows = [("wrote", f"{folder / file.name} ({size(file.size)})") for file in answer.files]
+    report, folder = answer.report, model_path.removesuffix(answer.model)
+    rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in answer.files]
     rows += [("key", answer.key), ("proof", _proof(report.proof))]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     rows += [

@@ -1,35 +1,95 @@
-"""Write an answer's files into a folder."""
+"""Write an answer's files into a folder or a bucket. Each appears whole and checked, or not at all."""
 
-from collections.abc import Collection
-from pathlib import Path
+import hashlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import Protocol
 
 from ep_context.files import temporary_name, write_chunks
 from epcache.cli.backend import Backend
 from epcache.cli.terminal import Show, counted
 from epcache.problems import Problem
-from epcache.wire import Answer
+from epcache.settings import Settings
+from epcache.wire import Answer, File
 
 
-def check_destination(path: Path, originals: Collection[Path]) -> None:
-    """Before the compile, which may be long."""
-    if path.resolve() in originals:
-        raise Problem("invalid_request", f"The result would replace its own source, {path}. Choose another -o or name.")
-    existing = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir() or not existing.is_dir():
-        raise Problem(
-            "invalid_request", f"{path} cannot be written: {path if path.is_dir() else existing} is in the way."
-        )
+class Destination(Protocol):
+    def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
+        """Refuse a place that cannot be written. Where it can be known, that is before the compile."""
+
+    def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None: ...
+
+    def name_of(self, path: PurePosixPath) -> str: ...
 
 
-def save(backend: Backend, answer: Answer, folder: Path, show: Show) -> None:
-    """Each file appears whole and checked, and the model last, so a failure leaves an earlier result usable."""
-    folder.mkdir(parents=True, exist_ok=True)
+def open_destination(output: str, settings: Settings) -> Destination:
+    return _Bucket(output, settings) if "://" in output else _Folder(Path(output))
+
+
+class _Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
+        file = self._root / path
+        if file.resolve() in originals:
+            raise Problem(
+                "invalid_request", f"The result would replace its own source, {file}. Choose another -o or name."
+            )
+        existing = next(folder for folder in file.absolute().parents if folder.exists())
+        if file.is_dir() or not existing.is_dir():
+            raise Problem(
+                "invalid_request", f"{file} cannot be written: {file if file.is_dir() else existing} is in the way."
+            )
+
+    def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
+        file = self._root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with temporary_name(file.parent) as partial:
+            write_chunks(partial, chunks)
+            partial.replace(file)
+
+    def name_of(self, path: PurePosixPath) -> str:
+        return str(self._root / path)
+
+
+class _Bucket:
+    def __init__(self, url: str, settings: Settings) -> None:
+        from epcache import buckets
+
+        self._url = url.rstrip("/")
+        self._buckets = buckets
+        self._bucket = buckets.open_bucket(self._url, instance_credentials=settings.instance_credentials)
+
+    def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
+        """The right to write need not come with a right to look, so only the write can tell."""
+
+    def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
+        with self._buckets.reaching():
+            self._buckets.put_stream(self._bucket, str(path), chunks, size)
+
+    def name_of(self, path: PurePosixPath) -> str:
+        return f"{self._url}/{path}"
+
+
+def save(backend: Backend, answer: Answer, destination: Destination, folder: PurePosixPath, show: Show) -> None:
+    """The model goes last, so a failure leaves an earlier result usable."""
     for file in reversed(answer.files):
-        if Path(file.name).name != file.name or file.name == "..":
+        if PurePosixPath(file.name).name != file.name or file.name == "..":
             raise Problem("unsafe_path", f"The answer names a file {file.name!r}, which is outside the folder.")
-        with temporary_name(folder) as partial:
-            chunks = counted(backend.download(answer, file), show, f"saving {file.name}", file.size)
-            if write_chunks(partial, chunks) != file.sha256:
-                detail = f"{file.name} does not have the digest that it should. Compile it again with --force."
-                raise Problem("digest_mismatch", detail)
-            partial.replace(folder / file.name)
+        chunks = counted(backend.download(answer, file), show, f"saving {file.name}", file.size)
+        try:
+            destination.write(folder / file.name, _checked(chunks, file), file.size)
+        except Problem as problem:
+            if problem.code == "digest_mismatch":
+                backend.check(answer)
+            raise
+
+
+def _checked(chunks: Iterable[bytes], file: File) -> Iterator[bytes]:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+    if digest.hexdigest() != file.sha256:
+        raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")

@@ -92,7 +92,9 @@ class Execution:
                     self._patiently(functools.partial(self._record, self._attempt(attempt)))
 
     def _is_wanted(self) -> bool:
-        return not self._worker.draining.is_set() and self._patiently(lambda: self._records.state(self._id))[0] == "queued"
+        return (
+            not self._worker.draining.is_set() and self._patiently(lambda: self._records.state(self._id))[0] == "queued"
+        )
 
     def _attempt(self, attempt: int) -> list[Answer] | Problem | tuple[Outcomes, str | None]:
         """The job's outcome, or what is done so far and what the rest needs."""

@@ -8,20 +8,20 @@ from pathlib import Path
 from ep_context.steps.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
 from epcache import keys, proofs
 from epcache.answers import answer
+from epcache.cache import Cache
 from epcache.jobs.budget import Budget
 from epcache.jobs.child import Steps
 from epcache.jobs.compiling import compile_group
 from epcache.jobs.member import Member
 from epcache.jobs.progress import Progress
 from epcache.manifest import Manifest
-from epcache.cache import Cache
 from epcache.problems import Outage, Problem
 from epcache.store.artifacts import DamagedError
 from epcache.store.eviction import evict
 from epcache.store.job_records import Outcomes
 from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
-from epcache.toolchains import Toolchains
 from epcache.targets import Plan, Targets, groups_of
+from epcache.toolchains import Toolchains
 from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, Order, Proof
 
 
@@ -45,14 +45,17 @@ class Pipeline:
                     raise
                 self._progress.write(f"Failed: {problem.detail}\n")
                 outcomes |= dict.fromkeys(group, problem)
-        evict(self._cache.store, self._cache.settings, spare_since=self._asked_at.timestamp() - 1)
+        own = {each.key for each in outcomes.values() if isinstance(each, Answer)}
+        evict(self._cache.store, self._cache.settings, self._asked_at.timestamp(), own)
 
     def _run_group(self, group: Sequence[Plan]) -> list[Answer]:
         settings, build = self._cache.settings, group[0].build
         budget = Budget(build.memory_budget) if build.memory_budget else None
         heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
         with self._cache.store.scratch() as scratch:
-            steps = Steps(settings, Toolchains(settings.data_dir).get(build.toolchain), scratch, self._progress, heap_limit)
+            steps = Steps(
+                settings, Toolchains(settings.data_dir).get(build.toolchain), scratch, self._progress, heap_limit
+            )
             try:
                 return self._build(group, steps, budget)
             except Problem as problem:
@@ -77,7 +80,9 @@ class Pipeline:
         with self._cache.store.locks.hold(f"key:{self._cache.namespace}:{min(distinct)}", wait):
             not_before = self._asked_at if any(plan.build.force for plan in group) else None
             manifests, miss_reason = self._find(distinct, not_before)
-            cache: CacheState = "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
+            cache: CacheState = (
+                "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
+            )
             if not manifests:
                 manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
             self._remember(members, artifact_keys)
@@ -116,7 +121,10 @@ class Pipeline:
         self._cache.contents.put(steps.folder.name, files, replace=True)
         self._artifacts.publish(manifests)
         compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
-        measured = {COMPILE_SECONDS: compiling.seconds, COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases)}
+        measured = {
+            COMPILE_SECONDS: compiling.seconds,
+            COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases),
+        }
         record(self._cache.store.database, manifests[0].target, measured)
         return {manifest.key: manifest for manifest in manifests}
 

@@ -86,7 +86,9 @@ class Worker:
 
     def _config(self) -> Config:
         shared = self._settings.database_url
-        url = postgres_url(shared.get_secret_value()) if shared else sqlite_url(self._settings.data_dir / "queue.sqlite")
+        url = (
+            postgres_url(shared.get_secret_value()) if shared else sqlite_url(self._settings.data_dir / "queue.sqlite")
+        )
         return {
             "name": "epcache",
             "system_database_url": url.render_as_string(hide_password=False),

@@ -98,7 +98,10 @@ class Database:
         except (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError) as error:
             self._failed_at = time.monotonic()
             cause = getattr(error, "orig", error)
-            if getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL or getattr(cause, "sqlstate", "") == "53100":
+            if (
+                getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+                or getattr(cause, "sqlstate", "") == "53100"
+            ):
                 raise IndexFullError(errno.ENOSPC, "the index cannot grow") from None
             logger.warning("The database failed: %s", str(cause).partition("\n")[0])
             raise Outage("The database") from None

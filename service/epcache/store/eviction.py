@@ -1,6 +1,6 @@
 """Keep the store within its quota and its age limit, by dropping the artifacts that were used least recently."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
@@ -26,17 +26,21 @@ def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> in
     return int(connection.scalar(select(func.sum(blobs.c.size)).where(*conditions)) or 0)
 
 
-def evict(store: Store, settings: Settings, spare_since: float, *, dry_run: bool = False) -> list[Evicted]:
-    """Pinned artifacts stay, and so do those used since `spare_since`, whose downloads may be about to start."""
+def evict(
+    store: Store, settings: Settings, spare_since: float, spare: Collection[str] = (), *, dry_run: bool = False
+) -> list[Evicted]:
+    """Pinned artifacts stay. So do the keys in `spare` and those used since `spare_since`: downloads may be due."""
     if not (settings.max_store_size or settings.max_age_days):
         return []
     with store.database.read() as connection:
-        plan = list(_plan(connection, settings, store.database.now(), spare_since))
+        plan = list(_plan(connection, settings, store.database.now(), spare_since, spare))
     if dry_run:
         return [each for each, _ in plan]
     done = []
     for each, used_at in plan:
-        untouched = select(artifacts.c.key).filter_by(namespace=each.namespace, key=each.key, used_at=used_at, pinned=False)
+        untouched = select(artifacts.c.key).filter_by(
+            namespace=each.namespace, key=each.key, used_at=used_at, pinned=False
+        )
         with store.database.write() as connection:
             if connection.scalar(untouched):
                 remove_artifact(connection, each.namespace, each.key)
@@ -45,7 +49,9 @@ def evict(store: Store, settings: Settings, spare_since: float, *, dry_run: bool
     return done
 
 
-def _plan(connection: Connection, settings: Settings, now: float, spare_since: float) -> Iterator[tuple[Evicted, float]]:
+def _plan(
+    connection: Connection, settings: Settings, now: float, spare_since: float, spare: Collection[str]
+) -> Iterator[tuple[Evicted, float]]:
     # A download's hold ends by itself, so its blob is as good as freed.
     lasting = in_force(now) & ~holds.c.owner.startswith(TASK) & (holds.c.owner != REDIRECT)
     of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
@@ -56,12 +62,16 @@ def _plan(connection: Connection, settings: Settings, now: float, spare_since: f
     for row in _least_recently_used(connection, spare_since):
         if excess <= 0 and row.used_at >= too_old:
             return
+        if row.key in spare:
+            continue
         owners = [f"artifact:{row.key}", f"source:{row.key}"]
         gone.update((row.namespace, owner) for owner in owners)
         its_holds = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
         freed = 0
         for digest in set(connection.scalars(its_holds)):
-            others = connection.scalars(select(holds.c.owner).filter_by(namespace=row.namespace, digest=digest).where(lasting))
+            others = connection.scalars(
+                select(holds.c.owner).filter_by(namespace=row.namespace, digest=digest).where(lasting)
+            )
             if gone.issuperset([(row.namespace, owner) for owner in others]):
                 freed += stored_bytes(connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
         excess -= freed

@@ -40,7 +40,9 @@ class Fleet:
 
         with self._database.write() as connection:
             connection.execute(delete(pools).filter_by(name=worker["pool"]))
-            connection.execute(insert(pools), {"name": worker["pool"], "offers": offers, "announced_at": self._database.now()})
+            connection.execute(
+                insert(pools), {"name": worker["pool"], "offers": offers, "announced_at": self._database.now()}
+            )
             renew(connection, self._database.now() + LEASE_SECONDS)
         self._store.heartbeat.keep(worker["id"], renew)
 

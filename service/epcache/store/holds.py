@@ -15,7 +15,9 @@ RELEASED = 0
 """The expiry of a hold that was given up. The row stays until its blob is dealt with."""
 
 
-def hold(connection: Connection, namespace: str, owner: str, digests: Iterable[str], until: float | None = None) -> None:
+def hold(
+    connection: Connection, namespace: str, owner: str, digests: Iterable[str], until: float | None = None
+) -> None:
     if rows := [{"namespace": namespace, "digest": digest, "owner": owner} for digest in set(digests)]:
         same = delete(holds).filter_by(namespace=namespace, owner=owner)
         connection.execute(same.where(holds.c.digest.in_([row["digest"] for row in rows])))

@@ -80,7 +80,9 @@ class JobRecords:
         """Returns which attempt this is; None if the job is not waiting any more."""
         values = {"status": "running", "worker": worker, "attempts": jobs.c.attempts + 1}
         with self._database.write() as connection:
-            started = self._update(job_id).filter_by(status="queued").values(values | {"started_at": self._database.now()})
+            started = (
+                self._update(job_id).filter_by(status="queued").values(values | {"started_at": self._database.now()})
+            )
             attempt: int | None = connection.scalar(started.returning(jobs.c.attempts))
             return attempt
 

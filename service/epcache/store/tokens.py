@@ -69,7 +69,9 @@ class Tokens:
         if row is None or not hmac.compare_digest(row.digest, _digest(secret)):
             raise Problem("unauthorized", "The token is not known here. Make one with `epcache token create`.")
         if row.revoked or (row.expires_at is not None and row.expires_at <= self._database.now()):
-            raise Problem("unauthorized", f"The token {'was revoked' if row.revoked else 'has expired'}. Get a new one.")
+            raise Problem(
+                "unauthorized", f"The token {'was revoked' if row.revoked else 'has expired'}. Get a new one."
+            )
         return Token.model_validate(row._asdict())
 
 

@@ -1,0 +1,80 @@
+"""Who is calling, what they may do, and how often."""
+
+import ipaddress
+import threading
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from fastapi import Request
+
+from epcache.problems import Problem
+from epcache.service import Service
+from epcache.store.tokens import SCOPES, Scope
+
+
+class Caller(NamedTuple):
+    namespace: str
+    scope: Scope
+
+    def require(self, scope: Scope) -> None:
+        if SCOPES.index(self.scope) < SCOPES.index(scope):
+            raise Problem("forbidden", f"This needs a token with the scope {scope!r}, and yours has {self.scope!r}.")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Gate:
+    def __init__(self, service: Service) -> None:
+        self._settings = service.settings
+        self._tokens = service.tokens
+        self._minute = 0
+        self._requests: Counter[str] = Counter()
+        self._counting = threading.Lock()
+
+    def admit(self, request: Request, secret: str | None) -> Caller:
+        counted_as = request.client.host if request.client else ""
+        try:
+            if secret is None:
+                return self._anonymous(request)
+            token = self._tokens.check(secret)
+            counted_as = token.id
+            return Caller(token.namespace, token.scope)
+        finally:
+            self._count(counted_as)
+
+    def _anonymous(self, request: Request) -> Caller:
+        if not self._settings.open and (self._tokens.are_in_use() or not is_loopback(self._settings.host)):
+            raise Problem(
+                "unauthorized", "Send a token: `Authorization: Bearer TOKEN`, or EPCACHE_TOKEN for the command."
+            )
+        self._refuse_web_pages(request)
+        return Caller(self._settings.namespace, "admin")
+
+    def _refuse_web_pages(self, request: Request) -> None:
+        allowed = {host.lower() for host in self._settings.allowed_hosts}
+        address = request.headers.get("host", "localhost").lower()
+        host = address if address.endswith("]") else address.rsplit(":", 1)[0]
+        # A page can point its own name at 127.0.0.1, and is then of the same origin.
+        if is_loopback(self._settings.host) and not (is_loopback(host) or host in allowed):
+            raise Problem(
+                "forbidden_origin", f"The server does not answer to the name {host!r}. Add it to allowed_hosts."
+            )
+        origin = request.headers.get("origin", f"//{address}")
+        if (source := origin.lower().partition("//")[2]) != address and source not in allowed:
+            raise Problem("forbidden_origin", f"Pages from {origin!r} may not call this server.")
+
+    def _count(self, caller: str) -> None:
+        minute, second = divmod(int(time.monotonic()), 60)
+        with self._counting:
+            if minute != self._minute:
+                self._minute, self._requests = minute, Counter()
+            self._requests[caller] += 1
+            if self._requests[caller] > (limit := self._settings.max_requests_per_minute):
+                detail = f"More than {limit:,} requests in a minute (max_requests_per_minute). Wait {60 - second} s."
+                raise Problem("rate_limited", detail, retry_after=60 - second)

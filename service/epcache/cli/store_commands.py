@@ -1,0 +1,129 @@
+"""The commands that look after the store: `artifact`, `gc`, `fsck` and `doctor`."""
+
+import contextlib
+import json
+import re
+from typing import Annotated
+
+import typer
+
+from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for
+from epcache.cli.terminal import progress, say, size, table
+
+app = typer.Typer()
+artifact_app = typer.Typer(help="List, pin and delete cached results.", no_args_is_help=True)
+app.add_typer(artifact_app, name="artifact")
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", text):
+        raise typer.BadParameter("a key has 64 hexadecimal digits")
+    return text
+
+
+Key = Annotated[str, typer.Argument(callback=_key, help="From an answer, or from `epcache artifact list`.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
+
+
+@artifact_app.command("list")
+def list_artifacts(
+    data_dir: DataDir = None, server: ServerUrl = None, config: Config = None, as_json: Json = False
+) -> None:
+    """List the artifacts of your namespace."""
+    with backend_for(config, data_dir, server) as backend:
+        found = list(backend.artifacts())
+    if as_json:
+        print(json.dumps({"artifacts": [each.model_dump(mode="json") for each in found]}, indent=2))
+        return
+    rows = [(each.key, each.target, size(each.size), f"{each.used_at:%F %T}", "pinned" * each.pinned) for each in found]
+    table([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", ""), *rows])
+
+
+@artifact_app.command()
+def pin(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+    """Keep an artifact from eviction and deletion."""
+    with backend_for(config, data_dir, server) as backend:
+        backend.pin(key, True)
+
+
+@artifact_app.command()
+def unpin(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+    """Let an artifact be evicted again."""
+    with backend_for(config, data_dir, server) as backend:
+        backend.pin(key, False)
+
+
+@artifact_app.command()
+def delete(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+    """Drop an artifact and its source."""
+    with backend_for(config, data_dir, server) as backend:
+        backend.delete(key)
+
+
+@app.command()
+def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
+    """Evict down to max_store_size and max_age_days, and sweep what dead processes left."""
+    from epcache.settings import load_settings
+    from epcache.store.eviction import evict
+    from epcache.store.store import Store
+
+    settings = load_settings(config, data_dir=data_dir)
+    with contextlib.closing(Store(settings)) as store:
+        evicted = evict(store, settings, store.database.now(), dry_run=dry_run)
+        if not dry_run:
+            store.sweep()
+            store.collector.abort_unfinished(always=True)
+    freed = sum(each.freed_bytes for each in evicted)
+    if as_json:
+        print(
+            json.dumps(
+                {"dry_run": dry_run, "freed_bytes": freed, "evicted": [e.model_dump() for e in evicted]}, indent=2
+            )
+        )
+        return
+    table([(each.namespace, each.key, each.reason, size(each.freed_bytes)) for each in evicted])
+    limits = (
+        "" if settings.max_store_size or settings.max_age_days else " Neither max_store_size nor max_age_days is set."
+    )
+    say(f"{'Would evict' if dry_run else 'Evicted'} {len(evicted)} artifacts, {size(freed)}.{limits}")
+
+
+@app.command()
+def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
+    """Hash every stored blob, and drop what is damaged so that it is rebuilt. With --dry-run, damage exits with 1."""
+    from epcache.settings import load_settings
+    from epcache.store.checking import check_store
+    from epcache.store.store import Store
+
+    with progress() as show, contextlib.closing(Store(load_settings(config, data_dir=data_dir))) as store:
+        checked = check_store(store, show, repair=not dry_run)
+    if as_json:
+        print(checked.model_dump_json(indent=2))
+    else:
+        table([(each.namespace, each.what, each.fault) for each in checked.damage])
+        outcome = (
+            f"{len(checked.damage)} damaged{'' if dry_run else ', and dropped'}" if checked.damage else "all sound"
+        )
+        say(f"Checked {checked.blobs} blobs and {checked.artifacts} artifacts: {outcome}.")
+    raise typer.Exit(dry_run and bool(checked.damage))
+
+
+@app.command()
+def doctor(
+    target: Annotated[list[str] | None, typer.Option(help="Only this target. Repeatable.")] = None,
+    toolchain: Toolchain = "default",
+    data_dir: DataDir = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Check the database and the store, and compile a tiny model for each of this machine's targets."""
+    from epcache.cli.doctor import examine
+    from epcache.settings import load_settings
+
+    with progress() as show:
+        findings = list(examine(load_settings(config, data_dir=data_dir), toolchain, target or [], show))
+    if as_json:
+        print(json.dumps({"checks": [each.model_dump() for each in findings]}, indent=2))
+    else:
+        table([("ok" if each.ok else "FAILED", each.what, f"{each.seconds:.1f} s", each.detail) for each in findings])
+    raise typer.Exit(0 if all(each.ok for each in findings) else 3)

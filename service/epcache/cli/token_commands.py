@@ -1,0 +1,85 @@
+"""`epcache token`. It works on the index itself, so it needs the server's settings and no token."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from epcache.cli.parameters import Config, DataDir, Json
+from epcache.cli.terminal import say, table
+
+if TYPE_CHECKING:
+    from epcache.store.tokens import Tokens
+
+app = typer.Typer(
+    help="Make and revoke access tokens. From the first one on, every request needs one.", no_args_is_help=True
+)
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument(help="What it is for.")] = "",
+    scope: Annotated[
+        Literal["read", "compile", "admin"], typer.Option(help="Each includes those before it.")
+    ] = "compile",
+    namespace: Annotated[str | None, typer.Option(help="It sees only this one. Default: default.")] = None,
+    expires: Annotated[str, typer.Option(metavar="90d|12h|never", help="How long it lasts.")] = "90d",
+    data_dir: DataDir = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Print a new token. It is stored hashed, and cannot be shown again."""
+    if not ((span := re.fullmatch("([1-9][0-9]{0,4})([smhd])", expires)) or expires == "never"):
+        raise typer.BadParameter("give a number with s, m, h or d, or `never`", param_hint="--expires")
+    if not name.isprintable():
+        raise typer.BadParameter("it must be printable text", param_hint="NAME")
+    with _tokens(config, data_dir, namespace) as (tokens, checked_namespace):
+        token, secret = tokens.create(
+            name, checked_namespace, scope, int(span[1]) * _SECONDS[span[2]] if span else None
+        )
+    print(json.dumps({**token.model_dump(mode="json"), "token": secret}, indent=2) if as_json else secret)
+
+
+@app.command("list")
+def list_all(data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
+    """List the tokens of all namespaces."""
+    with _tokens(config, data_dir) as (tokens, _):
+        found = tokens.all()
+    if as_json:
+        print(json.dumps({"tokens": [each.model_dump(mode="json") for each in found]}, indent=2))
+        return
+    rows = [("ID", "NAMESPACE", "SCOPE", "EXPIRES (UTC)", "NAME")]
+    for each in found:
+        ends = "revoked" if each.revoked else f"{each.expires_at:%F %T}" if each.expires_at else "never"
+        rows.append((each.id, each.namespace, each.scope, ends, each.name))
+    table(rows)
+
+
+@app.command()
+def revoke(
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="From `epcache token list`, or the token itself.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Make a token useless at once."""
+    token_id = found[1] if (found := re.match("(?:epc_)?([0-9a-f]{12})(_|$)", token_id)) else ""
+    with _tokens(config, data_dir) as (tokens, _):
+        tokens.revoke(token_id)
+    say(f"Revoked {token_id}.")
+
+
+@contextlib.contextmanager
+def _tokens(config: Path | None, data_dir: Path | None, namespace: str | None = None) -> Iterator[tuple["Tokens", str]]:
+    from epcache.settings import load_settings
+    from epcache.store.store import open_database
+    from epcache.store.tokens import Tokens
+
+    settings = load_settings(config, data_dir=data_dir, namespace=namespace)
+    with contextlib.closing(open_database(settings)) as database:
+        yield Tokens(database), settings.namespace
