@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from ep_context.compilers.options import OPENVINO
-from ep_context.steps.messages import Probed
+from ep_context.steps.messages import Probed, Target
 from epcache.jobs.child import Steps
 from epcache.jobs.progress import Progress
 from epcache.problems import Problem, listing
@@ -113,7 +113,9 @@ class FleetCatalog:
 
 def merge(offers: Iterable[Probed]) -> Probed:
     """Later offers win."""
-    targets, unavailable, aliases = {}, {}, {}
+    targets: dict[str, Target] = {}
+    unavailable: dict[str, str] = {}
+    aliases: dict[str, str] = {}
     for offer in offers:
         targets |= {target["name"]: target for target in offer["targets"]}
         unavailable |= offer["unavailable"]

@@ -25,9 +25,9 @@ class Lifecycle:
         self._service = service
         self._deadline = float("inf")
         if service.settings.jobs:
-            from epcache.jobs.worker import Worker  # an API process needs no DBOS
+            from epcache.jobs import worker  # an API process needs no DBOS
 
-            self.worker = Worker(service, self.draining, self.stopped)
+            self.worker = worker.Worker(service, self.draining, self.stopped)
             self.worker.start()
         threading.Thread(target=self._maintain, daemon=True).start()
 

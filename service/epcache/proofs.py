@@ -30,8 +30,8 @@ def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
     if build.verify == "outputs":
         compared = [proof for proof in proofs if proof.asked == "outputs"]
         proofs = [proof for proof in compared if proof.samples == _samples_digest(build)]
-        # Somebody's real inputs stand in for generated ones that were not tried, or allowed no comparison.
-        if not (build.samples or any(proof.errors for proof in proofs)):
+        # Somebody's real inputs stand in only for generated ones that were tried and allowed no comparison.
+        if proofs and not (build.samples or any(proof.errors for proof in proofs)):
             proofs += [proof for proof in compared if proof.errors]
         proofs = [
             proof.model_copy(update={"tolerance": tolerance}) if proof.errors else proof

@@ -60,7 +60,7 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     open: bool = False
     allowed_hosts: list[str] = []
-    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+    data_dir: Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())] = Field(
         default_factory=_user_cache
     )
     log_format: Literal["json", "text"] | None = None

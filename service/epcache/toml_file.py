@@ -1,5 +1,6 @@
 """Read the TOML files that users write."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -22,4 +23,4 @@ def read_toml(path: Path, code: str) -> dict[str, Any]:
 
 def beside(file: Path, path: str | Path) -> Path:
     """A path written in `file` means the same from whichever folder the command is run."""
-    return file.absolute().parent / Path(path).expanduser()
+    return file.absolute().parent / os.path.expanduser(path)

@@ -19,10 +19,12 @@ _MAX_NAME_BYTES = 240
 
 def model_name(name: str) -> str:
     """`name` as the file name of a model."""
+    blank = not name.strip(". ")
+    name = name if name.lower().endswith(".onnx") else f"{name}.onnx"
     control = any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
-    if control or "/" in name or "\\" in name or not name.strip(". ") or len(name.encode()) > _MAX_NAME_BYTES:
+    if control or "/" in name or "\\" in name or blank or len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(f"give a file name of at most {_MAX_NAME_BYTES} bytes, with no folder or control character")
-    return name if name.lower().endswith(".onnx") else f"{name}.onnx"
+    return name
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:
@@ -46,7 +48,7 @@ ACTIVE: tuple[Status, ...] = ("queued", "running")
 class Strict(BaseModel):
     """Input, in which a misspelt field must not pass in silence."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", str_max_length=4096, use_attribute_docstrings=True)
 
 
 class Open(BaseModel):
@@ -66,7 +68,7 @@ class Choices(Strict):
     """The most heap that the service and this job may use together: bytes, or a size such as 768MiB."""
     verify: Verify = "outputs"
     """Prove that the result loads, or also that it computes what the source does."""
-    tolerance: float | None = Field(None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
     """The largest relative error of an output. By default it follows from the precision."""
     allow_cpu: bool = True
     """If false, a result that leaves any node on the CPU is refused."""

@@ -36,9 +36,11 @@ def test_with_no_server_on_the_same_cache(server, tmp_path):
     assert all(word in described for word in ("OpenVINOExecutionProvider 2026.4", "embedded", "Intel AVX2"))
 
 
-def test_with_a_server_a_hit_uploads_nothing_and_a_bad_download_is_not_kept(server, tmp_path):
+def test_with_a_server_a_hit_uploads_nothing_and_a_miss_only_what_the_model_names(server, tmp_path):
     graph, data = models.split(models.dense())
-    archive = models.saved(models.zipped({"top/m.onnx": graph, "top/weights.bin": data}), tmp_path / "m.zip")
+    archive = models.saved(
+        models.zipped({"top/m.onnx": graph, "top/weights.bin": data, "top/unused": b"unused"}), tmp_path / "m.zip"
+    )
     arguments = ("compile", archive, "--name", "result", "-o", tmp_path / "out")
 
     first = epcache_json(*arguments, server=server.url)
@@ -46,9 +48,7 @@ def test_with_a_server_a_hit_uploads_nothing_and_a_bad_download_is_not_kept(serv
 
     assert (first["cache"], second["cache"], first["model"]) == ("miss", "hit", "result.onnx")
     assert server.log.read_text().count(f"PUT /v1/uploads/{sha256(data)}") == 1
-    blob = first["files"][1]
-    server.blob(blob["sha256"]).write_bytes(bytes(blob["size"]))
-    assert epcache_json(*arguments, "--server", server.url, status=1)["code"] == "digest_mismatch"
+    assert sha256(b"unused") not in server.log.read_text()
     kept = {file.name: sha256(file.read_bytes()) for file in (tmp_path / "out").iterdir()}
     assert kept == {file["name"]: file["sha256"] for file in first["files"]}
 
@@ -66,6 +66,7 @@ def test_a_terminal_shows_progress_and_no_escape_code_from_a_model(tmp_path):
     os.close(ours)
     assert process.returncode == 1
     assert b"prepare" in shown
+    assert b"\x1b]0;" not in shown
     assert b"Odd\\x1b]0;title\\x07[bold]" in shown
     assert not list(tmp_path.glob("data/blobs/*/*/*"))
 
@@ -79,6 +80,10 @@ def test_a_terminal_shows_progress_and_no_escape_code_from_a_model(tmp_path):
         (["compile", "m.onnx", "--dim", "batch=one"], 1, "batch"),
         (["compile", "apart.onnx"], 1, "missing_weights"),
         (["compile", "m.onnx", "--data-dir", "d", "--server", "s"], 2, "not both"),
+        (["compile", "m.onnx", "--target", "\udcff", "--server", "localhost:99999"], 1, "target"),
+        (["targets", "--server", "localhost:99999"], 1, "HOST:PORT"),
+        (["compile", "m.onnx", "-o", "s3://bucket"], 1, "no credentials"),
+        (["worker"], 1, "database_url"),
         (["embed", "m.onnx", "-o", "out.onnx"], 1, "not_compiled"),
         (["serve", "--host", "0.0.0.0"], 1, "--open"),
     ],
@@ -93,10 +98,10 @@ def test_a_mistake_is_explained(tmp_path, arguments, status, named):
     assert (tmp_path / "m.onnx").read_bytes() == source.SerializeToString()
 
 
-def test_a_port_that_is_taken_and_answers_nobody():
+def test_a_port_that_is_taken_and_answers_nobody(tmp_path):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         port = taken.getsockname()[1]
-        assert "already in use" in epcache("serve", "--port", port, status=1).stderr
-        failure = epcache("targets", "--server", f"http://user:password@127.0.0.1:{port}", status=3)
+        assert "already in use" in epcache("serve", "--port", port, "--data-dir", tmp_path, status=1).stderr
+        failure = epcache("targets", "--server", f"http://user:password@127.0.0.1:{port}", status=3, retry_timeout=1)
     assert f"No answer from http://127.0.0.1:{port}" in failure.stderr

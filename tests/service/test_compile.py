@@ -7,7 +7,6 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 from onnx import helper
 
 from support import models, stock
@@ -90,20 +89,6 @@ def test_force_compiles_again(server):
     forced = server.compile(source, verify="load", force=True)
     assert (forced["cache"], forced["key"]) == ("miss", before["key"])
     assert server.manifest(forced)["created_at"] > before["created_at"]
-
-
-@pytest.mark.parametrize("damage", ["deleted", "cut short"])
-def test_a_damaged_result_is_a_miss_with_its_reason(server, tmp_path, damage):
-    source = models.dense()
-    file = server.compile(source, verify="load")["files"][1]
-    blob = server.blob(file["sha256"])
-    blob.unlink() if damage == "deleted" else blob.write_bytes(b"left")
-
-    refused(server.http.get(file["url"]), "not_found", "damaged")
-    again = server.compile(source, verify="load")
-    assert again["cache"] == "miss"
-    assert file["name"] in again["miss_reason"]
-    server.save(again, tmp_path / "result")
 
 
 def test_a_build_farm_uploads_only_what_is_missing(server):

@@ -5,16 +5,13 @@ import pytest
 
 from epcache import keys
 from epcache.targets import Plan
-from epcache.toolchains import Toolchain
 from epcache.wire import Build
 
 A, B = "a" * 64, "b" * 64
-FINGERPRINT = {"provider": "EP", "plugin": "1", "onnxruntime": "1", "openvino": "1", "device": "cpu", "isa": "AVX2"}
+FINGERPRINT = dict.fromkeys(["provider", "plugin", "onnxruntime", "openvino", "device", "isa", "platform"], "1")
 PLAN = Plan(
     Build(model=A, files={"w": A}),
     {"target": {"name": "target", "fingerprint": FINGERPRINT, "routes": ["native"]}, "precision": "f32", "options": {}},
-    Toolchain(name="default", python="python", packages={}),
-    "linux-x86_64",
 )
 
 
@@ -42,7 +39,6 @@ def both_keys(plan):
         cooked(precision="bf16"),
         cooked(options={"vtcm_mb": "4"}),
         built(memory_budget=1 << 30),
-        dataclasses.replace(PLAN, platform="linux-aarch64"),
     ],
 )
 def test_how_it_is_built_changes_both_keys(plan):
@@ -73,7 +69,7 @@ def test_the_prepared_model_the_group_and_the_pipeline_change_the_artifact_key(m
         built(name="other.onnx", embed=True, force=True, allow_cpu=False),
         built(verify="load", tolerance=0.5, samples={"s.npz": B}),
         aimed(routes=["provider"]),
-        dataclasses.replace(PLAN, toolchain=Toolchain(name="renamed", python="elsewhere", packages={})),
+        built(toolchain="renamed"),
     ],
 )
 def test_what_does_not_change_the_result_changes_no_key(plan):

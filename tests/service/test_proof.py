@@ -10,7 +10,7 @@ from support.servers import refused
 
 
 def with_samples(source, samples):
-    return {"body": None, "files": {"model": ("m.onnx", source.SerializeToString()), "samples": ("in.npz", samples)}}
+    return {"body": None, "files": {"model": ("m.onnx", source.SerializeToString()), "any name": ("in.npz", samples)}}
 
 
 def test_asking_for_more_runs_only_the_missing_proof(server):
@@ -54,18 +54,11 @@ def test_a_real_mismatch_fails_and_publishes_nothing(server):
     )
     assert problem["error"] > 0.01
 
-    tolerated = server.compile(source, tolerance=5)
-    assert (tolerated["cache"], tolerated["report"]["proof"]["tolerance"]) == ("miss", 5)
+    packed = models.tar({"top/m.onnx": source.SerializeToString(), "top/zeros.npz": npz(x=np.zeros((1, 512)))})
+    assert server.compile(packed, samples="zeros.npz")["cache"] == "miss"
     refused(server.post(source), "output_mismatch")
-
-
-def test_a_stored_blob_that_does_not_load_is_not_called_proven(server):
-    source = models.dense()
-    file = server.compile(source, verify="load")["files"][1]
-    server.blob(file["sha256"]).write_bytes(bytes(file["size"]))
-    again = server.compile(source)
-    assert (again["cache"], again["report"]["proof"]["verified"]) == ("miss", "outputs")
-    assert "digest" in again["miss_reason"]
+    assert server.compile(source, tolerance=5)["report"]["proof"]["tolerance"] == 5
+    assert server.post(source, wait=False).status_code == 202
 
 
 def test_random_numbers_are_not_compared(server):

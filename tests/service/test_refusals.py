@@ -67,6 +67,12 @@ def safetensors():
     return len(header).to_bytes(8, "little") + header + bytes(4000)
 
 
+def sparse_map():
+    entry, numbers = tarfile.TarInfo("m.onnx"), b"100000\n" + b"1\n" * 200_000
+    entry.size, entry.pax_headers = len(numbers), {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}
+    return gzip.compress(entry.tobuf(tarfile.PAX_FORMAT) + numbers + bytes(2048))
+
+
 def short_inline_weight():
     source = models.dense()
     source.graph.initializer[0].raw_data = source.graph.initializer[0].raw_data[:-8]
@@ -111,6 +117,7 @@ BAD_BODIES = {
     "large unzipped": (zipped({"m.onnx": GOOD, "zeros": bytes(LIMIT)}), "too_large", "Unpacked"),
     "large untarred": (tar({"m.onnx": GOOD, "zeros": bytes(LIMIT)}, "w:gz"), "too_large", "Unpacked"),
     "large tar header": (tar({"n" * 3_000_000: b""}, "w:gz"), "too_large", "headers"),
+    "large sparse map": (sparse_map(), "too_large", "headers"),
     "many files": (zipped({str(n): b"" for n in range(21)}), "too_large", "max_upload_files"),
     "large graph": (model([node("Relu", ["x"], ["y"], name="n" * 50_000)]), "too_large", "max_graph_size"),
 }
@@ -138,6 +145,7 @@ def test_bad_body(server, name):
         ({"embedd": "true"}, "invalid_request", ["embedd"]),
         ({"name": "../up.onnx"}, "invalid_request", ["name"]),
         ({"name": "a\r\nb"}, "invalid_request", ["control character"]),
+        ({"name": "a" * 238}, "invalid_request", ["240 bytes"]),
         ({"tolerance": "nan"}, "invalid_request", ["tolerance"]),
         ({"precision": "bf16"}, "unsupported_precision", ["'f32'"]),
         ({"option": "load_config=/a/path"}, "option_not_allowed", ["load_config"]),
@@ -169,6 +177,10 @@ def test_bad_forms(server):
     refused(server.post(whole.read()[:-60], headers), "incomplete_upload")
     refused(server.post(whole.read().replace(b"Content-Disposition:", b"\0"), headers), "invalid_request", "multipart")
     refused(server.post(None, files={"model": ("../m.onnx", GOOD)}), "unsafe_path")
+    halves = [("samples", (f"{n}.tgz", tar({f"{n}.npz": bytes(LIMIT // 2 + 1)}, "w:gz"))) for n in range(2)]
+    refused(server.post(None, files=[("model", GOOD), *halves]), "too_large", "Unpacked")
+    as_curl_d_sends = GOOD.replace(b"\n", b""), {"Content-Type": "application/x-www-form-urlencoded"}
+    refused(server.post(*as_curl_d_sends), "invalid_model", "--data-binary")
 
 
 def test_bad_requests_by_digest(server):

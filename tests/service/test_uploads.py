@@ -10,6 +10,7 @@ from support.models import tar, zipped
 
 SOURCE = models.dense()
 GRAPH, DATA = models.split(SOURCE, "données/w.bin")
+INLINE = SOURCE.SerializeToString()
 PLAIN = {"m.onnx": GRAPH, "données/w.bin": DATA}
 IN_FOLDER = {f"My Model/{name}": data for name, data in PLAIN.items()}
 LITTER = {
@@ -28,6 +29,11 @@ PACKINGS = {
     "zip with litter": {"body": zipped(LITTER | IN_FOLDER | {"My Model/": b""})},
     "zip from Windows": {"body": zipped({name.replace("/", "\\"): data for name, data in IN_FOLDER.items()})},
     "zip from macOS": {"body": zipped({unicodedata.normalize("NFD", name): data for name, data in PLAIN.items()})},
+    "zip with a root entry": {"body": zipped({"/": b""} | PLAIN)},
+    "zip with a folder in an old code page": {"body": zipped({"Mod#le#/m.onnx": INLINE}).replace(b"#le#", b"\x8ale ")},
+    "zip of unmarked UTF-8": {
+        "body": zipped({"m.onnx": GRAPH, "donn##es/w.bin": DATA}).replace(b"n##es", "nées".encode())
+    },
     "other files": {"body": tar(PLAIN | {"README.md": b"# Model"})},
     "a choice": {"body": tar(IN_FOLDER | {"My Model/other.onnx": b"x"}), "model": "m.onnx"},
     "form": {"body": None, "files": [("files", (name, data)) for name, data in PLAIN.items()]},

@@ -74,7 +74,7 @@ class Server:
 
     def _address(self):
         assert self.process.poll() is None, self.log.read_text()
-        found = re.search(r"epcache is at (\S+)\n", self.log.read_text())
+        found = re.search(r'epcache is at ([^"]+)"', self.log.read_text())
         return found and found[1]
 
     def __enter__(self):

@@ -68,25 +68,32 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
         source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
         order = Order(builds=[source.build(options)])
         outcome = await _submit(server, order, source.by_digest())
-    return await _answer_one(request, server, order, outcome, query.wait)
+    try:
+        return await _answer_one(request, server, order, outcome, query.wait)
+    except Problem as problem:
+        if problem.code == "invalid_model" and "urlencoded" in request.headers.get("content-type", ""):
+            problem.detail += " If it was sent with curl -d, which drops bytes, use --data-binary."
+        raise
 
 
 @json_router.post("/v1/builds", response_model=Answer, responses=_ANSWER_OR_TAR)
 async def compile_by_digest(
     request: Request, build: Build, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
-    """Compile uploaded files. A hit needs none of them, and only the scope `read`; otherwise `missing_uploads` lists those to send."""
+    """Compile uploaded files. A hit needs none of them, and only the scope `read`."""
     order = Order(builds=[build])
     return await _answer_one(request, server, order, await _submit(server, order, {}), query.wait)
 
 
 @json_router.post("/v1/matrix", response_model=Results, responses=_ACCEPTED)
-async def compile_matrix(order: Order, query: Annotated[Waiting, Query()], server: MayRead) -> Response:
+async def compile_matrix(
+    request: Request, order: Order, query: Annotated[Waiting, Query()], server: MayRead
+) -> Response:
     """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, order, {})
     if isinstance(outcome, Accepted) and not query.wait:
         return _accepted(outcome)
-    return _json(Results(results=await server.wait_for(outcome) if isinstance(outcome, Accepted) else outcome))
+    return _json(Results(results=await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome))
 
 
 def _body(request: Request, spools: Spools, allowance: Allowance, query: CompileQuery) -> Body:
@@ -107,7 +114,7 @@ async def _answer_one(
 ) -> Response:
     if isinstance(outcome, Accepted) and not wait:
         return _accepted(outcome)
-    (answer,) = await server.wait_for(outcome) if isinstance(outcome, Accepted) else outcome
+    (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome
     if TAR not in request.headers.get("accept", ""):
         return _json(answer)
     manifest = await run_in_threadpool(server.cache.manifest, answer.key)

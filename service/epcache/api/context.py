@@ -1,8 +1,9 @@
 """What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -39,6 +40,24 @@ class Process:
         self.targets = Targets(catalog, service.settings.aliases)
         self.gate = Gate(service)
         self.metrics = Metrics(service)
+        self._polls: dict[tuple[str, str], asyncio.Task[tuple[Status, str | None, bool]]] = {}
+
+    def next_poll(self, cache: Cache, job_id: str) -> Awaitable[tuple[Status, str | None, bool]]:
+        """A job's status and phase, and whether the server must stop waiting. All who follow it share one query."""
+        key = (cache.namespace, job_id)
+
+        async def poll() -> tuple[Status, str | None, bool]:
+            try:
+                await asyncio.sleep(_POLL_SECONDS)
+                # In a fleet, other workers may still end the job.
+                must_stop = self.lifecycle.is_overdue if self.in_fleet else self.lifecycle.is_drained
+                return *await run_in_threadpool(cache.jobs.state, job_id), must_stop
+            finally:
+                del self._polls[key]
+
+        if key not in self._polls:
+            self._polls[key] = asyncio.create_task(poll())
+        return asyncio.shield(self._polls[key])
 
 
 @dataclass(frozen=True)
@@ -68,21 +87,19 @@ class Context:
 
     async def follow(self, job_id: str) -> AsyncIterator[tuple[Status, str | None]]:
         """The job's status and phase, many times a second, until it has ended."""
-        lifecycle = self.process.lifecycle
         while True:
-            # In a fleet, other workers may still end the job.
-            must_stop = lifecycle.is_overdue if self.process.in_fleet else lifecycle.is_drained
-            state = await run_in_threadpool(self.cache.jobs.state, job_id)
-            yield state
-            if state[0] not in ACTIVE:
+            status, phase, must_stop = await self.process.next_poll(self.cache, job_id)
+            yield status, phase
+            if status not in ACTIVE:
                 return
             if must_stop:
                 raise Problem("unavailable", "The server is stopping. The job is kept.", job=f"/v1/jobs/{job_id}")
-            await asyncio.sleep(_POLL_SECONDS)
 
-    async def wait_for(self, accepted: Accepted) -> list[Answer]:
+    async def wait_for(self, accepted: Accepted, request: Request) -> list[Answer]:
+        polls = itertools.count(1)
         async for _ in self.follow(accepted.id):
-            pass
+            if next(polls) % 10 == 0 and await request.is_disconnected():
+                raise Problem("incomplete_upload", "The client has gone. The job goes on.")
         job = await run_in_threadpool(self.cache.jobs.get, accepted.id)
         if job.problem:
             raise Problem.from_document(job.problem.model_dump())

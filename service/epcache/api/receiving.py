@@ -67,8 +67,10 @@ class JsonRoute(APIRoute):
                     detail = f"This route takes at most {MAX_JSON_BYTES:,} bytes of JSON. Models go to /v1/compile."
                     raise Problem("too_large", detail)
 
+            unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
             async def replay() -> Message:
-                return {"type": "http.request", "body": bytes(body)}
+                return unread.pop() if unread else await request.receive()
 
             headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
             return await handler(Request({**request.scope, "headers": headers}, replay))

@@ -27,14 +27,17 @@ class Connection:
             base = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL as error:
             raise Problem("invalid_request", f"The server's address is not a URL: {error}.") from None
-        if base.scheme not in ("http", "https") or not base.host:
+        if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
             raise Problem("invalid_request", "The server's address is http://HOST:PORT or https://HOST.")
         token = os.environ.get("EPCACHE_TOKEN", "").strip()
         if not (token.isascii() and token.isprintable()):
             raise Problem("unauthorized", "EPCACHE_TOKEN holds characters that no token has. Copy it again.")
         self._where = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10))
+        try:
+            self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10))
+        except (ImportError, ValueError) as error:
+            raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
 
     def made_progress(self) -> None:
         self._progress_at = time.monotonic()

@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import posixpath
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from onnx import TensorProto
 
 from ep_context import Payload, read_graph, tensors
 from ep_context.files import sha256_of
@@ -35,7 +39,15 @@ class LocalFiles:
         parts.append(Part("model", "model.onnx", self._describe(path)))
         archive = is_archive(parts[-1].file.head)
         found = select_source(parts, self._spools, self._settings, choice if archive else None, None)
-        return found if archive else Source(path.name, found.model, self._weights(path), found.samples)
+        external = self._external_tensors(found.model.path)
+        if archive:
+            # Others, such as the same weights as safetensors, would be uploaded for nothing.
+            named = {posixpath.basename(relative_path(tensors.location_of(each))) for each in external}
+            return replace(found, files={p: file for p, file in found.files.items() if posixpath.basename(p) in named})
+        find_file = functools.cache(functools.partial(file_beside, path))
+        paths = {tensors.location_of(each): tensors.external_payload(each, find_file).path for each in external}
+        weights = {relative_path(location): self._describe(file) for location, file in paths.items()}
+        return replace(found, name=path.name, files=weights)
 
     def close(self) -> None:
         self._stack.close()
@@ -44,13 +56,10 @@ class LocalFiles:
     def _spools(self) -> Spools:
         return self._stack.enter_context(Spools.within(Path(self._stack.enter_context(tempfile.TemporaryDirectory()))))
 
-    def _weights(self, model: Path) -> dict[str, Received]:
+    def _external_tensors(self, model: Path) -> list[TensorProto]:
         skeleton = read_graph(model, max_graph_bytes=self._settings.max_graph_size).skeleton
-        find_file = functools.cache(functools.partial(file_beside, model))
         # A compiled model is refused as such later, whatever else it lacks.
-        external = [] if context_nodes(skeleton) else filter(tensors.is_external, all_tensors(skeleton))
-        paths = {tensors.location_of(each): tensors.external_payload(each, find_file).path for each in external}
-        return {relative_path(location): self._describe(path) for location, path in paths.items()}
+        return [] if context_nodes(skeleton) else list(filter(tensors.is_external, all_tensors(skeleton)))
 
     def _describe(self, path: Path) -> Received:
         if not path.is_file():

@@ -45,7 +45,7 @@ class Remote:
         return _supplying(lambda: self._submit(order), lambda digest: self._upload(digest, Payload(files[digest])))
 
     def download(self, answer: Answer, file: File) -> Iterator[bytes]:
-        """Resumes where it was cut off. The caller checks the digest, which also shows a file that changed meanwhile."""
+        """Resumes where it was cut off. The digest, which the caller checks, shows a file that changed."""
         if not file.url.startswith("/v1/"):
             raise Problem("not_epcache", f"The server points to {file.url!r}, which is not one of its own routes.")
         done = 0

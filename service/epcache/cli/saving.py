@@ -1,6 +1,7 @@
 """Write an answer's files into a folder or a bucket. Each appears whole and checked, or not at all."""
 
 import hashlib
+import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Protocol
@@ -32,7 +33,7 @@ class _Folder:
 
     def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
         file = self._root / path
-        if file.resolve() in originals:
+        if Path(os.path.realpath(file)) in originals:
             raise Problem(
                 "invalid_request", f"The result would replace its own source, {file}. Choose another -o or name."
             )

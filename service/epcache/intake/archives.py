@@ -1,10 +1,12 @@
 """Unpack a tar or zip. Entries go to files of neutral names, so no path in an archive touches the disk."""
 
 import bz2
+import contextlib
 import errno
 import functools
 import gzip
 import io
+import posixpath
 import stat
 import tarfile
 import zipfile
@@ -18,13 +20,23 @@ from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
 from epcache.intake.spool import Allowance, Received, Spools
 from epcache.problems import Problem
-from epcache.settings import Settings
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
 _LITTER = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
 _MAX_PATH = 1024
-_UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RuntimeError)
+_MAX_TAR_HEADER = 256 << 10
+_ZIP_UTF8 = 0x800
+_UNREADABLE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    LookupError,
+)
 
 Entry = tuple[str, int, IO[bytes] | None]
 """A path, a size and the content, which a folder lacks."""
@@ -45,18 +57,16 @@ def add_file(files: dict[str, Received], path: str, file: Received) -> None:
         raise Problem("invalid_archive", f"The upload has two different files named {path!r}. Send each once.")
 
 
-def unpack(archive: Path, head: bytes, spools: Spools, settings: Settings) -> dict[str, Received]:
-    allowance = Allowance(settings, "Unpacked, the archive")
+def unpack(archive: Path, head: bytes, spools: Spools, allowance: Allowance) -> dict[str, Received]:
     files: dict[str, Received] = {}
     try:
-        entries = _zip_entries(archive, settings) if head.startswith(_ZIP) else _tar_entries(archive, head, settings)
+        entries = _zip_entries(archive, allowance.max_files) if head.startswith(_ZIP) else _tar_entries(archive, head)
         for name, size, content in entries:
             # Both formats stop at the declared size, so a bomb is refused before it is inflated.
             allowance.charge(size, files=1)
             if len(name) > _MAX_PATH:
                 raise ValueError(f"a path is longer than {_MAX_PATH} characters")
-            path = relative_path(name)
-            if content and not is_litter(path):
+            if content and not is_litter(path := relative_path(name)):
                 add_file(files, path, spools.copy(iter(functools.partial(content.read, CHUNK_BYTES), b"")))
     except (*_UNREADABLE, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # bz2's, and a bad offset
@@ -69,38 +79,44 @@ def unpack(archive: Path, head: bytes, spools: Spools, settings: Settings) -> di
     return files
 
 
-def _zip_entries(path: Path, settings: Settings) -> Iterator[Entry]:
-    with _BoundedReads(io.FileIO(path), settings) as file:
-        # Python's default is code page 437, but the zip commands of macOS and Linux write unmarked UTF-8.
-        try:
-            archive = zipfile.ZipFile(file, metadata_encoding="utf-8")
-        except UnicodeDecodeError:
-            raise Problem("invalid_archive", "The zip's file names are not UTF-8. Use ASCII names, or a tar.") from None
-        entries = archive.infolist()
-        if any(entry.filename.endswith("/data.pkl") for entry in entries) and not any(
-            entry.filename.lower().endswith(".onnx") for entry in entries
-        ):
+def _zip_entries(path: Path, max_files: int) -> Iterator[Entry]:
+    with _BoundedReads(io.FileIO(path)) as file:
+        with file.at_most(max(max_files * 512, 2 * CHUNK_BYTES)):
+            archive = zipfile.ZipFile(file, metadata_encoding="latin-1")
+        entries = [(_zip_name(entry), entry) for entry in archive.infolist()]
+        suffixes = {posixpath.basename(name).lower().rpartition(".")[2] for name, _ in entries}
+        if "onnx" not in suffixes and any(name.endswith("/data.pkl") for name, _ in entries):
             raise Problem("invalid_model", f"The file is not an ONNX model: it is {PYTORCH}.")
-        for entry in entries:
+        for name, entry in entries:
             if stat.S_ISLNK(entry.external_attr >> 16):
-                _refuse_link(entry.filename)
+                _refuse_link(name)
+            elif name.endswith(("/", "\\")):
+                yield name, 0, None
             elif entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                # zipfile inflates the other methods without any bound on memory.
-                raise Problem("invalid_archive", f"{entry.filename!r} is not stored or deflated. Use plain zip or tar.")
-            elif entry.filename.endswith(("/", "\\")):
-                yield entry.filename, 0, None
+                # zipfile lacks Deflate64, and inflates the others without any bound on memory.
+                raise Problem("invalid_archive", f"The zip's entry {name!r} is not stored or deflated. Send a tar.")
             else:
                 with archive.open(entry) as content:
-                    yield entry.filename, entry.file_size, content
+                    yield name, entry.file_size, content
 
 
-def _tar_entries(path: Path, head: bytes, settings: Settings) -> Iterator[Entry]:
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without saying so. Older code pages lose their accents, which only weight files mind."""
+    marked = entry.flag_bits & _ZIP_UTF8
+    return entry.orig_filename if marked else entry.orig_filename.encode("latin-1").decode(errors="replace")
+
+
+def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
     opener = next((each for magic, each in _COMPRESSED_TAR.items() if head.startswith(magic)), io.FileIO)
-    with (
-        _BoundedReads(opener(path), settings) as file,
-        tarfile.open(fileobj=file, mode="r:", encoding="utf-8", errors="replace") as archive,
-    ):
-        for entry in archive:
+    with _BoundedReads(opener(path)) as file:
+        with file.at_most(_MAX_TAR_HEADER):
+            archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="replace")
+        while True:
+            with file.at_most(_MAX_TAR_HEADER):
+                if (entry := archive.next()) is None:
+                    break
+            # tarfile would keep every header.
+            archive.members, archive.pax_headers = [], {}  # type: ignore[attr-defined]
             if entry.size < 0:
                 raise ValueError(f"{entry.name!r} has a negative size")
             if entry.isfile() or entry.isdir():
@@ -121,15 +137,18 @@ def _refuse_link(name: str) -> None:
 
 
 class _BoundedReads(io.BufferedReader):
-    """zipfile reads its whole list of entries at once, and tarfile a whole header, however long they claim to be."""
+    """zipfile reads its whole list of entries into memory, and tarfile a whole header, however long they are."""
 
-    def __init__(self, file: Any, settings: Settings) -> None:
-        super().__init__(file)
-        self._limit = max(settings.max_upload_files * 512, 2 * CHUNK_BYTES)
+    _left = _limit = float("inf")
+
+    @contextlib.contextmanager
+    def at_most(self, limit: int) -> Iterator[None]:
+        self._left = self._limit = limit
+        yield
+        self._left = float("inf")
 
     def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > self._limit:
-            raise Problem(
-                "too_large", f"The archive's headers take more than {self._limit:,} bytes (max_upload_files)."
-            )
+        self._left -= max(size or 0, 0)
+        if self._left < 0:
+            raise Problem("too_large", f"The archive's headers take more than {self._limit:,} bytes. Pack fewer files.")
         return super().read(size)

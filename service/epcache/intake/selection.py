@@ -11,7 +11,7 @@ from ep_context.paths import relative_path
 from epcache.answers import default_name
 from epcache.intake.archives import add_file, is_archive, is_litter, unpack
 from epcache.intake.bodies import Part, refuse_other_format
-from epcache.intake.spool import Received, Spools
+from epcache.intake.spool import Allowance, Received, Spools
 from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.wire import Build, Options
@@ -49,10 +49,11 @@ def select_source(
     parts: Sequence[Part], spools: Spools, settings: Settings, model: str | None, samples: str | None
 ) -> Source:
     """`model` and `samples` are the user's choices among the paths; `samples` of "" means none."""
-    sent = [part for part in parts if part.field != "samples"]
+    unpacking = Allowance(settings, "Unpacked, the upload")
+    sent = [part for part in parts if not _brings_samples(part)]
     files: dict[str, Received] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
-        files = unpack(sent[0].file.path, sent[0].file.head, spools, settings)
+        files = unpack(sent[0].file.path, sent[0].file.head, spools, unpacking)
     else:
         named = [part for part in sent if part.field == "model" or len(sent) == 1]
         for part in sent:
@@ -64,11 +65,9 @@ def select_source(
     beside = _within(files, posixpath.dirname(model))
     del beside[posixpath.basename(model)]
 
-    chosen = _sample_parts((part for part in parts if part.field == "samples"), spools, settings)
+    chosen = _sample_parts(filter(_brings_samples, parts), spools, unpacking)
     if samples:
-        wanted = relative_path(samples)
-        found = {p: f for p, f in files.items() if p == wanted or (p.startswith(f"{wanted}/") and is_sample(p))}
-        chosen |= require_samples(found, samples)
+        chosen |= require_samples(_samples_at(samples, files) or _samples_at(samples, beside), samples)
     elif samples is None and not chosen:
         chosen = {path: file for path, file in beside.items() if _TEST_DATA.fullmatch(path)}
     weights = {path: file for path, file in beside.items() if not is_sample(path)}
@@ -79,6 +78,19 @@ def require_samples(found: dict[str, _File], where: str) -> dict[str, _File]:
     if not found:
         raise Problem("invalid_samples", f"There is no .npz file and no input_N.pb file at {where!r}.")
     return found
+
+
+def _brings_samples(part: Part) -> bool:
+    return part.field == "samples" or is_sample(part.filename)
+
+
+def _samples_at(place: str, files: Mapping[str, Received]) -> dict[str, Received]:
+    wanted = relative_path(place)
+    return {
+        path: file
+        for path, file in files.items()
+        if path == wanted or (path.startswith(f"{wanted}/") and is_sample(path))
+    }
 
 
 def _path_of(part: Part) -> str:
@@ -108,12 +120,12 @@ def _within(files: Mapping[str, Received], folder: str) -> dict[str, Received]:
     return {path.removeprefix(prefix): file for path, file in files.items() if path.startswith(prefix)}
 
 
-def _sample_parts(parts: Iterable[Part], spools: Spools, settings: Settings) -> dict[str, Received]:
+def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: Allowance) -> dict[str, Received]:
     samples: dict[str, Received] = {}
     for part in parts:
         found = {_path_of(part): part.file}
         if is_archive(part.file.head) and not is_sample(part.filename):
-            unpacked = unpack(part.file.path, part.file.head, spools, settings)
+            unpacked = unpack(part.file.path, part.file.head, spools, unpacking)
             found = require_samples({p: file for p, file in unpacked.items() if is_sample(p)}, part.filename)
         for path, file in found.items():
             add_file(samples, path, file)

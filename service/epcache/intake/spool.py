@@ -20,11 +20,12 @@ class Received:
 
 
 class Allowance:
-    """What one upload may still bring. An archive's contents get an allowance of their own."""
+    """What one upload may still bring. The contents of its archives get a second allowance."""
 
     def __init__(self, settings: Settings, what: str = "The upload") -> None:
         self._settings = settings
         self._what = what
+        self.max_files = settings.max_upload_files
         self._bytes = self._files = 0
 
     def charge(self, size: int = 0, files: int = 0) -> None:

@@ -124,4 +124,5 @@ class Artifacts:
         self._store.collector.collect()
 
     def _pinned(self, connection: Connection, key: str) -> bool | None:
-        return connection.scalar(select(artifacts.c.pinned).filter_by(namespace=self._namespace, key=key))
+        row = connection.execute(select(artifacts.c.pinned).filter_by(namespace=self._namespace, key=key)).first()
+        return row.pinned if row else None

@@ -105,6 +105,10 @@ class Database:
                 raise IndexFullError(errno.ENOSPC, "the index cannot grow") from None
             logger.warning("The database failed: %s", str(cause).partition("\n")[0])
             raise Outage("The database") from None
+        except exc.DatabaseError as error:
+            if getattr(error.orig, "sqlite_errorcode", None) not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise
+            raise Problem("unavailable", "index.sqlite is damaged. Restore it, or use a new data folder.") from None
 
 
 def _engine(url: URL, shared: bool) -> Engine:
