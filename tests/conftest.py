@@ -9,6 +9,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+from support.infrastructure import S3, Postgres, Site  # noqa: E402
 from support.servers import Server  # noqa: E402
 
 
@@ -32,3 +33,22 @@ def start_server(tmp_path):
     """Starts a server with settings of its own; a second call uses the same data folder."""
     with contextlib.ExitStack() as stack:
         yield lambda **settings: stack.enter_context(Server(tmp_path / "server", **settings))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with contextlib.closing(Postgres()) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with contextlib.closing(S3(tmp_path_factory.mktemp("s3"))) as running:
+        yield running
+
+
+@pytest.fixture
+def fleet(postgres, s3, tmp_path):
+    """An empty database and an empty prefix, with no process yet."""
+    with Site(tmp_path, postgres, s3) as site:
+        yield site

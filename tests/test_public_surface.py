@@ -25,7 +25,16 @@ LIBRARY = {
 }
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
-    "serve": "--config --data-dir --host --open --port",
+    "serve": "--config --data-dir --host --jobs --open --port",
+    "worker": "--config --data-dir --jobs --memory --target",
+    "gc": "--config --data-dir --dry-run --json",
+    "fsck": "--config --data-dir --dry-run --json",
+    "doctor": "--config --data-dir --json --target --toolchain",
+    "artifact list": PLACE,
+    **dict.fromkeys(["artifact pin", "artifact unpin", "artifact delete"], "--config --data-dir --server"),
+    "token create": "--config --data-dir --json --scope --namespace --expires",
+    "token list": "--config --data-dir --json",
+    "token revoke": "--config --data-dir",
     "compile": f"{PLACE} --target --dim --shape --embed --name --output -o --force --precision --option --verify "
     "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain",
     "matrix": f"{PLACE} --output -o --package --force",
@@ -44,13 +53,18 @@ ROUTES = {
     "/v1/compile": "post",
     "/v1/builds": "post",
     "/v1/matrix": "post",
-    "/v1/uploads/{sha256}": "get head put",
+    "/v1/uploads/{sha256}": "get head post put",
     "/v1/jobs": "get",
     "/v1/jobs/{job_id}": "get",
     "/v1/jobs/{job_id}/log": "get",
     "/v1/jobs/{job_id}/events": "get",
     "/v1/jobs/{job_id}/cancel": "post",
-    "/v1/artifacts/{key}": "get",
+    "/metrics": "get",
+    "/v1/workers": "get",
+    "/v1/artifacts": "get",
+    "/v1/artifacts/{key}": "delete get",
+    "/v1/artifacts/{key}/pin": "delete put",
+    "/v1/artifacts/{key}/check": "post",
     "/v1/artifacts/{key}/tar": "get head",
     "/v1/artifacts/{key}/{form}/{name}": "get head",
 }

@@ -53,7 +53,7 @@ def require_credentials(url: str, *, instance_credentials: bool) -> None:
 def open_bucket(url: str, *, instance_credentials: bool) -> Any:
     """Contacts nothing yet."""
     require_credentials(url, instance_credentials=instance_credentials)
-    client: Any = {"connect_timeout": "5s", "read_timeout": "60s", "timeout": timedelta(days=1)}
+    client: Any = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": timedelta(days=1)}
     if url.startswith("s3:") and (s3_endpoint() or "").startswith("http:"):
         client["allow_http"] = True
     try:

@@ -32,7 +32,12 @@ class _Formatter(logging.Formatter):
         fields = {**_about.get(), **{name: value for name, value in vars(record).items() if name not in _STANDARD}}
         trace = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
         if self._as_json:
-            line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+            line = {
+                "time": time,
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "message": record.getMessage(),
+            }
             return json.dumps(line | fields | trace, default=str)
         pairs = (f"{name}={json.dumps(value, default=str)}" for name, value in fields.items())
         head = " ".join([time[11:19], record.levelname, ascii(record.getMessage())[1:-1], *pairs])

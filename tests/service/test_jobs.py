@@ -6,35 +6,15 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 
 from support import models
-from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused
-
-
-def submit(server, source=None, **query):
-    return ok(server.post(source or models.dense(), wait=False, **query), 202)
-
-
-def frozen(server, step="compile"):
-    """Stops a step in its tracks, as a hang does."""
-    child = server.child(step)
-    eventually(lambda: any("numpy" in each.path for each in child.memory_maps()), "the step has begun")
-    child.suspend()
-    return child
-
-
-def gone(child):
-    try:
-        return child.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused
 
 
 def test_a_job_can_be_followed_read_and_listed(server):
     source = models.dense()
-    job, twin = submit(server, source), submit(server, source)
+    job, twin = server.submit(source), server.submit(source)
     assert (job["cache"], twin["cache"], twin["id"]) == ("miss", "joined", job["id"])
 
     with server.http.stream("GET", f"{job['url']}/events") as response:
@@ -56,7 +36,7 @@ def test_cancelling_ends_the_child_and_answers_those_who_wait(server):
     before = server.stored()
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(server.post, models.dense())
-        child = frozen(server)
+        child = server.frozen()
         (job,) = ok(server.http.get("/v1/jobs", params={"status": "running"}))["jobs"]
         assert ok(server.http.post(f"{job['url']}/cancel"))["status"] == "cancelled"
         refused(waiting.result(), "cancelled")
@@ -70,7 +50,7 @@ def test_a_dropped_connection_does_not_cancel(server):
         request = pool.submit(
             server.http.post, "/v1/compile", content=body, params=query, timeout=httpx.Timeout(60, read=1)
         )
-        child = frozen(server, "prepare")
+        child = server.frozen("prepare")
         with pytest.raises(httpx.ReadTimeout):
             request.result()
     child.resume()
@@ -84,15 +64,15 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
     server = start_server(openvino_route="native", pass_environment=["VENDOR_SDK_ROOT"])
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(server.post, models.dense())
-        child = frozen(server)
+        child = server.frozen()
         environment = child.environ()
-        other = submit(server)
+        other = server.submit(models.dense())
         child.send_signal(signal.SIGSEGV)
         child.resume()
         problem = refused(waiting.result(), "compiler_crashed", "Segmentation fault")
     log = server.http.get(f"{problem['job']}/log").text
     assert "Fatal Python error" in log
-    assert log[-200:] == problem["log"][-200:]
+    assert "Extension modules" in problem["log"] in log
     assert server.finished(other)["status"] == "succeeded"
     assert environment["VENDOR_SDK_ROOT"] == "wanted"
     assert not {"a-secret", os.environ["HOME"]} & set(environment.values())
@@ -101,8 +81,8 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
 
 def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
     server = start_server(compile_timeout=15, compile_memory="400MiB")
-    hanging = submit(server)
-    child = frozen(server)
+    hanging = server.submit(models.dense())
+    child = server.frozen()
     refused(server.post(models.dense(), dim="batch=2000000"), "out_of_memory", "400 MiB")
     problem = server.finished(hanging)["problem"]
     assert (problem["code"], problem["status"]) == ("timeout", 422)
@@ -112,9 +92,9 @@ def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
 
 def test_jobs_outlive_a_killed_server_and_its_child_does_not(start_server):
     server = start_server(jobs=1)
-    running = submit(server)
-    child = frozen(server)
-    queued = submit(server)
+    running = server.submit(models.dense())
+    child = server.frozen()
+    queued = server.submit(models.dense())
     assert "Another server" in epcache("serve", "--port", 0, "--data-dir", server.data, status=1).stderr
 
     server.process.kill()
@@ -129,7 +109,7 @@ def test_sigterm_lets_the_running_job_end_and_keeps_the_queued_one(start_server)
     server = start_server(jobs=1, shutdown_timeout=200)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(server.post, models.dense())
-        child = frozen(server)
+        child = server.frozen()
         second = pool.submit(server.post, models.dense())
         eventually(lambda: ok(server.http.get("/v1/jobs?status=queued"))["jobs"], "the second job is queued")
         server.process.terminate()
@@ -146,7 +126,7 @@ def test_the_command_follows_a_job_through_a_restart(start_server, tmp_path):
     path = models.saved(models.dense(), tmp_path / "m.onnx")
     with ThreadPoolExecutor(1) as pool:
         command = pool.submit(epcache_json, "compile", path, "--server", server.url, "-o", tmp_path / "out")
-        frozen(server)
+        server.frozen()
         server.process.terminate()
         server.process.wait()
         start_server(port=httpx.URL(server.url).port)

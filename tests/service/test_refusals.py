@@ -1,10 +1,8 @@
 """Bad input gets a 4xx that names the cause, and leaves nothing on disk."""
 
-import contextlib
 import gzip
 import json
 import pickle
-import socket
 import stat
 import tarfile
 import zipfile
@@ -199,25 +197,15 @@ def test_unknown_addresses(server, path):
     refused(server.http.get(path), "not_found", status=404)
 
 
-@contextlib.contextmanager
-def started_upload(server, length, start):
-    address = httpx.URL(server.url)
-    with socket.create_connection((address.host, address.port), timeout=60) as connection:
-        connection.sendall(
-            b"POST /v1/compile HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (length, start)
-        )
-        yield connection
-
-
 def test_a_dropped_upload(server):
     before = server.stored()
-    with started_upload(server, len(GOOD), GOOD[:1000]):
+    with server.started_upload(len(GOOD), GOOD[:1000]):
         eventually(lambda: server.stored() != before, "the upload starts")
 
 
 @pytest.mark.parametrize(("length", "start", "status"), [(10**12, b"", b"413"), (LIMIT, safetensors(), b"422")])
 def test_the_refusal_does_not_wait_for_the_body(server, length, start, status):
-    with started_upload(server, length, start) as connection:
+    with server.started_upload(length, start) as connection:
         assert connection.recv(100).split()[1] == status
 
 

@@ -1,9 +1,11 @@
 """Real servers and commands, as a user starts them."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -27,8 +29,9 @@ def eventually(condition, what, seconds=240):
 
 
 def environment(**settings):
+    """A name in capitals is a variable as it stands."""
     values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
-    return os.environ | {f"EPCACHE_{name.upper()}": value for name, value in values.items()}
+    return os.environ | {name if name.isupper() else f"EPCACHE_{name.upper()}": value for name, value in values.items()}
 
 
 def epcache(*arguments, status=0, cwd=None, **settings):
@@ -61,30 +64,91 @@ def refused(response, code, *named, status=None):
     return problem
 
 
-class Server:
-    def __init__(self, folder, port=0, **settings):
+class Process:
+    """A server or a worker, with its data folder and its log in `folder`."""
+
+    def __init__(self, folder, arguments, settings, launcher=()):
         folder.mkdir(exist_ok=True)
         self.data, self.log = folder / "data", folder / f"{time.monotonic_ns()}.log"
         with self.log.open("wb") as log:
-            command = [EPCACHE, "serve", "--port", str(port), "--data-dir", self.data]
+            command = [*launcher, EPCACHE, *arguments, "--data-dir", self.data]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(**settings))
-        self.url = eventually(self._address, "the server listens")
-        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
-        ok(self.http.get("/readyz"))
 
-    def _address(self):
-        assert self.process.poll() is None, self.log.read_text()
-        found = re.search(r'epcache is at ([^"]+)"', self.log.read_text())
-        return found and found[1]
+    def wait_for_log(self, pattern):
+        def find():
+            assert self.process.poll() is None, self.log.read_text()
+            return re.search(pattern, self.log.read_text())
+
+        return eventually(find, f"the log has {pattern}")
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.http.close()
         self.process.terminate()
         self.process.wait()
-        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        records = [json.loads(line) for line in self.log.read_text().splitlines()]
+        assert [each for each in records if "exception" in each and each["logger"] != "dbos"] == []
+
+    def child(self, step):
+        """Waits for the server's child that runs `step`."""
+
+        def find():
+            for child in psutil.Process(self.process.pid).children():
+                try:
+                    if step in child.cmdline():
+                        return child
+                except psutil.Error:
+                    pass
+            return None
+
+        return eventually(find, f"a child runs {step}")
+
+    def frozen(self, step="compile"):
+        """Stops a step in its tracks, as a hang does."""
+        child = self.child(step)
+        eventually(lambda: any("numpy" in each.path for each in child.memory_maps()), "the step has begun")
+        child.suspend()
+        return child
+
+
+def gone(child):
+    try:
+        return child.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Worker(Process):
+    def __init__(self, folder, *arguments, **settings):
+        super().__init__(folder, ["worker", *map(str, arguments)], settings)
+
+    def ready(self):
+        self.wait_for_log("takes jobs")
+        return self
+
+
+class Server(Process):
+    def __init__(self, folder, port=0, launcher=(), **settings):
+        super().__init__(folder, ["serve", "--port", str(port)], settings, launcher)
+        self.url = self.wait_for_log(r'epcache is at ([^"]+)"')[1]
+        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
+        ok(self.http.get("/readyz"))
+
+    def __exit__(self, *_):
+        self.http.close()
+        super().__exit__()
+
+    def submit(self, body, **query):
+        return ok(self.post(body, wait=False, **query), 202)
+
+    @contextlib.contextmanager
+    def started_upload(self, length, start):
+        address = httpx.URL(self.url)
+        with socket.create_connection((address.host, address.port), timeout=60) as connection:
+            head = b"POST /v1/compile HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % length
+            connection.sendall(head + start)
+            yield connection
 
     def post(self, body, headers=None, files=None, **query):
         """`body` is a model, bytes or a path."""
@@ -119,20 +183,6 @@ class Server:
             return found if found["finished_at"] else time.sleep(0.1)
 
         return eventually(ended, "the job ends")
-
-    def child(self, step):
-        """Waits for the server's child that runs `step`."""
-
-        def find():
-            for child in psutil.Process(self.process.pid).children():
-                try:
-                    if step in child.cmdline():
-                        return child
-                except psutil.Error:
-                    pass
-            return None
-
-        return eventually(find, f"a child runs {step}")
 
     def stored(self):
         """Every blob and scratch entry."""

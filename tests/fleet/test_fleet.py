@@ -1,0 +1,217 @@
+"""Several processes over PostgreSQL and S3, and their faults."""
+
+import contextlib
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from benchmarks import heap, synthetic
+from support import models
+from support.infrastructure import BUCKET, Site
+from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256
+
+MIB = 1 << 20
+SSE41 = "openvino-cpu-sse41"
+
+
+def in_two_parts():
+    """Its source and its blob are each large enough for a multipart upload."""
+    return models.dense(2, width=1024)
+
+
+def stalling(site):
+    """Settings for a process whose first large write to S3 never ends."""
+    proxy = site.proxy(site.s3.url)
+    proxy.faults = {"up": (MIB, "stall")}
+    return proxy, {"AWS_ENDPOINT_URL": proxy.url}
+
+
+def status_of(api, job):
+    return ok(api.http.get(job["url"]))["status"]
+
+
+def test_32_identical_requests_make_one_compile_and_sigterm_drains(fleet):
+    workers = [fleet.worker("--jobs", 1) for _ in range(2)]
+    apis, source = [fleet.server(name) for name in "ab"], models.dense()
+    for worker in workers:
+        worker.ready()
+    with ThreadPoolExecutor(32) as pool:
+        # Two names, so that two jobs on two workers must agree too.
+        answers = list(pool.map(lambda n: apis[n % 2].compile(source, name="ab"[n % 4 // 2]), range(32)))
+    assert [answer["cache"] for answer in answers].count("miss") == 1
+    assert len({answer["key"] for answer in answers}) == 1
+    logs = [apis[0].http.get(f"{job['url']}/log").text for job in ok(apis[0].http.get("/v1/jobs"))["jobs"]]
+    assert "".join(logs).count("== compile") == 1
+
+    with ThreadPoolExecutor(4) as pool:
+        waiting = [pool.submit(apis[0].compile, models.dense()) for _ in workers]
+        children = list(pool.map(lambda worker: worker.frozen(), workers))
+        queued = apis[1].submit(models.dense())
+        for stopping in (apis[0], workers[0]):
+            stopping.process.terminate()
+            stopping.wait_for_log("Shutting down")
+        for child in children:
+            child.resume()
+        assert [each.result()["cache"] for each in waiting] == ["miss", "miss"]
+    assert (apis[0].process.wait(), workers[0].process.wait()) == (0, 0)
+    assert apis[1].finished(queued)["status"] == "succeeded"
+    assert queued["id"] in workers[1].log.read_text()
+
+
+def test_jobs_go_to_the_workers_that_have_their_target_and_the_memory(fleet, tmp_path):
+    api, source = fleet.server(), models.dense()
+    refused(api.post(source), "no_worker", status=503)
+    small, old = fleet.worker("--target", AVX2, "--memory", "300MiB"), fleet.worker("--target", "*-sse41")
+    small.ready(), old.ready()
+    listed = ok(api.http.get("/v1/workers"))["workers"]
+    assert sorted(each["targets"]["default"] for each in listed) == [[AVX2], [SSE41]]
+    refused(api.post(source, target="openvino-cpu-avx"), "target_unavailable", "worker_targets")
+
+    # It has two slots, but the memory for one job.
+    first = api.submit(models.dense(), verify="load")
+    child = small.frozen()
+    second = api.submit(models.dense(), verify="load")
+    assert api.compile(source, target=SSE41, verify="load")["target"] == SSE41
+    assert status_of(api, second) == "queued"
+    child.resume()
+    assert api.finished(first)["finished_at"] < api.finished(second)["started_at"]
+
+    models.saved(models.dense(), tmp_path / "m.onnx")
+    matrix = models.saved(
+        f'model = "m.onnx"\ntargets = ["{SSE41}", "{AVX2}"]\nverify = "load"'.encode(), tmp_path / "m.toml"
+    )
+    results = epcache_json("matrix", matrix, "--server", api.url, "-o", tmp_path)["results"]
+    assert [(each["target"], each["cache"]) for each in results] == [(SSE41, "miss"), (AVX2, "miss")]
+
+    old.process.terminate()
+    old.process.wait()
+    assert api.compile(source, target=SSE41, verify="load")["cache"] == "hit"
+    failure = epcache("compile", tmp_path / "m.onnx", "--target", SSE41, "--force", "--server", api.url, status=3)
+    assert "No live worker builds openvino-cpu-sse41" in failure.stderr
+
+
+def test_kill_9_of_workers_and_an_api_process_at_each_step(fleet, tmp_path):
+    publishing, stalled_worker = stalling(fleet)
+    storing, stalled_api = stalling(fleet)
+    victims = [fleet.worker("--jobs", 1, **each) for each in ({}, {}, {}, stalled_worker)]
+    api, doomed = fleet.server(), fleet.server("doomed", **stalled_api)
+    for victim in victims:
+        victim.ready()
+    with ThreadPoolExecutor(6) as pool, doomed.started_upload(MIB, bytes(1000)):
+        children = [
+            pool.submit(v.frozen, step) for v, step in zip(victims, ("prepare", "compile", "prove"), strict=False)
+        ]
+        jobs = [api.submit(in_two_parts(), verify="load") for _ in victims]
+        children = [child.result() for child in children]
+        accepted = doomed.submit(models.dense(), verify="load")
+        cut_off = pool.submit(doomed.post, in_two_parts())
+        eventually(lambda: publishing.stalled.is_set() and storing.stalled.is_set(), "two uploads to S3 stall")
+        assert len(fleet.s3.unfinished(fleet.prefix)) == 2
+        assert ok(api.http.get("/v1/artifacts"))["artifacts"] == []
+        rescuer = fleet.worker("--jobs", 5).ready()
+        for each in (*victims, doomed):
+            each.process.kill()
+        with pytest.raises(httpx.TransportError):
+            cut_off.result()
+
+    eventually(lambda: all(map(gone, children)), "no child is orphaned", 30)
+    eventually(lambda: all(job["id"] in rescuer.log.read_text() for job in jobs), "the other worker takes over", 30)
+    wanted = set()
+    for job in [*jobs, accepted]:
+        ended = api.finished(job)
+        api.save(ended["result"], tmp_path / job["id"])
+        manifest = api.manifest(ended["result"])
+        wanted |= {ended["order"]["builds"][0]["model"], manifest["embedded"]["frame"]["sha256"]}
+        wanted |= {file["sha256"] for file in manifest["files"]}
+    eventually(
+        lambda: fleet.blobs().keys() == wanted and not fleet.s3.unfinished(fleet.prefix), "leftovers are swept", 90
+    )
+
+
+def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
+    with Site(tmp_path, s3=s3) as site:
+        proxy = site.proxy(s3.url)
+        server = site.server(jobs=5, AWS_ENDPOINT_URL=proxy.url)
+        jobs, children = [], []
+        for step in ("prepare", "compile", "prove"):
+            jobs.append(server.submit(models.dense(), verify="load"))
+            children.append(server.frozen(step))
+        jobs.append(server.submit(in_two_parts(), verify="load"))
+        proxy.faults = {"up": (proxy.passed["up"] + MIB, "stall")}
+        eventually(proxy.stalled.is_set, "the blob's upload stalls")
+        with server.started_upload(MIB, bytes(1000)):
+            eventually(lambda: len(list(site.data.glob("scratch/*"))) == 5, "the upload starts")
+            server.process.kill()
+        eventually(lambda: all(map(gone, children)), "no child is orphaned", 30)
+        assert len(s3.unfinished(site.prefix)) == 1
+        # As if the first job had brought down two servers before this one.
+        with contextlib.closing(sqlite3.connect(site.data / "index.sqlite")) as index, index:
+            assert index.execute("SELECT count(*) FROM artifacts").fetchone() == (0,)
+            index.execute("UPDATE jobs SET attempts = 3 WHERE id = ?", [jobs[0]["id"]])
+
+        again = site.server()
+
+        poison, *others = map(again.finished, jobs)
+        assert "3 workers died" in poison["problem"]["detail"]
+        assert [job["status"] for job in others] == ["succeeded"] * 3
+        eventually(
+            lambda: not (list(site.data.glob("scratch/*")) or s3.unfinished(site.prefix)), "leftovers are swept", 60
+        )
+
+
+def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path):
+    proxy = fleet.proxy(fleet.s3.url)
+    fleet.settings["AWS_ENDPOINT_URL"] = proxy.url
+    worker, api, cached = fleet.worker(), fleet.server(), models.dense()
+    worker.ready()
+    api.compile(cached, verify="load")
+    for outage in (postgres.outage, proxy.outage):
+        job = api.submit(models.dense(), verify="load")
+        child = worker.frozen("prove")
+        with ThreadPoolExecutor(1) as pool:
+            with outage():
+                child.resume()
+                arguments = ("compile", models.saved(cached, tmp_path / "m.onnx"), "--target", AVX2, "--verify", "load")
+                seen = api.log.read_text().count("POST /v1/matrix")
+                command = pool.submit(epcache_json, *arguments, "--server", api.url, "-o", tmp_path)
+                for response in (api.http.get("/readyz"), api.post(cached, verify="load"), api.post(models.dense())):
+                    refused(response, "unavailable", status=503)
+                    assert int(response.headers["retry-after"]) > 0
+                ok(api.http.get("/healthz"))
+                eventually(
+                    lambda seen=seen: api.log.read_text().count("POST /v1/matrix") > seen + 1, "the command retries"
+                )
+                eventually(lambda child=child: gone(child), "the proof ends")
+            assert command.result()["cache"] == "hit"
+        ok(api.http.get("/readyz"))
+        assert api.finished(job)["status"] == "succeeded"
+    assert api.compile(models.dense(), verify="load")["cache"] == "miss"
+
+
+def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fleet, s3, tmp_path):
+    worker, api = fleet.worker(), fleet.server(redirect_downloads=True)
+    source = synthetic.write_model(tmp_path / "source", 160 * MIB)
+    with heap.watch(api.process.pid) as serving, heap.watch(worker.ready().process.pid) as working:
+        answer = api.compile(source, embed=True, verify="load")
+        api.save(answer, tmp_path / "embedded")
+    assert serving.root - serving.idle < 64 * MIB
+    assert working.root - working.idle < 64 * MIB
+
+    blob = api.manifest(answer)["files"][1]
+    redirect = api.http.get(f"{answer['manifest']}/separate/{blob['name']}")
+    assert (redirect.status_code, redirect.headers["location"].startswith(s3.url)) == (307, True)
+    for form in ([], ["--embed"]):
+        prefix = f"{fleet.prefix}-own/{len(form)}"
+        arguments = ("compile", source, "--target", AVX2, "--verify", "load", *form, "--server", api.url)
+        files = epcache_json(*arguments, "-o", f"s3://{BUCKET}/{prefix}", **s3.variables)["files"]
+        found = {name: sha256(s3.read(f"{prefix}/{name}")) for name in s3.objects(prefix)}
+        assert found == {file["name"]: file["sha256"] for file in files}
+
+    # A download that goes wrong on its way never becomes an object.
+    proxy = fleet.proxy(api.url)
+    proxy.faults = {"down": (20 * MIB, "cut")}
+    failing = ("--server", proxy.url, "-o", f"s3://{BUCKET}/{fleet.prefix}-cut")
+    assert "No answer" in epcache(*arguments, *failing, status=3, retry_timeout=0, **s3.variables).stderr
+    assert (s3.objects(f"{fleet.prefix}-cut"), s3.unfinished(f"{fleet.prefix}-cut")) == ({}, [])

@@ -1,0 +1,38 @@
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import models
+from support.servers import Server, refused
+
+OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
+
+
+def fill(file, leaving):
+    with contextlib.suppress(OSError), file.open("ab", buffering=0) as stream:
+        while stream.write(bytes(1 << 16)):
+            pass
+    with file.open("r+b") as stream:
+        stream.truncate(file.stat().st_size - leaving)
+
+
+def test_a_full_disk_is_a_507_and_passes_when_there_is_room(tmp_path):
+    if subprocess.run([*OWN_MOUNTS, "true"], check=False).returncode:
+        pytest.skip("needs user namespaces, to mount a small file system")
+    (data := tmp_path / "data").mkdir()
+    launcher = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=40m small "$0" && exec "$@"', data]
+    with Server(tmp_path, launcher=launcher) as server:
+        filler = Path(f"/proc/{server.process.pid}/root{data}/filler")
+        cached, large = models.dense(), models.dense(width=1024)
+        answer = server.compile(cached, verify="load")
+
+        fill(filler, leaving=6 << 20)  # room for the source, but not for its blob
+        assert "job" in refused(server.post(large), "disk_full", status=507)
+        fill(filler, leaving=0)
+        refused(server.post(large), "disk_full", status=507)
+        server.save(answer, tmp_path / "while full")
+
+        filler.unlink()
+        assert server.compile(large)["cache"] == "miss"
