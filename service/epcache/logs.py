@@ -1,10 +1,9 @@
 """One line a record, with the ids of the request and the job that it is about."""
 
-import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from types import MappingProxyType
@@ -13,13 +12,9 @@ _about: ContextVar[Mapping[str, str]] = ContextVar("about", default=MappingProxy
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
-@contextlib.contextmanager
-def about(**ids: str) -> Iterator[None]:
-    previous = _about.set({**_about.get(), **ids})
-    try:
-        yield
-    finally:
-        _about.reset(previous)
+def about(**ids: str) -> None:
+    """For the rest of this task or thread, and so also for an error that its caller logs."""
+    _about.set(ids)
 
 
 class _Formatter(logging.Formatter):

@@ -34,7 +34,9 @@ def site(request, tmp_path_factory):
 
 def index_of(site):
     return contextlib.closing(
-        open_database(Settings(data_dir=site.data, database_url=site.settings.get("database_url")))
+        open_database(
+            Settings(data_dir=site.data, **{name: url for name, url in site.settings.items() if name.islower()})
+        )
     )
 
 
@@ -122,7 +124,8 @@ def test_silent_rot_is_caught_by_the_first_whole_read_by_a_check_and_by_fsck(sit
     assert api.post(source, verify="load", wait=False).status_code == 200
     with pytest.raises(httpx.RemoteProtocolError, match="without sending complete message body"):
         api.http.get(f"{answer['manifest']}/embedded/m.onnx")
-    assert (answer := api.compile(source, verify="load"))["cache"] == "miss"
+    answer = api.compile(source, verify="load")
+    assert answer["cache"] == "miss"
 
     assert api.http.post(f"{answer['manifest']}/check").status_code == 204
     rot(site, answer["files"][1])

@@ -52,11 +52,13 @@ class Proxy:
                 if fault and self.passed[direction] > after and self.faults.pop(direction, None):
                     if fault == "cut":
                         break
-                    self.stalled.set() if fault == "stall" else None
+                    if fault == "stall":
+                        self.stalled.set()
                     data = data[:-1] + bytes([data[-1] ^ 1])
                 if not self.stalled.is_set():
                     sink.sendall(data)
         _cut(source, sink)
+        source.close()  # with unread data, which resets the connection
 
 
 def _cut(*sockets):

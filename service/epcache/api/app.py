@@ -2,8 +2,8 @@
 
 from importlib import metadata
 
-from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp
 
 from epcache.api import artifacts, compiles, errors, jobs, status, uploads
 from epcache.api.context import Process
@@ -12,7 +12,7 @@ from epcache.lifecycle import Lifecycle
 from epcache.service import Service
 
 
-def create_app(service: Service, lifecycle: Lifecycle) -> FastAPI:
+def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     app = FastAPIOffline(
         title="epcache",
         version=metadata.version("epcache"),
@@ -29,5 +29,4 @@ def create_app(service: Service, lifecycle: Lifecycle) -> FastAPI:
     for router in (*submitting, jobs.router, artifacts.router, status.router):
         app.include_router(router)
     errors.install(app)
-    app.add_middleware(RequestLog)
-    return app
+    return RequestLog(app)

@@ -32,11 +32,11 @@ class RequestLog:
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
             await send(message)
 
-        with logs.about(request_id=request_id):
-            try:
-                await self._app(scope, receive, send_with_id)
-            finally:
-                if status != 200 or scope["path"] not in _PROBES:
-                    # Not the query or the headers, which may hold anything.
-                    outcome = {"status": status, "seconds": round(time.perf_counter() - started, 3)}
-                    logger.info("%s %s", scope.get("method"), scope["path"], extra=outcome)
+        logs.about(request_id=request_id)
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if status != 200 or scope["path"] not in _PROBES:
+                # Not the query or the headers, which may hold anything.
+                outcome = {"status": status, "seconds": round(time.perf_counter() - started, 3)}
+                logger.info("%s %s", scope.get("method"), scope["path"], extra=outcome)

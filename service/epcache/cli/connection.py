@@ -35,7 +35,7 @@ class Connection:
         self._where = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10))
+            self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10, write=60))
         except (ImportError, ValueError) as error:
             raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
 

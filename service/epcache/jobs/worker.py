@@ -108,8 +108,8 @@ class Worker:
         def job(namespace: str, job_id: str) -> None:
             self._running.add(ticket := object())
             try:
-                with logs.about(job_id=job_id):
-                    Execution(self._place, self._service.cache(namespace), job_id).run()
+                logs.about(job_id=job_id)
+                Execution(self._place, self._service.cache(namespace), job_id).run()
             finally:
                 self._running.discard(ticket)
                 self.wake()
