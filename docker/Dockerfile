@@ -10,5 +10,5 @@ ENV EPCACHE_DATA_DIR=/data
 VOLUME /data
 EXPOSE 8000
 ENTRYPOINT ["epcache"]
-# There is no login: publish the port only to a trusted network.
-CMD ["serve", "--host", "0.0.0.0", "--open"]
+# It starts once the volume has a token: docker run -v epcache:/data epcache token create
+CMD ["serve", "--host", "0.0.0.0"]

@@ -1,0 +1,38 @@
+"""What a release stored opens, whole, in this one."""
+
+import contextlib
+import json
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import epcache.store
+from support.servers import Server, epcache_json, ok
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("store-*.tar.xz"))
+
+
+def test_every_format_has_a_fixture():
+    migrations = Path(epcache.store.__file__).with_name("migrations").glob("versions/v*.py")
+    assert {file.name for file in FIXTURES} == {f"store-{file.stem[1:]}.tar.xz" for file in migrations}
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_artifacts_jobs_and_tokens_survive(fixture, tmp_path):
+    subprocess.run(["tar", "xf", fixture], cwd=tmp_path, check=True)
+    expected = json.loads((tmp_path / "data" / "expected.json").read_text())
+    with Server(tmp_path) as server:
+        server.http.headers["Authorization"] = f"Bearer {expected['token']}"
+        for number, answer in enumerate(expected["answers"]):
+            server.save(answer, tmp_path / str(number))
+            assert server.manifest(answer)["report"]["proof"]["errors"] == answer["report"]["proof"]["errors"]
+        assert [server.finished({"url": url})["status"] for url in expected["jobs"]] == ["succeeded"] * 2
+        listed = ok(server.http.get("/v1/artifacts"))["artifacts"]
+    assert [each["key"] for each in listed if each["pinned"]] == [expected["answers"][0]["key"]]
+    assert epcache_json("fsck", "--dry-run", "--data-dir", server.data)["artifacts"] == 3
+
+    with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index, index:
+        index.execute("UPDATE alembic_version SET version_num = '999'")
+    assert epcache_json("gc", "--data-dir", server.data, status=1)["code"] == "newer_store"
