@@ -9,7 +9,7 @@ serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
 
 test: $(UV)
-	$(RUN) --all-extras pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) --all-extras pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(UV)
 	$(UV) lock --check --no-python-downloads --python .uv/bin/python

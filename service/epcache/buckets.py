@@ -18,7 +18,12 @@ _PARTS_IN_FLIGHT = 4
 _MAX_PARTS = 10_000
 # With none of these, obstore would ask the cloud's metadata service, which nobody configured.
 _CREDENTIALS = {
-    "s3": ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+    "s3": (
+        "AWS_ACCESS_KEY_ID",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    ),
     "gs": ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_APPLICATION_CREDENTIALS"),
     "az": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY", "AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"),
 }
@@ -87,10 +92,14 @@ def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> No
 
 
 @contextlib.contextmanager
-def reaching() -> Iterator[None]:
-    """A missing object stays a FileNotFoundError. Any other failure is an outage, whose cause is logged."""
+def reaching(*, reading: bool = False) -> Iterator[None]:
+    """A failure is an outage, whose cause is logged; but in `reading`, a missing object stays a FileNotFoundError."""
     try:
         yield
+    except FileNotFoundError:
+        if reading:
+            raise
+        raise Outage("The bucket does not exist, or") from None
     except BaseError as error:
         logger.warning("The object store failed: %s", _cause(error))
         refused = isinstance(error, PermissionDeniedError | UnauthenticatedError)

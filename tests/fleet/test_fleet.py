@@ -187,6 +187,7 @@ def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path
             assert command.result()["cache"] == "hit"
         ok(api.http.get("/readyz"))
         assert api.finished(job)["status"] == "succeeded"
+        assert api.http.get(f"{job['url']}/log").text.count("== compile") == 1
     assert api.compile(models.dense(), verify="load")["cache"] == "miss"
 
 

@@ -28,8 +28,10 @@ def test_a_full_disk_is_a_507_and_passes_when_there_is_room(tmp_path):
         cached, large = models.dense(), models.dense(width=1024)
         answer = server.compile(cached, verify="load")
 
-        fill(filler, leaving=6 << 20)  # room for the source, but not for its blob
-        assert "job" in refused(server.post(large), "disk_full", status=507)
+        for room in (6 << 20, 11 << 20):  # for the source; then also for its blob, but only once
+            filler.unlink(missing_ok=True)
+            fill(filler, leaving=room)
+            assert "job" in refused(server.post(large), "disk_full", status=507)
         fill(filler, leaving=0)
         refused(server.post(large), "disk_full", status=507)
         server.save(answer, tmp_path / "while full")

@@ -1,5 +1,7 @@
 """Compile and prove a group of prepared models, by the first route that works."""
 
+import errno
+import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +14,7 @@ from epcache.jobs.member import Member
 from epcache.manifest import Manifest
 from epcache.problems import Problem
 
+_SPARE_DISK_BYTES = 1 << 20
 _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "load_failed", "nothing_compiled")
 
 
@@ -22,15 +25,24 @@ def compile_group(members: Mapping[str, Member], steps: Steps, budget: Budget | 
     if budget:
         attempts = [("native", size) for size in budget.partition_sizes()]
     failures = []
+    _require_disk(members, blobs=1)
     for route, partition_bytes in attempts:
         try:
             return _attempt(members, steps, route, partition_bytes, budget)
         except Problem as problem:
             if problem.code not in (("out_of_memory",) if budget else _WORTH_ANOTHER_ROUTE):
                 raise
+            # Compilers hide a failed write behind other errors, and a blob is on disk twice for a moment.
+            _require_disk(members, blobs=2)
             steps.progress.write(f"The {route} route failed: {problem.detail}\n")
             failures.append(problem)
     raise failures[0]
+
+
+def _require_disk(members: Mapping[str, Member], blobs: int) -> None:
+    largest = max(members.values(), key=lambda member: member.source_bytes)
+    if shutil.disk_usage(largest.folder).free < blobs * largest.source_bytes + _SPARE_DISK_BYTES:
+        raise OSError(errno.ENOSPC, "no room for the blob")
 
 
 def _attempt(

@@ -40,6 +40,15 @@ class Workplace:
     draining: threading.Event
     stopped: threading.Event
 
+    def patiently(self, action: Callable[[], _Result]) -> _Result:
+        """An accepted job is not lost to an outage, nor to an index that has no room for its end."""
+        while True:
+            try:
+                return action()
+            except (Outage, IndexFullError):
+                if self.stopped.wait(2):
+                    raise _StopError from None
+
 
 class _JobProgress(Progress):
     def __init__(self, records: JobRecords, job_id: str, worker: Workplace) -> None:
@@ -66,6 +75,9 @@ class _JobProgress(Progress):
                     raise _StopError
             self._due = time.monotonic() + _REPORT_SECONDS
 
+    def persist(self, action: Callable[[], object]) -> None:
+        self._worker.patiently(action)
+
     def save(self) -> None:
         if self._saved != (self.phase, self.log):
             self._records.report(self._job_id, self._worker.id, self.phase, self.log)
@@ -82,18 +94,19 @@ class Execution:
     def run(self) -> None:
         """If the worker stops before it can write, the job is taken from it when it leaves."""
         with contextlib.suppress(_StopError):
-            job = self._patiently(lambda: self._records.get(self._id))
-            size = self._patiently(lambda: expected_heap(job.order, self._cache.contents))
+            job = self._worker.patiently(lambda: self._records.get(self._id))
+            size = self._worker.patiently(lambda: expected_heap(job.order, self._cache.contents))
             with self._worker.admission.admit(size, self._is_wanted) as admitted:
                 if not (admitted and self._is_wanted()):
-                    self._patiently(lambda: self._records.decline(self._id))
-                elif attempt := self._patiently(lambda: self._records.start(self._id, self._worker.id)):
+                    self._worker.patiently(lambda: self._records.decline(self._id))
+                elif attempt := self._worker.patiently(lambda: self._records.start(self._id, self._worker.id)):
                     logger.info("Job started", extra={"attempt": attempt})
-                    self._patiently(functools.partial(self._record, self._attempt(attempt)))
+                    self._worker.patiently(functools.partial(self._record, self._attempt(attempt)))
 
     def _is_wanted(self) -> bool:
         return (
-            not self._worker.draining.is_set() and self._patiently(lambda: self._records.state(self._id))[0] == "queued"
+            not self._worker.draining.is_set()
+            and self._worker.patiently(lambda: self._records.state(self._id))[0] == "queued"
         )
 
     def _attempt(self, attempt: int) -> list[Answer] | Problem | tuple[Outcomes, str | None]:
@@ -102,12 +115,12 @@ class Execution:
         try:
             if attempt > MAX_ATTEMPTS:
                 raise Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
-            job = self._patiently(lambda: self._records.get(self._id))
-            outcomes |= self._patiently(lambda: self._records.outcomes(self._id))
-            progress = self._patiently(lambda: _JobProgress(self._records, self._id, self._worker))
+            job = self._worker.patiently(lambda: self._records.get(self._id))
+            outcomes |= self._worker.patiently(lambda: self._records.outcomes(self._id))
+            progress = self._worker.patiently(lambda: _JobProgress(self._records, self._id, self._worker))
             pipeline = Pipeline(self._cache, self._worker.targets, progress, job.created_at)
             try:
-                self._patiently(lambda: pipeline.run(job.order, outcomes, self._worker.can_build))
+                self._worker.patiently(lambda: pipeline.run(job.order, outcomes, self._worker.can_build))
             finally:
                 with contextlib.suppress(Outage, OSError):
                     progress.save()
@@ -128,12 +141,3 @@ class Execution:
         else:
             self._records.finish(self._id, outcome, self._worker.id)
             logger.info("Job ended", extra={"outcome": outcome.code if isinstance(outcome, Problem) else "succeeded"})
-
-    def _patiently(self, action: Callable[[], _Result]) -> _Result:
-        """An accepted job is not lost to an outage, nor to an index that has no room for its end."""
-        while True:
-            try:
-                return action()
-            except (Outage, IndexFullError):
-                if self._worker.stopped.wait(2):
-                    raise _StopError from None

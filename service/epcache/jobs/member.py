@@ -42,6 +42,10 @@ class Member:
     def files_read(self) -> dict[str, str]:
         return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
 
+    @property
+    def source_bytes(self) -> int:
+        return sum((self.folder / each).stat().st_size for each in {self.plan.build.model, *self.files_read.values()})
+
     def prove(self, steps: Steps, *, shared: bool) -> tuple[Proof, float | None]:
         """Prove what lies in the artifact folder. Also returns how long it took to load."""
         if unproven := proofs.unprovable(self.plan, shared=shared):

@@ -85,7 +85,7 @@ class Pipeline:
             )
             if not manifests:
                 manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
-            self._remember(members, artifact_keys)
+            steps.progress.persist(lambda: self._remember(members, artifact_keys))
             proven = [
                 self._prove(member, manifests[key], steps) for member, key in zip(members, artifact_keys, strict=True)
             ]
@@ -118,14 +118,18 @@ class Pipeline:
             files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
             if manifest.embedded:
                 files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
-        self._cache.contents.put(steps.folder.name, files, replace=True)
-        self._artifacts.publish(manifests)
+
+        def store() -> None:
+            self._cache.contents.put(steps.folder.name, files, replace=True)
+            self._artifacts.publish(manifests)
+
+        steps.progress.persist(store)
         compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
         measured = {
             COMPILE_SECONDS: compiling.seconds,
             COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases),
         }
-        record(self._cache.store.database, manifests[0].target, measured)
+        steps.progress.persist(lambda: record(self._cache.store.database, manifests[0].target, measured))
         return {manifest.key: manifest for manifest in manifests}
 
     def _remember(self, members: Sequence[Member], artifact_keys: list[str]) -> None:

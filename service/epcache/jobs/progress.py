@@ -1,5 +1,7 @@
 """How running work tells what it is doing, and learns that it should stop."""
 
+from collections.abc import Callable
+
 MAX_LOG_CHARACTERS = 256 * 1024
 
 
@@ -16,6 +18,10 @@ class Progress:
 
     def write(self, text: str) -> None:
         self.log = (self.log + text)[-MAX_LOG_CHARACTERS:]
+
+    def persist(self, action: Callable[[], object]) -> None:
+        """Do something that must not be lost to a passing outage, if this work can wait for one."""
+        action()
 
     def check(self) -> None:
         """Called many times a second. Raises to stop the work."""

@@ -26,7 +26,8 @@ class Contents:
         for digest, file in files.items():
             if not replace and self.fault(digest) is None:
                 continue
-            self._store.blobs.put(self._namespace, digest, file)
+            if file.exists():  # or an earlier try has taken it over
+                self._store.blobs.put(self._namespace, digest, file)
             if stat := self._store.blobs.stat(self._namespace, digest):
                 row = {"namespace": self._namespace, "digest": digest}
                 with self._store.database.write() as connection:

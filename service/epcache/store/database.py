@@ -8,12 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url
 
 from epcache.problems import Outage, Problem
+from epcache.store.schema import FORMAT
 
 _BUSY_SECONDS = 60
 # One lock for all writers, as SQLite has, so that one line of reasoning holds on both. Writes are few and short.
@@ -83,11 +81,21 @@ class Database:
         if not self.is_shared:
             with self.read() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+        with self.read() as connection:
+            if inspect(connection).has_table("alembic_version"):
+                stored = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
+                if stored == FORMAT:
+                    return
+        # Here, since most starts need no migration, and every command would pay for the import.
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
         config = Config()
         config.set_main_option("script_location", "epcache.store:migrations")
         try:
             with self.write() as config.attributes["connection"]:
-                command.upgrade(config, "head")
+                command.upgrade(config, FORMAT)
         except CommandError as error:
             raise Problem("newer_store", f"A newer epcache wrote the index ({error}). Upgrade this one.") from None
 

@@ -1,5 +1,6 @@
 """Blobs in an object store."""
 
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -29,7 +30,7 @@ class ObjectBlobs:
 
     def stat(self, namespace: str, digest: str) -> Stat | None:
         try:
-            with reaching():
+            with reaching(reading=True):
                 found = self._bucket.head(_path(namespace, digest))
         except FileNotFoundError:
             return None
@@ -49,7 +50,7 @@ class ObjectBlobs:
 
     def delete(self, namespace: str, digest: str) -> None:
         try:
-            with reaching():
+            with reaching(reading=True):
                 self._bucket.delete(_path(namespace, digest))
         except FileNotFoundError:
             pass
@@ -69,7 +70,9 @@ class ObjectBlobs:
         from botocore.exceptions import BotoCoreError, ClientError
 
         config = Config(connect_timeout=5, retries={"max_attempts": 1}, s3={"addressing_style": "path"})
-        client = botocore.session.get_session().create_client("s3", endpoint_url=s3_endpoint(), config=config)
+        client = botocore.session.get_session().create_client(
+            "s3", os.environ.get("AWS_REGION"), endpoint_url=s3_endpoint(), config=config
+        )
         bucket, prefix, clean = self._address.netloc, f"{self._address.path.strip('/')}/blobs/".lstrip("/"), True
         try:
             for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix):
@@ -96,7 +99,7 @@ class _ObjectReader:
         if offset + size > self.stat.size:
             raise EOFError(f"the stored blob {self._path} is cut short")
         if size:
-            with reaching():
+            with reaching(reading=True):
                 result = self._bucket.get(self._path, options={"range": (offset, offset + size)})
                 yield from map(bytes, result.stream(min_chunk_size=CHUNK_BYTES))
 

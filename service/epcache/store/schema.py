@@ -2,6 +2,9 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
+FORMAT = "1"
+"""The migration that gives these tables."""
+
 metadata = MetaData()
 
 artifacts = Table(
