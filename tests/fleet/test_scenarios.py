@@ -269,8 +269,8 @@ def test_an_upload_that_no_build_uses_expires(site):
 
 def test_doctor(site):
     if site.s3:
-        _, store = site.json("doctor", store_url="s3://absent", status=3)["checks"]
-        assert (store["ok"], "cannot be reached" in store["detail"]) == (False, True)
+        _, store = site.json("doctor", AWS_SECRET_ACCESS_KEY="wrong", status=3)["checks"]
+        assert (store["ok"], "these credentials" in store["detail"]) == (False, True)
     before = site.blobs()
     checks = site.json("doctor", "--target", "openvino-cpu", "--target", "openvino-npu-PLATFORM", status=3)["checks"]
     assert [each["ok"] for each in checks] == [True, True, True, False]
