@@ -2,9 +2,9 @@
 
 import onnx
 
-from ep_context.walk import nested_nodes, values_read
+from ep_context.walk import all_nodes, nested_nodes, values_read
 
-_RANDOM_OPERATORS = {
+RANDOM_OPERATORS = {
     "Bernoulli",
     "Multinomial",
     "RandomNormal",
@@ -17,9 +17,15 @@ _RANDOM_OPERATORS = {
 def draws_random_numbers(node: onnx.NodeProto) -> bool:
     """Dropout counts if it has a `training_mode` input; preparation removes those that are switched off."""
     return any(
-        inner.op_type in _RANDOM_OPERATORS or (inner.op_type == "Dropout" and any(inner.input[2:]))
+        inner.op_type in RANDOM_OPERATORS or (inner.op_type == "Dropout" and any(inner.input[2:]))
         for inner in nested_nodes([node])
     )
+
+
+def active_dropouts(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Those whose `training_mode` is anything but an initializer that is false."""
+    off = {"", *(tensor.name for tensor in model.graph.initializer if tensor.raw_data == b"\0")}
+    return [node for node in all_nodes(model) if node.op_type == "Dropout" and not off.issuperset(node.input[2:])]
 
 
 def random_outputs(graph: onnx.GraphProto) -> list[str]:

@@ -65,11 +65,16 @@ def values_read(node: onnx.NodeProto) -> list[str]:
     """The values that `node` needs: its inputs, then what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
-        own = {value.name for value in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in values_read(inner)]
-        names += [name for name in (*used, *(output.name for output in graph.output)) if name not in own]
+        names += outer_values(graph)
     return list(dict.fromkeys(names))
+
+
+def outer_values(graph: onnx.GraphProto) -> list[str]:
+    """The values that a subgraph takes from the graphs around it."""
+    own = {value.name for value in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
+    own.update(name for node in graph.node for name in node.output)
+    used = [name for node in graph.node for name in values_read(node)]
+    return [name for name in dict.fromkeys((*used, *(output.name for output in graph.output))) if name not in own]
 
 
 def operator_name(node: onnx.NodeProto) -> str:

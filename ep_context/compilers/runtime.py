@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +34,17 @@ def explain(error: Exception) -> str:
     return " ".join(_NOISE.sub("", str(error)).split())
 
 
-def optimise(model: Path, output: Path) -> None:
+def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:
     """Write `model` after the basic optimisations, which keep to standard operators.
 
     A session would also insert the casts that the CPU's kernels want; `ModelCompiler` stops before that.
     """
+    # Gemm between two Reshapes hides from the compilers the patterns that they fuse.
+    disabled = ["MatMulAddFusion", *skipped]
     options = _session_options(
         {
             "optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES),
-            # Gemm between two Reshapes hides from the compilers the patterns that they fuse.
-            "optimization.disable_specified_optimizers": "MatMulAddFusion",
+            "optimization.disable_specified_optimizers": ";".join(disabled),
         }
     )
     level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -9,8 +9,27 @@ from onnx import helper
 from ep_context import tensors
 from ep_context.compilers.runtime import optimise
 from ep_context.prepare.source import reference_in_place
+from ep_context.randomness import active_dropouts
 from ep_context.reader import read_graph
+from ep_context.signature import shape_of
 from ep_context.walk import all_nodes, values_read
+
+
+def fold_without_stale_outputs(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """`fold`, with the inferred shape for each output whose declared one contradicts it."""
+    folded = fold(model, folder)
+    stale = [new for old, new in zip(model.graph.output, folded.graph.output, strict=True) if _lost_sizes(old, new)]
+    for value in stale:
+        value.type.tensor_type.ClearField("shape")
+    return fold(folded, folder) if stale else folded
+
+
+def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> bool:
+    """Where the two shapes conflict, ONNX Runtime keeps only what they have in common."""
+    before, after = shape_of(declared.type), shape_of(merged.type)
+    if before is None or after is None or len(before) != len(after):
+        return before is not None
+    return any(isinstance(old, int) and old != new for old, new in zip(before, after, strict=True))
 
 
 def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
@@ -31,7 +50,11 @@ def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
 
     before, after = (folder / f"{stage}-{secrets.token_hex(4)}.onnx" for stage in ("unfolded", "folded"))
     before.write_bytes(posed.SerializeToString())
-    optimise(before, after)
+    # ONNX Runtime does not know that these are random: it would merge both kinds, and remove Dropout.
+    skipped = ["EliminateDropout"] if active_dropouts(model) else []
+    if skipped or any(node.op_type == "Bernoulli" for node in all_nodes(model)):
+        skipped.append("CommonSubexpressionElimination")
+    optimise(before, after, skipped)
     graph = read_graph(after)
     reference_in_place(graph, folder, lambda location: folder / location)
 

@@ -8,11 +8,12 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from ep_context.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
-from ep_context.prepare.folding import fold
+from ep_context.prepare.folding import fold, fold_without_stale_outputs
 from ep_context.prepare.ranks import observe_ranks
 from ep_context.prepare.shapes import fix_shapes, require_static_inputs
 from ep_context.prepare.sharing import Contents, content_digest, merge_duplicate_nodes, share_constants
 from ep_context.prepare.source import read_source
+from ep_context.prepare.spelling import respell, reveal_maps
 from ep_context.signature import true_inputs, value_types
 from ep_context.steps.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
 from ep_context.verify.samples import read_samples
@@ -38,16 +39,18 @@ def run(request: PrepareRequest) -> Prepared:
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
     contents = Contents(folder)
+    respell(model)
     flat = flatten(model)
     constants_shared = share_constants(flat, contents)
     nodes_merged = merge_duplicate_nodes(flat)
     model = ir.to_proto(flat)
     del flat
+    reveal_maps(model)
     drop_inferable_types(model)
     # Taken before folding, whose order of nodes differs from one process to the next.
     digest = content_digest(model, contents)
 
-    model = fold(model, folder)
+    model = fold_without_stale_outputs(model, folder)
     if observe_ranks(model, folder):
         model = fold(model, folder)
     (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())

@@ -46,6 +46,12 @@ def require_static_inputs(model: onnx.ModelProto) -> None:
     free = [value for value in true_inputs(model.graph) if not is_static(value.type)]
     if not free:
         return
+    if others := [value for value in free if not value.type.HasField("tensor_type")]:
+        raise ModelError(
+            "dynamic_shape",
+            f"This target compiles fixed shapes only, and these inputs are not tensors, so they have none: "
+            f"{_described(others)}. Export the model with tensors as inputs, or choose another target.",
+        )
     fixes: list[str] = []
     for value in free:
         shape = shape_of(value.type)

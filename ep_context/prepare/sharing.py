@@ -11,7 +11,10 @@ from onnx_ir.passes import common as passes
 from ep_context import tensors
 from ep_context.files import sha256_of
 from ep_context.payload import Payload
+from ep_context.randomness import RANDOM_OPERATORS
 from ep_context.walk import all_tensors
+
+_DRAW = "epcache.draw"
 
 
 class Contents:
@@ -51,7 +54,13 @@ def share_constants(model: ir.Model, contents: Contents) -> int:
 
 def merge_duplicate_nodes(model: ir.Model) -> int:
     before = len(model.graph)
+    # onnx-ir does not know every random operator, so each draw gets an attribute that no other has.
+    draws = [node for node in model.graph if node.op_type in RANDOM_OPERATORS]
+    for number, node in enumerate(draws):
+        node.attributes[_DRAW] = ir.AttrInt64(_DRAW, number)
     passes.CommonSubexpressionEliminationPass()(model)
+    for node in draws:
+        del node.attributes[_DRAW]
     return before - len(model.graph)
 
 

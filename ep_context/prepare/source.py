@@ -21,6 +21,7 @@ from ep_context.walk import all_graphs, all_nodes, all_tensors, context_nodes
 
 _SPILL = "converted.data"
 _SPILL_ALIGNMENT = 64
+_MAX_SPLIT_BYTES = 1 << 16
 
 
 class UploadedWeights:
@@ -73,18 +74,20 @@ def read_source(
 def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.FindFile) -> None:
     """Empty `graph` of payloads: large weights become external data in `folder`, the rest is held inline.
 
-    Only a tensor's size decides which, so equal models come out equal however they were saved.
+    Only a tensor's size and use decide which, so equal models come out equal however they were saved.
     """
     model = graph.skeleton
-    weights = [tensor for each in all_graphs(model) for tensor in each.initializer]
+    weights = [(tensor.name, tensor) for each in all_graphs(model) for tensor in each.initializer]
     for node in all_nodes(model):
         for attribute in node.attribute:
             if payload := graph.detach(attribute.s):
                 attribute.s = payload.read()
             if node.op_type == "Constant" and attribute.HasField("t"):
-                weights.append(attribute.t)
+                weights += [(name, attribute.t) for name in node.output]
+    # Shape inference reads no external data. Of what it reads, only the sizes of a split can be long.
+    splits = {name for node in all_nodes(model) if node.op_type.startswith("Split") for name in node.input[1:]}
     # The runtimes read external data for weights only, not for other operators' attributes.
-    may_be_external = {id(tensor) for tensor in weights}
+    may_be_external = {id(t) for name, t in weights if name not in splits or tensors.byte_size(t) > _MAX_SPLIT_BYTES}
     # ONNX's checker refuses a file with several hard links, as a stored source has. It sees only nested tensors.
     outermost = [*model.graph.initializer, *(attribute.t for node in model.graph.node for attribute in node.attribute)]
     may_stay = {id(tensor) for tensor in outermost}

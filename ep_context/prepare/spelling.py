@@ -1,0 +1,85 @@
+"""Respell what is valid ONNX but unreadable to onnx-ir or a compiler."""
+
+from collections.abc import Iterator
+
+import onnx
+from onnx import TensorProto, defs, helper
+
+from ep_context.walk import all_graphs, all_nodes, nested_nodes
+
+_HIDDEN_MAP = "epcache.map"
+
+
+def respell(model: onnx.ModelProto) -> None:
+    """Change nothing that the model computes. `reveal_maps` undoes the part that only onnx-ir may see."""
+    _shorten_default_domain(model)
+    _align_function_opsets(model)
+    _make_string_constants_tensors(model)
+    _hide_maps(model)
+
+
+def reveal_maps(model: onnx.ModelProto) -> None:
+    for each in _innermost_types(model):
+        if each.opaque_type.domain == _HIDDEN_MAP:
+            each.ParseFromString(bytes.fromhex(each.opaque_type.name))
+
+
+def _hide_maps(model: onnx.ModelProto) -> None:
+    """onnx-ir has no map type, but carries an opaque type's name through every pass."""
+    for each in _innermost_types(model):
+        if each.HasField("map_type"):
+            name = each.SerializeToString(deterministic=True).hex()
+            each.opaque_type.CopyFrom(onnx.TypeProto.Opaque(domain=_HIDDEN_MAP, name=name))
+
+
+def _innermost_types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+    """Every type that the model states, without the sequences and optionals around it."""
+    types = [value.type for graph in all_graphs(model) for value in (*graph.input, *graph.output, *graph.value_info)]
+    types += [value.type for function in model.functions for value in function.value_info]
+    types += [attribute.tp for node in all_nodes(model) for attribute in node.attribute if attribute.HasField("tp")]
+    while types:
+        each = types.pop()
+        if (kind := each.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            types.append(getattr(each, str(kind)).elem_type)
+        else:
+            yield each
+
+
+def _shorten_default_domain(model: onnx.ModelProto) -> None:
+    for node in all_nodes(model):
+        if node.domain == "ai.onnx":
+            node.domain = ""
+    for opsets in (model.opset_import, *(function.opset_import for function in model.functions)):
+        for opset in opsets:
+            if opset.domain == "ai.onnx":
+                opset.domain = ""
+
+
+def _align_function_opsets(model: onnx.ModelProto) -> None:
+    """A function may name another version than the model, as long as its operators are the same in both."""
+    versions = {opset.domain: opset.version for opset in model.opset_import}
+    for function in model.functions:
+        for opset in function.opset_import:
+            wanted = versions.setdefault(opset.domain, opset.version)
+            used = (node for node in nested_nodes(function.node) if node.domain == opset.domain)
+            if all(_defined_in(node, opset.version) == _defined_in(node, wanted) for node in used):
+                opset.version = wanted
+
+
+def _defined_in(node: onnx.NodeProto, opset: int) -> int | None:
+    try:
+        return defs.get_schema(node.op_type, opset, node.domain).since_version
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+def _make_string_constants_tensors(model: onnx.ModelProto) -> None:
+    """onnx-ir would encode them as ASCII."""
+    constants = (node for node in all_nodes(model) if node.op_type == "Constant" and not node.domain)
+    for attribute in (attribute for node in constants for attribute in node.attribute):
+        if attribute.name in ("value_string", "value_strings") and not attribute.ref_attr_name:
+            single = attribute.name == "value_string"
+            strings = [attribute.s] if single else list(attribute.strings)
+            dims = [] if single else [len(strings)]
+            tensor = TensorProto(data_type=TensorProto.STRING, dims=dims, string_data=strings)
+            attribute.CopyFrom(helper.make_attribute("value", tensor))
