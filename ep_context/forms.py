@@ -19,8 +19,8 @@ from ep_context.stream import is_placeholder
 from ep_context.walk import all_tensors, context_nodes
 
 BLOB = "ep_cache_context"
+DEPENDENCIES_KEY = "external_dependencies"
 
-_DEPENDENCIES_KEY = "external_dependencies"
 _DEPENDS_ON_BLOB = "ep_context_binary"
 _WEIGHT_ALIGNMENT = 4096
 
@@ -161,5 +161,5 @@ def _aligned(payloads: Iterable[Payload], offsets: list[int]) -> Iterator[bytes]
 
 def _declare_dependencies(model: onnx.ModelProto, *, on_blob: bool) -> None:
     for entry in model.metadata_props:
-        if entry.key == _DEPENDENCIES_KEY and entry.value in ("", _DEPENDS_ON_BLOB):
+        if entry.key == DEPENDENCIES_KEY and entry.value in ("", _DEPENDS_ON_BLOB):
             entry.value = _DEPENDS_ON_BLOB if on_blob else ""

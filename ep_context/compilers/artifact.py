@@ -13,10 +13,11 @@ from onnx import helper
 
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, write_chunks
-from ep_context.forms import read_embedded, write_separate
+from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.graph import ContextGraph
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.paths import file_beside
+from ep_context.signature import is_static
 from ep_context.steps.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -50,9 +51,11 @@ def finish(draft: Draft, target: Target) -> Built:
         {"operator": operator, "count": count, "reason": draft.reasons.get(operator)}
         for operator, count in left.most_common()
     ]
+    prepared = onnx.load(draft.folder / PREPARED_MODEL, load_external_data=False)
     if not partitions:
-        raise _nothing_compiled(target, cpu_operators)
-    _restore_interface(model, onnx.load(draft.folder / PREPARED_MODEL, load_external_data=False))
+        raise _nothing_compiled(target, cpu_operators, prepared.graph)
+    _restore_interface(model, prepared)
+    del prepared
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     compatibility = metadata.get(COMPATIBILITY_PREFIX + target["provider"])
     _check_instruction_set(compatibility, target)
@@ -101,7 +104,9 @@ def _restore_interface(model: onnx.ModelProto, prepared: onnx.ModelProto) -> Non
     model.producer_name = "epcache"
     for field in ("producer_version", "doc_string"):
         model.ClearField(field)
-    entries = (*prepared.metadata_props, *model.metadata_props)
+    # The plugin loads a model without its own entry of this name, and an application may need the source's.
+    own = (entry for entry in prepared.metadata_props if entry.key == DEPENDENCIES_KEY)
+    entries = (*prepared.metadata_props, *model.metadata_props, *own)
     helper.set_model_props(model, {entry.key: entry.value for entry in entries})
     domains = {"", *(node.domain for node in all_nodes(model))}
     used = {opset.domain: opset.version for opset in model.opset_import if opset.domain in domains}
@@ -132,10 +137,12 @@ def _file(path: Path, digest: str) -> File:
     return {"name": path.name, "size": path.stat().st_size, "sha256": digest}
 
 
-def _nothing_compiled(target: Target, left: list[CpuOperator]) -> ModelError:
+def _nothing_compiled(target: Target, left: list[CpuOperator], graph: onnx.GraphProto) -> ModelError:
     listed = "; ".join(each["operator"] + (f" ({each['reason']})" if each["reason"] else "") for each in left[:10])
+    free = any(value.type.HasField("tensor_type") and not is_static(value.type) for value in graph.input)
+    advice = "Fix its shapes (dim, shape), choose another target," if free else "Choose another target,"
     return ModelError(
         "nothing_compiled",
         f"No node of the model was compiled for {target['name']}. Left on the CPU: {listed or 'no node at all'}. "
-        "Fix its shapes (dim, shape), choose another target, or run the source as it is.",
+        f"{advice} or run the source as it is.",
     )

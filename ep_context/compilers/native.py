@@ -10,12 +10,13 @@ from onnx import helper
 from ep_context import tensors
 from ep_context.compilers.artifact import Draft
 from ep_context.compilers.container import write_container
+from ep_context.compilers.known_faults import known_faults
 from ep_context.compilers.openvino_runtime import Compiled, OpenVino, RejectedError
 from ep_context.compilers.options import OPENVINO
 from ep_context.compilers.placement import Placement
 from ep_context.compilers.versions import container_format
 from ep_context.errors import ModelError
-from ep_context.forms import BLOB
+from ep_context.forms import BLOB, DEPENDENCIES_KEY
 from ep_context.graph import AttributeValue, ContextGraph, ContextNode
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.payload import Payload
@@ -38,7 +39,7 @@ class _NativeBuild:
         self._fingerprint = request["recipe"]["target"]["fingerprint"]
         self._cutter = Cutter(onnx.load(folder / PREPARED_MODEL, load_external_data=False))
         self._openvino = OpenVino(request["recipe"], folder)
-        self._placement = Placement(self._cutter, self._openvino)
+        self._placement = Placement(self._cutter, self._openvino, known_faults(self._cutter.model, folder))
         self._done: set[int] = set()
         self._pieces: list[list[int] | ContextNode] = []
         self._partitions: dict[str, Compiled] = {}
@@ -121,7 +122,7 @@ class _NativeBuild:
         }
         entries = {
             COMPATIBILITY_PREFIX + OPENVINO: json.dumps(compatibility, separators=(",", ":")),
-            "external_dependencies": "",
+            DEPENDENCIES_KEY: "",
         }
         helper.set_model_props(model, entries)
 

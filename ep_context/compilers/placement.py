@@ -8,26 +8,29 @@ from onnx import TensorProto
 
 from ep_context.compilers.openvino_runtime import OpenVino, RejectedError
 from ep_context.prepare.partition import Cutter
-from ep_context.signature import shape_of, value_types
+from ep_context.signature import describe_type, shape_of, value_types
 from ep_context.walk import nested_nodes, operator_name
 
 
 class Placement:
-    """Starts with every node on OpenVINO, and moves nodes to the CPU as it learns what fails."""
+    """Starts with every node but the known `faults` on OpenVINO, and moves nodes to the CPU as it learns what fails."""
 
-    def __init__(self, cutter: Cutter, openvino: OpenVino) -> None:
+    def __init__(self, cutter: Cutter, openvino: OpenVino, faults: dict[int, str]) -> None:
         self.on_cpu: dict[int, str] = {}
         self.types = value_types(cutter.model.graph)
         self._cutter = cutter
         self._openvino = openvino
+        self._move(faults)
 
     def check_boundary(self, run: Sequence[int]) -> bool:
         """Whether every value into and out of `run` can cross a cut. If not, moves the nodes at fault."""
         inputs, outputs = self._cutter.boundary(run)
         moved = dict.fromkeys(() if inputs else run, "it does not depend on the model's inputs")
         for name in outputs:
-            if name in self.types and not _is_numeric(self.types[name]):
-                moved[self._cutter.maker[name]] = f"its output {name!r} is not a tensor of numbers"
+            if name in self.types and (obstacle := _obstacle(self.types[name])):
+                moved[self._cutter.maker[name]] = f"its output {name!r} {obstacle}"
+            elif name in self.types and 0 in (shape_of(self.types[name]) or []):
+                moved[self._cutter.maker[name]] = f"its output {name!r} is empty, which the plugin cannot return"
         outside = set(inputs)
         for index in run:
             if index not in moved and (reason := self._unfit_input(index, outside)):
@@ -81,8 +84,8 @@ class Placement:
     def _unfit_input(self, index: int, outside: set[str]) -> str | None:
         for name in self._cutter.reads[index]:
             if name in outside:
-                if name in self.types and not _is_numeric(self.types[name]):
-                    return f"its input {name!r} is not a tensor of numbers"
+                if name in self.types and (obstacle := _obstacle(self.types[name])):
+                    return f"its input {name!r} {obstacle}"
                 if name not in self.types or shape_of(self.types[name]) is None:
                     return f"the rank of its input {name!r} is unknown"
         return None
@@ -93,5 +96,11 @@ class Placement:
             self._cutter.find_constants(excluding=self.on_cpu)
 
 
-def _is_numeric(value_type: onnx.TypeProto) -> bool:
-    return value_type.HasField("tensor_type") and value_type.tensor_type.elem_type != TensorProto.STRING
+def _obstacle(value_type: onnx.TypeProto) -> str | None:
+    """Why a value cannot cross a cut."""
+    element = value_type.tensor_type.elem_type
+    if not value_type.HasField("tensor_type") or element == TensorProto.STRING:
+        return "is not a tensor of numbers"
+    if element > TensorProto.BFLOAT16:  # the types of 8 bits and fewer that came after it
+        return f"is {describe_type(value_type)}, a type that an EPContext node cannot have"
+    return None

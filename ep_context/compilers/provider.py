@@ -4,11 +4,14 @@ import mmap
 import time
 from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 
 from ep_context import attributes
 from ep_context.compilers.artifact import Draft
+from ep_context.compilers.known_faults import known_faults
 from ep_context.compilers.options import OPENVINO
+from ep_context.compilers.outer_constants import lift_weights, sink_constants
 from ep_context.compilers.runtime import RUNTIME_ERRORS, explain, plugin_options
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
@@ -29,11 +32,18 @@ def compile_models(request: CompileRequest) -> list[Draft]:
             entries = {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(folder == folders[-1]))}
         # Providers derive partition names from both file names, and names must differ between models.
         source, output = folder / f"{key[:16]}.onnx", shared / f"epcache_{key[:16]}.onnx"
-        source.write_bytes((folder / PREPARED_MODEL).read_bytes())
+        model = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
+        if "native" in recipe["target"]["routes"]:
+            _refuse_known_faults(model, folder)
+        if recipe["target"]["provider"] != OPENVINO:  # which compiles subgraphs with their outer constants
+            sink_constants(model, folder)
+        source.write_bytes(model.SerializeToString())
+        del model
         started = time.perf_counter()
         _compile(source, output, recipe, entries)
         seconds = time.perf_counter() - started
         graph = read_graph(output)
+        lift_weights(graph.skeleton)
         for node in context_nodes(graph.skeleton):
             attributes.remove(node, "onnx_model_filename")
         drafts.append(Draft(folder, graph, shared, {}, seconds))
@@ -41,6 +51,13 @@ def compile_models(request: CompileRequest) -> list[Draft]:
         for draft in drafts:
             _require_partitions_in_blob(draft)
     return drafts
+
+
+def _refuse_known_faults(model: onnx.ModelProto, folder: Path) -> None:
+    """As the native route's fallback, this one must not compile what that one kept on the CPU for being wrong."""
+    for index, reason in known_faults(model, folder).items():
+        operator = model.graph.node[index].op_type
+        raise ModelError("compile_failed", f"The provider route cannot keep {operator} on the CPU, and {reason}.")
 
 
 def _require_partitions_in_blob(draft: Draft) -> None:

@@ -11,6 +11,7 @@ import onnx
 from ep_context.compilers.runtime import RUNTIME_ERRORS, cpu_session, explain, plugin_session
 from ep_context.errors import ModelError
 from ep_context.randomness import random_outputs
+from ep_context.signature import describe_type
 from ep_context.steps.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -63,6 +64,8 @@ def _reference(folder: Path, samples: dict[str, str]) -> _Reference:
         try:
             outputs = _run_session(session, feed)
         except RUNTIME_ERRORS as error:
+            if foreign := _beyond_numpy(graph):
+                return _Reference([], f"ONNX Runtime's Python interface cannot pass {foreign}, as NumPy lacks the type")
             if samples:
                 raise ModelError("invalid_samples", f"The source rejects the sample inputs: {explain(error)}") from None
             rejection = f"the source rejects the generated inputs: {explain(error)}"
@@ -83,6 +86,15 @@ def _reference(folder: Path, samples: dict[str, str]) -> _Reference:
     if rejection and not cases:
         return _Reference(cases, rejection)
     return _Reference(cases, f"the source gives random or no finite values for {listed} on these inputs")
+
+
+def _beyond_numpy(graph: onnx.GraphProto) -> str:
+    """The inputs and outputs of types such as bfloat16 and int4, described."""
+    return ", ".join(
+        f"{value.name!r} {describe_type(value.type)}"
+        for value in (*graph.input, *graph.output)
+        if value.type.HasField("tensor_type") and value.type.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16
+    )
 
 
 def _run_session(session: Any, feed: Feed) -> Outputs:
