@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from benchmarks import heap, synthetic
 from tests.support import stock
+from tests.support.infrastructure import S3, Postgres, Site
 from tests.support.servers import Server
 
 MIB = 1 << 20
@@ -45,6 +47,16 @@ def past_4_gib(folder: Path) -> Iterator[Goal]:
     _run_in_stock_plugin(upload.with_name("model.onnx"), result)
     yield "growth of the tree", (peaks.tree - peaks.idle) / MIB, 1.1 * answer["files"][1]["size"] / MIB + 100
     yield "growth of the server", (peaks.root - peaks.idle) / MIB, 32
+
+
+def through_s3(folder: Path) -> Iterator[Goal]:
+    model = synthetic.write_model(folder / "source", 1920 * MIB)
+    with closing(Postgres()) as postgres, closing(S3(folder)) as s3, Site(folder, postgres, s3) as site:
+        worker, api = site.worker().ready(), site.server()
+        with heap.watch(api.process.pid) as serving, heap.watch(worker.process.pid) as working:
+            api.save(api.compile(model, embed=True), folder / "result")
+    yield "growth of the API process", (serving.root - serving.idle) / MIB, 64
+    yield "growth of the worker, without its child", (working.root - working.idle) / MIB, 64
 
 
 def _through_epcache(folder: Path, upload: Path, **query: Any) -> tuple[heap.Peaks, Any, Path]:
@@ -80,7 +92,7 @@ def _run_in_stock_plugin(source: Path, result: Path) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (one_blob, budget, past_4_gib)}
+    cases = {case.__name__: case for case in (one_blob, budget, past_4_gib, through_s3)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases)
     only, missed = parser.parse_args().only, False
