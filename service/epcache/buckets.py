@@ -3,10 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
-from urllib.parse import urlsplit
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import from_url
@@ -43,10 +43,9 @@ def s3_endpoint() -> str | None:
 
 
 def require_credentials(url: str, *, instance_credentials: bool) -> None:
-    address = urlsplit(url)
-    if address.scheme not in _CREDENTIALS or not address.netloc or "@" in address.netloc:
+    if not (address := re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)):
         raise Problem("invalid_settings", "An object store's address is s3://, gs:// or az://, then BUCKET/PREFIX.")
-    choices = [(name, *_COMPANIONS.get(name, ())) for name in _CREDENTIALS[address.scheme]]
+    choices = [(name, *_COMPANIONS.get(name, ())) for name in _CREDENTIALS[address[1]]]
     if not (instance_credentials or any(all(map(os.environ.get, names)) for names in choices)):
         raise Problem(
             "invalid_settings",
@@ -59,8 +58,11 @@ def open_bucket(url: str, *, instance_credentials: bool) -> Any:
     """Contacts nothing yet."""
     require_credentials(url, instance_credentials=instance_credentials)
     client: Any = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": timedelta(days=1)}
-    if url.startswith("s3:") and (s3_endpoint() or "").startswith("http:"):
-        client["allow_http"] = True
+    if url.startswith("s3:") and (endpoint := s3_endpoint()):
+        # obstore panics on any other.
+        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", endpoint, re.ASCII):
+            raise Problem("invalid_settings", "AWS_ENDPOINT_URL is http://HOST:PORT or https://HOST.")
+        client["allow_http"] = endpoint.startswith("http:")
     try:
         # Few retries, so that a request learns of an outage at once. Jobs and clients wait it out themselves.
         return from_url(url, client_options=client, retry_config={"max_retries": 2})

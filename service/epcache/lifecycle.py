@@ -58,12 +58,12 @@ class Lifecycle:
         tidy_at = 0.0
         while not self.stopped.wait(_SWEEP_SECONDS):
             try:
-                self._service.store.sweep()
                 if time.monotonic() >= tidy_at:
                     tidy_at = time.monotonic() + _TIDY_SECONDS
                     self._service.tidy()
                     if worker := self.worker:
                         worker.forget_old_tickets()
+                self._service.store.sweep()
             except (Outage, OSError) as error:
                 logger.warning("The sweep must wait: %s", error)
             except Exception:

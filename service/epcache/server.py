@@ -47,6 +47,8 @@ def serve(settings: Settings) -> None:
                 f"On {settings.host}, anyone who can reach the port could run compiles and download every model. "
                 "Make a token first, with `epcache token create`; or, if the network is trusted, say so with --open.",
             )
+        if settings.open and service.tokens.are_in_use():
+            logger.warning("The server is open: in spite of the tokens, a request without one is let in")
         with _listen(settings.host, settings.port) as listener, contextlib.closing(Lifecycle(service)) as lifecycle:
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             logger.info("epcache is at http://%s:%d", host, listener.getsockname()[1])

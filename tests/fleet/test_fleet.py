@@ -8,6 +8,10 @@ import httpx
 import pytest
 
 from benchmarks import heap, synthetic
+from epcache.service import Service
+from epcache.settings import Settings
+from epcache.store import schema
+from epcache.wire import Build, Order
 from support import models
 from support.infrastructure import BUCKET, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256
@@ -216,3 +220,57 @@ def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fle
     failing = ("--server", proxy.url, "-o", f"s3://{BUCKET}/{fleet.prefix}-cut")
     assert "No answer" in epcache(*arguments, *failing, status=3, retry_timeout=0, **s3.variables).stderr
     assert (s3.objects(f"{fleet.prefix}-cut"), s3.unfinished(f"{fleet.prefix}-cut")) == ({}, [])
+
+
+def test_a_worker_that_loses_s3_leaves_its_jobs_and_a_broken_upload_is_swept(fleet):
+    proxy, own = fleet.proxy(fleet.s3.url), fleet.proxy(fleet.s3.url)
+    cut_off, api = fleet.worker(AWS_ENDPOINT_URL=proxy.url), fleet.server(AWS_ENDPOINT_URL=own.url)
+    cut_off.ready()
+    with proxy.outage():
+        job = api.submit(models.dense(), verify="load")
+        cut_off.wait_for_log("The object store failed")
+        fleet.worker()
+        assert api.finished(job)["status"] == "succeeded"
+
+    own.faults = {"up": (own.passed["up"] + MIB, "stall")}
+    with ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(api.post, in_two_parts())
+        eventually(own.stalled.is_set, "the upload stalls")
+        with own.outage():
+            refused(upload.result(), "unavailable", status=503)
+            assert fleet.s3.unfinished(fleet.prefix)
+            own.stalled.clear()
+    eventually(lambda: not fleet.s3.unfinished(fleet.prefix), "it is swept", 60)
+
+
+def test_a_new_process_judges_no_hold_and_a_start_can_be_repeated(fleet, monkeypatch):
+    for name, value in fleet.s3.variables.items():
+        monkeypatch.setenv(name, value)
+    settings = Settings(data_dir=fleet.data, **{name: url for name, url in fleet.settings.items() if name.islower()})
+    with contextlib.closing(Service(settings)) as service, service.store.scratch() as scratch:
+        cache, digest = service.cache("default"), sha256(b"held")
+        cache.contents.put(scratch.name, {digest: models.saved(b"held", scratch / "file")})
+        # As after an outage, before its owner could renew it.
+        service.store.heartbeat.keep(scratch.name, lambda *_: None)
+        with service.store.database.write() as connection:
+            connection.execute(schema.holds.update().values(expires_at=1))
+        Service(settings).close()
+        assert cache.contents.fault(digest) is None
+
+        job = cache.jobs.accept(Order(builds=[Build(model=digest)]), "identity", "need", 1)
+        tries = [("one", False), ("one", True), ("one", False), ("other", True)]
+        assert [cache.jobs.start(job.id, worker, again=again) for worker, again in tries] == [1, 1, None, None]
+
+
+@pytest.mark.parametrize(
+    ("setting", "change", "named"),
+    [
+        ("database_url", lambda url: f"{url}?ssl=true", '"ssl"'),
+        ("database_url", lambda url: url.replace("-password@", "@secret@"), "%40"),
+        ("store_url", lambda url: "s3://[x/y", "BUCKET/PREFIX"),
+        ("AWS_ENDPOINT_URL", lambda url: url.removeprefix("http://"), "http://HOST:PORT"),
+    ],
+)
+def test_a_mistyped_address_is_explained(fleet, setting, change, named):
+    problem = fleet.json("gc", status=1, **{setting: change(fleet.settings[setting])})
+    assert (problem["code"], named in problem["detail"]) == ("invalid_settings", True)

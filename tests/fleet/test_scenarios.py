@@ -137,6 +137,8 @@ def test_silent_rot_is_caught_by_the_first_whole_read_by_a_check_and_by_fsck(sit
     answer = epcache_json("compile", path, "--target", AVX2, "--server", api.url, "-o", tmp_path)
     assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", "outputs")
 
+    if site.s3:
+        assert "store_url" in site.run("fsck", store_url="s3://epcache/mistyped", status=1).stderr
     assert site.json("fsck")["damage"] == []
     rot(site, answer["files"][1])
     found = site.json("fsck", "--dry-run", status=1)["damage"]
@@ -239,13 +241,18 @@ def test_eviction_spares_what_is_pinned_used_shared_or_queued(site, tmp_path):
     api.save(sibling, tmp_path / "sibling")
     assert site.json("gc", max_age_days=1)["evicted"] == []
 
-    job = api.submit(sources[2], dim="batch=5")
-    child = site.compiler.frozen("prepare")
+    running, children = [], []
+    for step in ("prepare", "compile"):  # both slots
+        running.append(api.submit(models.dense(), verify="load"))
+        children.append(site.compiler.frozen(step))
+    job = api.submit(sources[2], dim="batch=5", verify="load")
     evicted = site.json("gc", max_age_days=1e-9)["evicted"]
     assert [(each["key"], each["reason"]) for each in evicted] == [(used["key"], "age"), (sibling["key"], "age")]
     assert sha256(sources[2].SerializeToString()) in site.blobs()
-    child.resume()
-    assert api.finished(job)["status"] == "succeeded"
+    assert ok(api.http.get(job["url"]))["status"] == "queued"
+    for child in children:
+        child.resume()
+    assert [api.finished(each)["status"] for each in [*running, job]] == ["succeeded"] * 3
 
     # A compile makes room by itself, and not at its own expense.
     newest = site.json("compile", models.saved(models.dense(), tmp_path / "m.onnx"), "-o", tmp_path, max_store_size=1)
@@ -267,12 +274,13 @@ def test_an_upload_that_no_build_uses_expires(site):
     eventually(lambda: sha256(data) not in site.blobs(), "the server sweeps it", 60)
 
 
-def test_doctor(site):
+def test_doctor(site, tmp_path):
     if site.s3:
         _, store = site.json("doctor", AWS_SECRET_ACCESS_KEY="wrong", status=3)["checks"]
         assert (store["ok"], "these credentials" in store["detail"]) == (False, True)
     before = site.blobs()
-    checks = site.json("doctor", "--target", "openvino-cpu", "--target", "openvino-npu-PLATFORM", status=3)["checks"]
+    arguments = ("--target", "openvino-cpu", "--target", "openvino-npu-PLATFORM", "--data-dir", tmp_path / "new")
+    checks = epcache_json("doctor", *arguments, status=3, **site.settings)["checks"]
     assert [each["ok"] for each in checks] == [True, True, True, False]
     assert checks[0]["detail"].startswith("postgresql" if site.s3 else "sqlite")
     assert "proven: outputs" in checks[2]["detail"]

@@ -20,7 +20,7 @@ from epcache.cli.backend import Backend, open_backend
 from epcache.cli.terminal import Show
 from epcache.problems import Problem
 from epcache.settings import Settings
-from epcache.store.store import open_blobs, open_database
+from epcache.store.store import make_data_dir, open_blobs, open_database
 from epcache.wire import Build, Open, Order, TargetInfo
 
 _NAMESPACE = "epcache-doctor"
@@ -66,6 +66,7 @@ def _database(settings: Settings) -> str:
 
 
 def _store(settings: Settings) -> str:
+    make_data_dir(settings.data_dir)
     blobs, data = open_blobs(settings), os.urandom(1000)
     digest, file = sha256_of([data]), settings.data_dir / f"doctor-{secrets.token_hex(4)}"
     try:
@@ -85,7 +86,7 @@ def _compile(backend: Backend, name: str, info: TargetInfo | None, toolchain: st
     # The oldest Qualcomm NPUs have no floats.
     data = _tiny_model(quantised=info is not None and info.provider == "QNNExecutionProvider").SerializeToString()
     (file := folder / "tiny.onnx").write_bytes(data)
-    build = Build(model=sha256_of([data]), target=name, toolchain=toolchain, force=True)
+    build = Build(model=sha256_of([data]), target=name, toolchain=toolchain)
     (answer,) = backend.build(Order(builds=[build]), {build.model: file})
     backend.delete(answer.key)
     proof = answer.report.proof
@@ -110,4 +111,6 @@ def _tiny_model(quantised: bool) -> onnx.ModelProto:
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 16]) for name in "xy")
     weights = [numpy_helper.from_array(values, name) for name, values in constants.items()]
     graph = helper.make_graph(nodes, "tiny", [x], [y], weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    model.metadata_props.add(key="run", value=secrets.token_hex(8))  # so that each run has an artifact of its own
+    return model

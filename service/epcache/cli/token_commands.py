@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from epcache.store.tokens import Tokens
 
 app = typer.Typer(
-    help="Make and revoke access tokens. From the first one on, every request needs one.", no_args_is_help=True
+    help="Make and revoke access tokens. From the first one on, a server needs them unless it is --open.",
+    no_args_is_help=True,
 )
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

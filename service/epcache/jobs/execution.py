@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -22,13 +23,15 @@ from epcache.wire import Answer, Build
 
 MAX_ATTEMPTS = 3
 _REPORT_SECONDS = 0.25
+_RETRY_SECONDS = 2
+_KEEP_RESULT_SECONDS = 600
 _Result = TypeVar("_Result")
 
 logger = logging.getLogger("epcache")
 
 
 class _StopError(Exception):
-    """The worker is stopping, or the job is no longer its own."""
+    """This worker gives the job up: it is stopping, it has waited long enough, or the job is no longer its own."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Workplace:
             try:
                 return action()
             except (Outage, IndexFullError):
-                if self.stopped.wait(2):
+                if self.stopped.wait(_RETRY_SECONDS):
                     raise _StopError from None
 
 
@@ -76,7 +79,15 @@ class _JobProgress(Progress):
             self._due = time.monotonic() + _REPORT_SECONDS
 
     def persist(self, action: Callable[[], object]) -> None:
-        self._worker.patiently(action)
+        deadline = time.monotonic() + _KEEP_RESULT_SECONDS
+
+        def once() -> None:
+            self.check()
+            if time.monotonic() > deadline:
+                raise _StopError
+            action()
+
+        self._worker.patiently(once)
 
     def save(self) -> None:
         if self._saved != (self.phase, self.log):
@@ -93,15 +104,27 @@ class Execution:
 
     def run(self) -> None:
         """If the worker stops before it can write, the job is taken from it when it leaves."""
+        patiently, tries = self._worker.patiently, itertools.count()
         with contextlib.suppress(_StopError):
-            job = self._worker.patiently(lambda: self._records.get(self._id))
-            size = self._worker.patiently(lambda: expected_heap(job.order, self._cache.contents))
+            job = patiently(lambda: self._records.get(self._id))
+            size = patiently(lambda: expected_heap(job.order, self._cache.contents))
             with self._worker.admission.admit(size, self._is_wanted) as admitted:
-                if not (admitted and self._is_wanted()):
-                    self._worker.patiently(lambda: self._records.decline(self._id))
-                elif attempt := self._worker.patiently(lambda: self._records.start(self._id, self._worker.id)):
+                if not (admitted and self._is_wanted() and self._reaches_the_store()):
+                    patiently(lambda: self._records.decline(self._id))
+                elif attempt := patiently(
+                    lambda: self._records.start(self._id, self._worker.id, again=next(tries) > 0)
+                ):
                     logger.info("Job started", extra={"attempt": attempt})
-                    self._worker.patiently(functools.partial(self._record, self._attempt(attempt)))
+                    patiently(functools.partial(self._record, self._attempt(attempt)))
+
+    def _reaches_the_store(self) -> bool:
+        """A worker with a stale key must leave the jobs to the others."""
+        try:
+            self._cache.store.blobs.ping()
+        except Outage:
+            self._worker.stopped.wait(_RETRY_SECONDS)
+            return False
+        return True
 
     def _is_wanted(self) -> bool:
         return (
@@ -120,7 +143,7 @@ class Execution:
             progress = self._worker.patiently(lambda: _JobProgress(self._records, self._id, self._worker))
             pipeline = Pipeline(self._cache, self._worker.targets, progress, job.created_at)
             try:
-                self._worker.patiently(lambda: pipeline.run(job.order, outcomes, self._worker.can_build))
+                pipeline.run(job.order, outcomes, self._worker.can_build)
             finally:
                 with contextlib.suppress(Outage, OSError):
                     progress.save()
@@ -128,6 +151,9 @@ class Execution:
                 return outcomes, need_of(left[0])
             return all_or_raise(job.order, outcomes)
         except _StopError:
+            return outcomes, None
+        except (Outage, IndexFullError):
+            self._worker.stopped.wait(_RETRY_SECONDS)
             return outcomes, None
         except Exception as error:
             problem = as_problem(error)

@@ -1,5 +1,6 @@
 """Which pool of workers gets a job."""
 
+import random
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -50,7 +51,8 @@ def route_jobs(fleet: Fleet, enqueue: Callable[[str, str, str, int], None], only
         choices = [pool for pool in pools if pool.name == only_pool] if only_pool else able[job.need]
         if job.pool is None and choices:
             busy = load = fleet.load() if load is None else load
-            pool = min((busy[each.name] / max(each.slots, 1), each.name) for each in choices)[1]
+            # By chance among equals, or a pool that declines every job could be chosen for ever.
+            pool = min((busy[each.name] / max(each.slots, 1), random.random(), each.name) for each in choices)[2]
             # The ticket first: if the process dies in between, the same ticket is only issued again.
             enqueue(pool, job.namespace, job.id, job.round)
             fleet.record_route(job, pool)

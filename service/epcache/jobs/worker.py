@@ -54,6 +54,7 @@ class Worker:
         return bool(self._running)
 
     def start(self) -> None:
+        self._service.store.blobs.ping()
         DBOS(config=self._config())
         DBOS.listen_queues([self._pool])
         DBOS.launch()

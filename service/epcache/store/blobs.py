@@ -30,7 +30,7 @@ class Blobs(Protocol):
     """If so, a reader outlives its blob's deletion."""
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
-        """Take `file` over, durably, in place of any blob of that digest."""
+        """Store `file` durably, in place of any blob of that digest. It may be moved."""
 
     def stat(self, namespace: str, digest: str) -> Stat | None: ...
 

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from sqlalchemy import select
 
 from epcache.manifest import Manifest
+from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.artifacts import remove_artifact
 from epcache.store.contents import Contents
@@ -30,11 +31,11 @@ class Checked(Open):
 
 def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> Checked:
     """It is safe beside running servers. A pin is kept for the artifact's next build."""
-    # Otherwise a wrong bucket would look like a store that has lost everything.
-    store.blobs.ping()
     with store.database.read() as connection:
         listed = connection.execute(select(blobs.c.namespace, blobs.c.digest)).all()
         keys = connection.execute(select(artifacts.c.namespace, artifacts.c.key)).all()
+    if listed and not store.blobs.is_local and not any(store.blobs.stat(*blob) for blob in listed):
+        raise Problem("invalid_settings", "The object store has none of the index's blobs. Check store_url.")
     damage, bad = [], set()
     for number, (namespace, digest) in enumerate(listed, 1):
         show(f"hashing blob {number:,} of {len(listed):,}")

@@ -1,13 +1,16 @@
 """Delete the blobs that nothing holds any more."""
 
+import contextlib
+import random
 from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, delete, select
 
+from epcache.problems import Outage
 from epcache.store.blobs import Blobs
 from epcache.store.database import Database
 from epcache.store.holds import RELEASED, TASK, in_force
-from epcache.store.leases import LEASE_SECONDS, Claims
+from epcache.store.leases import LEASE_SECONDS
 from epcache.store.locks import Locks
 from epcache.store.schema import blobs, holds
 
@@ -19,11 +22,11 @@ class Collector:
     the lock already and the wait outlasts the deletion.
     """
 
-    def __init__(self, database: Database, store: Blobs, locks: Locks | Claims) -> None:
+    def __init__(self, database: Database, store: Blobs, locks: Locks) -> None:
         self._database = database
         self._blobs = store
         self._locks = locks
-        self._may_have_unfinished = False
+        self.may_have_unfinished = False
 
     def wait_for(self, namespace: str, digests: Collection[str]) -> None:
         # A blob's row goes before its bytes, so one that still has a row is not being deleted.
@@ -38,14 +41,17 @@ class Collector:
         at = self._database.now() if self._database.steady_for(LEASE_SECONDS) else RELEASED
         with self._database.read() as connection:
             ended = connection.execute(select(holds).where(~in_force(at))).all()
-        self._may_have_unfinished |= any(row.owner.startswith(TASK) and row.expires_at != RELEASED for row in ended)
-        for namespace, digest in {(row.namespace, row.digest) for row in ended}:
-            self._collect(namespace, digest, at)
+        self.may_have_unfinished |= any(row.owner.startswith(TASK) and row.expires_at != RELEASED for row in ended)
+        # What cannot be deleted now waits for a later sweep, and in another order holds up nothing else.
+        candidates = list({(row.namespace, row.digest) for row in ended})
+        with contextlib.suppress(Outage):
+            for namespace, digest in random.sample(candidates, len(candidates)):
+                self._collect(namespace, digest, at)
 
     def abort_unfinished(self, *, always: bool = False) -> None:
-        """By default, only once a process is known to have died while it held blobs."""
-        if always or self._may_have_unfinished:
-            self._may_have_unfinished = not self._blobs.abort_unfinished(self._is_being_written)
+        """By default, only after a put has failed, or a process has died while it held blobs."""
+        if always or self.may_have_unfinished:
+            self.may_have_unfinished = not self._blobs.abort_unfinished(self._is_being_written)
 
     def _collect(self, namespace: str, digest: str, at: float) -> None:
         blob = {"namespace": namespace, "digest": digest}

@@ -7,6 +7,7 @@ from pathlib import Path
 from sqlalchemy import delete, insert, select
 
 from ep_context.files import sha256_of, write_chunks
+from epcache.problems import Outage
 from epcache.store import holds
 from epcache.store.schema import blobs
 from epcache.store.store import Store
@@ -26,14 +27,19 @@ class Contents:
         for digest, file in files.items():
             if not replace and self.fault(digest) is None:
                 continue
-            if file.exists():  # or an earlier try has taken it over
-                self._store.blobs.put(self._namespace, digest, file)
-            if stat := self._store.blobs.stat(self._namespace, digest):
-                row = {"namespace": self._namespace, "digest": digest}
-                with self._store.database.write() as connection:
-                    connection.execute(delete(blobs).filter_by(**row))
-                    connection.execute(insert(blobs), {**row, **stat._asdict()})
-                self.remember((digest, stat))
+            try:
+                if file.exists():  # or an earlier try has taken it over
+                    self._store.blobs.put(self._namespace, digest, file)
+            except Outage:
+                self._store.collector.may_have_unfinished = True
+                raise
+            if (stat := self._store.blobs.stat(self._namespace, digest)) is None:
+                raise Outage("A blob that was just stored")
+            row = {"namespace": self._namespace, "digest": digest}
+            with self._store.database.write() as connection:
+                connection.execute(delete(blobs).filter_by(**row))
+                connection.execute(insert(blobs), {**row, **stat._asdict()})
+            self.remember((digest, stat))
 
     def put_upload(self, task: str, digest: str, file: Path) -> None:
         """Store a file that a build will name later."""

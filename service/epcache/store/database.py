@@ -35,6 +35,8 @@ def sqlite_url(file: Path) -> URL:
 def postgres_url(text: str) -> URL:
     with contextlib.suppress(exc.ArgumentError, ValueError):
         if (url := make_url(text)).get_backend_name() in ("postgres", "postgresql") and url.database:
+            if "@" in f"{url.host}{url.database}":
+                raise Problem("invalid_settings", "In the database_url, write an @ in the password as %40.")
             return url.set(drivername="postgresql+psycopg", query=_POSTGRES_TIMEOUTS | dict(url.query))
     raise Problem("invalid_settings", "The database_url is postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")
 
@@ -44,9 +46,17 @@ class Database:
         self.is_shared = url.get_backend_name() != "sqlite"
         self._engine = _engine(url, self.is_shared)
         self._clock_offset = 0.0
-        self._failed_at = float("-inf")
+        # A new process cannot know whether an outage has just ended.
+        self._failed_at = time.monotonic() if self.is_shared else float("-inf")
         try:
             self._migrate()
+            if self.is_shared:
+                with self.write():  # sets the clock
+                    pass
+        except exc.ProgrammingError as error:
+            self.close()
+            cause = str(error.orig).partition("\n")[0]
+            raise Problem("invalid_settings", f"The database cannot be used: {cause}.") from None
         except BaseException:
             self.close()
             raise

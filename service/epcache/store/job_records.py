@@ -76,8 +76,13 @@ class JobRecords:
             for position, each in self._fields(job_id, "outcomes")[0].items()
         }
 
-    def start(self, job_id: str, worker: str) -> int | None:
-        """Returns which attempt this is; None if the job is not waiting any more."""
+    def start(self, job_id: str, worker: str, *, again: bool) -> int | None:
+        """Returns which attempt this is; None if the job is not waiting any more.
+
+        `again` is for after an outage, which may have swallowed only the reply to an earlier try.
+        """
+        if again and self.is_with(job_id, worker):
+            return int(self._fields(job_id, "attempts")[0])
         values = {"status": "running", "worker": worker, "attempts": jobs.c.attempts + 1}
         with self._database.write() as connection:
             started = (

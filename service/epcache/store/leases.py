@@ -3,13 +3,13 @@
 import contextlib
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
 
 from sqlalchemy import Connection, delete, insert, select
 
 from epcache.problems import Outage
 from epcache.store.database import Database
+from epcache.store.locks import Locks
 from epcache.store.schema import claims
 
 LEASE_SECONDS = 15
@@ -46,7 +46,7 @@ class Heartbeat:
                         renew(connection, self._database.now() + LEASE_SECONDS)
 
 
-class Claims:
+class Claims(Locks):
     """Named locks between machines. One can lapse under a stalled owner, so they save work and promise nothing."""
 
     def __init__(self, database: Database, heartbeat: Heartbeat) -> None:
@@ -71,13 +71,3 @@ class Claims:
             self._heartbeat.drop(row["owner"])
             with contextlib.suppress(Outage), self._database.write() as connection:
                 connection.execute(delete(claims).filter_by(**row))
-
-    @contextlib.contextmanager
-    def hold(self, name: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        while True:
-            with self.attempt(name) as held:
-                if held:
-                    yield
-                    return
-            while_waiting()
-            time.sleep(0.25)

@@ -1,5 +1,6 @@
-"""Named locks between the threads and processes that share a data folder."""
+"""Named locks, and those between the threads and processes that share a data folder."""
 
+import abc
 import contextlib
 import fcntl
 import hashlib
@@ -9,32 +10,15 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS = 0.2
 
 
-class Locks:
-    """Each name is one byte of one file, so a lock leaves nothing behind, and ends with its process.
+class Locks(abc.ABC):
+    """Take them in this order: a scratch folder's, a key's, a blob's, then the database's."""
 
-    Order: a scratch folder's lock, then a key's, then the database's.
-    """
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-
-    @contextlib.contextmanager
-    def attempt(self, name: str) -> Iterator[bool]:
+    @abc.abstractmethod
+    def attempt(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Yields whether the lock was free and is now held."""
-        offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, offset, 1, 0))
-                held = True
-            except BlockingIOError:
-                held = False
-            yield held
-        finally:
-            os.close(descriptor)
 
     @contextlib.contextmanager
     def hold(self, name: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -46,3 +30,24 @@ class Locks:
                     return
             while_waiting()
             time.sleep(_RETRY_SECONDS)
+
+
+class FileLocks(Locks):
+    """Each name is one byte of one file, so a lock leaves nothing behind, and ends with its process."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[bool]:
+        offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, offset, 1, 0))
+                held = True
+            except BlockingIOError:
+                held = False
+            yield held
+        finally:
+            os.close(descriptor)

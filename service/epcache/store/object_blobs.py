@@ -20,13 +20,12 @@ class ObjectBlobs:
     is_local = False
 
     def __init__(self, url: str, *, instance_credentials: bool) -> None:
-        self._address = urlsplit(url)
         self._bucket = open_bucket(url, instance_credentials=instance_credentials)
+        self._address = urlsplit(url)
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
         with reaching():
             put_stream(self._bucket, _path(namespace, digest), Payload(file).chunks(), file.stat().st_size)
-        file.unlink()
 
     def stat(self, namespace: str, digest: str) -> Stat | None:
         try:

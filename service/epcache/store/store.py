@@ -13,12 +13,12 @@ from epcache.store.blobs import Blobs, DiskBlobs
 from epcache.store.collector import Collector
 from epcache.store.database import Database, postgres_url, sqlite_url
 from epcache.store.leases import LEASE_SECONDS, Claims, Heartbeat
-from epcache.store.locks import Locks
+from epcache.store.locks import FileLocks, Locks
 
 
 def make_data_dir(folder: Path) -> Locks:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return Locks(folder / "locks")
+    return FileLocks(folder / "locks")
 
 
 def open_database(settings: Settings) -> Database:
