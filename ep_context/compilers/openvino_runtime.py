@@ -86,7 +86,8 @@ class OpenVino:
         compiled = self._core.import_model(tensor, "CPU", openvino_properties(self._recipe))
 
         def run(inputs: Mapping[str, Any], _keep_mapped: object = (mapped, tensor)) -> dict[str, Any]:
-            results = compiled(dict(inputs))
+            # ONNX Runtime gives int64 as C's `long long`, a NumPy type that OpenVINO does not know.
+            results = compiled({name: array.view(array.dtype.str) for name, array in inputs.items()})
             return {name: results[compiled.output(name)] for name in outputs}
 
         return run

@@ -48,7 +48,7 @@ def test_what_openvino_computes_wrongly_stays_on_the_cpu(server, tmp_path):
     outputs += [value(name, None) for name in ("still_nothing", "y", "small", "state")]
     source = model(nodes, constants, inputs, outputs)
 
-    answer = server.compile(source)
+    answer = server.compile(source, memory_budget="1GiB")  # proven as on AMD, piece by piece
     assert answer["report"]["proof"]["verified"] == "outputs"
     assert set(left_on_cpu(answer)) == {"Mul", "Mod", "Div", "Add", "Sub", "Resize", "GRU", "Relu"}
     assert all(left_on_cpu(answer).values())

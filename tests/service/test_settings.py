@@ -24,7 +24,7 @@ def test_flags_win_over_variables_and_variables_over_the_file(tmp_path, monkeypa
         ('data_dir = ""', {}, "data_dir is empty"),
         ('max_upload_size = "lots"', {}, "max_upload_size"),
         ('[targets.t]\nprovider = "EP"', {}, "either library or package"),
-        ("", {"EPCACHE_JOBS": "0"}, "jobs"),
+        ("", {"EPCACHE_JOBS": "-1"}, "jobs"),
         ("", {"EPCACHE_ALLOWED_HOSTS": "a,b"}, "JSON"),
     ],
 )
