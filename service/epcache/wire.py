@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, Str
 
 from ep_context.paths import relative_path
 from ep_context.steps.messages import Precision, Prover
+from epcache.problems import Problem
 
 DEFAULT_TARGET = "openvino-cpu"
 DEFAULT_TOOLCHAIN = "default"
@@ -223,9 +224,13 @@ class Accepted(Job):
     cache: Literal["miss", "joined"]
     """`joined` if an identical request had already started this job."""
 
-    def adopt(self, answers: list[Answer]) -> list[Answer]:
-        """The job's answers as they are for this request."""
-        return [each.model_copy(update={"cache": self.cache}) if each.cache == "miss" else each for each in answers]
+    def adopt(self, ended: Job) -> list[Answer]:
+        """The ended job's answers as they are for this request. Raises its problem, if it has one."""
+        if ended.problem:
+            raise Problem.from_document(ended.problem.model_dump())
+        return [
+            each.model_copy(update={"cache": self.cache}) if each.cache == "miss" else each for each in ended.results
+        ]
 
 
 class JobList(Open):

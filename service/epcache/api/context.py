@@ -100,10 +100,7 @@ class Context:
         async for _ in self.follow(accepted.id):
             if next(polls) % 10 == 0 and await request.is_disconnected():
                 raise Problem("incomplete_upload", "The client has gone. The job goes on.")
-        job = await run_in_threadpool(self.cache.jobs.get, accepted.id)
-        if job.problem:
-            raise Problem.from_document(job.problem.model_dump())
-        return accepted.adopt(job.results)
+        return accepted.adopt(await run_in_threadpool(self.cache.jobs.get, accepted.id))
 
 
 async def _process(request: Request) -> Process:

@@ -1,6 +1,7 @@
 """What `epcache compile` and `epcache matrix` do."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
@@ -47,7 +48,8 @@ def compile_matrix(
 ) -> Saved:
     cells, share_weights = read_matrix(matrix)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
-        sources = [files.source(cell.model, None, cell.samples) for cell in cells]
+        source_of = functools.cache(files.source)  # cells share models, which are unpacked and parsed once
+        sources = [source_of(cell.model, None, tuple(cell.samples)) for cell in cells]
         builds = [source.build(cell.options) for source, cell in zip(sources, cells, strict=True)]
         for build in builds:
             build.force |= force

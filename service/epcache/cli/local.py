@@ -56,9 +56,7 @@ class Local:
                 check_digest(digest, copy.digest)
                 cache.contents.put(scratch.name, {digest: copy.path})
             outcomes: Outcomes = {}
-            Pipeline(cache, Targets(self._targets.catalog, {}), _ShownProgress(self._show), asked_at).run(
-                found, outcomes
-            )
+            Pipeline(cache, self._service.local_catalog, _ShownProgress(self._show), asked_at).run(found, outcomes)
             return all_or_raise(found, outcomes)
 
     def download(self, answer: Answer, file: File) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,7 +32,10 @@ class LocalFiles:
         self._show = show
         self._stack = contextlib.ExitStack()
         self._described: dict[Path, Received] = {}
-        self.originals: set[Path] = set()
+
+    @property
+    def originals(self) -> Collection[Path]:
+        return self._described.keys()
 
     def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> Source:
         parts = [Part("samples", name, self._describe(file)) for name, file in _sample_files(samples)]
@@ -70,7 +73,6 @@ class LocalFiles:
             digest = sha256_of(counted(payload.chunks(), self._show, f"hashing {path.name}", payload.size))
             head = Payload(real, 0, min(HEAD_BYTES, payload.size)).read()
             self._described[real] = Received(real, digest, payload.size, head)
-            self.originals.add(real)
         return self._described[real]
 
 

@@ -89,10 +89,7 @@ class Remote:
         reply = self._server.call("POST", "/v1/matrix", parse, params={"wait": False}, json=body)
         if isinstance(reply, Results):
             return reply.results
-        job = self._server.retrying()(self._follow, reply.id)
-        if job.problem:
-            raise Problem.from_document(job.problem.model_dump())
-        return reply.adopt(job.results)
+        return reply.adopt(self._server.retrying()(self._follow, reply.id))
 
     def _upload(self, digest: str, file: Payload) -> None:
         """A large file goes in parts, of which a later try, or a later run, sends only those that did not arrive."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from epcache.cache import Cache
+from epcache.catalog import Catalog
 from epcache.jobs.admission import Admission, expected_heap
 from epcache.jobs.pipeline import Pipeline, all_or_raise
 from epcache.jobs.progress import Progress
@@ -18,8 +19,7 @@ from epcache.jobs.routing import need_of
 from epcache.problems import Outage, Problem, as_problem
 from epcache.store.database import IndexFullError
 from epcache.store.job_records import JobRecords, Outcomes
-from epcache.targets import Targets
-from epcache.wire import Answer, Build
+from epcache.wire import Answer, Build, Job
 
 MAX_ATTEMPTS = 3
 _REPORT_SECONDS = 0.25
@@ -37,7 +37,7 @@ class _StopError(Exception):
 @dataclass(frozen=True)
 class Workplace:
     id: str
-    targets: Targets
+    catalog: Catalog
     can_build: Callable[[Build], bool]
     admission: Admission
     draining: threading.Event
@@ -115,7 +115,7 @@ class Execution:
                     lambda: self._records.start(self._id, self._worker.id, again=next(tries) > 0)
                 ):
                     logger.info("Job started", extra={"attempt": attempt})
-                    patiently(functools.partial(self._record, self._attempt(attempt)))
+                    patiently(functools.partial(self._record, self._attempt(job, attempt)))
 
     def _reaches_the_store(self) -> bool:
         """A worker with a stale key must leave the jobs to the others."""
@@ -132,16 +132,15 @@ class Execution:
             and self._worker.patiently(lambda: self._records.state(self._id))[0] == "queued"
         )
 
-    def _attempt(self, attempt: int) -> list[Answer] | Problem | tuple[Outcomes, str | None]:
+    def _attempt(self, job: Job, attempt: int) -> list[Answer] | Problem | tuple[Outcomes, str | None]:
         """The job's outcome, or what is done so far and what the rest needs."""
         outcomes: Outcomes = {}
         try:
             if attempt > MAX_ATTEMPTS:
                 raise Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
-            job = self._worker.patiently(lambda: self._records.get(self._id))
             outcomes |= self._worker.patiently(lambda: self._records.outcomes(self._id))
             progress = self._worker.patiently(lambda: _JobProgress(self._records, self._id, self._worker))
-            pipeline = Pipeline(self._cache, self._worker.targets, progress, job.created_at)
+            pipeline = Pipeline(self._cache, self._worker.catalog, progress, job.created_at)
             try:
                 pipeline.run(job.order, outcomes, self._worker.can_build)
             finally:

@@ -9,6 +9,7 @@ from ep_context.steps.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
 from epcache import keys, proofs
 from epcache.answers import answer
 from epcache.cache import Cache
+from epcache.catalog import Catalog
 from epcache.jobs.budget import Budget
 from epcache.jobs.child import Steps
 from epcache.jobs.compiling import compile_group
@@ -26,10 +27,10 @@ from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, Order, P
 
 
 class Pipeline:
-    def __init__(self, cache: Cache, targets: Targets, progress: Progress, asked_at: datetime) -> None:
+    def __init__(self, cache: Cache, catalog: Catalog, progress: Progress, asked_at: datetime) -> None:
         self._cache = cache
         self._artifacts = cache.artifacts
-        self._targets = targets
+        self._targets = Targets(catalog, aliases={})  # an order that was looked up names concrete targets
         self._progress = progress
         self._asked_at = asked_at
 

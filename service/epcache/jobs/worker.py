@@ -22,7 +22,6 @@ from epcache.problems import Outage, Problem
 from epcache.service import Service
 from epcache.store.database import postgres_url, sqlite_url
 from epcache.store.fleet import Offers
-from epcache.targets import Targets
 from epcache.wire import DEFAULT_TOOLCHAIN, Build
 
 _POLL_SECONDS = 0.25
@@ -40,8 +39,8 @@ class Worker:
         self._alone = not service.store.database.is_shared
         self._offers = _offers(service.local_catalog)
         self._pool = digest_of([self._offers, settings.jobs, settings.worker_memory, PIPELINE_VERSION])[:24]
-        admission, targets = Admission(settings.worker_memory), Targets(service.local_catalog, {})
-        self._place = Workplace(secrets.token_hex(8), targets, self._can_build, admission, draining, stopped)
+        admission, catalog = Admission(settings.worker_memory), service.local_catalog
+        self._place = Workplace(secrets.token_hex(8), catalog, self._can_build, admission, draining, stopped)
         limits = {"jobs": settings.jobs, "memory": settings.worker_memory, "draining": False}
         self._row = {"id": self._place.id, "pool": self._pool, "host": socket.gethostname(), **limits}
         self._running: set[object] = set()
