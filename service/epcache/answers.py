@@ -3,9 +3,9 @@
 from pathlib import PurePosixPath
 from urllib.parse import quote, urlencode
 
-from epcache.manifest import EmbeddedForm, Manifest
 from epcache.problems import Problem
-from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof, model_name
+from epcache_client.manifest import EmbeddedForm, Manifest
+from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof, model_name
 
 
 def default_name(source: str) -> str:

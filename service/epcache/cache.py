@@ -6,15 +6,16 @@ from pathlib import Path
 
 from epcache import keys, proofs
 from epcache.answers import answer
-from epcache.manifest import Manifest
 from epcache.problems import Outage, Problem
 from epcache.settings import Settings
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.contents import Contents
 from epcache.store.job_records import JobRecords
+from epcache.store.models import Models
 from epcache.store.store import Store
 from epcache.targets import Plan, Targets, groups_of
-from epcache.wire import Answer, Order
+from epcache_client.manifest import Manifest
+from epcache_client.wire import Answer, Order, Source
 
 
 def missing_uploads(digests: list[str]) -> Problem:
@@ -30,6 +31,7 @@ class Cache:
         self.contents = Contents(store, namespace)
         self.artifacts = Artifacts(store, namespace)
         self.jobs = JobRecords(store, namespace)
+        self.models = Models(store, namespace)
 
     def look_up(self, order: Order, targets: Targets) -> list[Answer] | Order:
         """The answers, if the index alone gives them all; else the order with concrete targets.
@@ -67,7 +69,7 @@ class Cache:
         return answers
 
     @contextlib.contextmanager
-    def sources_of(self, order: Order, received: Mapping[str, Path]) -> Iterator[None]:
+    def sources_of(self, order: Order | Source, received: Mapping[str, Path]) -> Iterator[None]:
         """Hold the order's files for the block: those `received`, by digest, and the rest from the store."""
         digests = order.digests()
         if len(digests) > self.settings.max_upload_files:

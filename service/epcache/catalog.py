@@ -14,7 +14,7 @@ from epcache.settings import Settings
 from epcache.store.fleet import Fleet
 from epcache.store.store import Store
 from epcache.toolchains import Toolchain, Toolchains
-from epcache.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
+from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
 
 
 class Catalog(Protocol):

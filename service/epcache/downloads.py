@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from epcache.answers import embedded_form, files_of
 from epcache.keys import digest_of
-from epcache.manifest import Manifest
 from epcache.problems import Problem, listing
+from epcache_client.manifest import Manifest
+from epcache_client.wire import StoredFile
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,11 @@ def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
     files = {} if embed else {file.name: file for file in manifest.files}
     if name not in files:
         raise Problem("not_found", f"This form has no file {name!r}, only {listing(files or ['model.onnx'])}.")
-    digest = files[name].sha256
-    return Download([StoredPiece([(digest, 0, files[name].size)], digest)], digest)
+    return blob_download(files[name])
+
+
+def blob_download(file: StoredFile) -> Download:
+    return Download([StoredPiece([(file.sha256, 0, file.size)], file.sha256)], file.sha256)
 
 
 def tar_download(manifest: Manifest, name: str, embed: bool) -> Download:

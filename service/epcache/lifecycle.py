@@ -31,6 +31,11 @@ class Lifecycle:
             self.worker.start()
         threading.Thread(target=self._maintain, daemon=True).start()
 
+    def wake(self) -> None:
+        """A job has been recorded."""
+        if worker := self.worker:
+            worker.wake()
+
     def drain(self) -> None:
         """Start no more jobs, and give the running ones `shutdown_timeout`."""
         self._deadline = min(self._deadline, time.monotonic() + self._service.settings.shutdown_timeout)

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from epcache.problems import Problem, invalid
-from epcache.wire import Options
+from epcache_client.wire import Options
 
 
 def parse_options(dim: Iterable[str], shape: Iterable[str], option: Iterable[str], **choices: Any) -> Options:

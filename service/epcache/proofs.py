@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from ep_context.steps.messages import Proved, Prover
 from epcache.keys import digest_of
-from epcache.manifest import Arithmetic, Manifest
 from epcache.problems import Problem
 from epcache.targets import Plan
-from epcache.wire import Build, Proof
+from epcache_client.manifest import Arithmetic, Manifest
+from epcache_client.wire import Build, Proof
 
 TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
 _STRENGTH = ("none", "load", "outputs")

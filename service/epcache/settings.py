@@ -11,7 +11,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from ep_context.steps.messages import Precision
 from epcache.problems import Problem, invalid
 from epcache.toml_file import beside, read_toml
-from epcache.wire import Bytes, Strict
+from epcache_client.wire import Bytes, Strict
 
 NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]

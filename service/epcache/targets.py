@@ -10,7 +10,7 @@ from ep_context.steps.messages import QNN_ANY_SOC, Probed, Recipe, Target
 from epcache.catalog import Catalog
 from epcache.jobs.budget import Budget
 from epcache.problems import Problem, listing
-from epcache.wire import Build, Options, TargetInfo, TargetList
+from epcache_client.wire import Build, Options, TargetInfo, TargetList
 
 _QNN_SOC = re.compile(r"qnn-soc-([1-9][0-9]{0,3})")
 

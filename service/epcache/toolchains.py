@@ -14,7 +14,7 @@ from ep_context.compilers.versions import bundled_openvino, newest_runtime_for
 from epcache.problems import Problem, listing
 from epcache.settings import NAME_PATTERN
 from epcache.store.store import make_data_dir
-from epcache.wire import DEFAULT_TOOLCHAIN, Open
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Open
 
 _RECORD = "toolchain.json"
 _NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "pymongo")

@@ -11,7 +11,7 @@ from benchmarks import heap, synthetic
 from epcache.service import Service
 from epcache.settings import Settings
 from epcache.store import schema
-from epcache.wire import Build, Order
+from epcache_client.wire import Build, Order
 from support import models
 from support.infrastructure import BUCKET, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256

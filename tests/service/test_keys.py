@@ -5,7 +5,7 @@ import pytest
 
 from epcache import keys
 from epcache.targets import Plan
-from epcache.wire import Build
+from epcache_client.wire import Build
 
 A, B = "a" * 64, "b" * 64
 FINGERPRINT = dict.fromkeys(["provider", "plugin", "onnxruntime", "openvino", "device", "isa", "platform"], "1")

@@ -5,7 +5,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import artifacts, compiles, errors, jobs, status, uploads
+from epcache.api import artifacts, compiles, errors, jobs, models, status, uploads
 from epcache.api.context import Process
 from epcache.api.request_log import RequestLog
 from epcache.lifecycle import Lifecycle
@@ -26,7 +26,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     )
     app.state.process = Process(service, lifecycle)
     submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
-    for router in (*submitting, jobs.router, artifacts.router, status.router):
+    for router in (*submitting, models.router, models.json_router, jobs.router, artifacts.router, status.router):
         app.include_router(router)
     errors.install(app)
     return RequestLog(app)

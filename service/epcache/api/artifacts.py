@@ -9,13 +9,13 @@ from epcache.api.context import MayAdminister, MayRead
 from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response
 from epcache.downloads import file_download, tar_download
-from epcache.manifest import Manifest
-from epcache.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
+from epcache_client.manifest import Manifest
+from epcache_client.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
 
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
 
-def _download(media_type: str) -> dict[str, Any]:
+def described_download(media_type: str) -> dict[str, Any]:
     responses = {
         200: {"content": {media_type: BINARY}},
         206: {"description": "The part that `Range` asked for."},
@@ -65,8 +65,8 @@ def read_manifest(key: Digest, server: MayRead) -> Manifest:
     return server.cache.manifest(key)
 
 
-@router.get("/{key}/tar", **_download(TAR))
-@router.head("/{key}/tar", operation_id="measure_tar", **_download(TAR))
+@router.get("/{key}/tar", **described_download(TAR))
+@router.head("/{key}/tar", operation_id="measure_tar", **described_download(TAR))
 def download_tar(
     key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
@@ -75,8 +75,8 @@ def download_tar(
     return download_response(request, server, download, f"{Path(name).stem}.tar", TAR)
 
 
-@router.get("/{key}/{form}/{name}", **_download(OCTETS))
-@router.head("/{key}/{form}/{name}", operation_id="measure_file", **_download(OCTETS))
+@router.get("/{key}/{form}/{name}", **described_download(OCTETS))
+@router.head("/{key}/{form}/{name}", operation_id="measure_file", **described_download(OCTETS))
 def download_file(
     key: Digest, form: Literal["separate", "embedded"], name: str, request: Request, server: MayRead
 ) -> Response:

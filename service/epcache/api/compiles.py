@@ -10,14 +10,14 @@ from python_multipart.multipart import parse_options_header
 
 from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
-from epcache.api.sending import OCTETS, TAR, download_response
+from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.downloads import tar_download
 from epcache.intake.bodies import BareBody, Body, MultipartBody
 from epcache.intake.selection import select_source
 from epcache.intake.spool import Allowance, Spools, check_digest
 from epcache.pairs import parse_options
 from epcache.problems import Problem
-from epcache.wire import Accepted, Answer, Build, Choices, Digest, Open, Order, Results, Strict
+from epcache_client.wire import Accepted, Answer, Build, Choices, Digest, Order, Results, Strict
 
 router = APIRouter(tags=["compile"])
 json_router = APIRouter(tags=["compile"], route_class=JsonRoute)
@@ -92,8 +92,10 @@ async def compile_matrix(
     """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, order, {})
     if isinstance(outcome, Accepted) and not query.wait:
-        return _accepted(outcome)
-    return _json(Results(results=await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome))
+        return accepted_response(outcome)
+    return json_response(
+        Results(results=await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome)
+    )
 
 
 def _body(request: Request, spools: Spools, allowance: Allowance, query: CompileQuery) -> Body:
@@ -113,20 +115,12 @@ async def _answer_one(
     request: Request, server: Context, order: Order, outcome: list[Answer] | Accepted, wait: bool
 ) -> Response:
     if isinstance(outcome, Accepted) and not wait:
-        return _accepted(outcome)
+        return accepted_response(outcome)
     (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome
     if TAR not in request.headers.get("accept", ""):
-        return _json(answer)
+        return json_response(answer)
     manifest = await run_in_threadpool(server.cache.manifest, answer.key)
     download = tar_download(manifest, answer.model, order.builds[0].embed)
     response = download_response(request, server, download, f"{Path(answer.model).stem}.tar", TAR)
     response.headers.update({"Epcache-Key": answer.key, "Epcache-Cache": answer.cache})
     return response
-
-
-def _accepted(job: Accepted) -> Response:
-    return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
-
-
-def _json(body: Open) -> Response:
-    return Response(body.model_dump_json() + "\n", media_type="application/json")

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,20 +14,15 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from epcache.api.access import Caller, Gate
 from epcache.api.metrics import Metrics
 from epcache.cache import Cache
-from epcache.catalog import FleetCatalog
-from epcache.jobs.routing import need_of, require_workers
-from epcache.keys import digest_of
 from epcache.lifecycle import Lifecycle
 from epcache.problems import Problem
 from epcache.service import Service
 from epcache.store.tokens import Scope
-from epcache.targets import Targets
-from epcache.wire import ACTIVE, Accepted, Answer, Order, Status
+from epcache.submission import Submitter
+from epcache_client.wire import ACTIVE, Accepted, Answer, Order, Status
 
 _POLL_SECONDS = 0.1
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
-
-logger = logging.getLogger("epcache")
 
 
 class Process:
@@ -36,8 +30,8 @@ class Process:
         self.service = service
         self.lifecycle = lifecycle
         self.in_fleet = service.store.database.is_shared
-        catalog = FleetCatalog(service.fleet) if self.in_fleet else service.local_catalog
-        self.targets = Targets(catalog, service.settings.aliases)
+        self.submitter = Submitter(service, lifecycle.wake)
+        self.targets = self.submitter.targets
         self.gate = Gate(service)
         self.metrics = Metrics(service)
         self._polls: dict[tuple[str, str], asyncio.Task[tuple[Status, str | None, bool]]] = {}
@@ -67,23 +61,9 @@ class Context:
     cache: Cache
 
     def submit(self, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
-        """Answer from the cache, or record a job. From then on the job no longer depends on the request."""
-        process = self.process
-        found = self.cache.look_up(order, process.targets)
-        if not isinstance(found, Order):
-            process.metrics.lookups.labels("hit").inc()
-            return found
-        self.caller.require("compile")
-        if process.in_fleet:
-            require_workers(found.builds, process.service.fleet)
-        with self.cache.sources_of(found, received):
-            identity, limit = digest_of(found.model_dump(mode="json")), self.cache.settings.max_queued_jobs
-            job = self.cache.jobs.accept(found, identity, need_of(found.builds[0]), limit)
-        process.metrics.lookups.labels(job.cache).inc()
-        logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
-        if process.lifecycle.worker:
-            process.lifecycle.worker.wake()
-        return job
+        outcome = self.process.submitter.submit(self.cache, order, received, lambda: self.caller.require("compile"))
+        self.process.metrics.lookups.labels(outcome.cache if isinstance(outcome, Accepted) else "hit").inc()
+        return outcome
 
     async def follow(self, job_id: str) -> AsyncIterator[tuple[Status, str | None]]:
         """The job's status and phase, many times a second, until it has ended."""

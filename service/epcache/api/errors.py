@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from ep_context import ModelError
 from epcache.problems import Problem, as_problem, invalid
-from epcache.wire import ProblemDocument
+from epcache_client.wire import ProblemDocument
 
 MEDIA_TYPE = "application/problem+json"
 DOCUMENTED: dict[int | str, dict[str, Any]] = {

@@ -12,7 +12,7 @@ from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead
 from epcache.problems import Problem
-from epcache.wire import ACTIVE, Job, JobList, Status
+from epcache_client.wire import ACTIVE, Job, JobList, Status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

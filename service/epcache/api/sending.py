@@ -1,4 +1,4 @@
-"""Send a download, whole or in part."""
+"""Send an answer, or a download whole or in part."""
 
 import itertools
 import logging
@@ -16,6 +16,7 @@ from epcache.api.errors import respond
 from epcache.downloads import Download
 from epcache.problems import Problem
 from epcache.reading import presigned_address, read
+from epcache_client.wire import Accepted, Open
 
 TAR = "application/x-tar"
 OCTETS = "application/octet-stream"
@@ -53,6 +54,14 @@ def download_response(request: Request, server: Context, download: Download, nam
     if request.method == "GET" and (address := presigned_address(server.cache, download)):
         return RedirectResponse(address, headers={"Cache-Control": "no-store"})
     return _BlobResponse(server, download, range(start, end), head)
+
+
+def accepted_response(job: Accepted) -> Response:
+    return Response(job.model_dumpjson_response() + "\n", 202, {"Location": job.url}, "application/json")
+
+
+def json_response(body: Open) -> Response:
+    return Response(body.model_dumpjson_response() + "\n", media_type="application/json")
 
 
 class _BlobResponse(Response):

@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from epcache.api.context import Anyone, MayAdminister, MayRead
 from epcache.problems import Problem
-from epcache.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
+from epcache_client.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
 
 router = APIRouter(tags=["status"])
 

@@ -12,7 +12,7 @@ from epcache.intake.assembly import assemble
 from epcache.intake.bodies import BareBody
 from epcache.intake.spool import Allowance, check_digest
 from epcache.problems import Problem
-from epcache.wire import Digest, Parts, Uploaded
+from epcache_client.wire import Digest, Parts, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 json_router = APIRouter(prefix="/v1/uploads", tags=["uploads"], route_class=JsonRoute)

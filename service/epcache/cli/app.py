@@ -156,7 +156,7 @@ def matrix(
     from epcache.cli.building import compile_matrix
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination
-    from epcache.wire import Results
+    from epcache_client.wire import Results
 
     settings, server = place_of_work(config, data_dir, server)
     destination = open_destination(output, settings)

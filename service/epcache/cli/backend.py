@@ -7,7 +7,7 @@ from typing import Protocol
 
 from epcache.cli.terminal import Show
 from epcache.settings import Settings
-from epcache.wire import Answer, ArtifactSummary, File, Order, TargetList
+from epcache_client.wire import Answer, ArtifactSummary, File, Order, TargetList
 
 
 class Backend(Protocol):

@@ -14,7 +14,7 @@ from epcache.cli.saving import Destination, save
 from epcache.cli.terminal import progress
 from epcache.problems import Problem
 from epcache.settings import Settings
-from epcache.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
 
 _Result = TypeVar("_Result")
 Saved = dict[PurePosixPath, tuple[str, Answer]]

@@ -21,7 +21,7 @@ from epcache.cli.terminal import Show
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache.store.store import make_data_dir, open_blobs, open_database
-from epcache.wire import Build, Open, Order, TargetInfo
+from epcache_client.wire import Build, Open, Order, TargetInfo
 
 _NAMESPACE = "epcache-doctor"
 

@@ -16,7 +16,7 @@ from epcache.service import Service
 from epcache.settings import Settings
 from epcache.store.job_records import Outcomes
 from epcache.targets import Targets
-from epcache.wire import Answer, ArtifactSummary, File, Order, TargetList
+from epcache_client.wire import Answer, ArtifactSummary, File, Order, TargetList
 
 
 class _ShownProgress(Progress):

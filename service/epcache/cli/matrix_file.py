@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from epcache.problems import Problem, invalid
 from epcache.toml_file import beside, read_toml
-from epcache.wire import DEFAULT_TARGET, MAX_BUILDS, Options, Strict
+from epcache_client.wire import DEFAULT_TARGET, MAX_BUILDS, Options, Strict
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 

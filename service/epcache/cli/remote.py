@@ -11,7 +11,7 @@ from ep_context.files import sha256_of
 from epcache.cli.connection import Connection
 from epcache.cli.terminal import Show, size
 from epcache.problems import Problem
-from epcache.wire import (
+from epcache_client.wire import (
     ACTIVE,
     MAX_PARTS,
     Accepted,

@@ -2,7 +2,7 @@
 
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import say, size, table
-from epcache.wire import Answer, Proof, Report, TargetList
+from epcache_client.wire import Answer, Proof, Report, TargetList
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}

@@ -11,7 +11,7 @@ from epcache.cli.backend import Backend
 from epcache.cli.terminal import Show, counted
 from epcache.problems import Problem
 from epcache.settings import Settings
-from epcache.wire import Answer, File
+from epcache_client.wire import Answer, File
 
 
 class Destination(Protocol):

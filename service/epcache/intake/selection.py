@@ -14,7 +14,7 @@ from epcache.intake.bodies import Part, refuse_other_format
 from epcache.intake.spool import Allowance, Received, Spools
 from epcache.problems import Problem, listing
 from epcache.settings import Settings
-from epcache.wire import Build, Options
+from epcache_client.wire import Build, Options
 
 _File = TypeVar("_File")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from epcache.store.contents import Contents
-from epcache.wire import Order
+from epcache_client.wire import Order
 
 _STEP_BYTES = 256 << 20
 

@@ -20,7 +20,7 @@ from epcache.jobs.progress import Progress
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache.toolchains import Toolchain
-from epcache.wire import DEFAULT_TOOLCHAIN, Phase
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Phase
 
 _ENTRY = Path(ep_context.__file__).parent / "steps" / "__main__.py"
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

@@ -11,8 +11,8 @@ from ep_context.steps.messages import Built, CompileRequest, Route
 from epcache.jobs.budget import Budget
 from epcache.jobs.child import Steps
 from epcache.jobs.member import Member
-from epcache.manifest import Manifest
 from epcache.problems import Problem
+from epcache_client.manifest import Manifest
 
 _SPARE_DISK_BYTES = 1 << 20
 _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "load_failed", "nothing_compiled")

@@ -19,7 +19,7 @@ from epcache.jobs.routing import need_of
 from epcache.problems import Outage, Problem, as_problem
 from epcache.store.database import IndexFullError
 from epcache.store.job_records import JobRecords, Outcomes
-from epcache.wire import Answer, Build, Job
+from epcache_client.wire import Answer, Build, Job
 
 MAX_ATTEMPTS = 3
 _REPORT_SECONDS = 0.25

@@ -9,7 +9,7 @@ from epcache.cache import missing_uploads
 from epcache.jobs.child import Steps
 from epcache.store.contents import Contents
 from epcache.targets import Plan
-from epcache.wire import Phase, Proof
+from epcache_client.wire import Phase, Proof
 
 
 @dataclass

@@ -15,7 +15,6 @@ from epcache.jobs.child import Steps
 from epcache.jobs.compiling import compile_group
 from epcache.jobs.member import Member
 from epcache.jobs.progress import Progress
-from epcache.manifest import Manifest
 from epcache.problems import Outage, Problem
 from epcache.store.artifacts import DamagedError
 from epcache.store.eviction import evict
@@ -23,7 +22,8 @@ from epcache.store.job_records import Outcomes
 from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
 from epcache.targets import Plan, Targets, groups_of
 from epcache.toolchains import Toolchains
-from epcache.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, Order, Proof
+from epcache_client.manifest import Manifest
+from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, Order, Proof
 
 
 class Pipeline:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from epcache.problems import Problem
 from epcache.store.fleet import Fleet, Offers, Pool
 from epcache.targets import listed_name
-from epcache.wire import Build
+from epcache_client.wire import Build
 
 
 def need_of(build: Build) -> str:

@@ -22,7 +22,7 @@ from epcache.problems import Outage, Problem
 from epcache.service import Service
 from epcache.store.database import postgres_url, sqlite_url
 from epcache.store.fleet import Offers
-from epcache.wire import DEFAULT_TOOLCHAIN, Build
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Build
 
 _POLL_SECONDS = 0.25
 _TICKET_SECONDS = 30 * 24 * 3600

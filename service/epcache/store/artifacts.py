@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, update
 
-from epcache.manifest import Manifest
 from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.contents import Contents
 from epcache.store.schema import aliases, artifacts
 from epcache.store.store import Store
-from epcache.wire import ArtifactSummary
+from epcache_client.manifest import Manifest
+from epcache_client.wire import ArtifactSummary
 
 _USE_RESOLUTION_SECONDS = 1
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pydantic import ValidationError
 from sqlalchemy import select
 
-from epcache.manifest import Manifest
 from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.artifacts import remove_artifact
@@ -13,7 +12,8 @@ from epcache.store.contents import Contents
 from epcache.store.schema import artifacts, blobs
 from epcache.store.schema import holds as hold_rows
 from epcache.store.store import Store
-from epcache.wire import Open
+from epcache_client.manifest import Manifest
+from epcache_client.wire import Open
 
 
 class Damage(Open):

@@ -10,7 +10,7 @@ from epcache.store.artifacts import remove_artifact
 from epcache.store.holds import REDIRECT, TASK, UPLOAD, in_force
 from epcache.store.schema import artifacts, blobs, holds
 from epcache.store.store import Store
-from epcache.wire import Open
+from epcache_client.wire import Open
 
 _PAGE = 200
 

@@ -1,6 +1,7 @@
 """Who needs which blob. A blob is deleted only while nothing holds it.
 
-An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `upload`, `redirect`, or a `task:` of a live process.
+An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `model:NAME:VERSION`, `upload`, `redirect`, or a `task:` of
+a live process.
 """
 
 from collections.abc import Iterable

@@ -11,7 +11,7 @@ from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.schema import jobs
 from epcache.store.store import Store
-from epcache.wire import ACTIVE, Accepted, Answer, Job, Order, Status
+from epcache_client.wire import ACTIVE, Accepted, Answer, Job, Order, Status
 
 Outcomes = dict[int, Answer | Problem]
 """By the position of the build."""
@@ -58,6 +58,14 @@ class JobRecords:
             query = query.where(jobs.c.created_at < self._fields(before, "created_at")[0])
         with self._database.read() as connection:
             return [_job(row) for row in connection.execute(query)]
+
+    def last_failure(self, identity: str, within_seconds: float) -> Problem | None:
+        """Why the latest job of that identity failed, if it did so lately."""
+        query = select(jobs.c.problem).filter_by(namespace=self._namespace, past_identity=identity)
+        query = query.where(jobs.c.finished_at > self._database.now() - within_seconds)
+        with self._database.read() as connection:
+            problem = connection.scalar(query.order_by(jobs.c.finished_at.desc()).limit(1))
+        return Problem.from_document(problem) if problem else None
 
     def state(self, job_id: str) -> tuple[Status, str | None]:
         """Status and phase: all that a poll needs."""
@@ -114,6 +122,7 @@ class JobRecords:
     def finish(self, job_id: str, outcome: list[Answer] | Problem, worker: str | None = None) -> None:
         """End the job, unless it has ended, and let its sources go."""
         values: dict[str, Any] = {"identity": None, "phase": None, "outcomes": {}, "finished_at": self._database.now()}
+        values["past_identity"] = jobs.c.identity
         if isinstance(outcome, Problem):
             values["status"] = "cancelled" if outcome.code == "cancelled" else "failed"
             values["problem"] = outcome.document() | {"job": f"/v1/jobs/{job_id}"}

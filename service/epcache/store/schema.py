@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
-FORMAT = "1"
+FORMAT = "2"
 """The migration that gives these tables."""
 
 metadata = MetaData()
@@ -73,9 +73,34 @@ jobs = Table(
     Column("started_at", Double),
     Column("finished_at", Double),
     Column("log", Text, nullable=False),
+    # Once the job has ended, what `identity` was, so that a fleet of devices does not repeat a compile that failed.
+    Column("past_identity", String),
+    Index("jobs_by_past_identity", "namespace", "past_identity"),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),
     Index("jobs_by_status", "status"),
+)
+
+# A version's `source` never changes; its `defaults` may.
+model_versions = Table(
+    "model_versions",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("version", String, primary_key=True),
+    Column("source", JSON, nullable=False),
+    Column("sizes", JSON, nullable=False),
+    Column("defaults", JSON, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+model_aliases = Table(
+    "model_aliases",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("alias", String, primary_key=True),
+    Column("version", String, nullable=False),
 )
 
 # Workers that offer the same targets within the same limits form a pool, and share a queue.

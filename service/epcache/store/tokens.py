@@ -12,7 +12,7 @@ from sqlalchemy import insert, select
 from epcache.problems import Problem
 from epcache.store.database import Database
 from epcache.store.schema import tokens
-from epcache.wire import Open
+from epcache_client.wire import Open
 
 Scope = Literal["read", "compile", "admin"]
 SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")

@@ -3,8 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from ep_context.steps.messages import Precision, Route
-from epcache.wire import Open, Proof, Report, StoredFile
+from epcache_client.wire import Open, Precision, Proof, Report, StoredFile
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 
@@ -26,7 +25,7 @@ class Manifest(Open):
     fingerprint: dict[str, str]
     platform: str
     toolchain: str
-    route: Route
+    route: Literal["native", "provider"]
     provider: str
     device: str
     precision: Precision

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, StringConstraints
 
-from ep_context.paths import relative_path
-from ep_context.steps.messages import Precision, Prover
-from epcache.problems import Problem
+from epcache_client.paths import relative_path
+from epcache_client.problems import Problem
 
 DEFAULT_TARGET = "openvino-cpu"
 DEFAULT_TOOLCHAIN = "default"
@@ -40,6 +39,8 @@ Files = Annotated[dict[str, Digest], AfterValidator(_relative_paths)]
 ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
+Precision = Literal["f32", "bf16", "f16"]
+Prover = Literal["provider", "emulator", "openvino"]
 Verify = Literal["load", "outputs"]
 CacheState = Literal["miss", "joined", "hit"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -90,8 +91,8 @@ class Options(Choices):
     """Provider options, from those that the target allows."""
 
 
-class Build(Options):
-    """One model for one target. Files are given by the SHA-256 under which they were uploaded."""
+class Source(Strict):
+    """A model's files, by the SHA-256 under which they were uploaded."""
 
     model: Digest
     files: Files = {}
@@ -101,6 +102,10 @@ class Build(Options):
 
     def digests(self) -> set[str]:
         return {self.model, *self.files.values(), *self.samples.values()}
+
+
+class Build(Source, Options):
+    """One model for one target."""
 
 
 class Order(Strict):

@@ -1,0 +1,1 @@
+"""Start from a compiled model, and talk to an epcache server."""

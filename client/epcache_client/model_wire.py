@@ -1,0 +1,113 @@
+"""Named models, and what a machine sends to get the artifact that fits it."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from epcache_client.names import NAME, TAG
+from epcache_client.wire import (
+    Accepted,
+    Answer,
+    File,
+    Files,
+    ModelName,
+    Open,
+    Precision,
+    Size,
+    Source,
+    Strict,
+    Verify,
+)
+
+Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
+Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]
+
+
+class Defaults(Strict):
+    """How a version is built for a machine that does not say."""
+
+    dims: dict[str, Size] = {}
+    shapes: dict[str, list[Size]] = {}
+    verify: Verify = "outputs"
+    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+
+
+class Publication(Defaults, Source):
+    aliases: list[Tag] = Field(default=[], max_length=64)
+    """These move to the version."""
+
+
+class AliasTarget(Strict):
+    version: Tag
+
+
+class ModelVersion(Open):
+    name: str
+    version: str
+    aliases: list[str]
+    """`latest` is the newest version, unless it was pointed elsewhere."""
+    source: Source
+    files: list[File]
+    """The source, for a machine that no artifact fits: the model, and its weight files under their paths."""
+    defaults: Defaults
+    created_at: datetime
+
+
+class ModelList(Open):
+    models: list[ModelVersion]
+    """By name, and then by version as text."""
+
+
+class Device(Strict):
+    provider: str
+    device: Literal["cpu", "gpu", "npu"]
+    isa: str | None = None
+    """OpenVINO's instruction set, as `avx2` or as OpenVINO reports it; or a Hexagon generation, as `v73`."""
+    soc_model: str | None = None
+    """Qualcomm's number for the SoC."""
+    vendor_id: str | None = None
+    device_id: str | None = None
+    """These two are hexadecimal."""
+    library: str | None = None
+    """The SHA-256 of the plugin's library."""
+    details: dict[str, str] = {}
+    """The device's `ep_metadata`, which names its driver."""
+
+
+class Machine(Strict):
+    onnxruntime: str
+    platform: str = "linux-x86_64"
+    providers: dict[str, str]
+    """The version of each plugin's package, by the provider's name."""
+    devices: list[Device] = Field(default=[], max_length=32)
+
+
+class Wish(Strict):
+    model: Reference
+    """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
+    files: Files = {}
+    """With a digest, the weight files."""
+    machine: Machine
+    target: str | None = None
+    """By default, the best that fits the machine's devices."""
+    dims: dict[str, Size] = {}
+    shapes: dict[str, list[Size]] = {}
+    """With neither, those of the named version."""
+    precision: Precision | None = None
+    options: dict[str, str] = {}
+    verify: Verify | None = None
+    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    name: ModelName | None = None
+    embed: bool = False
+    refused: list[str] = Field(default=[], max_length=64)
+    """Targets whose artifact the provider's own check turned down."""
+
+
+class Resolved(Answer):
+    version: str | None
+    """`NAME:VERSION`, for a named model."""
+
+
+class Pending(Accepted):
+    version: str | None

@@ -1,0 +1,92 @@
+"""Routes for named models, and for machines that ask what fits them."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from epcache import resolution
+from epcache.api.artifacts import described_download
+from epcache.api.compiles import Waiting
+from epcache.api.context import MayAdminister, MayCompile, MayRead
+from epcache.api.receiving import JsonRoute
+from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
+from epcache.downloads import blob_download
+from epcache.problems import Problem
+from epcache_client.model_wire import AliasTarget, ModelList, ModelVersion, Pending, Publication, Resolved, Wish
+from epcache_client.names import split_reference
+from epcache_client.wire import Digest
+
+router = APIRouter(prefix="/v1", tags=["models"])
+json_router = APIRouter(prefix="/v1", tags=["models"], route_class=JsonRoute)
+Named = Annotated[str, Path(description="`NAME:VERSION` or `NAME:ALIAS`.")]
+
+
+@json_router.post(
+    "/resolve", response_model=Resolved, responses={202: {"model": Pending, "description": "A job builds it."}}
+)
+async def resolve(request: Request, wish: Wish, query: Annotated[Waiting, Query()], server: MayRead) -> Response:
+    """The best artifact that a machine can load. A miss needs the scope `compile`; `no_fit` says why there is none."""
+    process, tried = server.process, set()
+    while True:
+        found = await run_in_threadpool(
+            resolution.resolve, wish, server.cache, process.submitter, lambda: server.caller.require("compile")
+        )
+        process.metrics.lookups.labels(found.cache).inc()
+        if not isinstance(found, Pending):
+            return json_response(found)
+        if not query.wait:
+            return accepted_response(found)
+        try:
+            (answer,) = await server.wait_for(found, request)
+            return json_response(Resolved(**dict(answer), version=found.version))
+        except Problem as problem:
+            if problem.status != 422 or found.order.builds[0].target in tried:
+                raise
+            tried.add(found.order.builds[0].target)
+
+
+@router.get("/models")
+def list_models(
+    server: MayRead,
+    name: Annotated[str | None, Query(description="Only this model's versions.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: Annotated[str | None, Query(description="The last `NAME:VERSION` of the page before.")] = None,
+) -> ModelList:
+    """The versions of the named models."""
+    return ModelList(models=server.cache.models.page(limit, after, name))
+
+
+@router.get("/models/{reference:path}")
+def read_model(reference: Named, server: MayRead) -> ModelVersion:
+    """The version that a name stands for now."""
+    return server.cache.models.get(reference)
+
+
+@json_router.put("/models/{reference:path}")
+def publish_model(reference: Named, publication: Publication, server: MayCompile) -> ModelVersion:
+    """Name uploaded files. A version's files never change."""
+    name, version = split_reference(reference)
+    with server.cache.sources_of(publication, {}):
+        return server.cache.models.publish(name, version, publication)
+
+
+@router.delete("/models/{reference:path}", status_code=204)
+def delete_model(reference: Named, server: MayAdminister) -> None:
+    """Drop an alias, or a version that no alias points to."""
+    server.cache.models.delete(reference)
+
+
+@json_router.put("/aliases/{reference:path}")
+def point_alias(reference: Named, target: AliasTarget, server: MayCompile) -> ModelVersion:
+    """Make or move an alias."""
+    return server.cache.models.point(*split_reference(reference), target.version)
+
+
+@router.get("/sources/{sha256}", **described_download(OCTETS))
+def download_source(sha256: Digest, model: str, request: Request, server: MayRead) -> Response:
+    """A file of a named model, at the address that its version gives."""
+    file = next((each for each in server.cache.models.get(model).files if each.sha256 == sha256), None)
+    if file is None or server.cache.contents.fault(sha256):
+        raise Problem("not_found", f"{model} has no such file, or has lost it. Push the version again.")
+    return download_response(request, server, blob_download(file), file.name.rpartition("/")[2], OCTETS)

@@ -1,0 +1,82 @@
+"""From a machine's wish to the best artifact that it can load, or the job that builds one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from epcache.cache import Cache
+from epcache.fitting import find_fits
+from epcache.problems import Problem
+from epcache.submission import Submitter, identity_of
+from epcache.targets import Targets
+from epcache_client.model_wire import Defaults, Pending, Resolved, Wish
+from epcache_client.names import is_digest
+from epcache_client.wire import Build, Order, Source
+
+_REMEMBER_FAILURE_SECONDS = 600
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Candidates:
+    version: str | None
+    builds: list[Build]
+    """Best first."""
+    reasons: list[str]
+    """Why there are no others."""
+
+    @classmethod
+    def of(cls, wish: Wish, cache: Cache, targets: Targets) -> "Candidates":
+        if is_digest(wish.model):
+            version, source, defaults = None, Source(model=wish.model, files=wish.files), Defaults()
+        elif wish.files:
+            raise Problem("invalid_request", "A named model has its own weight files. Leave `files` out.")
+        else:
+            named = cache.models.get(wish.model)
+            version, source, defaults = f"{named.name}:{named.version}", named.source, named.defaults
+        fields = source.model_dump() | defaults.model_dump()
+        fields |= wish.model_dump(
+            include={"precision", "options", "verify", "tolerance", "name", "embed"}, exclude_none=True
+        )
+        if (wish.dims or wish.shapes) and (wish.dims, wish.shapes) != (defaults.dims, defaults.shapes):
+            fields |= {"dims": wish.dims, "shapes": wish.shapes, "samples": {}}  # those have the version's shapes
+        fits, reasons = find_fits(targets, wish.machine, wish.target)
+        reasons += [f"The provider's own check refuses {each}." for each in wish.refused]
+        return cls(
+            version, [Build(**fields, **fit._asdict()) for fit in fits if fit.target not in wish.refused], reasons
+        )
+
+    def first(self, attempt: Callable[[Build], _Result]) -> _Result:
+        """What `attempt` gives for the best build that it does not refuse."""
+        problems = {}
+        for build in self.builds:
+            try:
+                return attempt(build)
+            except Problem as problem:
+                if problem.status != 422 and problem.code not in ("forbidden", "no_worker"):
+                    raise
+                problems[build.target] = problem
+        # These may pass, which "nothing fits" would hide.
+        if passing := [each for each in problems.values() if each.status != 422]:
+            raise passing[0]
+        if len(problems) == 1:
+            raise next(iter(problems.values()))
+        reasons = [*(f"{target}: {problem.detail}" for target, problem in problems.items()), *self.reasons]
+        raise Problem("no_fit", f"Nothing can be built for the machine. {' '.join(reasons)}", reasons=reasons)
+
+
+def resolve(wish: Wish, cache: Cache, submitter: Submitter, on_miss: Callable[[], None]) -> Resolved | Pending:
+    """After a job has failed, the same wish goes on to the next best target."""
+    candidates = Candidates.of(wish, cache, submitter.targets)
+
+    def attempt(build: Build) -> Resolved | Pending:
+        found = cache.look_up(Order(builds=[build]), submitter.targets)
+        if not isinstance(found, Order):
+            return Resolved(**dict(found[0]), version=candidates.version)
+        failure = cache.jobs.last_failure(identity_of(found), _REMEMBER_FAILURE_SECONDS)
+        if failure and failure.status == 422:
+            raise failure
+        on_miss()
+        return Pending(**dict(submitter.start(cache, found, {})), version=candidates.version)
+
+    return candidates.first(attempt)

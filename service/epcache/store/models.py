@@ -1,0 +1,129 @@
+"""The named models of one namespace. A version holds its source until it is deleted."""
+
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select, tuple_
+
+from epcache.problems import Problem, listing
+from epcache.store import holds
+from epcache.store.schema import blobs
+from epcache.store.schema import model_aliases as aliases
+from epcache.store.schema import model_versions as versions
+from epcache.store.store import Store
+from epcache_client.model_wire import Defaults, ModelVersion, Publication
+from epcache_client.names import LATEST, split_reference
+from epcache_client.wire import File, Source
+
+
+class Models:
+    def __init__(self, store: Store, namespace: str) -> None:
+        self._store = store
+        self._database = store.database
+        self._namespace = namespace
+
+    def publish(self, name: str, version: str, publication: Publication) -> ModelVersion:
+        """Its files must be stored and held. Publishing the same files again changes only defaults and aliases."""
+        split_reference(f"{name}:{version}")
+        if version == LATEST:
+            raise Problem("invalid_request", f"Give a version, as in {name}:1. {LATEST!r} is an alias.")
+        row = {"namespace": self._namespace, "name": name, "version": version}
+        source, defaults = (publication.model_dump(include=set(kind.model_fields)) for kind in (Source, Defaults))
+        digests = publication.digests()
+        with self._database.write() as connection:
+            if self._is_alias(connection, name, version):
+                raise Problem("version_exists", f"{name}:{version} is an alias. Choose another version.")
+            existing = connection.scalar(select(versions.c.source).filter_by(**row))
+            if existing not in (None, source):
+                raise Problem(
+                    "version_exists",
+                    f"{name}:{version} has other files, and machines may have cached them. Choose a new version.",
+                )
+            if existing:
+                connection.execute(versions.update().filter_by(**row).values(defaults=defaults))
+            else:
+                stored = select(blobs).filter_by(namespace=self._namespace).where(blobs.c.digest.in_(digests))
+                sizes = {each.digest: each.size for each in connection.execute(stored)}
+                content = {"source": source, "sizes": sizes, "defaults": defaults, "created_at": self._database.now()}
+                connection.execute(insert(versions), row | content)
+            holds.hold(connection, self._namespace, f"model:{name}:{version}", digests)
+            holds.release(connection, self._namespace, holds.UPLOAD, digests)
+            for alias in publication.aliases:
+                self._point(connection, name, alias, version)
+            return self._get(connection, name, version)
+
+    def point(self, name: str, alias: str, version: str) -> ModelVersion:
+        """`version` may itself be an alias, which is followed now and not later."""
+        split_reference(f"{name}:{alias}")
+        with self._database.write() as connection:
+            self._point(connection, name, alias, self._get(connection, name, version).version)
+            return self._get(connection, name, alias)
+
+    def get(self, reference: str) -> ModelVersion:
+        with self._database.read() as connection:
+            return self._get(connection, *split_reference(reference))
+
+    def page(self, limit: int, after: str | None, name: str | None = None) -> list[ModelVersion]:
+        order = (versions.c.name, versions.c.version)
+        query = select(versions).filter_by(namespace=self._namespace).order_by(*order).limit(limit)
+        if after:
+            query = query.where(tuple_(*order) > split_reference(after))
+        if name:
+            query = query.filter_by(name=split_reference(name)[0])
+        with self._database.read() as connection:
+            rows = connection.execute(query).all()
+            pointers = {name: self._pointers(connection, name) for name in {row.name for row in rows}}
+        return [_described(row, pointers[row.name]) for row in rows]
+
+    def delete(self, reference: str) -> None:
+        """An alias, or a version that no alias points to. Its artifacts stay until they are evicted."""
+        name, tag = split_reference(reference)
+        if ":" not in reference:
+            raise Problem("invalid_request", f"Say which version or alias to delete, as in {name}:1.")
+        model = {"namespace": self._namespace, "name": name}
+        with self._database.write() as connection:
+            if connection.execute(delete(aliases).filter_by(**model, alias=tag)).rowcount:
+                return
+            if self._get(connection, name, tag).version != tag:
+                raise Problem("invalid_request", f"{LATEST!r} stands for the newest version. Delete that by its name.")
+            if pointing := connection.scalars(select(aliases.c.alias).filter_by(**model, version=tag)).all():
+                raise Problem("pinned", f"{listing(pointing)} points to {name}:{tag}. Move or delete the alias first.")
+            connection.execute(delete(versions).filter_by(**model, version=tag))
+            holds.release(connection, self._namespace, f"model:{name}:{tag}")
+        self._store.collector.collect()
+
+    def _point(self, connection: Connection, name: str, alias: str, version: str) -> None:
+        model = {"namespace": self._namespace, "name": name}
+        if connection.scalar(select(versions.c.version).filter_by(**model, version=alias)):
+            raise Problem("version_exists", f"{name}:{alias} is a version, and cannot be moved. Choose another alias.")
+        connection.execute(delete(aliases).filter_by(**model, alias=alias))
+        connection.execute(insert(aliases), {**model, "alias": alias, "version": version})
+
+    def _is_alias(self, connection: Connection, name: str, alias: str) -> bool:
+        row = select(aliases).filter_by(namespace=self._namespace, name=name, alias=alias)
+        return connection.execute(row).first() is not None
+
+    def _pointers(self, connection: Connection, name: str) -> dict[str, str]:
+        model = {"namespace": self._namespace, "name": name}
+        newest = select(versions.c.version).filter_by(**model).order_by(versions.c.created_at.desc()).limit(1)
+        pointers = {LATEST: version} if (version := connection.scalar(newest)) else {}
+        return pointers | {row.alias: row.version for row in connection.execute(select(aliases).filter_by(**model))}
+
+    def _get(self, connection: Connection, name: str, tag: str) -> ModelVersion:
+        pointers = self._pointers(connection, name)
+        of_model = select(versions).filter_by(namespace=self._namespace, name=name)
+        if row := connection.execute(of_model.filter_by(version=pointers.get(tag, tag))).first():
+            return _described(row, pointers)
+        if not pointers:
+            raise Problem("not_found", f"There is no model named {name!r}. Add it with `epcache model push`.")
+        recent = [each.version for each in connection.execute(of_model.order_by(versions.c.created_at.desc()).limit(9))]
+        raise Problem("not_found", f"{name} has no version or alias {tag!r}. It has {listing([*pointers, *recent])}.")
+
+
+def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
+    own = sorted(alias for alias, version in pointers.items() if version == row.version)
+    paths = {"model.onnx": row.source["model"], **row.source["files"]}
+    files = [
+        File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
+        for path, each in paths.items()
+    ]
+    return ModelVersion.model_validate({**row._asdict(), "aliases": own, "files": files})
