@@ -57,11 +57,11 @@ def download_response(request: Request, server: Context, download: Download, nam
 
 
 def accepted_response(job: Accepted) -> Response:
-    return Response(job.model_dumpjson_response() + "\n", 202, {"Location": job.url}, "application/json")
+    return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
 
 
 def json_response(body: Open) -> Response:
-    return Response(body.model_dumpjson_response() + "\n", media_type="application/json")
+    return Response(body.model_dump_json() + "\n", media_type="application/json")
 
 
 class _BlobResponse(Response):
