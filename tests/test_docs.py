@@ -48,8 +48,21 @@ def test_the_build_farm_page(server, tmp_path):
     assert "(hit)" in shell(with_command, server, tmp_path)
 
 
+def test_the_client_and_sidecar_pages(server, tmp_path):
+    models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
+    (tmp_path / "models.toml").write_text(*examples("docs/sidecar.md", "toml"))
+    on_avx2 = f"export ONEDNN_MAX_CPU_ISA=AVX2 EPCACHE_CACHE_DIR={tmp_path}/cache\n"
+    assert '"version":"minilm:3"' in shell("".join(examples("docs/client.md", "sh")), server, tmp_path)
+    assert '"version": "minilm:3"' in shell(on_avx2 + "".join(examples("docs/sidecar.md", "sh")), server, tmp_path)
+    printed = shell(f"{on_avx2}python <<'END'\n{''.join(examples('docs/client.md', 'python'))}END", server, tmp_path)
+    assert printed.split()[:2] == ["server" if "GenuineIntel" in stock.CPU_INFO else "cpu", "out/model_ctx.onnx"]
+    assert (tmp_path / "models" / "own" / "model.onnx").exists()
+
+
 def test_every_setting_and_error_code_is_documented():
-    source = "".join(path.read_text() for top in ("ep_context", "service") for path in (ROOT / top).rglob("*.py"))
+    source = "".join(
+        path.read_text() for top in ("ep_context", "service", "client") for path in (ROOT / top).rglob("*.py")
+    )
     codes = set(re.findall(r'(?:Problem|ModelError|_failure)\(\s*"(\w+)"', source))
     assert len(codes) > 40
     for page, names in (("api.md", codes), ("server.md", Settings.model_fields)):

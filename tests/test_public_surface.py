@@ -8,7 +8,9 @@ import psutil
 import typer
 
 import ep_context
+import epcache_client
 from epcache.cli.app import app
+from epcache_client.command import parser
 from support import models
 from support.servers import ok
 
@@ -22,6 +24,26 @@ LIBRARY = {
     "extract": "model output | ",
     "inspect_model": "path | ",
     "read_graph": "path max_graph_bytes | ",
+}
+CLIENT = {
+    "session": "model server target dims cache_dir token shapes precision options verify tolerance strict wait refresh "
+    "timeout max_cache_bytes configure",
+    "this_machine": "",
+    "Problem": "code detail extra",
+    "Client": "server token patience progress",
+}
+CLIENT_METHODS = (
+    "artifacts() build(order files) cancel(job_id) check(key) close() compile(model samples options) delete(key) "
+    "delete_model(reference) download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
+    "models(name) pin(key pinned) ping() point(alias version) publish(reference publication files) "
+    "push(model reference samples fields) resolve(wish files) save(answer folder) submit(order files) "
+    "targets(toolchain) wait(job_id) workers()"
+)
+WIRE_TYPES = "Answer Build Device Job Machine ModelVersion Order Publication Resolved Wish"
+SLIM = "-h --help --target --dim --shape --option --precision --toolchain --embed --name -o --output --server --json"
+SLIM_COMMANDS = {
+    "compile": f"{SLIM} --force --verify --samples --tolerance --allow-cpu --no-allow-cpu --memory-budget",
+    "pull": SLIM,
 }
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
@@ -39,6 +61,11 @@ COMMANDS = {
     "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain",
     "matrix": f"{PLACE} --output -o --package --force",
     "targets": f"{PLACE} --toolchain",
+    "model push": f"{PLACE} --alias --dim --shape --verify --samples --tolerance",
+    **dict.fromkeys(["model alias", "model list"], PLACE),
+    "model delete": "--config --data-dir --server",
+    "pull": f"{PLACE} --target --dim --shape --embed --name --output -o --precision --option --toolchain",
+    "sidecar": f"{PLACE} --output -o --models --once --strict --interval --host --port --target --dim --shape",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",
@@ -54,6 +81,11 @@ ROUTES = {
     "/v1/builds": "post",
     "/v1/matrix": "post",
     "/v1/uploads/{sha256}": "get head post put",
+    "/v1/resolve": "post",
+    "/v1/models": "get",
+    "/v1/models/{reference}": "delete get put",
+    "/v1/aliases/{reference}": "put",
+    "/v1/sources/{sha256}": "get",
     "/v1/jobs": "get",
     "/v1/jobs/{job_id}": "get",
     "/v1/jobs/{job_id}/log": "get",
@@ -76,6 +108,20 @@ def test_the_library():
         found = getattr(ep_context, name)
         members = sorted(member for member in vars(found) if not member.startswith("_"))
         assert f"{' '.join(inspect.signature(found).parameters)} | {' '.join(members)}" == expected
+
+
+def test_the_client():
+    def parameters(function):
+        return " ".join(name for name in inspect.signature(function).parameters if name != "self")
+
+    assert set(epcache_client.__all__) == {*CLIENT, *WIRE_TYPES.split()}
+    assert all(getattr(epcache_client, name).model_fields for name in WIRE_TYPES.split())
+    assert {name: parameters(getattr(epcache_client, name)) for name in CLIENT} == CLIENT
+    methods = sorted(each for each in vars(epcache_client.Client).items() if not each[0].startswith("_"))
+    assert " ".join(f"{name}({parameters(method)})" for name, method in methods) == CLIENT_METHODS
+    commands = parser()._subparsers._group_actions[0].choices
+    flags = {name: set(command._option_string_actions) for name, command in commands.items()}
+    assert flags == {name: set(text.split()) for name, text in SLIM_COMMANDS.items()}
 
 
 def test_the_command():

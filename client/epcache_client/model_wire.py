@@ -1,9 +1,9 @@
 """Named models, and what a machine sends to get the artifact that fits it."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StringConstraints, model_validator
 
 from epcache_client.names import NAME, TAG
 from epcache_client.wire import (
@@ -88,9 +88,11 @@ class Wish(Strict):
     """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
     files: Files = {}
     """With a digest, the weight files."""
-    machine: Machine
+    machine: Machine | None = None
     target: str | None = None
     """By default, the best that fits the machine's devices."""
+    toolchain: str | None = None
+    """For a target with no machine, whose versions would decide."""
     dims: dict[str, Size] = {}
     shapes: dict[str, list[Size]] = {}
     """With neither, those of the named version."""
@@ -102,6 +104,12 @@ class Wish(Strict):
     embed: bool = False
     refused: list[str] = Field(default=[], max_length=64)
     """Targets whose artifact the provider's own check turned down."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if not (self.machine or self.target) or (self.machine and self.toolchain):
+            raise ValueError("give a machine, or a target; a toolchain only without a machine")
+        return self
 
 
 class Resolved(Answer):

@@ -16,7 +16,7 @@ _CODES_BY_STATUS = {
     429: "rate_limited queue_full",
     500: "internal_error",
     502: "not_epcache",
-    503: "unavailable no_worker",
+    503: "unavailable no_worker slow_server",
     507: "disk_full",
 }
 _STATUS = {code: status for status, codes in _CODES_BY_STATUS.items() for code in codes.split()}

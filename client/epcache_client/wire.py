@@ -2,6 +2,7 @@
 
 import unicodedata
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, StringConstraints
@@ -25,6 +26,13 @@ def model_name(name: str) -> str:
     if control or "/" in name or "\\" in name or blank or len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(f"give a file name of at most {_MAX_NAME_BYTES} bytes, with no folder or control character")
     return name
+
+
+def default_name(source: str) -> str:
+    try:
+        return model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
+    except ValueError:
+        return DEFAULT_MODEL_NAME
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:

@@ -1,18 +1,10 @@
 """An artifact as one request sees it."""
 
-from pathlib import PurePosixPath
 from urllib.parse import quote, urlencode
 
 from epcache.problems import Problem
 from epcache_client.manifest import EmbeddedForm, Manifest
-from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof, model_name
-
-
-def default_name(source: str) -> str:
-    try:
-        return model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
-    except ValueError:
-        return DEFAULT_MODEL_NAME
+from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof
 
 
 def embedded_form(manifest: Manifest) -> EmbeddedForm:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from epcache.cache import Cache
-from epcache.fitting import find_fits
+from epcache.fitting import Fit, find_fits
 from epcache.problems import Problem
 from epcache.submission import Submitter, identity_of
 from epcache.targets import Targets
 from epcache_client.model_wire import Defaults, Pending, Resolved, Wish
 from epcache_client.names import is_digest
-from epcache_client.wire import Build, Order, Source
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Build, Order, Source
 
-_REMEMBER_FAILURE_SECONDS = 600
+REMEMBER_FAILURE_SECONDS = 600
 _Result = TypeVar("_Result")
 
 
@@ -40,7 +40,8 @@ class Candidates:
         )
         if (wish.dims or wish.shapes) and (wish.dims, wish.shapes) != (defaults.dims, defaults.shapes):
             fields |= {"dims": wish.dims, "shapes": wish.shapes, "samples": {}}  # those have the version's shapes
-        fits, reasons = find_fits(targets, wish.machine, wish.target)
+        chosen = Fit(wish.toolchain or DEFAULT_TOOLCHAIN, wish.target or "")
+        fits, reasons = find_fits(targets, wish.machine, wish.target) if wish.machine else ([chosen], [])
         reasons += [f"The provider's own check refuses {each}." for each in wish.refused]
         return cls(
             version, [Build(**fields, **fit._asdict()) for fit in fits if fit.target not in wish.refused], reasons
@@ -73,7 +74,7 @@ def resolve(wish: Wish, cache: Cache, submitter: Submitter, on_miss: Callable[[]
         found = cache.look_up(Order(builds=[build]), submitter.targets)
         if not isinstance(found, Order):
             return Resolved(**dict(found[0]), version=candidates.version)
-        failure = cache.jobs.last_failure(identity_of(found), _REMEMBER_FAILURE_SECONDS)
+        failure = cache.jobs.last_failure(identity_of(found), REMEMBER_FAILURE_SECONDS)
         if failure and failure.status == 422:
             raise failure
         on_miss()

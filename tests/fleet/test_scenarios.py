@@ -11,10 +11,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from prometheus_client.parser import text_string_to_metric_families
 
-from epcache.cli.remote import PART_BYTES
 from epcache.settings import Settings
 from epcache.store import schema
 from epcache.store.store import open_database
+from epcache_client.transfers import PART_BYTES
 from support import models, stock
 from support.infrastructure import PASSWORD, SECRET_KEY, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256

@@ -71,7 +71,7 @@ class Process:
         folder.mkdir(exist_ok=True)
         self.data, self.log = folder / "data", folder / f"{time.monotonic_ns()}.log"
         with self.log.open("wb") as log:
-            command = [*launcher, EPCACHE, *arguments, "--data-dir", self.data]
+            command = [*launcher, EPCACHE, *arguments, *(["--data-dir", self.data] * ("--server" not in arguments))]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(**settings))
 
     def wait_for_log(self, pattern):

@@ -15,7 +15,8 @@ import pytest
 
 OPENVINO, QNN = "OpenVINOExecutionProvider", "QNNExecutionProvider"
 F32 = {"load_config": json.dumps({"CPU": {"INFERENCE_PRECISION_HINT": "f32"}})}
-IS_INTEL = "GenuineIntel" in Path("/proc/cpuinfo").read_text() and not os.environ.get("ALWAYS_EMULATE")
+CPU_INFO = Path("/proc/cpuinfo").read_text()
+IS_INTEL = "GenuineIntel" in CPU_INFO and not os.environ.get("ALWAYS_EMULATE")
 
 
 class Case(NamedTuple):
@@ -31,9 +32,9 @@ def emulator(cpu="Haswell-v4"):
     return ["qemu-x86_64", "-cpu", cpu]
 
 
-def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2"):
+def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=not IS_INTEL):
     """For each case, what the application saw, with its outputs under "values"; or what it printed as it failed."""
-    launcher = emulator() if provider == OPENVINO and not IS_INTEL else []
+    launcher = emulator() if provider == OPENVINO and emulate else []
     with tempfile.TemporaryDirectory() as name:
         folder, listed = Path(name), []
         for number, case in enumerate(cases):

@@ -15,8 +15,8 @@ from epcache.downloads import tar_download
 from epcache.intake.bodies import BareBody, Body, MultipartBody
 from epcache.intake.selection import select_source
 from epcache.intake.spool import Allowance, Spools, check_digest
-from epcache.pairs import parse_options
 from epcache.problems import Problem
+from epcache_client.pairs import parse_options
 from epcache_client.wire import Accepted, Answer, Build, Choices, Digest, Order, Results, Strict
 
 router = APIRouter(tags=["compile"])

@@ -1,8 +1,6 @@
 """The `epcache` command. Each command imports what it needs, so that `--help` is quick."""
 
-import errno
 import io
-import json
 import signal
 import sys
 from pathlib import Path, PurePosixPath
@@ -11,26 +9,32 @@ from typing import Annotated, Literal
 import typer
 
 from ep_context import ModelError
-from epcache.cli import model_commands, store_commands, token_commands, toolchain_commands
+from epcache.cli import file_commands, model_commands, store_commands, token_commands, toolchain_commands
 from epcache.cli.parameters import (
     Config,
     DataDir,
+    Dims,
+    Embed,
     Force,
     Json,
     Output,
+    Precision,
+    ProviderOptions,
+    ResultName,
+    Samples,
     ServerUrl,
+    Shapes,
+    Tolerance,
     Toolchain,
     backend_for,
     place_of_work,
 )
-from epcache.cli.terminal import say
 from epcache.problems import Problem, as_problem
-
-REFUSED, CANNOT_NOW = 1, 3
+from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
     help="Compile ONNX models into proven, cached EPContext models.",
-    epilog="Exit codes: 0 done; 1 the model or request is at fault; 2 wrong usage; 3 the server or machine is.",
+    epilog=EXIT_CODES,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -89,19 +93,19 @@ def worker(
 
 @app.command("compile")
 def compile_command(
-    model: Annotated[Path, typer.Argument(help="An .onnx file, or a tar or zip of one with its weight files.")],
+    model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip with its weights, or hf://OWNER/REPO/PATH.")],
     target: Annotated[str, typer.Option(help="A name from `epcache targets`.")] = "openvino-cpu",
-    dim: Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a dimension. Repeatable.")] = None,
-    shape: Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape.")] = None,
-    embed: Annotated[bool, typer.Option("--embed", help="Write one .onnx that holds the blob.")] = False,
-    name: Annotated[str | None, typer.Option(help="The result's name. Default: MODEL_ctx.onnx.")] = None,
+    dim: Dims = None,
+    shape: Shapes = None,
+    embed: Embed = False,
+    name: ResultName = None,
     output: Output = ".",
     force: Force = False,
-    precision: Annotated[Literal["f32", "bf16", "f16"] | None, typer.Option(help="Default: the target's own.")] = None,
-    option: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option.")] = None,
+    precision: Precision = None,
+    option: ProviderOptions = None,
     verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
-    samples: Annotated[list[Path] | None, typer.Option(help="An .npz, or a folder of test data, to prove on.")] = None,
-    tolerance: Annotated[float | None, typer.Option(help="The largest relative error of an output.")] = None,
+    samples: Samples = None,
+    tolerance: Tolerance = None,
     allow_cpu: Annotated[bool, typer.Option(help="Whether nodes may stay on the CPU provider.")] = True,
     memory_budget: Annotated[str | None, typer.Option(metavar="SIZE", help="Cut the graph to fit: 768MiB.")] = None,
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
@@ -115,7 +119,7 @@ def compile_command(
     from epcache.cli.building import compile_model
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination
-    from epcache.pairs import parse_options
+    from epcache_client.pairs import parse_options
 
     options = parse_options(
         dim or [],
@@ -185,6 +189,7 @@ def targets(
 
 
 app.add_typer(model_commands.app)
+app.add_typer(file_commands.app)
 app.add_typer(store_commands.app)
 app.add_typer(token_commands.app, name="token")
 app.add_typer(toolchain_commands.app, name="toolchain")
@@ -192,20 +197,11 @@ app.add_typer(toolchain_commands.app, name="toolchain")
 
 def main() -> None:
     # As an exception, so that partial files and scratch folders are removed.
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit(0 if sys.argv[1:2] in (["serve"], ["worker"]) else 128 + signal.SIGTERM)
-    )
+    is_service = sys.argv[1:2] in (["serve"], ["worker"], ["sidecar"]) and "--once" not in sys.argv
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if is_service else 128 + signal.SIGTERM))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="epcache")
     except (Problem, ModelError, OSError) as error:
-        problem = as_problem(error)
-        if isinstance(error, OSError) and problem.code != "disk_full":
-            problem = Problem("not_found" if error.errno == errno.ENOENT else "invalid_request", f"{error}.")
-        if "--json" in sys.argv:
-            print(json.dumps(problem.document(), indent=2))
-        if log := problem.extra.get("log"):
-            say(log.rstrip(), error=True)
-        say(f"epcache: {problem.detail} ({problem.code})", error=True)
-        sys.exit(CANNOT_NOW if problem.status >= 500 or problem.status == 429 else REFUSED)
+        sys.exit(report_failure(error if isinstance(error, OSError) else as_problem(error), "--json" in sys.argv))

@@ -5,21 +5,24 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from epcache.cli.terminal import Show
 from epcache.settings import Settings
+from epcache_client.model_wire import ModelVersion, Publication, Resolved, Wish
+from epcache_client.terminal import Show
 from epcache_client.wire import Answer, ArtifactSummary, File, Order, TargetList
 
 
 class Backend(Protocol):
+    """The part of `epcache_client.Client` that the command needs, and that has its docstrings."""
+
     def targets(self, toolchain: str) -> TargetList: ...
 
-    def build(self, order: Order, files: Mapping[str, Path]) -> list[Answer]:
-        """`files` are by digest. Only those that the cache lacks are read."""
+    def build(self, order: Order, files: Mapping[str, Path]) -> list[Answer]: ...
 
-    def download(self, answer: Answer, file: File) -> Iterator[bytes]: ...
+    def resolve(self, wish: Wish, files: Mapping[str, Path]) -> Resolved: ...
 
-    def check(self, answer: Answer) -> None:
-        """Have the stored files hashed again, so that a damaged one is rebuilt by the next `build`."""
+    def download(self, file: File, offset: int = 0) -> Iterator[bytes]: ...
+
+    def check(self, key: str) -> None: ...
 
     def artifacts(self) -> Iterator[ArtifactSummary]: ...
 
@@ -27,14 +30,24 @@ class Backend(Protocol):
 
     def delete(self, key: str) -> None: ...
 
+    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion: ...
+
+    def point(self, alias: str, version: str) -> ModelVersion: ...
+
+    def model(self, reference: str) -> ModelVersion: ...
+
+    def models(self, name: str | None) -> Iterator[ModelVersion]: ...
+
+    def delete_model(self, reference: str) -> None: ...
+
     def close(self) -> None: ...
 
 
 def open_backend(settings: Settings, server: str | None, show: Show) -> contextlib.closing[Backend]:
     if server:
-        from epcache.cli.remote import Remote
+        from epcache_client.api import Client
 
-        return contextlib.closing(Remote(server, settings.retry_timeout, show))
+        return contextlib.closing(Client(server, patience=settings.retry_timeout, progress=show))
     from epcache.cli.local import Local
 
     return contextlib.closing(Local(settings, show))

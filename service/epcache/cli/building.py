@@ -1,10 +1,9 @@
-"""What `epcache compile` and `epcache matrix` do."""
+"""What `epcache compile`, `matrix`, `pull` and `model push` do."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
 
 from ep_context import package as model_package
 from epcache.cli.backend import open_backend
@@ -14,9 +13,15 @@ from epcache.cli.saving import Destination, save
 from epcache.cli.terminal import progress
 from epcache.problems import Problem
 from epcache.settings import Settings
+from epcache_client.api import again_if_lost, checked
+from epcache_client.model_wire import ModelVersion, Publication
+from epcache_client.names import split_reference
+from epcache_client.pulling import wish_from_flags
+from epcache_client.terminal import Show
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
 
-_Result = TypeVar("_Result")
+Paths = tuple[str, str | None, Sequence[Path]]
+"""The model or archive, the choice of a model inside the archive, and the samples."""
 Saved = dict[PurePosixPath, tuple[str, Answer]]
 """By the model's place in the destination, the name of its build and its answer."""
 
@@ -24,13 +29,12 @@ Saved = dict[PurePosixPath, tuple[str, Answer]]
 def compile_model(
     settings: Settings,
     server: str | None,
-    paths: tuple[Path, str | None, Sequence[Path]],
+    paths: Paths,
     options: Options,
     destination: Destination,
 ) -> Answer:
-    """`paths` are the model or archive, the choice of a model inside the archive, and the samples."""
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
-        source = files.source(*paths)
+        source = files.source(_local_path(paths[0], show), *paths[1:])
         build = source.build(options)
         destination.check(PurePosixPath(str(build.name)), files.originals)
         with open_backend(settings, server, show) as backend:
@@ -40,7 +44,7 @@ def compile_model(
                 save(backend, answer, destination, PurePosixPath(), show)
                 return answer
 
-            return _again_if_lost(attempt)
+            return again_if_lost(attempt)
 
 
 def compile_matrix(
@@ -64,7 +68,7 @@ def compile_matrix(
                     save(backend, answer, destination, model.parent, show)
                 return placed
 
-            saved = _again_if_lost(attempt)
+            saved = again_if_lost(attempt)
     if package:
         manifest = model_package.manifest(
             model_package.Variant(build, model.parent.name, model, answer.provider, answer.device, answer.compatibility)
@@ -72,6 +76,36 @@ def compile_matrix(
         )
         destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
     return saved
+
+
+def pull_model(
+    settings: Settings, server: str | None, model: str, target: str | None, options: Options, destination: Destination
+) -> Answer:
+    with progress() as show:
+        wish, files = wish_from_flags(model, target, options)
+        destination.check(PurePosixPath(str(wish.name)), [path.resolve() for path in files.values()])
+        with open_backend(settings, server, show) as backend:
+
+            def attempt() -> Answer:
+                save(backend, answer := backend.resolve(wish, files), destination, PurePosixPath(), show)
+                return answer
+
+            return again_if_lost(attempt)
+
+
+def push_model(
+    settings: Settings, server: str | None, paths: Paths, reference: str, options: Options, aliases: list[str]
+) -> ModelVersion:
+    split_reference(reference)
+    with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
+        source = files.source(_local_path(paths[0], show), *paths[1:])
+        fields = source.build(options).model_dump(include=set(Publication.model_fields)) | {"aliases": aliases}
+        with open_backend(settings, server, show) as backend:
+            return backend.publish(reference, checked(Publication, fields), source.by_digest())
+
+
+def _local_path(model: str, show: Show) -> Path:
+    return Path(model)
 
 
 def _place(cells: Sequence[Cell], answers: Sequence[Answer]) -> Saved:
@@ -83,13 +117,3 @@ def _place(cells: Sequence[Cell], answers: Sequence[Answer]) -> Saved:
         if placed.setdefault(model, (cell.build, answer))[1].files != answer.files:
             raise Problem("invalid_matrix", f"Two builds would both be saved as {model}. Rename one.")
     return placed
-
-
-def _again_if_lost(attempt: Callable[[], _Result]) -> _Result:
-    """A result can turn out damaged, or be evicted or replaced, between its answer and its download."""
-    try:
-        return attempt()
-    except Problem as problem:
-        if problem.code not in ("not_found", "digest_mismatch"):
-            raise
-    return attempt()

@@ -17,10 +17,10 @@ from ep_context import ModelError
 from ep_context.files import sha256_of
 from ep_context.steps.messages import QNN_ANY_SOC
 from epcache.cli.backend import Backend, open_backend
-from epcache.cli.terminal import Show
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache.store.store import make_data_dir, open_blobs, open_database
+from epcache_client.terminal import Show
 from epcache_client.wire import Build, Open, Order, TargetInfo
 
 _NAMESPACE = "epcache-doctor"

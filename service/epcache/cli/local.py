@@ -1,22 +1,29 @@
 """Compile with no server, on the same cache."""
 
+import contextlib
 import functools
+import re
+import time
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ep_context import Payload
-from epcache.cli.terminal import Show, counted
-from epcache.downloads import file_download
+from epcache.downloads import blob_download, file_download
 from epcache.intake.spool import Allowance, Spools, check_digest
 from epcache.jobs.pipeline import Pipeline, all_or_raise
 from epcache.jobs.progress import Progress
+from epcache.problems import Problem
 from epcache.reading import read
+from epcache.resolution import REMEMBER_FAILURE_SECONDS, Candidates
 from epcache.service import Service
 from epcache.settings import Settings
 from epcache.store.job_records import Outcomes
 from epcache.targets import Targets
-from epcache_client.wire import Answer, ArtifactSummary, File, Order, TargetList
+from epcache_client.model_wire import ModelVersion, Publication, Resolved, Wish
+from epcache_client.names import split_reference
+from epcache_client.terminal import Show, counted
+from epcache_client.wire import Answer, ArtifactSummary, Build, File, Order, Source, TargetList
 
 
 class _ShownProgress(Progress):
@@ -35,6 +42,7 @@ class Local:
         self._cache = self._service.cache(settings.namespace)
         self._targets = Targets(self._service.local_catalog, settings.aliases)
         self._show = show
+        self._failures: dict[str, tuple[Problem, float]] = {}
 
     def targets(self, toolchain: str) -> TargetList:
         return self._targets.describe(toolchain)
@@ -46,27 +54,36 @@ class Local:
         found = cache.look_up(order, self._targets)
         if not isinstance(found, Order):
             return found
-        Allowance(cache.settings, "The model").charge(sum(path.stat().st_size for path in files.values()))
-        with store.scratch() as scratch, Spools.within(scratch) as spools:
-            store.hold(cache.namespace, scratch.name, list(files))
-            # Copies, since a link would change along with the user's file.
-            for digest in filter(functools.partial(cache.contents.fault, rehash=True), files):
-                payload = Payload(files[digest])
-                copy = spools.copy(counted(payload.chunks(), self._show, "storing", payload.size))
-                check_digest(digest, copy.digest)
-                cache.contents.put(scratch.name, {digest: copy.path})
+        with self._holding(found, files):
             outcomes: Outcomes = {}
             Pipeline(cache, self._service.local_catalog, _ShownProgress(self._show), asked_at).run(found, outcomes)
             return all_or_raise(found, outcomes)
 
-    def download(self, answer: Answer, file: File) -> Iterator[bytes]:
-        embed = file.url.startswith(f"{answer.manifest}/embedded/")
-        download = file_download(self._cache.manifest(answer.key), file.name, embed)
-        with read(self._cache, download, range(download.size)) as chunks:
+    def resolve(self, wish: Wish, files: Mapping[str, Path]) -> Resolved:
+        def attempt(build: Build) -> Answer:
+            # A sidecar asks again and again.
+            failure, until = self._failures.get(asked := build.model_dump_json(), (None, 0))
+            if failure and until > time.monotonic():
+                raise failure
+            try:
+                return self.build(Order(builds=[build]), files)[0]
+            except Problem as problem:
+                if problem.status == 422:
+                    self._failures[asked] = (problem, time.monotonic() + REMEMBER_FAILURE_SECONDS)
+                raise
+
+        candidates = Candidates.of(wish, self._cache, self._targets)
+        return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
+
+    def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
+        download = blob_download(file)
+        if embedded := re.match("/v1/artifacts/([^/]+)/embedded/", file.url):
+            download = file_download(self._cache.manifest(embedded[1]), file.name, embed=True)
+        with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
 
-    def check(self, answer: Answer) -> None:
-        self._cache.manifest(answer.key, rehash=True)
+    def check(self, key: str) -> None:
+        self._cache.manifest(key, rehash=True)
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = ""
@@ -80,5 +97,38 @@ class Local:
     def delete(self, key: str) -> None:
         self._cache.artifacts.delete(key)
 
+    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
+        with self._holding(publication, files):
+            return self._cache.models.publish(*split_reference(reference), publication)
+
+    def point(self, alias: str, version: str) -> ModelVersion:
+        return self._cache.models.point(*split_reference(alias), version)
+
+    def model(self, reference: str) -> ModelVersion:
+        return self._cache.models.get(reference)
+
+    def models(self, name: str | None) -> Iterator[ModelVersion]:
+        after = None
+        while page := self._cache.models.page(1000, after, name):
+            yield from page
+            after = f"{page[-1].name}:{page[-1].version}"
+
+    def delete_model(self, reference: str) -> None:
+        self._cache.models.delete(reference)
+
     def close(self) -> None:
         self._service.close()
+
+    @contextlib.contextmanager
+    def _holding(self, wanted: Order | Source, files: Mapping[str, Path]) -> Iterator[None]:
+        cache = self._cache
+        Allowance(cache.settings, "The model").charge(sum(path.stat().st_size for path in files.values()))
+        with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
+            cache.store.hold(cache.namespace, scratch.name, wanted.digests())
+            # Copies, since a link would change along with the user's file.
+            for digest in filter(functools.partial(cache.contents.fault, rehash=True), files):
+                payload = Payload(files[digest])
+                copy = spools.copy(counted(payload.chunks(), self._show, "storing", payload.size))
+                check_digest(digest, copy.digest)
+                cache.contents.put(scratch.name, {digest: copy.path})
+            yield

@@ -15,13 +15,13 @@ from ep_context.files import sha256_of
 from ep_context.formats import HEAD_BYTES
 from ep_context.paths import file_beside, relative_path
 from ep_context.walk import all_tensors, context_nodes
-from epcache.cli.terminal import Show, counted
 from epcache.intake.archives import is_archive
 from epcache.intake.bodies import Part
 from epcache.intake.selection import Source, is_sample, require_samples, select_source
 from epcache.intake.spool import Received, Spools
 from epcache.problems import Problem
 from epcache.settings import Settings
+from epcache_client.terminal import Show, counted
 
 
 class LocalFiles:

@@ -1,55 +1,187 @@
-"""The commands that work on one model file and need no cache."""
+"""The commands that bring compiled models to where they are used: `model`, `pull` and `sidecar`."""
 
+import contextlib
 import json
-from pathlib import Path
-from typing import Annotated
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-import ep_context
-from epcache.cli.parameters import Json
-from epcache.cli.terminal import say, size
+from epcache.cli.parameters import (
+    Config,
+    DataDir,
+    Dims,
+    Embed,
+    Json,
+    Output,
+    Precision,
+    ProviderOptions,
+    ResultName,
+    Samples,
+    ServerUrl,
+    Shapes,
+    Tolerance,
+    Toolchain,
+    backend_for,
+    place_of_work,
+)
+from epcache.cli.terminal import table
+from epcache_client.terminal import say, size
+
+if TYPE_CHECKING:
+    from epcache_client.model_wire import ModelVersion
 
 app = typer.Typer()
+model_app = typer.Typer(help="Give models names and versions, so that a device needs no source.", no_args_is_help=True)
+app.add_typer(model_app, name="model")
 
-Model = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An .onnx file.")]
-Written = Annotated[
-    Path, typer.Option("--output", "-o", help="The .onnx to write, which may be MODEL itself, or a folder for it.")
-]
+BestTarget = Annotated[str | None, typer.Option(help="Default: the best for this machine.")]
+
+
+@model_app.command()
+def push(
+    model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
+    reference: Annotated[str, typer.Argument(metavar="NAME:VERSION")],
+    alias: Annotated[list[str] | None, typer.Option(help="Move this alias to it. Repeatable.")] = None,
+    dim: Dims = None,
+    shape: Shapes = None,
+    verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
+    samples: Samples = None,
+    tolerance: Tolerance = None,
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Upload a model as a version. Its shapes and proof are the defaults for machines that ask for it."""
+    from epcache.cli.building import push_model
+    from epcache_client.pairs import parse_options
+
+    options = parse_options(dim or [], shape or [], [], verify=verify, tolerance=tolerance)
+    place = place_of_work(config, data_dir, server)
+    _show([push_model(*place, (model, None, samples or []), reference, options, alias or [])], as_json, single=True)
+
+
+@model_app.command("alias")
+def point(
+    alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS")],
+    version: str,
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Make or move an alias, such as minilm:prod."""
+    with backend_for(config, data_dir, server) as backend:
+        _show([backend.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:"))], as_json, single=True)
+
+
+@model_app.command("list")
+def list_models(
+    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """List the versions of your namespace's models."""
+    with backend_for(config, data_dir, server) as backend:
+        _show(list(backend.models(name)), as_json, single=False)
+
+
+@model_app.command()
+def delete(
+    reference: Annotated[str, typer.Argument(metavar="NAME:TAG")],
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+) -> None:
+    """Drop an alias, or a version that no alias points to."""
+    with backend_for(config, data_dir, server) as backend:
+        backend.delete_model(reference)
 
 
 @app.command()
-def embed(model: Model, output: Written, as_json: Json = False) -> None:
-    """Write an EPContext model as one file that holds its blobs."""
-    output = _output_file(model, output)
-    ep_context.embed(model, output)
-    _report([output], as_json)
+def pull(
+    model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path.")],
+    target: BestTarget = None,
+    dim: Dims = None,
+    shape: Shapes = None,
+    embed: Embed = False,
+    name: ResultName = None,
+    output: Output = ".",
+    precision: Precision = None,
+    option: ProviderOptions = None,
+    toolchain: Toolchain = "default",
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Save a model's artifact for this machine, or for a target. It is compiled if it has to be."""
+    from epcache.cli.building import pull_model
+    from epcache.cli.reports import show_answer
+    from epcache.cli.saving import open_destination
+    from epcache_client.pairs import parse_options
 
-
-@app.command()
-def extract(model: Model, output: Written, as_json: Json = False) -> None:
-    """Write an EPContext model with its blobs in files beside it."""
-    _report(ep_context.extract(model, _output_file(model, output)), as_json)
-
-
-@app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
-    """Show a model's nodes, provider, version and compatibility."""
-    from epcache.cli.reports import show_model
-
-    info = ep_context.inspect_model(model)
-    print(json.dumps(info, indent=2)) if as_json else show_model(info)
-
-
-def _output_file(model: Path, output: Path) -> Path:
-    file = output if output.suffix.lower() == ".onnx" or output.is_file() else output / model.name
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
-
-
-def _report(files: list[Path], as_json: bool) -> None:
+    choices = {"toolchain": toolchain, "precision": precision, "embed": embed, "name": name}
+    options = parse_options(dim or [], shape or [], option or [], **choices)
+    settings, server = place_of_work(config, data_dir, server)
+    destination = open_destination(output, settings)
+    answer = pull_model(settings, server, model, target, options, destination)
     if as_json:
-        print(json.dumps({"files": [{"path": str(file), "size": file.stat().st_size} for file in files]}, indent=2))
-        return
-    for file in files:
-        say(f"Wrote {file} ({size(file.stat().st_size)})")
+        print(answer.model_dump_json(indent=2))
+    else:
+        show_answer(answer, destination.name_of(PurePosixPath(answer.model)))
+
+
+@app.command()
+def sidecar(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shared folder.")],
+    model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx.")] = None,
+    models: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file that lists models.")] = None,
+    once: Annotated[bool, typer.Option("--once", help="End when all are in place, as an init container.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Never put a source in place of an artifact.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between looks at the source.")] = 30,
+    host: Annotated[str, typer.Option(help="Where /readyz and /healthz listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
+    target: BestTarget = None,
+    dim: Dims = None,
+    shape: Shapes = None,
+    data_dir: DataDir = None,
+    server: ServerUrl = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
+    """Keep models ready for this machine as DIR/NAME/model.onnx. With no server, it compiles them itself."""
+    from epcache import logs
+    from epcache.sidecar.model_list import read_model_list
+    from epcache.sidecar.running import Sidecar
+    from epcache_client.pairs import parse_options
+
+    flags = parse_options(dim or [], shape or [], []).model_dump(include={"dims", "shapes"}) | {"target": target}
+    if any(flags.values()) and not model:
+        raise typer.BadParameter(
+            "--target, --dim and --shape are for the models among the arguments, and there is none"
+        )
+    listed = read_model_list(models, model or [], flags)
+    settings, server = place_of_work(config, data_dir, server)
+    logs.configure(settings.log_format)
+    with contextlib.closing(Sidecar(settings, server, output, listed, strict=strict)) as running:
+        running.once() if once else running.run(host, port, interval)
+        if as_json:
+            print(json.dumps(running.status(), indent=2))
+
+
+def _show(versions: list["ModelVersion"], as_json: bool, *, single: bool) -> None:
+    if as_json:
+        dumped = [each.model_dump(mode="json") for each in versions]
+        print(json.dumps(dumped[0] if single else {"models": dumped}, indent=2))
+    elif single:
+        say(f"{versions[0].name}:{versions[0].version}" + "".join(f", {alias}" for alias in versions[0].aliases))
+    else:
+        rows = [
+            (f"{v.name}:{v.version}", ", ".join(v.aliases), size(sum(f.size for f in v.files)), f"{v.created_at:%F %T}")
+            for v in versions
+        ]
+        table([("VERSION", "ALIASES", "SIZE", "ADDED (UTC)"), *rows])

@@ -1,7 +1,8 @@
 """Answers, targets and models, readably."""
 
 from ep_context.inspection import ModelInfo
-from epcache.cli.terminal import say, size, table
+from epcache.cli.terminal import table
+from epcache_client.terminal import say, size
 from epcache_client.wire import Answer, Proof, Report, TargetList
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from ep_context.files import temporary_name, write_chunks
 from epcache.cli.backend import Backend
-from epcache.cli.terminal import Show, counted
 from epcache.problems import Problem
 from epcache.settings import Settings
+from epcache_client.terminal import Show, counted
 from epcache_client.wire import Answer, File
 
 
@@ -78,12 +78,12 @@ def save(backend: Backend, answer: Answer, destination: Destination, folder: Pur
     for file in reversed(answer.files):
         if PurePosixPath(file.name).name != file.name or file.name == "..":
             raise Problem("unsafe_path", f"The answer names a file {file.name!r}, which is outside the folder.")
-        chunks = counted(backend.download(answer, file), show, f"saving {file.name}", file.size)
+        chunks = counted(backend.download(file), show, f"saving {file.name}", file.size)
         try:
             destination.write(folder / file.name, _checked(chunks, file), file.size)
         except Problem as problem:
             if problem.code == "digest_mismatch":
-                backend.check(answer)
+                backend.check(answer.key)
             raise
 
 

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for
-from epcache.cli.terminal import progress, say, size, table
+from epcache.cli.terminal import progress, table
+from epcache_client.terminal import say, size
 
 app = typer.Typer()
 artifact_app = typer.Typer(help="List, pin and delete cached results.", no_args_is_help=True)

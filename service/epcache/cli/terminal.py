@@ -1,22 +1,10 @@
-"""Output for people. Names in a model are a stranger's text, so nothing is taken as markup or as an escape code."""
+"""Tables and progress on a terminal. A stranger's text is never taken as markup."""
 
 import contextlib
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-Show = Callable[[str], None]
-"""Says what is going on now."""
-
-
-def plain(text: str) -> str:
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def say(text: str, *, error: bool = False) -> None:
-    print(plain(text), file=sys.stderr if error else sys.stdout)
+from epcache_client.terminal import Show, plain, say, silent
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
@@ -26,15 +14,11 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
         say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def size(count: int) -> str:
-    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"
-
-
 @contextlib.contextmanager
 def progress() -> Iterator[Show]:
     """A spinner with the time so far on a terminal, and nothing elsewhere."""
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield silent
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -43,11 +27,3 @@ def progress() -> Iterator[Show]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting")
         yield lambda text: bar.update(task, description=plain(text))
-
-
-def counted(chunks: Iterator[bytes], show: Show, what: str, total: int) -> Iterator[bytes]:
-    done = 0
-    for chunk in chunks:
-        done += len(chunk)
-        show(f"{what}: {size(done)} of {size(total)}")
-        yield chunk

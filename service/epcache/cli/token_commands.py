@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from epcache.cli.parameters import Config, DataDir, Json
-from epcache.cli.terminal import say, table
+from epcache.cli.terminal import table
+from epcache_client.terminal import say
 
 if TYPE_CHECKING:
     from epcache.store.tokens import Tokens

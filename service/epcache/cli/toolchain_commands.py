@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from epcache.cli.parameters import Config, DataDir, Json
-from epcache.cli.terminal import progress, say, table
+from epcache.cli.terminal import progress, table
+from epcache_client.terminal import say
 
 if TYPE_CHECKING:
     from epcache.toolchains import Toolchain, Toolchains

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from ep_context.paths import relative_path
-from epcache.answers import default_name
 from epcache.intake.archives import add_file, is_archive, is_litter, unpack
 from epcache.intake.bodies import Part, refuse_other_format
 from epcache.intake.spool import Allowance, Received, Spools
 from epcache.problems import Problem, listing
 from epcache.settings import Settings
-from epcache_client.wire import Build, Options
+from epcache_client.wire import Build, Options, default_name
 
 _File = TypeVar("_File")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")

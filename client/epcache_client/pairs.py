@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from epcache.problems import Problem, invalid
+from epcache_client.problems import Problem, invalid
 from epcache_client.wire import Options
 
 

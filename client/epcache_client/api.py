@@ -1,0 +1,270 @@
+"""The typed client for the HTTP API."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from epcache_client import transfers
+from epcache_client.connection import Connection, parse
+from epcache_client.files import sha256_of
+from epcache_client.local_model import LocalModel, require_file
+from epcache_client.manifest import Manifest
+from epcache_client.model_wire import ModelList, ModelVersion, Pending, Publication, Resolved, Wish
+from epcache_client.names import split_reference
+from epcache_client.problems import Problem, invalid
+from epcache_client.terminal import silent
+from epcache_client.wire import (
+    ACTIVE,
+    DEFAULT_TOOLCHAIN,
+    Accepted,
+    Answer,
+    ArtifactList,
+    ArtifactSummary,
+    Build,
+    File,
+    Job,
+    JobList,
+    Order,
+    Results,
+    Status,
+    TargetList,
+    WorkerInfo,
+    WorkerList,
+    default_name,
+)
+
+_PAGE = 500
+_Input = TypeVar("_Input", bound=BaseModel)
+_Done = TypeVar("_Done", bound=BaseModel)
+_Waiting = TypeVar("_Waiting", bound=BaseModel)
+_Result = TypeVar("_Result")
+Place = str | os.PathLike[str]
+
+
+class Client:
+    """Every method raises `Problem`. Passing faults are retried until `patience` seconds have brought no progress.
+
+    `server` and `token` default to EPCACHE_SERVER and EPCACHE_TOKEN. `progress` is told what is going on.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        token: str | None = None,
+        *,
+        patience: float = 60,
+        progress: Callable[[str], None] = silent,
+    ) -> None:
+        if not (server := (server or os.environ.get("EPCACHE_SERVER", "")).strip()):
+            raise Problem("invalid_request", "No server is named. Give its address, or set EPCACHE_SERVER.")
+        token = os.environ.get("EPCACHE_TOKEN", "") if token is None else token
+        self._server = Connection(server, token.strip(), patience, progress)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._server.close()
+
+    def ping(self) -> None:
+        """Raises unless the server can take work."""
+        self._server.tell("GET", "/readyz")
+
+    def targets(self, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
+        return self._server.get(TargetList, "/v1/targets", toolchain=toolchain)
+
+    def workers(self) -> list[WorkerInfo]:
+        return self._server.get(WorkerList, "/v1/workers").workers
+
+    def compile(self, model: Place, *, samples: Place | None = None, **options: Any) -> Answer:
+        """Compile an .onnx with its weight files. `samples` is an .npz, and `options` are the fields of `Build`."""
+        fields, files = _source(model, samples)
+        options["name"] = options.get("name") or default_name(Path(model).name)
+        return self.build(Order(builds=[checked(Build, fields | options)]), files)[0]
+
+    def build(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer]:
+        """Wait for the results. `files` are by digest, and only those that the server lacks are read."""
+        reply = self.submit(order, files)
+        return reply.adopt(self.wait(reply.id)) if isinstance(reply, Accepted) else reply
+
+    def submit(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer] | Accepted:
+        """The results if all are cached, or else the job."""
+        reply = self._post("/v1/matrix", order, files, Results, Accepted)
+        return reply.results if isinstance(reply, Results) else reply
+
+    def resolve(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved:
+        """Wait for the best artifact that the wish's machine can load."""
+        tried = set()
+        while isinstance(reply := self._post("/v1/resolve", wish, files, Resolved, Pending), Pending):
+            try:
+                return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
+            except Problem as problem:
+                # The server remembers the failure, and goes on to the next best target.
+                if problem.status != 422 or reply.order.builds[0].target in tried:
+                    raise
+                tried.add(reply.order.builds[0].target)
+        return reply
+
+    def save(self, answer: Answer | ModelVersion, folder: Place) -> Path:
+        """Write an artifact, or a version's source, into `folder`, and return the model's path.
+
+        Each file appears whole and checked, or not at all. A later call resumes one that was cut off.
+        """
+        try:
+            transfers.save_files(answer.files, Path(folder), self.download, self._server.show)
+        except Problem as problem:
+            if problem.code != "digest_mismatch":
+                raise
+            if isinstance(answer, Answer):
+                self.check(answer.key)
+            transfers.save_files(answer.files, Path(folder), self.download, self._server.show)
+        return Path(folder, answer.files[0].name)
+
+    def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
+        """The bytes from `offset` on. Checking the digest is left to the caller."""
+        return transfers.download(self._server, file, offset)
+
+    def push(self, model: Place, reference: str, *, samples: Place | None = None, **fields: Any) -> ModelVersion:
+        """Upload a model as `NAME:VERSION`. `fields` are `aliases`, and its `dims`, `shapes`, `verify`, `tolerance`."""
+        split_reference(reference)
+        source, files = _source(model, samples)
+        return self.publish(reference, checked(Publication, source | fields), files)
+
+    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
+        """As `push`, by digest."""
+        path, body = f"/v1/models/{_named(reference)}", publication.model_dump(mode="json", exclude_defaults=True)
+        return transfers.supplying(self._server, lambda: self._server.ask(ModelVersion, "PUT", path, json=body), files)
+
+    def point(self, alias: str, version: str) -> ModelVersion:
+        """Make `NAME:ALIAS` stand for `version`."""
+        return self._server.ask(ModelVersion, "PUT", f"/v1/aliases/{_named(alias)}", json={"version": version})
+
+    def model(self, reference: str) -> ModelVersion:
+        return self._server.get(ModelVersion, f"/v1/models/{_named(reference)}")
+
+    def models(self, name: str | None = None) -> Iterator[ModelVersion]:
+        after = None
+        while page := self._server.get(ModelList, "/v1/models", name=name, limit=_PAGE, after=after).models:
+            yield from page
+            after = f"{page[-1].name}:{page[-1].version}"
+
+    def delete_model(self, reference: str) -> None:
+        """An alias, or a version that no alias points to."""
+        self._server.tell("DELETE", f"/v1/models/{_named(reference)}")
+
+    def jobs(self, status: Status | None = None) -> Iterator[Job]:
+        """Newest first."""
+        before = None
+        while page := self._server.get(JobList, "/v1/jobs", status=status, before=before).jobs:
+            yield from page
+            before = page[-1].id
+
+    def job(self, job_id: str) -> Job:
+        return self._server.get(Job, f"/v1/jobs/{_part(job_id)}")
+
+    def wait(self, job_id: str) -> Job:
+        """The job once it has ended, in whichever way."""
+        return self._server.retry(lambda: self._follow(_part(job_id)))
+
+    def log(self, job_id: str) -> str:
+        return self._server.call("GET", f"/v1/jobs/{_part(job_id)}/log", lambda response: response.text)
+
+    def cancel(self, job_id: str) -> Job:
+        return self._server.ask(Job, "POST", f"/v1/jobs/{_part(job_id)}/cancel")
+
+    def artifacts(self) -> Iterator[ArtifactSummary]:
+        after = None
+        while page := self._server.get(ArtifactList, "/v1/artifacts", limit=_PAGE, after=after).artifacts:
+            yield from page
+            after = page[-1].key
+
+    def manifest(self, key: str) -> Manifest:
+        return self._server.get(Manifest, f"/v1/artifacts/{_part(key)}")
+
+    def check(self, key: str) -> None:
+        """Have the stored files hashed again, so that a damaged artifact is rebuilt when it is next asked for."""
+        self._server.tell("POST", f"/v1/artifacts/{_part(key)}/check")
+
+    def pin(self, key: str, pinned: bool = True) -> None:
+        self._server.tell("PUT" if pinned else "DELETE", f"/v1/artifacts/{_part(key)}/pin")
+
+    def delete(self, key: str) -> None:
+        self._server.tell("DELETE", f"/v1/artifacts/{_part(key)}")
+
+    def _post(
+        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, done: type[_Done], waiting: type[_Waiting]
+    ) -> _Done | _Waiting:
+        def read(response: httpx.Response) -> _Done | _Waiting:
+            return parse(waiting, response.content) if response.status_code == 202 else parse(done, response.content)
+
+        def post() -> _Done | _Waiting:
+            self._server.show("looking in the cache")
+            return self._server.call("POST", path, read, params={"wait": False}, json=fields)
+
+        # Without the defaults, so that an older server is asked for nothing that it does not know.
+        fields = body.model_dump(mode="json", exclude_defaults=True)
+        return transfers.supplying(self._server, post, files or {})
+
+    def _follow(self, job_id: str) -> Job:
+        # The server speaks every ten seconds, so a longer silence is a dead connection.
+        with self._server.stream("GET", f"/v1/jobs/{job_id}/events", timeout=45) as response:
+            for line in _lines(response):
+                self._server.made_progress()
+                if line.startswith(b"data:"):
+                    job = parse(Job, line.removeprefix(b"data:"))
+                    self._server.show(job.phase or job.status)
+                    if job.status not in ACTIVE:
+                        return job
+        raise Problem("unavailable", f"The server stopped telling of the job, which is kept: /v1/jobs/{job_id}.")
+
+
+def checked(kind: type[_Input], fields: Mapping[str, Any]) -> _Input:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise invalid(error.errors()) from None
+
+
+def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
+    """A result can turn out damaged, or be evicted or replaced, between its answer and its download."""
+    try:
+        return attempt()
+    except Problem as problem:
+        if problem.code not in ("not_found", "digest_mismatch"):
+            raise
+    return attempt()
+
+
+def _source(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
+    local = LocalModel.read(Path(model))
+    fields, files = {"model": local.model, "files": local.files}, local.by_digest()
+    if samples:
+        require_file(Path(samples))
+        files[digest := sha256_of(Path(samples))] = Path(samples)
+        fields["samples"] = {Path(samples).name: digest}
+    return fields, files
+
+
+def _named(reference: str) -> str:
+    split_reference(reference)
+    return reference
+
+
+def _part(text: str) -> str:
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own would also break at U+2028, which a name may hold, and yield a line that was cut off."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from lines

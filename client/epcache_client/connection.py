@@ -1,0 +1,114 @@
+"""HTTP to an epcache server: problems become exceptions, and passing faults are retried with backoff."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from epcache_client.problems import Problem
+from epcache_client.terminal import Show
+
+_PASSING = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
+_PROXY_FAULTS = (408, 429, 500, 502, 503, 504)
+_Result = TypeVar("_Result")
+_Reply = TypeVar("_Reply", bound=BaseModel)
+
+
+def parse(kind: type[_Reply], content: bytes) -> _Reply:
+    # A job repeats its order, to which a newer server may have added.
+    return kind.model_validate_json(content, extra="allow")
+
+
+class Connection:
+    def __init__(self, url: str, token: str, patience: float, show: Show) -> None:
+        self.patience = patience
+        self.show = show
+        self._progress_at, self._failures = time.monotonic(), 0
+        try:
+            base = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise Problem("invalid_request", f"The server's address is not a URL: {error}.") from None
+        if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
+            raise Problem("invalid_request", "The server's address is http://HOST:PORT or https://HOST.")
+        if not (token.isascii() and token.isprintable()):
+            raise Problem("unauthorized", "EPCACHE_TOKEN holds characters that no token has. Copy it again.")
+        self._where = base.copy_with(userinfo=b"")
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        try:
+            self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10, write=60))
+        except (ImportError, ValueError) as error:
+            raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
+        except OSError as error:
+            raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
+
+    def made_progress(self) -> None:
+        self._progress_at, self._failures = time.monotonic(), 0
+
+    def pause_after(self, problem: Problem) -> None:
+        """Raises `problem` if it will not pass, or if `patience` seconds have gone by without progress."""
+        if problem.code not in _PASSING or time.monotonic() - self._progress_at >= self.patience:
+            raise problem
+        self.show(f"trying again: {problem.detail}")
+        backoff = min(0.25 * 2 ** min(self._failures, 6) + random.uniform(0, 0.5), 10)
+        self._failures += 1
+        time.sleep(max(backoff, float(problem.extra.get("retry_after", 0))))
+
+    def retry(self, action: Callable[[], _Result]) -> _Result:
+        self.made_progress()
+        while True:
+            try:
+                return action()
+            except Problem as problem:
+                self.pause_after(problem)
+
+    def call(self, method: str, path: str, read: Callable[[httpx.Response], _Result], **arguments: Any) -> _Result:
+        """For a request that may be repeated."""
+
+        def once() -> _Result:
+            with self.stream(method, path, **arguments) as response:
+                response.read()
+                return read(response)
+
+        return self.retry(once)
+
+    def get(self, kind: type[_Reply], path: str, **query: Any) -> _Reply:
+        return self.ask(kind, "GET", path, params={name: value for name, value in query.items() if value is not None})
+
+    def ask(self, kind: type[_Reply], method: str, path: str, **arguments: Any) -> _Reply:
+        return self.call(method, path, lambda response: parse(kind, response.content), **arguments)
+
+    def tell(self, method: str, path: str, **arguments: Any) -> None:
+        self.call(method, path, lambda _: None, **arguments)
+
+    @contextlib.contextmanager
+    def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **arguments) as response:
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                detail = f"The certificate of {self._where} is not trusted: {error}. Name its CA in SSL_CERT_FILE."
+                raise Problem("not_epcache", detail) from None
+            cause = str(error) or type(error).__name__
+            raise Problem("unavailable", f"No answer from {self._where}: {cause}.") from None
+        except ValidationError:
+            raise Problem("not_epcache", f"{self._where} does not answer as epcache would.") from None
+
+    def close(self) -> None:
+        self._http.close()
+
+
+def _refusal(response: httpx.Response) -> Problem:
+    if response.headers.get("content-type") == "application/problem+json":
+        response.read()
+        with contextlib.suppress(ValueError, TypeError, AttributeError):  # a gateway's own problem document
+            return Problem.from_document(response.json())
+    code = "unavailable" if response.status_code in _PROXY_FAULTS else "not_epcache"
+    where = response.url.copy_with(userinfo=b"", query=None)
+    return Problem(code, f"{where} answers {response.status_code} {response.reason_phrase}.")

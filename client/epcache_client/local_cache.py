@@ -1,0 +1,141 @@
+"""The bounded cache on an application's machine, which any number of processes share.
+
+`entries/ID/` holds one model's files, and is whole once it has a record. `notes/` holds small JSON files by the
+digest of what they are about. Reading takes no lock and needs no right to write.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from epcache_client.files import sha256_of, stamp_of
+from epcache_client.problems import Problem
+from epcache_client.terminal import size
+
+_RECORD, _RESERVED = ".record", ".reserved"
+_MAX_NOTES = 2000
+_FOR_EVER = 10**6
+
+Files = Mapping[str, tuple[str, int]]
+"""By name, the SHA-256 and the size."""
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class LocalCache:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._root = folder / "v1"
+        self._max_bytes = max_bytes
+
+    def note(self, about: object) -> dict[str, Any]:
+        return _read(self._root / "notes" / digest_of(about))
+
+    def write_note(self, about: object, content: Mapping[str, Any]) -> None:
+        with contextlib.suppress(OSError):  # a note only saves work
+            _write(self._root / "notes" / digest_of(about), content)
+
+    def folder_of(self, entry: str) -> Path:
+        return self._root / "entries" / entry
+
+    def is_whole(self, entry: str, *, rehash: bool = False) -> bool:
+        """Counts as a use. A file is hashed on request, or if it was written or copied since it was last found right."""
+        folder = self.folder_of(entry)
+        record = _read(folder / _RECORD)
+        try:
+            stamps = {name: stamp_of(folder / name) for name in record["files"]}
+            for name, (digest, _) in record["files"].items():
+                if (rehash or stamps[name] != record["stamps"][name]) and sha256_of(folder / name) != digest:
+                    with contextlib.suppress(OSError):
+                        (folder / _RECORD).unlink()
+                    return False
+        except (OSError, LookupError, ValueError, TypeError):
+            return False
+        with contextlib.suppress(OSError):
+            if stamps != record["stamps"]:
+                _write(folder / _RECORD, record | {"stamps": stamps})
+            os.utime(folder)
+        return True
+
+    def add(self, files: Files, save: Callable[[Path], object]) -> str:
+        """`save` writes the files into a folder, and checks them. Of several processes, only one does that."""
+        entry = digest_of(files)
+        with self.lock(entry):
+            if not self.is_whole(entry):
+                folder = self.folder_of(entry)
+                self._reserve(folder, sum(length for _, length in files.values()))
+                save(folder)
+                _write(folder / _RECORD, {"files": files, "stamps": {name: stamp_of(folder / name) for name in files}})
+        return entry
+
+    @contextlib.contextmanager
+    def lock(self, name: str, seconds: float = _FOR_EVER) -> Iterator[None]:
+        """Raises TimeoutError. SQLite's lock is the one that every system has, and it ends with its process."""
+        import sqlite3
+
+        (self._root / "locks").mkdir(parents=True, exist_ok=True)
+        kind, _, rest = name.rpartition(":")
+        file = self._root / "locks" / f"{kind}{digest_of(rest)[:3]}"
+        with contextlib.ExitStack() as stack:
+            try:
+                holder = sqlite3.connect(file, timeout=seconds, isolation_level=None)
+                stack.callback(holder.close)
+                holder.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")
+            except sqlite3.Error as error:
+                raise (TimeoutError if "locked" in str(error) else OSError)(f"{file}: {error}") from None
+            yield
+
+    def _reserve(self, own: Path, needed: int) -> None:
+        """Drop the entries that were used least recently, until `needed` bytes fit."""
+        import shutil
+
+        if needed > self._max_bytes:
+            detail = f"The model takes {size(needed)}, and the local cache holds {size(self._max_bytes)}"
+            raise Problem("too_large", f"{detail} (max_cache_bytes).")
+        with self.lock("room:"):
+            own.mkdir(parents=True, exist_ok=True)
+            others = sorted((each for each in own.parent.iterdir() if each != own), key=_used_at)
+            sizes = {each: _read(each / _RESERVED).get("bytes", 0) for each in others}
+            excess = sum(sizes.values()) + needed - self._max_bytes
+            for folder in others:
+                # One that is being written is locked; on Windows, one that is in use cannot be deleted.
+                with contextlib.suppress(OSError):
+                    if excess > 0 or not sizes[folder]:
+                        with self.lock(folder.name, 0):
+                            (folder / _RECORD).unlink(missing_ok=True)
+                            shutil.rmtree(folder)
+                        excess -= sizes[folder]
+            if excess > 0:
+                raise Problem("too_large", "The local cache is full of models that are in use (max_cache_bytes).")
+            _write(own / _RESERVED, {"bytes": needed})
+            for note in sorted(self._root.glob("notes/*"), key=_used_at)[:-_MAX_NOTES]:
+                note.unlink(missing_ok=True)
+
+
+def _used_at(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_text(json.dumps(content))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,257 @@
+"""One start of an application: from the local cache, from the server, or from the source."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from epcache_client.background import Errand
+from epcache_client.builtin_targets import ANY_CPU, Placement, placement_of
+from epcache_client.local_cache import LocalCache
+from epcache_client.local_model import LocalModel
+from epcache_client.names import is_digest
+from epcache_client.problems import Problem
+from epcache_client.runtime import Configure, Runtime
+
+_RECHECK_SECONDS = 60
+_SHUN_SECONDS = 600
+_FIRST_LOAD_SECONDS = 60
+Note = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path | str
+    server: str
+    token: str
+    target: str | None
+    choices: dict[str, Any]
+    """Further fields of the wish."""
+    strict: bool
+    wait: bool
+    refresh: bool
+    timeout: float | None
+    configure: Configure | None
+
+
+class Start:
+    def __init__(self, request: Request, cache: LocalCache, warn: Callable[[Problem], None]) -> None:
+        self._request = request
+        self._cache = cache
+        self._warn = warn
+        self._named_place = placement_of(request.target or "", request.choices.get("precision"))
+        self._runtime = Runtime(self._named_place.provider if self._named_place else None)
+        self._slow = ["slow", request.server]
+        self._machine: dict[str, Any] = {}
+        self._stale: Callable[[Errand], Note] | None = None
+
+    def from_artifact(self) -> tuple[Any, Note]:
+        request = self._request
+        self._require_device()
+        if not (request.wait or isinstance(request.model, str) or self._cache.note(["files", str(request.model)])):
+            raise self._leave_to_the_server()  # without waiting for the model's digest
+        note = self._cached(self._about, self._fetch_artifact)
+        if note and (reason := self._runtime.refusal(note["provider"], note["device"], note["compatibility"])):
+            self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
+            note = {}
+        with contextlib.suppress(_DamagedError):
+            if note:
+                return self._load(note), note | {"origin": "cache"}
+        if not request.wait or (self._cache.note(self._slow).get("until", 0) > time.time() and self._can_do_without):
+            raise self._leave_to_the_server()
+        note = self._wait_for(self._fetch_artifact, impatient=self._can_do_without)
+        try:
+            return self._load(note), note | {"origin": "server"}
+        except _DamagedError:
+            raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
+
+    def from_source(self) -> tuple[Any, Note]:
+        """Compile as ONNX Runtime would by itself."""
+        request, note = self._request, {}
+        path, dims = request.model, request.choices.get("dims", {})
+        if isinstance(path, str):
+            note = self._cached(self._about_source, self._fetch_source)
+            note = note or Errand(self._fetch_source).result(None, impatient=False)
+            path = self._cache.folder_of(note["entry"]) / note["model"]
+            dims = dims if dims or "shapes" in request.choices else note["defaults"]["dims"]
+        where = self._named_place or self._runtime.best(request.choices.get("precision"))
+        if where and self._runtime.device_for(where.provider, where.device):
+            where = where._replace(options=where.options | request.choices.get("options", {}))
+            try:
+                return self._runtime.open(path, where, dims, request.configure), note | {"origin": "source"}
+            except Exception as error:
+                self._warn(
+                    Problem("compile_failed", f"{where.provider} fails on it too, so it runs on the CPU: {error}")
+                )
+        return self._runtime.open(path, None, dims, request.configure), note | {"origin": "cpu"}
+
+    def _require_device(self) -> None:
+        where = self._named_place
+        if where and not self._runtime.device_for(where.provider, where.device):
+            detail = f"{where.provider} has no {where.device} device here."
+        elif not (self._request.target or self._runtime.best(None)):
+            detail = "No plugin provider has a device here."
+        else:
+            return
+        hint = self._runtime.faults or ["Is its package installed? OpenVINO's needs Intel hardware."]
+        raise Problem("target_unavailable", " ".join([detail, *hint]))
+
+    def _cached(self, about: object, fetch: Callable[[Errand], Note]) -> Note:
+        """What the cache has, if it is whole. An alias may have moved since, which the next start will know."""
+        request, note = self._request, self._cache.note(about)
+        if not (note and self._cache.is_whole(note["entry"])):
+            if note and self._cache.folder_of(note["entry"]).exists():
+                self._warn(Problem("digest_mismatch", "The local copy is damaged. It is fetched again."))
+            return {}
+        may_move = note["version"] not in (None, request.model)
+        if may_move and request.refresh:
+            try:
+                return self._wait_for(fetch, impatient=not request.strict)
+            except Problem as problem:
+                if request.strict:
+                    raise
+                self._warn(Problem(problem.code, f"{problem.detail} It stays at {note['version']}."))
+        elif may_move and abs(time.time() - note["checked_at"]) > _RECHECK_SECONDS:
+            self._stale = fetch
+        return note
+
+    def look_for_a_newer_version(self) -> None:
+        """For the next start. Call it once the session is open, which it would otherwise slow down."""
+        if self._stale:
+            self._in_background(self._stale)
+
+    def _load(self, note: Note) -> Any:
+        """A blob can also take the process down, so its first load leaves a mark that only an ended load removes."""
+        trial = ["trial", self._runtime.identity(), note["entry"]]
+        if self._cache.note(trial).get("loads"):
+            return self._open(note, trial)
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                stack.enter_context(self._cache.lock(f"trial:{note['entry']}", _FIRST_LOAD_SECONDS))
+            earlier = self._cache.note(trial)
+            if earlier.get("until", 0) > time.time() and not self._request.strict:
+                raise Problem("load_failed", earlier["reason"])
+            if earlier.get("loads"):
+                stack.close()
+            else:
+                self._shun(trial, "An earlier process ended while it loaded the artifact.")
+            session = self._open(note, trial)
+            self._cache.write_note(trial, {"loads": True})
+            return session
+
+    def _open(self, note: Note, trial: object) -> Any:
+        where = Placement(note["provider"], note["device"], note["provider_options"])
+        try:
+            return self._runtime.open(
+                self._cache.folder_of(note["entry"]) / note["model"], where, {}, self._request.configure
+            )
+        except Exception as error:
+            if not self._cache.is_whole(note["entry"], rehash=True):
+                self._cache.write_note(trial, {})
+                self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
+                raise _DamagedError from None
+            self._shun(trial, reason := f"The artifact {note['key']} does not load: {error}")
+            raise Problem("load_failed", reason) from None
+
+    def _shun(self, trial: object, reason: str) -> None:
+        self._cache.write_note(trial, {"reason": reason, "until": time.time() + _SHUN_SECONDS})
+
+    def _wait_for(self, fetch: Callable[[Errand], Note], *, impatient: bool) -> Note:
+        self._describe_machine()
+        try:
+            return Errand(fetch).result(self._request.timeout, impatient=impatient)
+        except Problem as problem:
+            if problem.code == "slow_server":
+                self._cache.write_note(self._slow, {"until": time.time() + _RECHECK_SECONDS})
+            raise
+
+    def _leave_to_the_server(self) -> Problem:
+        self._require_server()
+        self._in_background(self._fetch_artifact)
+        if self._request.wait:
+            return Problem("slow_server", "The server was slow a moment ago, and is asked for the next start.")
+        return Problem("not_waited_for", "The server is asked to compile it for the next start.")
+
+    def _in_background(self, fetch: Callable[[Errand], Note]) -> None:
+        def work(errand: Errand) -> Note:
+            try:
+                return fetch(errand)
+            except Problem as problem:
+                self._warn(Problem(problem.code, f"Nothing was fetched for the next start. {problem.detail}"))
+                raise
+
+        self._describe_machine()
+        Errand(work).outlast_the_application()
+
+    def _fetch_artifact(self, errand: Errand) -> Note:
+        request, local = self._request, self._local
+        wish = {"model": local.model, "files": local.files} if local else {"model": request.model}
+        wish |= {
+            **request.choices,
+            "machine": self._machine,
+            "target": None if request.target == ANY_CPU else request.target,
+        }
+        note = self._fetcher(errand).artifact(wish, local.by_digest() if local else {}, self._runtime.refusal)
+        self._cache.write_note(self._slow, {})
+        return self._remember(self._about, note)
+
+    def _fetch_source(self, errand: Errand) -> Note:
+        if is_digest(reference := str(self._request.model)):
+            raise Problem("not_found", "A digest has no source to fall back on. Give the model's path or its name.")
+        return self._remember(self._about_source, self._fetcher(errand).source(reference))
+
+    def _fetcher(self, errand: Errand) -> Any:
+        self._require_server()
+        from epcache_client.fetching import Fetcher
+
+        return Fetcher(self._request.server, self._request.token, self._cache, errand)
+
+    def _require_server(self) -> None:
+        if not self._request.server:
+            raise Problem("invalid_request", "No server is named. Give its address, or set EPCACHE_SERVER.")
+
+    def _remember(self, about: object, note: Note) -> Note:
+        self._cache.write_note(about, note := note | {"checked_at": time.time()})
+        return note
+
+    @property
+    def _can_do_without(self) -> bool:
+        has_source = isinstance(self._request.model, Path) or bool(self._cache.note(self._about_source))
+        return has_source and not self._request.strict
+
+    @property
+    def _about(self) -> object:
+        model = [self._local.model, self._local.files] if self._local else self._about_source
+        return ["artifact", model, self._runtime.identity(), self._request.target, self._request.choices]
+
+    @property
+    def _about_source(self) -> object:
+        # A name means something only in one namespace of one server.
+        return ["source", self._request.server, self._request.token, self._request.model]
+
+    @functools.cached_property
+    def _local(self) -> LocalModel | None:
+        if isinstance(path := self._request.model, str):
+            return None
+        about = ["files", str(path)]
+        with contextlib.suppress(TypeError):
+            if (known := LocalModel(**self._cache.note(about))).is_unchanged():
+                return known
+        self._cache.write_note(about, (read := LocalModel.read(path))._asdict())
+        return read
+
+    def _describe_machine(self) -> None:
+        """It runs the provider, which a thread must not be doing when the process ends."""
+        kind = "cpu" if self._request.target == ANY_CPU else None
+        about = ["machine", self._runtime.identity(), kind]
+        self._machine = self._machine or self._cache.note(about)
+        if not self._machine:
+            self._machine = self._runtime.describe(kind)
+            self._cache.write_note(about, self._machine)
+
+
+class _DamagedError(Exception):
+    pass

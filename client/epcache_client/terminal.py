@@ -1,0 +1,53 @@
+"""Text for people. Names in a model are a stranger's text, so nothing is taken as an escape code."""
+
+import errno
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+from epcache_client.problems import Problem
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+Show = Callable[[str], None]
+"""Says what is going on now."""
+
+
+def silent(_: str) -> None:
+    pass
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str, *, error: bool = False) -> None:
+    print(plain(text), file=sys.stderr if error else sys.stdout)
+
+
+def size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"
+
+
+def counted(chunks: Iterable[bytes], show: Show, what: str, total: int, done: int = 0) -> Iterator[bytes]:
+    for chunk in chunks:
+        done += len(chunk)
+        show(f"{what}: {size(done)} of {size(total)}")
+        yield chunk
+
+
+EXIT_CODES = "Exit codes: 0 done; 1 the model or request is at fault; 2 wrong usage; 3 the server or machine is."
+
+
+def report_failure(error: Problem | OSError, as_json: bool) -> int:
+    """Returns the exit code."""
+    if isinstance(error, OSError):
+        codes = {errno.ENOENT: "not_found", errno.ENOSPC: "disk_full", errno.EDQUOT: "disk_full"}
+        error = Problem(codes.get(error.errno or 0, "invalid_request"), f"{error}.")
+    if as_json:
+        print(json.dumps(error.document(), indent=2))
+    if log := error.extra.get("log"):
+        say(log.rstrip(), error=True)
+    say(f"epcache: {error.detail} ({error.code})", error=True)
+    return 3 if error.status >= 500 or error.status == 429 else 1

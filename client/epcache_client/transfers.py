@@ -1,0 +1,124 @@
+"""Move files to and from a server, so that a dropped connection costs little and a wrong file never appears."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from epcache_client.connection import Connection
+from epcache_client.files import chunks_of, sha256_of
+from epcache_client.paths import relative_path
+from epcache_client.problems import Problem
+from epcache_client.terminal import Show, counted, size
+from epcache_client.wire import MAX_PARTS, File
+
+# A file can vanish between its upload and its use, if another request with it ends meanwhile.
+_UPLOAD_ROUNDS = 3
+PART_BYTES = 32 << 20
+_Result = TypeVar("_Result")
+
+Download = Callable[[File, int], Iterator[bytes]]
+"""A file's bytes from an offset on."""
+
+
+def supplying(server: Connection, request: Callable[[], _Result], files: Mapping[str, Path]) -> _Result:
+    """Make a request, and upload what it says is missing. `files` are by digest."""
+    return _supplying(request, files, lambda digest: _upload(server, digest, files[digest]))
+
+
+def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
+    """Resumes where it was cut off. The digest, which the caller checks, shows a file that changed."""
+    if not file.url.startswith("/v1/"):
+        raise Problem("not_epcache", f"The server points to {file.url!r}, which is not one of its own routes.")
+    server.made_progress()
+    while done < file.size:
+        resume = {"Range": f"bytes={done}-"} if done else {}
+        try:
+            with server.stream("GET", file.url, headers=resume, follow_redirects=True) as response:
+                position = done if response.status_code == 206 else 0
+                for chunk in response.iter_bytes():
+                    new = chunk[max(done - position, 0) : file.size - position]
+                    position += len(chunk)
+                    if new:
+                        done += len(new)
+                        server.made_progress()
+                        yield new
+                    if position > file.size:
+                        break
+            return
+        except Problem as problem:
+            server.pause_after(problem)
+
+
+def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show) -> None:
+    """The model comes first in `files`, and is written last, so a failure leaves an earlier result usable."""
+    for file in reversed(files):
+        path = folder / relative_path(file.name)
+        if not (path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _save(file, path, fetch, show)
+
+
+def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
+    """What has arrived stays under a name of its own, where a later process finds it."""
+    partial, digest = path.with_name(f".{hashlib.sha256(file.sha256.encode()).hexdigest()}.partial"), hashlib.sha256()
+    # Not for appending: two processes that save one file then write the same bytes to the same places.
+    with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
+        while chunk := output.read(1 << 20):
+            digest.update(chunk)
+        for chunk in counted(fetch(file, output.tell()), show, f"saving {file.name}", file.size, output.tell()):
+            digest.update(chunk)
+            output.write(chunk)
+        output.flush()
+        os.fsync(output.fileno())
+    if digest.hexdigest() != file.sha256:
+        partial.unlink(missing_ok=True)
+        raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")
+    try:
+        partial.replace(path)
+    except FileNotFoundError:
+        if not (path.is_file() and sha256_of(path) == file.sha256):
+            raise
+
+
+def _upload(server: Connection, digest: str, path: Path) -> None:
+    """A large file goes in parts, of which a later try, or a later run, sends only those that did not arrive."""
+    total = path.stat().st_size
+    step = max(PART_BYTES, total // MAX_PARTS + 1)
+
+    def put(name: str, start: int) -> None:
+        length = min(step, total - start)
+        server.show(f"uploading {path.name}: {size(start)} of {size(total)}")
+
+        def once() -> None:
+            body = {"content": chunks_of(path, start, length), "headers": {"Content-Length": str(length)}}
+            with server.stream("PUT", f"/v1/uploads/{name}", **body):
+                pass
+
+        server.retry(once)
+
+    if total <= step:
+        put(digest, 0)
+        return
+    server.show(f"hashing the parts of {path.name}")
+    starts = range(0, total, step)
+    parts = [sha256_of(path, start, min(step, total - start)) for start in starts]
+    by_digest = dict(zip(parts, starts, strict=True))
+    _supplying(
+        lambda: server.tell("POST", f"/v1/uploads/{digest}", json={"parts": parts}),
+        by_digest,
+        lambda part: put(part, by_digest[part]),
+    )
+
+
+def _supplying(request: Callable[[], _Result], here: Mapping[str, object], upload: Callable[[str], None]) -> _Result:
+    for _ in range(_UPLOAD_ROUNDS):
+        try:
+            return request()
+        except Problem as problem:
+            if problem.code != "missing_uploads" or not here.keys() >= set(problem.extra["missing"]):
+                raise
+            for digest in problem.extra["missing"]:
+                upload(digest)
+    return request()

@@ -1,0 +1,106 @@
+"""Keep one model up to date."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from epcache.cli.backend import Backend
+from epcache.keys import digest_of
+from epcache.problems import Problem
+from epcache.sidecar.model_list import Wanted
+from epcache.sidecar.shelf import MODEL, Placed, Shelf
+from epcache.store.locks import FileLocks
+from epcache_client.api import again_if_lost
+from epcache_client.files import chunks_of
+from epcache_client.local_model import LocalModel, is_path
+from epcache_client.model_wire import Machine
+from epcache_client.pulling import wish_for
+from epcache_client.transfers import Download
+from epcache_client.wire import File, Open
+
+logger = logging.getLogger("epcache")
+
+
+class State(Open):
+    ready: bool
+    placed: Placed | None
+    problem: dict[str, object] | None
+    """Why the last look brought nothing new."""
+
+
+class Keeper:
+    def __init__(self, root: Path, name: str, wanted: Wanted, machine: Machine, *, strict: bool) -> None:
+        self._name = name
+        self._wanted = wanted
+        self._machine = machine
+        self._strict = strict
+        self._shelf = Shelf(root, name)
+        self._locks = FileLocks(root / ".lock")
+        self._request = digest_of([wanted.model_dump(), machine.model_dump()])
+        self._local: LocalModel | None = None
+        self.problem: Problem | None = None
+        self.placed = self._in_place()
+
+    def state(self) -> State:
+        problem = self.problem.document() if self.problem else None
+        return State(ready=bool(self.placed), placed=self.placed, problem=problem)
+
+    def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
+        """Whatever fails, what is in place stays."""
+        self.placed, problem = self._in_place(), None
+        try:
+            with self._locks.hold(self._name), connect() as backend:
+                again_if_lost(lambda: self._update(backend))
+        except Problem as error:
+            problem = error
+        except OSError as error:
+            problem = Problem("unavailable", f"A file cannot be used: {error}.")
+        if problem and problem.detail != (self.problem and self.problem.detail):
+            kept = "What is in place stays" if self.placed else "It is not in place"
+            logger.warning("%s. %s", kept, problem.detail, extra={"model": self._name, "code": problem.code})
+        self.placed, self.problem = self._in_place(), problem
+
+    def _in_place(self) -> Placed | None:
+        placed = self._shelf.current()
+        return placed if placed and placed.request == self._request and (placed.key or not self._strict) else None
+
+    def _update(self, backend: Backend) -> None:
+        if is_path(self._wanted.model) and not (self._local and self._local.is_unchanged()):
+            self._local = LocalModel.read(Path(self._wanted.model))
+        choices = self._wanted.model_dump(exclude={"model"}) | {"name": MODEL}
+        wish = wish_for(self._local or self._wanted.model, self._machine, choices)
+        try:
+            answer = backend.resolve(wish, self._local.by_digest() if self._local else {})
+        except Problem as problem:
+            if problem.code != "no_fit" or self._strict:
+                raise
+            source, fetch = self._source(backend)
+            # A server that has moved on to another runtime takes nothing away.
+            if not (self.placed and self.placed.key and source.version and self.placed.version == source.version):
+                self._put(source, fetch, f"Its source is in place, for the application to compile. {problem.detail}")
+            return
+        try:
+            self._put(Placed.model_validate(dict(answer) | {"request": self._request}), backend.download, "In place")
+        except Problem as problem:
+            if problem.code == "digest_mismatch":
+                backend.check(answer.key)
+            raise
+
+    def _source(self, backend: Backend) -> tuple[Placed, Download]:
+        described = functools.partial(Placed, request=self._request)
+        if not (local := self._local):
+            named = backend.model(self._wanted.model)
+            return described(version=f"{named.name}:{named.version}", files=named.files), backend.download
+        paths = local.by_digest()
+        digests = {MODEL: local.model, **local.files}
+        files = [
+            File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in digests.items()
+        ]
+        return described(version=None, files=files), lambda file, at: chunks_of(paths[file.sha256], at, file.size - at)
+
+    def _put(self, placed: Placed, fetch: Download, message: str) -> None:
+        if placed != self._shelf.current():
+            self._shelf.put(placed, fetch)
+            logger.info("%s", message, extra={"model": self._name, "version": placed.version, "target": placed.target})

@@ -1,0 +1,52 @@
+"""Which models a sidecar keeps, from its file and its arguments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from epcache.problems import Problem, invalid
+from epcache.settings import Name
+from epcache.toml_file import beside, read_toml
+from epcache_client.local_model import is_path
+from epcache_client.wire import Precision, Size, Strict, Verify
+
+
+class Wanted(Strict):
+    model: str = Field(min_length=1)
+    target: str | None = None
+    dims: dict[str, Size] = {}
+    shapes: dict[str, list[Size]] = {}
+    precision: Precision | None = None
+    options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+    verify: Verify | None = None
+    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    embed: bool = False
+
+
+class ModelList(Strict):
+    versions: dict[str, str] = {}
+    """Of the application's `onnxruntime` and providers, where they are not the sidecar's own."""
+    models: dict[Name, Annotated[Wanted, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]] = {}
+
+
+def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> ModelList:
+    """`flags` apply to the models among the `arguments`."""
+    try:
+        listed = ModelList.model_validate(read_toml(file, "invalid_settings") if file else {})
+        for wanted in listed.models.values():
+            if file and is_path(wanted.model):
+                wanted.model = str(beside(file, wanted.model))
+        for argument in arguments:
+            name = Path(argument).stem if is_path(argument) else argument.partition(":")[0].rpartition("/")[2]
+            if name in listed.models:
+                raise Problem(
+                    "invalid_settings", f"Two models would be kept as {name!r}. Name them in a --models file."
+                )
+            listed.models |= ModelList.model_validate({"models": {name: flags | {"model": argument}}}).models
+    except ValidationError as error:
+        raise invalid(error.errors(), "list of models", "invalid_settings") from None
+    if not listed.models:
+        raise Problem("invalid_settings", "No model is listed. Name some, or give a --models file with [models.NAME].")
+    return listed

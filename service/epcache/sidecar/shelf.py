@@ -1,0 +1,81 @@
+"""One model's place in the shared folder: a link that only ever points to a whole, checked version."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ep_context.files import temporary_name, write_chunks
+from epcache.keys import digest_of
+from epcache_client.files import sha256_of, stamp_of
+from epcache_client.paths import relative_path
+from epcache_client.terminal import silent
+from epcache_client.transfers import Download, save_files
+from epcache_client.wire import File, Open
+
+MODEL, RECORD = "model.onnx", "epcache.json"
+
+
+class Placed(Open):
+    """What `epcache.json` says."""
+
+    request: str
+    """A digest of what was asked for, the machine included."""
+    version: str | None
+    key: str | None = None
+    """This and the rest are null for a source model."""
+    target: str | None = None
+    provider: str | None = None
+    device: str | None = None
+    provider_options: dict[str, str] = {}
+    files: list[File]
+
+
+class Shelf:
+    def __init__(self, root: Path, name: str) -> None:
+        self._link = root / name
+        self._versions = root / ".versions" / name
+        self._found_right: object = None
+
+    def current(self) -> Placed | None:
+        """None unless its files are right. They are hashed the first time, and after any write to them."""
+        folder = self._link.resolve()
+        try:
+            placed = Placed.model_validate_json((folder / RECORD).read_bytes())
+            files = {folder / relative_path(file.name): file.sha256 for file in placed.files}
+            stamps = list(map(stamp_of, files))
+            if stamps != self._found_right and any(sha256_of(path) != digest for path, digest in files.items()):
+                return None
+        except (OSError, ValidationError):
+            return None
+        self._found_right = stamps
+        return placed
+
+    def put(self, placed: Placed, fetch: Download) -> None:
+        """The version before stays, for an application that is just opening it. Older ones go."""
+        if self._link.exists() and not self._link.is_symlink():
+            raise FileExistsError(f"{self._link} is in the way, and is not the sidecar's. Move it")
+        before, old = self._link.resolve(), self.current()
+        folder = self._versions.resolve() / digest_of(placed.model_dump())[:32]
+        if folder != before:
+            self._drop_all_but(folder, before)
+        folder.mkdir(parents=True, exist_ok=True)
+        # Whoever read the old model through the link then looks for the old blob through it.
+        for file in old.files[1:] if old and old.key else []:
+            with contextlib.suppress(OSError):
+                (folder / file.name).hardlink_to(before / file.name)
+        save_files(placed.files, folder, fetch, silent)
+        with temporary_name(folder) as record:
+            write_chunks(record, [placed.model_dump_json(indent=2).encode()])
+            record.replace(folder / RECORD)
+        with temporary_name(self._link.parent) as link:
+            # Relative, since containers mount the folder in different places.
+            link.symlink_to(os.path.relpath(folder, self._link.parent.resolve()))
+            link.replace(self._link)
+
+    def _drop_all_but(self, *kept: Path) -> None:
+        for folder in self._versions.resolve().glob("*"):
+            if folder not in kept:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,157 @@
+"""Names, and what a machine is given for its fingerprint."""
+
+from importlib import metadata
+
+import pytest
+
+from epcache.fitting import find_fits
+from epcache.targets import Targets
+from epcache_client import Client, Machine, Problem
+from epcache_client.builtin_targets import placement_of
+from support import models, stock
+from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
+
+CPU = {"provider": stock.OPENVINO, "device": "cpu", "isa": "avx2"}
+NPU = {"provider": stock.QNN, "device": "npu", "isa": "v73"}
+
+
+def machine(*devices, **fields):
+    providers = {
+        stock.OPENVINO: metadata.version("onnxruntime-ep-openvino"),
+        stock.QNN: metadata.version("onnxruntime-qnn"),
+    }
+    return {"onnxruntime": metadata.version("onnxruntime"), "providers": providers, "devices": devices} | fields
+
+
+def resolve(server, model, described, wait=True, **fields):
+    return server.http.post("/v1/resolve", params={"wait": wait}, json={"model": model, "machine": described} | fields)
+
+
+def test_the_best_that_can_be_built_or_the_reason(server, tmp_path):
+    source = models.dense()
+    digest = sha256(source.SerializeToString())
+    assert refused(resolve(server, digest, machine(CPU)), "missing_uploads")["missing"] == [digest]
+    epcache(
+        "model", "push", models.saved(source, tmp_path / "m.onnx"), "team/best:1", "--verify", "load", server=server.url
+    )
+
+    job = ok(resolve(server, "team/best", machine(CPU, NPU), wait=False), 202)
+    assert (job["order"]["builds"][0]["target"], job["version"]) == ("qnn-htp-v73", "team/best:1")
+    answer = ok(resolve(server, "team/best", machine(CPU, NPU)))  # QNN needs fixed shapes
+    assert (answer["target"], answer["cache"], answer["report"]["proof"]["asked"]) == (AVX2, "miss", "load")
+    stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
+    jobs = ok(server.http.get("/v1/jobs"))
+    assert ok(resolve(server, "team/best:1", machine(NPU, CPU), wait=False))["key"] == answer["key"]
+    assert ok(resolve(server, digest, machine(CPU), verify="load"))["cache"] == "hit"
+    refused(resolve(server, "team/best", machine(NPU)), "dynamic_shape")
+    assert ok(server.http.get("/v1/jobs")) == jobs
+
+    for described, fields, named in [
+        (
+            machine(CPU, onnxruntime="1.30.0"),
+            {},
+            "toolchain add NAME onnxruntime-ep-openvino==1.8.1 onnxruntime==1.30.0",
+        ),
+        (machine(CPU, providers={stock.OPENVINO: "1.7.0"}), {"target": AVX2}, "the machine 1.7.0"),
+        (machine(CPU, platform="windows-amd64"), {}, "windows-amd64"),
+        (machine(CPU | {"isa": "neon"}), {}, "neon"),
+        (machine(CPU | {"isa": None}), {}, "unknown"),
+        (machine(CPU), {"refused": [AVX2]}, "own check"),
+        (machine(), {}, "No provider has a device"),
+    ]:
+        refused(resolve(server, "team/best", described, **fields), "no_fit", named)
+    refused(resolve(server, "team/best", None), "invalid_request", "machine")
+    refused(resolve(server, "team/best", machine(CPU), target="nothing"), "unknown_target")
+    refused(resolve(server, "team/best:2", machine(CPU)), "not_found", "'latest'", "'1'")
+
+    pulled = epcache_json("pull", "team/best", "--target", AVX2, "-o", tmp_path / "pulled", "--data-dir", server.data)
+    assert (pulled["key"], pulled["version"]) == (answer["key"], "team/best:1")
+    assert sha256((tmp_path / "pulled" / "best_ctx.onnx").read_bytes()) == answer["files"][0]["sha256"]
+
+
+class Offers:
+    """Hardware that no test machine has."""
+
+    def __init__(self, **by_toolchain):
+        self._by_toolchain = by_toolchain
+
+    def toolchains(self):
+        return list(self._by_toolchain)
+
+    def offer(self, toolchain, wanted=None):
+        return {"targets": self._by_toolchain[toolchain], "aliases": {}, "unavailable": {}}
+
+
+def target(name, provider, device, **fingerprint):
+    common = {"plugin": "2", "onnxruntime": "1", "platform": "linux-x86_64", "provider": provider, "device": device}
+    return {"name": name, "provider": provider, "device": device, "fingerprint": common | fingerprint}
+
+
+def test_drivers_toolchains_and_socs_decide():
+    gpu = {"device_id": "56a0", "GPU_DRIVER_VERSION": "25.1"}
+    qnn = [target(f"qnn-{name}", stock.QNN, "npu", soc_model=soc) for name, soc in [("htp-v73", "43"), ("soc-N", "N")]]
+    offers = Offers(
+        default=[target("openvino-gpu", stock.OPENVINO, "gpu", **gpu), *qnn],
+        newer=[target("openvino-gpu", stock.OPENVINO, "gpu", **gpu | {"GPU_DRIVER_VERSION": "25.2"})],
+    )
+
+    def fits(device, **fields):
+        described = {"onnxruntime": "1", "providers": {device["provider"]: "2"}, "devices": [device]} | fields
+        found = find_fits(Targets(offers, {}), Machine(**described), None)
+        return [f"{fit.toolchain} {fit.target}" for fit in found.fits] or found.reasons[0]
+
+    def arc(driver):
+        return {
+            "provider": stock.OPENVINO,
+            "device": "gpu",
+            "device_id": "56a0",
+            "details": {"GPU_DRIVER_VERSION": driver},
+        }
+
+    assert (fits(arc("25.1")), fits(arc("25.2"))) == (["default openvino-gpu"], ["newer openvino-gpu"])
+    assert "25.2, and the machine 25.3" in fits(arc("25.3"))
+    assert "No target" in fits(arc("25.1") | {"device_id": "1"})
+    assert fits(NPU | {"soc_model": "60"}, platform="windows-arm64") == ["default qnn-soc-60", "default qnn-htp-v73"]
+    assert fits(NPU | {"soc_model": "43"})[0] == "default qnn-htp-v73"
+
+
+def test_the_client_knows_the_built_in_targets_as_the_server_does(server):
+    targets = [each for each in ok(server.http.get("/v1/targets"))["targets"] if each["name"] != "qnn-soc-N"]
+    assert len(targets) > 7
+    for each in targets:
+        known = placement_of(each["name"], None)
+        assert (known.provider, known.device) == (each["provider"], each["device"])
+        hardware = {key: value for key, value in each["fingerprint"].items() if key in ("soc_model", "htp_arch")}
+        assert known.options == (hardware or stock.F32)
+
+
+def test_versions_never_change_and_aliases_do(server, tmp_path):
+    graph, data = models.split(models.dense(), "a b/é.bin")
+    models.saved(data, tmp_path / "a b" / "é.bin")
+    first, second = models.saved(graph, tmp_path / "1.onnx"), models.saved(models.dense(), tmp_path / "2.onnx")
+    with Client(server.url) as client:
+        client.push(first, "names:10", aliases=["prod"], dims={"batch": 1})
+        assert client.push(second, "names:9").aliases == ["latest"]
+        assert client.push(first, "names:10", dims={"batch": 4}).defaults.dims == {"batch": 4}
+        for code, mistake in [
+            ("version_exists", lambda: client.push(second, "names:10")),
+            ("version_exists", lambda: client.push(second, "names:prod")),
+            ("version_exists", lambda: client.point("names:9", "10")),
+            ("invalid_request", lambda: client.push(second, "names")),
+            ("invalid_request", lambda: client.model("../jobs")),
+            ("invalid_request", lambda: client.delete_model("names:latest")),
+            ("not_found", lambda: client.point("names:prod", "11")),
+            ("pinned", lambda: client.delete_model("names:10")),
+        ]:
+            with pytest.raises(Problem) as raised:
+                mistake()
+            assert raised.value.code == code
+        client.save(client.model("names:prod"), tmp_path / "back")
+        assert (tmp_path / "back" / "a b" / "é.bin").read_bytes() == data
+        refused(server.http.get(f"/v1/sources/{sha256(data)}?model=names:9"), "not_found")
+
+        assert "names:9, latest, prod" in epcache("model", "alias", "names:prod", "9", server=server.url).stdout
+        client.delete_model("names:10")
+        assert not server.blob(sha256(data)).exists()
+        assert [(each.version, each.aliases) for each in client.models("names")] == [("9", ["latest", "prod"])]
+    assert "names:9" in epcache("model", "list", "--data-dir", server.data).stdout

@@ -1,0 +1,202 @@
+"""`session` in a real application, which is never worse off than without it."""
+
+import contextlib
+import os
+import socket
+import types
+
+import pytest
+
+from epcache_client import Client
+from support import models, stock
+from support.application import Application
+from support.infrastructure import free_ports
+from support.proxy import Proxy
+from support.servers import AVX2, eventually, ok
+
+FEED = models.feed()
+
+
+@pytest.fixture(scope="module")
+def app():
+    with Application() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def known(server, tmp_path_factory):
+    """A model with a weight file, which the server has compiled."""
+    folder, source = tmp_path_factory.mktemp("known"), models.dense(width=512)
+    graph, data = models.split(source, "sub/w.bin")
+    models.saved(data, folder / "sub" / "w.bin")
+    path, feed = models.saved(graph, folder / "m.onnx"), models.feed(width=512)
+    with Client(server.url) as client:
+        answer = client.compile(path, target=AVX2)
+        client.push(path, "known:1", aliases=["prod"])
+    return types.SimpleNamespace(path=path, feed=feed, answer=answer, expected=stock.reference(source, feed))
+
+
+@pytest.fixture
+def start(app, known, server, tmp_path):
+    def run(origin, model=known.path, application=app, **arguments):
+        facts = application.session(model, known.feed, **{"server": server.url, "cache_dir": tmp_path} | arguments)
+        assert facts.get("origin", facts.get("raised")) == origin, facts
+        if "origin" in facts:
+            stock.assert_close(facts["values"], known.expected)
+            assert (facts["provider"] == stock.OPENVINO) == (origin != "cpu")
+        return facts
+
+    return run
+
+
+@pytest.fixture
+def nobody():
+    return f"http://127.0.0.1:{free_ports(1)[0]}"
+
+
+def blob_in(cache):
+    (blob,) = cache.glob("v1/entries/*/*.bin")
+    return blob
+
+
+def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(server, tmp_path, nobody):
+    source = models.dense()
+    path, arguments = models.saved(source, tmp_path / "m.onnx"), {"dims": {"batch": 2}, "cache_dir": tmp_path / "c"}
+    with Application() as one, Application() as other:
+        for each in (one, other):
+            each.ask(path, FEED, server=server.url, strict=True, **arguments)
+        first, second = one.facts(), other.facts()
+    assert (first["key"], first["target"], first["log"]) == (second["key"], AVX2, [])
+    log = server.log.read_text()
+    assert log.count(f"GET /v1/artifacts/{first['key']}/separate/") == 2
+    assert (
+        log.count(f"PUT /v1/uploads/{ok(server.http.get('/v1/jobs'))['jobs'][0]['order']['builds'][0]['model']}") == 1
+    )
+
+    with Application() as later:
+        warm = later.session(path, FEED, server=nobody, **arguments)
+    assert (warm["origin"], warm["imported"], warm["log"]) == ("cache", [], [])
+    assert [each for each in warm["opened"] if any(word in each for word in ("socket", ".onnx", ".bin"))] == []
+    stock.assert_close(warm["values"], stock.reference(source, FEED))
+
+
+def test_a_changed_source_is_never_answered_from_the_cache(start, known, tmp_path, nobody):
+    weights = models.saved((known.path.parent / "sub/w.bin").read_bytes(), tmp_path / "copy/sub/w.bin")
+    copy = models.saved(known.path.read_bytes(), tmp_path / "copy/m.onnx")
+    start("server")
+    start("cache", copy, server=nobody)
+    before = weights.stat()
+    weights.write_bytes(bytes(before.st_size))
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    start("unavailable", copy, server=nobody, strict=True)
+
+
+def test_a_server_that_is_down_or_refuses(start, nobody):
+    down = start("source", server=nobody)
+    assert (down["problem"], len(down["log"]), nobody in down["log"][0]) == ("unavailable", 1, True)
+    assert start("source", server=nobody)["log"] == []
+    assert start("source", token="epc_wrong")["problem"] == "unauthorized"
+    assert start("source", server="")["problem"] == "invalid_request"
+    start("unavailable", server=nobody, strict=True)
+    start("not_found", "absent.onnx")
+
+
+def test_a_silent_server_is_not_waited_for_twice(start):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "has not answered" in start("source", server=url, timeout=0.5)["log"][0]
+        assert start("source", server=url, timeout=None)["problem"] == "slow_server"
+
+
+def test_a_download_resumes_and_a_wrong_one_is_repeated(start, server, known, tmp_path):
+    with contextlib.closing(Proxy(server.url)) as proxy:
+        proxy.faults = {"down": (600_000, "cut")}
+        start("server", server=proxy.url, strict=True)
+        assert (proxy.faults, proxy.passed["down"] < 1.2 * known.answer.files[1].size) == ({}, True)
+        proxy.faults = {"down": (proxy.passed["down"] + 600_000, "flip")}
+        start("server", server=proxy.url, strict=True, cache_dir=tmp_path / "other")
+        assert proxy.faults == {}
+
+
+@pytest.mark.parametrize("damage", ["changed", "changed in secret", "cut", "gone", "notes"])
+def test_a_damaged_local_copy(start, tmp_path, nobody, damage):
+    start("server")
+    blob = blob_in(tmp_path)
+    content, before = blob.read_bytes(), blob.stat()
+    blob.unlink()  # the application may still have it mapped
+    if damage != "gone":
+        blob.write_bytes({"cut": content[:1000], "notes": content}.get(damage, bytes(len(content))))
+    if damage == "changed in secret":
+        os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for note in tmp_path.glob("v1/notes/*") if damage == "notes" else []:
+        note.write_bytes(b'{"entry": 1, "files": ')
+    start("source", server=nobody)
+    start("server")
+    start("cache", server=nobody)
+    assert blob.read_bytes() == content
+
+
+def test_a_blob_that_takes_its_process_down_is_left_alone(start, known, server, tmp_path):
+    with Application() as doomed:
+        assert doomed.session(known.path, known.feed, server=server.url, cache_dir=tmp_path, crash=True) is None
+    assert start("source")["problem"] == "load_failed"
+    start("cache", strict=True)
+
+
+def test_the_providers_own_check_turns_down_another_instruction_set(start, tmp_path):
+    assert "own check" in start("source", target="openvino-cpu-sse41", verify="load")["log"][0]
+    assert not list(tmp_path.glob("v1/entries/*"))
+
+
+def test_the_cache_is_bounded_and_need_not_work(start, known, tmp_path):
+    room = sum(file.size for file in known.answer.files) + 10_000
+    assert start("source", max_cache_bytes=1000)["problem"] == "too_large"
+    start("server", max_cache_bytes=room)
+    start("source", "known:1", target="qnn-htp-v0", max_cache_bytes=room)
+    assert [path.name for path in tmp_path.glob("v1/entries/*/**/*.bin")] == ["w.bin"]
+    assert start("source", cache_dir=known.path / "inside")["problem"] == "local_cache_failed"
+
+
+def test_without_waiting_the_next_start_has_it(app, server, tmp_path):
+    source = models.dense()
+    path, arguments = models.saved(source, tmp_path / "m.onnx"), {"server": server.url, "cache_dir": tmp_path}
+    with Application() as brief:
+        first = brief.session(path, FEED, wait=False, verify="load", **arguments)
+    assert (first["origin"], first["problem"], first["log"]) == ("source", "not_waited_for", [])
+    assert server.finished(ok(server.http.get("/v1/jobs"))["jobs"][0])["result"]["report"]["proof"]["asked"] == "load"
+    eventually(
+        lambda: app.session(path, FEED, wait=False, verify="load", **arguments)["origin"] == "cache", "it is here"
+    )
+
+
+def test_a_name_needs_no_source_and_an_alias_moves(start, known, server, tmp_path, nobody):
+    with Client(server.url) as client, contextlib.closing(Proxy(server.url)) as proxy:
+        assert start("server", "known:prod", server=proxy.url)["version"] == "known:1"
+        client.push(known.path, "known:2", aliases=["prod"])
+        with proxy.outage():
+            assert start("cache", "known:prod", server=proxy.url, refresh=True)["version"] == "known:1"
+        assert start("cache", "known:prod", server=proxy.url)["version"] == "known:1"
+        for note in tmp_path.glob("v1/notes/*"):
+            note.write_text(note.read_text().replace('"checked_at": ', '"checked_at": -'))
+        eventually(lambda: start("cache", "known:prod", server=proxy.url)["version"] == "known:2", "it moves")
+        client.point("known:prod", "1")
+        assert start("cache", "known:prod", server=proxy.url, refresh=True)["version"] == "known:1"
+    start("unavailable", "known:prod", server=nobody)
+    start("not_found", "known:7")
+
+
+def test_with_no_device_it_runs_on_the_cpu(start, nobody):
+    with Application(stock.emulator("EPYC") if stock.IS_INTEL else []) as amd:
+        assert "device" in start("cpu", application=amd)["log"][0]
+        assert start("cpu", "known:1", amd)["version"] == "known:1"
+        start("target_unavailable", application=amd, strict=True)
+
+
+def test_a_qnn_target_runs_in_the_emulator_with_and_without_a_server(server, tmp_path, nobody):
+    source = models.dense()
+    path, arguments = models.saved(source, tmp_path / "m.onnx"), {"target": "qnn-htp-v73", "dims": {"batch": 2}}
+    with Application([]) as qnn:
+        seen = [qnn.session(path, FEED, server=url, cache_dir=tmp_path, **arguments) for url in (nobody, server.url)]
+    assert [(each["origin"], each["provider"]) for each in seen] == [("source", stock.QNN), ("server", stock.QNN)]
+    for each in seen:
+        stock.assert_close(each["values"], stock.reference(source, FEED), 1e-2)

@@ -1,0 +1,69 @@
+"""An application that uses the client, in a process of its own: a line of arguments in, a line of facts out."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+
+class Application:
+    """On Intel's AVX2, by a limit or by emulation, unless `launcher` is given."""
+
+    def __init__(self, launcher=None, python=sys.executable, **variables):
+        from . import stock
+
+        launcher = ([] if stock.IS_INTEL else stock.emulator()) if launcher is None else launcher
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"} | variables
+        self.process = subprocess.Popen([*launcher, python, "-P", __file__], env=environment, **pipes)
+
+    def ask(self, model, feed, **arguments):
+        self.process.stdin.write(json.dumps([str(model), feed["x"].tolist(), arguments], default=str) + "\n")
+        self.process.stdin.flush()
+
+    def facts(self):
+        lines = (line for line in self.process.stdout if line.startswith("FACTS "))
+        facts = json.loads(next(lines, "FACTS null").removeprefix("FACTS "))
+        return facts and facts | {"values": [np.array(each, np.float32) for each in facts.get("values", [])]}
+
+    def session(self, model, feed, **arguments):
+        self.ask(model, feed, **arguments)
+        return self.facts()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.communicate()
+
+
+def main():
+    import epcache_client
+
+    records, opened = [], []
+    handler = logging.Handler()
+    handler.emit = lambda record: records.append(record.getMessage())
+    logging.getLogger("epcache_client").addHandler(handler)
+    sys.addaudithook(lambda event, arguments: event in ("open", "socket.connect") and opened.append(str(arguments)))
+    for line in sys.stdin:
+        model, x, arguments = json.loads(line)
+        records.clear()
+        opened.clear()
+        if arguments.pop("crash", False):
+            arguments["configure"] = lambda _: os._exit(1)
+        try:
+            session = epcache_client.session(model, **arguments)
+            facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
+            facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
+            facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
+        except epcache_client.Problem as problem:
+            facts = {"raised": problem.code, "detail": problem.detail}
+        imported = sorted({"httpx", "pydantic"} & sys.modules.keys())
+        print("\nFACTS", json.dumps(facts | {"log": records, "imported": imported}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
