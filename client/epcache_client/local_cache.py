@@ -44,7 +44,7 @@ class LocalCache:
         return self._root / "entries" / entry
 
     def is_whole(self, entry: str, *, rehash: bool = False) -> bool:
-        """Counts as a use. A file is hashed on request, or if it was written or copied since it was last found right."""
+        """Counts as a use. A file is hashed on request, or if it was written or copied since its last check."""
         folder = self.folder_of(entry)
         record = _read(folder / _RECORD)
         try:

@@ -81,7 +81,7 @@ def test_a_build_agent_needs_only_httpx_and_pydantic(slim, server, tmp_path):
     installed = {each["name"] for each in json.loads(uv_in_it("pip", "list", "--format", "json"))}
     assert "httpx" in installed and not installed & {"onnx", "onnxruntime", "numpy", "typer", "epcache"}
     source = models.dense()
-    graph, data = models.split(source, "sub\\w.bin")
+    graph, data = models.split(source, "sub/w.bin")
     models.saved(data, tmp_path / "sub" / "w.bin")
     models.saved(graph, tmp_path / "m.onnx")
 
