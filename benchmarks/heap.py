@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ class Peaks:
     """Bytes of anonymous memory. Plain RSS would also count mapped files, which the kernel can drop."""
 
     idle: int
+    idle_tree: int
     root: int = 0
     tree: int = 0
 
@@ -27,10 +29,19 @@ def heap_of(process: psutil.Process) -> int:
     return int(memory.rss - memory.shared)
 
 
+def _settled(root: psutil.Process) -> int:
+    """The whole tree, once its launchers have done their imports."""
+    before, busy = None, [each.cpu_times() for each in root.children()]
+    while busy and busy != before:
+        time.sleep(0.3)
+        before, busy = busy, [each.cpu_times() for each in root.children()]
+    return heap_of(root) + sum(map(heap_of, root.children(recursive=True)))
+
+
 @contextlib.contextmanager
 def watch(pid: int) -> Iterator[Peaks]:
     root, done = psutil.Process(pid), threading.Event()
-    peaks = Peaks(idle=heap_of(root))
+    peaks = Peaks(heap_of(root), _settled(root))
 
     def sample() -> None:
         while not done.wait(_INTERVAL_SECONDS):

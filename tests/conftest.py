@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("support")
 
 from support.infrastructure import S3, Postgres, Site  # noqa: E402
 from support.servers import Server  # noqa: E402
+from support.slow_steps import install  # noqa: E402
 
 
 @pytest.hookimpl(wrapper=True)
@@ -19,6 +20,18 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"A skip is a failure in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def slow_steps_marker(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture
+def slow_steps(slow_steps_marker):
+    slow_steps_marker.touch()
+    yield
+    slow_steps_marker.unlink()
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,26 @@
-"""Run one step: `python -P __main__.py PARENT_PID STEP REQUEST.json RESULT.json`.
+"""A launcher: `python -P __main__.py PARENT_PID MODULE...` imports the modules once, and forks a process for each step.
 
-It is run by path, so that a toolchain's interpreter gets this package and nothing else of the service's.
+It never reads a model itself, so each step begins as clean as a new interpreter would. Requests come over the socket
+that is its standard input. It is run by path, so that a toolchain's interpreter gets this package and nothing else.
 """
 
+import contextlib
 import ctypes
 import errno
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import json
 import os
 import resource
 import signal
+import socket
 import sys
+import time
+import traceback
 from pathlib import Path
+from typing import Any, NoReturn
 
 _STEPS = {
     "probe": "compilers.probe",
@@ -21,13 +28,8 @@ _STEPS = {
     "compile": "compilers.build",
     "prove": "verify.proof",
 }
-_PR_SET_PDEATHSIG = 1
-
-
-def _die_with(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        sys.exit("the parent has already gone")
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_IDLE_SECONDS = 900
 
 
 def _import_own_package() -> None:
@@ -38,27 +40,73 @@ def _import_own_package() -> None:
     spec.loader.exec_module(package)
 
 
-def main(parent: str, step: str, request: str, result: str) -> None:
-    _die_with(int(parent))
-    # A core dump would hold the user's weights, and be as large.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    faulthandler.enable()
-    _import_own_package()
+def _become_step(parent: int, between: int, order: dict[str, Any], output: int, reply: int) -> None:
+    """`between` ends at once, which makes this the child of `parent`: to watch, to kill, and to die with."""
+    while os.getppid() == between:
+        time.sleep(0.0005)
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        raise ProcessLookupError("the service has gone, or this system cannot give it an orphan")
+    prctl(_PR_SET_NAME, f"epcache-{order['step']}".encode())
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (1, 2):
+        os.dup2(output, stream)
+    os.write(reply, str(os.getpid()).encode())
+    for descriptor in (output, reply):
+        os.close(descriptor)
+    os.chdir(order["folder"])
+    os.environ.update(order["environment"])
+
+
+def _run(step: str) -> NoReturn:
     from ep_context.errors import ModelError
 
     try:
         run = importlib.import_module(f"ep_context.{_STEPS[step]}").run
-        answer = {"result": run(json.loads(Path(request).read_bytes()))}
+        answer = {"result": run(json.loads(Path("request.json").read_bytes()))}
     except ModelError as error:
         answer = {"code": error.code, "detail": error.detail}
     except MemoryError as error:
         answer = {"code": "out_of_memory", "detail": f"The {step} step ran out of memory: {error}. Check the shapes."}
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        os._exit(errno.ENOSPC)
-    Path(result).write_text(json.dumps(answer))
+    Path("result.json").write_text(json.dumps(answer))
     # Unloading vendor libraries takes time, and some crash while they do it.
+    os._exit(0)
+
+
+def _fork(parent: int, order: dict[str, Any], output: int, reply: int) -> None:
+    if between := os.fork():
+        os.waitpid(between, 0)
+        return
+    status, between = 1, os.getpid()
+    try:
+        if not os.fork():
+            _become_step(parent, between, order, output, reply)
+            _run(order["step"])
+    except BaseException as error:
+        traceback.print_exc()
+        status = errno.ENOSPC if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else 1
+    finally:
+        os._exit(status)
+
+
+def main(parent: str, *modules: str) -> None:
+    # A core dump would hold the user's weights, and be as large.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.enable()
+    _import_own_package()
+    for module in modules:
+        with contextlib.suppress(Exception):  # a step that needs it fails in the same way, and into its own log
+            importlib.import_module(f"ep_context.{module}")
+    gc.freeze()  # or each step's collector would copy every page
+    requests = socket.socket(fileno=0)
+    requests.settimeout(_IDLE_SECONDS)
+    with contextlib.suppress(TimeoutError):
+        while (received := socket.recv_fds(requests, 1 << 16, 2))[0]:
+            _fork(int(parent), json.loads(received[0]), *received[1])
+            for descriptor in received[1]:
+                os.close(descriptor)
     os._exit(0)
 
 

@@ -36,6 +36,7 @@ def status_of(api, job):
     return ok(api.http.get(job["url"]))["status"]
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_32_identical_requests_make_one_compile_and_sigterm_drains(fleet):
     workers = [fleet.worker("--jobs", 1) for _ in range(2)]
     apis, source = [fleet.server(name) for name in "ab"], models.dense()
@@ -64,6 +65,7 @@ def test_32_identical_requests_make_one_compile_and_sigterm_drains(fleet):
     assert queued["id"] in workers[1].log.read_text()
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_jobs_go_to_the_workers_that_have_their_target_and_the_memory(fleet, tmp_path):
     api, source = fleet.server(), models.dense()
     refused(api.post(source), "no_worker", status=503)
@@ -134,6 +136,7 @@ def test_kill_9_of_workers_and_an_api_process_at_each_step(fleet, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
     with Site(tmp_path, s3=s3) as site:
         proxy = site.proxy(s3.url)
@@ -165,6 +168,7 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
         )
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path):
     proxy = fleet.proxy(fleet.s3.url)
     fleet.settings["AWS_ENDPOINT_URL"] = proxy.url

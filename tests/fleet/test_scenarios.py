@@ -222,6 +222,7 @@ def test_namespaces_are_apart_and_scopes_hold(site):
     refused(api.http.delete(answer["manifest"], headers=owner), "forbidden", "admin")
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_eviction_spares_what_is_pinned_used_shared_or_queued(site, tmp_path):
     api = site.api
     site.json("gc", max_store_size=1)

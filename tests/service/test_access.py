@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from support import models
 from support.servers import epcache, epcache_json, ok, refused
 
@@ -43,6 +45,7 @@ def test_the_first_token_locks_the_server_and_revoking_it_does_not_unlock_it(sta
     assert secret[-64:].encode() not in stored + listed.encode()
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_a_full_queue_and_too_many_requests(start_server):
     server = start_server(jobs=1, max_queued_jobs=1, max_requests_per_minute=30)
     server.submit(models.dense())

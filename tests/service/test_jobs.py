@@ -32,6 +32,7 @@ def test_a_job_can_be_followed_read_and_listed(server):
     refused(server.http.post(f"{job['url']}/cancel"), "job_finished")
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_cancelling_ends_the_child_and_answers_those_who_wait(server):
     before = server.stored()
     with ThreadPoolExecutor(1) as pool:
@@ -43,6 +44,7 @@ def test_cancelling_ends_the_child_and_answers_those_who_wait(server):
     eventually(lambda: gone(child) and server.stored() <= before, "the child and its files are gone", 30)
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_a_dropped_connection_does_not_cancel(server):
     source = models.dense()
     with ThreadPoolExecutor(1) as pool:
@@ -58,6 +60,7 @@ def test_a_dropped_connection_does_not_cancel(server):
     assert server.compile(source)["cache"] == "hit"
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_server, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-secret")
     monkeypatch.setenv("VENDOR_SDK_ROOT", "wanted")
@@ -79,6 +82,7 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
     assert not [name for name in environment if name.startswith("EPCACHE")]
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
     server = start_server(compile_timeout=15, compile_memory="400MiB")
     hanging = server.submit(models.dense())
@@ -90,6 +94,7 @@ def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
     eventually(lambda: gone(child) and not server.stored(), "nothing is left", 30)
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_jobs_outlive_a_killed_server_and_its_child_does_not(start_server):
     server = start_server(jobs=1)
     running = server.submit(models.dense())
@@ -105,6 +110,7 @@ def test_jobs_outlive_a_killed_server_and_its_child_does_not(start_server):
     assert not list((again.data / "scratch").iterdir())
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_sigterm_lets_the_running_job_end_and_keeps_the_queued_one(start_server):
     server = start_server(jobs=1, shutdown_timeout=200)
     with ThreadPoolExecutor(2) as pool:
@@ -121,6 +127,7 @@ def test_sigterm_lets_the_running_job_end_and_keeps_the_queued_one(start_server)
     assert start_server().finished({"url": kept["job"]})["status"] == "succeeded"
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_the_command_follows_a_job_through_a_restart(start_server, tmp_path):
     server = start_server(shutdown_timeout=0)
     path = models.saved(models.dense(), tmp_path / "m.onnx")

@@ -21,7 +21,7 @@ def test_one_blob_from_upload_to_embedded_download(start_server, tmp_path, stora
         server.save(answer, tmp_path / "result")
     assert answer["report"]["proof"]["verified"] == "outputs"
     # The lower bound shows that the sampler sees the compiler; a second copy would pass the upper one.
-    assert size < peaks.tree - peaks.idle < size + 90 * MIB
+    assert size < peaks.tree - peaks.idle_tree < size + 90 * MIB
     assert peaks.root - peaks.idle < 32 * MIB
     assert answer["report"]["phases"][0]["peak_heap_bytes"] < size
 

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok
 
@@ -24,6 +26,7 @@ def test_the_provider_route(start_server, tmp_path):
         assert (facts["metadata"]["labels"], facts["rating"]) == ("cat", "EP_SUPPORTED_OPTIMAL")
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_the_other_route_takes_over_when_one_crashes(start_server):
     server = start_server(**on_intel())
     job = ok(server.post(models.dense(), wait=False, verify="load"), 202)

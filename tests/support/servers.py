@@ -96,7 +96,7 @@ class Process:
         def find():
             for child in psutil.Process(self.process.pid).children():
                 try:
-                    if step in child.cmdline():
+                    if child.name() == f"epcache-{step}":
                         return child
                 except psutil.Error:
                     pass
@@ -105,9 +105,9 @@ class Process:
         return eventually(find, f"a child runs {step}")
 
     def frozen(self, step="compile"):
-        """Stops a step in its tracks, as a hang does."""
+        """Stops a step in its tracks, as a hang does. It needs the fixture `slow_steps`."""
         child = self.child(step)
-        eventually(lambda: any("numpy" in each.path for each in child.memory_maps()), "the step has begun")
+        eventually(lambda: "scratch" in child.cwd(), "the step has begun")
         child.suspend()
         return child
 

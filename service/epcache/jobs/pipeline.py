@@ -54,9 +54,9 @@ class Pipeline:
         budget = Budget(build.memory_budget) if build.memory_budget else None
         heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
         with self._cache.store.scratch() as scratch:
-            steps = Steps(
-                settings, Toolchains(settings.data_dir).get(build.toolchain), scratch, self._progress, heap_limit
-            )
+            toolchain = Toolchains(settings.data_dir).get(build.toolchain)
+            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, frugal=bool(budget))
+            steps.warm("prepare", "native" if "native" in group[0].recipe["target"]["routes"] else "runtime", "runtime")
             try:
                 return self._build(group, steps, budget)
             except Problem as problem:

@@ -16,12 +16,14 @@ from epcache import logs
 from epcache.catalog import LocalCatalog
 from epcache.jobs.admission import Admission
 from epcache.jobs.execution import Execution, Workplace
+from epcache.jobs.launchers import launcher_for
 from epcache.jobs.routing import fingerprint_for, need_of, route_jobs
 from epcache.keys import PIPELINE_VERSION, digest_of
 from epcache.problems import Outage, Problem
 from epcache.service import Service
 from epcache.store.database import postgres_url, sqlite_url
 from epcache.store.fleet import Offers
+from epcache.toolchains import Toolchains
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Build
 
 _POLL_SECONDS = 0.25
@@ -54,6 +56,9 @@ class Worker:
 
     def start(self) -> None:
         self._service.store.blobs.ping()
+        for kind in ("prepare", "native"):  # the probe has started the third
+            with contextlib.suppress(OSError):
+                launcher_for(self._settings, Toolchains(self._settings.data_dir).get(DEFAULT_TOOLCHAIN), kind)
         DBOS(config=self._config())
         DBOS.listen_queues([self._pool])
         DBOS.launch()
