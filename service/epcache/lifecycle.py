@@ -9,7 +9,9 @@ from epcache.problems import Outage
 from epcache.service import Service
 
 if TYPE_CHECKING:
+    from epcache.hooks.runner import Runner
     from epcache.jobs.worker import Worker
+    from epcache.submission import Submitter
 
 _SWEEP_SECONDS = 5
 _TIDY_SECONDS = 60
@@ -22,6 +24,7 @@ class Lifecycle:
         self.draining = threading.Event()
         self.stopped = threading.Event()
         self.worker: Worker | None = None
+        self._hooks: Runner | None = None
         self._service = service
         self._deadline = float("inf")
         if service.settings.jobs:
@@ -35,6 +38,17 @@ class Lifecycle:
         """A job has been recorded."""
         if worker := self.worker:
             worker.wake()
+
+    def start_hooks(self, submitter: "Submitter") -> None:
+        """In a server only, so that a worker, which runs the models, needs none of the hooks' secrets."""
+        if self._service.settings.hooks:
+            from epcache.hooks import runner
+
+            self._hooks = runner.Runner(self._service, submitter, self.draining)
+
+    def wake_hooks(self) -> None:
+        if self._hooks:
+            self._hooks.wake()
 
     def drain(self) -> None:
         """Start no more jobs, and give the running ones `shutdown_timeout`."""

@@ -9,6 +9,7 @@ from epcache.cache import Cache
 from epcache.catalog import LocalCatalog
 from epcache.problems import Outage
 from epcache.settings import Settings
+from epcache.store.deliveries import Deliveries, forget
 from epcache.store.eviction import evict
 from epcache.store.fleet import Fleet
 from epcache.store.schema import jobs
@@ -27,20 +28,24 @@ class Service:
         self.store = Store(settings)
         self.fleet = Fleet(self.store)
         self.tokens = Tokens(self.store.database)
+        self.deliveries = Deliveries(self.store.database)
         self.local_catalog = LocalCatalog(settings, self.store)
         with contextlib.suppress(Outage, OSError):
             self.store.sweep()
 
     def cache(self, namespace: str) -> Cache:
-        return Cache(self.settings, self.store, namespace)
+        cache = Cache(self.settings, self.store, namespace)
+        cache.jobs.callbacks = self.settings.callbacks_of(namespace)
+        return cache
 
     def tidy(self) -> None:
-        """Evict, and forget old jobs."""
+        """Evict, and forget old jobs and deliveries."""
         now = self.store.database.now()
         for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
             logger.info("Evicted", extra=each.model_dump())
         with self.store.database.write() as connection:
             connection.execute(delete(jobs).where(jobs.c.finished_at < now - _JOB_SECONDS))
+            forget(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:
         self.store.close()

@@ -9,15 +9,13 @@ from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstrain
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from ep_context.steps.messages import Precision
+from epcache.hooks.config import BaseUrl, Elsewhere, Hook, Namespace, secrets_of
 from epcache.problems import Problem, invalid
 from epcache.toml_file import beside, read_toml
 from epcache_client.wire import Bytes, Strict
 
 NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
-
-
-Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 
 
 def _option_text(value: str | int) -> str:
@@ -93,6 +91,9 @@ class Settings(BaseSettings):
     emulator: list[str] = []
     pass_environment: list[str] = []
 
+    hooks: dict[Name, Hook] = {}
+    public_url: BaseUrl | None = None
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.database_url and not self.store_url:
@@ -100,6 +101,10 @@ class Settings(BaseSettings):
         if self.redirect_downloads and not self.store_url:
             raise ValueError("redirect_downloads needs a store_url")
         return self
+
+    def callbacks_of(self, namespace: str) -> list[str]:
+        calls = {name: hook for name, hook in self.hooks.items() if hook.kind == "callback"}
+        return [name for name, hook in calls.items() if (hook.namespace or self.namespace) == namespace]
 
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:
@@ -119,4 +124,7 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
     for target in settings.targets.values():
         if config and target.library:
             target.library = str(beside(config, target.library))
+    for secret in (each for hook in settings.hooks.values() for each in secrets_of(hook)):
+        if config and isinstance(secret, Elsewhere) and secret.file:
+            secret.file = beside(config, secret.file)
     return settings

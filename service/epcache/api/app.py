@@ -5,7 +5,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import artifacts, compiles, errors, jobs, models, status, uploads
+from epcache.api import artifacts, compiles, errors, hooks, jobs, models, status, uploads
 from epcache.api.context import Process
 from epcache.api.request_log import RequestLog
 from epcache.lifecycle import Lifecycle
@@ -25,8 +25,10 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.process = Process(service, lifecycle)
+    lifecycle.start_hooks(app.state.process.submitter)
     submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
-    for router in (*submitting, models.router, models.json_router, jobs.router, artifacts.router, status.router):
+    naming = (models.router, models.json_router, hooks.router, hooks.json_router)
+    for router in (*submitting, *naming, jobs.router, artifacts.router, status.router):
         app.include_router(router)
     errors.install(app)
     return RequestLog(app)

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, insert, select, update
 
 from epcache.problems import Problem
-from epcache.store import holds
+from epcache.store import deliveries, holds
 from epcache.store.schema import jobs
 from epcache.store.store import Store
 from epcache_client.wire import ACTIVE, Accepted, Answer, Job, Order, Status
@@ -28,6 +28,8 @@ class JobRecords:
         self._store = store
         self._database = store.database
         self._namespace = namespace
+        self.callbacks: list[str] = []
+        """The hooks that are told of a job's end."""
 
     def accept(self, order: Order, identity: str, need: str, max_queued: int) -> Accepted:
         """Record a job, which holds its sources until it ends, or join the active one of that identity."""
@@ -133,6 +135,7 @@ class JobRecords:
             if order := connection.scalar(ending.values(values).returning(jobs.c.request)):
                 holds.release(connection, self._namespace, f"job:{job_id}")
                 holds.release(connection, self._namespace, holds.UPLOAD, Order.model_validate(order).digests())
+                deliveries.add_calls(connection, self._database.now(), self.callbacks, self._namespace, job_id)
         self._store.collector.collect()
 
     def _update(self, job_id: str) -> Any:

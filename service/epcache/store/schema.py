@@ -103,6 +103,37 @@ model_aliases = Table(
     Column("version", String, nullable=False),
 )
 
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("namespace", String, nullable=False),
+    Column("hook", String, nullable=False),
+    Column("direction", String, nullable=False),
+    # The same in a repeat.
+    Column("identity", String, nullable=False),
+    # Deliveries of one lane, which are those of one model, take turns.
+    Column("lane", String, nullable=False),
+    Column("subject", String, nullable=False),
+    Column("event", JSON, nullable=False),
+    Column("status", String, nullable=False),
+    # These four are set as the work goes on.
+    Column("version", JSON),
+    Column("source", JSON),
+    Column("model", String),
+    Column("job", String),
+    Column("faults", Integer, nullable=False),
+    Column("problem", JSON),
+    Column("reason", String),
+    Column("created_at", Double, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("finished_at", Double),
+    Index("deliveries_by_identity", "hook", "identity"),
+    Index("deliveries_by_lane", "lane"),
+    Index("deliveries_by_time", "namespace", "created_at"),
+    Index("deliveries_by_status", "status", "due_at"),
+)
+
 # Workers that offer the same targets within the same limits form a pool, and share a queue.
 pools = Table(
     "pools",

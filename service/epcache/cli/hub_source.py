@@ -1,0 +1,77 @@
+"""Download a model that is named as `hf://OWNER/REPO/PATH[@REVISION]`."""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ep_context import read_graph, tensors
+from ep_context.paths import relative_path
+from ep_context.walk import all_tensors
+from epcache.cli.terminal import Show
+from epcache.problems import Problem
+
+# The Hub's own tools put the revision after the repository.
+_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
+
+
+def fetch(url: str, show: Show) -> Path:
+    """The model's path in huggingface_hub's cache, with the weight files that it names beside it."""
+    address = _ADDRESS.fullmatch(url)
+    if not address or (address["early"] and address["late"]):
+        raise Problem("invalid_request", f"{url!r} is not hf://OWNER/REPO/PATH, with @REVISION after it if need be.")
+    repository, path = address["repo"], relative_path(address["path"])
+    model = _download(repository, path, address["early"] or address["late"], show)
+    # The cache has a folder for each commit. Asking for that commit keeps a moving branch from mixing two.
+    commit = model.parents[path.count("/")].name
+    external = filter(tensors.is_external, all_tensors(read_graph(model).skeleton))
+    for location in sorted({relative_path(tensors.location_of(each)) for each in external}):
+        try:
+            _download(repository, posixpath.join(posixpath.dirname(path), location), commit, show)
+        except Problem as problem:
+            if problem.code == "not_found":
+                raise Problem("missing_weights", f"The model keeps weights in {location!r}. {problem.detail}") from None
+            raise
+    return model
+
+
+def _download(repository: str, path: str, revision: str | None, show: Show) -> Path:
+    # The library reads these as it is imported.
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    from huggingface_hub import hf_hub_download
+
+    show(f"downloading {path}")
+    with _as_problems(repository, path, revision or "main"):
+        return Path(hf_hub_download(repository, path, revision=revision))
+
+
+@contextlib.contextmanager
+def _as_problems(repository: str, path: str, revision: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise Problem("invalid_request", str(error)) from None
+    except errors.GatedRepoError:
+        raise Problem("forbidden", f"{repository} is gated. Accept its terms on the Hub, and set HF_TOKEN.") from None
+    except errors.RepositoryNotFoundError:
+        raise Problem("not_found", f"The Hub has no model {repository}. If it is private, set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise Problem("not_found", f"{repository} has no branch, tag or commit {revision!r}.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise Problem("not_found", f"{repository} has no file {path!r} at {revision}.") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        code = "unavailable" if status >= 500 or status == 429 else "not_found" if status == 404 else "forbidden"
+        detail = f"The Hub answered {status} for {path!r} of {repository}. Check the name and HF_TOKEN, or try again."
+        raise Problem(code, detail) from None
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # this machine's disk
+            raise
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        detail = f"{path!r} of {repository} cannot be downloaded: {cause}. Check the network and HF_ENDPOINT."
+        raise Problem("unavailable", detail) from None

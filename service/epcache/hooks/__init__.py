@@ -1,0 +1,1 @@
+"""Compile what a registry announces, and call out when a job ends."""

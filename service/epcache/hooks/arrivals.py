@@ -1,0 +1,50 @@
+"""Turn a request to a hook into recorded deliveries."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from epcache.hooks import names
+from epcache.hooks.config import Incoming, reveal
+from epcache.hooks.registry import Event, kind_of
+from epcache.keys import digest_of
+from epcache.problems import Problem
+from epcache.service import Service
+from epcache_client.hook_wire import Delivery
+
+# For a time that no signature covers. It is long, since a registry keeps its events through an outage.
+_STALE_SECONDS = 24 * 3600
+
+
+def receive(service: Service, name: str, headers: Mapping[str, str], body: bytes) -> list[Delivery]:
+    hook = service.settings.hooks.get(name)
+    if not isinstance(hook, Incoming):
+        raise Problem("not_found", f"There is no hook {name!r}. Add it to the server's `hooks`.")
+    try:
+        secret = reveal(hook.secret)
+    except Problem:
+        raise Problem("unavailable", "The server cannot read the hook's secret. Restore it, and try again.") from None
+    events = kind_of(hook).events(secret, headers, body)
+    rows = [(_row(name, hook, event, service.settings.namespace), event.may_recur) for event in events]
+    return service.deliveries.record(rows) if rows else []
+
+
+def _row(name: str, hook: Incoming, event: Event, default_namespace: str) -> dict[str, Any]:
+    rule = hook.rule_for(event.model, event.tag)
+    namespace = (rule and rule.namespace) or hook.namespace or default_namespace
+    row = {
+        "hook": name,
+        "namespace": namespace,
+        "direction": "in",
+        "identity": digest_of(event.id),
+        "subject": event.model + f":{event.version}" * bool(event.version) + f"@{event.tag}" * bool(event.tag),
+        "lane": digest_of([namespace, names.model_name(rule.name, event.model) if rule else event.model]),
+        "event": event.model_dump(mode="json", exclude_defaults=True),
+    }
+    if rule is None:
+        return row | {"status": "ignored", "reason": "No rule of the hook matches."}
+    if hook.kind == "oci" and abs(time.time() - (event.time or 0)) > _STALE_SECONDS:
+        # Not an HTTP error: Distribution would send the event for ever, and none of those behind it.
+        stale = Problem("invalid_request", "The event's time is over a day from now. Retry the delivery to act on it.")
+        return row | {"status": "failed", "problem": stale.document()}
+    return row

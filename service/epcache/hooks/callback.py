@@ -1,0 +1,19 @@
+"""The call out when a job ends."""
+
+import contextlib
+import json
+
+from epcache.cache import Cache
+from epcache.hooks import signing
+from epcache.hooks.config import Callback, reveal
+from epcache.hooks.remote import Remote
+from epcache.store.deliveries import Record
+
+
+def call(row: Record, hook: Callback, cache: Cache) -> None:
+    """Every try has the delivery's id, by which the receiver knows a repeat, and a fresh timestamp."""
+    job = cache.jobs.get(row.job).model_dump(mode="json")
+    body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()
+    headers = {"Content-Type": "application/json", **signing.OWN.sign(reveal(hook.secret), row.id, body)}
+    with contextlib.closing(Remote(hook.url)) as remote:
+        remote.call("POST", hook.url, content=body, headers=headers)

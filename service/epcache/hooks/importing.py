@@ -1,0 +1,114 @@
+"""One incoming delivery: find the version, fetch it, compile it, name it, and tell the registry."""
+
+from pathlib import Path
+
+from ep_context import ModelError
+from epcache.cache import Cache
+from epcache.hooks import names
+from epcache.hooks.config import Incoming, Shapes
+from epcache.hooks.gathering import gather
+from epcache.hooks.publishing import Publisher
+from epcache.hooks.registry import Compiled, NoWorkError, Registry, Version
+from epcache.hooks.remote import may_pass
+from epcache.intake.spool import Spools
+from epcache.keys import digest_of
+from epcache.problems import Problem, as_problem
+from epcache.store.deliveries import Deliveries, Record
+from epcache.submission import Submitter
+from epcache_client.model_wire import Publication
+from epcache_client.wire import DEFAULT_MODEL_NAME, Accepted, Answer, Build, Options, Order, Source
+
+
+class Import:
+    """Picks up from the row, so any process may run it, any number of times."""
+
+    def __init__(self, row: Record, hook: Incoming, registry: Registry, cache: Cache) -> None:
+        rule = hook.rule_for(registry.event.model, registry.event.tag)
+        if rule is None:
+            raise NoWorkError("No rule of the hook matches any more.")
+        self._row, self._rule, self._registry, self._cache = row, rule, registry, cache
+        self._deliveries = Deliveries(cache.store.database)
+        self._name = names.model_name(rule.name, registry.event.model)
+
+    def advance(self, submitter: Submitter) -> Compiled | Problem | None:
+        """The outcome, once the registry has been told; None while a job runs. Raises for a fault that may pass."""
+        row = self._row
+        version = Version.model_validate(row.version) if row.version else self._registry.find()
+        try:
+            outcome = self._compile(version, submitter)
+        except (Problem, ModelError) as error:
+            if may_pass(outcome := as_problem(error)):
+                raise
+        try:
+            if outcome:
+                self._registry.report(version, outcome)
+        except Problem as problem:
+            # The first cause is the one to keep.
+            if may_pass(problem) or not isinstance(outcome, Problem):
+                raise
+        return outcome
+
+    def _compile(self, version: Version, submitter: Submitter) -> Compiled | Problem | None:
+        row, cache = self._row, self._cache
+        if row.job:
+            job = cache.jobs.get(row.job)
+            if job.problem:
+                return Problem.from_document(job.problem.model_dump(exclude={"log"}))
+            if row.source["rule"] == self._rule_digest():
+                return self._publish(version, Source.model_validate(row.source["files"]), job.results)
+        for target in self._rule.targets:  # before a download that would be for nothing
+            submitter.targets.resolve(self._options(target, self._rule))
+        source = self._source(version)
+        order = Order(builds=[Build(**dict(self._options(t, s)), **dict(source)) for t, _, s in self._rule.cells()])
+        found = submitter.submit(cache, order, {})
+        if isinstance(found, Accepted):
+            self._deliveries.note(row, job=found.id, problem=None)
+            return None
+        return self._publish(version, source, found)
+
+    def _rule_digest(self) -> str:
+        """Tells whether the rule has been edited while a job ran."""
+        return digest_of(self._rule.model_dump(mode="json"))
+
+    def _options(self, target: str, shapes: Shapes) -> Options:
+        common = self._rule.model_dump(include=set(Options.model_fields) - {"name", "dims", "shapes"})
+        return Options(**common, target=target, dims=shapes.dims, shapes=shapes.shapes, name=DEFAULT_MODEL_NAME)
+
+    def _source(self, version: Version) -> Source:
+        """Stored and held. A version that was fetched before, as when only an alias moves, is not fetched again."""
+        cache, rule = self._cache, self._rule
+        origin = digest_of([version.place, rule.model, rule.samples])
+        for earlier in self._deliveries.of_lane(self._row):
+            if earlier.source["origin"] == origin:
+                try:
+                    return self._keep(version, origin, Source.model_validate(earlier.source["files"]), {})
+                except Problem as problem:
+                    if problem.code != "missing_uploads":
+                        raise
+                    break
+        files = self._registry.files(version, cache.settings.max_upload_files)
+        with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
+            found = gather(files, rule, spools, cache.settings)
+            source = Source(**found.build(Options()).model_dump(include=set(Source.model_fields)))
+            return self._keep(version, origin, source, found.by_digest())
+
+    def _keep(self, version: Version, origin: str, source: Source, received: dict[str, Path]) -> Source:
+        with self._cache.sources_of(source, received):
+            self._deliveries.note(
+                self._row,
+                source.digests(),
+                version=version.model_dump(),
+                model=f"{self._name}:{names.segment(version.id)}",
+                source={"origin": origin, "rule": self._rule_digest(), "files": source.model_dump()},
+            )
+        return source
+
+    def _publish(self, version: Version, source: Source, answers: list[Answer]) -> Compiled:
+        """Only now, so that no name or alias ever leads to a version that does not compile."""
+        rule, cells = self._rule, self._rule.cells()
+        publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.of_lane(self._row))
+        defaults = cells[0][2].model_dump() | {"verify": rule.verify, "tolerance": rule.tolerance}
+        with self._cache.sources_of(source, {}):
+            aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
+        builds = [(label, answer) for (_, label, _), answer in zip(cells, answers, strict=True)]
+        return Compiled(f"{self._name}:{names.segment(version.id)}", aliases, builds, self._cache)

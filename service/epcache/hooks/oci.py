@@ -1,0 +1,152 @@
+"""OCI registries. A version is a manifest, tags are its aliases, and results go back under tags of their own."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import AliasChoices, AwareDatetime, BaseModel, Field
+
+from epcache import reading
+from epcache.cache import Cache
+from epcache.downloads import file_download
+from epcache.hooks import names
+from epcache.hooks.config import Incoming
+from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, Repository
+from epcache.hooks.registry import Compiled, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
+from epcache.hooks.signing import check_secret
+from epcache.problems import Problem
+from epcache_client.wire import Answer
+
+_COMPILED = "application/vnd.epcache.context.v1+json"
+_TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
+
+
+class _Target(BaseModel):
+    media_type: str = Field("", alias="mediaType")
+    repository: Text
+    tag: Text | None = None
+
+
+class _Notification(BaseModel):
+    id: str
+    action: str
+    timestamp: AwareDatetime
+    target: _Target
+
+
+class _Resource(BaseModel):
+    digest: str = ""
+    tag: str = Field("", pattern=r"^[\w.:-]{0,128}$")
+
+
+class _Name(BaseModel):
+    repo_full_name: Text
+
+
+class _Push(BaseModel):
+    resources: list[_Resource]
+    repository: _Name
+
+
+class _Envelope(BaseModel):
+    events: list[_Notification] = []
+    type: str = ""
+
+
+class _Harbor(BaseModel):
+    time: AwareDatetime = Field(validation_alias=AliasChoices("occur_at", "time"))
+    push: _Push = Field(validation_alias=AliasChoices("event_data", "data"))
+
+
+class _Descriptor(BaseModel):
+    media_type: str = Field("", alias="mediaType")
+    digest: str = Field("", pattern="^[a-z0-9]+:[0-9a-f]+$")
+    annotations: dict[str, str] = {}
+
+
+class _Manifest(BaseModel):
+    config: _Descriptor | None = None
+    layers: list[_Descriptor] | None = None
+
+
+class Oci(Registry):
+    def __init__(self, hook: Incoming, event: Event) -> None:
+        super().__init__(hook, event)
+        self._repository = Repository(self.remote, event.model)
+
+    @staticmethod
+    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[Event]:
+        check_secret(secret, headers.get("authorization", "").removeprefix("Bearer "), "Authorization")
+        envelope = parse(_Envelope, body)
+        if envelope.type in ("PUSH_ARTIFACT", "harbor.artifact.pushed"):
+            said = parse(_Harbor, body)
+            model, time = said.push.repository.repo_full_name, said.time.timestamp()
+            # Harbor gives the digest as the tag of a push that has none.
+            tagged = [each for each in said.push.resources if each.tag and ":" not in each.tag]
+            return [Event(id=f"{model} {each} {time}", model=model, tag=each.tag, time=time) for each in tagged]
+        return [
+            Event(id=each.id, model=each.target.repository, tag=each.target.tag, time=each.timestamp.timestamp())
+            for each in envelope.events
+            if each.action == "push" and each.target.tag and each.target.media_type in (*MANIFESTS, *INDEXES)
+        ]
+
+    def find(self) -> Version:
+        try:
+            body = self._repository.manifest(self.event.tag or "")
+        except Problem as problem:
+            if problem.code == "not_found":
+                raise NoWorkError(f"The registry has no tag {self.event.tag!r} there any more.") from None
+            raise
+        manifest = self.remote.parse(_Manifest, body)
+        if manifest.config and manifest.config.media_type == _COMPILED:
+            raise NoWorkError("This is a compiled model that epcache pushed.")
+        if not any(_TITLE in layer.annotations for layer in manifest.layers or []):
+            raise NoWorkError("This is an image or an index, not named files. Push the model with `oras push`.")
+        digest = hashlib.sha256(body).hexdigest()
+        return Version(id=f"sha256-{digest}", place=f"sha256:{digest}")
+
+    def files(self, version: Version, limit: int) -> dict[str, RemoteFile]:
+        """A layer's own `urls` are never used."""
+        return {
+            layer.annotations[_TITLE]: RemoteFile(
+                functools.partial(self._repository.blob, layer.digest),
+                layer.digest.removeprefix("sha256:") if layer.digest.startswith("sha256:") else None,
+                layer.annotations.get(_UNPACK) == "true",
+            )
+            for layer in self.remote.parse(_Manifest, self._repository.manifest(version.place)).layers or []
+            if _TITLE in layer.annotations
+        }
+
+    def report(self, version: Version, outcome: Compiled | Problem) -> None:
+        if isinstance(outcome, Problem) or not outcome.aliases:
+            return
+        for label, answer in outcome.builds:
+            tag = "-".join(filter(None, (self.event.tag, answer.target, label)))
+            manifest = self._push_files(outcome.cache, answer, version)
+            self._repository.put_manifest(tag if len(tag) <= 128 else names.renamed(tag), _json(manifest))
+
+    def _push_files(self, cache: Cache, answer: Answer, version: Version) -> dict[str, Any]:
+        """One layer for each file, under its name, which is what ORAS saves. The same result gives the same digest."""
+        stored, layers = cache.manifest(answer.key), []
+        for file in answer.files:
+            download = file_download(stored, file.name, embed=False)
+            content = functools.partial(reading.read, cache, download, range(download.size))
+            pushed = self._repository.put_blob(download.etag, download.size, content)
+            layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: file.name}})
+        facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
+        config = _json(answer.model_dump(include=facts) | {"source": version.place})
+        digest = hashlib.sha256(config).hexdigest()
+        pushed = self._repository.put_blob(digest, len(config), lambda: contextlib.nullcontext(iter([config])))
+        return {
+            "schemaVersion": 2,
+            "mediaType": MANIFEST,
+            "config": {"mediaType": _COMPILED, **pushed},
+            "layers": layers,
+        }
+
+
+def _json(document: Mapping[str, Any]) -> bytes:
+    return json.dumps(document, sort_keys=True).encode()

@@ -1,0 +1,62 @@
+"""Name a compiled version and move its aliases, never backwards, in whatever order the deliveries end."""
+
+from collections.abc import Sequence
+
+from epcache.hooks import names
+from epcache.hooks.registry import Event, Registry, Version
+from epcache.problems import Problem
+from epcache.store.deliveries import Record
+from epcache.store.models import Models
+from epcache_client.model_wire import ModelVersion, Publication
+from epcache_client.names import LATEST
+
+
+class Publisher:
+    """Deliveries of one model take turns, so nothing comes between asking the registry and moving an alias."""
+
+    def __init__(self, models: Models, registry: Registry, row: Record, lane: Sequence[Record]) -> None:
+        self._models = models
+        self._registry = registry
+        self._time = _time_of(row)
+        self._earlier = [each for each in lane if each.status == "succeeded"]
+
+    def publish(self, name: str, version: Version, publication: Publication) -> list[str]:
+        """Returns the registry's aliases that now lead to the version."""
+        overtaken = {alias for each in self._earlier if _time_of(each) > self._time for alias in _event(each).aliases}
+        aliases = [alias for alias in self._registry.aliases(version) if alias not in overtaken]
+        publication = publication.model_copy(update={"aliases": [names.segment(alias) for alias in aliases]})
+        own, latest = names.segment(version.id), self._latest_to_follow(name)
+        is_behind = latest is not None and self._is_behind(name, own, latest.version)
+        if latest and is_behind:
+            self._models.point(name, LATEST, latest.version)
+        published = self._models.publish(name, own, publication)
+        if latest and not is_behind and published.created_at > latest.created_at and LATEST not in published.aliases:
+            self._models.point(name, LATEST, own)
+        return aliases
+
+    def _latest_to_follow(self, name: str) -> ModelVersion | None:
+        """None for a new model, and where the registry has a `latest` of its own."""
+        if any(LATEST in (event.tag, *event.aliases) for event in map(_event, self._earlier)):
+            return None
+        try:
+            return self._models.get(f"{name}:{LATEST}")
+        except Problem as problem:
+            if problem.code == "not_found":
+                return None
+            raise
+
+    def _is_behind(self, name: str, own: str, other: str) -> bool:
+        if self._registry.counts_versions and own.isdecimal() and other.isdecimal():
+            return int(own) < int(other)
+        return own != other and self._first_seen(name, own, self._time) < self._first_seen(name, other, 0)
+
+    def _first_seen(self, name: str, version: str, default: float) -> float:
+        return min((_time_of(each) for each in self._earlier if each.model == f"{name}:{version}"), default=default)
+
+
+def _event(row: Record) -> Event:
+    return Event.model_validate(row.event)
+
+
+def _time_of(row: Record) -> float:
+    return float(row.event.get("time", row.created_at))

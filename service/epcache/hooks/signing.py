@@ -1,0 +1,54 @@
+"""Secrets and signatures. A signature is `v1,` and the base64 HMAC-SHA256 of `ID.TIMESTAMP.BODY`."""
+
+import base64
+import hashlib
+import hmac
+import re
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from epcache.problems import Problem
+
+_WINDOW_SECONDS = 300
+
+
+class Scheme(NamedTuple):
+    """The names of the headers."""
+
+    id: str
+    timestamp: str
+    signature: str
+
+    def sign(self, secret: str, delivery: str, body: bytes) -> dict[str, str]:
+        timestamp = str(int(time.time()))
+        return dict(zip(self, (delivery, timestamp, _signature(secret, delivery, timestamp, body)), strict=True))
+
+    def verify(self, secret: str, headers: Mapping[str, str], body: bytes) -> tuple[str, int]:
+        """The delivery's id and time."""
+        delivery, timestamp, signatures = (headers.get(name, "") for name in self)
+        if not (delivery and re.fullmatch("[0-9]{1,15}", timestamp)):
+            raise Problem("unauthorized", f"Sign the delivery, with the headers {', '.join(self)}.")
+        expected = _signature(secret, delivery, timestamp, body).encode()
+        # A sender that is changing its secret signs with both.
+        if not any(hmac.compare_digest(each.encode(), expected) for each in signatures.split()):
+            raise Problem("unauthorized", f"The {self.signature} is wrong. Sign with the hook's secret.")
+        if abs(time.time() - int(timestamp)) > _WINDOW_SECONDS:
+            detail = f"The {self.timestamp} is over {_WINDOW_SECONDS} s from now. Check the clocks, and sign again."
+            raise Problem("unauthorized", detail)
+        return delivery, int(timestamp)
+
+
+OWN = Scheme("webhook-id", "webhook-timestamp", "webhook-signature")
+
+
+def check_secret(secret: str, given: str, header: str) -> None:
+    """Compares digests, so that the time does not tell the length either. Headers arrive decoded as Latin-1."""
+    digests = (hashlib.sha256(each).digest() for each in (secret.encode(), given.encode("latin-1", "replace")))
+    if not hmac.compare_digest(*digests):
+        raise Problem("unauthorized", f"Send the hook's secret in the header {header}.")
+
+
+def _signature(secret: str, delivery: str, timestamp: str, body: bytes) -> str:
+    signed = f"{delivery}.{timestamp}.".encode("latin-1", "replace") + body
+    return "v1," + base64.b64encode(hmac.digest(secret.encode(), signed, "sha256")).decode()
