@@ -1,0 +1,64 @@
+"""Hooks' settings, and the names that they give."""
+
+import pytest
+
+from epcache.hooks.config import reveal
+from epcache.hooks.names import model_name
+from epcache.problems import Problem
+from epcache.settings import load_settings
+from epcache_client.names import is_reference
+
+HOOK = """
+[hooks.h]
+kind = "oci"
+url = "http://127.0.0.1:1"
+secret = { file = "secret" }
+rules = [{ match = "a*" }]
+"""
+
+
+def load(folder, text):
+    (folder / "epcache.toml").write_text(text)
+    return load_settings(folder / "epcache.toml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"oci"', '"git"', "mlflow"),
+        ("http://", "ftp://", "http or https"),
+        ("http://", "http://me:hidden@", "no user or password"),
+        ('"a*" }', '"a*", name = "one" }', "several models"),
+        ('"a*" }', '"a*", name = "a b/{name}" }', "letters"),
+        ('"a*" }', '"a*", target = "x" }', "no such field"),
+        ("rules", 'origins = ["http://*"]\nrules', "origin"),
+        ("rules", 'password = "hidden"\nrules', "username"),
+        ('file = "secret"', 'value = "hidden"', "secret"),
+    ],
+)
+def test_a_mistake_is_named_and_no_secret_is(tmp_path, old, new, said):
+    with pytest.raises(Problem, match=said) as raised:
+        load(tmp_path, HOOK.replace(old, new))
+    assert raised.value.code == "invalid_settings"
+    assert "hidden" not in raised.value.detail
+
+
+def test_a_secret_file_is_read_at_each_use(tmp_path):
+    secret = load(tmp_path, HOOK).hooks["h"].secret
+    with pytest.raises(Problem, match="cannot be read"):
+        reveal(secret)
+    for text in ("old", "new"):
+        (tmp_path / "secret").write_text(f"{text}\n")
+        assert reveal(secret) == text
+    (tmp_path / "secret").write_text("\n")
+    with pytest.raises(Problem, match="empty"):
+        reveal(secret)
+
+
+def test_no_two_names_collide():
+    plain = ["my-model", "team/model_1.0"]
+    odd = ["my model", "my  model", "my+model", "_model", "模型", "a//b", "x" * 200, model_name("{name}", "my model")]
+    names = [model_name("{name}", each) for each in plain + odd]
+    assert names[:2] == plain
+    assert len(set(names)) == len(names)
+    assert all(map(is_reference, names))
