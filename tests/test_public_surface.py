@@ -34,9 +34,11 @@ CLIENT = {
 }
 CLIENT_METHODS = (
     "artifacts() build(order files) cancel(job_id) check(key) close() compile(model samples options) delete(key) "
-    "delete_model(reference) download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
-    "models(name) pin(key pinned) ping() point(alias version) publish(reference publication files) "
-    "push(model reference samples fields) resolve(wish files) save(answer folder) submit(order files) "
+    "delete_model(reference) deliveries() "
+    "download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
+    "models(name) pin(key pinned) ping(timeout) point(alias version) publish(reference publication files) "
+    "push(model reference samples fields) request(wish files) resolve(wish files) "
+    "retry(delivery_id) save(answer folder) submit(order files) "
     "targets(toolchain) wait(job_id) workers()"
 )
 WIRE_TYPES = "Answer Build Device Job Machine ModelVersion Order Publication Resolved Wish"
@@ -63,6 +65,7 @@ COMMANDS = {
     "targets": f"{PLACE} --toolchain",
     "model push": f"{PLACE} --alias --dim --shape --verify --samples --tolerance",
     **dict.fromkeys(["model alias", "model list"], PLACE),
+    "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} --target --dim --shape --embed --name --output -o --precision --option --toolchain",
     "sidecar": f"{PLACE} --output -o --models --once --strict --interval --host --port --target --dim --shape",
@@ -86,6 +89,9 @@ ROUTES = {
     "/v1/models/{reference}": "delete get put",
     "/v1/aliases/{reference}": "put",
     "/v1/sources/{sha256}": "get",
+    "/v1/hooks/{hook}": "post",
+    "/v1/deliveries": "get",
+    "/v1/deliveries/{delivery_id}/retry": "post",
     "/v1/jobs": "get",
     "/v1/jobs/{job_id}": "get",
     "/v1/jobs/{job_id}/log": "get",

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from epcache_client import transfers
 from epcache_client.connection import Connection, parse
 from epcache_client.files import sha256_of
+from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_model import LocalModel, require_file
 from epcache_client.manifest import Manifest
 from epcache_client.model_wire import ModelList, ModelVersion, Pending, Publication, Resolved, Wish
@@ -74,9 +75,9 @@ class Client:
     def close(self) -> None:
         self._server.close()
 
-    def ping(self) -> None:
+    def ping(self, timeout: float = 5) -> None:
         """Raises unless the server can take work."""
-        self._server.tell("GET", "/readyz")
+        self._server.tell("GET", "/readyz", timeout=timeout)
 
     def targets(self, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
         return self._server.get(TargetList, "/v1/targets", toolchain=toolchain)
@@ -103,7 +104,7 @@ class Client:
     def resolve(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved:
         """Wait for the best artifact that the wish's machine can load."""
         tried = set()
-        while isinstance(reply := self._post("/v1/resolve", wish, files, Resolved, Pending), Pending):
+        while isinstance(reply := self.request(wish, files), Pending):
             try:
                 return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
             except Problem as problem:
@@ -112,6 +113,10 @@ class Client:
                     raise
                 tried.add(reply.order.builds[0].target)
         return reply
+
+    def request(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved | Pending:
+        """As `resolve`, but a miss gives the job."""
+        return self._post("/v1/resolve", wish, files, Resolved, Pending)
 
     def save(self, answer: Answer | ModelVersion, folder: Place) -> Path:
         """Write an artifact, or a version's source, into `folder`, and return the model's path.
@@ -179,6 +184,16 @@ class Client:
 
     def cancel(self, job_id: str) -> Job:
         return self._server.ask(Job, "POST", f"/v1/jobs/{_part(job_id)}/cancel")
+
+    def deliveries(self) -> Iterator[Delivery]:
+        """Of the hooks, newest first."""
+        before = None
+        while page := self._server.get(DeliveryList, "/v1/deliveries", before=before).deliveries:
+            yield from page
+            before = page[-1].id
+
+    def retry(self, delivery_id: str) -> Delivery:
+        return self._server.ask(Delivery, "POST", f"/v1/deliveries/{_part(delivery_id)}/retry")
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = None

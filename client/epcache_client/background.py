@@ -1,6 +1,7 @@
 """Work that an application waits for only as long as it likes, and that then goes on for its next start."""
 
 import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,24 +9,29 @@ from typing import Any
 
 from epcache_client.problems import Problem
 
-ANSWER_SECONDS = 5
 _EXIT_SECONDS = 10
+_SILENCE_AT_EXIT_SECONDS = 1
+_unfinished: set["Errand"] = set()
 
 
 class Errand:
     """The work sets `asking` before its first request, `answered` after it, and `handed_over` once a job has it."""
 
-    def __init__(self, work: Callable[["Errand"], dict[str, Any]]) -> None:
+    def __init__(self, work: Callable[["Errand"], dict[str, Any]], *, outlasts: bool = False) -> None:
+        """If it `outlasts` the application, a short-lived one waits at its end, or no start would ever be served."""
         self.asking, self.answered, self.handed_over = threading.Event(), threading.Event(), threading.Event()
         self._outcome: dict[str, Any] | Exception = {}
         self._thread = threading.Thread(target=self._run, args=(work,), name="epcache", daemon=True)
+        if outlasts:
+            _unfinished.add(self)
         self._thread.start()
 
-    def result(self, seconds: float | None, *, impatient: bool) -> dict[str, Any]:
-        """If `impatient`, a server that is silent at first is not waited for."""
+    def result(self, seconds: float | None, silence: float | None) -> dict[str, Any]:
+        """Waits `seconds` in all, and `silence` for the server's first answer."""
         deadline = None if seconds is None else time.monotonic() + seconds
-        if impatient and self.asking.wait(seconds) and not self.answered.wait(min(seconds or 1e6, ANSWER_SECONDS)):
-            raise Problem("slow_server", f"The server has not answered in {min(seconds or 1e6, ANSWER_SECONDS):g} s.")
+        silence = min((each for each in (seconds, silence) if each is not None), default=None)
+        if self.asking.wait(seconds) and not self.answered.wait(silence):
+            raise Problem("slow_server", f"The server has not answered in {silence:g} s.")
         self._thread.join(None if deadline is None else max(deadline - time.monotonic(), 0))
         if self._thread.is_alive():
             raise Problem("slow_server", f"The compiled model was not there in {seconds:g} s (timeout).")
@@ -33,18 +39,27 @@ class Errand:
             raise self._outcome
         return self._outcome
 
-    def outlast_the_application(self) -> None:
-        """A short-lived application would otherwise end before the server has its model, at every start."""
-        atexit.register(self._linger)
-
-    def _linger(self) -> None:
-        if self.asking.wait(_EXIT_SECONDS) and self.answered.wait(1):
-            self.handed_over.wait(_EXIT_SECONDS)
-
     def _run(self, work: Callable[["Errand"], dict[str, Any]]) -> None:
         try:
             self._outcome = work(self)
         except Exception as error:
             self._outcome = error
+        _unfinished.discard(self)
         for event in (self.asking, self.answered, self.handed_over):
             event.set()
+
+
+@atexit.register
+def _linger() -> None:
+    def wait_for_all(events: list[threading.Event], until: float) -> None:
+        for event in events:
+            event.wait(max(min(until, deadline) - time.monotonic(), 0))
+
+    errands, deadline = list(_unfinished), time.monotonic() + _EXIT_SECONDS
+    wait_for_all([each.asking for each in errands], deadline)
+    wait_for_all([each.answered for each in errands], time.monotonic() + _SILENCE_AT_EXIT_SECONDS)
+    wait_for_all([each.handed_over for each in errands if each.answered.is_set()], deadline)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)  # the child has none of the threads

@@ -26,6 +26,7 @@ def parse(kind: type[_Reply], content: bytes) -> _Reply:
 class Connection:
     def __init__(self, url: str, token: str, patience: float, show: Show) -> None:
         self.patience = patience
+        self.waits_when_busy = True
         self.show = show
         self._progress_at, self._failures = time.monotonic(), 0
         try:
@@ -50,7 +51,8 @@ class Connection:
 
     def pause_after(self, problem: Problem) -> None:
         """Raises `problem` if it will not pass, or if `patience` seconds have gone by without progress."""
-        if problem.code not in _PASSING or time.monotonic() - self._progress_at >= self.patience:
+        passes = problem.code in _PASSING and (self.waits_when_busy or problem.status != 429)
+        if not passes or time.monotonic() - self._progress_at >= self.patience:
             raise problem
         self.show(f"trying again: {problem.detail}")
         backoff = min(0.25 * 2 ** min(self._failures, 6) + random.uniform(0, 0.5), 10)

@@ -15,7 +15,7 @@ _CODES_BY_STATUS = {
     416: "bad_range",
     429: "rate_limited queue_full",
     500: "internal_error",
-    502: "not_epcache",
+    502: "not_epcache upstream_refused",
     503: "unavailable no_worker slow_server",
     507: "disk_full",
 }

@@ -48,7 +48,7 @@ def session(
     """Open `model`, a path or a `NAME:TAG` on the server, as an `onnxruntime.InferenceSession`.
 
     If no artifact can be had within `timeout` seconds, or at once without `wait`, the source is opened instead and
-    the reason is logged. `strict` raises that `Problem`. With `refresh`, an alias is looked up before the local cache
+    the reason is logged. `strict` raises that `Problem`. With `refresh`, a name is looked up before the local cache
     is used, and not after. `configure` gets each `SessionOptions` that is tried. The session's `epcache` attribute says
     where it came from.
     """
@@ -83,7 +83,10 @@ def session(
         if strict:
             raise problem from (None if problem is error else error)
         _warn(str(model), Problem(problem.code, f"It is opened from its source. {problem.detail}"))
-        opened, note = start.from_source()
+        try:
+            opened, note = start.from_source()
+        except OSError as failure:
+            raise _as_problem(failure) from failure
     start.look_for_a_newer_version()
     opened.epcache = Origin(note["origin"], note.get("key"), note.get("target"), note.get("version"), problem)
     return opened

@@ -1,7 +1,9 @@
 """One start of an application: from the local cache, from the server, or from the source."""
 
+import atexit
 import contextlib
 import functools
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from epcache_client.problems import Problem
 from epcache_client.runtime import Configure, Runtime
 
 _RECHECK_SECONDS = 60
+_RECHECK_VERSION_SECONDS = 24 * 3600
+_ANSWER_SECONDS = 5
 _SHUN_SECONDS = 600
 _FIRST_LOAD_SECONDS = 60
 Note = dict[str, Any]
@@ -73,8 +77,7 @@ class Start:
         request, note = self._request, {}
         path, dims = request.model, request.choices.get("dims", {})
         if isinstance(path, str):
-            note = self._cached(self._about_source, self._fetch_source)
-            note = note or Errand(self._fetch_source).result(None, impatient=False)
+            note = self._named_source()
             path = self._cache.folder_of(note["entry"]) / note["model"]
             dims = dims if dims or "shapes" in request.choices else note["defaults"]["dims"]
         where = self._named_place or self._runtime.best(request.choices.get("precision"))
@@ -99,22 +102,43 @@ class Start:
         hint = self._runtime.faults or ["Is its package installed? OpenVINO's needs Intel hardware."]
         raise Problem("target_unavailable", " ".join([detail, *hint]))
 
-    def _cached(self, about: object, fetch: Callable[[Errand], Note]) -> Note:
-        """What the cache has, if it is whole. An alias may have moved since, which the next start will know."""
+    def _named_source(self) -> Note:
+        # While artifacts load, nothing keeps the source up with its alias.
+        newer = self._cache.note(self._about)
+        if note := self._cached(self._about_source, self._fetch_source, newer):
+            return note
+        try:
+            return Errand(self._fetch_source).result(None, self._request.timeout)
+        except (OSError, Problem) as error:
+            if isinstance(error, Problem) and error.code != "too_large":
+                raise
+        import shutil
+        import tempfile
+
+        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="epcache-"), ignore_errors=True)
+        self._cache = LocalCache(Path(folder), sys.maxsize)
+        return Errand(self._fetch_source).result(None, self._request.timeout)
+
+    def _cached(self, about: object, fetch: Callable[[Errand], Note], other: Note | None = None) -> Note:
+        """What the cache has, if it is whole. A name may have moved since, which the next start will know."""
         request, note = self._request, self._cache.note(about)
         if not (note and self._cache.is_whole(note["entry"])):
             if note and self._cache.folder_of(note["entry"]).exists():
                 self._warn(Problem("digest_mismatch", "The local copy is damaged. It is fetched again."))
             return {}
-        may_move = note["version"] not in (None, request.model)
-        if may_move and request.refresh:
+        if note["version"] is None:
+            return note
+        behind = other and other["version"] != note["version"] and other["checked_at"] > note["checked_at"]
+        # A version moves too, if it is deleted and pushed again.
+        fresh_for = _RECHECK_VERSION_SECONDS if note["version"] == request.model else _RECHECK_SECONDS
+        if request.refresh or behind:
             try:
                 return self._wait_for(fetch, impatient=not request.strict)
             except Problem as problem:
                 if request.strict:
                     raise
                 self._warn(Problem(problem.code, f"{problem.detail} It stays at {note['version']}."))
-        elif may_move and abs(time.time() - note["checked_at"]) > _RECHECK_SECONDS:
+        elif abs(time.time() - note["checked_at"]) > fresh_for:
             self._stale = fetch
         return note
 
@@ -138,23 +162,33 @@ class Start:
                 stack.close()
             else:
                 self._shun(trial, "An earlier process ended while it loaded the artifact.")
-            session = self._open(note, trial)
+            try:
+                session = self._open(note, trial)
+            except (KeyboardInterrupt, SystemExit):
+                self._cache.write_note(trial, {})
+                raise
             self._cache.write_note(trial, {"loads": True})
             return session
 
     def _open(self, note: Note, trial: object) -> Any:
         where = Placement(note["provider"], note["device"], note["provider_options"])
+        model = self._cache.folder_of(note["entry"]) / note["model"]
         try:
-            return self._runtime.open(
-                self._cache.folder_of(note["entry"]) / note["model"], where, {}, self._request.configure
-            )
+            return self._runtime.open(model, where, {}, self._request.configure)
         except Exception as error:
-            if not self._cache.is_whole(note["entry"], rehash=True):
-                self._cache.write_note(trial, {})
-                self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
-                raise _DamagedError from None
-            self._shun(trial, reason := f"The artifact {note['key']} does not load: {error}")
-            raise Problem("load_failed", reason) from None
+            reason = f"The artifact {note['key']} does not load: {error}"
+        if not self._cache.is_whole(note["entry"], rehash=True):
+            self._cache.write_note(trial, {})
+            self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
+            raise _DamagedError
+        self._shun(trial, reason)
+        # One caller's own options must not take the artifact from the others.
+        if self._request.configure:
+            with contextlib.suppress(Exception):
+                self._runtime.open(model, where, {}, None)
+                self._cache.write_note(trial, {"loads": True})
+                reason += " It loads without `configure`."
+        raise Problem("load_failed", reason)
 
     def _shun(self, trial: object, reason: str) -> None:
         self._cache.write_note(trial, {"reason": reason, "until": time.time() + _SHUN_SECONDS})
@@ -162,7 +196,7 @@ class Start:
     def _wait_for(self, fetch: Callable[[Errand], Note], *, impatient: bool) -> Note:
         self._describe_machine()
         try:
-            return Errand(fetch).result(self._request.timeout, impatient=impatient)
+            return Errand(fetch).result(self._request.timeout, _ANSWER_SECONDS if impatient else None)
         except Problem as problem:
             if problem.code == "slow_server":
                 self._cache.write_note(self._slow, {"until": time.time() + _RECHECK_SECONDS})
@@ -184,7 +218,7 @@ class Start:
                 raise
 
         self._describe_machine()
-        Errand(work).outlast_the_application()
+        Errand(work, outlasts=True)
 
     def _fetch_artifact(self, errand: Errand) -> Note:
         request, local = self._request, self._local

@@ -1,8 +1,10 @@
 """`session` in a real application, which is never worse off than without it."""
 
 import contextlib
+import http.server
 import os
 import socket
+import threading
 import types
 
 import pytest
@@ -106,6 +108,7 @@ def test_a_silent_server_is_not_waited_for_twice(start):
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert "has not answered" in start("source", server=url, timeout=0.5)["log"][0]
         assert start("source", server=url, timeout=None)["problem"] == "slow_server"
+        start("slow_server", "known:1", server=url, timeout=0.2)
 
 
 def test_a_download_resumes_and_a_wrong_one_is_repeated(start, server, known, tmp_path):
@@ -183,6 +186,38 @@ def test_a_name_needs_no_source_and_an_alias_moves(start, known, server, tmp_pat
         assert start("cache", "known:prod", server=proxy.url, refresh=True)["version"] == "known:1"
     start("unavailable", "known:prod", server=nobody)
     start("not_found", "known:7")
+
+
+def test_a_fallback_never_goes_back_to_an_older_version(start, known, server, tmp_path):
+    with Client(server.url) as client:
+        client.push(known.path, "moving:1")
+        assert start("source", "moving", wait=False)["version"] == "moving:1"
+        client.push(known.path, "moving:2")
+    eventually(
+        lambda: any('"key"' in note.read_text() for note in tmp_path.glob("v1/notes/[0-9a-f]*")), "it is fetched"
+    )
+    assert start("cache", "moving", refresh=True)["version"] == "moving:2"
+    own_fault = start("source", "moving", fails_once=True)
+    assert (own_fault["version"], "without `configure`" in own_fault["log"][0]) == ("moving:2", True)
+    start("cache", "moving")
+    assert start("source", "moving", max_cache_bytes=10, cache_dir=known.path / "inside")["version"] == "moving:2"
+
+
+def test_a_full_queue_is_not_waited_for(start):
+    class Busy(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(429)
+            self.send_header("Content-Type", "application/problem+json")
+            self.end_headers()
+            self.wfile.write(b'{"code": "queue_full", "detail": "Busy."}')
+
+    asked = []
+    with http.server.HTTPServer(("127.0.0.1", 0), Busy) as busy:
+        threading.Thread(target=busy.serve_forever).start()
+        facts = start("source", server=f"http://127.0.0.1:{busy.server_port}")
+        busy.shutdown()
+    assert (facts["problem"], len(asked)) == ("queue_full", 1)
 
 
 def test_with_no_device_it_runs_on_the_cpu(start, nobody):

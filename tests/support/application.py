@@ -54,6 +54,8 @@ def main():
         opened.clear()
         if arguments.pop("crash", False):
             arguments["configure"] = lambda _: os._exit(1)
+        if arguments.pop("fails_once", False):
+            arguments["configure"] = lambda _, divisors=[1, 0]: 1 / divisors.pop()
         try:
             session = epcache_client.session(model, **arguments)
             facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}

@@ -168,6 +168,7 @@ class MLflow(_Program):
             MLFLOW_DISABLE_TELEMETRY="true",
             DO_NOT_TRACK="true",
             MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+            MLFLOW_WEBHOOK_CACHE_TTL="0",
             MLFLOW_WEBHOOK_ALLOWED_SCHEMES="http,https",
             MLFLOW_WEBHOOK_ALLOW_PRIVATE_IPS="true",
         )

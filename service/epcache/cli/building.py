@@ -105,7 +105,11 @@ def push_model(
 
 
 def _local_path(model: str, show: Show) -> Path:
-    return Path(model)
+    if not model.startswith("hf://"):
+        return Path(model)
+    from epcache.cli import hub_source
+
+    return hub_source.fetch(model, show)
 
 
 def _place(cells: Sequence[Cell], answers: Sequence[Answer]) -> Saved:

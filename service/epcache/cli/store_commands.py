@@ -1,6 +1,7 @@
-"""The commands that look after the store: `artifact`, `gc`, `fsck` and `doctor`."""
+"""The commands that look after the store: `artifact`, `deliveries`, `gc`, `fsck` and `doctor`."""
 
 import contextlib
+import itertools
 import json
 import re
 from typing import Annotated
@@ -59,6 +60,28 @@ def delete(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config:
     """Drop an artifact and its source."""
     with backend_for(config, data_dir, server) as backend:
         backend.delete(key)
+
+
+@app.command()
+def deliveries(
+    retry: Annotated[str | None, typer.Option(metavar="ID", help="Start this failed one again.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50,
+    server: ServerUrl = None,
+    as_json: Json = False,
+) -> None:
+    """List what a server's hooks have received and sent, newest first."""
+    from epcache_client.api import Client
+
+    with Client(server) as client:
+        found = [client.retry(retry)] if retry else list(itertools.islice(client.deliveries(), limit))
+    if as_json:
+        print(json.dumps({"deliveries": [each.model_dump(mode="json") for each in found]}, indent=2))
+        return
+    rows = [("ID", "HOOK", "AT (UTC)", "SUBJECT", "STATUS", "")]
+    for each in found:
+        why = each.problem.detail if each.problem else each.reason or ""
+        rows.append((each.id, each.hook, f"{each.created_at:%F %T}", each.subject, each.status, why))
+    table(rows)
 
 
 @app.command()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from epcache.cli.backend import Backend
 from epcache.keys import digest_of
@@ -19,6 +20,8 @@ from epcache_client.model_wire import Machine
 from epcache_client.pulling import wish_for
 from epcache_client.transfers import Download
 from epcache_client.wire import File, Open
+
+_ONLY_THE_SOURCE = ("nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch")
 
 logger = logging.getLogger("epcache")
 
@@ -40,12 +43,14 @@ class Keeper:
         self._locks = FileLocks(root / ".lock")
         self._request = digest_of([wanted.model_dump(), machine.model_dump()])
         self._local: LocalModel | None = None
+        self._said: object = None
         self.problem: Problem | None = None
         self.placed = self._in_place()
 
     def state(self) -> State:
         problem = self.problem.document() if self.problem else None
-        return State(ready=bool(self.placed), placed=self.placed, problem=problem)
+        placed = self._in_place()
+        return State(ready=bool(placed), placed=placed, problem=problem)
 
     def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
         """Whatever fails, what is in place stays."""
@@ -57,10 +62,15 @@ class Keeper:
             problem = error
         except OSError as error:
             problem = Problem("unavailable", f"A file cannot be used: {error}.")
-        if problem and problem.detail != (self.problem and self.problem.detail):
-            kept = "What is in place stays" if self.placed else "It is not in place"
-            logger.warning("%s. %s", kept, problem.detail, extra={"model": self._name, "code": problem.code})
         self.placed, self.problem = self._in_place(), problem
+        said = problem and f"{'What is in place stays' if self.placed else 'It is not in place'}. {problem.detail}"
+        if problem and said != self._said:
+            logger.warning("%s", said, extra={"model": self._name, "code": problem.code})
+        self._said = said
+
+    @property
+    def _asked(self) -> dict[str, Any]:
+        return {"request": self._request, "source": self._local and digest_of([self._local.model, self._local.files])}
 
     def _in_place(self) -> Placed | None:
         placed = self._shelf.current()
@@ -74,22 +84,23 @@ class Keeper:
         try:
             answer = backend.resolve(wish, self._local.by_digest() if self._local else {})
         except Problem as problem:
-            if problem.code != "no_fit" or self._strict:
+            artifact = self.placed if self.placed and self.placed.key else None
+            if self._strict or not (problem.code == "no_fit" or (problem.code in _ONLY_THE_SOURCE and not artifact)):
                 raise
             source, fetch = self._source(backend)
             # A server that has moved on to another runtime takes nothing away.
-            if not (self.placed and self.placed.key and source.version and self.placed.version == source.version):
+            if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
                 self._put(source, fetch, f"Its source is in place, for the application to compile. {problem.detail}")
             return
         try:
-            self._put(Placed.model_validate(dict(answer) | {"request": self._request}), backend.download, "In place")
+            self._put(Placed.model_validate(dict(answer) | self._asked), backend.download, "In place")
         except Problem as problem:
             if problem.code == "digest_mismatch":
                 backend.check(answer.key)
             raise
 
     def _source(self, backend: Backend) -> tuple[Placed, Download]:
-        described = functools.partial(Placed, request=self._request)
+        described = functools.partial(Placed, **self._asked)
         if not (local := self._local):
             named = backend.model(self._wanted.model)
             return described(version=f"{named.name}:{named.version}", files=named.files), backend.download

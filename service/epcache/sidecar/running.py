@@ -16,6 +16,7 @@ from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.sidecar.keeper import Keeper
 from epcache.sidecar.model_list import ModelList
+from epcache_client.api import Client
 from epcache_client.builtin_targets import PLUGINS
 from epcache_client.model_wire import Machine
 from epcache_client.pulling import probe_machine
@@ -83,10 +84,9 @@ class Sidecar:
     @contextlib.contextmanager
     def _connect(self, *, patient: bool) -> Iterator[Backend]:
         if self._server:
-            patience = self._settings.retry_timeout if patient else min(self._settings.retry_timeout, 2)
-            settings = self._settings.model_copy(update={"retry_timeout": patience})
-            with open_backend(settings, self._server, silent) as backend:
-                yield backend
+            with Client(self._server, patience=self._settings.retry_timeout if patient else 0) as client:
+                client.ping()
+                yield client
             return
         with self._compiling:  # one at a time, beside an application that needs the memory
             self._own = self._own or self._closing.enter_context(open_backend(self._settings, None, silent))

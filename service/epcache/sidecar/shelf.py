@@ -23,6 +23,8 @@ class Placed(Open):
 
     request: str
     """A digest of what was asked for, the machine included."""
+    source: str | None = None
+    """A digest of a local model's files."""
     version: str | None
     key: str | None = None
     """This and the rest are null for a source model."""
