@@ -3,6 +3,7 @@ FROM python:3.12-slim
 COPY pyproject.toml README.md /source/
 COPY ep_context /source/ep_context
 COPY service /source/service
+COPY client /source/client
 RUN pip install --no-cache-dir /source && rm -r /source \
     && useradd --system --uid 10001 epcache && install -d -o epcache /data
 USER 10001

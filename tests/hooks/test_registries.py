@@ -30,7 +30,7 @@ from support.registries import (
     signature,
     signed,
 )
-from support.servers import AVX2, Server, eventually, ok, refused, sha256
+from support.servers import AVX2, EPCACHE, Server, eventually, ok, refused, sha256
 
 PAGE = (Path(__file__).parents[2] / "docs" / "registries.md").read_text()
 HUB_TOKEN, PASSWORD = "the-hubs-token", "the-robots-password"
@@ -82,7 +82,7 @@ def site(tmp_path_factory):
 
 
 def shell(script, folder):
-    path = f"{Path(program('oras', 'conda-forge')).parent}:{os.environ['PATH']}"
+    path = f"{Path(program('oras', 'conda-forge')).parent}:{Path(EPCACHE).parent}:{os.environ['PATH']}"
     environment = {"PATH": path, "HOME": str(folder), "HOOK_SECRET": SECRET}
     done = subprocess.run(
         ["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True, timeout=240
@@ -118,7 +118,7 @@ def test_a_generic_delivery_is_compiled_named_and_called_back(site, tmp_path):
     for each in tries:
         assert each.headers["webhook-signature"] == signature(call["id"], each.headers["webhook-timestamp"], each.body)
         assert json.loads(each.body)["job"] == ok(server.http.get(f"/v1/jobs/{done['job']}"))
-    listed = json.loads(shell(site.commands["list"], tmp_path))["deliveries"]
+    listed = json.loads(shell(site.commands["list"].strip() + " --json", tmp_path))["deliveries"]
     assert [each["id"] for each in listed[:2]] == [call["id"], done["id"]]
     assert ok(server.http.get("/v1/deliveries", params={"before": call["id"], "limit": 1}))["deliveries"] == [done]
 

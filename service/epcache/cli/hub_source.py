@@ -10,8 +10,8 @@ from pathlib import Path
 from ep_context import read_graph, tensors
 from ep_context.paths import relative_path
 from ep_context.walk import all_tensors
-from epcache.cli.terminal import Show
 from epcache.problems import Problem
+from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
