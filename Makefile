@@ -18,7 +18,7 @@ lint: $(UV)
 	$(RUN) --all-extras mypy
 
 benchmark: $(UV)
-	$(RUN) --all-extras python -m benchmarks.memory $(ARGS)
+	$(RUN) --all-extras --group plots python -m benchmarks $(ARGS)
 
 lock: $(UV)
 	$(UV) lock

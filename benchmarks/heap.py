@@ -20,6 +20,10 @@ class Peaks:
     root: int = 0
     tree: int = 0
 
+    @property
+    def growth(self) -> int:
+        return self.tree - self.idle_tree
+
 
 def heap_of(process: psutil.Process) -> int:
     try:
@@ -29,19 +33,20 @@ def heap_of(process: psutil.Process) -> int:
     return int(memory.rss - memory.shared)
 
 
-def _settled(root: psutil.Process) -> int:
-    """The whole tree, once its launchers have done their imports."""
+def settle(pid: int) -> tuple[int, int]:
+    """The heap of a process and of its whole tree, once its launchers have done their imports."""
+    root = psutil.Process(pid)
     before, busy = None, [each.cpu_times() for each in root.children()]
     while busy and busy != before:
         time.sleep(0.3)
         before, busy = busy, [each.cpu_times() for each in root.children()]
-    return heap_of(root) + sum(map(heap_of, root.children(recursive=True)))
+    return heap_of(root), heap_of(root) + sum(map(heap_of, root.children(recursive=True)))
 
 
 @contextlib.contextmanager
 def watch(pid: int) -> Iterator[Peaks]:
     root, done = psutil.Process(pid), threading.Event()
-    peaks = Peaks(heap_of(root), _settled(root))
+    peaks = Peaks(*settle(pid))
 
     def sample() -> None:
         while not done.wait(_INTERVAL_SECONDS):

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 
@@ -26,7 +27,8 @@ class _DrainingServer(uvicorn.Server):
         # Requests that wait on a job need a moment to answer after the jobs' own time is up.
         grace = int(service.settings.shutdown_timeout) + 2
         app = create_app(service, lifecycle)
-        super().__init__(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=grace))
+        quiet: dict[str, Any] = {"log_config": None, "access_log": False}
+        super().__init__(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=grace, **quiet))
         self._lifecycle = lifecycle
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -16,6 +16,8 @@ from epcache.store.tokens import SCOPES, Scope
 class Caller(NamedTuple):
     namespace: str
     scope: Scope
+    name: str
+    """The token's id, or else the address."""
 
     def require(self, scope: Scope) -> None:
         if SCOPES.index(self.scope) < SCOPES.index(scope):
@@ -29,6 +31,10 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _address(request: Request) -> str:
+    return request.client.host if request.client else ""
+
+
 class Gate:
     def __init__(self, service: Service) -> None:
         self._settings = service.settings
@@ -38,15 +44,16 @@ class Gate:
         self._counting = threading.Lock()
 
     def admit(self, request: Request, secret: str | None) -> Caller:
-        counted_as = request.client.host if request.client else ""
         try:
-            if secret is None:
-                return self._anonymous(request)
-            token = self._tokens.check(secret)
-            counted_as = token.id
-            return Caller(token.namespace, token.scope)
-        finally:
-            self._count(counted_as)
+            caller = self.identify(request, secret)
+        except Problem:
+            self.count(_address(request))
+            raise
+        self.count(caller.name)
+        return caller
+
+    def identify(self, request: Request, secret: str | None) -> Caller:
+        return self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
 
     def _anonymous(self, request: Request) -> Caller:
         if not self._settings.open and (self._tokens.are_in_use() or not is_loopback(self._settings.host)):
@@ -54,7 +61,7 @@ class Gate:
                 "unauthorized", "Send a token: `Authorization: Bearer TOKEN`, or EPCACHE_TOKEN for the command."
             )
         self._refuse_web_pages(request)
-        return Caller(self._settings.namespace, "admin")
+        return Caller(self._settings.namespace, "admin", _address(request))
 
     def _refuse_web_pages(self, request: Request) -> None:
         allowed = {host.lower() for host in self._settings.allowed_hosts}
@@ -69,7 +76,7 @@ class Gate:
         if (source := origin.lower().partition("//")[2]) != address and source not in allowed:
             raise Problem("forbidden_origin", f"Pages from {origin!r} may not call this server.")
 
-    def _count(self, caller: str) -> None:
+    def count(self, caller: str) -> None:
         minute, second = divmod(int(time.monotonic()), 60)
         with self._counting:
             if minute != self._minute:

@@ -7,6 +7,7 @@ from starlette.types import ASGIApp
 
 from epcache.api import artifacts, compiles, errors, hooks, jobs, models, status, uploads
 from epcache.api.context import Process
+from epcache.api.hits import Hits
 from epcache.api.request_log import RequestLog
 from epcache.lifecycle import Lifecycle
 from epcache.service import Service
@@ -31,4 +32,5 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     for router in (*submitting, *naming, jobs.router, artifacts.router, status.router):
         app.include_router(router)
     errors.install(app)
-    return RequestLog(app)
+    is_local = service.store.blobs.is_local and not service.store.database.is_shared
+    return RequestLog(Hits(app, app.state.process) if is_local else app)

@@ -19,7 +19,7 @@ from epcache.intake.spool import Allowance, Spools
 from epcache.problems import Problem
 
 MAX_JSON_BYTES = 4 << 20
-_IDLE_SECONDS = 300
+IDLE_SECONDS = 300
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 
@@ -47,7 +47,7 @@ async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
 async def _chunks(request: Request) -> AsyncIterator[bytes]:
     stream = request.stream()
     try:
-        while chunk := await asyncio.wait_for(anext(stream, b""), _IDLE_SECONDS):
+        while chunk := await asyncio.wait_for(anext(stream, b""), IDLE_SECONDS):
             yield chunk
     except (ClientDisconnect, TimeoutError):
         raise Problem("incomplete_upload", "The connection ended or stalled before the whole body arrived.") from None

@@ -3,19 +3,28 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.contents import Contents
+from epcache.store.database import Database
 from epcache.store.schema import aliases, artifacts
 from epcache.store.store import Store
 from epcache_client.manifest import Manifest
 from epcache_client.wire import ArtifactSummary
 
 _USE_RESOLUTION_SECONDS = 1
+_SELECT = "SELECT key, manifest, used_at FROM artifacts WHERE namespace = :namespace AND key ="
+
+
+class Row(NamedTuple):
+    key: str
+    manifest: str
+    used_at: float
 
 
 class DamagedError(Exception):
@@ -24,6 +33,18 @@ class DamagedError(Exception):
 
 def no_such_artifact(key: str) -> Problem:
     return Problem("not_found", f"There is no artifact with the key {key!r}. Compile the model first.")
+
+
+def is_stale(used_at: float, database: Database) -> bool:
+    return used_at < database.now() - _USE_RESOLUTION_SECONDS
+
+
+def record_uses(database: Database, used: Iterable[tuple[str, str]]) -> None:
+    """By namespace and key. A full disk must not stop a hit."""
+    rows = [{"space": namespace, "used": key} for namespace, key in used]
+    change = update(artifacts).filter_by(namespace=bindparam("space"), key=bindparam("used"))
+    with contextlib.suppress(OSError), database.write() as connection:
+        connection.execute(change.values(used_at=database.now()), rows)
 
 
 def remove_artifact(connection: Connection, namespace: str, key: str) -> None:
@@ -42,11 +63,19 @@ class Artifacts:
 
     def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
         """Counts as a use. Raises `DamagedError`."""
-        row = {"namespace": self._namespace, "key": key}
-        with self._database.read() as connection:
-            found = connection.execute(select(artifacts.c.manifest, artifacts.c.used_at).filter_by(**row)).first()
-        if found is None:
-            return None
+        row = self._database.row(f"{_SELECT} :key", namespace=self._namespace, key=key)
+        return self._open(Row(*row), rehash) if row else None
+
+    def by_request(self, request_key: str) -> Manifest | None:
+        return self._open(row, rehash=False) if (row := self.row_for(request_key)) else None
+
+    def row_for(self, request_key: str) -> Row | None:
+        """As the index has it: no file is looked at, and it is no use."""
+        query = f"{_SELECT} (SELECT key FROM aliases WHERE namespace = :namespace AND request_key = :request_key)"
+        row = self._database.row(query, namespace=self._namespace, request_key=request_key)
+        return Row(*row) if row else None
+
+    def _open(self, found: Row, rehash: bool) -> Manifest:
         try:
             manifest = Manifest.model_validate_json(found.manifest)
         except ValidationError:
@@ -54,16 +83,9 @@ class Artifacts:
         for file in manifest.stored_files():
             if fault := self._contents.fault(file.sha256, rehash=rehash):
                 raise DamagedError(f"its stored file {file.name} {fault}")
-        if found.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
-            # A full disk must not stop a hit.
-            with contextlib.suppress(OSError), self._database.write() as connection:
-                connection.execute(update(artifacts).filter_by(**row).values(used_at=self._database.now()))
+        if is_stale(found.used_at, self._database):
+            record_uses(self._database, [(self._namespace, found.key)])
         return manifest
-
-    def by_request(self, request_key: str) -> Manifest | None:
-        with self._database.read() as connection:
-            key = connection.scalar(select(aliases.c.key).filter_by(namespace=self._namespace, request_key=request_key))
-        return None if key is None else self.get(key)
 
     def page(self, limit: int, after: str) -> list[ArtifactSummary]:
         query = select(artifacts).filter_by(namespace=self._namespace).where(artifacts.c.key > after)

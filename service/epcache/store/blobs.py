@@ -74,7 +74,7 @@ class DiskBlobs:
 
     def stat(self, namespace: str, digest: str) -> Stat | None:
         try:
-            return _stat((self._root / blob_path(namespace, digest)).stat())
+            return _stat(os.stat(f"{self._root}/{blob_path(namespace, digest)}"))  # noqa: PTH116 (on a hit's path)
         except FileNotFoundError:
             return None
 

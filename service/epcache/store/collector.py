@@ -40,7 +40,7 @@ class Collector:
     def collect(self) -> None:
         at = self._database.now() if self._database.steady_for(LEASE_SECONDS) else RELEASED
         with self._database.read() as connection:
-            ended = connection.execute(select(holds).where(~in_force(at))).all()
+            ended = connection.execute(select(holds).where(holds.c.expires_at <= at)).all()
         self.may_have_unfinished |= any(row.owner.startswith(TASK) and row.expires_at != RELEASED for row in ended)
         # What cannot be deleted now waits for a later sweep, and in another order holds up nothing else.
         candidates = list({(row.namespace, row.digest) for row in ended})

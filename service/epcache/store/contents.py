@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-from sqlalchemy import delete, insert, select
+from sqlalchemy import delete, insert
 
 from ep_context.files import sha256_of, write_chunks
 from epcache.problems import Outage
@@ -52,6 +52,11 @@ class Contents:
         """As the index has it."""
         recorded = self._recorded(digest)
         return recorded[0] if recorded else None
+
+    def is_untouched(self, digest: str) -> bool:
+        """Whether the blob is as it was put. Unlike `fault`, it never reads the bytes."""
+        recorded = self._recorded(digest)
+        return recorded is not None and recorded == self._store.blobs.stat(self._namespace, digest)
 
     def fault(self, digest: str, *, rehash: bool = False, mark: bool = True) -> str | None:
         """What is wrong with the blob, if anything. It is hashed on request, or if it was written since it was put.
@@ -105,7 +110,6 @@ class Contents:
         return (self._namespace, verified) in self._store.verified
 
     def _recorded(self, digest: str) -> tuple[int, str | None] | None:
-        query = select(blobs.c.size, blobs.c.stamp).filter_by(namespace=self._namespace, digest=digest)
-        with self._store.database.read() as connection:
-            row = connection.execute(query).first()
-        return (row.size, row.stamp) if row else None
+        query = "SELECT size, stamp FROM blobs WHERE namespace = :namespace AND digest = :digest"
+        row = self._store.database.row(query, namespace=self._namespace, digest=digest)
+        return (row[0], row[1]) if row else None

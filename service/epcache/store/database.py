@@ -4,11 +4,13 @@ import contextlib
 import errno
 import logging
 import sqlite3
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url, text
 
 from epcache.problems import Outage, Problem
 from epcache.store.schema import FORMAT
@@ -32,9 +34,9 @@ def sqlite_url(file: Path) -> URL:
     return URL.create("sqlite", database=str(file))
 
 
-def postgres_url(text: str) -> URL:
+def postgres_url(address: str) -> URL:
     with contextlib.suppress(exc.ArgumentError, ValueError):
-        if (url := make_url(text)).get_backend_name() in ("postgres", "postgresql") and url.database:
+        if (url := make_url(address)).get_backend_name() in ("postgres", "postgresql") and url.database:
             if "@" in f"{url.host}{url.database}":
                 raise Problem("invalid_settings", "In the database_url, write an @ in the password as %40.")
             return url.set(drivername="postgresql+psycopg", query=_POSTGRES_TIMEOUTS | dict(url.query))
@@ -46,6 +48,8 @@ class Database:
         self.is_shared = url.get_backend_name() != "sqlite"
         self._engine = _engine(url, self.is_shared)
         self._clock_offset = 0.0
+        self._direct: sqlite3.Connection | None = None
+        self._reading_directly = threading.Lock()
         # A new process cannot know whether an outage has just ended.
         self._failed_at = time.monotonic() if self.is_shared else float("-inf")
         try:
@@ -53,6 +57,8 @@ class Database:
             if self.is_shared:
                 with self.write():  # sets the clock
                     pass
+            else:
+                self._direct = sqlite3.connect(str(url.database), 0, isolation_level=None, check_same_thread=False)
         except exc.ProgrammingError as error:
             self.close()
             cause = str(error.orig).partition("\n")[0]
@@ -74,6 +80,15 @@ class Database:
         with self._reaching(), self._engine.connect() as connection:
             yield connection
 
+    def row(self, query: str, **values: object) -> Sequence[Any] | None:
+        """For the reads of a hit, where SQLAlchemy would take ten times as long as SQLite does."""
+        if self._direct:
+            # After an error, the way below says what it means.
+            with self._reading_directly, contextlib.suppress(sqlite3.Error):
+                return next(iter(self._direct.execute(query, values).fetchall()), None)
+        with self.read() as connection:
+            return connection.execute(text(query), values).first()
+
     @contextlib.contextmanager
     def write(self) -> Iterator[Connection]:
         """A transaction that excludes every other writer from its start."""
@@ -85,6 +100,9 @@ class Database:
             yield connection
 
     def close(self) -> None:
+        if self._direct:
+            with self._reading_directly:
+                self._direct.close()
         self._engine.dispose()
 
     def _migrate(self) -> None:

@@ -58,21 +58,18 @@ class Tokens:
                 raise Problem("not_found", "No token has that id. `epcache token list` shows the ids.")
 
     def are_in_use(self) -> bool:
-        with self._database.read() as connection:
-            return connection.scalar(select(tokens.c.id).limit(1)) is not None
+        return self._database.row("SELECT id FROM tokens LIMIT 1") is not None
 
-    def check(self, secret: str) -> Token:
-        row = None
-        if shaped := _TOKEN.fullmatch(secret):
-            with self._database.read() as connection:
-                row = connection.execute(select(tokens).filter_by(id=shaped[1])).first()
-        if row is None or not hmac.compare_digest(row.digest, _digest(secret)):
+    def check(self, secret: str) -> tuple[str, Scope, str]:
+        """The token's namespace, scope and id."""
+        query = "SELECT digest, revoked, expires_at, namespace, scope, id FROM tokens WHERE id = :id"
+        row = self._database.row(query, id=shaped[1]) if (shaped := _TOKEN.fullmatch(secret)) else None
+        if row is None or not hmac.compare_digest(row[0], _digest(secret)):
             raise Problem("unauthorized", "The token is not known here. Make one with `epcache token create`.")
-        if row.revoked or (row.expires_at is not None and row.expires_at <= self._database.now()):
-            raise Problem(
-                "unauthorized", f"The token {'was revoked' if row.revoked else 'has expired'}. Get a new one."
-            )
-        return Token.model_validate(row._asdict())
+        _, revoked, expires_at, namespace, scope, token_id = row
+        if revoked or (expires_at is not None and expires_at <= self._database.now()):
+            raise Problem("unauthorized", f"The token {'was revoked' if revoked else 'has expired'}. Get a new one.")
+        return namespace, scope, token_id
 
 
 def _digest(secret: str) -> str:

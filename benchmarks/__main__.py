@@ -1,0 +1,47 @@
+"""Run epcache and its peers in turn, and print their ratios. Exits with 1 if a goal is missed."""
+
+import argparse
+import platform
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import graphs, hits, memory, misses, plots, startup, transfers
+from benchmarks.results import HEADER, Result
+from tests.support import stock
+
+GROUPS = {
+    "memory-real": memory.real_models,
+    "memory-synthetic": memory.synthetic_models,
+    "memory-qnn": memory.qnn,
+    "memory-limits": memory.limits,
+    "miss": misses.run,
+    "hit": hits.run,
+    "transfer": transfers.run,
+    "start": startup.run,
+    "graph": graphs.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    parser.add_argument("--only", choices=GROUPS, action="append", help="Repeatable.")
+    parser.add_argument("--rounds", type=int, default=5, help="For times. Memory gets fewer, as it hardly varies.")
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="Draw the plots of the groups that ran.")
+    flags = parser.parse_args()
+    cpu = re.findall(r"model name\s*: (.*)", stock.CPU_INFO)
+    print(f"{len(cpu)} x {cpu[0]}, Python {platform.python_version()}\n\n{HEADER}", flush=True)
+    results: list[Result] = []
+    for name in flags.only or GROUPS:
+        with tempfile.TemporaryDirectory() as folder:
+            for result in GROUPS[name](Path(folder), flags.rounds):
+                print(result.row(), flush=True)
+                results.append(result)
+    if flags.plots:
+        plots.draw([each.point for each in results if each.point], flags.plots)
+    sys.exit(any(each.is_missed for each in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""How time and memory grow with the number of nodes, outside the vendor's compiler."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from onnx import helper
+
+from benchmarks import ours
+from benchmarks.results import MIB, Result
+from tests.support import models
+
+_DEPTH = 50
+
+
+def wide_graph(nodes: int) -> onnx.ModelProto:
+    """Chains of small layers side by side, each with weights of its own, that one Concat joins."""
+    made, weights, ends = [], [], []
+    for chain in range(nodes // _DEPTH):
+        value = "x"
+        for layer in range(_DEPTH // 2):
+            weights.append(models.weight(name := f"w{chain}_{layer}", 8, 8))
+            made.append(helper.make_node("MatMul", [value, name], [f"m{name}"]))
+            made.append(helper.make_node("Tanh", [f"m{name}"], [value := f"t{name}"]))
+        ends.append(value)
+    made.append(helper.make_node("Concat", ends, ["y"], axis=0))
+    graph: onnx.ModelProto = models.model(
+        made, weights, [models.value("x", (1, 8))], [models.value("y", (len(ends), 8))]
+    )
+    return graph
+
+
+def run(folder: Path, rounds: int) -> Iterator[Result]:
+    paths = [models.saved(wide_graph(nodes), folder / f"{nodes}.onnx") for nodes in (50_000, 5_000)]
+    large, small = zip(
+        *([_outside_the_vendor(folder, path) for path in paths] for _ in range(min(rounds, 2))), strict=True
+    )
+    for position, (what, unit) in enumerate([("time", "s"), ("heap of the preparation", "MiB")]):
+        own, theirs = ([each[position] for each in runs] for runs in (large, small))
+        yield Result(f"50,000 nodes: {what}", unit, own, "5,000 nodes", theirs, 12)
+
+
+def _outside_the_vendor(folder: Path, model: Path) -> tuple[float, float]:
+    """The whole request but for OpenVINO's compile and its load; and the heap of the step that has no vendor."""
+    with ours.fresh_server(folder) as server:
+        started = time.perf_counter()
+        report = ours.compile_upload(server, model, verify="load")["report"]
+        seconds = time.perf_counter() - started - sum(report["startup"].values())
+    return seconds, report["phases"][0]["peak_heap_bytes"] / MIB

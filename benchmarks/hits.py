@@ -1,0 +1,127 @@
+"""Hits by digest under wrk, with a token, in a small index and a large one."""
+
+import contextlib
+import functools
+import json
+import re
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import heap, ours, peers
+from benchmarks.results import Result, in_turn
+from epcache.keys import digest_of, request_keys
+from epcache.targets import Plan
+from epcache_client.wire import Build
+from tests.support import models
+from tests.support.infrastructure import free_ports, program
+from tests.support.servers import AVX2, Server, epcache, sha256
+
+_HOT, _SECONDS = 100, 3
+_SCRIPT = """
+local requests, at = {}, 0
+init = function()
+  for body in io.lines(%s) do
+    requests[#requests + 1] = wrk.format("POST", "/v1/builds", {Authorization = %s}, body)
+  end
+end
+request = function() at = at %% #requests + 1; return requests[at] end
+done = function(summary, latency)
+  io.write(string.format("RESULT %%d %%d %%d %%d\\n", summary.requests, summary.duration, latency:percentile(99), summary.errors.status))
+end
+"""
+
+
+class Index:
+    """A data folder with one real artifact, and many rows like it. Each has a source of its own."""
+
+    def __init__(self, folder: Path, count: int) -> None:
+        self.folder, self._count = folder, count
+        with Server(folder) as server:
+            manifest = server.manifest(server.compile(models.dense(), verify="load"))
+        self.token = epcache("token", "create", "--data-dir", server.data).stdout.strip()
+        recipe: Any = {
+            "target": {"name": AVX2, "fingerprint": manifest["fingerprint"]},
+            "precision": "f32",
+            "options": {},
+        }
+        stored = [each["sha256"] for each in (*manifest["files"], manifest["embedded"]["frame"])]
+        self._bodies = [{"model": digest_of(n), "target": AVX2, "verify": "load"} for n in range(count - 1)]
+        with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index, index:
+            for body in self._bodies:
+                key, (request,) = digest_of(body), request_keys([Plan(Build.model_validate(body), recipe)])
+                row = (key, json.dumps(manifest | {"key": key}), time.time())
+                index.execute("INSERT INTO artifacts VALUES ('default', ?, ?, ?, 0)", row)
+                index.execute("INSERT INTO aliases VALUES ('default', ?, ?)", (request, key))
+                index.execute("INSERT INTO blobs VALUES ('default', ?, 1, '1')", (body["model"],))
+                holds = [(body["model"], f"source:{key}"), *((each, f"artifact:{key}") for each in stored)]
+                index.executemany("INSERT INTO holds VALUES ('default', ?, ?, NULL)", holds)
+
+    def server(self) -> Any:
+        return Server(self.folder, max_requests_per_minute=10**9)
+
+    def seconds_to_start(self) -> float:
+        started = time.perf_counter()
+        with self.server():
+            return time.perf_counter() - started
+
+    def load(self, url: str, connections: int = 16, *, repeated: bool = True) -> tuple[float, float]:
+        """Requests a second, and the 99th percentile in ms. They go round a hundred artifacts, or never repeat."""
+        hot = self._bodies[:: self._count // _HOT]
+        if not repeated:
+            hot = [hot[n % len(hot)] | {"name": f"{time.monotonic_ns()}-{n}"} for n in range(20_000)]
+        (bodies := self.folder / "bodies").write_text("\n".join(map(json.dumps, hot)))
+        (script := self.folder / "load.lua").write_text(_SCRIPT % (json.dumps(str(bodies)), f'"Bearer {self.token}"'))
+        command = [program("wrk", "the wrk package"), "-t1", f"-c{connections}", f"-d{_SECONDS}", "-s", script, url]
+        (found,) = re.findall(r"RESULT (.*)", subprocess.check_output(command, text=True))
+        requests, microseconds, p99, refused = map(int, found.split())
+        assert not refused
+        return requests / microseconds * 1e6, p99 / 1000
+
+
+def run(folder: Path, rounds: int) -> Iterator[Result]:
+    small, large, (port,) = Index(folder / "small", 100), Index(folder / "large", 100_000), free_ports(1)
+    command = [sys.executable, "-m", "uvicorn", "benchmarks.bare_app:app", "--no-access-log", "--port", str(port)]
+    with small.server() as server, large.server() as other, peers.serving(command, f"http://127.0.0.1:{port}") as bare:
+        for each, index in ((server, small), (other, large)):
+            heap.settle(each.process.pid)
+            index.load(each.url)
+        own, theirs, among_many, first, first_among_many = in_turn(
+            rounds,
+            lambda: small.load(server.url)[0],
+            lambda: small.load(bare)[0],
+            lambda: large.load(other.url)[0],
+            lambda: small.load(server.url, repeated=False)[0],
+            lambda: large.load(other.url, repeated=False)[0],
+        )
+        yield Result("hits by digest", "/s", own, "bare route", theirs, at_least=0.4)
+        yield Result("the same, no request ever repeated", "/s", first, "bare route", theirs)
+        yield Result("hits among 100,000 artifacts", "/s", among_many, "among 100", own, at_least=round(1 / 1.2, 3))
+        yield Result("the same, no request ever repeated", "/s", first_among_many, "among 100", first)
+        (upload := folder / "upload").write_bytes(b"")
+        with upload.open("r+b") as file:
+            file.truncate(16 << 30)  # a hole, which outlasts the measure
+        busy, idle = in_turn(
+            rounds, functools.partial(_p99_during, upload, small, server), lambda: small.load(server.url)[1]
+        )
+        yield Result("p99 of a hit during an upload", "ms", busy, "idle", idle, 2)
+    many, few = in_turn(min(rounds, 3), large.seconds_to_start, small.seconds_to_start)
+    yield Result("start-up with 100,000 artifacts", "s", many, "with 100", few, 1.2)
+
+
+def _p99_during(upload: Path, index: Index, server: Any) -> float:
+    command = ours.curl(
+        "-H", f"Authorization: Bearer {index.token}", "-T", upload, f"{server.url}/v1/uploads/{sha256(b'')}"
+    )
+    with subprocess.Popen(command) as sender:
+        try:
+            p99 = index.load(server.url)[1]
+            assert sender.poll() is None
+        finally:
+            sender.terminate()
+    time.sleep(1)
+    return p99
