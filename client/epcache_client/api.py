@@ -93,8 +93,13 @@ class Client:
 
     def build(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer]:
         """Wait for the results. `files` are by digest, and only those that the server lacks are read."""
-        reply = self.submit(order, files)
-        return reply.adopt(self.wait(reply.id)) if isinstance(reply, Accepted) else reply
+
+        def attempt() -> list[Answer]:
+            reply = self.submit(order, files)
+            return reply.adopt(self.wait(reply.id)) if isinstance(reply, Accepted) else reply
+
+        # A job, too, can find that a stored file is damaged.
+        return transfers.supplying(self._server, attempt, files or {})
 
     def submit(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer] | Accepted:
         """The results if all are cached, or else the job."""
@@ -103,6 +108,9 @@ class Client:
 
     def resolve(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved:
         """Wait for the best artifact that the wish's machine can load."""
+        return transfers.supplying(self._server, lambda: self._resolve(wish, files), files or {})
+
+    def _resolve(self, wish: Wish, files: Mapping[str, Path] | None) -> Resolved:
         tried = set()
         while isinstance(reply := self.request(wish, files), Pending):
             try:

@@ -136,6 +136,9 @@ def test_silent_rot_is_caught_by_the_first_whole_read_by_a_check_and_by_fsck(sit
     rot(site, {"sha256": sha256(path.read_bytes()), "size": path.stat().st_size})
     answer = epcache_json("compile", path, "--target", AVX2, "--server", api.url, "-o", tmp_path)
     assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", "outputs")
+    rot(site, {"sha256": sha256(path.read_bytes()), "size": path.stat().st_size})
+    older = ("--target", "openvino-cpu-avx", "-o", tmp_path / "older")
+    assert epcache_json("pull", path, *older, "--server", api.url)["cache"] == "miss"
 
     if site.s3:
         assert "store_url" in site.run("fsck", store_url="s3://epcache/mistyped", status=1).stderr
