@@ -20,7 +20,7 @@ def test_every_format_has_a_fixture():
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_artifacts_jobs_and_tokens_survive(fixture, tmp_path):
+def test_all_that_was_stored_survives(fixture, tmp_path):
     subprocess.run(["tar", "xf", fixture], cwd=tmp_path, check=True)
     expected = json.loads((tmp_path / "data" / "expected.json").read_text())
     with Server(tmp_path) as server:
@@ -29,6 +29,10 @@ def test_artifacts_jobs_and_tokens_survive(fixture, tmp_path):
             server.save(answer, tmp_path / str(number))
             assert server.manifest(answer)["report"]["proof"]["errors"] == answer["report"]["proof"]["errors"]
         assert [server.finished({"url": url})["status"] for url in expected["jobs"]] == ["succeeded"] * 2
+        for path, listing in expected.get("listings", {}).items():
+            ((kind, (stored,)),) = listing.items()
+            (now,) = ok(server.http.get(path))[kind]
+            assert {field: now[field] for field in stored} == stored
         listed = ok(server.http.get("/v1/artifacts"))["artifacts"]
     assert [each["key"] for each in listed if each["pinned"]] == [expected["answers"][0]["key"]]
     assert epcache_json("fsck", "--dry-run", "--data-dir", server.data)["artifacts"] == 3
