@@ -31,7 +31,7 @@ init = function()
 end
 request = function() at = at %% #requests + 1; return requests[at] end
 done = function(summary, latency)
-  io.write(string.format("RESULT %%d %%d %%d %%d\\n", summary.requests, summary.duration, latency:percentile(99), summary.errors.status))
+  print("RESULT", summary.requests, summary.duration, latency:percentile(99), summary.errors.status)
 end
 """
 
@@ -77,7 +77,7 @@ class Index:
         (bodies := self.folder / "bodies").write_text("\n".join(map(json.dumps, hot)))
         (script := self.folder / "load.lua").write_text(_SCRIPT % (json.dumps(str(bodies)), f'"Bearer {self.token}"'))
         command = [program("wrk", "the wrk package"), "-t1", f"-c{connections}", f"-d{_SECONDS}", "-s", script, url]
-        (found,) = re.findall(r"RESULT (.*)", subprocess.check_output(command, text=True))
+        (found,) = re.findall(r"RESULT(.*)", subprocess.check_output(command, text=True))
         requests, microseconds, p99, refused = map(int, found.split())
         assert not refused
         return requests / microseconds * 1e6, p99 / 1000

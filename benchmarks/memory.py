@@ -67,8 +67,8 @@ def limits(folder: Path, rounds: int) -> Iterator[Result]:
         worker, api = site.worker().ready(), site.server()
         with heap.watch(api.process.pid) as serving, heap.watch(worker.process.pid) as working:
             ours.download(api, ours.compile_upload(api, model, embed=True))
-    for name, each in (("API process", serving), ("worker without its steps", working)):
-        grown = [(each.root - each.idle) / MIB]
+    for name, seen in (("API process", serving), ("worker without its steps", working)):
+        grown = [(seen.root - seen.idle) / MIB]
         yield Result(f"heap of the {name}, 1.9 GiB through S3", "MiB", grown, "allowance", [_ALLOWANCE], 1)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
@@ -15,6 +16,7 @@ from ep_context.randomness import RANDOM_OPERATORS
 from ep_context.walk import all_tensors
 
 _DRAW = "epcache.draw"
+_HASHERS = 4
 
 
 class Contents:
@@ -41,6 +43,11 @@ def share_constants(model: ir.Model, contents: Contents) -> int:
     graph = model.graph
     first: dict[object, ir.Value] = {}
     before = len(graph.initializers)
+    large = [
+        each.const_value for each in graph.initializers.values() if isinstance(each.const_value, ir.ExternalTensor)
+    ]
+    with ThreadPoolExecutor(_HASHERS) as threads:
+        list(threads.map(contents.of_tensor, large))
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
         if tensor is None or value.is_graph_output():

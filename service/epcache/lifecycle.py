@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from epcache.problems import Outage
@@ -25,12 +26,14 @@ class Lifecycle:
         self.stopped = threading.Event()
         self.worker: Worker | None = None
         self._hooks: Runner | None = None
+        self.on_job_end: dict[str, Callable[[], object]] = {}
+        """By job, what this process's worker calls, so that a request need not wait for its next poll."""
         self._service = service
         self._deadline = float("inf")
         if service.settings.jobs:
             from epcache.jobs import worker  # an API process needs no DBOS
 
-            self.worker = worker.Worker(service, self.draining, self.stopped)
+            self.worker = worker.Worker(service, self.draining, self.stopped, self._job_has_ended)
             self.worker.start()
         threading.Thread(target=self._maintain, daemon=True).start()
 
@@ -72,6 +75,10 @@ class Lifecycle:
         if worker := self.worker:
             self.worker = None
             worker.close()
+
+    def _job_has_ended(self, job_id: str) -> None:
+        if waiting := self.on_job_end.get(job_id):
+            waiting()
 
     def _maintain(self) -> None:
         tidy_at = 0.0

@@ -27,8 +27,9 @@ class _DrainingServer(uvicorn.Server):
         # Requests that wait on a job need a moment to answer after the jobs' own time is up.
         grace = int(service.settings.shutdown_timeout) + 2
         app = create_app(service, lifecycle)
-        quiet: dict[str, Any] = {"log_config": None, "access_log": False}
-        super().__init__(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=grace, **quiet))
+        # uvicorn's httptools has no limit on a request's head, and drops the body of one that offers HTTP/2.
+        choices: dict[str, Any] = {"http": "h11", "log_config": None, "access_log": False}
+        super().__init__(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=grace, **choices))
         self._lifecycle = lifecycle
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

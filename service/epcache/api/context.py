@@ -1,6 +1,7 @@
 """What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -41,13 +42,17 @@ class Process:
         key = (cache.namespace, job_id)
 
         async def poll() -> tuple[Status, str | None, bool]:
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+            self.lifecycle.on_job_end[job_id] = lambda: loop.call_soon_threadsafe(ended.set)
             try:
-                await asyncio.sleep(_POLL_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(ended.wait(), _POLL_SECONDS)
                 # In a fleet, other workers may still end the job.
                 must_stop = self.lifecycle.is_overdue if self.in_fleet else self.lifecycle.is_drained
                 return *await run_in_threadpool(cache.jobs.state, job_id), must_stop
             finally:
                 del self._polls[key]
+                self.lifecycle.on_job_end.pop(job_id, None)
 
         if key not in self._polls:
             self._polls[key] = asyncio.create_task(poll())

@@ -33,21 +33,33 @@ async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Pa
 
 async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
     """A thread is taken only for each batch, so slow senders cannot use the threads up."""
-    batch, first = bytearray(), True
-    async for chunk in _chunks(request):
-        batch += chunk
-        # The first bytes go at once: they may be reason enough to refuse.
-        if first or len(batch) >= CHUNK_BYTES:
-            await run_in_threadpool(body.feed, bytes(batch))
-            batch, first = bytearray(), False
-    await run_in_threadpool(body.feed, bytes(batch))
+    chunks, loop = _chunks(request), asyncio.get_running_loop()
+    # The first bytes go at once: they may be reason enough to refuse.
+    feeding = loop.run_in_executor(None, body.feed, await anext(chunks, b""))
+    await feeding
+    batch: list[bytes] = []
+    size = 0
+    try:
+        async for chunk in chunks:
+            batch.append(chunk)
+            if (size := size + len(chunk)) >= CHUNK_BYTES:
+                await asyncio.shield(feeding)  # this batch has arrived while the one before was written
+                feeding = loop.run_in_executor(None, body.feed, b"".join(batch))
+                batch, size = [], 0
+    finally:
+        await feeding  # its file must not be closed under it
+    await run_in_threadpool(body.feed, b"".join(batch))
     return await run_in_threadpool(body.finish)
 
 
 async def _chunks(request: Request) -> AsyncIterator[bytes]:
     stream = request.stream()
     try:
-        while chunk := await asyncio.wait_for(anext(stream, b""), IDLE_SECONDS):
+        while True:
+            async with asyncio.timeout(IDLE_SECONDS):
+                chunk = await anext(stream, b"")
+            if not chunk:
+                return
             yield chunk
     except (ClientDisconnect, TimeoutError):
         raise Problem("incomplete_upload", "The connection ended or stalled before the whole body arrived.") from None

@@ -3,12 +3,18 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from ep_context.files import start_writeback
 from ep_context.formats import HEAD_BYTES
 from epcache.problems import Problem
 from epcache.settings import Settings
+
+_WORTH_A_THREAD_BYTES = 256 << 10
+_WRITEBACK_BYTES = 8 << 20
+_hashers = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 @dataclass(frozen=True)
@@ -46,11 +52,17 @@ class Spool:
         self._path = path
         self._file = path.open("xb")
         self._digest = hashlib.sha256()
+        self._unsynced = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self.head += data[: HEAD_BYTES - len(self.head)]
-        self._digest.update(data)
-        self._file.write(data)
+        if len(data) < _WORTH_A_THREAD_BYTES:
+            self._digest.update(data)
+            self._store(data)
+        else:
+            hashing = _hashers.submit(self._digest.update, data)
+            self._store(data)
+            hashing.result()
 
     def finish(self) -> Received:
         self._file.close()
@@ -59,6 +71,12 @@ class Spool:
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
+
+    def _store(self, data: bytes | memoryview) -> None:
+        self._unsynced += self._file.write(data)
+        if self._unsynced >= _WRITEBACK_BYTES:
+            self._unsynced = 0
+            start_writeback(self._file.fileno())
 
 
 class Spools:

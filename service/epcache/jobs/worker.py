@@ -35,9 +35,12 @@ logger = logging.getLogger("epcache")
 class Worker:
     """DBOS is a singleton, so a process has one of these."""
 
-    def __init__(self, service: Service, draining: threading.Event, stopped: threading.Event) -> None:
+    def __init__(
+        self, service: Service, draining: threading.Event, stopped: threading.Event, on_end: Callable[[str], None]
+    ) -> None:
         settings = self._settings = service.settings
         self._service = service
+        self._on_end = on_end
         self._alone = not service.store.database.is_shared
         self._offers = _offers(service.local_catalog)
         self._pool = digest_of([self._offers, settings.jobs, settings.worker_memory, PIPELINE_VERSION])[:24]
@@ -117,6 +120,7 @@ class Worker:
                 Execution(self._place, self._service.cache(namespace), job_id).run()
             finally:
                 self._running.discard(ticket)
+                self._on_end(job_id)
                 self.wake()
 
         return job

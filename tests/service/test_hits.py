@@ -1,0 +1,54 @@
+"""A hit by digest is answered ahead of the router, and must mean just what the route would."""
+
+import contextlib
+import sqlite3
+
+from support import models
+from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
+
+
+def compiled(server):
+    source = models.dense()
+    answer = server.compile(source, verify="load")
+    return answer, {"model": sha256(source.SerializeToString()), "target": AVX2, "verify": "load"}
+
+
+def test_it_is_the_routes_answer_and_follows_the_artifact(server):
+    answer, build = compiled(server)
+    for variant in ({}, {"embed": True}, {"name": "né"}):
+        ahead, routed = (server.http.post(f"/v1/builds{query}", json=build | variant) for query in ("", "?wait=1"))
+        assert (ok(ahead)["cache"], ahead.content) == ("hit", routed.content)
+        assert ahead.headers.keys() == routed.headers.keys()
+    assert server.http.post("/v1/builds", json=build, headers={"Accept": "application/x-tar"}).headers["epcache-key"]
+    refused(server.http.post("/v1/builds", json=build, headers={"Origin": "http://elsewhere"}), "forbidden_origin")
+    refused(server.http.post("/v1/builds", json=build | {"typo": 1}), "invalid_request", "typo")
+
+    assert ok(server.http.post("/v1/builds", json=build | {"verify": "outputs"}))["report"]["proof"]["errors"]
+    server.blob(answer["files"][1]["sha256"]).write_bytes(b"damaged")
+    assert "damaged" in ok(server.http.post("/v1/builds", json=build))["miss_reason"]
+    assert ok(server.http.post("/v1/builds", json=build))["cache"] == "hit"
+    server.http.delete(answer["manifest"])
+    refused(server.http.post("/v1/builds", json=build), "missing_uploads")
+
+
+def test_it_counts_as_a_use_and_obeys_tokens_and_limits(start_server):
+    server = start_server(max_requests_per_minute=40)
+    _, build = compiled(server)
+    own, foreign, other = (
+        epcache_json("token", "create", "--scope", "read", "--namespace", namespace, "--data-dir", server.data)
+        for namespace in ("default", "vision", "default")
+    )
+
+    def ask(token):
+        return server.http.post("/v1/builds", json=build, headers={"Authorization": f"Bearer {token['token']}"})
+
+    with contextlib.closing(sqlite3.connect(server.data / "index.sqlite", isolation_level=None)) as index:
+        index.execute("UPDATE artifacts SET used_at = 0")
+        assert ok(ask(own))["cache"] == "hit"
+        eventually(lambda: index.execute("SELECT used_at FROM artifacts").fetchone()[0], "the use is recorded", 30)
+    refused(server.http.post("/v1/builds", json=build), "unauthorized")
+    refused(ask(foreign), "forbidden")
+    epcache("token", "revoke", own["id"], "--data-dir", server.data)
+    refused(ask(own), "unauthorized", "revoked")
+    # Twice the limit, since the minute may turn in between.
+    assert {ask(other).status_code for _ in range(81)} == {200, 429}
