@@ -4,6 +4,7 @@ import pytest
 
 from epcache.hooks.config import reveal
 from epcache.hooks.names import model_name
+from epcache.hooks.oci import Oci
 from epcache.problems import Problem
 from epcache.settings import load_settings
 from epcache_client.names import is_reference
@@ -28,6 +29,10 @@ def load(folder, text):
         ('"oci"', '"git"', "mlflow"),
         ("http://", "ftp://", "http or https"),
         ("http://", "http://me:hidden@", "no user or password"),
+        ("127.0.0.1:1", "127.0.0.1:1/files ", "space"),
+        ("127.0.0.1:1", r"127.0.0.1\u200b:1", "invisible"),
+        ('"a*"', '""', "match"),
+        ("rules", 'username = ""\npassword = "hidden"\nrules', "username"),
         ('"a*" }', '"a*", name = "one" }', "several models"),
         ('"a*" }', '"a*", name = "a b/{name}" }', "letters"),
         ('"a*" }', '"a*", target = "x" }', "no such field"),
@@ -53,6 +58,14 @@ def test_a_secret_file_is_read_at_each_use(tmp_path):
     (tmp_path / "secret").write_text("\n")
     with pytest.raises(Problem, match="empty"):
         reveal(secret)
+
+
+@pytest.mark.parametrize("secret", ["word", "Bearer word"])
+def test_an_oci_secret_may_be_the_whole_header(secret):
+    assert Oci.events(secret, {"authorization": "Bearer word"}, b"{}") == []
+    for wrong in ("Bearer other", "Bearer ", ""):
+        with pytest.raises(Problem, match="Authorization"):
+            Oci.events(secret, {"authorization": wrong}, b"{}")
 
 
 def test_no_two_names_collide():

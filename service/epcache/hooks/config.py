@@ -19,6 +19,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*")
 
 
 def _address(url: str) -> str:
+    if " " in url or not url.isprintable():
+        raise ValueError("the address has a space or an invisible character in it")
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
         raise ValueError("give an http or https address, with no user or password in it")
@@ -78,7 +80,7 @@ class Shapes(Strict):
 
 
 class Rule(Shapes):
-    match: str
+    match: str = Field(min_length=1)
     tags: list[str] = ["*"]
     name: str = "{name}"
     namespace: Namespace | None = None
@@ -123,7 +125,7 @@ class Incoming(Strict):
     secret: Secret
     namespace: Namespace | None = None
     token: Secret | None = None
-    username: str | None = None
+    username: str | None = Field(None, min_length=1)
     password: Secret | None = None
     origins: list[Annotated[str, AfterValidator(_origin)]] = []
     rules: list[Rule] = Field(min_length=1)

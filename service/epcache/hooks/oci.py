@@ -79,7 +79,8 @@ class Oci(Registry):
 
     @staticmethod
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[Event]:
-        check_secret(secret, headers.get("authorization", "").removeprefix("Bearer "), "Authorization")
+        given = headers.get("authorization", "")
+        check_secret(secret.removeprefix("Bearer "), given.removeprefix("Bearer "), "Authorization")
         envelope = parse(_Envelope, body)
         if envelope.type in ("PUSH_ARTIFACT", "harbor.artifact.pushed"):
             said = parse(_Harbor, body)
