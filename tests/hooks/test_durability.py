@@ -56,6 +56,18 @@ def test_a_killed_server_finishes_the_delivery_in_the_rules_namespace(start_serv
     refused(server.http.post(retry), "not_found")
 
 
+def test_a_backlog_behind_a_download_that_hangs_holds_up_no_other_model(start_server, mock):
+    server, files, released = start_server(hooks=hooks(mock)), {"model.onnx": b"x"}, threading.Event()
+    mock.routes["/slow/*"] = lambda _: released.wait() and (404, {}, b"")
+    try:
+        for version in range(110):  # more than are listed at a time
+            announce(server, "slow", str(version), files)
+        announce(server, "other", "1", files)
+        eventually(lambda: mock.asked("/other"), "the other model is fetched", seconds=30)
+    finally:
+        released.set()
+
+
 def test_in_a_fleet_another_server_takes_over(fleet, mock):
     settings = {"hooks": hooks(mock, {"env": "HOOK_SECRET"})}
     first = fleet.server("first", HOOK_SECRET=SECRET, **settings)

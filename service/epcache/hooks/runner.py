@@ -54,7 +54,8 @@ class Runner:
             self._woken.clear()
             with self._surviving():
                 free = [name for name, lanes in self._busy.items() if len(lanes) < _THREADS_A_HOOK]
-                for row in self._service.deliveries.due(free, _BATCH):
+                busy = set[str]().union(*self._busy.values())  # or one lane's backlog would fill the batch
+                for row in self._service.deliveries.due(free, _BATCH, busy=busy):
                     lanes = self._busy[row.hook]
                     if row.lane not in lanes and len(lanes) < _THREADS_A_HOOK:
                         lanes.add(row.lane)

@@ -78,13 +78,16 @@ class Deliveries:
             connection.execute(deliveries.update().filter_by(id=row.id).values(values))
             return _described(_row(connection, namespace, row.id))
 
-    def due(self, hooks: Collection[str], limit: int, only: str | None = None) -> Sequence[Record]:
-        """Those that wait neither for a job nor for their next try, oldest first."""
+    def due(
+        self, hooks: Collection[str], limit: int, only: str | None = None, busy: Collection[str] = ()
+    ) -> Sequence[Record]:
+        """Those that wait neither for a job, nor for their next try, nor in a `busy` lane, oldest first."""
         query = (
             select(deliveries)
             .outerjoin(jobs, jobs.c.id == deliveries.c.job)
             .where(deliveries.c.status == "pending", deliveries.c.due_at <= self._database.now())
             .where(deliveries.c.hook.in_(hooks), or_(jobs.c.status.is_(None), jobs.c.status.not_in(ACTIVE)))
+            .where(deliveries.c.lane.not_in(busy))
             .order_by(deliveries.c.created_at)
         )
         with self._database.read() as connection:
