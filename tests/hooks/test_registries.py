@@ -132,6 +132,34 @@ def test_a_late_delivery_moves_nothing_back(site):
         assert [version_of(server, f"inhouse/late:{alias}") for alias in ("prod", "latest")] == [expected] * 2
 
 
+def test_of_two_deliveries_in_one_second_the_later_wins(site):
+    server, now = site.server, int(time.time())
+    early = ended(server, "failed", id=announce(server, "tie", "a", FIRST, aliases=["prod"], time=now)["id"])
+    for version in "ab":
+        site.mock.offer(f"/files/tie/{version}", FIRST)
+    ended(server, id=announce(server, "tie", "b", FIRST, aliases=["prod"], time=now)["id"])
+    ok(server.http.post(f"/v1/deliveries/{early['id']}/retry"))
+    ended(server, id=early["id"])
+    assert [version_of(server, f"inhouse/tie:{alias}") for alias in ("prod", "latest")] == ["b", "b"]
+
+
+def test_a_time_in_milliseconds_is_refused(site):
+    fields = {"name": "m", "version": "1", "files": {"model.onnx": "0" * 64}, "time": time.time() * 1000}
+    body = json.dumps(fields).encode()
+    answer = site.server.http.post("/v1/hooks/inhouse", content=body, headers=signed(body))
+    refused(answer, "invalid_request", "seconds since 1970")
+
+
+def test_an_mlflow_workspace_is_not_taken_for_the_default_one(site):
+    def send(workspace):
+        event = {"entity": "model_version", "action": "created", "data": {"name": "unruled", "version": "1"}}
+        body = json.dumps(event | {"workspace": workspace}).encode()
+        return site.server.http.post("/v1/hooks/mlflow", content=body, headers=signed(body, names=MLFLOW_HEADERS))
+
+    refused(send("team"), "invalid_request", "workspace")
+    assert only(send("default"))["status"] == "ignored"
+
+
 def test_a_passing_fault_is_retried_and_a_failure_can_be(site):
     server, answers = site.server, iter([500, 404])
     site.mock.routes["/files/flaky/1/model.onnx"] = lambda _: (next(answers, 200), {}, FIRST["model.onnx"])
@@ -272,6 +300,10 @@ def test_mlflow_versions_are_compiled_and_tagged(site, tmp_path):
     shell(site.commands["mlflow"], tmp_path)
     events = [{"entity": "MODEL_VERSION_TAG", "action": "SET"}]
     mlflow.post("webhooks", name="tags", url=f"{server.url}/v1/hooks/mlflow", secret=SECRET, events=events)
+    # MLflow sends in the background, so a refusal would otherwise show only as a delivery that never comes.
+    trials = mlflow.try_webhooks()
+    assert {hook: each.get("response_status") for hook, each in trials.items()} == {"epcache": 202, "tags": 202}, trials
+    assert json.loads(trials["tags"]["response_body"]) == {"deliveries": []}
 
     mlflow.register(name, {"MLmodel": b"flavors: {}", **{f"data/{p}": c for p, c in APART.items()}}, logged=True)
     ended(server, subject="ranker:2")
@@ -307,7 +339,7 @@ def test_mlflow_versions_are_compiled_and_tagged(site, tmp_path):
 
     mlflow.post("model-versions/create", name=name, source="s3://bucket/model")
     assert ended(server, "failed", subject="ranker:4")["problem"]["code"] == "forbidden_origin"
-    assert len(deliveries(server, hook="mlflow")) == 7  # none for a tag
+    assert len([each for each in deliveries(server) if each["subject"].startswith(name)]) == 7  # none for a tag
 
 
 def test_the_server_has_loaded_no_model_library(site):

@@ -168,13 +168,19 @@ class MLflow(_Program):
             MLFLOW_DISABLE_TELEMETRY="true",
             DO_NOT_TRACK="true",
             MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
-            MLFLOW_WEBHOOK_CACHE_TTL="0",
+            MLFLOW_WEBHOOK_CACHE_TTL="0",  # or a new webhook misses the events of its first minute
+            MLFLOW_WEBHOOK_SECRET_ENCRYPTION_KEY=base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
             MLFLOW_WEBHOOK_ALLOWED_SCHEMES="http,https",
             MLFLOW_WEBHOOK_ALLOW_PRIVATE_IPS="true",
         )
 
     def post(self, route, **body):
         return ok(self.http.post(f"/api/2.0/mlflow/{route}", json=body))
+
+    def try_webhooks(self):
+        """By name, what came of a sample event, which MLflow signs and sends while the caller waits."""
+        webhooks = ok(self.http.get("/api/2.0/mlflow/webhooks"))["webhooks"]
+        return {each["name"]: self.post(f"webhooks/{each['webhook_id']}/test")["result"] for each in webhooks}
 
     def register(self, name, files, logged=False):
         """A new version, from a run's artifacts or from a logged model. Returns its number."""

@@ -9,6 +9,7 @@ from epcache.hooks import signing
 from epcache.hooks.registry import Event, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.remote import quoted
 from epcache.keys import digest_of
+from epcache.problems import Problem
 from epcache_client.wire import Digest, Strict
 
 
@@ -31,6 +32,8 @@ class Generic(Registry):
             quoted(f"{folder}/{path}")
         rest = said.model_dump(include={"version", "files", "aliases"})
         time = signed_at if said.time is None else said.time
+        if time > signed_at + signing.WINDOW_SECONDS:  # no later delivery could move its aliases
+            raise Problem("invalid_request", "The delivery's time is in the future. Give it in seconds since 1970.")
         return [Event(id=delivery, model=said.name, folder=folder, time=time, **rest)]
 
     def find(self) -> Version:

@@ -21,6 +21,7 @@ _MAX_TAG = 4000
 class _Header(BaseModel):
     entity: str
     action: str
+    workspace: Text | None = None
 
 
 class _Subject(BaseModel):
@@ -79,6 +80,10 @@ class MLflow(Registry):
         # Tags are not among these, so those that `report` sets start nothing.
         if header.action != "created" or header.entity not in ("model_version", "model_version_alias"):
             return []
+        if header.workspace not in (None, "default"):  # every call would reach the default one's model of that name
+            raise Problem(
+                "invalid_request", f"The workspace {header.workspace!r} is not supported. Use the default one."
+            )
         subject = parse(_Delivery, body).data
         return [Event(id=delivery, model=subject.name, version=subject.version, tag=subject.alias)]
 

@@ -10,6 +10,8 @@ from epcache.store.models import Models
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.names import LATEST
 
+_Time = tuple[float, float]
+
 
 class Publisher:
     """Deliveries of one model take turns, so nothing comes between asking the registry and moving an alias."""
@@ -48,9 +50,9 @@ class Publisher:
     def _is_behind(self, name: str, own: str, other: str) -> bool:
         if self._registry.counts_versions and own.isdecimal() and other.isdecimal():
             return int(own) < int(other)
-        return own != other and self._first_seen(name, own, self._time) < self._first_seen(name, other, 0)
+        return own != other and self._first_seen(name, own, self._time) < self._first_seen(name, other, (0, 0))
 
-    def _first_seen(self, name: str, version: str, default: float) -> float:
+    def _first_seen(self, name: str, version: str, default: _Time) -> _Time:
         return min((_time_of(each) for each in self._earlier if each.model == f"{name}:{version}"), default=default)
 
 
@@ -58,5 +60,6 @@ def _event(row: Record) -> Event:
     return Event.model_validate(row.event)
 
 
-def _time_of(row: Record) -> float:
-    return float(row.event.get("time", row.created_at))
+def _time_of(row: Record) -> _Time:
+    """Timestamps are often whole seconds, so the order of arrival breaks a tie."""
+    return row.event.get("time", row.created_at), row.created_at

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from epcache.problems import Problem
 
-_WINDOW_SECONDS = 300
+WINDOW_SECONDS = 300
 
 
 class Scheme(NamedTuple):
@@ -33,8 +33,8 @@ class Scheme(NamedTuple):
         # A sender that is changing its secret signs with both.
         if not any(hmac.compare_digest(each.encode(), expected) for each in signatures.split()):
             raise Problem("unauthorized", f"The {self.signature} is wrong. Sign with the hook's secret.")
-        if abs(time.time() - int(timestamp)) > _WINDOW_SECONDS:
-            detail = f"The {self.timestamp} is over {_WINDOW_SECONDS} s from now. Check the clocks, and sign again."
+        if abs(time.time() - int(timestamp)) > WINDOW_SECONDS:
+            detail = f"The {self.timestamp} is over {WINDOW_SECONDS} s from now. Check the clocks, and sign again."
             raise Problem("unauthorized", detail)
         return delivery, int(timestamp)
 
