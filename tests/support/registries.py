@@ -60,6 +60,7 @@ def ended(server, status="succeeded", **fields):
         found = deliveries(server, **fields)
         return found[0] if found and found[0]["finished_at"] else time.sleep(0.1)
 
+    eventually(lambda: deliveries(server, **fields) or time.sleep(0.1), f"a delivery with {fields} arrives", seconds=45)
     delivery = eventually(find, f"a delivery with {fields} ends")
     assert delivery["status"] == status, delivery
     return delivery
