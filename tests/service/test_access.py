@@ -1,11 +1,14 @@
 """Tokens, and the limits on callers."""
 
+import re
 import time
 
 import pytest
 
 from support import models
 from support.servers import epcache, epcache_json, ok, refused
+
+WITHOUT_A_TOKEN = {"/healthz": 200, "/readyz": 200, "/v1/hooks/{hook}": 404}
 
 
 def bearer(secret):
@@ -22,8 +25,8 @@ def test_the_first_token_locks_the_server_and_revoking_it_does_not_unlock_it(sta
 
     for path, methods in ok(server.http.get("/openapi.json"))["paths"].items():
         for method in methods.keys() - {"head"}:
-            response = server.http.request(method, path.format(key="a", sha256="a", job_id="a", form="a", name="a"))
-            assert response.status_code == (200 if path in ("/healthz", "/readyz") else 401), (method, path)
+            response = server.http.request(method, re.sub(r"{\w+}", "a", path))
+            assert response.status_code == WITHOUT_A_TOKEN.get(path, 401), (method, path)
     ok(server.http.get("/v1/jobs", headers=bearer(secret) | {"Host": "epcache.example"}))
     assert epcache_json("targets", "--server", server.url, token=f"{secret}\n")["targets"]
     assert "EPCACHE_TOKEN" in epcache("targets", "--server", server.url, status=1).stderr
