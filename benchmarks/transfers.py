@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
 from benchmarks import heap, ours, peers, synthetic
 from benchmarks.results import MIB, Result, in_turn
@@ -24,11 +25,13 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     with Server(folder / "server", port) as server, peers.serving(command, f"http://127.0.0.1:{other}") as nginx:
         answers = {embed: ours.compile_upload(server, model, verify="load", embed=embed) for embed in (False, True)}
         separate, embedded = (server.url + answer["files"][-1]["url"] for answer in answers.values())
+        first = [_download(each) for each in (separate, embedded)]
         own, spliced, theirs = in_turn(
             rounds, lambda: _download(separate), lambda: _download(embedded), lambda: _download(f"{nginx}/model.onnx")
         )
         yield Result("download, separate", "MB/s", own, "nginx", theirs, at_least=0.7)
         yield Result("download, embedded", "MB/s", spliced, "nginx", theirs, at_least=0.7)
+        yield Result("a file's first download, which is hashed", "MB/s", first, "nginx", [median(theirs)] * 2)
 
         digests: list[str] = []
 
@@ -42,8 +45,15 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
         def upload_command() -> list[str]:
             return ours.curl("-o", "/dev/null", "-T", model, f"{server.url}/v1/uploads/{digests[-1]}")
 
-        theirs, own = in_turn(rounds, hashing, lambda: _speed(upload_command()))
+        def copying() -> float:
+            started = time.perf_counter()
+            copy = ["dd", f"if={model}", f"of={folder / digests[-1]}", "bs=1M", "conv=fsync", "status=none"]
+            subprocess.run(copy, check=True)
+            return _SIZE / (time.perf_counter() - started) / 1e6
+
+        theirs, own, disk = in_turn(rounds, hashing, lambda: _speed(upload_command()), copying)
         yield Result("upload, until it is on the disk", "MB/s", own, "one core's SHA-256", theirs, at_least=0.8)
+        yield Result("the same", "MB/s", own, "a local copy with fsync", disk)
 
     commands = [ours.curl("-o", "/dev/null", url) for url in (separate, embedded)] * 2 + [upload_command()] * 4
 

@@ -1,14 +1,11 @@
 """Write files so that a reader sees all of one or none."""
 
 import contextlib
-import ctypes
 import hashlib
 import os
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-_SYNC_FILE_RANGE_WRITE = 2
 
 
 @contextlib.contextmanager
@@ -31,12 +28,6 @@ def write_chunks(path: Path, chunks: Iterable[bytes]) -> str:
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
-
-
-def start_writeback(descriptor: int) -> None:
-    """Have the disk begin on what is written so far, so that a later fsync has little left to wait for."""
-    whole = ctypes.c_int64(0)
-    ctypes.CDLL(None).sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
 
 
 def sha256_of(chunks: Iterable[bytes]) -> str:

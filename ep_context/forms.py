@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -68,11 +68,17 @@ def read_embedded(model: Path) -> ContextGraph:
 
 
 def write_separate(
-    graph: ContextGraph, output: Path, find_file: tensors.FindFile, *, link: bool = False
+    graph: ContextGraph,
+    output: Path,
+    find_file: tensors.FindFile,
+    *,
+    link: bool = False,
+    known: Mapping[Path, str] = {},
 ) -> dict[str, str]:
     """Consume `graph` into `output` and files beside it. Returns each file's SHA-256 by name, model first.
 
-    With `link`, a blob that already is a whole file gets a hard link instead of a copy.
+    With `link`, a blob that already is a whole file gets a hard link instead of a copy, and is not hashed if its digest
+    is `known`.
     """
     written: dict[str, str] = {}
 
@@ -81,7 +87,7 @@ def write_separate(
             if same_file is None:
                 digest = write_chunks(partial, chunks)
             else:
-                digest = sha256_of(chunks)
+                digest = known.get(same_file) or sha256_of(chunks)
                 partial.hardlink_to(same_file)
             name = digest[:32] + suffix
             partial.replace(output.with_name(name))

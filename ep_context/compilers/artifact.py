@@ -40,6 +40,8 @@ class Draft(NamedTuple):
     reasons: Mapping[str, str]
     """Why an operator was left on the CPU, where that is known."""
     compile_seconds: float
+    digests: Mapping[Path, str]
+    """Of the files that were hashed as they were written."""
 
 
 def finish(draft: Draft, target: Target) -> Built:
@@ -64,7 +66,7 @@ def finish(draft: Draft, target: Target) -> Built:
     shutil.rmtree(output.parent, ignore_errors=True)
     output.parent.mkdir()
     find_file = functools.partial(file_beside, draft.files_folder / ARTIFACT_MODEL)
-    digests = write_separate(draft.graph, output, find_file, link=True)
+    digests = write_separate(draft.graph, output, find_file, link=True, known=draft.digests)
     embedded, refusal = None, None
     try:
         if partitions > 1 and not target["embeds_partitions"]:

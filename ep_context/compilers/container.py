@@ -1,36 +1,38 @@
 """The `.bin` file in which OpenVINO's plugin keeps one blob for each partition."""
 
-import os
+import contextlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import bson
 from bson.int64 import Int64
 
-from ep_context.files import start_writeback
+from ep_context.fast_files import HashingWriter, discard_start
 from ep_context.payload import Payload
 
 _HEADER = struct.Struct("<8s4Q")  # magic, version, header size, table offset, table size
 _MAGIC = b"OVEP_BIN"
 _ALIGNMENT = 64 * 1024
-_STRIDE = 32 << 20
+_CHUNKS_BETWEEN_HOLES = 16
 
 
-def write_container(path: Path, blobs: Mapping[str, Payload], version: str) -> None:
-    """Move `blobs`, by partition name, into a new container. Each one's file is deleted once it is in."""
+def write_container(path: Path, blobs: Mapping[str, Payload], version: str) -> str:
+    """Move `blobs`, by partition name, into a new container, and return its SHA-256. Their files are used up."""
+    path.unlink(missing_ok=True)  # of an earlier attempt
     offsets = dict.fromkeys(blobs, 0)
     position = _HEADER.size + len(_table(blobs, offsets, version))
     for name, blob in blobs.items():
         offsets[name] = position + -position % _ALIGNMENT
         position = offsets[name] + blob.size
     table = _table(blobs, offsets, version)
-    with path.open("wb", buffering=0) as file:
+    with contextlib.closing(HashingWriter(path)) as file:
         file.write(_HEADER.pack(_MAGIC, 1, _HEADER.size, _HEADER.size, len(table)) + table)
         for name, blob in blobs.items():
-            owned = blob.move()
-            _copy(owned, file.fileno(), offsets[name])
-            owned.path.unlink()
+            file.write(bytes(offsets[name] - file.size))
+            for chunk in _drain(blob.move()):
+                file.write(chunk)
+        return file.digest()
 
 
 def read_container(path: Path) -> dict[str, Payload]:
@@ -42,18 +44,17 @@ def read_container(path: Path) -> dict[str, Payload]:
     return {name: Payload(path, entry["data_offset"], entry["size"]) for name, entry in table.items()}
 
 
-def _copy(blob: Payload, container: int, offset: int) -> None:
-    with blob.path.open("rb") as source:
-        os.lseek(container, offset, os.SEEK_SET)
-        done = 0
-        while done < blob.size:
-            # Within the kernel, and unlike copy_file_range, on every file system.
-            if not (
-                sent := os.sendfile(container, source.fileno(), blob.offset + done, min(blob.size - done, _STRIDE))
-            ):
-                raise EOFError(f"{blob.path.name} is cut short")
-            done += sent
-            start_writeback(container)
+def _drain(blob: Payload) -> Iterator[bytes]:
+    """The blob's file is emptied as it is read, so that the kernel reuses its pages and never writes them out."""
+    blob.path.chmod(0o600)
+    position = blob.offset
+    with blob.path.open("r+b") as file:
+        for count, chunk in enumerate(blob.chunks(), 1):
+            yield chunk
+            position += len(chunk)
+            if count % _CHUNKS_BETWEEN_HOLES == 0:
+                discard_start(file.fileno(), position)
+    blob.path.unlink()
 
 
 def _table(blobs: Mapping[str, Payload], offsets: Mapping[str, int], version: str) -> bytes:

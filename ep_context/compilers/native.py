@@ -44,6 +44,7 @@ class _NativeBuild:
         self._pieces: list[list[int] | ContextNode] = []
         self._partitions: dict[str, Compiled] = {}
         self._seconds = 0.0
+        self._digests: dict[Path, str] = {}
 
     def run(self) -> Draft:
         on_cpu, max_bytes = self._placement.on_cpu, self._request["partition_bytes"]
@@ -53,7 +54,7 @@ class _NativeBuild:
             pass
         nodes = self._cutter.nodes
         reasons = {operator_name(nodes[index]): reason for index, reason in reversed(on_cpu.items())}
-        return Draft(self._folder, self._assemble(), self._folder, reasons, self._seconds)
+        return Draft(self._folder, self._assemble(), self._folder, reasons, self._seconds, self._digests)
 
     def _place(self, run: Run) -> bool:
         if run.on_cpu:
@@ -100,7 +101,7 @@ class _NativeBuild:
             self._declare_compatibility(graph.skeleton)
             container = self._folder / "container.bin"
             blobs = {name: each.blob.move() for name, each in self._partitions.items()}
-            write_container(container, blobs, container_format(self._fingerprint["plugin"]))
+            self._digests[container] = write_container(container, blobs, container_format(self._fingerprint["plugin"]))
             contexts[0].attributes.update({"main_context": 1, BLOB: Payload(container)})
         for piece in self._pieces:
             if isinstance(piece, ContextNode):

@@ -46,7 +46,7 @@ def compile_models(request: CompileRequest) -> list[Draft]:
         lift_weights(graph.skeleton)
         for node in context_nodes(graph.skeleton):
             attributes.remove(node, "onnx_model_filename")
-        drafts.append(Draft(folder, graph, shared, {}, seconds))
+        drafts.append(Draft(folder, graph, shared, {}, seconds, {}))
     if len(drafts) > 1:
         for draft in drafts:
             _require_partitions_in_blob(draft)

@@ -33,10 +33,13 @@ async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Pa
 
 async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
     """A thread is taken only for each batch, so slow senders cannot use the threads up."""
-    chunks, loop = _chunks(request), asyncio.get_running_loop()
+    chunks = _chunks(request)
+
+    def feed(data: bytes) -> asyncio.Future[None]:
+        return asyncio.ensure_future(run_in_threadpool(body.feed, data))
+
     # The first bytes go at once: they may be reason enough to refuse.
-    feeding = loop.run_in_executor(None, body.feed, await anext(chunks, b""))
-    await feeding
+    await (feeding := feed(await anext(chunks, b"")))
     batch: list[bytes] = []
     size = 0
     try:
@@ -44,11 +47,10 @@ async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
             batch.append(chunk)
             if (size := size + len(chunk)) >= CHUNK_BYTES:
                 await asyncio.shield(feeding)  # this batch has arrived while the one before was written
-                feeding = loop.run_in_executor(None, body.feed, b"".join(batch))
-                batch, size = [], 0
+                feeding, batch, size = feed(b"".join(batch)), [], 0
     finally:
         await feeding  # its file must not be closed under it
-    await run_in_threadpool(body.feed, b"".join(batch))
+    await feed(b"".join(batch))
     return await run_in_threadpool(body.finish)
 
 

@@ -1,20 +1,14 @@
 """Bytes on their way to disk: hashed as they pass, and counted against the limits."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.files import start_writeback
+from ep_context.fast_files import HashingWriter
 from ep_context.formats import HEAD_BYTES
 from epcache.problems import Problem
 from epcache.settings import Settings
-
-_WORTH_A_THREAD_BYTES = 256 << 10
-_WRITEBACK_BYTES = 8 << 20
-_hashers = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 @dataclass(frozen=True)
@@ -50,33 +44,19 @@ class Spool:
     def __init__(self, path: Path) -> None:
         self.head = b""
         self._path = path
-        self._file = path.open("xb")
-        self._digest = hashlib.sha256()
-        self._unsynced = 0
+        self._file = HashingWriter(path)
 
     def write(self, data: bytes | memoryview) -> None:
         self.head += data[: HEAD_BYTES - len(self.head)]
-        if len(data) < _WORTH_A_THREAD_BYTES:
-            self._digest.update(data)
-            self._store(data)
-        else:
-            hashing = _hashers.submit(self._digest.update, data)
-            self._store(data)
-            hashing.result()
+        self._file.write(data)
 
     def finish(self) -> Received:
         self._file.close()
-        return Received(self._path, self._digest.hexdigest(), self._path.stat().st_size, self.head)
+        return Received(self._path, self._file.digest(), self._file.size, self.head)
 
     def abandon(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
-
-    def _store(self, data: bytes | memoryview) -> None:
-        self._unsynced += self._file.write(data)
-        if self._unsynced >= _WRITEBACK_BYTES:
-            self._unsynced = 0
-            start_writeback(self._file.fileno())
 
 
 class Spools:

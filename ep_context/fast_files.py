@@ -1,0 +1,52 @@
+"""Write a large file at the speed of the slowest of hash, memory and disk, not of all three in a row. Linux only."""
+
+import ctypes
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+_WORTH_A_THREAD_BYTES = 256 << 10
+_WRITEBACK_BYTES = 8 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+_PUNCH_HOLE = 3
+_ZERO = ctypes.c_int64(0)
+
+# Python has neither call. Both are only hints, so a file system that refuses them does no harm.
+_libc = ctypes.CDLL(None)
+_hashers = ThreadPoolExecutor(thread_name_prefix="hash")
+
+
+class HashingWriter:
+    """A new file, hashed as it is written. The disk begins at once, so that a later fsync has little to wait for."""
+
+    def __init__(self, path: Path) -> None:
+        self.size = 0
+        self._file = path.open("xb")
+        self._digest = hashlib.sha256()
+        self._handed_over = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) < _WORTH_A_THREAD_BYTES:
+            self._digest.update(data)
+            self._store(data)
+        else:
+            hashing = _hashers.submit(self._digest.update, data)
+            self._store(data)
+            hashing.result()
+
+    def digest(self) -> str:
+        return self._digest.hexdigest()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _store(self, data: bytes | memoryview) -> None:
+        self.size += self._file.write(data)
+        if self.size - self._handed_over >= _WRITEBACK_BYTES:
+            self._handed_over = self.size
+            _libc.sync_file_range(self._file.fileno(), _ZERO, _ZERO, _SYNC_FILE_RANGE_WRITE)
+
+
+def discard_start(descriptor: int, size: int) -> None:
+    """Give back the space of a file's first bytes, which then read as zeros."""
+    _libc.fallocate(descriptor, _PUNCH_HOLE, _ZERO, ctypes.c_int64(size))
