@@ -54,8 +54,8 @@ class Index:
         with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index, index:
             for body in self._bodies:
                 key, (request,) = digest_of(body), request_keys([Plan(Build.model_validate(body), recipe)])
-                row = (key, json.dumps(manifest | {"key": key}), time.time())
-                index.execute("INSERT INTO artifacts VALUES ('default', ?, ?, ?, 0)", row)
+                row = (key, json.dumps(manifest | {"key": key}), time.time(), AVX2)
+                index.execute("INSERT INTO artifacts VALUES ('default', ?, ?, ?, 0, NULL, ?)", row)
                 index.execute("INSERT INTO aliases VALUES ('default', ?, ?)", (request, key))
                 index.execute("INSERT INTO blobs VALUES ('default', ?, 1, '1')", (body["model"],))
                 holds = [(body["model"], f"source:{key}"), *((each, f"artifact:{key}") for each in stored)]

@@ -83,6 +83,8 @@ ROUTES = {
     "/v1/compile": "post",
     "/v1/builds": "post",
     "/v1/matrix": "post",
+    "/v1/overview": "get",
+    "/v1/uploads": "post",
     "/v1/uploads/{sha256}": "get head post put",
     "/v1/resolve": "post",
     "/v1/models": "get",

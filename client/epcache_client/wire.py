@@ -146,6 +146,8 @@ class Phase(Open):
     seconds: float
     peak_heap_bytes: int
     """The child's anonymous memory, sampled every 20 ms."""
+    heap_mib: list[int] = []
+    """Its course: the peaks of up to 24 equal parts of the time."""
 
 
 class Startup(Open):
@@ -223,6 +225,8 @@ class Job(Open):
     status: Status
     phase: str | None
     """What a running job is doing."""
+    title: str | None = None
+    """The named model, or the names of the results."""
     order: Order
     created_at: datetime
     started_at: datetime | None
@@ -281,6 +285,8 @@ class Parts(Strict):
 
 class ArtifactSummary(Open):
     key: str
+    title: str | None = None
+    """The named model, or the name of the result, that it was compiled for."""
     target: str
     size: int
     created_at: datetime
@@ -290,7 +296,7 @@ class ArtifactSummary(Open):
 
 class ArtifactList(Open):
     artifacts: list[ArtifactSummary]
-    """In the order of their keys."""
+    """By default, in the order of their keys."""
 
 
 class WorkerInfo(Open):

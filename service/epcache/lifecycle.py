@@ -90,6 +90,7 @@ class Lifecycle:
                     if worker := self.worker:
                         worker.forget_old_tickets()
                 self._service.store.sweep()
+                self._service.tallies.write()
             except (Outage, OSError) as error:
                 logger.warning("The sweep must wait: %s", error)
             except Exception:

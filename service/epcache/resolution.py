@@ -78,6 +78,6 @@ def resolve(wish: Wish, cache: Cache, submitter: Submitter, on_miss: Callable[[]
         if failure and failure.status == 422:
             raise failure
         on_miss()
-        return Pending(**dict(submitter.start(cache, found, {})), version=candidates.version)
+        return Pending(**dict(submitter.start(cache, found, {}, candidates.version)), version=candidates.version)
 
     return candidates.first(attempt)

@@ -14,6 +14,7 @@ from epcache.store.eviction import evict
 from epcache.store.fleet import Fleet
 from epcache.store.schema import jobs
 from epcache.store.store import Store
+from epcache.store.tallies import Tallies
 from epcache.store.tokens import Tokens
 
 _JOB_SECONDS = 30 * 24 * 3600
@@ -29,6 +30,7 @@ class Service:
         self.fleet = Fleet(self.store)
         self.tokens = Tokens(self.store.database)
         self.deliveries = Deliveries(self.store.database)
+        self.tallies = Tallies(self.store.database)
         self.local_catalog = LocalCatalog(settings, self.store)
         with contextlib.suppress(Outage, OSError):
             self.store.sweep()
@@ -36,6 +38,7 @@ class Service:
     def cache(self, namespace: str) -> Cache:
         cache = Cache(self.settings, self.store, namespace)
         cache.jobs.callbacks = self.settings.callbacks_of(namespace)
+        cache.jobs.keep_failed_seconds = self.settings.keep_failed_hours * 3600
         return cache
 
     def tidy(self) -> None:
@@ -48,4 +51,6 @@ class Service:
             forget(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:
+        with contextlib.suppress(Outage, OSError):
+            self.tallies.write()
         self.store.close()

@@ -71,6 +71,7 @@ class Settings(BaseSettings):
     retry_timeout: float = Field(60, ge=0)
     max_store_size: Bytes | None = None
     max_age_days: float | None = Field(None, gt=0, allow_inf_nan=False)
+    keep_failed_hours: float = Field(0, ge=0, allow_inf_nan=False)
 
     jobs: int = Field(2, ge=0, le=256)
     worker_memory: Bytes = Field(default_factory=_most_of_memory)

@@ -29,21 +29,26 @@ class Submitter:
         self.targets = Targets(catalog, service.settings.aliases)
 
     def submit(
-        self, cache: Cache, order: Order, received: Mapping[str, Path], on_miss: Callable[[], None] = lambda: None
+        self,
+        cache: Cache,
+        order: Order,
+        received: Mapping[str, Path],
+        on_miss: Callable[[], None] = lambda: None,
+        title: str | None = None,
     ) -> list[Answer] | Accepted:
         """`on_miss` may raise to forbid a job. Once recorded, a job no longer depends on whoever asked."""
         found = cache.look_up(order, self.targets)
         if not isinstance(found, Order):
             return found
         on_miss()
-        return self.start(cache, found, received)
+        return self.start(cache, found, received, title)
 
-    def start(self, cache: Cache, missed: Order, received: Mapping[str, Path]) -> Accepted:
+    def start(self, cache: Cache, missed: Order, received: Mapping[str, Path], title: str | None) -> Accepted:
         if self._in_fleet:
             require_workers(missed.builds, self._service.fleet)
         with cache.sources_of(missed, received):
             limit = cache.settings.max_queued_jobs
-            job = cache.jobs.accept(missed, identity_of(missed), need_of(missed.builds[0]), limit)
+            job = cache.jobs.accept(missed, identity_of(missed), need_of(missed.builds[0]), limit, title)
         logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
         self._wake()
         return job

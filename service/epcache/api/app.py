@@ -5,7 +5,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import artifacts, compiles, errors, hooks, jobs, models, status, uploads
+from epcache.api import artifacts, compiles, console, errors, hooks, jobs, models, status, uploads
 from epcache.api.context import Process
 from epcache.api.hits import Hits
 from epcache.api.request_log import RequestLog
@@ -29,7 +29,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     lifecycle.start_hooks(app.state.process.submitter)
     submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
-    for router in (*submitting, *naming, jobs.router, artifacts.router, status.router):
+    for router in (*submitting, *naming, jobs.router, artifacts.router, status.router, console.router):
         app.include_router(router)
     errors.install(app)
     is_local = service.store.blobs.is_local and not service.store.database.is_shared

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from epcache.api.context import MayAdminister, MayRead
+from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response
 from epcache.downloads import file_download, tar_download
@@ -30,9 +30,11 @@ def list_artifacts(
     server: MayRead,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
+    search: Search = "",
+    sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
 ) -> ArtifactList:
     """The artifacts of the caller's namespace."""
-    return ArtifactList(artifacts=server.cache.artifacts.page(limit, after or ""))
+    return ArtifactList(artifacts=server.cache.artifacts.page(limit, after or "", search, by_use=sort == "used"))
 
 
 @router.delete("/{key}", status_code=204)

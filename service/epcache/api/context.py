@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
@@ -20,7 +20,7 @@ from epcache.problems import Problem
 from epcache.service import Service
 from epcache.store.tokens import Scope
 from epcache.submission import Submitter
-from epcache_client.wire import ACTIVE, Accepted, Answer, Order, Status
+from epcache_client.wire import ACTIVE, Accepted, Answer, CacheState, Order, Status
 
 _POLL_SECONDS = 0.1
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
@@ -36,6 +36,10 @@ class Process:
         self.gate = Gate(service)
         self.metrics = Metrics(service)
         self._polls: dict[tuple[str, str], asyncio.Task[tuple[Status, str | None, bool]]] = {}
+
+    def count(self, namespace: str, result: CacheState, saved_seconds: float) -> None:
+        self.metrics.lookups[result].inc()
+        self.service.tallies.add(namespace, result, saved_seconds)
 
     def next_poll(self, cache: Cache, job_id: str) -> Awaitable[tuple[Status, str | None, bool]]:
         """A job's status and phase, and whether the server must stop waiting. All who follow it share one query."""
@@ -67,8 +71,15 @@ class Context:
 
     def submit(self, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
         outcome = self.process.submitter.submit(self.cache, order, received, lambda: self.caller.require("compile"))
-        self.process.metrics.lookups.labels(outcome.cache if isinstance(outcome, Accepted) else "hit").inc()
+        self.count(outcome)
         return outcome
+
+    def count(self, outcome: Sequence[Answer] | Accepted) -> None:
+        if isinstance(outcome, Accepted):
+            self.process.count(self.caller.namespace, outcome.cache, 0)
+        else:
+            saved = sum(each.report.startup.without_artifact_seconds for each in outcome)
+            self.process.count(self.caller.namespace, "hit", saved)
 
     async def follow(self, job_id: str) -> AsyncIterator[tuple[Status, str | None]]:
         """The job's status and phase, many times a second, until it has ended."""
@@ -107,6 +118,9 @@ def _with_scope(scope: Scope) -> Callable[..., Context]:
     return context
 
 
+Search = Annotated[
+    str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Only those in which each of these words occurs.")
+]
 MayRead = Annotated[Context, Depends(_with_scope("read"))]
 MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
 MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]

@@ -31,6 +31,7 @@ _USES_SECONDS = 0.25
 class _Hit(NamedTuple):
     body: bytes
     digests: list[str]
+    saved_seconds: float
 
 
 class Hits:
@@ -44,7 +45,6 @@ class Hits:
         self._app = app
         self._process = process
         self._store = process.service.store
-        self._counter = process.metrics.lookups.labels("hit")
         self._used: set[tuple[str, str]] = set()
         self._planned = functools.lru_cache(_KEPT)(self._plan)
         self._rendered = functools.lru_cache(_KEPT)(self._render)
@@ -75,7 +75,7 @@ class Hits:
             self._process.gate.count(caller.name)
         except (Problem, ValidationError, OSError):
             return None
-        self._counter.inc()
+        self._process.count(caller.namespace, "hit", hit.saved_seconds)
         if is_stale(row.used_at, self._store.database):
             if not self._used:
                 asyncio.get_running_loop().call_later(_USES_SECONDS, self._hand_over_uses)
@@ -95,7 +95,8 @@ class Hits:
         if not (planned and (proof := proofs.covering_proof(manifest, planned[0]))):
             return None
         text = answer(manifest, planned[0].build, proof, "hit").model_dump_json() + "\n"
-        return _Hit(text.encode(), [file.sha256 for file in manifest.stored_files()])
+        digests = [file.sha256 for file in manifest.stored_files()]
+        return _Hit(text.encode(), digests, manifest.report.startup.without_artifact_seconds)
 
     def _hand_over_uses(self) -> None:
         used, self._used = self._used, set()

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
-from epcache.api.context import Anyone, MayCompile, MayRead
+from epcache.api.context import Anyone, MayCompile, MayRead, Search
 from epcache.api.receiving import JsonRoute
 from epcache_client.hook_wire import Delivery, DeliveryList
 
@@ -31,9 +31,11 @@ def list_deliveries(
     server: MayRead,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     before: Annotated[str | None, Query(description="A delivery's id; only older ones are listed.")] = None,
+    search: Search = "",
 ) -> DeliveryList:
     """The deliveries of the last 30 days, in and out, newest first."""
-    return DeliveryList(deliveries=server.process.service.deliveries.newest(server.caller.namespace, limit, before))
+    found = server.process.service.deliveries.newest(server.caller.namespace, limit, before, search)
+    return DeliveryList(deliveries=found)
 
 
 @router.post("/v1/deliveries/{delivery_id}/retry")

@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
-from epcache.api.context import Context, MayCompile, MayRead
+from epcache.api.context import Context, MayCompile, MayRead, Search
 from epcache.problems import Problem
 from epcache_client.wire import ACTIVE, Job, JobList, Status
 
@@ -26,9 +26,10 @@ def list_jobs(
     status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
     before: Annotated[str | None, Query(description="A job's id; only older jobs are listed.")] = None,
+    search: Search = "",
 ) -> JobList:
     """The jobs of the last 30 days, newest first."""
-    return JobList(jobs=server.cache.jobs.newest(limit, status, before))
+    return JobList(jobs=server.cache.jobs.newest(limit, status, before, search))
 
 
 @router.get("/{job_id}")

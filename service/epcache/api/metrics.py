@@ -21,10 +21,9 @@ class Metrics(Collector):
         self._database = service.store.database
         self._registry = CollectorRegistry()
         own = {"namespace": "epcache", "registry": self._registry}
-        self.lookups = Counter("lookups", "Compile requests, by what the cache had.", ["result"], **own)  # type: ignore[arg-type]
+        lookups = Counter("lookups", "Compile requests, by what the cache had.", ["result"], **own)  # type: ignore[arg-type]
         self.served = Counter("served_bytes", "Bytes of artifacts sent, redirects aside.", **own)  # type: ignore[arg-type]
-        for result in ("hit", "miss", "joined"):
-            self.lookups.labels(result)
+        self.lookups = {result: lookups.labels(result) for result in ("hit", "miss", "joined")}
         self._registry.register(self)
 
     def render(self) -> bytes:

@@ -8,7 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from epcache import resolution
 from epcache.api.artifacts import described_download
 from epcache.api.compiles import Waiting
-from epcache.api.context import MayAdminister, MayCompile, MayRead
+from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
 from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
 from epcache.downloads import blob_download
@@ -32,7 +32,7 @@ async def resolve(request: Request, wish: Wish, query: Annotated[Waiting, Query(
         found = await run_in_threadpool(
             resolution.resolve, wish, server.cache, process.submitter, lambda: server.caller.require("compile")
         )
-        process.metrics.lookups.labels(found.cache).inc()
+        server.count(found if isinstance(found, Pending) else [found])
         if not isinstance(found, Pending):
             return json_response(found)
         if not query.wait:
@@ -52,9 +52,10 @@ def list_models(
     name: Annotated[str | None, Query(description="Only this model's versions.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(description="The last `NAME:VERSION` of the page before.")] = None,
+    search: Search = "",
 ) -> ModelList:
     """The versions of the named models."""
-    return ModelList(models=server.cache.models.page(limit, after, name))
+    return ModelList(models=server.cache.models.page(limit, after, name, search))
 
 
 @router.get("/models/{reference:path}")

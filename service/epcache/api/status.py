@@ -5,6 +5,7 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from epcache.api.context import Anyone, MayAdminister, MayRead
+from epcache.overview import Overview, overview
 from epcache.problems import Problem
 from epcache_client.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
 
@@ -31,6 +32,12 @@ def readiness(process: Anyone) -> dict[str, str]:
 def metrics(server: MayRead) -> PlainTextResponse:
     """For Prometheus."""
     return PlainTextResponse(server.process.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/v1/overview")
+def read_overview(server: MayRead) -> Overview:
+    """The hits, the time saved and the space used, in the caller's namespace."""
+    return overview(server.process.service, server.caller.namespace, server.caller.scope)
 
 
 @router.get("/v1/targets")

@@ -8,15 +8,18 @@ from fastapi.concurrency import run_in_threadpool
 from epcache.api.context import MayCompile
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS
+from epcache.cache import Cache
 from epcache.intake.assembly import assemble
 from epcache.intake.bodies import BareBody
 from epcache.intake.spool import Allowance, check_digest
 from epcache.problems import Problem
+from epcache.store import holds
 from epcache_client.wire import Digest, Parts, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 json_router = APIRouter(prefix="/v1/uploads", tags=["uploads"], route_class=JsonRoute)
 FileDigest = Annotated[Digest, Path(description="The SHA-256 of the file.")]
+_FILE = {"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
 
 
 @router.get("/{sha256}")
@@ -29,20 +32,27 @@ def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
     return Uploaded(sha256=sha256, size=size)
 
 
-@router.put(
-    "/{sha256}", status_code=201, openapi_extra={"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
-)
+@router.put("/{sha256}", status_code=201, openapi_extra=_FILE)
 async def upload(sha256: FileDigest, request: Request, server: MayCompile) -> Uploaded:
     """Store a model, a weight file, sample inputs, or a part of one. What no build uses is dropped after a day."""
-    cache = server.cache
-    async with upload_space(request, cache) as (scratch, spools):
-        (part,), digest = await receive(request, BareBody(spools, Allowance(cache.settings), expect_model=False))
-        check_digest(sha256, digest)
-        await run_in_threadpool(cache.contents.put_upload, scratch.name, digest, part.file.path)
-    return Uploaded(sha256=digest, size=part.file.size)
+    return await _store(request, server.cache, sha256, holds.UPLOAD)
+
+
+@router.post("", status_code=201, openapi_extra=_FILE)
+async def upload_unhashed(request: Request, server: MayCompile) -> Uploaded:
+    """Store a file and learn its digest. It stays for a day, also if a job on it fails, so that it can be retried."""
+    return await _store(request, server.cache, None, holds.RETRY)
 
 
 @json_router.post("/{sha256}", status_code=201)
 def join_parts(sha256: FileDigest, parts: Parts, server: MayCompile) -> Uploaded:
     """Make a file of uploaded parts. After a dropped connection, `missing_uploads` lists those still to send."""
     return Uploaded(sha256=sha256, size=assemble(server.cache, sha256, parts.parts))
+
+
+async def _store(request: Request, cache: Cache, expected: str | None, owner: str) -> Uploaded:
+    async with upload_space(request, cache) as (scratch, spools):
+        (part,), digest = await receive(request, BareBody(spools, Allowance(cache.settings), expect_model=False))
+        check_digest(expected, digest)
+        await run_in_threadpool(cache.contents.put_upload, scratch.name, digest, part.file.path, owner)
+    return Uploaded(sha256=digest, size=part.file.size)

@@ -60,11 +60,14 @@ class Import:
             submitter.targets.resolve(self._options(target, self._rule))
         source = self._source(version)
         order = Order(builds=[Build(**dict(self._options(t, s)), **dict(source)) for t, _, s in self._rule.cells()])
-        found = submitter.submit(cache, order, {})
+        found = submitter.submit(cache, order, {}, title=self._reference(version))
         if isinstance(found, Accepted):
             self._deliveries.note(row, job=found.id, problem=None)
             return None
         return self._publish(version, source, found)
+
+    def _reference(self, version: Version) -> str:
+        return f"{self._name}:{names.segment(version.id)}"
 
     def _rule_digest(self) -> str:
         """Tells whether the rule has been edited while a job ran."""
@@ -98,7 +101,7 @@ class Import:
                 self._row,
                 source.digests(),
                 version=version.model_dump(),
-                model=f"{self._name}:{names.segment(version.id)}",
+                model=self._reference(version),
                 source={"origin": origin, "rule": self._rule_digest(), "files": source.model_dump()},
             )
         return source
@@ -111,4 +114,4 @@ class Import:
         with self._cache.sources_of(source, {}):
             aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
         builds = [(label, answer) for (_, label, _), answer in zip(cells, answers, strict=True)]
-        return Compiled(f"{self._name}:{names.segment(version.id)}", aliases, builds, self._cache)
+        return Compiled(self._reference(version), aliases, builds, self._cache)

@@ -5,7 +5,6 @@ import contextlib
 import errno
 import json
 import os
-import re
 import select
 import signal
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from epcache.jobs import launchers
+from epcache.jobs.heap import HeapCourse, heap_of
 from epcache.jobs.progress import Progress
 from epcache.problems import Problem
 from epcache.settings import Settings
@@ -24,7 +24,6 @@ from epcache_client.wire import Phase
 _POLL_MILLISECONDS = 20
 _LAUNCH_ATTEMPTS = 3
 _LOG_TAIL = 4000
-_HEAP = re.compile(rb"RssAnon:\s+(\d+) kB")
 
 
 @dataclass
@@ -93,7 +92,7 @@ class Steps:
         raise self._failure("compiler_crashed", f"The {step} step ended as it started. The job's log has its output.")
 
     def _watch(self, step: str, pid: int, output: int, started: float) -> None:
-        peak, is_open, printed = 0, True, select.poll()
+        course, is_open, printed = HeapCourse(), True, select.poll()
         printed.register(output)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while True:
@@ -105,12 +104,13 @@ class Steps:
                     printed.unregister(output)
             if ended:
                 break
-            peak = max(peak, heap_of(pid))
-            if peak > self.heap_limit:
+            course.add(time.monotonic() - started, heap_of(pid))
+            if course.peak > self.heap_limit:
                 detail = f"The {step} step needs more than {self.heap_limit >> 20:,} MiB of memory (compile_memory)."
                 raise self._failure("out_of_memory", f"{detail} Raise the limit, or set a memory_budget.", step=step)
             self._check(step, started)
-        self.phases.append(Phase(name=step, seconds=round(time.monotonic() - started, 3), peak_heap_bytes=peak))
+        seconds = round(time.monotonic() - started, 3)
+        self.phases.append(Phase(name=step, seconds=seconds, peak_heap_bytes=course.peak, heap_mib=course.mib()))
 
     def _check(self, step: str, started: float) -> None:
         if time.monotonic() - started > self.settings.compile_timeout:
@@ -120,14 +120,6 @@ class Steps:
 
     def _failure(self, code: str, detail: str, **extra: str) -> Problem:
         return Problem(code, detail, log=self.progress.log[-_LOG_TAIL:], **extra)
-
-
-def heap_of(pid: int) -> int:
-    """Anonymous memory. Plain RSS would also count mapped files, which the kernel can drop."""
-    with contextlib.suppress(ProcessLookupError):
-        if found := _HEAP.search(Path(f"/proc/{pid}/status").read_bytes()):
-            return int(found[1]) << 10
-    return 0
 
 
 def _end(pid: int) -> int:

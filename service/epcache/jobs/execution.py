@@ -140,7 +140,7 @@ class Execution:
                 raise Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
             outcomes |= self._worker.patiently(lambda: self._records.outcomes(self._id))
             progress = self._worker.patiently(lambda: _JobProgress(self._records, self._id, self._worker))
-            pipeline = Pipeline(self._cache, self._worker.catalog, progress, job.created_at)
+            pipeline = Pipeline(self._cache, self._worker.catalog, progress, job.created_at, job.title)
             try:
                 pipeline.run(job.order, outcomes, self._worker.can_build)
             finally:

@@ -27,8 +27,12 @@ from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, O
 
 
 class Pipeline:
-    def __init__(self, cache: Cache, catalog: Catalog, progress: Progress, asked_at: datetime) -> None:
+    def __init__(
+        self, cache: Cache, catalog: Catalog, progress: Progress, asked_at: datetime, title: str | None = None
+    ) -> None:
+        """`title` is for the artifacts of builds that have no name of their own."""
         self._cache = cache
+        self._title = title
         self._artifacts = cache.artifacts
         self._targets = Targets(catalog, aliases={})  # an order that was looked up names concrete targets
         self._progress = progress
@@ -122,7 +126,7 @@ class Pipeline:
 
         def store() -> None:
             self._cache.contents.put(steps.folder.name, files, replace=True)
-            self._artifacts.publish(manifests)
+            self._artifacts.publish(manifests, {key: self._title_of(each.plan.build) for key, each in members.items()})
 
         steps.progress.persist(store)
         compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
@@ -132,6 +136,9 @@ class Pipeline:
         }
         steps.progress.persist(lambda: record(self._cache.store.database, manifests[0].target, measured))
         return {manifest.key: manifest for manifest in manifests}
+
+    def _title_of(self, build: Build) -> str | None:
+        return self._title if build.name in (None, DEFAULT_MODEL_NAME) else build.name
 
     def _remember(self, members: Sequence[Member], artifact_keys: list[str]) -> None:
         group, read = [member.plan for member in members], [member.files_read for member in members]

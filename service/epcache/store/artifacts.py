@@ -6,13 +6,14 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
 
 from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.contents import Contents
 from epcache.store.database import Database
 from epcache.store.schema import aliases, artifacts
+from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache_client.manifest import Manifest
 from epcache_client.wire import ArtifactSummary
@@ -87,10 +88,20 @@ class Artifacts:
             record_uses(self._database, [(self._namespace, found.key)])
         return manifest
 
-    def page(self, limit: int, after: str) -> list[ArtifactSummary]:
-        query = select(artifacts).filter_by(namespace=self._namespace).where(artifacts.c.key > after)
+    def page(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
+        """By key; or, `by_use`, from the last used back."""
+        columns, own = artifacts.c, select(artifacts).filter_by(namespace=self._namespace)
+        query = own.where(matching(search, columns.key, columns.title, columns.target)).limit(limit)
         with self._database.read() as connection:
-            rows = connection.execute(query.order_by(artifacts.c.key).limit(limit)).all()
+            if not by_use:
+                query = query.where(columns.key > after).order_by(columns.key)
+            else:
+                query = query.order_by(columns.used_at.desc(), columns.key.desc())
+                if after:
+                    if (last := connection.execute(own.filter_by(key=after)).first()) is None:
+                        raise no_such_artifact(after)
+                    query = query.where(tuple_(columns.used_at, columns.key) < (last.used_at, after))
+            rows = connection.execute(query).all()
         summaries = []
         for row in rows:
             with contextlib.suppress(ValidationError):  # fsck reports those
@@ -100,7 +111,7 @@ class Artifacts:
                 summaries.append(ArtifactSummary.model_validate({**row._asdict(), **described, "size": size}))
         return summaries
 
-    def publish(self, manifests: Iterable[Manifest]) -> None:
+    def publish(self, manifests: Iterable[Manifest], titles: Mapping[str, str | None]) -> None:
         """Write the rows, all or none, that make artifacts visible. Their blobs must be stored and held."""
         with self._database.write() as connection:
             for manifest in manifests:
@@ -108,7 +119,9 @@ class Artifacts:
                 manifest.created_at = datetime.fromtimestamp(now := self._database.now(), UTC)
                 pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))
                 content = {"manifest": manifest.model_dump_json(), "used_at": now, "pinned": bool(pinned)}
-                connection.execute(insert(artifacts), row | content)
+                connection.execute(
+                    insert(artifacts), row | content | {"title": titles[manifest.key], "target": manifest.target}
+                )
                 holds.release(connection, self._namespace, owner)
                 holds.hold(connection, self._namespace, owner, (file.sha256 for file in manifest.stored_files()))
 

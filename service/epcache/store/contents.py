@@ -41,12 +41,12 @@ class Contents:
                 connection.execute(insert(blobs), {**row, **stat._asdict()})
             self.remember((digest, stat))
 
-    def put_upload(self, task: str, digest: str, file: Path) -> None:
+    def put_upload(self, task: str, digest: str, file: Path, owner: str = holds.UPLOAD) -> None:
         """Store a file that a build will name later."""
         self.put(task, {digest: file})
         with self._store.database.write() as connection:
             until = self._store.database.now() + holds.UPLOAD_SECONDS
-            holds.hold(connection, self._namespace, holds.UPLOAD, [digest], until)
+            holds.hold(connection, self._namespace, owner, [digest], until)
 
     def size(self, digest: str) -> int | None:
         """As the index has it."""

@@ -11,6 +11,7 @@ from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.database import Database
 from epcache.store.schema import deliveries, jobs
+from epcache.store.search import matching
 from epcache_client.hook_wire import Delivery
 from epcache_client.wire import ACTIVE
 
@@ -58,8 +59,9 @@ class Deliveries:
                 found.append(_described(last))
         return found
 
-    def newest(self, namespace: str, limit: int, before: str | None) -> list[Delivery]:
+    def newest(self, namespace: str, limit: int, before: str | None, search: str = "") -> list[Delivery]:
         query = select(deliveries).filter_by(namespace=namespace).order_by(*_NEWEST_FIRST).limit(limit)
+        query = query.where(matching(search, *(deliveries.c[name] for name in ("hook", "subject", "model", "status"))))
         with self._database.read() as connection:
             if before:
                 last = _row(connection, namespace, before)

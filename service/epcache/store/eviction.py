@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
 
 from epcache.settings import Settings
 from epcache.store.artifacts import remove_artifact
-from epcache.store.holds import REDIRECT, TASK, UPLOAD, in_force
+from epcache.store.holds import REDIRECT, RETRY, TASK, UPLOAD, in_force
 from epcache.store.schema import artifacts, blobs, holds
 from epcache.store.store import Store
 from epcache_client.wire import Open
@@ -53,7 +53,7 @@ def _plan(
     connection: Connection, settings: Settings, now: float, spare_since: float, spare: Collection[str]
 ) -> Iterator[tuple[Evicted, float]]:
     # The holds of downloads and of unused uploads end by themselves, so their blobs are as good as freed.
-    lasting = in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, UPLOAD])
+    lasting = in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, RETRY, UPLOAD])
     of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
     quota = settings.max_store_size
     excess = stored_bytes(connection, exists().where(of_blob, lasting)) - quota if quota else 0

@@ -1,7 +1,7 @@
 """Who needs which blob. A blob is deleted only while nothing holds it.
 
-An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `model:NAME:VERSION`, `upload`, `redirect`, or a `task:` of
-a live process.
+An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `model:NAME:VERSION`, `upload`, `retry`, `redirect`, or a
+`task:` of a live process. Any job's end releases `upload`, and only its success `retry`.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, or_
 
 from epcache.store.schema import holds
 
-UPLOAD, REDIRECT, TASK = "upload", "redirect", "task:"
+UPLOAD, RETRY, REDIRECT, TASK = "upload", "retry", "redirect", "task:"
 UPLOAD_SECONDS = 24 * 3600
 RELEASED = 0
 """The expiry of a hold that was given up. The row stays until its blob is dealt with."""

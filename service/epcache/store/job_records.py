@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Row, func, insert, select, update
 from epcache.problems import Problem
 from epcache.store import deliveries, holds
 from epcache.store.schema import jobs
+from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache_client.wire import ACTIVE, Accepted, Answer, Job, Order, Status
 
@@ -30,8 +31,9 @@ class JobRecords:
         self._namespace = namespace
         self.callbacks: list[str] = []
         """The hooks that are told of a job's end."""
+        self.keep_failed_seconds = 0.0
 
-    def accept(self, order: Order, identity: str, need: str, max_queued: int) -> Accepted:
+    def accept(self, order: Order, identity: str, need: str, max_queued: int, title: str | None) -> Accepted:
         """Record a job, which holds its sources until it ends, or join the active one of that identity."""
         with self._database.write() as connection:
             active = connection.scalar(select(jobs.c.id).filter_by(namespace=self._namespace, identity=identity))
@@ -42,7 +44,9 @@ class JobRecords:
                     raise Problem("queue_full", f"{max_queued:,} jobs are waiting (max_queued_jobs). Try again later.")
                 row = {"id": job_id, "namespace": self._namespace, "identity": identity, "need": need}
                 blank = {"status": "queued", "results": [], "outcomes": {}, "round": 0, "attempts": 0, "log": ""}
-                content = {"request": order.model_dump(mode="json"), "created_at": self._database.now()}
+                content: dict[str, Any] = {"request": order.model_dump(mode="json"), "created_at": self._database.now()}
+                content["title"] = title or ", ".join(dict.fromkeys(b.name for b in order.builds if b.name)) or None
+                content["targets"] = " ".join(dict.fromkeys(build.target for build in order.builds))
                 connection.execute(insert(jobs), {**row, **blank, **content})
                 holds.hold(connection, self._namespace, f"job:{job_id}", order.digests())
             job = _job(self._row(connection, _WITHOUT_LOG, job_id))
@@ -52,8 +56,9 @@ class JobRecords:
         with self._database.read() as connection:
             return _job(self._row(connection, _WITHOUT_LOG, job_id))
 
-    def newest(self, limit: int, status: Status | None, before: str | None) -> list[Job]:
+    def newest(self, limit: int, status: Status | None, before: str | None, search: str = "") -> list[Job]:
         query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)
+        query = query.where(matching(search, jobs.c.id, jobs.c.title, jobs.c.targets, jobs.c.status))
         if status:
             query = query.filter_by(status=status)
         if before:
@@ -133,8 +138,14 @@ class JobRecords:
         ending = self._update(job_id).filter_by(worker=worker) if worker else self._update(job_id)
         with self._database.write() as connection:
             if order := connection.scalar(ending.values(values).returning(jobs.c.request)):
+                sources = Order.model_validate(order).digests()
                 holds.release(connection, self._namespace, f"job:{job_id}")
-                holds.release(connection, self._namespace, holds.UPLOAD, Order.model_validate(order).digests())
+                holds.release(connection, self._namespace, holds.UPLOAD, sources)
+                if not isinstance(outcome, Problem):
+                    holds.release(connection, self._namespace, holds.RETRY, sources)
+                elif self.keep_failed_seconds:
+                    until = self._database.now() + self.keep_failed_seconds
+                    holds.hold(connection, self._namespace, holds.RETRY, sources, until)
                 deliveries.add_calls(connection, self._database.now(), self.callbacks, self._namespace, job_id)
         self._store.collector.collect()
 

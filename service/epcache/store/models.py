@@ -9,6 +9,7 @@ from epcache.store import holds
 from epcache.store.schema import blobs
 from epcache.store.schema import model_aliases as aliases
 from epcache.store.schema import model_versions as versions
+from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache_client.model_wire import Defaults, ModelVersion, Publication
 from epcache_client.names import LATEST, split_reference
@@ -62,9 +63,10 @@ class Models:
         with self._database.read() as connection:
             return self._get(connection, *split_reference(reference))
 
-    def page(self, limit: int, after: str | None, name: str | None = None) -> list[ModelVersion]:
+    def page(self, limit: int, after: str | None, name: str | None = None, search: str = "") -> list[ModelVersion]:
         order = (versions.c.name, versions.c.version)
         query = select(versions).filter_by(namespace=self._namespace).order_by(*order).limit(limit)
+        query = query.where(matching(search, versions.c.name + ":" + versions.c.version))
         if after:
             query = query.where(tuple_(*order) > split_reference(after))
         if name:

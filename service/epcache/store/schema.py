@@ -15,6 +15,9 @@ artifacts = Table(
     Column("manifest", Text, nullable=False),
     Column("used_at", Double, nullable=False),
     Column("pinned", Boolean, nullable=False),
+    # For people to find it by. A process of format 1 that still runs leaves them null.
+    Column("title", String),
+    Column("target", String),
     Index("artifacts_by_use", "used_at"),
 )
 
@@ -75,6 +78,9 @@ jobs = Table(
     Column("log", Text, nullable=False),
     # Once the job has ended, what `identity` was, so that a fleet of devices does not repeat a compile that failed.
     Column("past_identity", String),
+    # For people to find it by, as in `artifacts`.
+    Column("title", String),
+    Column("targets", String),
     Index("jobs_by_past_identity", "namespace", "past_identity"),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),
@@ -174,6 +180,14 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked", Boolean, nullable=False),
+)
+
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("total", Double, nullable=False),
 )
 
 # Histograms of all workers' compiles, which any API process can then report.
