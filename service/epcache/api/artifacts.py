@@ -80,8 +80,13 @@ def download_tar(
 @router.get("/{key}/{form}/{name}", **described_download(OCTETS))
 @router.head("/{key}/{form}/{name}", operation_id="measure_file", **described_download(OCTETS))
 def download_file(
-    key: Digest, form: Literal["separate", "embedded"], name: str, request: Request, server: MayRead
+    key: Digest,
+    form: Literal["separate", "embedded"],
+    name: str,
+    request: Request,
+    server: MayRead,
+    redirect: Annotated[bool, Query(description="If false, the bytes never come from the object store.")] = True,
 ) -> Response:
     """One file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
     download = file_download(server.cache.manifest(key), name, form == "embedded")
-    return download_response(request, server, download, name, OCTETS)
+    return download_response(request, server, download, name, OCTETS, redirect=redirect)

@@ -25,7 +25,9 @@ OCTETS = "application/octet-stream"
 _ONE_RANGE = re.compile(r"bytes=(?:(\d{1,19})-(\d{0,19})|-(\d{1,19}))", re.ASCII)
 
 
-def download_response(request: Request, server: Context, download: Download, name: str, media_type: str) -> Response:
+def download_response(
+    request: Request, server: Context, download: Download, name: str, media_type: str, *, redirect: bool = True
+) -> Response:
     size, etag = download.size, f'"{download.etag}"'
     headers = {
         "ETag": etag,
@@ -51,7 +53,7 @@ def download_response(request: Request, server: Context, download: Download, nam
     head = Response(None, status, headers, media_type)
     if request.method == "HEAD":
         return head
-    if request.method == "GET" and (address := presigned_address(server.cache, download)):
+    if redirect and request.method == "GET" and (address := presigned_address(server.cache, download)):
         return RedirectResponse(address, headers={"Cache-Control": "no-store"})
     return _BlobResponse(server, download, range(start, end), head)
 

@@ -1,0 +1,68 @@
+// The HTTP API. The token stays in this tab's session storage, and is never put into an address.
+
+const STORED = "epcache-token";
+const UNREACHABLE = "The server cannot be reached.";
+
+export const token = {
+  get: () => sessionStorage.getItem(STORED),
+  set: (secret) => sessionStorage.setItem(STORED, secret),
+  drop: () => sessionStorage.removeItem(STORED),
+};
+
+/** Beside the page, so that a proxy may serve both under a path. */
+export const address = (path) => new URL(`.${path}`, location.href).href;
+
+const credentials = () => (token.get() ? { Authorization: `Bearer ${token.get()}` } : {});
+
+function refusal(status, text) {
+  let problem = { detail: `The server answered ${status}.` };
+  try {
+    problem = { ...problem, ...JSON.parse(text) };
+  } catch {
+    // a proxy's own page
+  }
+  const error = Object.assign(new Error(problem.detail), { code: problem.code, status });
+  if (status === 401) dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
+  return error;
+}
+
+export async function request(method, path, body) {
+  const options = { method, headers: credentials(), body: body && JSON.stringify(body) };
+  const response = await fetch(address(path), options).catch(() => Promise.reject(new Error(UNREACHABLE)));
+  if (!response.ok) throw refusal(response.status, await response.text());
+  return response;
+}
+
+export async function get(path, query = {}) {
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  return (await request("GET", `${path}?${given}`)).json();
+}
+
+/** Resolves to the job, or to `{results}` if all is cached. */
+export const submit = async (order) => (await request("POST", "/v1/matrix?wait=false", order)).json();
+
+/** Resolves to the file's digest. `fetch` would tell nothing of an upload's progress. */
+export function upload(file, onProgress, signal) {
+  return new Promise((resolve, reject) => {
+    const sending = new XMLHttpRequest();
+    sending.open("POST", address("/v1/uploads"));
+    for (const header of Object.entries(credentials())) sending.setRequestHeader(...header);
+    sending.upload.onprogress = (event) => onProgress(event.loaded);
+    sending.onerror = () => reject(new Error(`The upload of ${file.name} was cut off.`));
+    sending.onabort = () => reject(new Error("The upload was stopped."));
+    sending.onload = () =>
+      sending.status === 201
+        ? resolve(JSON.parse(sending.responseText).sha256)
+        : reject(refusal(sending.status, sending.responseText));
+    signal.addEventListener("abort", () => sending.abort());
+    sending.send(file);
+  });
+}
+
+/** A link cannot carry a token, so with one the browser takes the whole file first. */
+export async function download(path, name) {
+  await request("HEAD", path);
+  const href = token.get() ? URL.createObjectURL(await (await request("GET", path)).blob()) : address(path);
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

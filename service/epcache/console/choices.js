@@ -1,0 +1,57 @@
+// The form between a model and its builds: shapes, targets and the proof.
+
+import { h } from "./dom.js";
+
+const isFree = (dimension) => typeof dimension === "string";
+const labelled = (text, control) => h("label", { class: "field" }, h("span", {}, text), control);
+const filled = (fields) => [...fields].filter(([, field]) => field.value.trim());
+
+function inputList(inputs) {
+  const describe = ({ type, shape }) => `${type} ${shape ? `[${shape.map((d) => (d === "" ? "?" : d)).join(", ")}]` : ""}`;
+  const rows = inputs.map((input) => h("li", {}, h("code", {}, input.name), h("span", { class: "dim" }, describe(input))));
+  return h("ul", { class: "inputs", "aria-label": "Inputs" }, rows);
+}
+
+function targetBox(target, checked) {
+  const notes = [target.precisions[0], target.static_shapes && "fixed shapes", !target.proven_by && "unproven"];
+  const box = h("input", { type: "checkbox", value: target.name, checked });
+  const label = h("span", {}, target.name, h("small", {}, notes.filter(Boolean).join(", ")));
+  return h("label", { class: "target" }, box, label);
+}
+
+/** `read()` gives the options of one build for each chosen target. */
+export function choices({ inputs }, offer) {
+  const names = new Set(inputs.flatMap(({ shape }) => shape ?? []).filter((each) => isFree(each) && each));
+  const number = () => h("input", { type: "number", min: 0, max: 2 ** 31 - 1, placeholder: "free" });
+  const dims = new Map([...names].map((name) => [name, number()]));
+  const whole = () => h("input", { pattern: "\\s*\\d+(\\s*[xX×,]\\s*\\d+)*\\s*", title: "As in 1x3x224x224", placeholder: "free" });
+  const unnamed = inputs.filter(({ isTensor, shape }) => isTensor && (!shape || shape.includes("")));
+  const shapes = new Map(unnamed.map(({ name }) => [name, whole()]));
+  const usual = offer.aliases["openvino-cpu"];
+  const targets = h("div", { class: "targets" }, offer.targets.map((each) => targetBox(each, each.name === usual)));
+  const verify = h(
+    "select",
+    {},
+    h("option", { value: "outputs" }, "that it loads, and its outputs match"),
+    h("option", { value: "load" }, "only that it loads"),
+  );
+  const fields = [
+    [...dims].map(([name, field]) => labelled(name, field)),
+    [...shapes].map(([name, field]) => labelled(`shape of ${name}`, field)),
+  ];
+  const element = [
+    h("fieldset", {}, h("legend", {}, "Inputs"), inputList(inputs), h("div", { class: "row" }, fields)),
+    h("fieldset", {}, h("legend", {}, "Targets"), offer.targets.length ? targets : "No worker is running."),
+    labelled("Prove", verify),
+  ];
+
+  function read() {
+    const common = {
+      dims: Object.fromEntries(filled(dims).map(([name, { value }]) => [name, Number(value)])),
+      shapes: Object.fromEntries(filled(shapes).map(([name, { value }]) => [name, value.match(/\d+/g).map(Number)])),
+      verify: verify.value,
+    };
+    return [...targets.querySelectorAll(":checked")].map(({ value }) => ({ ...common, target: value }));
+  }
+  return { element, read };
+}

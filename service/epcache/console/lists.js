@@ -1,0 +1,119 @@
+// The five lists.
+
+import { get, request } from "./api.js";
+import { artifactActions, titleOf } from "./artifact.js";
+import { action, badge, h, heading, link } from "./dom.js";
+import { count, fixedShapes, moment, short, size } from "./format.js";
+import { cancel, canRetry, elapsed, isActive, retry, show, targetsOf } from "./job_card.js";
+import { listing } from "./listing.js";
+
+const note = (text) => text && h("small", {}, text);
+const searching = (page, text, label) => h("a", { href: `#/${page}?${new URLSearchParams({ search: text })}` }, label);
+const actions = (allowed, cell) => (allowed ? { Actions: (...given) => h("div", { class: "row" }, cell(...given)) } : {});
+const reference = ({ name, version }) => `${name}:${version}`;
+
+export const artifactsPage = (view) =>
+  listing(view, {
+    title: "Artifacts",
+    load: async (search, after, limit) => (await get("/v1/artifacts", { search, after, limit, sort: "used" })).artifacts,
+    idOf: (row) => row.key,
+    empty: "Nothing has been compiled yet.",
+    columns: {
+      Name: (row) => [link("artifacts", row.key, titleOf(row)), " ", row.pinned && badge("pinned"), note(row.title && short(row.key))],
+      Target: (row) => row.target,
+      Size: (row) => size(row.size),
+      "Last used": (row) => moment(row.used_at),
+      ...actions(view.may("admin"), (row, reload) => artifactActions(row, reload, reload)),
+    },
+  });
+
+export const jobsPage = (view) =>
+  listing(view, {
+    title: "Jobs",
+    load: async (search, before, limit) => (await get("/v1/jobs", { search, before, limit })).jobs,
+    idOf: (row) => row.id,
+    empty: "No job has run in the last 30 days.",
+    columns: {
+      Name: (row) => [link("jobs", row.id, row.title ?? short(row.id)), note(fixedShapes(row.order.builds[0]))],
+      Targets: targetsOf,
+      Status: (row) => [badge(row.status), note(row.phase ?? (row.status === "failed" && row.problem.code))],
+      Submitted: (row) => moment(row.created_at),
+      Took: (row) => !isActive(row) && elapsed(row),
+      ...actions(view.may("compile"), (row, reload) => [
+        isActive(row) && action("Cancel", () => cancel(row).then(reload)),
+        canRetry(row) && action("Retry", () => retry(row).then(show)),
+      ]),
+    },
+  });
+
+function deleteVersion(row, reload) {
+  const aliases = row.aliases.filter((alias) => alias !== "latest");
+  const tag = aliases[0] ?? row.version;
+  async function remove() {
+    if (!confirm(`Delete ${row.name}:${tag}? Machines can then no longer ask for it.`)) return;
+    await request("DELETE", `/v1/models/${encodeURIComponent(`${row.name}:${tag}`)}`);
+    await reload();
+  }
+  // A version that an alias points to cannot go.
+  return action(aliases.length ? `Delete alias ${tag}` : "Delete", remove, { class: "danger" });
+}
+
+export const modelsPage = (view) =>
+  listing(view, {
+    title: "Models",
+    load: async (search, after, limit) => (await get("/v1/models", { search, after, limit })).models,
+    idOf: reference,
+    empty: "No model has a name yet. `epcache model push` gives one, and so do a registry's hooks.",
+    columns: {
+      Version: (row) => [searching("artifacts", reference(row), reference(row)), note(fixedShapes(row.defaults))],
+      Aliases: (row) => row.aliases.join(", "),
+      Source: (row) => [size(row.files.reduce((sum, file) => sum + file.size, 0)), note(count(row.files.length, "file"))],
+      Added: (row) => moment(row.created_at),
+      ...actions(view.may("admin"), deleteVersion),
+    },
+  });
+
+function targetsByToolchain({ targets }) {
+  return Object.entries(targets).map(([name, built]) => h("div", {}, name !== "default" && `${name}: `, built.join(", ")));
+}
+
+async function loadWorkers(search, after, limit) {
+  const words = search.toLowerCase().split(/\s+/);
+  const matches = (row) => words.every((word) => [row.id, row.host, Object.entries(row.targets)].join().toLowerCase().includes(word));
+  const found = (await get("/v1/workers")).workers.filter(matches);
+  return found.slice(found.findIndex(({ id }) => id === after) + 1).slice(0, limit);
+}
+
+export function workersPage(view) {
+  if (!view.may("admin")) return [heading("Workers"), h("p", {}, "Only a token with the scope admin may list the workers.")];
+  return listing(view, {
+    title: "Workers",
+    load: loadWorkers,
+    idOf: (row) => row.id,
+    empty: "No worker is running. Start one with `epcache worker`.",
+    columns: {
+      Host: (row) => [row.host, " ", row.draining && badge("draining"), note(row.id)],
+      Jobs: (row) => `${row.running} of ${row.jobs}`,
+      Memory: (row) => size(row.memory),
+      Targets: targetsByToolchain,
+    },
+  });
+}
+
+export const deliveriesPage = (view) =>
+  listing(view, {
+    title: "Deliveries",
+    load: async (search, before, limit) => (await get("/v1/deliveries", { search, before, limit })).deliveries,
+    idOf: (row) => row.id,
+    empty: "No hook has sent or received anything in the last 30 days.",
+    columns: {
+      Subject: (row) => [row.subject, note(row.model && searching("models", row.model, row.model))],
+      Hook: (row) => `${row.direction === "in" ? "from" : "to"} ${row.hook}`,
+      Status: (row) => [badge(row.status), note(row.problem?.detail ?? row.reason)],
+      At: (row) => moment(row.created_at),
+      Job: (row) => row.job && link("jobs", row.job, short(row.job)),
+      ...actions(view.may("compile"), (row, reload) =>
+        row.status === "failed" && action("Retry", () => request("POST", `/v1/deliveries/${row.id}/retry`).then(reload)),
+      ),
+    },
+  });
