@@ -12,15 +12,15 @@ from benchmarks.results import HEADER, Result
 from tests.support import stock
 
 GROUPS = {
+    "start": startup.run,
+    "miss": misses.run,
+    "hit": hits.run,
+    "transfer": transfers.run,
+    "graph": graphs.run,
     "memory-real": memory.real_models,
     "memory-synthetic": memory.synthetic_models,
     "memory-qnn": memory.qnn,
     "memory-limits": memory.limits,
-    "miss": misses.run,
-    "hit": hits.run,
-    "transfer": transfers.run,
-    "start": startup.run,
-    "graph": graphs.run,
 }
 
 

@@ -21,7 +21,8 @@ from tests.support.servers import EPCACHE
 def run(folder: Path, rounds: int) -> Iterator[Result]:
     real = dict(subjects.real())
     cases: list[tuple[str, Path, str | None, dict[str, int]]] = [
-        ("MiniLM, QNN", real["MiniLM"], "qnn-htp-v73", subjects.TOKENS)
+        ("MiniLM, QNN", real["MiniLM"], "qnn-htp-v73", subjects.TOKENS),
+        ("ResNet-50, QNN", real["ResNet-50"], "qnn-htp-v73", {}),
     ]
     if stock.IS_INTEL:
         cases += [(f"{name}, OpenVINO", real[name], None, {}) for name in ("MiniLM", "Piper", "ResNet-50", "GPT-2")]
