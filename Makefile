@@ -16,6 +16,7 @@ lint: $(UV)
 	$(RUN) --all-extras ruff check .
 	$(RUN) --all-extras ruff format --check .
 	$(RUN) --all-extras mypy
+	$(RUN) --all-extras lint-imports --no-cache
 
 benchmark: $(UV)
 	$(RUN) --all-extras --group plots python -m benchmarks $(ARGS)

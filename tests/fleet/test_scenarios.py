@@ -90,6 +90,30 @@ def test_a_failed_job_leaves_nothing_and_keeps_its_text(site):
     eventually(lambda: site.blobs().keys() <= before.keys(), "the source is gone", 30)
 
 
+def test_the_overview_and_searches_keep_to_a_namespace(site):
+    headers = token(site, "--namespace", "counted", "--scope", "admin")
+    sources = {"100%_Sure": models.dense(), "other": models.dense()}
+    answers = [site.api.compile(source, headers=headers, name=name, verify="load") for name, source in sources.items()]
+    time.sleep(1.1)  # uses are recorded to the second
+    site.api.compile(sources["100%_Sure"], headers=headers, verify="load")
+
+    def titles(kind, **query):
+        return [each["title"] for each in ok(site.api.http.get(f"/v1/{kind}", params=query, headers=headers))[kind]]
+
+    seen = ok(site.api.http.get("/v1/overview", headers=headers))
+    assert (seen["hits"], seen["misses"], seen["artifacts"], seen["scope"]) == (1, 2, 2, "admin")
+    assert seen["saved_seconds"] == pytest.approx(answers[0]["report"]["startup"]["without_artifact_seconds"])
+    assert sum(file["size"] for each in answers for file in each["files"]) < seen["stored_bytes"]
+    for kind in ("artifacts", "jobs"):
+        assert titles(kind, search="%") == titles(kind, search=" AVX2  sure") == ["100%_Sure.onnx"]
+        assert titles(kind, search="other qnn") == ok(site.api.http.get(f"/v1/{kind}?search=sure"))[kind] == []
+        refused(site.api.http.get(f"/v1/{kind}?search=%00"), "invalid_request")
+    assert titles("artifacts", sort="used", limit=1) == ["100%_Sure.onnx"]
+    assert titles("artifacts", sort="used", after=answers[0]["key"]) == ["other.onnx"]
+    for each in answers:
+        site.api.http.delete(each["manifest"], headers=headers)
+
+
 def test_a_damaged_blob_is_never_downloaded_and_is_rebuilt(site, tmp_path):
     source = models.dense()
     answer = site.api.compile(source, verify="load")

@@ -138,3 +138,13 @@ def test_the_command_follows_a_job_through_a_restart(start_server, tmp_path):
         server.process.wait()
         start_server(port=httpx.URL(server.url).port)
         assert (tmp_path / "out" / command.result()["model"]).is_file()
+
+
+@pytest.mark.usefixtures("slow_steps")
+def test_a_cancelled_job_can_be_run_again_where_its_files_are_kept(start_server):
+    server = start_server(keep_failed_hours=1)
+    job = server.submit(models.dense(), verify="load")
+    ok(server.http.post(f"{job['url']}/cancel"))
+    (answer,) = ok(server.http.post("/v1/matrix", json=job["order"]))["results"]
+    server.http.delete(answer["manifest"])
+    eventually(lambda: not server.stored(), "the kept source goes with its artifact", 30)

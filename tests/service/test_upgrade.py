@@ -33,7 +33,8 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             ((kind, (stored,)),) = listing.items()
             (now,) = ok(server.http.get(path))[kind]
             assert {field: now[field] for field in stored} == stored
-        listed = ok(server.http.get("/v1/artifacts"))["artifacts"]
+        assert len(ok(server.http.get("/v1/jobs?search=avx2"))["jobs"]) >= 3
+        listed = ok(server.http.get("/v1/artifacts?search=avx2"))["artifacts"]
     assert [each["key"] for each in listed if each["pinned"]] == [expected["answers"][0]["key"]]
     assert epcache_json("fsck", "--dry-run", "--data-dir", server.data)["artifacts"] == 3
 

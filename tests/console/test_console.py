@@ -1,0 +1,259 @@
+"""The console, as a person uses it."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tarfile
+
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from playwright.sync_api import expect
+
+from support import models, registries, stock
+from support.browser import button, chromium, copied, downloaded, drop, go, visit
+from support.servers import AVX2, Server, environment, epcache, epcache_json, ok
+
+MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
+_CONTRASTS = """() => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+  const luminance = (layers) => {
+    for (const colour of layers) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+    const linear = [...canvas.getImageData(0, 0, 1, 1).data].map((each) => ((each / 255 + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+  };
+  const behind = (element) => element ? [...behind(element.parentElement), getComputedStyle(element).backgroundColor] : [];
+  return [...document.querySelectorAll("body *")]
+    .filter((element) => element.checkVisibility() && [...element.childNodes].some((node) => node.data?.trim()))
+    .map((element) => [luminance(behind(element)), luminance([getComputedStyle(element).color])])
+    .map((pair) => Math.max(...pair) / Math.min(...pair));
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def used(tmp_path_factory):
+    """A server with something on every page, and markup wherever a user can put it."""
+    with contextlib.closing(registries.Mock()) as registry:
+        rules = [{"match": "*", "targets": [AVX2]}]
+        hooks = {"inhouse": {"kind": "generic", "url": registry.url, "secret": registries.SECRET, "rules": rules}}
+        with Server(tmp_path_factory.mktemp("used"), hooks=hooks) as server:
+            server.answer = server.compile(source := models.with_cpu_only_operator(), name=MARKUP)
+            server.compile(source)
+            server.post(models.model([models.node(MARKUP, ["x"], ["y"])]), name="broken")
+            server.registry, server.files = registry, {"model.onnx": models.dense().SerializeToString()}
+            sent = registries.announce(server, "ranker", "1", server.files, aliases=["prod"])
+            registries.ended(server, "failed", id=sent["id"])
+            registry.offer("/minilm/3", server.files)
+            registries.ended(server, id=registries.announce(server, "minilm", "3", server.files, aliases=["prod"])["id"])
+            yield server
+
+
+def run(language, lines, folder, **variables):
+    command = ["sh", "-ec", lines] if language == "curl" else [sys.executable, "-c", lines]
+    return subprocess.check_output(command, cwd=folder, env=environment(**variables), text=True)
+
+
+def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_server, tmp_path):
+    server = start_server(aliases={"openvino-cpu": AVX2})
+    secret = epcache("token", "create", "--data-dir", server.data).stdout.strip()
+    graph, weights = models.split(source := models.dense(), "data/é.bin")
+    with visit(browser, server) as page:
+        page.get_by_label("Token").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.get_by_text("The token is not known")).to_be_visible()
+        page.get_by_label("Token").fill(f" {secret} ")
+        page.keyboard.press("Enter")
+
+        drop(page, {f"{MARKUP}.onnx": graph, "README.md": b"notes"})
+        expect(page.get_by_role("list", name="Inputs")).to_have_text(f"xfloat [batch, {models.WIDTH}]")
+        button(page, "Compile").click()
+        expect(page.get_by_role("alert")).to_contain_text("Add data/é.bin")
+        drop(page, {"e\u0301.bin": weights})
+        page.get_by_label("batch").fill("2")
+        button(page, "Compile").click()
+        expect(page.get_by_text("its outputs match the source's")).to_be_visible()
+
+        with tarfile.open(downloaded(page, "Download", tmp_path)) as archive:
+            archive.extractall(tmp_path / "tar", filter="data")
+        embedded = downloaded(page, "Download as one .onnx", tmp_path)
+        (tmp_path / "curl").mkdir()
+        run("curl", lines := copied(page, "curl"), tmp_path / "curl", token=secret)
+        results = [tmp_path / way / f"{MARKUP}_ctx.onnx" for way in ("tar", "curl")]
+        seen = stock.assert_runs_like(source, models.feed(), embedded, *results)
+        assert (len(seen), secret in lines, list(tmp_path.rglob("owned"))) == (3, False, [])
+
+        page.get_by_role("checkbox", name=re.compile(f"{AVX2} ")).uncheck()
+        page.get_by_role("checkbox", name="qnn-htp-v73").check()
+        button(page, "Compile").click()
+        card = page.locator("section", has=page.get_by_role("heading", name="qnn-htp-v73"))
+        expect(card).to_contain_text("emulator")
+        assert server.log.read_text().count("POST /v1/uploads") == 2
+        models.saved(graph, tmp_path / "app" / f"{MARKUP}.onnx")
+        models.saved(weights, tmp_path / "app" / "data" / "é.bin")
+        lines = card.get_by_label("Python lines", exact=True).text_content() + "\nprint(session.epcache.origin)"
+        assert run("Python", lines, tmp_path / "app", token=secret, cache_dir=str(tmp_path / "c")).endswith("server\n")
+
+        card.get_by_role("link", name="See the artifact").click()
+        expect(page.get_by_role("heading", name="Use it")).to_be_visible()
+        expect(button(page, "Pin")).to_have_count(0)
+        run("curl", copied(page, "curl"), tmp_path / "curl", token=secret)
+        lines = copied(page, "Python") + "\nprint(session.get_providers()[0])"
+        assert run("Python", lines, tmp_path / "curl").endswith(f"{stock.QNN}\n")
+
+        epcache("token", "revoke", secret, "--data-dir", server.data)
+        page.get_by_role("link", name="Jobs").click()
+        expect(page.get_by_text("The token was revoked")).to_be_visible()
+    assert secret not in server.log.read_text()
+
+
+@pytest.mark.usefixtures("slow_steps")
+def test_by_keyboard_watch_cancel_and_retry(browser, start_server, tmp_path):
+    server = start_server()
+    source = models.dense(batch=None)
+
+    def press(name, key="Enter"):
+        """Tab on to a control."""
+        for _ in range(60):
+            if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).innerText").startswith(name):
+                if page.evaluate("!document.activeElement.matches('body, h1, div, nav *')"):
+                    return page.keyboard.press(key)
+            page.keyboard.press("Tab")
+        pytest.fail(f"The keyboard does not reach {name}")
+
+    with visit(browser, server) as page:
+        expect(page.get_by_text("Drop an ONNX model")).to_be_visible()
+        with page.expect_file_chooser() as chooser:
+            press("Drop an ONNX model")
+        chooser.value.set_files(models.saved(source, tmp_path / "m.onnx"))
+        expect(page.get_by_role("list", name="Inputs")).to_contain_text("[?, ")
+        press("shape of x", "3")
+        page.keyboard.type(f" x {models.WIDTH}")
+        press("Compile")
+        server.frozen("compile")
+        expect(page.locator("[aria-current=step]")).to_have_text("compile")
+        press("Cancel")
+        expect(page.get_by_role("status")).to_have_text("cancelled")
+        press("Retry")
+        expect(page.get_by_role("status")).to_have_text("succeeded")
+        press("Log")
+        expect(page.get_by_label("Log")).to_contain_text("== publish")
+        expect(page.get_by_role("heading", level=1)).to_be_focused()
+    assert ok(server.http.get("/v1/jobs"))["jobs"][0]["order"]["builds"][0]["shapes"] == {"x": [3, models.WIDTH]}
+
+
+def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, used):
+    outside = TensorProto(name="c", data_type=TensorProto.FLOAT, dims=[1], data_location=TensorProto.EXTERNAL)
+    outside.external_data.add(key="location", value="inner.bin")
+    branch = helper.make_graph([models.node("Constant", [], ["c"], value=outside)], "b", [], [models.value("c")])
+    inputs = [models.value(MARKUP, [MARKUP, -1, 0], TensorProto.BFLOAT16), models.value("any", None), models.value("w")]
+    nodes = [models.node("If", ["any"], ["y"], then_branch=branch, else_branch=branch)]
+    awkward = models.model(nodes, [models.weight("w")], inputs).SerializeToString()
+    with visit(browser, used) as page:
+        drop(page, {"m.onnx": awkward})
+        listed = page.get_by_role("list", name="Inputs").get_by_role("listitem")
+        expect(listed).to_have_text([f"{MARKUP}bfloat16 [{MARKUP}, ?, 0]", "anyfloat"])
+        expect(page.get_by_role("list", name="Files")).to_contain_text("inner.binmissing")
+        page.locator("[type=file]").set_input_files(models.minilm())
+        expect(listed.locator("code")).to_have_text([each.name for each in onnx.load(models.minilm()).graph.input])
+        for files, cause in (
+            ({"cut.onnx": awkward[:-900]}, "cut.onnx is not a whole"),
+            ({"lfs.onnx": b"version https://git-lfs.github.com/spec/v1\n"}, "lfs.onnx is not a whole"),
+            ({"empty.onnx": b""}, "empty.onnx is not a whole"),
+            ({"a.onnx": awkward, "b.onnx": awkward}, "one model at a time"),
+        ):
+            drop(page, files)
+            expect(page.get_by_role("alert")).to_contain_text(cause)
+
+
+def test_an_artifacts_pictures(browser, used):
+    report = used.answer["report"]
+    with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP}.onnx")
+        pieces = page.get_by_role("list", name="The graph").get_by_role("listitem")
+        expect(pieces).to_contain_text(["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"])
+        expect(page.get_by_role("list", name="Steps").locator("strong")).to_have_text(["prepare", "compile", "prove"])
+        heights = page.locator("polygon").evaluate_all("all => all.map((each) => each.getBBox().height)")
+        peaks = [phase["peak_heap_bytes"] for phase in report["phases"]]
+        assert [each / max(heights) for each in heights] == pytest.approx([p / max(peaks) for p in peaks], abs=0.02)
+        without, loaded = page.locator(".bars div").evaluate_all("all => all.map((each) => each.offsetWidth)")
+        startup = report["startup"]
+        ratio = startup["with_artifact_seconds"] / startup["without_artifact_seconds"]
+        assert loaded / without == pytest.approx(ratio, rel=0.1, abs=0.02)
+        expect(page.locator(".proof")).to_contain_text("Proven by the " + report["proof"]["by"])
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
+    (failed,) = ok(used.http.get("/v1/jobs?search=broken"))["jobs"]
+    pages = {"": "Compile", f"artifacts/{used.answer['key']}": MARKUP, f"jobs/{failed['id']}": "broken"}
+    pages |= {name.lower(): name for name in ("Artifacts", "Jobs", "Models", "Workers", "Deliveries")}
+    with visit(browser, used, color_scheme=scheme, viewport={"width": 340, "height": 700}) as page:
+        drop(page, used.files)
+        expect(button(page, "Compile")).to_be_visible()
+        for where, title in pages.items():
+            page.goto(f"{used.url}/#/{where}")
+            expect(page.get_by_role("heading", level=1)).to_contain_text(title)
+            assert page.evaluate("document.documentElement.scrollWidth") == 340, where
+            assert min(page.evaluate(_CONTRASTS)) >= 4.5, where
+            assert page.locator("main img").count() == 0
+        red = int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
+        assert (red < 128) == (scheme == "dark")
+
+
+def test_browse_search_pin_delete_and_retry(browser, used):
+    with visit(browser, used) as page:
+        rows, search = page.locator("tbody tr"), page.get_by_role("searchbox")
+        overview = ok(used.http.get("/v1/overview"))
+        rate = round(100 * overview["hits"] / (overview["hits"] + overview["misses"]))
+        expect(page.locator(".tiles strong").first).to_have_text(f"{rate}%")
+
+        go(page, "Jobs")
+        search.fill("FAILED broken")
+        expect(rows).to_have_count(1)
+        button(rows, "Retry").click()
+        expect(page.get_by_role("alert")).to_contain_text("keep_failed_hours")
+        rows.get_by_role("link").click()
+        expect(page.get_by_label("Log")).to_contain_text("<img src=x onerror=alert(1)>")
+
+        go(page, "Deliveries")
+        search.fill("ranker")
+        expect(rows).to_have_count(1)
+        used.registry.offer("/ranker/1", used.files)
+        button(rows, "Retry").click()
+        expect(rows).to_contain_text("succeeded")
+        rows.get_by_role("link", name="ranker:1").click()
+        button(page, "Delete alias prod").click()
+        button(page, "Delete").click()
+        expect(page.get_by_text("Nothing matches")).to_be_visible()
+
+        search.fill("")
+        page.get_by_role("link", name="minilm:3").click()
+        button(page, "Pin").click()
+        expect(rows).to_contain_text("pinned")
+        listed = epcache_json("artifact", "list", "--server", used.url)["artifacts"]
+        assert [each["title"] for each in listed if each["pinned"]] == ["minilm:3"]
+        button(page, "Unpin").click()
+        button(page, "Delete").click()
+        expect(rows).to_have_count(0)
+        assert ok(used.http.get("/v1/overview"))["artifacts"] == overview["artifacts"] - 1
+
+        go(page, "Workers")
+        expect(rows).to_contain_text([AVX2])
+
+        source = {"model": ok(used.http.post("/v1/uploads", content=b"any"), 201)["sha256"]}
+        for number in range(51):
+            ok(used.http.put(f"/v1/models/many:{number:02}", json=source))
+        go(page, "Models")
+        search.fill("many:")
+        expect(rows.last).to_contain_text("many:49")
+        button(page, "Next").click()
+        expect(rows).to_contain_text(["many:50"])
+        button(page, "Previous").click()
+        expect(rows).to_have_count(50)
