@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstrain
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from ep_context.steps.messages import Precision
-from epcache.hooks.config import BaseUrl, Elsewhere, Hook, Namespace, secrets_of
+from epcache.hook_settings import BaseUrl, Elsewhere, Hook, Namespace, secrets_of
 from epcache.problems import Problem, invalid
 from epcache.toml_file import beside, read_toml
 from epcache_client.wire import Bytes, Strict

@@ -51,7 +51,9 @@ def used(tmp_path_factory):
             sent = registries.announce(server, "ranker", "1", server.files, aliases=["prod"])
             registries.ended(server, "failed", id=sent["id"])
             registry.offer("/minilm/3", server.files)
-            registries.ended(server, id=registries.announce(server, "minilm", "3", server.files, aliases=["prod"])["id"])
+            registries.ended(
+                server, id=registries.announce(server, "minilm", "3", server.files, aliases=["prod"])["id"]
+            )
             yield server
 
 
@@ -121,7 +123,9 @@ def test_by_keyboard_watch_cancel_and_retry(browser, start_server, tmp_path):
     def press(name, key="Enter"):
         """Tab on to a control."""
         for _ in range(60):
-            if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).innerText").startswith(name):
+            if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).innerText").startswith(
+                name
+            ):
                 if page.evaluate("!document.activeElement.matches('body, h1, div, nav *')"):
                     return page.keyboard.press(key)
             page.keyboard.press("Tab")
@@ -177,7 +181,9 @@ def test_an_artifacts_pictures(browser, used):
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
         expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP}.onnx")
         pieces = page.get_by_role("list", name="The graph").get_by_role("listitem")
-        expect(pieces).to_contain_text(["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"])
+        expect(pieces).to_contain_text(
+            ["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"]
+        )
         expect(page.get_by_role("list", name="Steps").locator("strong")).to_have_text(["prepare", "compile", "prove"])
         heights = page.locator("polygon").evaluate_all("all => all.map((each) => each.getBBox().height)")
         peaks = [phase["peak_heap_bytes"] for phase in report["phases"]]

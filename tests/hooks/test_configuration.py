@@ -2,7 +2,7 @@
 
 import pytest
 
-from epcache.hooks.config import reveal
+from epcache.hook_settings import reveal
 from epcache.hooks.names import model_name
 from epcache.hooks.oci import Oci
 from epcache.problems import Problem

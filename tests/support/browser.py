@@ -21,7 +21,10 @@ _DROP = """files => {
 def chromium():
     path = program("chromium", "the chromium package")
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
-    with sync_playwright() as driver, contextlib.closing(driver.chromium.launch(executable_path=path, args=offline)) as it:
+    with (
+        sync_playwright() as driver,
+        contextlib.closing(driver.chromium.launch(executable_path=path, args=offline)) as it,
+    ):
         yield it
 
 
@@ -32,7 +35,9 @@ def visit(browser, server, where="", **settings):
         context.set_default_timeout(120_000)
         page = context.new_page()
         page.on("pageerror", faults.append)
-        page.on("console", lambda said: said.type == "error" and "Failed to load" not in said.text and faults.append(said))
+        page.on(
+            "console", lambda said: said.type == "error" and "Failed to load" not in said.text and faults.append(said)
+        )
         page.on("request", lambda sent: server.url in sent.url or faults.append(sent))
         page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog))
         page.goto(f"{server.url}/#/{where}")

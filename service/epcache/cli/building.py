@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ep_context import package as model_package
-from epcache.cli.backend import open_backend
+from epcache.backend import open_backend
 from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import Cell, read_matrix
 from epcache.cli.saving import Destination, save

@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ep_context import ModelError
 from ep_context.files import sha256_of
 from ep_context.steps.messages import QNN_ANY_SOC
-from epcache.cli.backend import Backend, open_backend
+from epcache.backend import Backend, open_backend
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache.store.store import make_data_dir, open_blobs, open_database

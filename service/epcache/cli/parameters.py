@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 if TYPE_CHECKING:
-    from epcache.cli.backend import Backend
+    from epcache.backend import Backend
     from epcache.settings import Settings
 
 Config = Annotated[Path | None, typer.Option(envvar="EPCACHE_CONFIG", help="A TOML file of settings.")]
@@ -39,6 +39,6 @@ def place_of_work(config: Path | None, data_dir: Path | None, server: str | None
 
 
 def backend_for(config: Path | None, data_dir: Path | None, server: str | None) -> "contextlib.closing[Backend]":
-    from epcache.cli.backend import open_backend
+    from epcache.backend import open_backend
 
     return open_backend(*place_of_work(config, data_dir, server), lambda _: None)

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from ep_context.files import temporary_name, write_chunks
-from epcache.cli.backend import Backend
+from epcache.backend import Backend
 from epcache.problems import Problem
 from epcache.settings import Settings
 from epcache_client.terminal import Show, counted

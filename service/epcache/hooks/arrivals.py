@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from epcache.hook_settings import Incoming, reveal
 from epcache.hooks import names
-from epcache.hooks.config import Incoming, reveal
 from epcache.hooks.registry import Event, kind_of
 from epcache.keys import digest_of
 from epcache.problems import Problem

@@ -4,8 +4,8 @@ import contextlib
 import json
 
 from epcache.cache import Cache
+from epcache.hook_settings import Callback, reveal
 from epcache.hooks import signing
-from epcache.hooks.config import Callback, reveal
 from epcache.hooks.remote import Remote
 from epcache.store.deliveries import Record
 

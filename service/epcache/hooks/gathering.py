@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
-from epcache.hooks.config import Rule
+from epcache.hook_settings import Rule
 from epcache.hooks.registry import RemoteFile
 from epcache.intake.archives import is_litter, unpack
 from epcache.intake.bodies import Part

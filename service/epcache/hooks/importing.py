@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ep_context import ModelError
 from epcache.cache import Cache
+from epcache.hook_settings import Incoming, Shapes
 from epcache.hooks import names
-from epcache.hooks.config import Incoming, Shapes
 from epcache.hooks.gathering import gather
 from epcache.hooks.publishing import Publisher
 from epcache.hooks.registry import Compiled, NoWorkError, Registry, Version

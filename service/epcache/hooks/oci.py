@@ -12,8 +12,8 @@ from pydantic import AliasChoices, AwareDatetime, BaseModel, Field
 from epcache import reading
 from epcache.cache import Cache
 from epcache.downloads import file_download
+from epcache.hook_settings import Incoming
 from epcache.hooks import names
-from epcache.hooks.config import Incoming
 from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, Repository
 from epcache.hooks.registry import Compiled, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.signing import check_secret

@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from epcache.cache import Cache
-from epcache.hooks.config import Incoming
+from epcache.hook_settings import Incoming
 from epcache.hooks.remote import Remote, authorization_of
 from epcache.problems import Problem, invalid
 from epcache_client.wire import Answer

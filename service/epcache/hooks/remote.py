@@ -11,7 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.hooks.config import Incoming, reveal
+from epcache.hook_settings import Incoming, reveal
 from epcache.problems import Problem
 
 _MAX_REDIRECTS = 5

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 
 from epcache import logs
+from epcache.hook_settings import Callback, Incoming, reveal, secrets_of
 from epcache.hooks.callback import call
-from epcache.hooks.config import Callback, Incoming, reveal, secrets_of
 from epcache.hooks.importing import Import
 from epcache.hooks.registry import Event, NoWorkError, kind_of
 from epcache.hooks.remote import may_pass

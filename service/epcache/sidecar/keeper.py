@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from epcache.cli.backend import Backend
+from epcache.backend import Backend
 from epcache.keys import digest_of
 from epcache.problems import Problem
 from epcache.sidecar.model_list import Wanted

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from epcache.cli.backend import Backend, open_backend
+from epcache.backend import Backend, open_backend
 from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.sidecar.keeper import Keeper

@@ -48,6 +48,6 @@ def open_backend(settings: Settings, server: str | None, show: Show) -> contextl
         from epcache_client.api import Client
 
         return contextlib.closing(Client(server, patience=settings.retry_timeout, progress=show))
-    from epcache.cli.local import Local
+    from epcache.local_backend import Local
 
     return contextlib.closing(Local(settings, show))
