@@ -11,7 +11,7 @@ from benchmarks.results import MIB, Result, in_turn
 def run(folder: Path, rounds: int) -> Iterator[Result]:
     yield _compared(folder, "MiniLM", next(subjects.real()).path, rounds, 1.15, embed=False)
     large = synthetic.write_model(folder / "source", 512 * MIB)
-    yield _compared(folder, "512 MiB, with the embedded download", large, min(rounds, 3), 0.6, embed=True)
+    yield _compared(folder, "512 MiB, with the embedded download", large, rounds, 0.6, embed=True)
 
 
 def _compared(folder: Path, name: str, model: Path, rounds: int, goal: float, *, embed: bool) -> Result:

@@ -23,7 +23,7 @@ _CONTRASTS = """() => {
     const linear = [...canvas.getImageData(0, 0, 1, 1).data].map((each) => ((each / 255 + 0.055) / 1.055) ** 2.4);
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
   };
-  const behind = (element) => element ? [...behind(element.parentElement), getComputedStyle(element).backgroundColor] : [];
+  const behind = (each) => (each ? [...behind(each.parentElement), getComputedStyle(each).backgroundColor] : []);
   return [...document.querySelectorAll("body *")]
     .filter((element) => element.checkVisibility() && [...element.childNodes].some((node) => node.data?.trim()))
     .map((element) => [luminance(behind(element)), luminance([getComputedStyle(element).color])])
@@ -123,11 +123,9 @@ def test_by_keyboard_watch_cancel_and_retry(browser, start_server, tmp_path):
     def press(name, key="Enter"):
         """Tab on to a control."""
         for _ in range(60):
-            if page.evaluate("(document.activeElement.labels?.[0] ?? document.activeElement).innerText").startswith(
-                name
-            ):
-                if page.evaluate("!document.activeElement.matches('body, h1, div, nav *')"):
-                    return page.keyboard.press(key)
+            label = "[...document.querySelectorAll('main :is(a,button,input):focus')].map((it) => it.labels?.[0] ?? it)"
+            if page.evaluate(f"{label}[0]?.innerText ?? ''").startswith(name):
+                return page.keyboard.press(key)
             page.keyboard.press("Tab")
         pytest.fail(f"The keyboard does not reach {name}")
 
