@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from epcache.cli.app import app
 from epcache.settings import Settings
 from support import models, stock
 from support.servers import AVX2, EPCACHE
@@ -70,8 +72,35 @@ def test_every_setting_and_error_code_is_documented():
         assert [name for name in names if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        headings = re.findall(rb"^#+ (.*)", (page.parent / (file or page.name)).read_bytes(), re.M)
+        assert anchor.encode() in [b"", *(heading.lower().replace(b" ", b"-") for heading in headings)]
+    named = re.findall(r"`((?:service|ep_context|client|tests|benchmarks|deploy|docker)/[\w./-]*)`", page.read_text())
+    assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_command_page_lists_every_command_and_each_explains_itself():
+    def leaves(command):
+        yield command
+        for inner in getattr(command, "commands", {}).values():
+            yield from leaves(inner)
+
+    root, page = typer.main.get_command(app), (ROOT / "docs" / "command.md").read_text()
+    assert [name for name in root.commands if f"`{name}`" not in page] == []
+    assert [each.name for each in leaves(root) if not each.help] == []
+    assert [(each.name, given.name) for each in leaves(root) for given in each.params if not given.help] == []
+
+
+def test_completion_in_bash(tmp_path):
+    script = """eval "$(epcache --show-completion; :)"
+    for line in 'epcache comp' 'epcache model p' 'epcache compile --emb'; do
+      COMP_WORDS=($line); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _epcache_completion epcache; echo "${COMPREPLY[@]}"
+    done"""
+    path = {"PATH": f"{Path(EPCACHE).parent}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-c", script], env=path, text=True).split() == [
+        "compile",
+        "push",
+        "--embed",
+    ]

@@ -34,7 +34,7 @@ from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
     help="Compile ONNX models into proven, cached EPContext models.",
-    epilog=EXIT_CODES,
+    epilog=f"To begin: epcache compile model.onnx --dim batch_size=1\n\n{EXIT_CODES}",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -65,7 +65,7 @@ def serve(
     is_open: Annotated[bool, typer.Option("--open", help="Let anyone in without a token.")] = False,
     jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2. With 0, workers do them all.")] = None,
 ) -> None:
-    """Run the HTTP service."""
+    """Run the HTTP service, with its console at /."""
     from epcache.settings import load_settings
 
     settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)

@@ -41,7 +41,7 @@ BestTarget = Annotated[str | None, typer.Option(help="Default: the best for this
 @model_app.command()
 def push(
     model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
-    reference: Annotated[str, typer.Argument(metavar="NAME:VERSION")],
+    reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(help="Move this alias to it. Repeatable.")] = None,
     dim: Dims = None,
     shape: Shapes = None,
@@ -64,8 +64,8 @@ def push(
 
 @model_app.command("alias")
 def point(
-    alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS")],
-    version: str,
+    alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS", help="The alias.")],
+    version: Annotated[str, typer.Argument(help="The version that it stands for.")],
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -91,7 +91,7 @@ def list_models(
 
 @model_app.command()
 def delete(
-    reference: Annotated[str, typer.Argument(metavar="NAME:TAG")],
+    reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")],
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,

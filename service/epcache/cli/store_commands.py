@@ -37,8 +37,8 @@ def list_artifacts(
     if as_json:
         print(json.dumps({"artifacts": [each.model_dump(mode="json") for each in found]}, indent=2))
         return
-    rows = [(each.key, each.target, size(each.size), f"{each.used_at:%F %T}", "pinned" * each.pinned) for each in found]
-    table([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", ""), *rows])
+    rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", "pinned" * a.pinned, a.title or "") for a in found]
+    table([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows])
 
 
 @artifact_app.command()

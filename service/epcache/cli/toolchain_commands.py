@@ -42,7 +42,11 @@ def list_all(config: Config = None, data_dir: DataDir = None, as_json: Json = Fa
 
 
 @app.command()
-def remove(name: str, config: Config = None, data_dir: DataDir = None) -> None:
+def remove(
+    name: Annotated[str, typer.Argument(help="From `epcache toolchain list`.")],
+    config: Config = None,
+    data_dir: DataDir = None,
+) -> None:
     """Delete a toolchain. What it compiled stays in the cache."""
     _toolchains(config, data_dir).remove(name)
     say(f"Removed {name}.")
