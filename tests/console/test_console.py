@@ -224,7 +224,7 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         button(rows, "Retry").click()
         expect(page.get_by_role("alert")).to_contain_text("keep_failed_hours")
         rows.get_by_role("link").click()
-        expect(page.get_by_label("Log")).to_contain_text("<img src=x onerror=alert(1)>")
+        expect(page.get_by_label("Log")).to_contain_text("no operator '<img'")
 
         go(page, "Deliveries")
         search.fill("ranker")
