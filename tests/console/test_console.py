@@ -92,9 +92,9 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         assert (len(seen), secret in lines, list(tmp_path.rglob("owned"))) == (3, False, [])
 
         page.get_by_role("checkbox", name=re.compile(f"{AVX2} ")).uncheck()
-        page.get_by_role("checkbox", name="qnn-htp-v73").check()
+        page.get_by_label("number for the SoC").fill("43")
         button(page, "Compile").click()
-        card = page.locator("section", has=page.get_by_role("heading", name="qnn-htp-v73"))
+        card = page.locator("section", has=page.get_by_role("heading", name="qnn-soc-43"))
         expect(card).to_contain_text("emulator")
         assert server.log.read_text().count("POST /v1/uploads") == 2
         models.saved(graph, tmp_path / "app" / f"{MARKUP}.onnx")
@@ -174,8 +174,8 @@ def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, use
             expect(page.get_by_role("alert")).to_contain_text(cause)
 
 
-def test_an_artifacts_pictures(browser, used):
-    report = used.answer["report"]
+def test_an_artifacts_pictures(browser, used, tmp_path):
+    report, embedded = used.answer["report"], f"{used.answer['manifest']}/embedded/m.onnx"
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
         expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP}.onnx")
         pieces = page.get_by_role("list", name="The graph").get_by_role("listitem")
@@ -190,6 +190,7 @@ def test_an_artifacts_pictures(browser, used):
         startup = report["startup"]
         ratio = startup["with_artifact_seconds"] / startup["without_artifact_seconds"]
         assert loaded / without == pytest.approx(ratio, rel=0.1, abs=0.02)
+        assert downloaded(page, "Download as one .onnx", tmp_path).read_bytes() == used.http.get(embedded).content
         expect(page.locator(".proof")).to_contain_text("Proven by the " + report["proof"]["by"])
 
 
@@ -256,8 +257,9 @@ def test_browse_search_pin_delete_and_retry(browser, used):
             ok(used.http.put(f"/v1/models/many:{number:02}", json=source))
         go(page, "Models")
         search.fill("many:")
+        page.wait_for_url("**search=many*")
         expect(rows.last).to_contain_text("many:49")
         button(page, "Next").click()
-        expect(rows).to_contain_text(["many:50"])
+        expect(rows).to_have_text([re.compile("many:50")])
         button(page, "Previous").click()
         expect(rows).to_have_count(50)

@@ -61,8 +61,9 @@ export function upload(file, onProgress, signal) {
 
 /** A link cannot carry a token, so with one the browser takes the whole file first. */
 export async function download(path, name) {
-  await request("HEAD", path);
-  const href = token.get() ? URL.createObjectURL(await (await request("GET", path)).blob()) : address(path);
+  const response = await request("GET", path); // so that a refusal is shown, and not saved
+  const href = token.get() ? URL.createObjectURL(await response.blob()) : address(path);
+  if (!response.bodyUsed) await response.body.cancel();
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

@@ -22,7 +22,10 @@ export function artifactActions(artifact, afterPin, afterDelete) {
     await request("DELETE", path);
     await afterDelete();
   }
-  return [action(artifact.pinned ? "Unpin" : "Pin", pin), !artifact.pinned && action("Delete", remove, { class: "danger" })];
+  return [
+    action(artifact.pinned ? "Unpin" : "Pin", pin),
+    !artifact.pinned && action("Delete", remove, { class: "danger" }),
+  ];
 }
 
 async function graphOf({ key }) {
@@ -39,27 +42,49 @@ export async function artifactPage({ may, id }) {
   const controls = h("div", { class: "row" });
   const draw = (now) => [
     now.pinned && badge("pinned"),
-    may("admin") && artifactActions(now, async () => refresh(controls, await listed(), draw), () => (location.hash = "#/artifacts")),
+    may("admin") &&
+      artifactActions(
+        now,
+        async () => refresh(controls, await listed(), draw),
+        () => (location.hash = "#/artifacts"),
+      ),
   ];
   refresh(controls, summary, draw);
   const model = /^[^/\\,]+\.onnx$/i.test(summary.title ?? "") ? summary.title : "model_ctx.onnx";
-  const shapes = Object.entries(report.preparation.shapes_fixed).map(([name, shape]) => `${name} [${shape.join(", ")}]`);
+  const shapes = Object.entries(report.preparation.shapes_fixed).map(
+    ([name, shape]) => `${name} [${shape.join(", ")}]`,
+  );
   const proofs = [...new Set([report.proof, ...manifest.proofs].map(proofText))];
   const details = facts({
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
     Provider: `${manifest.provider} on the ${manifest.device.toUpperCase()}, in ${manifest.precision}`,
-    "Loads in": Object.entries(manifest.fingerprint).map(([name, value]) => h("div", {}, h("span", { class: "dim" }, `${name} `), value)),
+    "Built with": Object.entries(manifest.fingerprint).map(([name, value]) =>
+      h("div", {}, h("span", { class: "dim" }, `${name} `), value),
+    ),
     "Fixed shapes": shapes.join(", "),
     Files: manifest.files.map((file) => h("div", {}, h("code", {}, file.name), ` ${size(file.size)}`)),
     "As one file": manifest.embed_refusal?.[1],
   });
   return [
     h("div", { class: "row title" }, heading(titleOf(summary)), h("span", { class: "dim" }, manifest.target), controls),
-    h("section", { class: `card proof ${report.proof.verified}` }, h("h2", {}, "What was proven"), proofs.map((text) => h("p", {}, text))),
+    h(
+      "section",
+      { class: `card proof ${report.proof.verified}` },
+      h("h2", {}, "What was proven"),
+      proofs.map((text) => h("p", {}, text)),
+    ),
     section("What was compiled", graphPicture(manifest, graph)),
-    h("div", { class: "pair" }, section("Memory over the compile", memoryPicture(manifest)), section("Start-up", startPicture(manifest))),
-    section("Use it", taking({ key, model, canEmbed: manifest.embedded, python: runtimeLines(model, manifest) })),
+    h(
+      "div",
+      { class: "pair" },
+      section("Memory over the compile", memoryPicture(manifest)),
+      section("Start-up", startPicture(manifest)),
+    ),
+    section(
+      "Use it",
+      taking({ key, model, canEmbed: Boolean(manifest.embedded), python: runtimeLines(model, manifest) }),
+    ),
     section("Details", details),
   ];
 }

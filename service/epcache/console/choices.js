@@ -7,12 +7,33 @@ const labelled = (text, control) => h("label", { class: "field" }, h("span", {},
 const filled = (fields) => [...fields].filter(([, field]) => field.value.trim());
 
 function inputList(inputs) {
-  const describe = ({ type, shape }) => `${type} ${shape ? `[${shape.map((d) => (d === "" ? "?" : d)).join(", ")}]` : ""}`;
-  const rows = inputs.map((input) => h("li", {}, h("code", {}, input.name), h("span", { class: "dim" }, describe(input))));
+  const describe = ({ type, shape }) =>
+    `${type} ${shape ? `[${shape.map((d) => (d === "" ? "?" : d)).join(", ")}]` : ""}`;
+  const rows = inputs.map((input) =>
+    h("li", {}, h("code", {}, input.name), h("span", { class: "dim" }, describe(input))),
+  );
   return h("ul", { class: "inputs", "aria-label": "Inputs" }, rows);
 }
 
+/** The list has one entry for all of Qualcomm's SoCs. */
+function socBox() {
+  const box = h("input", { type: "checkbox", value: "qnn-soc-", onchange: () => (number.required = box.checked) });
+  function oninput() {
+    box.value = `qnn-soc-${Number(number.value)}`;
+    number.required = box.checked = Boolean(number.value);
+  }
+  const number = h("input", {
+    type: "number",
+    min: 1,
+    max: 9999,
+    "aria-label": "Qualcomm's number for the SoC",
+    oninput,
+  });
+  return h("div", { class: "target" }, h("label", { class: "row" }, box, "qnn-soc-"), number);
+}
+
 function targetBox(target, checked) {
+  if (target.name === "qnn-soc-N") return socBox();
   const notes = [target.precisions[0], target.static_shapes && "fixed shapes", !target.proven_by && "unproven"];
   const box = h("input", { type: "checkbox", value: target.name, checked });
   const label = h("span", {}, target.name, h("small", {}, notes.filter(Boolean).join(", ")));
@@ -24,11 +45,16 @@ export function choices({ inputs }, offer) {
   const names = new Set(inputs.flatMap(({ shape }) => shape ?? []).filter((each) => isFree(each) && each));
   const number = () => h("input", { type: "number", min: 0, max: 2 ** 31 - 1, placeholder: "free" });
   const dims = new Map([...names].map((name) => [name, number()]));
-  const whole = () => h("input", { pattern: "\\s*\\d+(\\s*[xX×,]\\s*\\d+)*\\s*", title: "As in 1x3x224x224", placeholder: "free" });
+  const whole = () =>
+    h("input", { pattern: "\\s*\\d+(\\s*[xX×,]\\s*\\d+)*\\s*", title: "As in 1x3x224x224", placeholder: "free" });
   const unnamed = inputs.filter(({ isTensor, shape }) => isTensor && (!shape || shape.includes("")));
   const shapes = new Map(unnamed.map(({ name }) => [name, whole()]));
   const usual = offer.aliases["openvino-cpu"];
-  const targets = h("div", { class: "targets" }, offer.targets.map((each) => targetBox(each, each.name === usual)));
+  const targets = h(
+    "div",
+    { class: "targets" },
+    offer.targets.map((each) => targetBox(each, each.name === usual)),
+  );
   const verify = h(
     "select",
     {},

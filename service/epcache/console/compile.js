@@ -15,7 +15,14 @@ const files = h("ul", { class: "files", "aria-label": "Files" });
 const options = h("div", { class: "stack" });
 const progress = h("div", { class: "row" });
 const start = h("button", { class: "primary" }, "Compile");
-const form = h("form", { class: "stack", hidden: true, onsubmit }, files, options, h("div", { class: "row" }, start), progress);
+const form = h(
+  "form",
+  { class: "stack", hidden: true, onsubmit },
+  files,
+  options,
+  h("div", { class: "row" }, start),
+  progress,
+);
 const results = h("div", { class: "stack" });
 let chosen = null;
 
@@ -114,6 +121,8 @@ export async function compilePage({ signal, may }) {
     if (event.type === "drop") take([...event.dataTransfer.files]);
   };
   if (may("compile")) for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, onDrag, { signal });
-  const body = may("compile") ? [zone, form] : h("p", {}, "This token may only read. Compiling needs the scope compile.");
+  const body = may("compile")
+    ? [zone, form]
+    : h("p", {}, "This token may only read. Compiling needs the scope compile.");
   return [heading("Compile a model"), await overview(signal), h("section", { class: "card stack" }, body), results];
 }

@@ -43,7 +43,7 @@ function result(answer, build, source) {
   return [
     h("p", {}, h("code", {}, model), ` for ${answer.target}: ${size(bytes)}, ${parts}.`),
     h("p", { class: "dim" }, proofText(report.proof)),
-    taking({ key, model, canEmbed: report.partitions === 1, python }, link("artifacts", key, "See the artifact")),
+    taking({ key, model, python }, link("artifacts", key, "See the artifact")),
   ];
 }
 
@@ -53,7 +53,12 @@ function title(target, build, status, ...more) {
 }
 
 export function resultCard(answer, build, source) {
-  return h("section", { class: "card stack" }, title(answer.target, build, CACHE[answer.cache]), result(answer, build, source));
+  return h(
+    "section",
+    { class: "card stack" },
+    title(answer.target, build, CACHE[answer.cache]),
+    result(answer, build, source),
+  );
 }
 
 function phases({ phase }) {

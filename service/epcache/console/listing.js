@@ -11,14 +11,30 @@ const PAGE = 50;
 export async function listing({ signal, search }, { title, load, idOf, columns, empty }) {
   const cursors = [];
   const body = h("tbody");
-  const head = h("thead", {}, h("tr", {}, Object.keys(columns).map((name) => h("th", { scope: "col" }, name))));
+  const head = h(
+    "thead",
+    {},
+    h(
+      "tr",
+      {},
+      Object.keys(columns).map((name) => h("th", { scope: "col" }, name)),
+    ),
+  );
   const nothing = h("p", { class: "empty dim", role: "status" });
   const pages = h("div", { class: "row" });
-  const field = h("input", { type: "search", value: search, maxlength: 200, placeholder: "Search", "aria-label": `Search ${title}`, oninput });
+  const field = h("input", {
+    type: "search",
+    value: search,
+    maxlength: 200,
+    placeholder: "Search",
+    "aria-label": `Search ${title}`,
+    oninput,
+  });
   let latest = 0;
   let typing;
 
-  const cells = (row) => Object.entries(columns).map(([name, cell]) => h("td", { "data-name": name }, h("div", {}, cell(row, reload))));
+  const cells = (row) =>
+    Object.entries(columns).map(([name, cell]) => h("td", { "data-name": name }, h("div", {}, cell(row, reload))));
   const turn = (label, change) => h("button", { onclick: () => (change(), again()) }, label);
   const again = () => reload().catch((error) => notify(error.message));
 
@@ -56,5 +72,9 @@ export async function listing({ signal, search }, { title, load, idOf, columns, 
   await reload();
   poll(signal, 2000, reload);
   const table = h("table", { "aria-label": title }, head, body);
-  return [h("div", { class: "row title" }, heading(title), field), h("div", { class: "card flush" }, table, nothing), pages];
+  return [
+    h("div", { class: "row title" }, heading(title), field),
+    h("div", { class: "card flush" }, table, nothing),
+    pages,
+  ];
 }

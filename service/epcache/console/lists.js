@@ -9,17 +9,24 @@ import { listing } from "./listing.js";
 
 const note = (text) => text && h("small", {}, text);
 const searching = (page, text, label) => h("a", { href: `#/${page}?${new URLSearchParams({ search: text })}` }, label);
-const actions = (allowed, cell) => (allowed ? { Actions: (...given) => h("div", { class: "row" }, cell(...given)) } : {});
+const actions = (allowed, cell) =>
+  allowed ? { Actions: (...given) => h("div", { class: "row" }, cell(...given)) } : {};
 const reference = ({ name, version }) => `${name}:${version}`;
 
 export const artifactsPage = (view) =>
   listing(view, {
     title: "Artifacts",
-    load: async (search, after, limit) => (await get("/v1/artifacts", { search, after, limit, sort: "used" })).artifacts,
+    load: async (search, after, limit) =>
+      (await get("/v1/artifacts", { search, after, limit, sort: "used" })).artifacts,
     idOf: (row) => row.key,
     empty: "Nothing has been compiled yet.",
     columns: {
-      Name: (row) => [link("artifacts", row.key, titleOf(row)), " ", row.pinned && badge("pinned"), note(row.title && short(row.key))],
+      Name: (row) => [
+        link("artifacts", row.key, titleOf(row)),
+        " ",
+        row.pinned && badge("pinned"),
+        note(row.title && short(row.key)),
+      ],
       Target: (row) => row.target,
       Size: (row) => size(row.size),
       "Last used": (row) => moment(row.used_at),
@@ -67,25 +74,32 @@ export const modelsPage = (view) =>
     columns: {
       Version: (row) => [searching("artifacts", reference(row), reference(row)), note(fixedShapes(row.defaults))],
       Aliases: (row) => row.aliases.join(", "),
-      Source: (row) => [size(row.files.reduce((sum, file) => sum + file.size, 0)), note(count(row.files.length, "file"))],
+      Source: (row) => [
+        size(row.files.reduce((sum, file) => sum + file.size, 0)),
+        note(count(row.files.length, "file")),
+      ],
       Added: (row) => moment(row.created_at),
       ...actions(view.may("admin"), deleteVersion),
     },
   });
 
 function targetsByToolchain({ targets }) {
-  return Object.entries(targets).map(([name, built]) => h("div", {}, name !== "default" && `${name}: `, built.join(", ")));
+  return Object.entries(targets).map(([name, built]) =>
+    h("div", {}, name !== "default" && `${name}: `, built.join(", ")),
+  );
 }
 
 async function loadWorkers(search, after, limit) {
   const words = search.toLowerCase().split(/\s+/);
-  const matches = (row) => words.every((word) => [row.id, row.host, Object.entries(row.targets)].join().toLowerCase().includes(word));
+  const matches = (row) =>
+    words.every((word) => [row.id, row.host, Object.entries(row.targets)].join().toLowerCase().includes(word));
   const found = (await get("/v1/workers")).workers.filter(matches);
   return found.slice(found.findIndex(({ id }) => id === after) + 1).slice(0, limit);
 }
 
 export function workersPage(view) {
-  if (!view.may("admin")) return [heading("Workers"), h("p", {}, "Only a token with the scope admin may list the workers.")];
+  if (!view.may("admin"))
+    return [heading("Workers"), h("p", {}, "Only a token with the scope admin may list the workers.")];
   return listing(view, {
     title: "Workers",
     load: loadWorkers,
@@ -112,8 +126,11 @@ export const deliveriesPage = (view) =>
       Status: (row) => [badge(row.status), note(row.problem?.detail ?? row.reason)],
       At: (row) => moment(row.created_at),
       Job: (row) => row.job && link("jobs", row.job, short(row.job)),
-      ...actions(view.may("compile"), (row, reload) =>
-        row.status === "failed" && action("Retry", () => request("POST", `/v1/deliveries/${row.id}/retry`).then(reload)),
+      ...actions(
+        view.may("compile"),
+        (row, reload) =>
+          row.status === "failed" &&
+          action("Retry", () => request("POST", `/v1/deliveries/${row.id}/retry`).then(reload)),
       ),
     },
   });

@@ -61,7 +61,10 @@ function signIn({ detail: error }) {
 
 async function identify() {
   const { namespace, scope } = await get("/v1/overview");
-  const who = token.get() && [h("span", { class: "dim" }, `${namespace}, ${scope}`), h("button", { onclick: signOut }, "Sign out")];
+  const who = token.get() && [
+    h("span", { class: "dim" }, `${namespace}, ${scope}`),
+    h("button", { onclick: signOut }, "Sign out"),
+  ];
   fill(document.getElementById("caller"), who);
   return { may: (needed) => SCOPES.indexOf(scope) >= SCOPES.indexOf(needed) };
 }

@@ -4,13 +4,18 @@ import { get } from "./api.js";
 import { h, poll, refresh } from "./dom.js";
 import { count, duration, size } from "./format.js";
 
-const tile = (name, value, note) => h("div", {}, h("dt", {}, name), h("dd", {}, h("strong", {}, value), h("small", {}, note)));
+const tile = (name, value, note) =>
+  h("div", {}, h("dt", {}, name), h("dd", {}, h("strong", {}, value), h("small", {}, note)));
 
 function tiles(now) {
   const requests = now.hits + now.misses + now.joined;
   const quota = now.max_store_size ? `, limit ${size(now.max_store_size)}` : "";
   return [
-    tile("Hit rate", requests ? `${Math.round((100 * now.hits) / requests)}%` : "none yet", `of ${count(requests, "request")}`),
+    tile(
+      "Hit rate",
+      requests ? `${Math.round((100 * now.hits) / requests)}%` : "none yet",
+      `of ${count(requests, "request")}`,
+    ),
     tile("Compile time saved", duration(now.saved_seconds), `by ${count(now.hits, "hit")}`),
     tile("Space used", size(now.stored_bytes), count(now.artifacts, "artifact") + quota),
     tile("Jobs running", String(now.running_jobs), `${now.queued_jobs} waiting`),

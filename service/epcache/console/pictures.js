@@ -10,7 +10,9 @@ const share = (part, whole) => `${(100 * part) / (whole || 1)}%`;
 const figure = (caption, ...children) => h("figure", {}, children, h("figcaption", {}, caption));
 
 function some(names) {
-  return names.slice(0, MAX_NAMED).join(", ") + (names.length > MAX_NAMED ? ` and ${names.length - MAX_NAMED} more` : "");
+  return (
+    names.slice(0, MAX_NAMED).join(", ") + (names.length > MAX_NAMED ? ` and ${names.length - MAX_NAMED} more` : "")
+  );
 }
 
 /** Each partition alone, and the CPU's nodes between two partitions together. */
@@ -33,19 +35,30 @@ export function graphPicture({ report, target }, graph) {
   const box = (kind, name, text) => h("li", { class: kind }, h("strong", {}, name), h("span", {}, text));
   const ends = (name, values) => box("end", name, some(values.map((value) => value.name)) || "none");
   const pieces = piecesOf(graph.operators);
-  const boxes = pieces.slice(0, MAX_PIECES).map(({ partition, counts }) =>
-    partition
-      ? box("compiled", `Partition ${partition}`, `compiled for ${target}`)
-      : box("cpu", "On the CPU", some([...counts].map(([name, times]) => (times > 1 ? `${times} × ${name}` : name)))),
-  );
+  const boxes = pieces
+    .slice(0, MAX_PIECES)
+    .map(({ partition, counts }) =>
+      partition
+        ? box("compiled", `Partition ${partition}`, `compiled for ${target}`)
+        : box("cpu", "On the CPU", some([...counts].map(([name, times]) => (times > 1 ? `${times} × ${name}` : name)))),
+    );
   const rest = pieces.length > MAX_PIECES && box("end", "…", `${pieces.length - MAX_PIECES} more parts`);
   const reasons = report.cpu_operators.map(({ operator, count: times, reason }) =>
     h("li", {}, `${times} × ${operator}`, reason && h("span", { class: "dim" }, `: ${reason}`)),
   );
-  const left = report.nodes_on_cpu ? `${count(report.nodes_on_cpu, "node")} stayed on the CPU` : "none stayed on the CPU";
+  const left = report.nodes_on_cpu
+    ? `${count(report.nodes_on_cpu, "node")} stayed on the CPU`
+    : "none stayed on the CPU";
   return figure(
     [`The prepared graph has ${count(report.preparation.nodes_after, "node")}, and ${left}.`, h("ul", {}, reasons)],
-    h("ol", { class: "flow", "aria-label": "The graph, in its order" }, ends("Inputs", graph.inputs), boxes, rest, ends("Outputs", graph.outputs)),
+    h(
+      "ol",
+      { class: "flow", "aria-label": "The graph, in its order" },
+      ends("Inputs", graph.inputs),
+      boxes,
+      rest,
+      ends("Outputs", graph.outputs),
+    ),
   );
 }
 
@@ -59,14 +72,24 @@ export function memoryPicture({ report: { phases }, files }) {
     const points = ["0,1", ...heights.flatMap((y, n) => [`${n},${y}`, `${n + 1},${y}`]), `${heights.length},1`];
     const frame = { viewBox: `0 0 ${heights.length} 1`, preserveAspectRatio: "none", "aria-hidden": "true" };
     const label = [h("strong", {}, name), h("span", {}, duration(seconds)), h("span", {}, size(highest))];
-    return h("li", { style: { flexGrow: 1000 * seconds } }, h("svg", frame, h("polygon", { points: points.join(" ") })), label);
+    return h(
+      "li",
+      { style: { flexGrow: 1000 * seconds } },
+      h("svg", frame, h("polygon", { points: points.join(" ") })),
+      label,
+    );
   }
 
   const line = h("div", { class: "level", style: { bottom: share(blob, top) } }, h("span", {}, `blob, ${size(blob)}`));
   const times = blob >= 32 * MIB ? `, ${(peak / blob).toFixed(1)} times the blob` : "";
   return figure(
     `The heap peaked at ${size(peak)}${times}. Each step is a process, and its figure includes Python and the vendor's libraries.`,
-    h("div", { class: "memory" }, h("ol", { "aria-label": "Steps" }, phases.map(column)), h("div", { class: "plot" }, line)),
+    h(
+      "div",
+      { class: "memory" },
+      h("ol", { "aria-label": "Steps" }, phases.map(column)),
+      h("div", { class: "plot" }, line),
+    ),
   );
 }
 
@@ -83,6 +106,11 @@ export function startPicture({ report: { startup } }) {
   const gain = loaded && compiled / loaded >= 1.1 ? `It opens ${(compiled / loaded).toFixed(1)} times as fast. ` : "";
   return figure(
     `${gain}Measured once, on the machine that built it.`,
-    h("ul", { class: "bars" }, bar("cpu", "Without: compile the source", compiled), bar("compiled", "With: open the artifact", loaded)),
+    h(
+      "ul",
+      { class: "bars" },
+      bar("cpu", "Without: compile the source", compiled),
+      bar("compiled", "With: open the artifact", loaded),
+    ),
   );
 }

@@ -5,7 +5,7 @@ const PROVERS = {
   emulator: "the provider's emulator, not a real device",
   openvino: "the openvino runtime, not ONNX Runtime's plugin",
 };
-const figure = (value) => Number(value.toPrecision(2)).toExponential().replace(/e\+0$/, "");
+const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
 
 export function proofText({ verified, by, reason, samples, errors, tolerance }) {
   if (verified === "none") return `Nothing was proven: ${reason}.`;

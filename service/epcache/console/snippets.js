@@ -14,7 +14,8 @@ export function curlLines(tar) {
 /** Starts from the source, and falls back to it. */
 export function sessionLines(source, build) {
   const given = { server: address("/").slice(0, -1), target: build.target };
-  for (const name of ["dims", "shapes", "options"]) if (Object.keys(build[name] ?? {}).length) given[name] = build[name];
+  for (const name of ["dims", "shapes", "options"])
+    if (Object.keys(build[name] ?? {}).length) given[name] = build[name];
   if (build.precision) given.precision = build.precision;
   if (build.tolerance != null) given.tolerance = build.tolerance;
   if (build.verify === "load") given.verify = "load";
@@ -28,7 +29,8 @@ export function runtimeLines(model, { provider, device, provider_options: option
   const plugin = PLUGINS[provider];
   const isQnn = plugin === "onnxruntime_qnn";
   // QNN's emulator is listed as a CPU.
-  const ofDevice = isQnn || !plugin ? "" : ` and d.ep_metadata["ov_device"].startswith(${python(device.toUpperCase())})`;
+  const ofDevice =
+    isQnn || !plugin ? "" : ` and d.ep_metadata["ov_device"].startswith(${python(device.toUpperCase())})`;
   return [
     "import onnxruntime as ort",
     ...(plugin ? [`import ${plugin} as plugin`] : []),

@@ -12,15 +12,27 @@ function snippet(title, text) {
     await navigator.clipboard.writeText(text);
     button.textContent = "Copied";
   }
-  return h("details", {}, h("summary", {}, title), code, action("Copy", copy, { "aria-label": `Copy the ${title} lines` }));
+  return h(
+    "details",
+    {},
+    h("summary", {}, title),
+    code,
+    action("Copy", copy, { "aria-label": `Copy the ${title} lines` }),
+  );
 }
 
-export function taking({ key, model, canEmbed, python }, ...more) {
+export function taking({ key, model, canEmbed = true, python }, ...more) {
   const tar = `/v1/artifacts/${key}/tar?${new URLSearchParams({ name: model })}`;
   const embedded = `/v1/artifacts/${key}/embedded/${encodeURIComponent(model)}`;
   const buttons = [
     action("Download", () => download(tar, `${model.slice(0, -5)}.tar`), { class: "primary" }),
     canEmbed && action("Download as one .onnx", () => download(embedded, model)),
   ];
-  return h("div", { class: "stack" }, h("div", { class: "row" }, buttons, more), snippet("curl", curlLines(tar)), snippet("Python", python));
+  return h(
+    "div",
+    { class: "stack" },
+    h("div", { class: "row" }, buttons, more),
+    snippet("curl", curlLines(tar)),
+    snippet("Python", python),
+  );
 }
