@@ -8,10 +8,11 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from ep_context.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
+from ep_context.prepare.digest import Contents, content_digest
 from ep_context.prepare.folding import fold, fold_without_stale_outputs
 from ep_context.prepare.ranks import observe_ranks
 from ep_context.prepare.shapes import fix_shapes, require_static_inputs
-from ep_context.prepare.sharing import Contents, content_digest, merge_duplicate_nodes, share_constants
+from ep_context.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.prepare.source import read_source
 from ep_context.prepare.spelling import respell, reveal_maps
 from ep_context.signature import true_inputs, value_types
