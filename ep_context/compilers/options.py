@@ -5,6 +5,7 @@ import json
 from ep_context.steps.messages import Recipe
 
 OPENVINO = "OpenVINOExecutionProvider"
+QNN = "QNNExecutionProvider"
 
 
 def openvino_properties(recipe: Recipe) -> dict[str, str]:

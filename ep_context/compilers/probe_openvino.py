@@ -11,8 +11,7 @@ import openvino as ov
 from ep_context.compilers.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
 from ep_context.compilers.openvino_runtime import requirements_of
 from ep_context.compilers.options import OPENVINO
-from ep_context.compilers.probe import plugin_of
-from ep_context.compilers.runtime import plugin_devices
+from ep_context.compilers.runtime import plugin_devices, plugin_of
 from ep_context.compilers.versions import bundled_openvino
 from ep_context.steps.messages import Probed, Target
 

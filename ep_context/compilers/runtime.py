@@ -11,7 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
 from ep_context.compilers.options import provider_options
 from ep_context.errors import ModelError
-from ep_context.steps.messages import Recipe
+from ep_context.steps.messages import Plugin, Recipe
 
 # The bindings' exceptions share no base class.
 RUNTIME_ERRORS: tuple[type[Exception], ...] = (
@@ -73,6 +73,11 @@ def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
+def run_session(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
+    """Every output, by name."""
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+
+
 @functools.cache
 def plugin_devices(registration: str, library: str) -> list[Any]:
     """Register a plugin library and return the devices that it adds."""
@@ -104,6 +109,15 @@ def plugin_session(model: Path, recipe: Recipe) -> Any:
     if recipe["target"]["provider"] not in session.get_providers():
         raise RuntimeError(f"the session runs on {session.get_providers()}")
     return session
+
+
+def plugin_of(device: Any, registration: str, match: tuple[str, ...] = ()) -> Plugin:
+    return {
+        "library": device.ep_metadata["library_path"],
+        "registration": registration,
+        "device_type": device_type(device),
+        "device_metadata": {key: device.ep_metadata[key] for key in match},
+    }
 
 
 def device_type(device: Any) -> str:

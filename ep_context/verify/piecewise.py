@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from ep_context import attributes, tensors
 from ep_context.compilers.container import read_container
 from ep_context.compilers.openvino_runtime import OpenVino
-from ep_context.compilers.runtime import cpu_session
+from ep_context.compilers.runtime import cpu_session, run_session
 from ep_context.forms import BLOB
 from ep_context.prepare.partition import Cutter
 from ep_context.signature import value_types
@@ -66,12 +66,6 @@ class Piecewise:
             piece = self._openvino.load(blobs[attributes.text(node, "partition_name")], list(node.output))
         else:
             model = self._cutter.submodel(run, self._types)
-            session = cpu_session(model.SerializeToString(), self._folder)
-            names = [value.name for value in model.graph.output]
-            piece = functools.partial(_run_session, session, names)
+            piece = functools.partial(run_session, cpu_session(model.SerializeToString(), self._folder))
         self.load_seconds += time.perf_counter() - started
         return piece
-
-
-def _run_session(session: Any, names: list[str], feed: Mapping[str, Any]) -> Values:
-    return dict(zip(names, session.run(names, feed), strict=True))

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ep_context.compilers.instruction_sets import INSTRUCTION_SETS
-from ep_context.compilers.options import OPENVINO
+from ep_context.compilers.options import OPENVINO, QNN
 from ep_context.steps.messages import QNN_ANY_SOC, Target
 from epcache.problems import Outage, Problem
 from epcache.targets import Targets
 from epcache_client.model_wire import Device, Machine
-from epcache_client.wire import Options
+from epcache_client.wire import DEFAULT_TOOLCHAIN, Options
 
 _PREFERENCE = ("npu", "gpu", "cpu")
-_PACKAGES = {OPENVINO: "onnxruntime-ep-openvino", "QNNExecutionProvider": "onnxruntime-qnn"}
+_PACKAGES = {OPENVINO: "onnxruntime-ep-openvino", QNN: "onnxruntime-qnn"}
 _NOT_OF_THE_DEVICE = ("plugin", "openvino", "onnxruntime", "platform", "provider", "device", "isa", "device_id")
 
 
@@ -63,7 +63,7 @@ def _offer(targets: Targets, toolchain: str, reasons: list[str]) -> list[Target]
 
 def _named(targets: Targets, name: str) -> Iterator[tuple[str, Target]]:
     problems = []
-    toolchains = targets.catalog.toolchains() or ["default"]
+    toolchains = targets.catalog.toolchains() or [DEFAULT_TOOLCHAIN]
     for toolchain in toolchains:
         try:
             yield toolchain, targets.resolve(Options(target=name, toolchain=toolchain))["target"]

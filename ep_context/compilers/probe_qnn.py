@@ -1,0 +1,55 @@
+"""The QNN targets of this interpreter."""
+
+import importlib.util
+from collections.abc import Iterator
+from importlib import metadata
+
+from ep_context.compilers.options import QNN
+from ep_context.compilers.runtime import device_type, plugin_devices, plugin_of
+from ep_context.steps.messages import QNN_ANY_SOC, Probed, Target
+
+# On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
+_SOCS = {68: 30, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87, 85: 103}
+_NEWEST_NAMED_ARCH = 81  # the provider warns of any later htp_arch
+_ALLOWED_OPTIONS = {
+    "htp_graph_finalization_optimization_mode": "[0-3]",
+    "offload_graph_io_quantization": "[01]",
+    "vtcm_mb": "[0-9]{1,2}",
+}
+
+
+def add_targets(found: Probed) -> None:
+    if importlib.util.find_spec("onnxruntime_qnn"):
+        found["targets"] += _targets()
+    else:
+        names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), QNN_ANY_SOC]
+        found["unavailable"] |= dict.fromkeys(names, "onnxruntime-qnn is not installed: install the `qnn` extra")
+
+
+def _targets() -> Iterator[Target]:
+    import onnxruntime_qnn as qnn
+
+    devices = plugin_devices(QNN, qnn.get_library_path())
+    device = next((each for each in devices if device_type(each) == "npu"), devices[0])
+    hardware = {
+        f"qnn-htp-v{generation}": {"soc_model": str(soc)}
+        | ({"htp_arch": str(generation)} if generation <= _NEWEST_NAMED_ARCH else {})
+        for generation, soc in _SOCS.items()
+    }
+    for name, options in {**hardware, QNN_ANY_SOC: {"soc_model": "N"}}.items():
+        yield {
+            "name": name,
+            "provider": QNN,
+            "device": "npu",
+            "fingerprint": {"plugin": metadata.version("onnxruntime-qnn"), "device": "npu", **options},
+            "routes": ["provider"],
+            "plugin": plugin_of(device, QNN),
+            "options": {"backend_path": qnn.get_qnn_htp_path(), **options},
+            "allowed_options": _ALLOWED_OPTIONS,
+            "environment": {},
+            "precisions": ["f16"],
+            "static_shapes": True,
+            "shares_weights": True,
+            "embeds_partitions": True,
+            "prover": "provider" if device_type(device) == "npu" else "emulator",
+        }
