@@ -20,6 +20,7 @@ _RECORD, _RESERVED = ".record", ".reserved"
 _MAX_NOTES = 2000
 _FOR_EVER = 10**6
 
+Note = dict[str, Any]
 Files = Mapping[str, tuple[str, int]]
 """By name, the SHA-256 and the size."""
 
@@ -33,7 +34,7 @@ class LocalCache:
         self._root = folder / "v1"
         self._max_bytes = max_bytes
 
-    def note(self, about: object) -> dict[str, Any]:
+    def note(self, about: object) -> Note:
         return _read(self._root / "notes" / digest_of(about))
 
     def write_note(self, about: object, content: Mapping[str, Any]) -> None:

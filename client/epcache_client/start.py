@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from epcache_client.background import Errand
-from epcache_client.builtin_targets import ANY_CPU, Placement, placement_of
-from epcache_client.local_cache import LocalCache
+from epcache_client.builtin_targets import ANY_CPU, placement_of
+from epcache_client.loading import DamagedError, Loader
+from epcache_client.local_cache import LocalCache, Note
 from epcache_client.local_model import LocalModel
 from epcache_client.names import is_digest
 from epcache_client.problems import Problem
@@ -21,9 +22,6 @@ from epcache_client.runtime import Configure, Runtime
 _RECHECK_SECONDS = 60
 _RECHECK_VERSION_SECONDS = 24 * 3600
 _ANSWER_SECONDS = 5
-_SHUN_SECONDS = 600
-_FIRST_LOAD_SECONDS = 60
-Note = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -61,15 +59,16 @@ class Start:
         if note and (reason := self._runtime.refusal(note["provider"], note["device"], note["compatibility"])):
             self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
             note = {}
-        with contextlib.suppress(_DamagedError):
+        loader = Loader(self._cache, self._runtime, request.configure, request.strict, self._warn)
+        with contextlib.suppress(DamagedError):
             if note:
-                return self._load(note), note | {"origin": "cache"}
+                return loader.load(note), note | {"origin": "cache"}
         if not request.wait or (self._cache.note(self._slow).get("until", 0) > time.time() and self._can_do_without):
             raise self._leave_to_the_server()
         note = self._wait_for(self._fetch_artifact, impatient=self._can_do_without)
         try:
-            return self._load(note), note | {"origin": "server"}
-        except _DamagedError:
+            return loader.load(note), note | {"origin": "server"}
+        except DamagedError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
     def from_source(self) -> tuple[Any, Note]:
@@ -146,52 +145,6 @@ class Start:
         """For the next start. Call it once the session is open, which it would otherwise slow down."""
         if self._stale:
             self._in_background(self._stale)
-
-    def _load(self, note: Note) -> Any:
-        """A blob can also take the process down, so its first load leaves a mark that only an ended load removes."""
-        trial = ["trial", self._runtime.identity(), note["entry"]]
-        if self._cache.note(trial).get("loads"):
-            return self._open(note, trial)
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                stack.enter_context(self._cache.lock(f"trial:{note['entry']}", _FIRST_LOAD_SECONDS))
-            earlier = self._cache.note(trial)
-            if earlier.get("until", 0) > time.time() and not self._request.strict:
-                raise Problem("load_failed", earlier["reason"])
-            if earlier.get("loads"):
-                stack.close()
-            else:
-                self._shun(trial, "An earlier process ended while it loaded the artifact.")
-            try:
-                session = self._open(note, trial)
-            except (KeyboardInterrupt, SystemExit):
-                self._cache.write_note(trial, {})
-                raise
-            self._cache.write_note(trial, {"loads": True})
-            return session
-
-    def _open(self, note: Note, trial: object) -> Any:
-        where = Placement(note["provider"], note["device"], note["provider_options"])
-        model = self._cache.folder_of(note["entry"]) / note["model"]
-        try:
-            return self._runtime.open(model, where, {}, self._request.configure)
-        except Exception as error:
-            reason = f"The artifact {note['key']} does not load: {error}"
-        if not self._cache.is_whole(note["entry"], rehash=True):
-            self._cache.write_note(trial, {})
-            self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
-            raise _DamagedError
-        self._shun(trial, reason)
-        # One caller's own options must not take the artifact from the others.
-        if self._request.configure:
-            with contextlib.suppress(Exception):
-                self._runtime.open(model, where, {}, None)
-                self._cache.write_note(trial, {"loads": True})
-                reason += " It loads without `configure`."
-        raise Problem("load_failed", reason)
-
-    def _shun(self, trial: object, reason: str) -> None:
-        self._cache.write_note(trial, {"reason": reason, "until": time.time() + _SHUN_SECONDS})
 
     def _wait_for(self, fetch: Callable[[Errand], Note], *, impatient: bool) -> Note:
         self._describe_machine()
@@ -285,7 +238,3 @@ class Start:
         if not self._machine:
             self._machine = self._runtime.describe(kind)
             self._cache.write_note(about, self._machine)
-
-
-class _DamagedError(Exception):
-    pass
