@@ -15,9 +15,10 @@ from dbos import DBOSConfig as Config
 from epcache import logs
 from epcache.catalog import LocalCatalog
 from epcache.jobs.admission import Admission
-from epcache.jobs.execution import Execution, Workplace
+from epcache.jobs.execution import Execution
 from epcache.jobs.launchers import launcher_for
 from epcache.jobs.routing import fingerprint_for, need_of, route_jobs
+from epcache.jobs.workplace import Workplace
 from epcache.keys import PIPELINE_VERSION, digest_of
 from epcache.problems import Outage, Problem
 from epcache.service import Service

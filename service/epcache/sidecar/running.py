@@ -1,13 +1,10 @@
-"""Run the keepers, and say whether every model is in place."""
+"""Run the keepers, and mark the folder once every model is in place."""
 
 import contextlib
-import json
 import logging
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +13,7 @@ from epcache.problems import Problem, listing
 from epcache.settings import Settings
 from epcache.sidecar.keeper import Keeper
 from epcache.sidecar.model_list import ModelList
+from epcache.sidecar.status_server import status_server
 from epcache_client.api import Client
 from epcache_client.builtin_targets import PLUGINS
 from epcache_client.model_wire import Machine
@@ -57,7 +55,7 @@ class Sidecar:
                 raise problem
 
     def run(self, host: str, port: int, interval: float) -> None:
-        with _status_server(self, host, port) as server:
+        with status_server(self.status, host, port) as server:
             for keeper in self._keepers.values():
                 threading.Thread(target=self._keep, args=(keeper, interval), daemon=True).start()
             logger.info("The sidecar is at http://%s:%d", host, server.server_address[1])
@@ -108,31 +106,3 @@ def _machine(versions: Mapping[str, str]) -> Machine:
     for device in machine.devices:  # a container's share of the cores is not part of its hardware
         device.details = {key: value for key, value in device.details.items() if not key.startswith("RANGE_FOR")}
     return machine
-
-
-def _status_server(sidecar: Sidecar, host: str, port: int) -> ThreadingHTTPServer:
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
-
-        def do_GET(self) -> None:
-            status = sidecar.status()
-            code = {"/healthz": 200, "/readyz": 200 if status["ready"] else 503}.get(self.path, 404)
-            self.send_response(code)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            models = {
-                name: {"ready": each["ready"], "problem": each["problem"] and each["problem"]["code"]}
-                for name, each in status["models"].items()
-            }
-            self.wfile.write(json.dumps({"ready": status["ready"], "models": models}).encode() + b"\n")
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-
-    try:
-        return Server((host, port), Handler)
-    except OSError as error:
-        raise Problem("invalid_settings", f"Cannot listen on {host} port {port}: {error.strerror}.") from None
