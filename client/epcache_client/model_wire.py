@@ -17,6 +17,7 @@ from epcache_client.wire import (
     Size,
     Source,
     Strict,
+    Tolerance,
     Verify,
 )
 
@@ -30,7 +31,7 @@ class Defaults(Strict):
     dims: dict[str, Size] = {}
     shapes: dict[str, list[Size]] = {}
     verify: Verify = "outputs"
-    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: Tolerance | None = None
 
 
 class Publication(Defaults, Source):
@@ -99,7 +100,7 @@ class Wish(Strict):
     precision: Precision | None = None
     options: dict[str, str] = {}
     verify: Verify | None = None
-    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: Tolerance | None = None
     name: ModelName | None = None
     embed: bool = False
     refused: list[str] = Field(default=[], max_length=64)

@@ -27,3 +27,8 @@ def split_reference(reference: str) -> tuple[str, str]:
             f"name. A name has at most {_MAX_NAME} characters, and is no digest.",
         )
     return name, tag or LATEST
+
+
+def short_name(reference: str) -> str:
+    """`team/model:3` is `model`."""
+    return reference.partition(":")[0].rpartition("/")[2]

@@ -11,7 +11,7 @@ from epcache_client.api import checked
 from epcache_client.builtin_targets import ANY_CPU
 from epcache_client.local_model import LocalModel, is_path
 from epcache_client.model_wire import Machine, Wish
-from epcache_client.names import is_digest
+from epcache_client.names import is_digest, short_name
 from epcache_client.problems import Problem
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Options, default_name
 
@@ -46,7 +46,7 @@ def wish_from_flags(model: str, target: str | None, options: Options) -> tuple[W
     A named target is for any machine, and gets the versions of the toolchain.
     """
     local = LocalModel.read(Path(model)) if is_path(model) else None
-    stem = Path(model).stem if local else "model" if is_digest(model) else model.partition(":")[0].rpartition("/")[2]
+    stem = Path(model).stem if local else "model" if is_digest(model) else short_name(model)
     choices = options.model_dump(include={"dims", "shapes", "options", "precision", "embed"})
     choices |= {"target": target, "name": options.name or default_name(f"{stem}.onnx")}
     if options.toolchain != DEFAULT_TOOLCHAIN:

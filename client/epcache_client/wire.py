@@ -47,6 +47,7 @@ Files = Annotated[dict[str, Digest], AfterValidator(_relative_paths)]
 ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
+Tolerance = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
 Verify = Literal["load", "outputs"]
@@ -78,7 +79,7 @@ class Choices(Strict):
     """The most heap that the service and this job may use together: bytes, or a size such as 768MiB."""
     verify: Verify = "outputs"
     """Prove that the result loads, or also that it computes what the source does."""
-    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: Tolerance | None = None
     """The largest relative error of an output. By default it follows from the precision."""
     allow_cpu: bool = True
     """If false, a result that leaves any node on the CPU is refused."""

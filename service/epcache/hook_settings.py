@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_
 
 from ep_context.steps.messages import Precision
 from epcache.problems import Problem
-from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, MAX_BUILDS, Bytes, Size, Strict, Verify
+from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, MAX_BUILDS, Bytes, Size, Strict, Tolerance, Verify
 
 Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 _Label = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]
@@ -92,7 +92,7 @@ class Rule(Shapes):
     precision: Precision | None = None
     memory_budget: Bytes | None = None
     verify: Verify = "outputs"
-    tolerance: float | None = Field(None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: Tolerance | None = None
     allow_cpu: bool = True
     options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
 

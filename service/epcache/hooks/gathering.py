@@ -11,9 +11,9 @@ from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
 from epcache.hook_settings import Rule
 from epcache.hooks.registry import RemoteFile
-from epcache.intake.archives import is_litter, unpack
+from epcache.intake.archives import unpack
 from epcache.intake.bodies import Part
-from epcache.intake.selection import Source, is_sample, require_samples, select_source
+from epcache.intake.selection import Source, find_models, is_sample, require_samples, select_source
 from epcache.intake.spool import Allowance, Received, Spools
 from epcache.problems import Problem, listing
 from epcache.settings import Settings
@@ -35,7 +35,7 @@ def gather(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings
         return received
 
     offered: dict[str, Callable[[], Received]] = {}
-    has_model = any(map(_is_model, files))
+    has_model = bool(find_models(files))
     for path, file in files.items():
         if file.is_packed or (not has_model and path.lower().endswith(_ARCHIVES)):
             archive = download(path, file)
@@ -66,20 +66,14 @@ def _charged(chunks: Iterator[bytes], allowance: Allowance) -> Iterator[bytes]:
         yield chunk
 
 
-def _is_model(path: str) -> bool:
-    return path.lower().endswith(".onnx") and not is_litter(path)
-
-
 def _choose(paths: Collection[str], choice: str | None) -> str:
-    models = found = sorted(filter(_is_model, paths))
-    if choice:
-        wanted = relative_path(choice)
-        found = [wanted] if wanted in paths else [path for path in models if path.endswith(f"/{wanted}")]
+    found = find_models(paths, choice)
     if len(found) > 1:
         raise Problem("ambiguous_model", f"The version has several models: {listing(found)}. Set the rule's `model`.")
     if not found:
         lacking = repr(choice) if choice else ".onnx file"
-        raise Problem("no_model", f"The version has no {lacking}. It holds: {listing(models or sorted(paths))}.")
+        held = find_models(paths) or sorted(paths)
+        raise Problem("no_model", f"The version has no {lacking}. It holds: {listing(held)}.")
     return found[0]
 
 

@@ -3,7 +3,9 @@
 import hashlib
 import re
 
-_SEGMENT = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+from epcache_client.names import TAG
+
+_SEGMENT = re.compile(TAG)
 _RENAMED = re.compile(r".*--[0-9a-f]{32}")
 
 

@@ -58,9 +58,6 @@ class Remote:
     def close(self) -> None:
         self._client.close()
 
-    def is_home(self, url: str) -> bool:
-        return origin_of(url) == self._origin
-
     @contextlib.contextmanager
     def open(self, method: str, url: str, *, allow: Collection[int] = (), **parts: Any) -> Iterator[httpx.Response]:
         """A response that has succeeded or whose status is in `allow`, with its body unread."""

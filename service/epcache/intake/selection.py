@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -42,6 +42,15 @@ class Source:
 
 def is_sample(path: str) -> bool:
     return bool(_SAMPLE.fullmatch(path)) and not is_litter(path)
+
+
+def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
+    """The models among `paths`; with `choice`, the file of that path, or else the models whose path ends so."""
+    models = sorted(path for path in paths if path.lower().endswith(".onnx") and not is_litter(path))
+    if not choice:
+        return models
+    wanted = relative_path(choice)
+    return [wanted] if wanted in paths else [path for path in models if path.endswith(f"/{wanted}")]
 
 
 def select_source(
@@ -97,13 +106,9 @@ def _path_of(part: Part) -> str:
 
 
 def _choose_model(files: Mapping[str, Received], choice: str | None) -> str:
-    models = sorted(path for path in files if path.lower().endswith(".onnx") and not is_litter(path))
-    if choice:
-        wanted = relative_path(choice)
-        matches = [wanted] if wanted in files else [path for path in models if path.endswith(f"/{wanted}")]
-        if not matches:
-            raise Problem("no_model", f"The upload has no file {choice!r}. Its models are: {listing(models)}.")
-        models = matches
+    models = find_models(files, choice)
+    if choice and not models:
+        raise Problem("no_model", f"The upload has no file {choice!r}. Its models are: {listing(find_models(files))}.")
     if not models:
         raise Problem(
             "no_model",

@@ -10,7 +10,8 @@ from epcache.problems import Problem, invalid
 from epcache.settings import Name
 from epcache.toml_file import beside, read_toml
 from epcache_client.local_model import is_path
-from epcache_client.wire import Precision, Size, Strict, Verify
+from epcache_client.names import short_name
+from epcache_client.wire import Precision, Size, Strict, Tolerance, Verify
 
 
 class Wanted(Strict):
@@ -21,7 +22,7 @@ class Wanted(Strict):
     precision: Precision | None = None
     options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
     verify: Verify | None = None
-    tolerance: float | None = Field(default=None, ge=0, le=1e6, allow_inf_nan=False)
+    tolerance: Tolerance | None = None
     embed: bool = False
 
 
@@ -39,7 +40,7 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
             if file and is_path(wanted.model):
                 wanted.model = str(beside(file, wanted.model))
         for argument in arguments:
-            name = Path(argument).stem if is_path(argument) else argument.partition(":")[0].rpartition("/")[2]
+            name = Path(argument).stem if is_path(argument) else short_name(argument)
             if name in listed.models:
                 raise Problem(
                     "invalid_settings", f"Two models would be kept as {name!r}. Name them in a --models file."

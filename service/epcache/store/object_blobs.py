@@ -1,5 +1,6 @@
 """Blobs in an object store."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -48,11 +49,8 @@ class ObjectBlobs:
             return str(obstore.sign(self._bucket, "GET", _path(namespace, digest), timedelta(seconds=seconds)))
 
     def delete(self, namespace: str, digest: str) -> None:
-        try:
-            with reaching(reading=True):
-                self._bucket.delete(_path(namespace, digest))
-        except FileNotFoundError:
-            pass
+        with contextlib.suppress(FileNotFoundError), reaching(reading=True):
+            self._bucket.delete(_path(namespace, digest))
 
     def ping(self) -> None:
         # A listing, since HEAD cannot tell a missing object from a missing bucket.
