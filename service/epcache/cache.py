@@ -30,7 +30,7 @@ class Cache:
         self.namespace = namespace
         self.contents = Contents(store, namespace)
         self.artifacts = Artifacts(store, namespace)
-        self.jobs = JobRecords(store, namespace)
+        self.jobs = JobRecords(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
         self.models = Models(store, namespace)
 
     def look_up(self, order: Order, targets: Targets) -> list[Answer] | Order:

@@ -35,9 +35,7 @@ def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[byt
 def presigned_address(cache: Cache, download: Download) -> str | None:
     if not (cache.settings.redirect_downloads and download.is_one_blob):
         return None
-    with cache.store.database.write() as connection:
-        until = cache.store.database.now() + _REDIRECT_HOLD_SECONDS
-        holds.hold(connection, cache.namespace, holds.REDIRECT, [download.etag], until)
+    cache.contents.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
     return cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS)
 
 

@@ -3,16 +3,14 @@
 import contextlib
 import logging
 
-from sqlalchemy import delete
-
 from epcache.cache import Cache
 from epcache.catalog import LocalCatalog
 from epcache.problems import Outage
 from epcache.settings import Settings
-from epcache.store.deliveries import Deliveries, forget
+from epcache.store import deliveries, job_records
+from epcache.store.deliveries import Deliveries
 from epcache.store.eviction import evict
 from epcache.store.fleet import Fleet
-from epcache.store.schema import jobs
 from epcache.store.store import Store
 from epcache.store.tallies import Tallies
 from epcache.store.tokens import Tokens
@@ -36,10 +34,7 @@ class Service:
             self.store.sweep()
 
     def cache(self, namespace: str) -> Cache:
-        cache = Cache(self.settings, self.store, namespace)
-        cache.jobs.callbacks = self.settings.callbacks_of(namespace)
-        cache.jobs.keep_failed_seconds = self.settings.keep_failed_hours * 3600
-        return cache
+        return Cache(self.settings, self.store, namespace)
 
     def tidy(self) -> None:
         """Evict, and forget old jobs and deliveries."""
@@ -47,8 +42,8 @@ class Service:
         for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
             logger.info("Evicted", extra=each.model_dump())
         with self.store.database.write() as connection:
-            connection.execute(delete(jobs).where(jobs.c.finished_at < now - _JOB_SECONDS))
-            forget(connection, now - _JOB_SECONDS)
+            job_records.forget(connection, now - _JOB_SECONDS)
+            deliveries.forget(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:
         with contextlib.suppress(Outage, OSError):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from epcache.cache import Cache, missing_uploads
 from epcache.intake.spool import Allowance, Spools, check_digest
 from epcache.problems import Problem
-from epcache.store import holds
 
 
 def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
@@ -26,15 +25,10 @@ def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
             contents.put_upload(scratch.name, digest, file.path)
         except Problem as problem:
             if problem.code == "digest_mismatch":
-                _drop(cache, parts)
+                contents.release_uploads(parts)
             raise
-        _drop(cache, [part for part in parts if part != digest])
+        contents.release_uploads([part for part in parts if part != digest])
         return file.size
-
-
-def _drop(cache: Cache, parts: Sequence[str]) -> None:
-    with cache.store.database.write() as connection:
-        holds.release(connection, cache.namespace, holds.UPLOAD, parts)
 
 
 def _chunks(cache: Cache, parts: Sequence[str]) -> Iterator[bytes]:

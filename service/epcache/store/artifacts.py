@@ -48,10 +48,15 @@ def record_uses(database: Database, used: Iterable[tuple[str, str]]) -> None:
         connection.execute(change.values(used_at=database.now()), rows)
 
 
+def owners_of(key: str) -> list[str]:
+    """The holds that end with an artifact."""
+    return [f"artifact:{key}", f"source:{key}"]
+
+
 def remove_artifact(connection: Connection, namespace: str, key: str) -> None:
     for table in (artifacts, aliases):
         connection.execute(delete(table).filter_by(namespace=namespace, key=key))
-    for owner in (f"artifact:{key}", f"source:{key}"):
+    for owner in owners_of(key):
         holds.release(connection, namespace, owner)
 
 

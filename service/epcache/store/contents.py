@@ -1,7 +1,7 @@
 """The blobs of one namespace, and whether each still is what its digest says."""
 
 import contextlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 
 from sqlalchemy import delete, insert
@@ -44,9 +44,15 @@ class Contents:
     def put_upload(self, task: str, digest: str, file: Path, owner: str = holds.UPLOAD) -> None:
         """Store a file that a build will name later."""
         self.put(task, {digest: file})
+        self.hold_for(owner, digest, holds.UPLOAD_SECONDS)
+
+    def release_uploads(self, digests: Iterable[str]) -> None:
         with self._store.database.write() as connection:
-            until = self._store.database.now() + holds.UPLOAD_SECONDS
-            holds.hold(connection, self._namespace, owner, [digest], until)
+            holds.release(connection, self._namespace, holds.UPLOAD, digests)
+
+    def hold_for(self, owner: str, digest: str, seconds: float) -> None:
+        with self._store.database.write() as connection:
+            holds.hold(connection, self._namespace, owner, [digest], self._store.database.now() + seconds)
 
     def size(self, digest: str) -> int | None:
         """As the index has it."""

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
 
 from epcache.settings import Settings
-from epcache.store.artifacts import remove_artifact
+from epcache.store.artifacts import owners_of, remove_artifact
 from epcache.store.holds import REDIRECT, RETRY, TASK, UPLOAD, in_force
 from epcache.store.schema import artifacts, blobs, holds
 from epcache.store.store import Store
@@ -64,7 +64,7 @@ def _plan(
             return
         if row.key in spare:
             continue
-        owners = [f"artifact:{row.key}", f"source:{row.key}"]
+        owners = owners_of(row.key)
         gone.update((row.namespace, owner) for owner in owners)
         its_holds = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
         freed = 0

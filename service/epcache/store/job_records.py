@@ -2,10 +2,10 @@
 
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from epcache.problems import Problem
 from epcache.store import deliveries, holds
@@ -22,16 +22,20 @@ _WITHOUT_LOG = select(*(column for column in jobs.c if column.name not in ("log"
 _ID = re.compile("[0-9a-f]{32}")
 
 
+def forget(connection: Connection, before: float) -> None:
+    connection.execute(delete(jobs).where(jobs.c.finished_at < before))
+
+
 class JobRecords:
     """A worker's writes name the worker, and do nothing once the job has been taken from it."""
 
-    def __init__(self, store: Store, namespace: str) -> None:
+    def __init__(self, store: Store, namespace: str, callbacks: Sequence[str], keep_failed_seconds: float) -> None:
+        """`callbacks` are the hooks that are told of a job's end."""
         self._store = store
         self._database = store.database
         self._namespace = namespace
-        self.callbacks: list[str] = []
-        """The hooks that are told of a job's end."""
-        self.keep_failed_seconds = 0.0
+        self._callbacks = callbacks
+        self._keep_failed_seconds = keep_failed_seconds
 
     def accept(self, order: Order, identity: str, need: str, max_queued: int, title: str | None) -> Accepted:
         """Record a job, which holds its sources until it ends, or join the active one of that identity."""
@@ -143,10 +147,10 @@ class JobRecords:
                 holds.release(connection, self._namespace, holds.UPLOAD, sources)
                 if not isinstance(outcome, Problem):
                     holds.release(connection, self._namespace, holds.RETRY, sources)
-                elif self.keep_failed_seconds:
-                    until = self._database.now() + self.keep_failed_seconds
+                elif self._keep_failed_seconds:
+                    until = self._database.now() + self._keep_failed_seconds
                     holds.hold(connection, self._namespace, holds.RETRY, sources, until)
-                deliveries.add_calls(connection, self._database.now(), self.callbacks, self._namespace, job_id)
+                deliveries.add_calls(connection, self._database.now(), self._callbacks, self._namespace, job_id)
         self._store.collector.collect()
 
     def _update(self, job_id: str) -> Any:
