@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from epcache_client.builtin_targets import Placement
@@ -19,24 +18,32 @@ class DamagedError(Exception):
     """The local copy is at fault, not the artifact."""
 
 
-@dataclass(frozen=True)
 class Loader:
-    cache: LocalCache
-    runtime: Runtime
-    configure: Configure | None
-    strict: bool
-    warn: Callable[[Problem], None]
+    def __init__(
+        self,
+        cache: LocalCache,
+        runtime: Runtime,
+        configure: Configure | None,
+        warn: Callable[[Problem], None],
+        *,
+        strict: bool,
+    ) -> None:
+        self._cache = cache
+        self._runtime = runtime
+        self._configure = configure
+        self._warn = warn
+        self._strict = strict
 
     def load(self, note: Note) -> Any:
         """A blob can also take the process down, so its first load leaves a mark that only an ended load removes."""
-        trial = ["trial", self.runtime.identity(), note["entry"]]
-        if self.cache.note(trial).get("loads"):
+        trial = ["trial", self._runtime.identity(), note["entry"]]
+        if self._cache.note(trial).get("loads"):
             return self._open(note, trial)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                stack.enter_context(self.cache.lock(f"trial:{note['entry']}", _FIRST_LOAD_SECONDS))
-            earlier = self.cache.note(trial)
-            if earlier.get("until", 0) > time.time() and not self.strict:
+                stack.enter_context(self._cache.lock(f"trial:{note['entry']}", _FIRST_LOAD_SECONDS))
+            earlier = self._cache.note(trial)
+            if earlier.get("until", 0) > time.time() and not self._strict:
                 raise Problem("load_failed", earlier["reason"])
             if earlier.get("loads"):
                 stack.close()
@@ -45,30 +52,30 @@ class Loader:
             try:
                 session = self._open(note, trial)
             except (KeyboardInterrupt, SystemExit):
-                self.cache.write_note(trial, {})
+                self._cache.write_note(trial, {})
                 raise
-            self.cache.write_note(trial, {"loads": True})
+            self._cache.write_note(trial, {"loads": True})
             return session
 
     def _open(self, note: Note, trial: object) -> Any:
         where = Placement(note["provider"], note["device"], note["provider_options"])
-        model = self.cache.folder_of(note["entry"]) / note["model"]
+        model = self._cache.folder_of(note["entry"]) / note["model"]
         try:
-            return self.runtime.open(model, where, {}, self.configure)
+            return self._runtime.open(model, where, {}, self._configure)
         except Exception as error:
             reason = f"The artifact {note['key']} does not load: {error}"
-        if not self.cache.is_whole(note["entry"], rehash=True):
-            self.cache.write_note(trial, {})
-            self.warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
+        if not self._cache.is_whole(note["entry"], rehash=True):
+            self._cache.write_note(trial, {})
+            self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
             raise DamagedError
         self._shun(trial, reason)
         # One caller's own options must not take the artifact from the others.
-        if self.configure:
+        if self._configure:
             with contextlib.suppress(Exception):
-                self.runtime.open(model, where, {}, None)
-                self.cache.write_note(trial, {"loads": True})
+                self._runtime.open(model, where, {}, None)
+                self._cache.write_note(trial, {"loads": True})
                 reason += " It loads without `configure`."
         raise Problem("load_failed", reason)
 
     def _shun(self, trial: object, reason: str) -> None:
-        self.cache.write_note(trial, {"reason": reason, "until": time.time() + _SHUN_SECONDS})
+        self._cache.write_note(trial, {"reason": reason, "until": time.time() + _SHUN_SECONDS})

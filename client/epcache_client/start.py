@@ -59,7 +59,7 @@ class Start:
         if note and (reason := self._runtime.refusal(note["provider"], note["device"], note["compatibility"])):
             self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
             note = {}
-        loader = Loader(self._cache, self._runtime, request.configure, request.strict, self._warn)
+        loader = Loader(self._cache, self._runtime, request.configure, self._warn, strict=request.strict)
         with contextlib.suppress(DamagedError):
             if note:
                 return loader.load(note), note | {"origin": "cache"}
