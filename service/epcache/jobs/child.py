@@ -61,10 +61,10 @@ class Steps:
                 os.close(writing)
             try:
                 if self.frugal:
-                    launchers.close_all()
+                    launchers.close_idle()
                 self._watch(step, pid, output.fileno(), started)
             finally:
-                code = _end(pid)
+                code = launchers.end_step(pid)
         if code == errno.ENOSPC:
             raise OSError(errno.ENOSPC, "no room for the step's output")
         if code or not answered.exists():
@@ -79,7 +79,7 @@ class Steps:
     def _launch(self, kind: launchers.Kind, order: Mapping[str, Any], output: int, started: float) -> int:
         step = order["step"]
         if self.frugal:
-            launchers.close_all()
+            launchers.close_idle()
         # A launcher may have been killed, or have ended just now for want of work.
         for _ in range(_LAUNCH_ATTEMPTS):
             try:
@@ -120,14 +120,3 @@ class Steps:
 
     def _failure(self, code: str, detail: str, **extra: str) -> Problem:
         return Problem(code, detail, log=self.progress.log[-_LOG_TAIL:], **extra)
-
-
-def _end(pid: int) -> int:
-    """Kill and reap a step with all that it started, and return its exit code."""
-    # Not yet reaped, so the group's id cannot have passed to another process.
-    os.killpg(pid, signal.SIGKILL)
-    status = os.waitpid(pid, 0)[1]
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.waitpid(-pid, 0)
-    return os.waitstatus_to_exitcode(status)

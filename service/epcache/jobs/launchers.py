@@ -1,10 +1,12 @@
 """Interpreters that have done a step's imports ahead of need, and fork a new process for each step."""
 
 import atexit
+import contextlib
 import ctypes
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import tempfile
@@ -28,6 +30,7 @@ _IMPORTS: dict[Kind, tuple[str, ...]] = {
 _ENTRY = Path(ep_context.__file__).parent / "steps" / "__main__.py"
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _PR_SET_CHILD_SUBREAPER = 36
+_LAST_REPLY_MILLISECONDS = 1000
 
 
 class LaunchError(Exception):
@@ -40,6 +43,7 @@ class Launcher:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._closing = threading.Lock()
+        self._waiters: set[object] = set()
         streams = {"stdin": theirs.fileno(), "stdout": self._log.fileno(), "stderr": self._log.fileno()}
         try:
             self._process = subprocess.Popen(command, cwd="/", env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
@@ -54,8 +58,19 @@ class Launcher:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._waiters)
+
     def launch(self, order: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
         """Returns the id of a new child of this process, which leads its own group and prints to `output`."""
+        self._waiters.add(waiter := object())
+        try:
+            return self._launch(order, output, while_waiting)
+        finally:
+            self._waiters.discard(waiter)
+
+    def _launch(self, order: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as reply:
             try:
@@ -71,7 +86,10 @@ class Launcher:
                 while not waiting.poll(20):
                     while_waiting()
             except BaseException:
-                self.close()  # it may be hanging, and nobody would reap its child
+                self.close()  # it may be hanging
+                # Or it has forked meanwhile, and nobody would watch that step.
+                if waiting.poll(_LAST_REPLY_MILLISECONDS) and (pid := reply.read(32)):
+                    end_step(int(pid))
                 raise
             if pid := reply.read(32):
                 return int(pid)
@@ -89,6 +107,17 @@ class Launcher:
                 return self._log.read()[-4000:].decode(errors="replace")
 
 
+def end_step(pid: int) -> int:
+    """Kill and reap a step with all that it started, and return its exit code."""
+    # Not yet reaped, so the group's id cannot have passed to another process.
+    os.killpg(pid, signal.SIGKILL)
+    status = os.waitpid(pid, 0)[1]
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-pid, 0)
+    return os.waitstatus_to_exitcode(status)
+
+
 _launchers: dict[object, Launcher] = {}
 _starting = threading.Lock()
 
@@ -104,6 +133,13 @@ def launcher_for(settings: Settings, toolchain: Toolchain, kind: Kind) -> Launch
         if key not in _launchers:
             _launchers[key] = Launcher(command, _environment(settings, toolchain))
         return _launchers[key]
+
+
+def close_idle() -> None:
+    """One that another job is waiting for stays, or that job could lose every try to start its step."""
+    with _starting:
+        for idle in [each for each, launcher in _launchers.items() if not launcher.is_awaited]:
+            _launchers.pop(idle).close()
 
 
 @atexit.register

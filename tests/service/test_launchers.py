@@ -1,0 +1,58 @@
+"""Jobs share their launchers, and may give up while they wait for one."""
+
+import ctypes
+import os
+
+import psutil
+import pytest
+
+from epcache.jobs import launchers
+from epcache.jobs.child import Steps
+from epcache.jobs.progress import Progress
+from epcache.settings import Settings
+from epcache.toolchains import Toolchains
+from support.servers import eventually
+
+QUICK_PROBE = {"declared": ["absent", {"provider": "Absent", "library": None, "package": "absent_plugin"}]}
+
+
+@pytest.fixture
+def steps_in(tmp_path):
+    def make(name, progress, frugal=False):
+        (tmp_path / name).mkdir(exist_ok=True)
+        toolchain = Toolchains(tmp_path).get("default")
+        return Steps(Settings(), toolchain, tmp_path / name, progress, 1 << 30, frugal)
+
+    launchers.close_all()  # only one that is still starting keeps a job waiting
+    yield make
+    launchers.close_all()
+    ctypes.CDLL(None).prctl(launchers._PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+
+
+def test_a_job_with_a_budget_leaves_the_launcher_that_another_waits_for(steps_in):
+    neighbours = [steps_in("frugal", Progress(), frugal=True)] * 3
+
+    class Interrupted(Progress):
+        def check(self):
+            if neighbours:
+                neighbours.pop().run("probe", QUICK_PROBE)
+
+    assert "absent" in steps_in("waiting", Interrupted()).run("probe", QUICK_PROBE)["unavailable"]
+
+
+def test_a_step_that_begins_just_as_its_job_gives_up_is_ended(steps_in):
+    steps, begun = steps_in("job", Progress()), []
+    os.mkfifo(steps.folder / "request.json")  # the step would wait on it for ever
+
+    def give_up():
+        def in_folder():
+            children = (each for each in psutil.Process().children() if each.name() == "epcache-probe")
+            return [each for each in children if each.cwd() == str(steps.folder)]
+
+        begun.extend(eventually(in_folder, "the step has begun"))
+        raise InterruptedError
+
+    launcher = launchers.launcher_for(steps.settings, steps.toolchain, "runtime")
+    with (steps.folder / "log").open("wb") as log, pytest.raises(InterruptedError):
+        launcher.launch({"step": "probe", "folder": str(steps.folder), "environment": {}}, log.fileno(), give_up)
+    assert not begun[0].is_running()
