@@ -1,8 +1,11 @@
 """Jobs, and what happens to them when a compiler or the server fails."""
 
+import contextlib
 import json
 import os
 import signal
+import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -148,3 +151,21 @@ def test_a_cancelled_job_can_be_run_again_where_its_files_are_kept(start_server)
     (answer,) = ok(server.http.post("/v1/matrix", json=job["order"]))["results"]
     server.http.delete(answer["manifest"])
     eventually(lambda: not server.stored(), "the kept source goes with its artifact", 30)
+
+
+@pytest.mark.parametrize("hours", [1, 48])
+def test_an_upload_and_a_failed_job_keep_a_file_for_the_longer_of_their_times(start_server, hours):
+    server = start_server(keep_failed_hours=hours)
+
+    def upload():
+        return ok(server.http.post("/v1/uploads", content=b"no model"), 201)["sha256"]
+
+    def hours_left():
+        with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index:
+            (until,) = index.execute("SELECT expires_at FROM holds WHERE owner = 'retry'").fetchone()
+        return round((until - time.time()) / 3600)
+
+    refused(server.http.post("/v1/builds", json={"model": upload(), "target": AVX2}), "invalid_model")
+    assert hours_left() == max(hours, 24)
+    upload()
+    assert hours_left() == max(hours, 24)

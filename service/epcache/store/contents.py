@@ -52,7 +52,7 @@ class Contents:
 
     def hold_for(self, owner: str, digest: str, seconds: float) -> None:
         with self._store.database.write() as connection:
-            holds.hold(connection, self._namespace, owner, [digest], self._store.database.now() + seconds)
+            holds.prolong(connection, self._namespace, owner, [digest], self._store.database.now() + seconds)
 
     def size(self, digest: str) -> int | None:
         """As the index has it."""

@@ -4,9 +4,9 @@ An owner is `artifact:KEY`, `source:KEY`, `job:ID`, `delivery:ID`, `model:NAME:V
 `redirect`, or a `task:` of a live process. Any job's end releases `upload`, and only its success `retry`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, or_
+from sqlalchemy import ColumnElement, Connection, delete, insert, or_, select
 
 from epcache.store.schema import holds
 
@@ -23,6 +23,13 @@ def hold(
         same = delete(holds).filter_by(namespace=namespace, owner=owner)
         connection.execute(same.where(holds.c.digest.in_([row["digest"] for row in rows])))
         connection.execute(insert(holds), [{**row, "expires_at": until} for row in rows])
+
+
+def prolong(connection: Connection, namespace: str, owner: str, digests: Collection[str], until: float) -> None:
+    """As `hold`, but one that already lasts longer stays as it is."""
+    own = select(holds.c.digest).filter_by(namespace=namespace, owner=owner).where(holds.c.digest.in_(digests))
+    longer = connection.scalars(own.where(holds.c.expires_at > until))
+    hold(connection, namespace, owner, set(digests).difference(longer), until)
 
 
 def release(connection: Connection, namespace: str, owner: str, digests: Iterable[str] | None = None) -> None:

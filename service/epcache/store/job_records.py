@@ -149,7 +149,7 @@ class JobRecords:
                     holds.release(connection, self._namespace, holds.RETRY, sources)
                 elif self._keep_failed_seconds:
                     until = self._database.now() + self._keep_failed_seconds
-                    holds.hold(connection, self._namespace, holds.RETRY, sources, until)
+                    holds.prolong(connection, self._namespace, holds.RETRY, sources, until)
                 deliveries.add_calls(connection, self._database.now(), self._callbacks, self._namespace, job_id)
         self._store.collector.collect()
 
