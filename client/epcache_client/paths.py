@@ -3,8 +3,11 @@
 import posixpath
 import re
 import unicodedata
+from collections.abc import Mapping
 
 from epcache_client.problems import Problem
+
+SOURCE_NAME = "model.onnx"
 
 
 def relative_path(path: str) -> str:
@@ -14,3 +17,13 @@ def relative_path(path: str) -> str:
         detail = f"The path {path!r} leaves the model's folder. Use a relative path inside that folder."
         raise Problem("unsafe_path", detail)
     return normal
+
+
+def source_layout(model: str, weights: Mapping[str, str]) -> dict[str, str]:
+    """The digests of a source's files by the paths that machines save them under, model first."""
+    if SOURCE_NAME in weights:
+        detail = (
+            f"A weight file is called {SOURCE_NAME}, as the model will be. Save the model with another name for it."
+        )
+        raise Problem("invalid_weights", detail)
+    return {SOURCE_NAME: model, **weights}

@@ -155,3 +155,12 @@ def test_versions_never_change_and_aliases_do(server, tmp_path):
         assert not server.blob(sha256(data)).exists()
         assert [(each.version, each.aliases) for each in client.models("names")] == [("9", ["latest", "prod"])]
     assert "names:9" in epcache("model", "list", "--data-dir", server.data).stdout
+
+
+def test_a_weight_file_cannot_take_the_models_name(server):
+    graph, weights = models.split(models.dense(), "model.onnx")
+    model, data = (ok(server.http.post("/v1/uploads", content=each), 201)["sha256"] for each in (graph, weights))
+    refused(
+        server.http.put("/v1/models/clash:1", json={"model": model, "files": {"model.onnx": data}}), "invalid_weights"
+    )
+    refused(server.http.get("/v1/models/clash:1"), "not_found")

@@ -1,6 +1,7 @@
 """A hit by digest is answered ahead of the router, and must mean just what the route would."""
 
 import contextlib
+import socket
 import sqlite3
 
 from support import models
@@ -52,3 +53,10 @@ def test_it_counts_as_a_use_and_obeys_tokens_and_limits(start_server):
     refused(ask(own), "unauthorized", "revoked")
     # Twice the limit, since the minute may turn in between.
     assert {ask(other).status_code for _ in range(81)} == {200, 429}
+
+
+def test_a_body_that_is_longer_than_it_says_is_refused_before_its_end(server):
+    head = b"POST /v1/builds HTTP/1.1\r\nHost: localhost\r\nContent-Length: 10\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port), timeout=60) as connection:
+        connection.sendall(head + b"%x\r\n" % (64 << 20) + bytes((4 << 20) + 1))
+        assert connection.recv(12) == b"HTTP/1.1 413"

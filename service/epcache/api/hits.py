@@ -112,6 +112,7 @@ def _is_plain(request: Request) -> bool:
     return (
         request.method == "POST"
         and request.scope["query_string"] in _QUERIES
+        and "transfer-encoding" not in request.headers  # which would override the length
         and int(request.headers.get("content-length", _MAX_BODY_BYTES)) < _MAX_BODY_BYTES
         and TAR not in request.headers.get("accept", "")
     )

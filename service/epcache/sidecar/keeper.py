@@ -17,6 +17,7 @@ from epcache_client.api import again_if_lost
 from epcache_client.files import chunks_of
 from epcache_client.local_model import LocalModel, is_path
 from epcache_client.model_wire import Machine
+from epcache_client.paths import source_layout
 from epcache_client.pulling import wish_for
 from epcache_client.transfers import Download
 from epcache_client.wire import File, Open
@@ -105,7 +106,7 @@ class Keeper:
             named = backend.model(self._wanted.model)
             return described(version=f"{named.name}:{named.version}", files=named.files), backend.download
         paths = local.by_digest()
-        digests = {MODEL: local.model, **local.files}
+        digests = source_layout(local.model, local.files)
         files = [
             File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in digests.items()
         ]

@@ -13,6 +13,7 @@ from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache_client.model_wire import Defaults, ModelVersion, Publication
 from epcache_client.names import LATEST, split_reference
+from epcache_client.paths import source_layout
 from epcache_client.wire import File, Source
 
 
@@ -123,7 +124,7 @@ class Models:
 
 def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
     own = sorted(alias for alias, version in pointers.items() if version == row.version)
-    paths = {"model.onnx": row.source["model"], **row.source["files"]}
+    paths = source_layout(row.source["model"], row.source["files"])
     files = [
         File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
         for path, each in paths.items()
