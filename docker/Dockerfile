@@ -1,15 +1,41 @@
 # From the repository's root: docker build -f docker/Dockerfile -t epcache .
-FROM python:3.12-slim
-COPY pyproject.toml README.md /source/
-COPY ep_context /source/ep_context
-COPY service /source/service
-COPY client /source/client
-RUN pip install --no-cache-dir /source && rm -r /source \
-    && useradd --system --uid 10001 epcache && install -d -o epcache /data
+# The base needs x86-64, glibc 2.28, useradd, and a python3 of 3.11 or newer with venv.
+ARG BASE=docker.io/library/python:3.12-slim
+
+FROM ${BASE} AS build
+RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir --disable-pip-version-check 'uv>=0.13,<0.14'
+# Bytecode now, since a read-only root would compile every import at every start.
+ENV UV_PROJECT_ENVIRONMENT=/opt/epcache UV_PYTHON=python3 UV_PYTHON_DOWNLOADS=never UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+WORKDIR /source
+COPY pyproject.toml uv.lock ./
+# With true, Qualcomm's compiler is added, under Qualcomm's licence.
+ARG QNN=false
+RUN case "$QNN" in true) extra=--extra=qnn ;; false) extra= ;; *) echo "QNN is true or false" >&2; exit 1 ;; esac \
+    && /opt/uv/bin/uv sync --frozen --no-dev --no-install-project $extra
+COPY LICENSE README.md ./
+COPY ep_context ep_context
+COPY client client
+COPY service service
+RUN /opt/uv/bin/uv sync --frozen --no-dev --no-editable --inexact
+COPY docker/health.py /opt/epcache/bin/epcache-health
+COPY docker/lock.sh /opt/epcache/bin/epcache-lock
+RUN chmod 755 /opt/epcache/bin/epcache-health /opt/epcache/bin/epcache-lock && chmod -R a+rX /opt/epcache
+
+FROM ${BASE}
+LABEL org.opencontainers.image.title=epcache
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin epcache \
+    && install -d -o epcache -g epcache /data \
+    && ln -s /opt/epcache/bin/epcache /usr/local/bin/epcache
+COPY --from=build /opt/epcache /opt/epcache
+ENV PATH=/opt/epcache/bin:$PATH
+# Everything that is written goes to the one volume.
+ENV EPCACHE_DATA_DIR=/data TMPDIR=/data XDG_CACHE_HOME=/data/cache
+ENV ORT_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1 HF_HUB_DISABLE_TELEMETRY=1
 USER 10001
-ENV EPCACHE_DATA_DIR=/data
 VOLUME /data
 EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=15s --start-period=120s CMD ["epcache-health"]
+# It needs no init: it handles SIGTERM and reaps its children.
 ENTRYPOINT ["epcache"]
 # It starts once the volume has a token: docker run -v epcache:/data epcache token create
 CMD ["serve", "--host", "0.0.0.0"]
