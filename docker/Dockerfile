@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f docker/Dockerfile -t epcache .
-# The base needs x86-64, glibc 2.28, useradd, and a python3 of 3.11 or newer with venv.
+# The base needs x86-64, glibc 2.28, useradd, util-linux 2.37, and a python3 of 3.11 or newer with venv.
 ARG BASE=docker.io/library/python:3.12-slim
 
 FROM ${BASE} AS build
@@ -20,6 +20,8 @@ RUN /opt/uv/bin/uv sync --frozen --no-dev --no-editable --inexact
 COPY docker/health.py /opt/epcache/bin/epcache-health
 COPY docker/lock.sh /opt/epcache/bin/epcache-lock
 RUN chmod 755 /opt/epcache/bin/epcache-health /opt/epcache/bin/epcache-lock && chmod -R a+rX /opt/epcache
+# The openvino wheel and the plugin's hold the same 150 MB of libraries.
+RUN hardlink --ignore-time --ignore-mode --minimum-size 1M /opt/epcache
 
 FROM ${BASE}
 LABEL org.opencontainers.image.title=epcache

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import stat
 
 import psycopg
@@ -16,16 +17,13 @@ from .kubernetes import Pod, example, render
 from .users import assert_compiles, assert_locked, documented
 
 
-def first_token(api):
-    assert_locked(api.container.url)
-    return api.container.run(documented("kubectl exec", " -- ")).stdout.strip()
-
-
 def test_the_single_form_keeps_all_on_its_volume(machine, tmp_path):
     objects = render()
-    claims = {objects["PersistentVolumeClaim/epcache"]["metadata"]["name"]: machine.new_folder()}
+    assert "PersistentVolumeClaim/epcache" in objects
+    claims = {"epcache": machine.new_folder()}
     first = Pod(machine, objects, "Deployment/epcache-api", claims=claims).start().ready()
-    token = first_token(first)
+    assert_locked(first.container.url)
+    token = first.container.run(documented("kubectl exec", " -- ")).stdout.strip()
     assert first.container.stop() == 0
     second = Pod(machine, objects, "Deployment/epcache-api", claims=claims).start().ready()
     assert_compiles(second.container.url, token, tmp_path)
@@ -49,11 +47,10 @@ def fleet(postgres, s3, tmp_path_factory):
             pods[name].container.has_logged("takes jobs")
         for pod in pods.values():
             pod.ready()
-        machine.addresses[f"http://epcache:{objects['Service/epcache']['spec']['ports'][0]['port']}"] = pods[
-            "api"
-        ].container.url
-        assert_locked(pods["api"].container.url)
-        token = pods["api"].container.run(documented("token=$(kubectl exec", " -- ", ")")).stdout.strip()
+        (port,), api = objects["Service/epcache"]["spec"]["ports"], pods["api"].container
+        machine.addresses[f"http://epcache:{port['port']}"] = api.url
+        assert_locked(api.url)
+        token = api.run(documented("token=$(kubectl exec", " -- ", ")")).stdout.strip()
         yield machine, pods, secrets | {"epcache-token": {"token": token}}
 
 
@@ -97,10 +94,14 @@ def test_a_worker_is_restarted_for_a_lost_lease_but_not_for_an_outage(machine, p
     url = postgres.new_database()
     secrets = {"epcache-database": {"url": url}, "epcache-store": {}}
     pod = Pod(machine, render(fleet=True), "Deployment/epcache-worker-openvino", secrets)
-    # A worker that hangs before it joins.
+    # A worker that has hung, beside a live one on another host.
     (hung := machine.new_folder() / "epcache").write_text("import signal; signal.pause()")
     pod.container.command = ["python3", str(hung), *pod.main["args"]]
     pod.container.run(["epcache-lock"])
+    with psycopg.connect(url) as connection:
+        columns = "id, host, expires_at, pool, jobs, memory, draining"
+        for row in [("a", socket.gethostname(), 1), ("b", "another", 1e12)]:
+            connection.execute(f"INSERT INTO workers ({columns}) VALUES (%s, %s, %s, 'pool', 1, 1, false)", row)
     pod.start()
     assert (pod.passes("startupProbe"), pod.passes("livenessProbe")) == (False, False)
     with psycopg.connect(postgres.url("postgres"), autocommit=True) as connection:
