@@ -1,6 +1,8 @@
 # From the repository's root: docker build -f docker/Dockerfile -t epcache .
-# The base needs x86-64, glibc 2.28, useradd, util-linux 2.37, and a python3 of 3.11 or newer with venv.
+# The base is Debian 12, Ubuntu 22.04 or newer, for x86-64, with a python3 of 3.11 or newer that has venv.
 ARG BASE=docker.io/library/python:3.12-slim
+# With true, Qualcomm's compiler is added, under Qualcomm's licence.
+ARG QNN=false
 
 FROM ${BASE} AS build
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir --disable-pip-version-check 'uv>=0.13,<0.14'
@@ -8,8 +10,7 @@ RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir --disable-
 ENV UV_PROJECT_ENVIRONMENT=/opt/epcache UV_PYTHON=python3 UV_PYTHON_DOWNLOADS=never UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /source
 COPY pyproject.toml uv.lock ./
-# With true, Qualcomm's compiler is added, under Qualcomm's licence.
-ARG QNN=false
+ARG QNN
 RUN case "$QNN" in true) extra=--extra=qnn ;; false) extra= ;; *) echo "QNN is true or false" >&2; exit 1 ;; esac \
     && /opt/uv/bin/uv sync --frozen --no-dev --no-install-project $extra
 COPY LICENSE README.md ./
@@ -25,6 +26,12 @@ RUN hardlink --ignore-time --ignore-mode --minimum-size 1M /opt/epcache
 
 FROM ${BASE}
 LABEL org.opencontainers.image.title=epcache
+# QNN's wheel does not bring this library, and compiles nothing without it.
+ARG QNN
+RUN if [ "$QNN" = true ]; then \
+        apt-get update -qq && apt-get install -qq --no-install-recommends libatomic1 \
+        && rm -rf /var/lib/apt/lists/* /var/cache/apt/*; \
+    fi
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin epcache \
     && install -d -o epcache -g epcache /data \
     && ln -s /opt/epcache/bin/epcache /usr/local/bin/epcache
