@@ -44,6 +44,19 @@ groups:
         annotations:
           summary: More than 100 jobs wait. Add workers before max_queued_jobs is reached.
 
+      - alert: EpcacheJobsFailing
+        expr: max by (job) (epcache_jobs_failed_last_hour) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: More than ten jobs have failed in an hour. /v1/jobs?status=failed has the causes.
+
+      - alert: EpcacheDeliveriesFailing
+        expr: max by (job) (epcache_deliveries_failed_last_hour) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A registry's model was not compiled, or a call out was given up. See /v1/deliveries.
+
       - alert: EpcacheFewHits
         expr: >-
           sum by (job) (increase(epcache_lookups_total{result="miss"}[1h])) > 100

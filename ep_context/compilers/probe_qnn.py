@@ -1,8 +1,10 @@
 """The QNN targets of this interpreter."""
 
+import ctypes
 import importlib.util
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 from ep_context.compilers.options import QNN
 from ep_context.compilers.runtime import device_type, plugin_devices, plugin_of
@@ -19,11 +21,26 @@ _ALLOWED_OPTIONS = {
 
 
 def add_targets(found: Probed) -> None:
-    if importlib.util.find_spec("onnxruntime_qnn"):
-        found["targets"] += _targets()
-    else:
+    if obstacle := _obstacle():
         names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), QNN_ANY_SOC]
-        found["unavailable"] |= dict.fromkeys(names, "onnxruntime-qnn is not installed: install the `qnn` extra")
+        found["unavailable"] |= dict.fromkeys(names, obstacle)
+    else:
+        found["targets"] += _targets()
+
+
+def _obstacle() -> str | None:
+    if not importlib.util.find_spec("onnxruntime_qnn"):
+        return "onnxruntime-qnn is not installed: install the `qnn` extra"
+    import onnxruntime_qnn as qnn
+
+    # Without this library, the provider still offers its device, and then takes no node.
+    system = Path(qnn.get_qnn_htp_path()).with_name("libQnnSystem.so")
+    try:
+        ctypes.CDLL(str(system))
+    except OSError as error:
+        cause = str(error).rpartition("/")[2]
+        return f"Qualcomm's libraries do not load ({cause}); they need the system's libatomic1"
+    return None
 
 
 def _targets() -> Iterator[Target]:

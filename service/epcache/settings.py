@@ -112,7 +112,11 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
     """A flag of None was not given."""
     from_file = read_toml(config, "invalid_settings") if config else {}
     try:
-        overrides = EnvSettingsSource(Settings)() | {name: value for name, value in flags.items() if value is not None}
+        variables = EnvSettingsSource(Settings)()
+        # Kubernetes sets this in every pod beside a Service that is named epcache.
+        if variables.get("port", "").startswith("tcp://"):
+            del variables["port"]
+        overrides = variables | {name: value for name, value in flags.items() if value is not None}
         if config and isinstance(from_file.get("data_dir"), str):
             if not from_file["data_dir"].strip():
                 raise Problem("invalid_settings", f"In {config}, data_dir is empty. Give a folder, or leave it out.")

@@ -76,3 +76,14 @@ tests:
       - {series: 'epcache_compile_seconds_bucket{job="epcache", target="t", le="+Inf"}', values: 0+2x30}
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="EpcacheSlowCompiles"}', value: 1}]}
+
+  - name: a delivery fails, and later many jobs
+    interval: 1m
+    input_series:
+      - {series: 'up{job="epcache", instance="a"}', values: 1x40}
+      - {series: 'epcache_workers{job="epcache", instance="a"}', values: 1x40}
+      - {series: 'epcache_deliveries_failed_last_hour{job="epcache", instance="a"}', values: 1x20 0x19}
+      - {series: 'epcache_jobs_failed_last_hour{job="epcache", instance="a"}', values: 10x20 11x19}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="EpcacheDeliveriesFailing"}', value: 1}]}
+      - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="EpcacheJobsFailing"}', value: 1}]}

@@ -85,6 +85,7 @@ def test_a_failed_job_leaves_nothing_and_keeps_its_text(site):
     source = models.model([models.node("Odd", ["x"], ["y"], domain="o\0'é")], domains=["o\0'é"])
     problem = site.api.post(source, dim="nul\0=1").json()
     assert problem["status"] == 422
+    assert metrics(site)["epcache_jobs_failed_last_hour",] == 1
     assert ok(site.api.http.get(problem["job"]))["order"]["builds"][0]["dims"] == {"nul\0": 1}
     refused(site.api.http.get("/v1/jobs/%00"), "not_found")
     eventually(lambda: site.blobs().keys() <= before.keys(), "the source is gone", 30)

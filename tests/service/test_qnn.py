@@ -114,3 +114,10 @@ def test_a_provider_declared_in_the_configuration(start_server, tmp_path):
     several = models.saved(models.with_cpu_only_operator(batch=2), tmp_path / "several.onnx")
     failure = epcache("compile", several, "--target", "board", "--embed", "--server", server.url, status=1)
     assert "cannot_embed" in failure.stderr
+
+
+def test_a_missing_system_library_is_named(tmp_path):
+    models.saved(b"", tmp_path / "lib" / "libatomic.so.1")
+    found = epcache_json("targets", "--data-dir", tmp_path / "data", LD_LIBRARY_PATH=str(tmp_path / "lib"))
+    assert "libatomic1" in found["unavailable"][V73]
+    assert AVX2 in [each["name"] for each in found["targets"]]

@@ -14,6 +14,8 @@ def test_flags_win_over_variables_and_variables_over_the_file(tmp_path, monkeypa
     assert (settings.port, settings.jobs, settings.host) == (3, 2, "::1")
     assert (settings.data_dir, settings.max_upload_size) == (tmp_path / "here", 2 << 30)
     assert load_settings(None).host == "127.0.0.1"
+    monkeypatch.setenv("EPCACHE_PORT", "tcp://10.0.0.1:80")
+    assert load_settings(config).port == 1
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from epcache.problems import Outage
 from epcache.service import Service
 from epcache.store.eviction import stored_bytes
 from epcache.store.measurements import POWERS
-from epcache.store.schema import artifacts, jobs, measurements, workers
+from epcache.store.schema import artifacts, deliveries, jobs, measurements, workers
 
 
 class Metrics(Collector):
@@ -31,14 +31,20 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         with contextlib.suppress(Outage), self._database.read() as connection:
-            count = select(func.count())
+            count, hour_ago = select(func.count()), self._database.now() - 3600
+            failed = {
+                f"{table.name}_failed_last_hour": count.select_from(table).where(
+                    table.c.status == "failed", table.c.finished_at > hour_ago
+                )
+                for table in (jobs, deliveries)
+            }
             gauges = {
                 "queued_jobs": count.select_from(jobs).filter_by(status="queued"),
                 "running_jobs": count.select_from(jobs).filter_by(status="running"),
                 "artifacts": count.select_from(artifacts),
                 "workers": count.select_from(workers).where(workers.c.expires_at > self._database.now()),
             }
-            values = {name: connection.scalar(query) for name, query in gauges.items()}
+            values = {name: connection.scalar(query) for name, query in (gauges | failed).items()}
             for name, value in {**values, "stored_bytes": stored_bytes(connection)}.items():
                 yield GaugeMetricFamily(f"epcache_{name}", f"The number of {name.replace('_', ' ')}.", value)
             yield from (_histogram(connection, name) for name in POWERS)
