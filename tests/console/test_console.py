@@ -263,3 +263,18 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         expect(rows).to_have_text([re.compile("many:50")])
         button(page, "Previous").click()
         expect(rows).to_have_count(50)
+
+
+def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
+    would_ask = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
+    with visit(browser, used) as page:
+        page.route("**/v1/uploads", lambda _: None)  # never answered
+        drop(page, used.files)
+        button(page, "Compile").click()
+        expect(button(page, "Stop")).to_be_visible()
+        assert page.evaluate(would_ask)
+        drop(page, {"other.onnx": used.files["model.onnx"]})
+        expect(page.get_by_role("alert")).to_contain_text("An upload is under way")
+        button(page, "Stop").click()
+        expect(page.get_by_role("alert")).to_contain_text("The upload was stopped")
+        assert not page.evaluate(would_ask)

@@ -26,8 +26,12 @@ const form = h(
 const results = h("div", { class: "stack" });
 let chosen = null;
 
+// Closing or reloading the tab does end it, so the browser asks first.
+addEventListener("beforeunload", (event) => start.disabled && event.preventDefault());
+
 async function take(dropped) {
-  if (!dropped.length || start.disabled) return;
+  if (!dropped.length) return;
+  if (start.disabled) return notify("An upload is under way. Wait for it, or stop it first.");
   notify("");
   const before = selection.file;
   try {
