@@ -278,3 +278,13 @@ def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
         button(page, "Stop").click()
         expect(page.get_by_role("alert")).to_contain_text("The upload was stopped")
         assert not page.evaluate(would_ask)
+
+
+def test_a_page_that_was_opened_while_the_server_was_down_comes_back(browser, used):
+    with visit(browser, used) as page:
+        go(page, "Artifacts")
+        page.context.set_offline(True)
+        page.get_by_role("link", name="Jobs").click()
+        expect(page.get_by_role("main")).to_contain_text("The server cannot be reached")
+        page.context.set_offline(False)
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")

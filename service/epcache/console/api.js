@@ -1,7 +1,7 @@
 // The HTTP API. The token stays in this tab's session storage, and is never put into an address.
 
 const STORED = "epcache-token";
-const UNREACHABLE = "The server cannot be reached.";
+const unreachable = () => Object.assign(new Error("The server cannot be reached."), { mayPass: true });
 
 export const token = {
   get: () => sessionStorage.getItem(STORED),
@@ -21,14 +21,15 @@ function refusal(status, text) {
   } catch {
     // a proxy's own page
   }
-  const error = Object.assign(new Error(problem.detail), { code: problem.code, status });
+  const mayPass = status >= 500 || status === 429;
+  const error = Object.assign(new Error(problem.detail), { code: problem.code, status, mayPass });
   if (status === 401) dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
   return error;
 }
 
 export async function request(method, path, body) {
   const options = { method, headers: credentials(), body: body && JSON.stringify(body) };
-  const response = await fetch(address(path), options).catch(() => Promise.reject(new Error(UNREACHABLE)));
+  const response = await fetch(address(path), options).catch(() => Promise.reject(unreachable()));
   if (!response.ok) throw refusal(response.status, await response.text());
   return response;
 }

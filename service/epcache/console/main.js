@@ -3,7 +3,7 @@
 import { get, token } from "./api.js";
 import { artifactPage } from "./artifact.js";
 import { compilePage } from "./compile.js";
-import { fill, h, heading, notify } from "./dom.js";
+import { fill, h, heading, notify, poll } from "./dom.js";
 import { jobPage } from "./job.js";
 import { artifactsPage, deliveriesPage, jobsPage, modelsPage, workersPage } from "./lists.js";
 
@@ -84,6 +84,7 @@ async function route(event) {
     content = await page({ ...caller, signal, id, search: new URLSearchParams(query).get("search") ?? "" });
   } catch (error) {
     content = [heading("This cannot be shown"), h("p", { class: "problem" }, error.message)];
+    if (error.mayPass) poll(signal, 2000, () => route().then(() => true));
   }
   if (!signal.aborted) present(content, { focus: Boolean(event) });
 }
