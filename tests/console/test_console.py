@@ -288,3 +288,10 @@ def test_a_page_that_was_opened_while_the_server_was_down_comes_back(browser, us
         expect(page.get_by_role("main")).to_contain_text("The server cannot be reached")
         page.context.set_offline(False)
         expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
+
+
+def test_a_card_names_its_model(browser, used):
+    with visit(browser, used) as page:
+        drop(page, {"unknown.onnx": models.model([models.node("Unknown", ["x"], ["y"])]).SerializeToString()})
+        button(page, "Compile").click()
+        expect(page.locator("section", has=page.locator(".problem"))).to_contain_text("unknown.onnx")

@@ -47,16 +47,16 @@ function result(answer, build, source) {
   ];
 }
 
-function title(target, build, status, ...more) {
-  const shapes = h("span", { class: "dim" }, fixedShapes(build));
-  return h("div", { class: "row" }, h("h2", {}, target), h("span", { role: "status" }, badge(status)), shapes, more);
+function title(target, build, source, status, ...more) {
+  const what = [source && h("code", {}, source), h("span", { class: "dim" }, fixedShapes(build))];
+  return h("div", { class: "row" }, h("h2", {}, target), h("span", { role: "status" }, badge(status)), what, more);
 }
 
 export function resultCard(answer, build, source) {
   return h(
     "section",
     { class: "card stack" },
-    title(answer.target, build, CACHE[answer.cache]),
+    title(answer.target, build, source, CACHE[answer.cache]),
     result(answer, build, source),
   );
 }
@@ -87,7 +87,7 @@ export function jobCard(first, { source, signal, mayAct = true, onUpdate } = {})
       source && link("jobs", job.id, "Log"),
     ];
     return [
-      title(targetsOf(job), builds[0], job.phase === "wait" ? "waiting" : job.status, clock, controls),
+      title(targetsOf(job), builds[0], source, job.phase === "wait" ? "waiting" : job.status, clock, controls),
       isActive(job) && phases(job),
       job.problem && h("p", { class: "problem" }, `${job.problem.detail} (${job.problem.code})`),
       job.results.map((answer, n) => result(answer, builds[n], sourceOf(builds[n]))),
