@@ -295,3 +295,13 @@ def test_a_card_names_its_model(browser, used):
         drop(page, {"unknown.onnx": models.model([models.node("Unknown", ["x"], ["y"])]).SerializeToString()})
         button(page, "Compile").click()
         expect(page.locator("section", has=page.locator(".problem"))).to_contain_text("unknown.onnx")
+
+
+def test_back_does_not_lead_to_an_artifact_that_was_just_deleted(browser, used):
+    key = used.compile(models.dense(batch=7))["key"]
+    with visit(browser, used, "jobs") as page:
+        page.goto(f"{used.url}/#/artifacts/{key}")
+        button(page, "Delete").click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Artifacts")
+        page.go_back()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")

@@ -34,7 +34,7 @@ async function graphOf({ key }) {
   return readModel(new File([await response.blob()], "The compiled model"));
 }
 
-export async function artifactPage({ may, id }) {
+export async function artifactPage({ signal, may, id }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
   const { key, report } = manifest;
   const listed = async () => (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
@@ -46,7 +46,7 @@ export async function artifactPage({ may, id }) {
       artifactActions(
         now,
         async () => refresh(controls, await listed(), draw),
-        () => (location.hash = "#/artifacts"),
+        () => signal.aborted || location.replace("#/artifacts"),
       ),
   ];
   refresh(controls, summary, draw);
