@@ -105,3 +105,9 @@ def test_a_port_that_is_taken_and_answers_nobody(tmp_path):
         assert "already in use" in epcache("serve", "--port", port, "--data-dir", tmp_path, status=1).stderr
         failure = epcache("targets", "--server", f"http://user:password@127.0.0.1:{port}", status=3, retry_timeout=1)
     assert f"No answer from http://127.0.0.1:{port}" in failure.stderr
+
+
+def test_the_help_cuts_no_summary_short_and_names_each_value():
+    assert "...\n" not in epcache("--help", COLUMNS="80").stdout.partition("Commands:")[2]
+    for command in ("compile", "model push", "doctor", "worker"):
+        assert "<list" not in epcache(*command.split(), "--help").stdout

@@ -76,13 +76,18 @@ def serve(
 
 @app.command()
 def worker(
-    target: Annotated[list[str] | None, typer.Option(help="Take only such targets, as in 'qnn-*'. Repeatable.")] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Only such targets: 'qnn-*'. Repeatable.")
+    ] = None,
     jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="For all jobs. Default: 3/4 of all.")] = None,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """Run a fleet's jobs, for the targets that this machine can build."""
+    """Run a fleet's jobs.
+
+    It takes those for the targets that this machine can build.
+    """
     from epcache.settings import load_settings
 
     settings = load_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
@@ -156,7 +161,10 @@ def matrix(
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Compile several models or shapes for several targets, into DIR/TARGET/."""
+    """Compile several models or shapes for several targets.
+
+    The results go into DIR/TARGET/.
+    """
     from epcache.cli.building import compile_matrix
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination

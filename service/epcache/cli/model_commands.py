@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from epcache_client.model_wire import ModelVersion
 
 app = typer.Typer()
-model_app = typer.Typer(help="Give models names and versions, so that a device needs no source.", no_args_is_help=True)
+model_app = typer.Typer(help="Give models names and versions. A device then needs no source.", no_args_is_help=True)
 app.add_typer(model_app, name="model")
 
 BestTarget = Annotated[str | None, typer.Option(help="Default: the best for this machine.")]
@@ -42,7 +42,7 @@ BestTarget = Annotated[str | None, typer.Option(help="Default: the best for this
 def push(
     model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
-    alias: Annotated[list[str] | None, typer.Option(help="Move this alias to it. Repeatable.")] = None,
+    alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
     dim: Dims = None,
     shape: Shapes = None,
     verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",

@@ -20,12 +20,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON; on failure, the 
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")]
 Force = Annotated[bool, typer.Option("--force", help="Compile again, even if the result is cached.")]
 Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a dimension. Repeatable.")]
-Shapes = Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape.")]
+Shapes = Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape. Repeatable.")]
 Embed = Annotated[bool, typer.Option("--embed", help="Write one .onnx that holds the blob.")]
 ResultName = Annotated[str | None, typer.Option(help="The result's name. Default: MODEL_ctx.onnx.")]
 Precision = Annotated[Literal["f32", "bf16", "f16"] | None, typer.Option(help="Default: the target's own.")]
-ProviderOptions = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option.")]
-Samples = Annotated[list[Path] | None, typer.Option(help="An .npz, or a folder of test data, to prove on.")]
+ProviderOptions = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option. Repeatable.")]
+Samples = Annotated[
+    list[Path] | None, typer.Option(metavar="PATH", help="An .npz, or a folder of test data, to prove on.")
+]
 Tolerance = Annotated[float | None, typer.Option(help="The largest relative error of an output.")]
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
 

@@ -69,7 +69,7 @@ def deliveries(
     server: ServerUrl = None,
     as_json: Json = False,
 ) -> None:
-    """List what a server's hooks have received and sent, newest first."""
+    """List what a server's hooks have received and sent. The newest come first."""
     from epcache_client.api import Client
 
     with Client(server) as client:
@@ -86,7 +86,7 @@ def deliveries(
 
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
-    """Evict down to max_store_size and max_age_days, and sweep what dead processes left."""
+    """Evict down to max_store_size and max_age_days. What dead processes left is swept too."""
     from epcache.settings import load_settings
     from epcache.store.eviction import evict
     from epcache.store.store import Store
@@ -114,7 +114,10 @@ def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None,
 
 @app.command()
 def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
-    """Hash every stored blob, and drop what is damaged so that it is rebuilt. With --dry-run, damage exits with 1."""
+    """Hash every stored blob, and drop what is damaged.
+
+    The next request rebuilds it. With --dry-run, damage exits with 1.
+    """
     from epcache.settings import load_settings
     from epcache.store.checking import check_store
     from epcache.store.store import Store
@@ -134,13 +137,13 @@ def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = Non
 
 @app.command()
 def doctor(
-    target: Annotated[list[str] | None, typer.Option(help="Only this target. Repeatable.")] = None,
+    target: Annotated[list[str] | None, typer.Option(metavar="TARGET", help="Only this target. Repeatable.")] = None,
     toolchain: Toolchain = "default",
     data_dir: DataDir = None,
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Check the database and the store, and compile a tiny model for each of this machine's targets."""
+    """Check the database, the store and the compilers. A tiny model is built for each of this machine's targets."""
     from epcache.cli.doctor import examine
     from epcache.settings import load_settings
 

@@ -13,7 +13,7 @@ from epcache_client.terminal import say
 if TYPE_CHECKING:
     from epcache.toolchains import Toolchain, Toolchains
 
-app = typer.Typer(help="Keep other versions of the vendor packages beside epcache's own.", no_args_is_help=True)
+app = typer.Typer(help="Keep other versions of the vendor packages.", no_args_is_help=True)
 
 
 @app.command()
