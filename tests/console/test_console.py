@@ -263,3 +263,45 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         expect(rows).to_have_text([re.compile("many:50")])
         button(page, "Previous").click()
         expect(rows).to_have_count(50)
+
+
+def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
+    would_ask = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
+    with visit(browser, used) as page:
+        page.route("**/v1/uploads", lambda _: None)  # never answered
+        drop(page, used.files)
+        button(page, "Compile").click()
+        expect(button(page, "Stop")).to_be_visible()
+        assert page.evaluate(would_ask)
+        drop(page, {"other.onnx": used.files["model.onnx"]})
+        expect(page.get_by_role("alert")).to_contain_text("An upload is under way")
+        button(page, "Stop").click()
+        expect(page.get_by_role("alert")).to_contain_text("The upload was stopped")
+        assert not page.evaluate(would_ask)
+
+
+def test_a_page_that_was_opened_while_the_server_was_down_comes_back(browser, used):
+    with visit(browser, used) as page:
+        go(page, "Artifacts")
+        page.context.set_offline(True)
+        page.get_by_role("link", name="Jobs").click()
+        expect(page.get_by_role("main")).to_contain_text("The server cannot be reached")
+        page.context.set_offline(False)
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
+
+
+def test_a_card_names_its_model(browser, used):
+    with visit(browser, used) as page:
+        drop(page, {"unknown.onnx": models.model([models.node("Unknown", ["x"], ["y"])]).SerializeToString()})
+        button(page, "Compile").click()
+        expect(page.locator("section", has=page.locator(".problem"))).to_contain_text("unknown.onnx")
+
+
+def test_back_does_not_lead_to_an_artifact_that_was_just_deleted(browser, used):
+    key = used.compile(models.dense(batch=7))["key"]
+    with visit(browser, used, "jobs") as page:
+        page.goto(f"{used.url}/#/artifacts/{key}")
+        button(page, "Delete").click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Artifacts")
+        page.go_back()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
