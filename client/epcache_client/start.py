@@ -98,7 +98,7 @@ class Start:
             detail = "No plugin provider has a device here."
         else:
             return
-        hint = self._runtime.faults or ["Is its package installed? OpenVINO's needs Intel hardware."]
+        hint = self._runtime.faults or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
         raise Problem("target_unavailable", " ".join([detail, *hint]))
 
     def _named_source(self) -> Note:
