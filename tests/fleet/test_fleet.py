@@ -211,6 +211,8 @@ def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fle
     blob = api.manifest(answer)["files"][1]
     redirect = api.http.get(f"{answer['manifest']}/separate/{blob['name']}")
     assert (redirect.status_code, redirect.headers["location"].startswith(s3.url)) == (307, True)
+    direct = api.http.get(f"{answer['manifest']}/separate/m.onnx?redirect=false")
+    assert sha256(direct.content) == api.manifest(answer)["files"][0]["sha256"]
     for form in ([], ["--embed"]):
         prefix = f"{fleet.prefix}-own/{len(form)}"
         arguments = ("compile", source, "--target", AVX2, "--verify", "load", *form, "--server", api.url)
@@ -261,7 +263,7 @@ def test_a_new_process_judges_no_hold_and_a_start_can_be_repeated(fleet, monkeyp
         Service(settings).close()
         assert cache.contents.fault(digest) is None
 
-        job = cache.jobs.accept(Order(builds=[Build(model=digest)]), "identity", "need", 1)
+        job = cache.jobs.accept(Order(builds=[Build(model=digest)]), "identity", "need", 1, None)
         tries = [("one", False), ("one", True), ("one", False), ("other", True)]
         assert [cache.jobs.start(job.id, worker, again=again) for worker, again in tries] == [1, 1, None, None]
 
