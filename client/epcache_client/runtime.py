@@ -101,8 +101,10 @@ class Runtime:
         """Why a blob will not load here, by the provider's own check where it has one."""
         if (device := self.device_for(provider, kind)) is None:
             return f"{provider} has no {kind} device here"
+        if provider == QNN:
+            return None  # its check reads the last session's provider, even a freed one, and can crash the process
         check = getattr(self._ort.capi._pybind_state, "get_model_compatibility_for_ep_devices", None)
-        with contextlib.suppress(Exception):  # QNN raises for its emulator
+        with contextlib.suppress(Exception):  # a provider that cannot tell may raise
             if check and compatibility and check([device], compatibility).name == "EP_UNSUPPORTED":
                 return f"{provider}'s own check refuses it on this {kind}"
         return None

@@ -17,7 +17,8 @@ class Application:
 
         launcher = ([] if stock.IS_INTEL else stock.emulator()) if launcher is None else launcher
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"} | variables
+        # Freed memory is overwritten, so that a call that makes a plugin read it crashes every time.
+        environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "MALLOC_PERTURB_": "165"} | variables
         self.process = subprocess.Popen([*launcher, python, "-P", __file__], env=environment, **pipes)
 
     def ask(self, model, feed, **arguments):
@@ -61,6 +62,7 @@ def main():
             facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
             facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
             facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
+            del session
         except epcache_client.Problem as problem:
             facts = {"raised": problem.code, "detail": problem.detail}
         imported = sorted({"httpx", "pydantic"} & sys.modules.keys())
