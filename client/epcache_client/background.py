@@ -1,6 +1,7 @@
 """Work that an application waits for only as long as it likes, and that then goes on for its next start."""
 
 import atexit
+import functools
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 from epcache_client.problems import Problem
 
 _EXIT_SECONDS = 10
+_FORK_SECONDS = 30
 _SILENCE_AT_EXIT_SECONDS = 1
 _unfinished: set["Errand"] = set()
 
@@ -22,8 +24,9 @@ class Errand:
         self.asking, self.answered, self.handed_over = threading.Event(), threading.Event(), threading.Event()
         self._outcome: dict[str, Any] | Exception = {}
         self._thread = threading.Thread(target=self._run, args=(work,), name="epcache", daemon=True)
-        if outlasts:
-            _unfinished.add(self)
+        self.outlasts = outlasts
+        _guard_forks()
+        _unfinished.add(self)
         self._thread.start()
 
     def result(self, seconds: float | None, silence: float | None) -> dict[str, Any]:
@@ -55,11 +58,24 @@ def _linger() -> None:
         for event in events:
             event.wait(max(min(until, deadline) - time.monotonic(), 0))
 
-    errands, deadline = list(_unfinished), time.monotonic() + _EXIT_SECONDS
+    errands, deadline = [each for each in list(_unfinished) if each.outlasts], time.monotonic() + _EXIT_SECONDS
     wait_for_all([each.asking for each in errands], deadline)
     wait_for_all([each.answered for each in errands], time.monotonic() + _SILENCE_AT_EXIT_SECONDS)
     wait_for_all([each.handed_over for each in errands if each.answered.is_set()], deadline)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unfinished.clear)  # the child has none of the threads
+def _before_fork() -> None:
+    """Until its first request an errand imports modules, and a child would wait for ever for one that is half done."""
+    for errand in list(_unfinished):
+        errand.asking.wait(_FORK_SECONDS)
+
+
+@functools.cache
+def _guard_forks() -> None:
+    # These take locks before a fork, which an errand may need. Hooks that are registered later run earlier.
+    import logging  # noqa: F401
+
+    import epcache_client.locks  # noqa: F401
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_child=_unfinished.clear)  # the child has none of the threads

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,22 +74,13 @@ class LocalCache:
                 _write(folder / _RECORD, {"files": files, "stamps": {name: stamp_of(folder / name) for name in files}})
         return entry
 
-    @contextlib.contextmanager
-    def lock(self, name: str, seconds: float = _FOR_EVER) -> Iterator[None]:
-        """Raises TimeoutError. SQLite's lock is the one that every system has, and it ends with its process."""
-        import sqlite3
+    def lock(self, name: str, seconds: float = _FOR_EVER) -> contextlib.AbstractContextManager[None]:
+        """Raises TimeoutError."""
+        from epcache_client.locks import locked
 
         (self._root / "locks").mkdir(parents=True, exist_ok=True)
         kind, _, rest = name.rpartition(":")
-        file = self._root / "locks" / f"{kind}{digest_of(rest)[:3]}"
-        with contextlib.ExitStack() as stack:
-            try:
-                holder = sqlite3.connect(file, timeout=seconds, isolation_level=None)
-                stack.callback(holder.close)
-                holder.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")
-            except sqlite3.Error as error:
-                raise (TimeoutError if "locked" in str(error) else OSError)(f"{file}: {error}") from None
-            yield
+        return locked(self._root / "locks" / f"{kind}{digest_of(rest)[:3]}", seconds)
 
     def _reserve(self, own: Path, needed: int) -> None:
         """Drop the entries that were used least recently, until `needed` bytes fit."""
