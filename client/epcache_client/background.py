@@ -1,17 +1,16 @@
 """Work that an application waits for only as long as it likes, and that then goes on for its next start."""
 
 import atexit
-import functools
 import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from epcache_client.problems import Problem
+from epcache_client.forks import watch_forks, working
+from epcache_client.problems import Problem, as_problem
 
 _EXIT_SECONDS = 10
-_FORK_SECONDS = 30
 _SILENCE_AT_EXIT_SECONDS = 1
 _unfinished: set["Errand"] = set()
 
@@ -25,7 +24,7 @@ class Errand:
         self._outcome: dict[str, Any] | Exception = {}
         self._thread = threading.Thread(target=self._run, args=(work,), name="epcache", daemon=True)
         self.outlasts = outlasts
-        _guard_forks()
+        watch_forks()
         _unfinished.add(self)
         self._thread.start()
 
@@ -39,12 +38,13 @@ class Errand:
         if self._thread.is_alive():
             raise Problem("slow_server", f"The compiled model was not there in {seconds:g} s (timeout).")
         if isinstance(self._outcome, Exception):
-            raise self._outcome
+            raise as_problem(self._outcome) from self._outcome
         return self._outcome
 
     def _run(self, work: Callable[["Errand"], dict[str, Any]]) -> None:
         try:
-            self._outcome = work(self)
+            with working():
+                self._outcome = work(self)
         except Exception as error:
             self._outcome = error
         _unfinished.discard(self)
@@ -64,18 +64,5 @@ def _linger() -> None:
     wait_for_all([each.handed_over for each in errands if each.answered.is_set()], deadline)
 
 
-def _before_fork() -> None:
-    """Until its first request an errand imports modules, and a child would wait for ever for one that is half done."""
-    for errand in list(_unfinished):
-        errand.asking.wait(_FORK_SECONDS)
-
-
-@functools.cache
-def _guard_forks() -> None:
-    # These take locks before a fork, which an errand may need. Hooks that are registered later run earlier.
-    import logging  # noqa: F401
-
-    import epcache_client.locks  # noqa: F401
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_unfinished.clear)  # the child has none of the threads
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)  # the child has none of the threads

@@ -4,16 +4,19 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from epcache_client.forks import waiting
 from epcache_client.problems import Problem
 from epcache_client.terminal import Show
 
 _PASSING = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
 _PROXY_FAULTS = (408, 429, 500, 502, 503, 504)
+# Connecting is not among them: the resolver and a TLS handshake take locks that a forked child needs.
+_WAITS = ("http11.send_request_body.started", "http11.receive_response_headers.started")
 _Result = TypeVar("_Result")
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -57,7 +60,8 @@ class Connection:
         self.show(f"trying again: {problem.detail}")
         backoff = min(0.25 * 2 ** min(self._failures, 6) + random.uniform(0, 0.5), 10)
         self._failures += 1
-        time.sleep(max(backoff, float(problem.extra.get("retry_after", 0))))
+        with waiting():
+            time.sleep(max(backoff, float(problem.extra.get("retry_after", 0))))
 
     def retry(self, action: Callable[[], _Result]) -> _Result:
         self.made_progress()
@@ -89,7 +93,8 @@ class Connection:
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, **arguments) as response:
+            with self._http.stream(method, path, extensions={"trace": _marking_waits()}, **arguments) as response:
+                response.stream = _AwaitedBody(cast(httpx.SyncByteStream, response.stream))
                 if not response.is_success:
                     raise _refusal(response)
                 yield response
@@ -104,6 +109,36 @@ class Connection:
 
     def close(self) -> None:
         self._http.close()
+
+
+def _marking_waits() -> Callable[[str, object], None]:
+    current = contextlib.ExitStack()
+
+    def trace(event: str, _: object) -> None:
+        current.close()
+        if event in _WAITS:
+            current.enter_context(waiting())
+
+    return trace
+
+
+class _AwaitedBody(httpx.SyncByteStream):
+    """Only the wait for a chunk is open to a fork, not what the reader does with it."""
+
+    def __init__(self, body: httpx.SyncByteStream) -> None:
+        self._body = body
+
+    def __iter__(self) -> Iterator[bytes]:
+        chunks = iter(self._body)
+        while True:
+            with waiting():
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
+
+    def close(self) -> None:
+        self._body.close()
 
 
 def _refusal(response: httpx.Response) -> Problem:

@@ -1,7 +1,6 @@
 """Bring an artifact, or a named model's source, from the server into the local cache."""
 
 import contextlib
-import encodings.idna  # noqa: F401 - or the first request imports it, which a fork does not wait for
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar

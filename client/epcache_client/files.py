@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from epcache_client.forks import waiting
 from epcache_client.problems import Problem
 
 _CHUNK_BYTES = 1 << 20
@@ -13,7 +14,9 @@ def chunks_of(path: Path, offset: int, size: int) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
         while size:
-            if not (chunk := file.read(min(size, _CHUNK_BYTES))):
+            with waiting():
+                chunk = file.read(min(size, _CHUNK_BYTES))
+            if not chunk:
                 raise Problem("invalid_model", f"{path} was cut short while it was being read.")
             size -= len(chunk)
             yield chunk

@@ -3,14 +3,14 @@
 import contextlib
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from epcache_client.forks import waiting, working
+
 _POLL_SECONDS = 0.02
 _held: set[sqlite3.Connection] = set()
-_in_sqlite = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -20,15 +20,17 @@ def locked(file: Path, seconds: float) -> Iterator[None]:
     while not (holder := _take(file)):
         if time.monotonic() >= deadline:
             raise TimeoutError(f"{file} is locked")
-        time.sleep(_POLL_SECONDS)
+        with waiting():
+            time.sleep(_POLL_SECONDS)
     try:
         yield
     finally:
-        _release(holder)
+        with working():
+            _release(holder)
 
 
 def _take(file: Path) -> sqlite3.Connection | None:
-    with _in_sqlite, contextlib.ExitStack() as undo:
+    with working(), contextlib.ExitStack() as undo:
         try:
             holder = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
             undo.callback(holder.close)
@@ -43,17 +45,15 @@ def _take(file: Path) -> sqlite3.Connection | None:
 
 
 def _release(holder: sqlite3.Connection) -> None:
-    with _in_sqlite:
-        _held.discard(holder)
-        holder.close()
+    _held.discard(holder)
+    holder.close()
 
 
 def _forget_in_child() -> None:
     """The system leaves the locks with the parent, but the child's copy of SQLite would think them its own."""
     for holder in list(_held):
         _release(holder)
-    _in_sqlite.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_in_sqlite.acquire, after_in_parent=_in_sqlite.release, after_in_child=_forget_in_child)
+    os.register_at_fork(after_in_child=_forget_in_child)

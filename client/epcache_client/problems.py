@@ -1,5 +1,6 @@
 """Every way in which epcache refuses or fails, as an RFC 9457 problem."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -46,6 +47,19 @@ class Problem(Exception):
         problem = cls(**{key: value for key, value in document.items() if key not in ("type", "title", "status")})
         problem.status = HTTPStatus(document.get("status", problem.status)).value  # a newer server has more codes
         return problem
+
+
+def as_problem(error: Exception) -> Problem:
+    """What an application is told of `error`.
+
+    It is always a new object, with no traceback. Frames would hold the application's session in a cycle, so that it
+    kept its memory until a collection, which in a forked child hangs in ONNX Runtime's destructor.
+    """
+    if isinstance(error, Problem):
+        return copy.copy(error)
+    if isinstance(error, OSError):
+        return Problem("local_cache_failed", f"A local file cannot be used: {error}.")
+    return Problem("internal_error", f"The client failed in a way that it did not expect: {error!r}.")
 
 
 def invalid(errors: Iterable[Mapping[str, Any]], what: str = "request", code: str = "invalid_request") -> Problem:

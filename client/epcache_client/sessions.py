@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from epcache_client.local_cache import LocalCache
 from epcache_client.local_model import is_path, require_file
-from epcache_client.problems import Problem
+from epcache_client.problems import Problem, as_problem
 from epcache_client.start import Request, Start
 from epcache_client.terminal import plain
 
@@ -79,14 +79,16 @@ def session(
     try:
         opened, note = start.from_artifact()
     except Exception as error:
-        problem = _as_problem(error)
+        if strict and isinstance(error, Problem):
+            raise
+        problem = as_problem(error)
         if strict:
-            raise problem from (None if problem is error else error)
+            raise problem from error
         _warn(str(model), Problem(problem.code, f"It is opened from its source. {problem.detail}"))
         try:
             opened, note = start.from_source()
         except OSError as failure:
-            raise _as_problem(failure) from failure
+            raise as_problem(failure) from failure
     start.look_for_a_newer_version()
     opened.epcache = Origin(note["origin"], note.get("key"), note.get("target"), note.get("version"), problem)
     return opened
@@ -95,14 +97,6 @@ def session(
 def _user_cache() -> Path:
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or "~/.cache", "epcache-client")
-
-
-def _as_problem(error: Exception) -> Problem:
-    if isinstance(error, Problem):
-        return error
-    if isinstance(error, OSError):
-        return Problem("local_cache_failed", f"A local file cannot be used: {error}.")
-    return Problem("internal_error", f"The client failed in a way that it did not expect: {error!r}.")
 
 
 def _warn(model: str, problem: Problem) -> None:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import sys
 import time
 from collections.abc import Callable
@@ -48,6 +47,7 @@ class Start:
         self._runtime = Runtime(self._named_place.provider if self._named_place else None)
         self._slow = ["slow", request.server]
         self._machine: dict[str, Any] = {}
+        self._read: LocalModel | None = None
         self._stale: Callable[[Errand], Note] | None = None
 
     def from_artifact(self) -> tuple[Any, Note]:
@@ -108,8 +108,8 @@ class Start:
             return note
         try:
             return Errand(self._fetch_source).result(None, self._request.timeout)
-        except (OSError, Problem) as error:
-            if isinstance(error, Problem) and error.code != "too_large":
+        except Problem as problem:
+            if problem.code not in ("too_large", "local_cache_failed"):
                 raise
         import shutil
         import tempfile
@@ -219,10 +219,14 @@ class Start:
         # A name means something only in one namespace of one server.
         return ["source", self._request.server, self._request.token, self._request.model]
 
-    @functools.cached_property
+    @property
     def _local(self) -> LocalModel | None:
-        if isinstance(path := self._request.model, str):
-            return None
+        # Python 3.11's cached_property has one lock for all instances, which would be held while a model is hashed.
+        if self._read is None and isinstance(self._request.model, Path):
+            self._read = self._digests_of(self._request.model)
+        return self._read
+
+    def _digests_of(self, path: Path) -> LocalModel:
         about = ["files", str(path)]
         with contextlib.suppress(TypeError):
             if (known := LocalModel(**self._cache.note(about))).is_unchanged():

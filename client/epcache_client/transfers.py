@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from epcache_client.connection import Connection
 from epcache_client.files import chunks_of, sha256_of
+from epcache_client.forks import waiting
 from epcache_client.paths import relative_path
 from epcache_client.problems import Problem
 from epcache_client.terminal import Show, counted, size
@@ -65,13 +66,15 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
     partial, digest = path.with_name(f".{hashlib.sha256(file.sha256.encode()).hexdigest()}.partial"), hashlib.sha256()
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
-        while chunk := output.read(1 << 20):
-            digest.update(chunk)
+        with waiting():
+            while chunk := output.read(1 << 20):
+                digest.update(chunk)
         for chunk in counted(fetch(file, output.tell()), show, f"saving {file.name}", file.size, output.tell()):
             digest.update(chunk)
             output.write(chunk)
         output.flush()
-        os.fsync(output.fileno())
+        with waiting():
+            os.fsync(output.fileno())
     if digest.hexdigest() != file.sha256:
         partial.unlink(missing_ok=True)
         raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")

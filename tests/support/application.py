@@ -1,10 +1,12 @@
 """An application that uses the client, in a process of its own: a line of arguments in, a line of facts out."""
 
+import gc
 import json
 import logging
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 
@@ -28,6 +30,7 @@ class Application:
     def facts(self):
         lines = (line for line in self.process.stdout if line.startswith("FACTS "))
         facts = json.loads(next(lines, "FACTS null").removeprefix("FACTS "))
+        assert not (facts and facts.pop("outlives_its_user", False)), facts
         return facts and facts | {"values": [np.array(each, np.float32) for each in facts.get("values", [])]}
 
     def session(self, model, feed, **arguments):
@@ -44,6 +47,15 @@ class Application:
 def main():
     import epcache_client
 
+    def use(model, x, arguments):
+        session = epcache_client.session(model, **arguments)
+        facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
+        facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
+        facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
+        return facts, weakref.ref(session)
+
+    # A session left to the collector keeps its memory, and hangs a forked child that collects it.
+    gc.disable()
     records, opened = [], []
     handler = logging.Handler()
     handler.emit = lambda record: records.append(record.getMessage())
@@ -58,11 +70,8 @@ def main():
         if arguments.pop("fails_once", False):
             arguments["configure"] = lambda _, divisors=[1, 0]: 1 / divisors.pop()
         try:
-            session = epcache_client.session(model, **arguments)
-            facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
-            facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
-            facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
-            del session
+            facts, dropped = use(model, x, arguments)
+            facts["outlives_its_user"] = dropped() is not None
         except epcache_client.Problem as problem:
             facts = {"raised": problem.code, "detail": problem.detail}
         imported = sorted({"httpx", "pydantic"} & sys.modules.keys())
