@@ -4,7 +4,8 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -15,8 +16,6 @@ from epcache_client.terminal import Show
 
 _PASSING = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
 _PROXY_FAULTS = (408, 429, 500, 502, 503, 504)
-# Connecting is not among them: the resolver and a TLS handshake take locks that a forked child needs.
-_WAITS = ("http11.send_request_body.started", "http11.receive_response_headers.started")
 _Result = TypeVar("_Result")
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -93,8 +92,7 @@ class Connection:
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, extensions={"trace": _marking_waits()}, **arguments) as response:
-                response.stream = _AwaitedBody(cast(httpx.SyncByteStream, response.stream))
+            with self._http.stream(method, path, extensions={"trace": _mark_waits}, **arguments) as response:
                 if not response.is_success:
                     raise _refusal(response)
                 yield response
@@ -111,34 +109,16 @@ class Connection:
         self._http.close()
 
 
-def _marking_waits() -> Callable[[str, object], None]:
-    current = contextlib.ExitStack()
-
-    def trace(event: str, _: object) -> None:
-        current.close()
-        if event in _WAITS:
-            current.enter_context(waiting())
-
-    return trace
+def _mark_waits(event: str, details: dict[str, Any]) -> None:
+    """Only a socket's reads and writes. The resolver, a TLS handshake and httpcore's logging all take locks."""
+    if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+        stream = details["return_value"]
+        stream.read, stream.write = partial(_wait_in, stream.read), partial(_wait_in, stream.write)
 
 
-class _AwaitedBody(httpx.SyncByteStream):
-    """Only the wait for a chunk is open to a fork, not what the reader does with it."""
-
-    def __init__(self, body: httpx.SyncByteStream) -> None:
-        self._body = body
-
-    def __iter__(self) -> Iterator[bytes]:
-        chunks = iter(self._body)
-        while True:
-            with waiting():
-                chunk = next(chunks, None)
-            if chunk is None:
-                return
-            yield chunk
-
-    def close(self) -> None:
-        self._body.close()
+def _wait_in(transfer: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+    with waiting():
+        return transfer(*arguments, **keywords)
 
 
 def _refusal(response: httpx.Response) -> Problem:

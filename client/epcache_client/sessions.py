@@ -72,12 +72,11 @@ def session(
         wait=wait,
         refresh=refresh,
         timeout=timeout,
-        configure=configure,
     )
     folder = Path(os.path.expanduser(cache_dir or os.environ.get("EPCACHE_CACHE_DIR") or _user_cache())).absolute()
     start, problem = Start(request, LocalCache(folder, max_cache_bytes), lambda each: _warn(str(model), each)), None
     try:
-        opened, note = start.from_artifact()
+        opened, note = start.from_artifact(configure)
     except Exception as error:
         if strict and isinstance(error, Problem):
             raise
@@ -86,7 +85,7 @@ def session(
             raise problem from error
         _warn(str(model), Problem(problem.code, f"It is opened from its source. {problem.detail}"))
         try:
-            opened, note = start.from_source()
+            opened, note = start.from_source(configure)
         except OSError as failure:
             raise as_problem(failure) from failure
     start.look_for_a_newer_version()

@@ -35,10 +35,11 @@ class Request:
     wait: bool
     refresh: bool
     timeout: float | None
-    configure: Configure | None
 
 
 class Start:
+    """It lives on in threads and cycles, so it never keeps `configure`, which may lead to the session."""
+
     def __init__(self, request: Request, cache: LocalCache, warn: Callable[[Problem], None]) -> None:
         self._request = request
         self._cache = cache
@@ -50,7 +51,7 @@ class Start:
         self._read: LocalModel | None = None
         self._stale: Callable[[Errand], Note] | None = None
 
-    def from_artifact(self) -> tuple[Any, Note]:
+    def from_artifact(self, configure: Configure | None) -> tuple[Any, Note]:
         request = self._request
         self._require_device()
         if not (request.wait or isinstance(request.model, str) or self._cache.note(["files", str(request.model)])):
@@ -59,7 +60,7 @@ class Start:
         if note and (reason := self._runtime.refusal(note["provider"], note["device"], note["compatibility"])):
             self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
             note = {}
-        loader = Loader(self._cache, self._runtime, request.configure, self._warn, strict=request.strict)
+        loader = Loader(self._cache, self._runtime, configure, self._warn, strict=request.strict)
         with contextlib.suppress(DamagedError):
             if note:
                 return loader.load(note), note | {"origin": "cache"}
@@ -71,7 +72,7 @@ class Start:
         except DamagedError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
-    def from_source(self) -> tuple[Any, Note]:
+    def from_source(self, configure: Configure | None) -> tuple[Any, Note]:
         """Compile as ONNX Runtime would by itself."""
         request, note = self._request, {}
         path, dims = request.model, request.choices.get("dims", {})
@@ -83,12 +84,12 @@ class Start:
         if where and self._runtime.device_for(where.provider, where.device):
             where = where._replace(options=where.options | request.choices.get("options", {}))
             try:
-                return self._runtime.open(path, where, dims, request.configure), note | {"origin": "source"}
+                return self._runtime.open(path, where, dims, configure), note | {"origin": "source"}
             except Exception as error:
                 self._warn(
                     Problem("compile_failed", f"{where.provider} fails on it too, so it runs on the CPU: {error}")
                 )
-        return self._runtime.open(path, None, dims, request.configure), note | {"origin": "cpu"}
+        return self._runtime.open(path, None, dims, configure), note | {"origin": "cpu"}
 
     def _require_device(self) -> None:
         where = self._named_place

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -18,38 +17,27 @@ FUNCTIONS = {
     "parsing": "epcache_client.connection.parse",
     "saving": "epcache_client.transfers.save_files",
 }
-UNFINISHED_ANSWERS = {
-    "silent": b"",
-    "stalled": b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\n{",
-}
+WAITS = {"sending": "httpcore._backends.sync.write", "receiving": "httpcore._backends.sync.read"}
 
 
-def application(tmp_path, url, *arguments):
-    path = models.saved(models.dense(), tmp_path / "m.onnx")
-    keywords = {"server": url, "target": "qnn-htp-v73", "dims": {"batch": 2}, "cache_dir": str(tmp_path)}
-    command = [sys.executable, "-P", forking_application.__file__, *arguments, path, json.dumps(keywords)]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+def facts_of(scenario, function, server, folder):
+    path = models.saved(models.dense(), folder / "m.onnx")
+    arguments = {"server": server.url, "target": "qnn-htp-v73", "dims": {"batch": 2}, "cache_dir": str(folder)}
+    command = [sys.executable, "-P", forking_application.__file__, scenario, function, path, json.dumps(arguments)]
     # Freed memory is overwritten, so that a provider which reads it crashes every time.
-    return subprocess.Popen(command, text=True, env=os.environ | {"MALLOC_PERTURB_": "165"}, **pipes)
-
-
-def expect(process, **facts):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    assert "Exception ignored" not in errors  # as when a fork hook fails
-    assert json.loads(output.rpartition("FACTS")[2]) == facts, errors
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"MALLOC_PERTURB_": "165"})
+    assert done.returncode == 0, done.stderr
+    assert "Exception ignored" not in done.stderr  # as when a fork hook fails
+    return json.loads(done.stdout.rpartition("FACTS")[2]), done.stderr
 
 
 @pytest.mark.parametrize("moment", FUNCTIONS)
 def test_a_child_gets_the_artifact_that_its_parent_is_still_fetching(server, tmp_path, moment):
-    expect(application(tmp_path, server.url, "during", FUNCTIONS[moment]), status=0, unguarded_imports=[])
+    facts, errors = facts_of("at_work", FUNCTIONS[moment], server, tmp_path)
+    assert facts == {"status": 0, "unguarded": []}, errors
 
 
-@pytest.mark.parametrize("answer", UNFINISHED_ANSWERS)
-def test_a_fork_does_not_wait_for_the_server(tmp_path, answer):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(240)
-        process = application(tmp_path, f"http://127.0.0.1:{listener.getsockname()[1]}", "when_told")
-        with listener.accept()[0] as connection:
-            connection.sendall(UNFINISHED_ANSWERS[answer])
-            expect(process, status=0, fetching=True)
+@pytest.mark.parametrize("moment", WAITS)
+def test_a_fork_does_not_wait_for_the_server(server, tmp_path, moment):
+    facts, errors = facts_of("stalled", WAITS[moment], server, tmp_path)
+    assert facts == {"status": 0}, errors

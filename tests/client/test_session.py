@@ -94,7 +94,7 @@ def test_a_changed_source_is_never_answered_from_the_cache(start, known, tmp_pat
 
 
 def test_a_server_that_is_down_or_refuses(start, nobody):
-    down = start("source", server=nobody)
+    down = start("source", server=nobody, owned=True)
     assert (down["problem"], len(down["log"]), nobody in down["log"][0]) == ("unavailable", 1, True)
     assert start("source", server=nobody)["log"] == []
     assert start("source", token="epc_wrong")["problem"] == "unauthorized"
@@ -182,6 +182,7 @@ def test_a_name_needs_no_source_and_an_alias_moves(start, known, server, tmp_pat
         assert start("cache", "known:prod", server=proxy.url)["version"] == "known:1"
         for note in tmp_path.glob("v1/notes/*"):
             note.write_text(note.read_text().replace('"checked_at": ', '"checked_at": -'))
+        assert start("cache", "known:prod", server=proxy.url, owned=True)["version"] == "known:1"
         eventually(lambda: start("cache", "known:prod", server=proxy.url)["version"] == "known:2", "it moves")
         client.point("known:prod", "1")
         assert start("cache", "known:prod", server=proxy.url, refresh=True)["version"] == "known:1"

@@ -48,7 +48,10 @@ def main():
     import epcache_client
 
     def use(model, x, arguments):
-        session = epcache_client.session(model, **arguments)
+        owner = []
+        if arguments.pop("owned", False):
+            arguments = arguments | {"configure": lambda _: owner}  # as a method of the session's owner does
+        owner.append(session := epcache_client.session(model, **arguments))
         facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
         facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
         facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]

@@ -1,6 +1,8 @@
-"""An application that forks while the client's thread is at a given point, as a pre-forking server may."""
+"""An application that forks when the client's thread first calls a given function, as a pre-forking server may."""
 
+import gc
 import json
+import logging
 import os
 import signal
 import sys
@@ -10,56 +12,68 @@ import time
 import epcache_client
 from epcache_client import forks
 
+LOCKING_MODULES = ("importlib", "_frozen_importlib", "logging", "pydantic", "socket", "sqlite3")
+there, unguarded = threading.Event(), set()
 
-def during(function, model, arguments):
-    """Forks when the thread first calls `function`. The child then wants the artifact."""
-    there, opened, needed, parent = threading.Event(), threading.Event(), threading.Lock(), os.getpid()
-    unguarded_imports = []
 
-    def in_the_fetch():
-        return threading.current_thread().name == "epcache" and os.getpid() == parent
+def fetch_until(function, stop, model, arguments):
+    """Starts a fetch whose thread calls `stop` on entering `function`. `stop` sets `there`."""
 
     def on_call(frame, event, _):
-        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
-        if event == "call" and name == function and in_the_fetch() and not there.is_set():
-            # It stands for the library's own locks, which are held too briefly to be met on purpose.
-            with needed:
-                there.set()
-                opened.wait()
-                time.sleep(0.3)
-            sys.setprofile(None)
-
-    def on_import(event, details):
-        if event == "import" and in_the_fetch() and threading.get_ident() not in forks._working:
-            unguarded_imports.append(details[0])
+        if event == "call":
+            name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+            if name.startswith(LOCKING_MODULES) and threading.get_ident() not in forks._working:
+                unguarded.add(name)
+            if name == function and not there.is_set():
+                stop()
 
     threading.setprofile(on_call)
-    sys.addaudithook(on_import)
     epcache_client.session(model, wait=False, **arguments)
-    threading.setprofile(None)
     assert there.wait(240)
-    opened.set()
+    threading.setprofile(None)
+
+
+def status_of_a_child(work):
+    signal.alarm(300)
     if not (child := os.fork()):
         signal.alarm(240)
+        work()
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def at_work(function, model, arguments):
+    # It stands for the libraries' own locks, which are held too briefly to be met on purpose.
+    needed, forking = threading.Lock(), threading.Event()
+
+    def stop():
+        with needed:
+            there.set()
+            forking.wait()
+            time.sleep(0.3)
+
+    def work():
         assert not needed.locked(), f"forked inside {function}"
         epcache_client.session(model, strict=True, **arguments)
-        os._exit(0)
-    return {"status": os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), "unguarded_imports": unguarded_imports}
+
+    fetch_until(function, stop, model, arguments)
+    forking.set()
+    return {"status": status_of_a_child(work), "unguarded": sorted(unguarded.copy())}
 
 
-def when_told(model, arguments):
-    """Forks at the end of its input, with the thread's wait still going on."""
+def stalled(function, model, arguments):
+    def stop():
+        there.set()
+        threading.Event().wait()
+
     forks._FORK_SECONDS = None
-    epcache_client.session(model, wait=False, **arguments)
-    sys.stdin.read()
-    signal.alarm(60)
-    if not (child := os.fork()):
-        os._exit(0)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return {"status": status, "fetching": "epcache" in [each.name for each in threading.enumerate()]}
+    fetch_until(function, stop, model, arguments)
+    return {"status": status_of_a_child(lambda: None)}
 
 
 if __name__ == "__main__":
+    gc.disable()  # or a finalizer could run at any point, and count as unguarded
+    logging.basicConfig(level=logging.DEBUG, filename=os.devnull)
     facts = globals()[sys.argv[1]](*sys.argv[2:-1], json.loads(sys.argv[-1]))
     print("\nFACTS", json.dumps(facts), flush=True)
     os._exit(0)
