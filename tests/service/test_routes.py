@@ -1,7 +1,5 @@
 """Both OpenVINO routes, and both makes of CPU, on whichever machine runs the tests."""
 
-import signal
-
 import pytest
 
 from support import models, stock
@@ -30,7 +28,7 @@ def test_the_provider_route(start_server, tmp_path):
 def test_the_other_route_takes_over_when_one_crashes(start_server):
     server = start_server(**on_intel())
     job = ok(server.post(models.dense(), wait=False, verify="load"), 202)
-    server.child("compile").send_signal(signal.SIGKILL)
+    server.frozen("compile").kill()
     assert server.manifest(server.finished(job)["result"])["route"] == "provider"
     assert "The native route failed" in server.http.get(f"{job['url']}/log").text
 
