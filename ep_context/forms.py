@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from ep_context import attributes, tensors
-from ep_context.compilers.options import OPENVINO
+from ep_context.compile.options import OPENVINO
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, temporary_name, write_chunks
 from ep_context.graph import ContextGraph

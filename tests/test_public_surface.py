@@ -158,7 +158,7 @@ def test_the_serving_process_loads_no_vendor_library_and_no_model_parser(server)
 
 def test_importing_the_library_turns_telemetry_off_and_loads_nothing_of_the_service():
     script = (
-        "import os, sys, ep_context.compilers.native\n"
+        "import os, sys, ep_context.compile.backends.openvino.native\n"
         "print(os.environ['ORT_DISABLE_TELEMETRY'], os.environ['OPENVINO_TELEMETRY_OPTOUT'],"
         "{'epcache', 'fastapi', 'pydantic', 'sqlalchemy'} & sys.modules.keys())"
     )

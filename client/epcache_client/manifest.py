@@ -17,8 +17,21 @@ class EmbeddedForm(Open):
     """The SHA-256 of a file, an offset and a size. One after the other, they are the embedded model."""
 
 
+class Disproof(Open):
+    """A proof that failed."""
+
+    at: datetime
+    detail: str
+    samples: str | None
+    """A digest of the sample inputs; null for generated ones."""
+    files: list[str]
+    """The SHA-256 of each file that was shown to be wrong."""
+
+
 class Manifest(Open):
     format: Literal[1] = 1
+    pipeline: int = 1
+    """The version of the pipeline that built it."""
     key: str
     created_at: datetime
     target: str
@@ -44,6 +57,10 @@ class Manifest(Open):
     """As it was compiled, with its strongest proof."""
     proofs: list[Proof]
     """All that was proven, oldest first."""
+    disproofs: list[Disproof] = []
+    """The proofs that failed under this key, oldest first. Unless it is `disproved`, these files are the repair."""
+    disproved: bool = False
+    """These files were shown to be wrong, and are no longer served."""
 
     def stored_files(self) -> list[StoredFile]:
         return [*self.files, *([self.embedded.frame] if self.embedded else [])]

@@ -48,6 +48,7 @@ ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
 Tolerance = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
+CpuNames = Annotated[list[str], Field(max_length=1000), AfterValidator(lambda names: sorted(set(names)))]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
 Verify = Literal["load", "outputs"]
@@ -81,6 +82,11 @@ class Choices(Strict):
     """Prove that the result loads, or also that it computes what the source does."""
     tolerance: Tolerance | None = None
     """The largest relative error of an output. By default it follows from the precision."""
+    # Left out while they are not set, since a released client or server refuses a field that it does not know.
+    require: Verify | None = Field(None, exclude_if=lambda level: level is None)
+    """A proof of less than this is the error `unproven`."""
+    cpu: CpuNames = Field([], exclude_if=lambda names: not names)
+    """Operator types, and names of nodes, that stay on the CPU."""
     allow_cpu: bool = True
     """If false, a result that leaves any node on the CPU is refused."""
     embed: bool = False
@@ -158,6 +164,14 @@ class Startup(Open):
     """Compiling the prepared source, which the provider would do at every start."""
 
 
+class ProofCase(Open):
+    """One set of inputs on which the outputs were compared."""
+
+    description: str
+    inputs: dict[str, str]
+    """Each input's type, shape and range. Inputs that differ only in a number share an entry, with `*` for it."""
+
+
 class Proof(Open):
     asked: Verify
     verified: Literal["outputs", "load", "none"]
@@ -170,6 +184,23 @@ class Proof(Open):
     errors: dict[str, float] = {}
     """The error of each output that was compared."""
     tolerance: float | None = None
+    cases: list[ProofCase] = []
+    node_kinds: int = 0
+    """How many distinct kinds of node were tried alone."""
+    left_out: list[str] = []
+    """What the proof did not get to, and why."""
+
+
+class Repair(Open):
+    """A node that the vendor got wrong, and what was done about it."""
+
+    node: str
+    """Its name; or that of its first output, if it has none."""
+    output: str
+    """Its first output, which tells it from every other node."""
+    operator: str
+    error: str
+    action: Literal["kept_on_cpu", "rewritten"]
 
 
 class Report(Open):
@@ -180,6 +211,7 @@ class Report(Open):
     phases: list[Phase]
     startup: Startup
     proof: Proof
+    repairs: list[Repair] = []
 
 
 class Answer(Open):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
 
-from ep_context.steps.messages import Precision
+from ep_context.compile.messages import Precision
 from epcache.problems import Problem
 from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, MAX_BUILDS, Bytes, Size, Strict, Tolerance, Verify
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from epcache.targets import Plan
 
-PIPELINE_VERSION = 1
+PIPELINE_VERSION = 2
 """Raise it with any change that makes the same inputs give another result."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ep_context.steps.messages import Proved, Prover
+from ep_context.compile.messages import Proved, Prover
 from epcache.keys import digest_of
 from epcache.problems import Problem
 from epcache.targets import Plan

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstraints, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from ep_context.steps.messages import Precision
+from ep_context.compile.messages import Precision
 from epcache.hook_settings import BaseUrl, Elsewhere, Hook, Namespace, secrets_of
 from epcache.problems import Problem, invalid
 from epcache.toml_file import beside, read_toml

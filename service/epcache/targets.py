@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ep_context.steps.messages import QNN_ANY_SOC, Probed, Recipe, Target
+from ep_context.compile.messages import QNN_ANY_SOC, Probed, Recipe, Target
 from epcache.catalog import Catalog
 from epcache.jobs.budget import Budget
 from epcache.problems import Problem, listing

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uv
 
-from ep_context.compilers.versions import bundled_openvino, newest_runtime_for
+from ep_context.compile.backends.openvino.versions import bundled_openvino, newest_runtime_for
 from epcache.problems import Problem, listing
 from epcache.settings import NAME_PATTERN
 from epcache.store.store import make_data_dir

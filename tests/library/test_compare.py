@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ep_context.verify.compare import INCOMPARABLE, difference
+from ep_context.compile.verify.compare import INCOMPARABLE, difference
 
 LOWEST = np.finfo(np.float32).min
 

@@ -5,9 +5,9 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from ep_context.compilers.known_faults import known_faults
+from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context.compile.prepare import pipeline
 from ep_context.errors import ModelError
-from ep_context.prepare import pipeline
 from ep_context.signature import shape_of, value_types
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight

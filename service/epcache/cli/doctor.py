@@ -14,8 +14,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import ModelError
+from ep_context.compile.messages import QNN_ANY_SOC
 from ep_context.files import sha256_of
-from ep_context.steps.messages import QNN_ANY_SOC
 from epcache.backend import Backend, open_backend
 from epcache.problems import Problem
 from epcache.settings import Settings

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ep_context.compilers.options import provider_options
-from ep_context.steps.messages import Built, CompileRequest, Route
+from ep_context.compile.messages import Built, CompileRequest, Route
+from ep_context.compile.options import provider_options
 from epcache.jobs.budget import Budget
 from epcache.jobs.child import Steps
 from epcache.jobs.member import Member
+from epcache.keys import PIPELINE_VERSION
 from epcache.problems import Problem
 from epcache_client.manifest import Manifest
 
@@ -79,6 +80,7 @@ def _provenance(member: Member) -> dict[str, object]:
     plan, target = member.plan, member.plan.recipe["target"]
     options = provider_options(plan.recipe)
     return {
+        "pipeline": PIPELINE_VERSION,
         "created_at": datetime.now(UTC),
         "target": target["name"],
         "fingerprint": target["fingerprint"],

@@ -24,10 +24,10 @@ Kind = Literal["prepare", "native", "runtime"]
 # Apart, since whatever a launcher has imported is in each of its steps, and counts against the memory goal.
 _IMPORTS: dict[Kind, tuple[str, ...]] = {
     "prepare": ("prepare.pipeline",),
-    "native": ("compilers.build", "compilers.native"),
-    "runtime": ("compilers.build", "compilers.provider", "verify.proof"),
+    "native": ("build", "backends.openvino.native"),
+    "runtime": ("build", "backends.plugin.provider", "verify.proof"),
 }
-_ENTRY = Path(ep_context.__file__).parent / "steps" / "__main__.py"
+_ENTRY = Path(ep_context.__file__).parent / "compile" / "__main__.py"
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_REPLY_MILLISECONDS = 1000

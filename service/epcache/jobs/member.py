@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.steps.messages import Prepared, PrepareRequest, Proved, ProveRequest
+from ep_context.compile.messages import Prepared, PrepareRequest, Proved, ProveRequest
 from epcache import proofs
 from epcache.cache import missing_uploads
 from epcache.jobs.child import Steps

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from ep_context.steps.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
 from epcache import keys, proofs
 from epcache.answers import answer
 from epcache.cache import Cache

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select
 
-from ep_context.steps.messages import Probed
+from ep_context.compile.messages import Probed
 from epcache.store.job_records import BACK_TO_ROUTING
 from epcache.store.leases import LEASE_SECONDS
 from epcache.store.schema import jobs, pools, workers

@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto, helper, shape_inference
 
 from ep_context import attributes, tensors
-from ep_context.dataflow import Dataflow, carried_inputs
-from ep_context.randomness import active_dropouts
+from ep_context.compile.dataflow import Dataflow, carried_inputs
+from ep_context.compile.randomness import active_dropouts
 from ep_context.signature import is_static, value_types
 from ep_context.walk import all_graphs, all_nodes, nested_nodes
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import onnx
 from onnx import TensorProto
 
-from ep_context.compilers.openvino_runtime import OpenVino, RejectedError
-from ep_context.prepare.partition import Cutter
+from ep_context.compile.backends.openvino.runtime import OpenVino, RejectedError
+from ep_context.compile.cutting import Cutter
 from ep_context.signature import describe_type, shape_of, value_types
 from ep_context.walk import nested_nodes, operator_name
 

@@ -11,10 +11,10 @@ import onnx
 import openvino as ov
 from onnx import helper
 
-from ep_context.compilers.options import openvino_properties
+from ep_context.compile.messages import Recipe
+from ep_context.compile.options import openvino_properties
 from ep_context.errors import ModelError
 from ep_context.payload import Payload
-from ep_context.steps.messages import Recipe
 
 _UNCONVERTED = re.compile(r"No conversion rule found for operations: (.+)")
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed|Summary:|Model wasn't fully).*", re.M)

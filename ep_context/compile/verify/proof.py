@@ -5,18 +5,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ep_context.compilers.runtime import RUNTIME_ERRORS, explain, plugin_session, run_session
-from ep_context.errors import ModelError
-from ep_context.steps.messages import (
+from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
     Difference,
     Proved,
     ProveRequest,
 )
-from ep_context.verify.compare import difference
-from ep_context.verify.reference import Outputs, Reference, run_source
-from ep_context.verify.samples import Feed
+from ep_context.compile.runtime import RUNTIME_ERRORS, explain, plugin_session, run_session
+from ep_context.compile.verify.compare import difference
+from ep_context.compile.verify.reference import Outputs, Reference, run_source
+from ep_context.compile.verify.samples import Feed
+from ep_context.errors import ModelError
 
 
 def run(request: ProveRequest) -> Proved:
@@ -44,7 +44,7 @@ def _run_with_plugin(model: Path, request: ProveRequest, feeds: list[Feed]) -> t
 
 
 def _run_piecewise(model: Path, request: ProveRequest, feeds: list[Feed]) -> tuple[float, list[Outputs]]:
-    from ep_context.verify.piecewise import Piecewise  # other targets' toolchains need no openvino
+    from ep_context.compile.verify.piecewise import Piecewise  # other targets' toolchains need no openvino
 
     runner = Piecewise(model, request["recipe"])
     results = [{**feed, **runner.constant_outputs()} for feed in feeds]

@@ -8,20 +8,20 @@ import onnx
 from onnx import helper
 
 from ep_context import tensors
-from ep_context.compilers.artifact import Draft
-from ep_context.compilers.container import write_container
-from ep_context.compilers.known_faults import known_faults
-from ep_context.compilers.openvino_runtime import Compiled, OpenVino, RejectedError
-from ep_context.compilers.options import OPENVINO
-from ep_context.compilers.placement import Placement
-from ep_context.compilers.versions import container_format
+from ep_context.compile.artifact import Draft
+from ep_context.compile.backends.openvino.container import write_container
+from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context.compile.backends.openvino.runtime import Compiled, OpenVino, RejectedError
+from ep_context.compile.backends.openvino.versions import container_format
+from ep_context.compile.cutting import Cutter, Run
+from ep_context.compile.messages import PREPARED_MODEL, CompileRequest
+from ep_context.compile.options import OPENVINO
+from ep_context.compile.placement import Placement
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB, DEPENDENCIES_KEY
 from ep_context.graph import AttributeValue, ContextGraph, ContextNode
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.payload import Payload
-from ep_context.prepare.partition import Cutter, Run
-from ep_context.steps.messages import PREPARED_MODEL, CompileRequest
 from ep_context.walk import operator_name
 
 

@@ -8,15 +8,15 @@ import onnx
 import onnxruntime as ort
 
 from ep_context import attributes
-from ep_context.compilers.artifact import Draft
-from ep_context.compilers.known_faults import known_faults
-from ep_context.compilers.options import OPENVINO
-from ep_context.compilers.outer_constants import lift_weights, sink_constants
-from ep_context.compilers.runtime import RUNTIME_ERRORS, explain, plugin_options
+from ep_context.compile.artifact import Draft
+from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
+from ep_context.compile.messages import PREPARED_MODEL, CompileRequest, Recipe
+from ep_context.compile.options import OPENVINO
+from ep_context.compile.runtime import RUNTIME_ERRORS, explain, plugin_options
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.reader import LARGE_BYTES, read_graph
-from ep_context.steps.messages import PREPARED_MODEL, CompileRequest, Recipe
 from ep_context.walk import context_nodes
 
 

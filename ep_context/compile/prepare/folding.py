@@ -7,9 +7,9 @@ import onnx
 from onnx import helper
 
 from ep_context import tensors
-from ep_context.compilers.runtime import optimise
-from ep_context.prepare.source import reference_in_place
-from ep_context.randomness import active_dropouts
+from ep_context.compile.prepare.source import reference_in_place
+from ep_context.compile.randomness import active_dropouts
+from ep_context.compile.runtime import optimise
 from ep_context.reader import read_graph
 from ep_context.signature import shape_of
 from ep_context.walk import all_nodes, values_read

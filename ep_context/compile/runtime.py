@@ -9,9 +9,9 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
-from ep_context.compilers.options import provider_options
+from ep_context.compile.messages import Plugin, Recipe
+from ep_context.compile.options import provider_options
 from ep_context.errors import ModelError
-from ep_context.steps.messages import Plugin, Recipe
 
 # The bindings' exceptions share no base class.
 RUNTIME_ERRORS: tuple[type[Exception], ...] = (

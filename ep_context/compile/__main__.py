@@ -23,9 +23,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _STEPS = {
-    "probe": "compilers.probe",
+    "probe": "probe",
     "prepare": "prepare.pipeline",
-    "compile": "compilers.build",
+    "compile": "build",
     "prove": "verify.proof",
 }
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -64,7 +64,7 @@ def _run(step: str) -> NoReturn:
     from ep_context.errors import ModelError
 
     try:
-        run = importlib.import_module(f"ep_context.{_STEPS[step]}").run
+        run = importlib.import_module(f"ep_context.compile.{_STEPS[step]}").run
         answer = {"result": run(json.loads(Path("request.json").read_bytes()))}
     except ModelError as error:
         answer = {"code": error.code, "detail": error.detail}
@@ -98,7 +98,7 @@ def main(parent: str, *modules: str) -> None:
     _import_own_package()
     for module in modules:
         with contextlib.suppress(Exception):  # a step that needs it fails in the same way, and into its own log
-            importlib.import_module(f"ep_context.{module}")
+            importlib.import_module(f"ep_context.compile.{module}")
     gc.freeze()  # or each step's collector would copy every page
     requests = socket.socket(fileno=0)
     requests.settimeout(_IDLE_SECONDS)

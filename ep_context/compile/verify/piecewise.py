@@ -11,13 +11,13 @@ import onnx
 from onnx import numpy_helper
 
 from ep_context import attributes, tensors
-from ep_context.compilers.container import read_container
-from ep_context.compilers.openvino_runtime import OpenVino
-from ep_context.compilers.runtime import cpu_session, run_session
+from ep_context.compile.backends.openvino.container import read_container
+from ep_context.compile.backends.openvino.runtime import OpenVino
+from ep_context.compile.cutting import Cutter
+from ep_context.compile.messages import Recipe
+from ep_context.compile.runtime import cpu_session, run_session
 from ep_context.forms import BLOB
-from ep_context.prepare.partition import Cutter
 from ep_context.signature import value_types
-from ep_context.steps.messages import Recipe
 from ep_context.walk import is_context
 
 Values = dict[str, Any]

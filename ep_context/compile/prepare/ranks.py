@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from ep_context.compilers.runtime import RUNTIME_ERRORS, cpu_session
-from ep_context.prepare.partition import Cutter
+from ep_context.compile.cutting import Cutter
+from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session
+from ep_context.compile.verify.samples import generate_inputs
 from ep_context.signature import is_static, shape_of, value_types
-from ep_context.verify.samples import generate_inputs
 
 _CLASSICAL = "ai.onnx.ml"
 

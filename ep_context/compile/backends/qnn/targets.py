@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from ep_context.compilers.options import QNN
-from ep_context.compilers.runtime import device_type, plugin_devices, plugin_of
-from ep_context.steps.messages import QNN_ANY_SOC, Probed, Target
+from ep_context.compile.messages import QNN_ANY_SOC, Probed, Target
+from ep_context.compile.options import QNN
+from ep_context.compile.runtime import device_type, plugin_devices, plugin_of
 
 # On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
 _SOCS = {68: 30, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87, 85: 103}

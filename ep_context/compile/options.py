@@ -2,7 +2,7 @@
 
 import json
 
-from ep_context.steps.messages import Recipe
+from ep_context.compile.messages import Recipe
 
 OPENVINO = "OpenVINOExecutionProvider"
 QNN = "QNNExecutionProvider"

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ep_context import tensors
-from ep_context.randomness import draws_random_numbers
+from ep_context.compile.randomness import draws_random_numbers
 from ep_context.walk import values_read
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ep_context.steps.messages import Precision
+from ep_context.compile.messages import Precision
 
 
 class InstructionSet(NamedTuple):

@@ -7,17 +7,17 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
-from ep_context.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
-from ep_context.prepare.digest import Contents, content_digest
-from ep_context.prepare.folding import fold, fold_without_stale_outputs
-from ep_context.prepare.ranks import observe_ranks
-from ep_context.prepare.shapes import fix_shapes, require_static_inputs
-from ep_context.prepare.sharing import merge_duplicate_nodes, share_constants
-from ep_context.prepare.source import read_source
-from ep_context.prepare.spelling import respell, reveal_maps
+from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
+from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
+from ep_context.compile.prepare.digest import Contents, content_digest
+from ep_context.compile.prepare.folding import fold, fold_without_stale_outputs
+from ep_context.compile.prepare.ranks import observe_ranks
+from ep_context.compile.prepare.shapes import fix_shapes, require_static_inputs
+from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
+from ep_context.compile.prepare.source import read_source
+from ep_context.compile.prepare.spelling import respell, reveal_maps
+from ep_context.compile.verify.samples import read_samples
 from ep_context.signature import true_inputs, value_types
-from ep_context.steps.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
-from ep_context.verify.samples import read_samples
 from ep_context.walk import all_nodes
 
 _QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QGemm", "Bnb4")

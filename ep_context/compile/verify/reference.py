@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from ep_context.compilers.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
+from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL
+from ep_context.compile.randomness import random_outputs
+from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
+from ep_context.compile.verify.compare import difference, has_finite_values
+from ep_context.compile.verify.samples import Feed, generate_inputs, read_samples
 from ep_context.errors import ModelError
-from ep_context.randomness import random_outputs
 from ep_context.signature import describe_type
-from ep_context.steps.messages import PREPARED_MODEL, SOURCE_MODEL
-from ep_context.verify.compare import difference, has_finite_values
-from ep_context.verify.samples import Feed, generate_inputs, read_samples
 
 Outputs = dict[str, Any]
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from ep_context.compilers import probe_qnn
-from ep_context.compilers.runtime import RUNTIME_ERRORS, device_type, explain, plugin_devices, plugin_of
+from ep_context.compile.backends.qnn import targets as probe_qnn
+from ep_context.compile.messages import DeclaredTarget, Probed, ProbeRequest, Prover, Target
+from ep_context.compile.runtime import RUNTIME_ERRORS, device_type, explain, plugin_devices, plugin_of
 from ep_context.files import sha256_of
 from ep_context.payload import Payload
-from ep_context.steps.messages import DeclaredTarget, Probed, ProbeRequest, Prover, Target
 
 # No slash and no dot before a letter: neither a path nor a library's name.
 _PLAIN_VALUE = r"(?:[A-Za-z0-9_,:=+-]|\.(?=[0-9])){1,256}"
@@ -37,7 +37,7 @@ def run(request: ProbeRequest) -> Probed:
 
 def _add_built_in_targets(found: Probed, instruction_set: str) -> None:
     if importlib.util.find_spec("onnxruntime_ep_openvino"):
-        importlib.import_module("ep_context.compilers.probe_openvino").add_targets(found, instruction_set)
+        importlib.import_module("ep_context.compile.backends.openvino.targets").add_targets(found, instruction_set)
     else:
         found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
     probe_qnn.add_targets(found)

@@ -11,14 +11,7 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
-from ep_context.errors import ModelError
-from ep_context.files import sha256_of, write_chunks
-from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
-from ep_context.graph import ContextGraph
-from ep_context.inspection import COMPATIBILITY_PREFIX
-from ep_context.paths import file_beside
-from ep_context.signature import is_static
-from ep_context.steps.messages import (
+from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
     EMBEDDED_FRAME,
@@ -29,6 +22,13 @@ from ep_context.steps.messages import (
     File,
     Target,
 )
+from ep_context.errors import ModelError
+from ep_context.files import sha256_of, write_chunks
+from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
+from ep_context.graph import ContextGraph
+from ep_context.inspection import COMPATIBILITY_PREFIX
+from ep_context.paths import file_beside
+from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ep_context.steps.messages import Difference
+from ep_context.compile.messages import Difference
 
 INCOMPARABLE = 1e30
 """The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""

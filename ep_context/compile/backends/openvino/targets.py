@@ -8,12 +8,12 @@ from typing import Any
 import onnxruntime_ep_openvino as plugin_package
 import openvino as ov
 
-from ep_context.compilers.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
-from ep_context.compilers.openvino_runtime import requirements_of
-from ep_context.compilers.options import OPENVINO
-from ep_context.compilers.runtime import plugin_devices, plugin_of
-from ep_context.compilers.versions import bundled_openvino
-from ep_context.steps.messages import Probed, Target
+from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
+from ep_context.compile.backends.openvino.runtime import requirements_of
+from ep_context.compile.backends.openvino.versions import bundled_openvino
+from ep_context.compile.messages import Probed, Target
+from ep_context.compile.options import OPENVINO
+from ep_context.compile.runtime import plugin_devices, plugin_of
 
 _VIRTUAL = f"{OPENVINO}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ep_context.prepare.digest import Contents
-from ep_context.randomness import RANDOM_OPERATORS
+from ep_context.compile.prepare.digest import Contents
+from ep_context.compile.randomness import RANDOM_OPERATORS
 
 _DRAW = "epcache.draw"
 _HASHERS = 4

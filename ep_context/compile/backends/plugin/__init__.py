@@ -1,0 +1,1 @@
+"""Any plugin execution provider, through ONNX Runtime's own compiler."""
