@@ -1,7 +1,7 @@
 """The typed client for the HTTP API."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -216,6 +216,10 @@ class Client:
         """Have the stored files hashed again, so that a damaged artifact is rebuilt when it is next asked for."""
         self._server.tell("POST", f"/v1/artifacts/{_part(key)}/check")
 
+    def check_copy(self, key: str, digests: Iterable[str]) -> None:
+        """Raise `disproved` if a copy of an artifact, given by the SHA-256 of each file, was shown to be wrong."""
+        self._server.tell("GET", f"/v1/artifacts/{_part(key)}/copy", params={"sha256": list(digests)})
+
     def pin(self, key: str, pinned: bool = True) -> None:
         self._server.tell("PUT" if pinned else "DELETE", f"/v1/artifacts/{_part(key)}/pin")
 
@@ -257,11 +261,11 @@ def checked(kind: type[_Input], fields: Mapping[str, Any]) -> _Input:
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
-    """A result can turn out damaged, or be evicted or replaced, between its answer and its download."""
+    """A result can turn out damaged or wrong, or be evicted or replaced, between its answer and its download."""
     try:
         return attempt()
     except Problem as problem:
-        if problem.code not in ("not_found", "digest_mismatch"):
+        if problem.code not in ("not_found", "digest_mismatch", "disproved"):
             raise
     return attempt()
 

@@ -32,6 +32,8 @@ class Manifest(Open):
     format: Literal[1] = 1
     pipeline: int = 1
     """The version of the pipeline that built it."""
+    predates_checks: bool = False
+    """An earlier pipeline built it, whose proof found less. The server sets this as it answers."""
     key: str
     created_at: datetime
     target: str

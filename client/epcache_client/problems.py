@@ -12,6 +12,7 @@ _CODES_BY_STATUS = {
     404: "not_found",
     405: "method_not_allowed",
     409: "missing_uploads cancelled job_finished pinned version_exists",
+    410: "disproved",
     413: "too_large",
     416: "bad_range",
     429: "rate_limited queue_full",

@@ -233,6 +233,8 @@ class Answer(Open):
     manifest: str
     tar: str
     report: Report
+    disproved: bool = False
+    """Only in a job that has ended: these files have since been shown to be wrong."""
 
 
 class Results(Open):
@@ -278,6 +280,10 @@ class Accepted(Job):
         """The ended job's answers as they are for this request. Raises its problem, if it has one."""
         if ended.problem:
             raise Problem.from_document(ended.problem.model_dump())
+        for each in ended.results:
+            if each.disproved:
+                detail = f"The job's result is withdrawn, since {each.report.proof.reason} Ask for it again."
+                raise Problem("disproved", detail, key=each.key)
         return [
             each.model_copy(update={"cache": self.cache}) if each.cache == "miss" else each for each in ended.results
         ]
@@ -325,6 +331,11 @@ class ArtifactSummary(Open):
     created_at: datetime
     used_at: datetime
     pinned: bool
+    pipeline: int = 1
+    predates_checks: bool = False
+    """An earlier pipeline built it, whose proof found less."""
+    disproved: bool = False
+    """Its files were shown to be wrong, and are no longer served."""
 
 
 class ArtifactList(Open):

@@ -3,8 +3,13 @@
 from urllib.parse import quote, urlencode
 
 from epcache.problems import Problem
-from epcache_client.manifest import EmbeddedForm, Manifest
+from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof
+
+
+def disproved(key: str, disproof: Disproof) -> Problem:
+    detail = f"The artifact was shown to be wrong: {disproof.detail} Compile the model again, which repairs it."
+    return Problem("disproved", detail, key=key)
 
 
 def embedded_form(manifest: Manifest) -> EmbeddedForm:
@@ -22,6 +27,8 @@ def files_of(manifest: Manifest, name: str, embed: bool) -> list[File]:
 
 def answer(manifest: Manifest, build: Build, proof: Proof, cache: CacheState, miss_reason: str | None = None) -> Answer:
     """Raises if the artifact, good as it is, is not what `build` demands."""
+    if manifest.disproved:
+        raise disproved(manifest.key, manifest.disproofs[-1])
     report, name = manifest.report, build.name or DEFAULT_MODEL_NAME
     if report.nodes_on_cpu and not build.allow_cpu:
         left = "; ".join(

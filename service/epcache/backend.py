@@ -1,7 +1,7 @@
 """Where the command's work is done: in this process, or on a server."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +23,8 @@ class Backend(Protocol):
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]: ...
 
     def check(self, key: str) -> None: ...
+
+    def check_copy(self, key: str, digests: Iterable[str]) -> None: ...
 
     def artifacts(self) -> Iterator[ArtifactSummary]: ...
 

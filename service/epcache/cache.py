@@ -1,21 +1,22 @@
 """The cache of one namespace: look a request up, hold its sources, and read what is stored."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from epcache import keys, proofs
-from epcache.answers import answer
+from epcache.answers import answer, disproved
 from epcache.problems import Outage, Problem
 from epcache.settings import Settings
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.contents import Contents
+from epcache.store.disproofs import Disproofs
 from epcache.store.job_records import JobRecords
 from epcache.store.models import Models
 from epcache.store.store import Store
 from epcache.targets import Plan, Targets, groups_of
 from epcache_client.manifest import Manifest
-from epcache_client.wire import Answer, Order, Source
+from epcache_client.wire import Answer, ArtifactSummary, Order, Source
 
 
 def missing_uploads(digests: list[str]) -> Problem:
@@ -30,6 +31,7 @@ class Cache:
         self.namespace = namespace
         self.contents = Contents(store, namespace)
         self.artifacts = Artifacts(store, namespace)
+        self.disproofs = Disproofs(store, namespace)
         self.jobs = JobRecords(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
         self.models = Models(store, namespace)
 
@@ -63,7 +65,7 @@ class Cache:
                 manifest = None if plan.build.force else self.artifacts.by_request(request_key)
             except DamagedError:
                 return None
-            if not (manifest and (proof := proofs.covering_proof(manifest, plan))):
+            if not manifest or manifest.disproved or not (proof := proofs.covering_proof(manifest, plan)):
                 return None
             answers.append(answer(manifest, plan.build, proof, "hit"))
         return answers
@@ -91,7 +93,26 @@ class Cache:
             raise damaged(damage) from None
         if manifest is None:
             raise no_such_artifact(key)
+        manifest.predates_checks = manifest.pipeline < keys.PIPELINE_VERSION
         return manifest
+
+    def servable(self, key: str, *, rehash: bool = False) -> Manifest:
+        """Return the manifest of an artifact whose files may be sent. Raises `disproved` if they may not."""
+        manifest = self.manifest(key, rehash=rehash)
+        if manifest.disproved:
+            raise disproved(key, manifest.disproofs[-1])
+        return manifest
+
+    def check_copy(self, key: str, digests: Collection[str]) -> None:
+        """Raise `disproved` if the files with these digests were shown to be wrong, be they still stored or not."""
+        if disproof := self.disproofs.of_copy(key, digests):
+            raise disproved(key, disproof)
+
+    def summaries(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
+        page = self.artifacts.page(limit, after, search, by_use=by_use)
+        for each in page:
+            each.predates_checks = each.pipeline < keys.PIPELINE_VERSION
+        return page
 
 
 def damaged(cause: object) -> Problem:

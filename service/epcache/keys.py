@@ -37,6 +37,7 @@ def _keys(group: Sequence[Plan], contents: Sequence[object], *, with_shapes: boo
                 "precision": plan.recipe["precision"],
                 "options": plan.recipe["options"],
                 "memory_budget": plan.build.memory_budget,
+                "cpu": plan.build.cpu,
             }
         )
         for plan, content in zip(group, contents, strict=True)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -77,17 +77,20 @@ class Local:
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
-        if embedded := re.match("/v1/artifacts/([^/]+)/embedded/", file.url):
-            download = file_download(self._cache.manifest(embedded[1]), file.name, embed=True)
+        if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
+            download = file_download(self._cache.servable(artifact[1]), file.name, embed=artifact[2] == "embedded")
         with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
 
     def check(self, key: str) -> None:
-        self._cache.manifest(key, rehash=True)
+        self._cache.servable(key, rehash=True)
+
+    def check_copy(self, key: str, digests: Iterable[str]) -> None:
+        self._cache.check_copy(key, list(digests))
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = ""
-        while page := self._cache.artifacts.page(1000, after):
+        while page := self._cache.summaries(1000, after):
             yield from page
             after = page[-1].key
 

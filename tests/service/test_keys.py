@@ -39,6 +39,7 @@ def both_keys(plan):
         cooked(precision="bf16"),
         cooked(options={"vtcm_mb": "4"}),
         built(memory_budget=1 << 30),
+        built(cpu=["Tanh"]),
     ],
 )
 def test_how_it_is_built_changes_both_keys(plan):
@@ -50,6 +51,12 @@ def test_how_it_is_built_changes_both_keys(plan):
 )
 def test_what_is_sent_changes_the_request_key(change):
     assert keys.request_keys([built(**change)]) != keys.request_keys([PLAN])
+
+
+def test_the_order_and_repeats_of_cpu_names_change_no_key():
+    lists = (["Tanh", "MatMul"], ["MatMul", "Tanh", "MatMul"])
+    one, other = (dataclasses.replace(PLAN, build=Build(model=A, cpu=names)) for names in lists)
+    assert both_keys(one) == both_keys(other)
 
 
 def test_the_prepared_model_the_group_and_the_pipeline_change_the_artifact_key(monkeypatch):
@@ -68,6 +75,7 @@ def test_the_prepared_model_the_group_and_the_pipeline_change_the_artifact_key(m
     [
         built(name="other.onnx", embed=True, force=True, allow_cpu=False),
         built(verify="load", tolerance=0.5, samples={"s.npz": B}),
+        built(require="outputs"),
         aimed(routes=["provider"]),
         built(toolchain="renamed"),
     ],

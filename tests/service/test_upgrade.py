@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 import epcache.store
-from support.servers import Server, epcache_json, ok
+from epcache.keys import PIPELINE_VERSION
+from support import disproofs
+from support.servers import Server, epcache_json, ok, refused
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("store-*.tar.xz"))
 
@@ -28,6 +30,12 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
         for number, answer in enumerate(expected["answers"]):
             server.save(answer, tmp_path / str(number))
             assert server.manifest(answer)["report"]["proof"]["errors"] == answer["report"]["proof"]["errors"]
+            is_older = server.manifest(answer)["pipeline"] < PIPELINE_VERSION
+            assert server.manifest(answer)["predates_checks"] == is_older
+            for url in (answer["tar"], answer["files"][0]["url"]):
+                assert ("epcache-predates-checks" in server.http.head(url).headers) == is_older
+        for wrong in expected.get("disproved", []):
+            refused(disproofs.check_copy(server, wrong), "disproved")
         assert [server.finished({"url": url})["status"] for url in expected["jobs"]] == ["succeeded"] * 2
         for path, listing in expected.get("listings", {}).items():
             ((kind, (stored,)),) = listing.items()
@@ -35,7 +43,7 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             assert {field: now[field] for field in stored} == stored
         assert len(ok(server.http.get("/v1/jobs?search=avx2"))["jobs"]) >= 3
         listed = ok(server.http.get("/v1/artifacts?search=avx2"))["artifacts"]
-    assert [each["key"] for each in listed if each["pinned"]] == [expected["answers"][0]["key"]]
+    assert [(each["key"], each["predates_checks"]) for each in listed if each["pinned"]] == [(answer["key"], is_older)]
     assert epcache_json("fsck", "--dry-run", "--data-dir", server.data)["artifacts"] == 3
 
     with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index, index:

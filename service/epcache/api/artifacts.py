@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.receiving import BINARY
-from epcache.api.sending import OCTETS, TAR, download_response
+from epcache.api.sending import OCTETS, TAR, download_response, with_standing
 from epcache.downloads import file_download, tar_download
 from epcache_client.manifest import Manifest
 from epcache_client.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
@@ -34,7 +34,7 @@ def list_artifacts(
     sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
 ) -> ArtifactList:
     """The artifacts of the caller's namespace."""
-    return ArtifactList(artifacts=server.cache.artifacts.page(limit, after or "", search, by_use=sort == "used"))
+    return ArtifactList(artifacts=server.cache.summaries(limit, after or "", search, by_use=sort == "used"))
 
 
 @router.delete("/{key}", status_code=204)
@@ -57,13 +57,26 @@ def unpin_artifact(key: Digest, server: MayAdminister) -> None:
 
 @router.post("/{key}/check", status_code=204)
 def check_artifact(key: Digest, server: MayRead) -> None:
-    """Hash the stored files again, after a download had the wrong digest. If one is damaged, the answer is 404."""
-    server.cache.manifest(key, rehash=True)
+    """Hash the stored files again, after a download had the wrong digest. Damage is 404, and a disproof 410."""
+    server.cache.servable(key, rehash=True)
+
+
+@router.get("/{key}/copy", status_code=204)
+def check_copy(
+    key: Digest,
+    sha256: Annotated[list[Digest], Query(min_length=1, description="The digest of each file of the copy.")],
+    response: Response,
+    server: MayRead,
+) -> None:
+    """Ask whether a copy was shown to be wrong, which is 410. It holds after a repair, an eviction or a deletion."""
+    response.headers["Cache-Control"] = "no-store"
+    server.cache.check_copy(key, sha256)
 
 
 @router.get("/{key}")
-def read_manifest(key: Digest, server: MayRead) -> Manifest:
-    """What the artifact was built for, by what, and what was proven."""
+def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
+    """What the artifact was built for, by what, and what was proven or disproved."""
+    response.headers["Cache-Control"] = "no-cache"
     return server.cache.manifest(key)
 
 
@@ -73,8 +86,9 @@ def download_tar(
     key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
     """All files of one form, with the model under `name`."""
-    download = tar_download(server.cache.manifest(key), name, embed)
-    return download_response(request, server, download, f"{Path(name).stem}.tar", TAR)
+    manifest = server.cache.servable(key)
+    download = tar_download(manifest, name, embed)
+    return with_standing(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)
 
 
 @router.get("/{key}/{form}/{name}", **described_download(OCTETS))
@@ -88,5 +102,6 @@ def download_file(
     redirect: Annotated[bool, Query(description="If false, the bytes never come from the object store.")] = True,
 ) -> Response:
     """One file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
-    download = file_download(server.cache.manifest(key), name, form == "embedded")
-    return download_response(request, server, download, name, OCTETS, redirect=redirect)
+    manifest = server.cache.servable(key)
+    download = file_download(manifest, name, form == "embedded")
+    return with_standing(download_response(request, server, download, name, OCTETS, redirect=redirect), manifest)

@@ -119,7 +119,7 @@ async def _answer_one(
     (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome
     if TAR not in request.headers.get("accept", ""):
         return json_response(answer)
-    manifest = await run_in_threadpool(server.cache.manifest, answer.key)
+    manifest = await run_in_threadpool(server.cache.servable, answer.key)
     download = tar_download(manifest, answer.model, order.builds[0].embed)
     response = download_response(request, server, download, f"{Path(answer.model).stem}.tar", TAR)
     response.headers.update({"Epcache-Key": answer.key, "Epcache-Cache": answer.cache})

@@ -27,6 +27,8 @@ _ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     standard = {"Retry-After": str(problem.extra.get("retry_after", 5))} if problem.status in (429, 503) else {}
     standard |= {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}
+    # A proxy may keep these by default, but a compile or a repair brings the address back.
+    standard |= {"Cache-Control": "no-store"} if problem.status in (404, 410) else {}
     return Response(json.dumps(problem.document()) + "\n", problem.status, {**standard, **(headers or {})}, MEDIA_TYPE)
 
 

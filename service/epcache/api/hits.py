@@ -92,7 +92,7 @@ class Hits:
 
     def _render(self, body: bytes, stored: str) -> _Hit | None:
         manifest, planned = Manifest.model_validate_json(stored), self._planned(body)
-        if not (planned and (proof := proofs.covering_proof(manifest, planned[0]))):
+        if not planned or manifest.disproved or not (proof := proofs.covering_proof(manifest, planned[0])):
             return None
         text = answer(manifest, planned[0].build, proof, "hit").model_dump_json() + "\n"
         digests = [file.sha256 for file in manifest.stored_files()]

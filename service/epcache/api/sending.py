@@ -16,6 +16,7 @@ from epcache.api.errors import respond
 from epcache.downloads import Download
 from epcache.problems import Problem
 from epcache.reading import presigned_address, read
+from epcache_client.manifest import Manifest
 from epcache_client.wire import Accepted, Open
 
 TAR = "application/x-tar"
@@ -29,8 +30,10 @@ def download_response(
     request: Request, server: Context, download: Download, name: str, media_type: str, *, redirect: bool = True
 ) -> Response:
     size, etag = download.size, f'"{download.etag}"'
+    # A key's files can be disproved and replaced, so a proxy must ask each time.
+    validation = {"ETag": etag, "Cache-Control": "no-cache"}
     headers = {
-        "ETag": etag,
+        **validation,
         "Accept-Ranges": "bytes",
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}",
         "X-Content-Type-Options": "nosniff",
@@ -39,7 +42,7 @@ def download_response(
     if request.method != "POST":
         known = [tag.strip().removeprefix("W/") for tag in request.headers.get("if-none-match", "").split(",")]
         if etag in known or "*" in known:
-            return Response(status_code=304, headers={"ETag": etag})
+            return Response(status_code=304, headers=validation)
         wanted = _ONE_RANGE.fullmatch(request.headers.get("range", ""))
         if wanted and request.headers.get("if-range", etag) == etag:
             first, last, suffix = wanted.groups()
@@ -56,6 +59,13 @@ def download_response(
     if redirect and request.method == "GET" and (address := presigned_address(server.cache, download)):
         return RedirectResponse(address, headers={"Cache-Control": "no-store"})
     return _BlobResponse(server, download, range(start, end), head)
+
+
+def with_standing(response: Response, manifest: Manifest) -> Response:
+    """Add the header that marks a download of an earlier pipeline's result."""
+    if manifest.predates_checks:
+        response.headers["Epcache-Predates-Checks"] = "true"
+    return response
 
 
 def accepted_response(job: Accepted) -> Response:

@@ -4,13 +4,16 @@ import contextlib
 import itertools
 import json
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for
 from epcache.cli.terminal import progress, table
 from epcache_client.terminal import say, size
+
+if TYPE_CHECKING:
+    from epcache_client.wire import ArtifactSummary
 
 app = typer.Typer()
 artifact_app = typer.Typer(help="List, pin and delete cached results.", no_args_is_help=True)
@@ -37,8 +40,13 @@ def list_artifacts(
     if as_json:
         print(json.dumps({"artifacts": [each.model_dump(mode="json") for each in found]}, indent=2))
         return
-    rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", "pinned" * a.pinned, a.title or "") for a in found]
+    rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", _marks(a), a.title or "") for a in found]
     table([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows])
+
+
+def _marks(artifact: "ArtifactSummary") -> str:
+    marks = {"pinned": artifact.pinned, "disproved": artifact.disproved, "predates checks": artifact.predates_checks}
+    return ", ".join(mark for mark, applies in marks.items() if applies)
 
 
 @artifact_app.command()

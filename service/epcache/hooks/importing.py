@@ -54,7 +54,7 @@ class Import:
             job = cache.jobs.get(row.job)
             if job.problem:
                 return Problem.from_document(job.problem.model_dump(exclude={"log"}))
-            if row.source["rule"] == self._rule_digest():
+            if row.source["rule"] == self._rule_digest() and not any(each.disproved for each in job.results):
                 return self._publish(version, Source.model_validate(row.source["files"]), job.results)
         for target in self._rule.targets:  # before a download that would be for nothing
             submitter.targets.resolve(self._options(target, self._rule))

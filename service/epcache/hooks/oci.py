@@ -131,7 +131,7 @@ class Oci(Registry):
 
     def _push_files(self, cache: Cache, answer: Answer, version: Version) -> dict[str, Any]:
         """One layer for each file, under its name, which is what ORAS saves. The same result gives the same digest."""
-        stored, layers = cache.manifest(answer.key), []
+        stored, layers = cache.servable(answer.key), []
         for file in answer.files:
             download = file_download(stored, file.name, embed=False)
             content = functools.partial(reading.read, cache, download, range(download.size))

@@ -111,7 +111,7 @@ class Artifacts:
         for row in rows:
             with contextlib.suppress(ValidationError):  # fsck reports those
                 manifest = Manifest.model_validate_json(row.manifest)
-                described = {"target": manifest.target, "created_at": manifest.created_at}
+                described = manifest.model_dump(include={"target", "created_at", "pipeline", "disproved"})
                 size = sum(file.size for file in manifest.files)
                 summaries.append(ArtifactSummary.model_validate({**row._asdict(), **described, "size": size}))
         return summaries
@@ -131,9 +131,12 @@ class Artifacts:
                 holds.hold(connection, self._namespace, owner, (file.sha256 for file in manifest.stored_files()))
 
     def amend(self, manifest: Manifest) -> None:
+        """Store a manifest's new proofs, unless the artifact has been disproved since it was read."""
+        row = {"namespace": self._namespace, "key": manifest.key}
         with self._database.write() as connection:
-            row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
-            connection.execute(row.values(manifest=manifest.model_dump_json()))
+            stored = connection.scalar(select(artifacts.c.manifest).filter_by(**row))
+            if stored and not Manifest.model_validate_json(stored).disproved:
+                connection.execute(update(artifacts).filter_by(**row).values(manifest=manifest.model_dump_json()))
 
     def remember(self, keys_by_request: Mapping[str, str], sources_by_key: Mapping[str, Iterable[str]]) -> None:
         """Let requests find their artifacts, and keep each one's latest source for other shapes and proofs."""

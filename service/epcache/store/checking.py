@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from pydantic import ValidationError
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.artifacts import remove_artifact
 from epcache.store.contents import Contents
-from epcache.store.schema import artifacts, blobs
+from epcache.store.disproofs import Record
+from epcache.store.schema import artifacts, blobs, disproofs
 from epcache.store.schema import holds as hold_rows
 from epcache.store.store import Store
 from epcache_client.manifest import Manifest
@@ -48,10 +49,26 @@ def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> C
     for namespace, key in keys:
         if fault := _check_artifact(store, namespace, key, bad, repair):
             damage.append(Damage(namespace=namespace, what=f"artifact {key}", fault=fault))
+    damage += _check_disproofs(store, repair)
     if repair:
         store.sweep()
         store.collector.abort_unfinished(always=True)
     return Checked(blobs=len(listed), artifacts=len(keys), damage=damage, repaired=repair)
+
+
+def _check_disproofs(store: Store, repair: bool) -> list[Damage]:
+    with store.database.read() as connection:
+        rows = connection.execute(select(disproofs)).all()
+    damage = []
+    for row in rows:
+        try:
+            Record.model_validate_json(row.record)
+        except ValidationError:
+            damage.append(Damage(namespace=row.namespace, what=f"disproofs of {row.key}", fault="are unreadable"))
+            if repair:
+                with store.database.write() as connection:
+                    connection.execute(delete(disproofs).filter_by(**row._asdict()))
+    return damage
 
 
 def _release(store: Store, namespace: str, digest: str) -> None:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
 from epcache.problems import Problem
 from epcache.store import deliveries, holds
+from epcache.store.disproofs import Disproofs
 from epcache.store.schema import jobs
 from epcache.store.search import matching
 from epcache.store.store import Store
@@ -34,6 +35,7 @@ class JobRecords:
         self._store = store
         self._database = store.database
         self._namespace = namespace
+        self._disproofs = Disproofs(store, namespace)
         self._callbacks = callbacks
         self._keep_failed_seconds = keep_failed_seconds
 
@@ -58,7 +60,9 @@ class JobRecords:
 
     def get(self, job_id: str) -> Job:
         with self._database.read() as connection:
-            return _job(self._row(connection, _WITHOUT_LOG, job_id))
+            job = _job(self._row(connection, _WITHOUT_LOG, job_id))
+        self._mark_disproved([job])
+        return job
 
     def newest(self, limit: int, status: Status | None, before: str | None, search: str = "") -> list[Job]:
         query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)
@@ -68,7 +72,9 @@ class JobRecords:
         if before:
             query = query.where(jobs.c.created_at < self._fields(before, "created_at")[0])
         with self._database.read() as connection:
-            return [_job(row) for row in connection.execute(query)]
+            found = [_job(row) for row in connection.execute(query)]
+        self._mark_disproved(found)
+        return found
 
     def last_failure(self, identity: str, within_seconds: float) -> Problem | None:
         """Why the latest job of that identity failed, if it did so lately."""
@@ -152,6 +158,11 @@ class JobRecords:
                     holds.prolong(connection, self._namespace, holds.RETRY, sources, until)
                 deliveries.add_calls(connection, self._database.now(), self._callbacks, self._namespace, job_id)
         self._store.collector.collect()
+
+    def _mark_disproved(self, found: Sequence[Job]) -> None:
+        self._disproofs.mark([answer for job in found for answer in job.results])
+        for job in found:
+            job.result = next(iter(job.results), None)
 
     def _update(self, job_id: str) -> Any:
         return update(jobs).filter_by(namespace=self._namespace, id=_checked(job_id)).where(jobs.c.status.in_(ACTIVE))

@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
-FORMAT = "2"
+FORMAT = "3"
 """The migration that gives these tables."""
 
 metadata = MetaData()
@@ -28,6 +28,15 @@ aliases = Table(
     Column("request_key", String, primary_key=True),
     Column("key", String, nullable=False),
     Index("aliases_by_key", "namespace", "key"),
+)
+
+# A row stays when its artifact is evicted or deleted.
+disproofs = Table(
+    "disproofs",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("record", Text, nullable=False),
 )
 
 blobs = Table(

@@ -1,0 +1,180 @@
+"""What is known to be wrong under each key. It outlives the artifact, so that no rebuild repeats the fault."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+from sqlalchemy import Connection, delete, insert, select, update
+
+from epcache.store import holds, schema
+from epcache.store.schema import artifacts, disproofs
+from epcache.store.store import Store
+from epcache_client.manifest import Disproof, Manifest
+from epcache_client.wire import Answer, Open, Proof, Repair
+
+_KEPT_DISPROOFS = 20
+_SAMPLES_SECONDS = 30 * 24 * 3600
+
+Samples = dict[str, str]
+"""One set of sample inputs: digests by path, as in `Build.samples`."""
+
+logger = logging.getLogger("epcache")
+
+
+class Findings(NamedTuple):
+    disproofs: list[Disproof]
+    """Oldest first."""
+    repairs: list[Repair]
+    samples: list[Samples]
+    """The sets on which the key's artifact was off, and that no repair has answered yet."""
+
+
+class _Withdrawal(Open):
+    """A disproof of files that had been published, so that somebody may hold a copy."""
+
+    disproof: Disproof
+    embedded: str | None
+    """The SHA-256 of their embedded form."""
+
+
+class Record(Open):
+    """It is stored, so a field may be added but never changed or dropped."""
+
+    format: Literal[1] = 1
+    disproofs: list[Disproof] = []
+    repairs: list[Repair] = []
+    samples: list[Samples] = []
+    withdrawals: list[_Withdrawal] = []
+
+
+class Disproofs:
+    def __init__(self, store: Store, namespace: str) -> None:
+        self._store = store
+        self._database = store.database
+        self._namespace = namespace
+
+    def get(self, key: str) -> Findings:
+        """Return what is known of a key. Sample sets whose hold has lapsed are left out, since their files are gone."""
+        with self._database.read() as connection:
+            record = self._read(connection, key)
+            return Findings(record.disproofs, record.repairs, self._still_held(connection, key, record.samples))
+
+    def disprove(self, key: str, disproof: Disproof, samples: Samples) -> None:
+        """Record a failed proof, and withdraw the stored artifact if it has those files. `samples` must be held."""
+        with self._changing(key) as (connection, record):
+            if disproof not in record.disproofs:  # an outage may have swallowed only the reply to an earlier try
+                record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
+            self._open_samples(connection, key, record, samples)
+            manifest = self._manifest(connection, key)
+            if manifest and _covers(disproof, [file.sha256 for file in manifest.files]):
+                if not manifest.disproved:
+                    embedded = manifest.embedded.sha256 if manifest.embedded else None
+                    record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
+                self._withdraw(connection, manifest, disproof)
+
+    def suspect(self, key: str, samples: Samples) -> None:
+        """Keep sample inputs on which a lax tolerance let a large error pass. They must be held."""
+        if samples:
+            with self._changing(key) as (connection, record):
+                self._open_samples(connection, key, record, samples)
+
+    def settle(self, key: str, repairs: list[Repair], answered: list[Samples]) -> None:
+        """Replace the key's repairs, and let go of the sample sets that they answer."""
+        with self._changing(key) as (connection, record):
+            record.repairs = repairs
+            record.samples = [each for each in record.samples if each not in answered]
+            unneeded = _digests(answered) - _digests(record.samples)
+            holds.release(connection, self._namespace, _owner(key), unneeded)
+        self._store.collector.collect()
+
+    def of_copy(self, key: str, digests: Collection[str]) -> Disproof | None:
+        """Return what disproved a copy of either form, given the SHA-256 of each of its files."""
+        with self._database.read() as connection:
+            return self._of_copy(connection, key, digests)
+
+    def mark(self, answers: Collection[Answer]) -> None:
+        """Take the proof out of each stored answer whose files have been disproved since."""
+        if not answers:
+            return
+        with self._database.read() as connection:
+            known = select(disproofs.c.key).filter_by(namespace=self._namespace)
+            keys = set(connection.scalars(known.where(disproofs.c.key.in_({each.key for each in answers}))))
+            for answer in (each for each in answers if each.key in keys):
+                if disproof := self._of_copy(connection, answer.key, [file.sha256 for file in answer.files]):
+                    answer.disproved, answer.report.proof = True, _withdrawn(answer.report.proof, disproof)
+
+    def _of_copy(self, connection: Connection, key: str, digests: Collection[str]) -> Disproof | None:
+        record = self._read(connection, key)
+        for each in record.withdrawals:
+            if _covers(each.disproof, digests) or each.embedded in digests:
+                return each.disproof
+        for disproof in record.disproofs:
+            if _covers(disproof, digests):
+                return disproof
+        # An earlier build under the key was made in the same way, though QNN's bytes differ each time.
+        manifest = self._manifest(connection, key) if record.withdrawals else None
+        return manifest.disproofs[-1] if manifest and manifest.disproved else None
+
+    @contextlib.contextmanager
+    def _changing(self, key: str) -> Iterator[tuple[Connection, Record]]:
+        row = {"namespace": self._namespace, "key": key}
+        with self._database.write() as connection:
+            record = self._read(connection, key)
+            record.samples = self._still_held(connection, key, record.samples)
+            yield connection, record
+            connection.execute(delete(disproofs).filter_by(**row))
+            if record != Record():
+                connection.execute(insert(disproofs), row | {"record": record.model_dump_json()})
+
+    def _read(self, connection: Connection, key: str) -> Record:
+        stored = connection.scalar(select(disproofs.c.record).filter_by(namespace=self._namespace, key=key))
+        try:
+            return Record.model_validate_json(stored or "{}")
+        except ValidationError:
+            logger.warning("The disproofs of a key are unreadable. Run epcache fsck.", extra={"key": key})
+            return Record()
+
+    def _manifest(self, connection: Connection, key: str) -> Manifest | None:
+        stored = connection.scalar(select(artifacts.c.manifest).filter_by(namespace=self._namespace, key=key))
+        with contextlib.suppress(ValidationError):  # one that is unreadable is never served
+            return Manifest.model_validate_json(stored) if stored else None
+        return None
+
+    def _withdraw(self, connection: Connection, manifest: Manifest, disproof: Disproof) -> None:
+        if disproof not in manifest.disproofs:
+            manifest.disproofs = [*manifest.disproofs, disproof][-_KEPT_DISPROOFS:]
+        manifest.disproved, manifest.proofs = True, []
+        manifest.report.proof = _withdrawn(manifest.report.proof, disproof)
+        row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
+        connection.execute(row.values(manifest=manifest.model_dump_json()))
+
+    def _open_samples(self, connection: Connection, key: str, record: Record, samples: Samples) -> None:
+        if samples and samples not in record.samples:
+            record.samples.append(samples)
+        holds.hold(connection, self._namespace, _owner(key), samples.values(), self._database.now() + _SAMPLES_SECONDS)
+
+    def _still_held(self, connection: Connection, key: str, sets: list[Samples]) -> list[Samples]:
+        if not sets:
+            return []
+        own = select(schema.holds.c.digest).filter_by(namespace=self._namespace, owner=_owner(key))
+        held = set(connection.scalars(own.where(holds.in_force(self._database.now()))))
+        return [each for each in sets if held.issuperset(each.values())]
+
+
+def _owner(key: str) -> str:
+    return f"samples:{key}"
+
+
+def _digests(sets: list[Samples]) -> set[str]:
+    return {digest for each in sets for digest in each.values()}
+
+
+def _covers(disproof: Disproof, digests: Collection[str]) -> bool:
+    """One file in common is not enough: a repair may keep a blob, and change only the model around it."""
+    return bool(digests) and set(disproof.files).issuperset(digests)
+
+
+def _withdrawn(proof: Proof, disproof: Disproof) -> Proof:
+    return Proof(asked=proof.asked, verified="none", by=None, reason=f"it was disproved: {disproof.detail}")
