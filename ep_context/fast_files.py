@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,5 +49,10 @@ class HashingWriter:
 
 
 def discard_start(descriptor: int, size: int) -> None:
-    """Give back the space of a file's first bytes, which then read as zeros."""
+    """Give back the space of a file's first bytes, which then read as zeros.
+
+    The file keeps its date, so that a payload that is being read beyond them goes on.
+    """
+    before = os.fstat(descriptor)
     _libc.fallocate(descriptor, _PUNCH_HOLE, _ZERO, ctypes.c_int64(size))
+    os.utime(descriptor, ns=(before.st_atime_ns, before.st_mtime_ns))

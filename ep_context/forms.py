@@ -13,7 +13,7 @@ from ep_context.errors import ModelError
 from ep_context.files import sha256_of, temporary_name, write_chunks
 from ep_context.graph import ContextGraph
 from ep_context.paths import file_beside
-from ep_context.payload import Payload
+from ep_context.payload import Payload, opened
 from ep_context.reader import read_graph
 from ep_context.stream import is_placeholder
 from ep_context.walk import all_tensors, context_nodes
@@ -82,13 +82,14 @@ def write_separate(
     """
     written: dict[str, str] = {}
 
-    def store(chunks: Iterable[bytes], suffix: str, same_file: Path | None = None) -> str:
+    def store(chunks: Iterable[bytes], suffix: str, same_file: Payload | None = None) -> str:
         with temporary_name(output.parent) as partial:
             if same_file is None:
                 digest = write_chunks(partial, chunks)
             else:
-                digest = known.get(same_file) or sha256_of(chunks)
-                partial.hardlink_to(same_file)
+                digest = known.get(same_file.path) or sha256_of(chunks)
+                with opened(same_file):
+                    partial.hardlink_to(same_file.path)
             name = digest[:32] + suffix
             partial.replace(output.with_name(name))
         written[name] = digest
@@ -96,7 +97,7 @@ def write_separate(
 
     def store_blob(blob: Payload) -> str:
         whole = blob.size == blob.path.stat().st_size
-        return store(blob.chunks(), ".bin", blob.path if link and whole else None)
+        return store(blob.chunks(), ".bin", blob if link and whole else None)
 
     store_file = functools.cache(lambda path: store_blob(Payload(path)))
     weights = [

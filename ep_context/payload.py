@@ -1,25 +1,45 @@
 """Large bytes that stay on disk and have one owner."""
 
+import contextlib
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Self
+from typing import BinaryIO, NamedTuple, NoReturn, Self
 
 from ep_context.errors import ModelError, MovedError
 
 CHUNK_BYTES = 1 << 20
+_END_BYTES = 4096
+
+
+class _Stamp(NamedTuple):
+    """What a write or a replacement changes. The ctime is left out, since a hard link or a chmod changes it too."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, found: os.stat_result) -> Self:
+        return cls(found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns)
 
 
 class _Span(NamedTuple):
     path: Path
     offset: int
     size: int
+    stamp: _Stamp
+    ends: int
+    """A checksum of both ends, for a write that keeps the stamp: clocks are coarse, and tools set dates back."""
 
 
 class Payload:
     """A handle on `size` bytes at `offset` of a file; by default, on all of it.
 
-    Nothing is read until `chunks` or `read` is called, so the file must stay as it is until then.
+    The bytes stay in the file until `chunks` or `read` is called. If the file has been replaced or written to
+    since the payload was made, those raise `ModelError`. A payload keeps no file open.
     A payload cannot be copied. `move` hands it to a new owner, and any later use raises `MovedError`.
     """
 
@@ -27,11 +47,13 @@ class Payload:
 
     def __init__(self, path: str | os.PathLike[str], offset: int = 0, size: int | None = None) -> None:
         path = Path(path).absolute()
-        available = path.stat().st_size - offset
-        size = available if size is None else size
-        if offset < 0 or not 0 <= size <= available:
-            raise ValueError(f"{path} has no span of {size} bytes at offset {offset}")
-        self._span: _Span | None = _Span(path, offset, size)
+        with path.open("rb", buffering=0) as file:
+            stamp = _Stamp.of(os.fstat(file.fileno()))
+            available = stamp.size - offset
+            size = available if size is None else size
+            if offset < 0 or not 0 <= size <= available:
+                raise ValueError(f"{path} has no span of {size} bytes at offset {offset}")
+            self._span: _Span | None = _Span(path, offset, size, stamp, _checksum_of_ends(file, offset, size))
 
     @property
     def path(self) -> Path:
@@ -83,13 +105,53 @@ class TypedPayload(Payload):
     __slots__ = ()
 
 
-def _read_span(span: _Span) -> Iterator[bytes]:
+@contextlib.contextmanager
+def opened(payload: Payload) -> Iterator[BinaryIO]:
+    """Open a payload's file, for a block that maps it or uses `payload.path`.
+
+    Raises `ModelError`, before the block or after it, if the path no longer leads to the payload's bytes.
+    """
+    span = payload._owned()
+    with _open_unchanged(span) as file:
+        yield file
+        _require_stamp(span, span.path.stat())
+
+
+@contextlib.contextmanager
+def _open_unchanged(span: _Span) -> Iterator[BinaryIO]:
     with span.path.open("rb", buffering=0) as file:
+        _require_stamp(span, os.fstat(file.fileno()))
+        if _checksum_of_ends(file, span.offset, span.size) != span.ends:
+            raise _changed(span)
         file.seek(span.offset)
+        yield file
+
+
+def _checksum_of_ends(file: BinaryIO, offset: int, size: int) -> int:
+    checksum, length = 0, min(size, _END_BYTES)
+    for start in (offset, offset + size - length):
+        file.seek(start)
+        checksum = zlib.crc32(file.read(length), checksum)
+    return checksum
+
+
+def _require_stamp(span: _Span, found: os.stat_result) -> None:
+    if _Stamp.of(found) != span.stamp:
+        raise _changed(span)
+
+
+def _changed(span: _Span) -> ModelError:
+    detail = f"{span.path.name!r} was replaced, rewritten or cut short while it was in use. Read it again."
+    return ModelError("invalid_model", detail)
+
+
+def _read_span(span: _Span) -> Iterator[bytes]:
+    with _open_unchanged(span) as file:
         left = span.size
         while left:
             chunk = file.read(min(left, CHUNK_BYTES))
+            _require_stamp(span, os.fstat(file.fileno()))
             if not chunk:
-                raise ModelError("invalid_model", f"{span.path.name!r} was cut short while it was being read.")
+                raise _changed(span)
             left -= len(chunk)
             yield chunk

@@ -13,7 +13,7 @@ from ep_context import wire
 from ep_context.errors import ModelError
 from ep_context.formats import HEAD_BYTES, other_format
 from ep_context.graph import ContextGraph
-from ep_context.payload import Payload, TypedPayload
+from ep_context.payload import Payload, TypedPayload, opened
 from ep_context.stream import MAX_MODEL_BYTES
 
 LARGE_BYTES = 4096
@@ -36,7 +36,8 @@ def read_graph(path: str | os.PathLike[str], *, max_graph_bytes: int = MAX_MODEL
     all that is held in memory. Raises `ModelError` if the file is not a whole ONNX model.
     """
     path = Path(path)
-    with path.open("rb") as file:
+    # So that the payloads are of the very file that is scanned.
+    with opened(Payload(path)) as file:
         size = os.fstat(file.fileno()).st_size
         _refuse_at_a_glance(file.read(HEAD_BYTES), size)
         graph = ContextGraph(onnx.ModelProto())

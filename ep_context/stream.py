@@ -64,7 +64,7 @@ class ModelStream:
         """Write the model to `path` and return its SHA-256.
 
         The file is replaced in one step, so a failure leaves it as it was, and it may be the very
-        file that the payloads point into.
+        file that the payloads point into. In that case, any later use of the stream raises `ModelError`.
         """
         with temporary_name(Path(path).parent) as partial:
             digest = write_chunks(partial, self)

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from ep_context import wire
 from ep_context.errors import ModelError
-from ep_context.payload import CHUNK_BYTES, Payload, TypedPayload
+from ep_context.payload import CHUNK_BYTES, Payload, TypedPayload, opened
 
 TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
@@ -89,16 +89,16 @@ def raw_values(tensor: TensorProto, payload: Payload | None) -> Payload | Iterat
         return iter([tensor.raw_data or _typed_to_raw(tensor, _item_size(tensor))])
     if not isinstance(payload, TypedPayload):
         return payload
-    with payload.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with opened(payload) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         end = payload.offset + payload.size
         first = next(wire.records(data, payload.offset, end))
-    if first.number in _FLOAT_FIELDS and first.kind == wire.LENGTH and first.end == end:
-        return Payload(payload.path, first.body, end - first.body)
+        if first.number in _FLOAT_FIELDS and first.kind == wire.LENGTH and first.end == end:
+            return Payload(payload.path, first.body, end - first.body)
     return _convert(payload, tensor.name, _item_size(tensor))
 
 
 def _convert(payload: TypedPayload, name: str, item_size: int) -> Iterator[bytes]:
-    with payload.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with opened(payload) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for record in wire.records(data, payload.offset, payload.offset + payload.size):
             for piece in _whole_values(data, record):
                 try:
