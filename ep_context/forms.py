@@ -8,7 +8,6 @@ from pathlib import Path
 import onnx
 
 from ep_context import attributes, tensors
-from ep_context.compile.options import OPENVINO
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, temporary_name, write_chunks
 from ep_context.graph import ContextGraph
@@ -21,6 +20,7 @@ from ep_context.walk import all_tensors, context_nodes
 BLOB = "ep_cache_context"
 DEPENDENCIES_KEY = "external_dependencies"
 
+_OPENVINO = "OpenVINOExecutionProvider"
 _DEPENDS_ON_BLOB = "ep_context_binary"
 _WEIGHT_ALIGNMENT = 4096
 
@@ -148,7 +148,7 @@ def _name_shared_openvino_blob(nodes: list[onnx.NodeProto]) -> None:
     """In the separate form, OpenVINO's plugin has every node name the file; QNN's has only the first."""
     shared = ""
     for node in nodes:
-        if attributes.text(node, "source") == OPENVINO:
+        if attributes.text(node, "source") == _OPENVINO:
             shared = attributes.text(node, BLOB) or shared
             if shared:
                 attributes.put(node, BLOB, shared)

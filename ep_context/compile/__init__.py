@@ -1,1 +1,1 @@
-"""The steps of a compile, each run in a process of its own: probe, prepare, compile, prove."""
+"""The steps of a compile, each run in a process of its own. The service enters only by the types in `messages`."""

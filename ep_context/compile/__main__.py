@@ -25,8 +25,10 @@ from typing import Any, NoReturn
 _STEPS = {
     "probe": "probe",
     "prepare": "prepare.pipeline",
+    "screen": "verify.screening",
     "compile": "build",
     "prove": "verify.proof",
+    "search": "verify.search",
 }
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _IDLE_SECONDS = 900

@@ -1,16 +1,15 @@
-"""Turn what a route made into an artifact: the separate form, and a plan of the embedded one."""
+"""Turn an assembled graph into an artifact: the separate form, and a plan of the embedded one."""
 
-import functools
-import re
 import shutil
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 from onnx import helper
 
+from ep_context.compile.backends.interface import Backend
+from ep_context.compile.builder import Draft
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -25,48 +24,31 @@ from ep_context.compile.messages import (
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
-from ep_context.graph import ContextGraph
 from ep_context.inspection import COMPATIBILITY_PREFIX
-from ep_context.paths import file_beside
 from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
 
-class Draft(NamedTuple):
-    folder: Path
-    graph: ContextGraph
-    files_folder: Path
-    """Where the files lie that the graph names."""
-    reasons: Mapping[str, str]
-    """Why an operator was left on the CPU, where that is known."""
-    compile_seconds: float
-    digests: Mapping[Path, str]
-    """Of the files that were hashed as they were written."""
-
-
-def finish(draft: Draft, target: Target) -> Built:
+def finish(draft: Draft, backend: Backend) -> Built:
     """Consume the draft's graph into the artifact folder."""
-    model = draft.graph.skeleton
+    model, folder, target = draft.graph.skeleton, backend.folder, backend.recipe["target"]
     partitions = len(context_nodes(model))
     left = Counter(operator_name(node) for node in all_nodes(model) if not is_context(node))
     cpu_operators: list[CpuOperator] = [
         {"operator": operator, "count": count, "reason": draft.reasons.get(operator)}
         for operator, count in left.most_common()
     ]
-    prepared = onnx.load(draft.folder / PREPARED_MODEL, load_external_data=False)
+    prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     if not partitions:
         raise _nothing_compiled(target, cpu_operators, prepared.graph)
-    _restore_interface(model, prepared)
+    _restore_description(model, prepared)
     del prepared
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     compatibility = metadata.get(COMPATIBILITY_PREFIX + target["provider"])
-    _check_instruction_set(compatibility, target)
+    backend.check_compatibility(compatibility)
 
-    output = draft.folder / ARTIFACT_FOLDER / ARTIFACT_MODEL
-    shutil.rmtree(output.parent, ignore_errors=True)
-    output.parent.mkdir()
-    find_file = functools.partial(file_beside, draft.files_folder / ARTIFACT_MODEL)
-    digests = write_separate(draft.graph, output, find_file, link=True, known=draft.digests)
+    output = folder / ARTIFACT_FOLDER / ARTIFACT_MODEL
+    digests = write_draft(draft, folder, output)
     embedded, refusal = None, None
     try:
         if partitions > 1 and not target["embeds_partitions"]:
@@ -75,7 +57,7 @@ def finish(draft: Draft, target: Target) -> Built:
                 f"The result has {partitions} partitions, and {target['provider']} is not known to load several "
                 "from one embedded blob. Use the separate form (do not embed).",
             )
-        embedded = _plan_embedded(output, digests, draft.folder / EMBEDDED_FRAME)
+        embedded = _plan_embedded(output, digests, folder / EMBEDDED_FRAME)
     except ModelError as error:
         refusal = (error.code, error.detail)
     return {
@@ -83,29 +65,24 @@ def finish(draft: Draft, target: Target) -> Built:
         "embedded": embedded,
         "embed_refusal": refusal,
         "compatibility": compatibility,
+        "provider_options": backend.provider_options(),
         "partitions": partitions,
         "cpu_operators": cpu_operators,
         "compile_seconds": draft.compile_seconds,
     }
 
 
-def _check_instruction_set(compatibility: str | None, target: Target) -> None:
-    """The proof runs under the same limit as the compiler, so it would not notice a limit that was ignored."""
-    built = re.search(r'isa=([^;"]+)', compatibility or "")
-    if built and built[1] != target["fingerprint"].get("isa", built[1]):
-        raise ModelError("compile_failed", f"OpenVINO built for {built[1]!r}, which is not {target['name']}.")
+def write_draft(draft: Draft, folder: Path, output: Path) -> dict[str, str]:
+    """Consume the draft's graph into the separate form, alone in a new folder. Returns each file's SHA-256."""
+    shutil.rmtree(output.parent, ignore_errors=True)
+    output.parent.mkdir()
+    return write_separate(draft.graph, output, folder.joinpath, link=True, known=draft.digests)
 
 
-def _restore_interface(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:
-    """Providers reorder inputs, drop unused ones, and stamp the newest versions that they know."""
-    for field in ("input", "output"):
-        model.graph.ClearField(field)
-        getattr(model.graph, field).extend(getattr(prepared.graph, field))
-    model.graph.name = prepared.graph.name
-    model.ir_version, model.domain, model.model_version = prepared.ir_version, prepared.domain, prepared.model_version
+def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:
+    """Keep what the source says of itself, and list no operator set that an older runtime would refuse in vain."""
+    model.domain, model.model_version = prepared.domain, prepared.model_version
     model.producer_name = "epcache"
-    for field in ("producer_version", "doc_string"):
-        model.ClearField(field)
     # The plugin loads a model without its own entry of this name, and an application may need the source's.
     own = (entry for entry in prepared.metadata_props if entry.key == DEPENDENCIES_KEY)
     entries = (*prepared.metadata_props, *model.metadata_props, *own)

@@ -1,13 +1,33 @@
 """The compile step, from `prepared.onnx` to the artifact folder."""
 
-import importlib
+import hashlib
+import json
+from pathlib import Path
+
+import onnx
 
 from ep_context.compile.artifact import finish
-from ep_context.compile.messages import Built, CompileRequest
+from ep_context.compile.backends import backend_for
+from ep_context.compile.builder import Builder
+from ep_context.compile.messages import PREPARED_MODEL, Built, CompileRequest, ModelPlan
+from ep_context.compile.repairs import apply_plan
 
 
 def run(request: CompileRequest) -> list[Built]:
-    # Only one route's vendor library is loaded: the other's would count against the memory goal.
-    module = {"native": "openvino.native", "provider": "plugin.provider"}[request["route"]]
-    route = importlib.import_module(f"ep_context.compile.backends.{module}")
-    return [finish(draft, request["recipe"]["target"]) for draft in route.compile_models(request)]
+    plans = request["models"]
+    backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
+    builders = []
+    for plan, backend in zip(plans, backends, strict=True):
+        if len(plans) > 1:
+            backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
+        model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
+        on_cpu = apply_plan(model, plan, backend)
+        builders.append(Builder(model, backend, _name(plan), on_cpu, request["cuts"]))
+        builders[-1].compile()
+    return [finish(builder.assemble(), backend) for builder, backend in zip(builders, backends, strict=True)]
+
+
+def _name(plan: ModelPlan) -> str:
+    """Return the start of the partitions' names. One process may load an artifact, and then its repair."""
+    repairs = sorted((repair["output"], repair["action"]) for repair in plan["repairs"])
+    return f"epcache_{hashlib.sha256(json.dumps([plan['key'], repairs]).encode()).hexdigest()[:16]}"

@@ -86,6 +86,14 @@ class Cutter:
                     unvisited.append(maker)
         return sorted(found)
 
+    def with_ancestors(self, nodes: Collection[int]) -> list[int]:
+        """Return `nodes` and all that they depend on, in the graph's order."""
+        found = set(nodes)
+        for index in range(max(nodes, default=-1), -1, -1):
+            if index in found:
+                found.update(self.maker[name] for name in self.reads[index] if name in self.maker)
+        return sorted(found)
+
     def weights_of(self, run: Sequence[int]) -> list[str]:
         names = (name for index in self.with_constants(run) for name in self.reads[index])
         return list(dict.fromkeys(name for name in names if name in self.weights))

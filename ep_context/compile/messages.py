@@ -16,6 +16,9 @@ ARTIFACT_FOLDER = "artifact"
 ARTIFACT_MODEL = "model.onnx"
 EMBEDDED_FRAME = "embedded.frame"
 
+INCOMPARABLE = 1e30
+"""The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""
+
 QNN_ANY_SOC = "qnn-soc-N"
 """A template among the probed targets: its `soc_model` is "N"."""
 
@@ -88,6 +91,8 @@ class PrepareRequest(TypedDict):
     samples: dict[str, str]
     dims: dict[str, int]
     shapes: dict[str, list[int]]
+    cpu: list[str]
+    """Operator types, and names of nodes."""
     static_shapes: bool
     max_graph_bytes: int
 
@@ -98,6 +103,8 @@ class Prepared(TypedDict):
     changes: dict[str, int | list[str] | dict[str, list[int | str | None]]]
     arithmetic: Literal["f32", "bf16", "f16", "quantised"]
     """The coarsest arithmetic that the source itself asks for."""
+    cpu: list[str]
+    """The ids of the prepared nodes that the request's `cpu` means."""
 
 
 class Recipe(TypedDict):
@@ -106,15 +113,40 @@ class Recipe(TypedDict):
     options: dict[str, str]
 
 
-class CompileRequest(TypedDict):
-    recipe: Recipe
-    route: Route
-    keys: dict[str, str]
-    """Each model's key by its folder. Several models share one blob."""
+class Repair(TypedDict):
+    node: str
+    output: str
+    """The node's id."""
+    operator: str
+    error: str
+    action: Literal["kept_on_cpu", "rewritten"]
+
+
+class ModelPlan(TypedDict):
+    """A prepared model, and which of its nodes the backend does not get as they are."""
+
+    folder: str
+    key: str
+    cpu: list[str]
+    repairs: list[Repair]
+
+
+class Cuts(TypedDict):
     partition_bytes: int | None
     """How many bytes of weights one partition should hold."""
     weight_room: int | None
     """How many it can hold at the very most."""
+
+
+NO_CUTS: Cuts = {"partition_bytes": None, "weight_room": None}
+
+
+class CompileRequest(TypedDict):
+    recipe: Recipe
+    route: Route
+    models: list[ModelPlan]
+    """Several models share one blob."""
+    cuts: Cuts
 
 
 class File(TypedDict):
@@ -142,17 +174,54 @@ class Built(TypedDict):
     embedded: Embedded | None
     embed_refusal: tuple[str, str] | None
     compatibility: str | None
+    provider_options: dict[str, str]
     partitions: int
     cpu_operators: list[CpuOperator]
     compile_seconds: float
 
 
-class ProveRequest(TypedDict):
-    folder: str
+class CheckRequest(TypedDict):
+    """For the steps that look for faults: screen, prove and search. Each keeps a journal in the model's folder."""
+
     recipe: Recipe
-    prover: Prover
-    compare: bool
-    samples: dict[str, str]
+    route: Route
+    model: ModelPlan
+    cuts: Cuts
+    prover: Prover | None
+    samples: list[dict[str, str]]
+    """Sets of sample files, each as in `PrepareRequest`."""
+    generate: bool
+    """Whether outputs are compared on generated inputs too."""
+    tolerance: float
+    """An output that is further off is a fault."""
+    round: int
+    """Tells this step's work in the journal from that of earlier ones."""
+    deadline: float
+    """By the clock of `time.monotonic`."""
+    source_seconds: float
+    """How long the source may take on one set of inputs."""
+
+
+class Verdict(TypedDict):
+    """How a vendor does on one kind of node."""
+
+    error: str | None
+    rewritten: bool
+    """Whether it gets the node's rewrite right, though not the node."""
+
+
+class ScreenRequest(CheckRequest):
+    verdicts: str
+    """A file of earlier verdicts: on each line, a kind and its verdict as a JSON array."""
+
+
+class Screened(TypedDict):
+    repairs: list[Repair]
+    kinds: int
+    """How many kinds of node have a verdict."""
+    left_out: list[str]
+    verdicts: dict[str, Verdict]
+    """The new ones, by kind."""
 
 
 class Difference(TypedDict):
@@ -160,9 +229,41 @@ class Difference(TypedDict):
     description: str
 
 
+class Failure(TypedDict):
+    code: Literal["output_mismatch", "load_failed", "compiler_crashed"]
+    description: str
+    case: str | None
+    """The name of the inputs that show it; None if none are needed."""
+    samples: int | None
+    """Which set of samples those are from."""
+    output: str | None
+    error: float
+
+
+class ProofCase(TypedDict):
+    description: str
+    inputs: dict[str, str]
+
+
 class Proved(TypedDict):
+    failure: Failure | None
     load_seconds: float
     differences: dict[str, Difference]
     """For each output that was compared, the worst over all sets of inputs."""
     reason: str | None
     """Why some or all outputs were not compared."""
+    cases: list[ProofCase]
+    left_out: list[str]
+
+
+class SearchRequest(CheckRequest):
+    failure: Failure
+    compile_seconds: float
+    """How long the whole model took."""
+
+
+class Searched(TypedDict):
+    repairs: list[Repair]
+    """For the first node at fault, and others that are wrong in the same way."""
+    reason: str | None
+    """Why no node was found."""

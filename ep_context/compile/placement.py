@@ -1,26 +1,32 @@
-"""Decide which nodes OpenVINO gets, and say of each other node why it stays on the CPU."""
+"""Decide which nodes the backend gets, and say of each other node why it stays on the CPU."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import TensorProto
 
-from ep_context.compile.backends.openvino.runtime import OpenVino, RejectedError
+from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter
+from ep_context.compile.editing import node_id, node_label
+from ep_context.errors import ModelError
 from ep_context.signature import describe_type, shape_of, value_types
 from ep_context.walk import nested_nodes, operator_name
 
+_MAX_SEARCHES = 64
+"""Of those that take a compile for each try."""
+
 
 class Placement:
-    """Starts with every node but the known `faults` on OpenVINO, and moves nodes to the CPU as it learns what fails."""
+    """Starts with every node on the backend but those that are `kept`, by their ids, and learns the rest."""
 
-    def __init__(self, cutter: Cutter, openvino: OpenVino, faults: dict[int, str]) -> None:
+    def __init__(self, cutter: Cutter, backend: Backend, kept: Mapping[str, str]) -> None:
         self.on_cpu: dict[int, str] = {}
         self.types = value_types(cutter.model.graph)
         self._cutter = cutter
-        self._openvino = openvino
-        self._move(faults)
+        self._backend = backend
+        self._searches = 0
+        self._move({index: kept[name] for index, name in enumerate(map(node_id, cutter.nodes)) if name in kept})
 
     def check_boundary(self, run: Sequence[int]) -> bool:
         """Whether every value into and out of `run` can cross a cut. If not, moves the nodes at fault."""
@@ -40,8 +46,8 @@ class Placement:
         self._move(moved)
         return not moved
 
-    def learn_types(self, types: dict[str, onnx.TypeProto]) -> None:
-        """OpenVINO often knows a rank that ONNX's inference does not."""
+    def learn_types(self, types: Mapping[str, onnx.TypeProto]) -> None:
+        """Note the types that a vendor found: it often knows a rank that ONNX's inference does not."""
         for name, found in types.items():
             if name not in self.types:
                 self.types[name] = found
@@ -50,35 +56,41 @@ class Placement:
 
     def blame(self, run: Sequence[int], rejection: RejectedError) -> None:
         """Move at least one node of the rejected `run` to the CPU."""
-        nodes = self._cutter.nodes
+        nodes, vendor = self._cutter.nodes, self._backend.vendor
         lacking = {
-            index: f"OpenVINO has no {operator_name(node)}"
+            index: f"{vendor} has no {operator_name(node)}"
             for index in self._cutter.with_constants(run)
             for node in nested_nodes([nodes[index]])
-            if operator_name(node) in rejection.unconverted
+            if operator_name(node) in rejection.lacking
         }
         if lacking:
             self._move(lacking)
             return
         # The message names no node, so find the shortest start of the run that fails in the same way.
-        reading = rejection.while_reading
-        position = bisect.bisect_left(range(len(run) - 1), True, key=lambda n: bool(self._try(run[: n + 1], reading)))
+        position = bisect.bisect_left(range(len(run) - 1), True, key=lambda n: bool(self._try(run[: n + 1], rejection)))
         culprit = run[position]
-        moved = {culprit: f"OpenVINO refuses it: {self._try(run[: position + 1], reading) or rejection}"}
+        self._searches += not rejection.while_reading
+        if self._searches > _MAX_SEARCHES:
+            raise ModelError(
+                "compile_failed",
+                f"{vendor} refuses more than {_MAX_SEARCHES} kinds of node, the last being the "
+                f"{nodes[culprit].op_type} node {node_label(nodes[culprit])!r}: {rejection} "
+                "Keep those operators on the CPU (cpu).",
+            )
+        moved = {culprit: f"{vendor} refuses it: {self._try(run[: position + 1], rejection) or rejection}"}
         # Its like probably fail too, and one trial each is far cheaper than one search each.
         for index in run[position + 1 :]:
             alike = nodes[index].op_type == nodes[culprit].op_type
             fed = set(self._cutter.boundary([index])[0]) if alike else set()
-            if fed and not self._unfit_input(index, fed) and (error := self._try([index], reading)):
-                moved[index] = f"OpenVINO refuses it: {error}"
+            if fed and not self._unfit_input(index, fed) and (error := self._try([index], rejection)):
+                moved[index] = f"{vendor} refuses it: {error}"
         self._move(moved)
 
-    def _try(self, run: Sequence[int], only_read: bool) -> str | None:
-        model = self._cutter.submodel(run, self.types)
+    def _try(self, run: Sequence[int], like: RejectedError) -> str | None:
         try:
-            _ = self._openvino.read(model) if only_read else self._openvino.compile(model, "trial")
+            self._backend.check(self._cutter.submodel(run, self.types), like)
         except RejectedError as error:
-            return str(error) or "no reason given"
+            return str(error)
         return None
 
     def _unfit_input(self, index: int, outside: set[str]) -> str | None:

@@ -1,7 +1,7 @@
-"""ONNX Runtime as the optimiser, as the reference, and as the host of a plugin."""
+"""ONNX Runtime as the optimiser, and as the reference."""
 
-import functools
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,6 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
-from ep_context.compile.messages import Plugin, Recipe
-from ep_context.compile.options import provider_options
 from ep_context.errors import ModelError
 
 # The bindings' exceptions share no base class.
@@ -25,8 +23,31 @@ _UNKNOWN_OPERATOR = re.compile(
     r"(?P<domain>[^\s:]*):(?P<op>\S+)\(-?\d+\) is not a registered function/op|No Op registered for (?P<plain>\S+)"
 )
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|/\S+\.(?:cc|h):\d+ .*?\) ")
+_FAILED_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")
 
 ort.set_default_logger_severity(3)
+
+# Listed on import, which a launcher does once for all its steps.
+_SIGNATURES: dict[tuple[str, str], dict[int, list[str]]] = defaultdict(dict)
+for _schema in bindings.get_all_operator_schema():
+    _SIGNATURES[_schema.domain, _schema.name][_schema.since_version] = [each.name for each in _schema.inputs]
+
+
+def operator_names() -> set[str]:
+    """Return every operator that ONNX Runtime knows, with and without its domain."""
+    return {name for domain, operator in _SIGNATURES for name in (operator, f"{domain}.{operator}".lstrip("."))}
+
+
+def formal_inputs(domain: str, operator: str, opset: int) -> list[str]:
+    """Return what an operator's schema calls its inputs."""
+    versions = _SIGNATURES.get((domain, operator), {})
+    return versions.get(max((version for version in versions if version <= opset), default=0), [])
+
+
+def failed_node(error: Exception) -> tuple[str, str]:
+    """Return the name of the innermost node that an error of a run blames, and what it says of it."""
+    *before, message = _FAILED_NODE.split(explain(error))
+    return before[-1] if before else "", message
 
 
 def explain(error: Exception) -> str:
@@ -41,7 +62,7 @@ def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:
     """
     # Gemm between two Reshapes hides from the compilers the patterns that they fuse.
     disabled = ["MatMulAddFusion", *skipped]
-    options = _session_options(
+    options = session_options(
         {
             "optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES),
             "optimization.disable_specified_optimizers": ";".join(disabled),
@@ -66,10 +87,14 @@ def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
     entries = {"session.disable_prepacking": "1"}
     if weights_folder is not None:
         entries["session.model_external_initializers_file_folder_path"] = str(weights_folder)
-    options = _session_options(entries)
+    options = session_options(entries)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    options.execution_order = (
+        ort.ExecutionOrder.PRIORITY_BASED
+    )  # the graph's own, so that an error tells how far it got
+    options.log_severity_level = 4  # every error is raised too, and many are expected
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
@@ -78,53 +103,7 @@ def run_session(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
 
 
-@functools.cache
-def plugin_devices(registration: str, library: str) -> list[Any]:
-    """Register a plugin library and return the devices that it adds."""
-    ort.register_execution_provider_library(registration, library)
-    return [device for device in ort.get_ep_devices() if device.ep_metadata.get("library_path") == library]
-
-
-def plugin_options(recipe: Recipe, entries: Mapping[str, str]) -> Any:
-    """Session options that put the target's device first."""
-    target, plugin = recipe["target"], recipe["target"]["plugin"]
-    devices = [
-        device
-        for device in (plugin_devices(plugin["registration"], plugin["library"]) if plugin else [])
-        if plugin
-        and device.ep_name == target["provider"]
-        and plugin["device_metadata"].items() <= device.ep_metadata.items()
-        and plugin["device_type"] == device_type(device)
-    ]
-    if not devices:
-        raise ModelError("target_unavailable", f"The provider offers no device for {target['name']} here.")
-    options = _session_options(entries)
-    options.add_provider_for_devices(devices[:1], provider_options(recipe))
-    return options
-
-
-def plugin_session(model: Path, recipe: Recipe) -> Any:
-    """Open a compiled model as an application would, but with no fallback to the CPU provider."""
-    session = ort.InferenceSession(model, plugin_options(recipe, {}), enable_fallback=False)
-    if recipe["target"]["provider"] not in session.get_providers():
-        raise RuntimeError(f"the session runs on {session.get_providers()}")
-    return session
-
-
-def plugin_of(device: Any, registration: str, match: tuple[str, ...] = ()) -> Plugin:
-    return {
-        "library": device.ep_metadata["library_path"],
-        "registration": registration,
-        "device_type": device_type(device),
-        "device_metadata": {key: device.ep_metadata[key] for key in match},
-    }
-
-
-def device_type(device: Any) -> str:
-    return str(device.device.type.name).lower()
-
-
-def _session_options(entries: Mapping[str, str]) -> Any:
+def session_options(entries: Mapping[str, str]) -> Any:
     options = ort.SessionOptions()
     for key, value in entries.items():
         options.add_session_config_entry(key, value)

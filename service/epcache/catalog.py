@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterable
 from typing import Protocol
 
+from ep_context.compile.backends.openvino import PROVIDER as OPENVINO
 from ep_context.compile.messages import Probed, Target
-from ep_context.compile.options import OPENVINO
 from epcache.jobs.child import Steps
 from epcache.jobs.progress import Progress
 from epcache.problems import Problem, listing

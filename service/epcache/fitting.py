@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ep_context.compile.backends.openvino import PROVIDER as OPENVINO
 from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS
+from ep_context.compile.backends.qnn import PROVIDER as QNN
 from ep_context.compile.messages import QNN_ANY_SOC, Target
-from ep_context.compile.options import OPENVINO, QNN
 from epcache.problems import Outage, Problem
 from epcache.targets import Targets
 from epcache_client.model_wire import Device, Machine

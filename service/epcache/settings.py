@@ -84,6 +84,8 @@ class Settings(BaseSettings):
     max_queued_jobs: int = Field(1000, ge=1)
     max_requests_per_minute: int = Field(60_000, ge=1)
     compile_timeout: float = Field(3600, gt=0)
+    proof_timeout: float = Field(600, gt=0, allow_inf_nan=False)
+    repair_timeout: float = Field(1200, gt=0, allow_inf_nan=False)
     compile_memory: Bytes = Field(default_factory=_most_of_memory)
 
     aliases: dict[Name, Name] = {}

@@ -1,12 +1,14 @@
 """Fold constants and infer types with ONNX Runtime, which never sees the large weights."""
 
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from ep_context import tensors
+from ep_context.compile.editing import rename_inputs
 from ep_context.compile.prepare.source import reference_in_place
 from ep_context.compile.randomness import active_dropouts
 from ep_context.compile.runtime import optimise
@@ -14,28 +16,16 @@ from ep_context.reader import read_graph
 from ep_context.signature import shape_of
 from ep_context.walk import all_nodes, values_read
 
-
-def fold_without_stale_outputs(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
-    """`fold`, with the inferred shape for each output whose declared one contradicts it."""
-    folded = fold(model, folder)
-    stale = [new for old, new in zip(model.graph.output, folded.graph.output, strict=True) if _lost_sizes(old, new)]
-    for value in stale:
-        value.type.tensor_type.ClearField("shape")
-    return fold(folded, folder) if stale else folded
+_UNCORRECTED = "/epcache.uncorrected"
 
 
-def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> bool:
-    """Where the two shapes conflict, ONNX Runtime keeps only what they have in common."""
-    before, after = shape_of(declared.type), shape_of(merged.type)
-    if before is None or after is None or len(before) != len(after):
-        return before is not None
-    return any(isinstance(old, int) and old != new for old, new in zip(before, after, strict=True))
-
-
-def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+def fold(
+    model: onnx.ModelProto, folder: Path, corrections: Mapping[str, onnx.TypeProto] | None = None
+) -> onnx.ModelProto:
     """A copy of `model` after the basic optimisations, with a type for every value that has a known one.
 
     Large weights pose as inputs meanwhile, or folding a Transpose or a Cast of one would copy it.
+    `corrections` has the true types of values for which inference gives wrong ones.
     """
     posed = onnx.ModelProto()
     posed.CopyFrom(model)
@@ -43,6 +33,7 @@ def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     posed.graph.ClearField("initializer")
     posed.graph.initializer.extend(t for t in model.graph.initializer if t.name not in weights)
     posed.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in weights.values())
+    _add_barriers(posed.graph, corrections or {})
     # ONNX Runtime writes back the types of only those values that were listed.
     listed = {value.name for value in (*posed.graph.value_info, *posed.graph.output)}
     for node in posed.graph.node:
@@ -65,6 +56,7 @@ def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
         metadata_props=model.metadata_props,
         graph=graph.skeleton.graph,
     )
+    _remove_barriers(folded.graph)
     folded.graph.name = model.graph.name or "main"
     folded.graph.ClearField("input")
     folded.graph.input.extend(model.graph.input)
@@ -78,3 +70,27 @@ def fold(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     domains = {"", *(node.domain for node in all_nodes(folded))}
     folded.opset_import.extend(opset for opset in graph.skeleton.opset_import if opset.domain in domains)
     return folded
+
+
+def _add_barriers(graph: onnx.GraphProto, corrections: Mapping[str, onnx.TypeProto]) -> None:
+    """Put a `Reshape` to unknown sizes after each such value. Inference stops there, and goes on from the true type."""
+    for index in reversed(range(len(graph.node))):
+        for position, name in enumerate(graph.node[index].output):
+            if name in corrections:
+                graph.node[index].output[position] = raw = name + _UNCORRECTED
+                graph.node.insert(index + 1, helper.make_node("Reshape", [raw, f"{raw}/sizes"], [name]))
+                rank = len(shape_of(corrections[name]) or [])
+                graph.input.append(helper.make_tensor_value_info(f"{raw}/sizes", onnx.TensorProto.INT64, [rank]))
+                stated = [value for value in (*graph.output, *graph.value_info) if value.name == name]
+                for value in stated or [graph.value_info.add(name=name)]:
+                    value.type.CopyFrom(corrections[name])
+
+
+def _remove_barriers(graph: onnx.GraphProto) -> None:
+    barriers = [node for node in graph.node if node.op_type == "Reshape" and _UNCORRECTED in node.input[-1]]
+    names = {node.input[0]: node.output[0] for node in barriers}
+    for node in barriers:
+        graph.node.remove(node)
+    for node in graph.node if names else ():
+        node.output[:] = [names.get(name, name) for name in node.output]
+        rename_inputs(node, names)

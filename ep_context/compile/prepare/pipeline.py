@@ -7,20 +7,23 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
+from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
+from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
 from ep_context.compile.prepare.digest import Contents, content_digest
-from ep_context.compile.prepare.folding import fold, fold_without_stale_outputs
+from ep_context.compile.prepare.folding import fold
+from ep_context.compile.prepare.inference import fold_with_true_shapes
 from ep_context.compile.prepare.ranks import observe_ranks
+from ep_context.compile.prepare.selection import Selection
 from ep_context.compile.prepare.shapes import fix_shapes, require_static_inputs
 from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.compile.prepare.source import read_source
 from ep_context.compile.prepare.spelling import respell, reveal_maps
-from ep_context.compile.verify.samples import read_samples
+from ep_context.compile.prepare.views import fold_views
+from ep_context.compile.quantisation import is_quantised
 from ep_context.signature import true_inputs, value_types
 from ep_context.walk import all_nodes
-
-_QUANTISED_MARKS = ("Quantize", "QLinear", "Integer", "NBits", "QAttention", "QGemm", "Bnb4")
 
 
 def run(request: PrepareRequest) -> Prepared:
@@ -30,6 +33,7 @@ def run(request: PrepareRequest) -> Prepared:
     # The proof compares with this, so it checks everything below as well as the compiler.
     (folder / SOURCE_MODEL).write_bytes(model.SerializeToString())
 
+    selection = Selection(model, request["cpu"])
     nodes_before, functions = _count_nodes(model), len(model.functions)
     fed = {value.name for value in true_inputs(model.graph)}
     made_constant = [value.name for value in model.graph.input if value.name not in fed]
@@ -51,14 +55,17 @@ def run(request: PrepareRequest) -> Prepared:
     # Taken before folding, whose order of nodes differs from one process to the next.
     digest = content_digest(model, contents)
 
-    model = fold_without_stale_outputs(model, folder)
+    model, corrections = fold_with_true_shapes(model, folder)
     if observe_ranks(model, folder):
-        model = fold(model, folder)
+        model = fold(model, folder, corrections)
+    fold_views(model.graph)
+    separate_empty_results(model.graph)
     (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     return {
         "digest": digest,
         "files_read": files_read,
         "arithmetic": _arithmetic(model),
+        "cpu": selection.ids_in(model.graph),
         "changes": {
             "nodes_before": nodes_before,
             "nodes_after": _count_nodes(model),
@@ -77,7 +84,7 @@ def _count_nodes(model: onnx.ModelProto) -> int:
 
 
 def _arithmetic(model: onnx.ModelProto) -> Literal["f32", "bf16", "f16", "quantised"]:
-    if any(mark.lower() in node.op_type.lower() for node in all_nodes(model) for mark in _QUANTISED_MARKS):
+    if any(map(is_quantised, all_nodes(model))):
         return "quantised"
     elements = {value.tensor_type.elem_type for value in value_types(model.graph).values()}
     if TensorProto.BFLOAT16 in elements:

@@ -1,39 +1,56 @@
 """How far an output is from the reference, as one number that a tolerance can bound."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_context.compile.messages import Difference
-
-INCOMPARABLE = 1e30
-"""The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""
+from ep_context.compile.messages import INCOMPARABLE, Difference
 
 _NOISE_FLOOR = 1e-6
 _BLOCK = 1 << 18
+_LIMITLESS = 1e30
+"""Attention masks are filled with the lowest float, which would drown every other value."""
+_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-def difference(actual: Any, expected: Any) -> Difference:
+class Standard(NamedTuple):
+    """What an output is held to."""
+
+    is_generated: bool = False
+    """No user would send inputs that make NaN or pass the target's range, so those places are not compared."""
+    is_half: bool = False
+    """The target computes in float16."""
+    each_value: bool = False
+    """The worst value counts, and integers are exact. That suits one node, where no errors have added up."""
+    is_quantised: bool = False
+    """With `each_value`: integers are rounded results, which may be one step off."""
+
+
+_WHOLE_MODEL = Standard()
+
+
+def difference(actual: Any, expected: Any, standard: Standard = _WHOLE_MODEL) -> Difference:
     """For numbers, the RMS of the difference over the RMS of `expected`; for labels, the share that differ."""
     if isinstance(expected, dict):
         if actual.keys() != expected.keys():
             return _incomparable("its keys differ")
-        return difference(np.array([actual[key] for key in expected]), np.array(list(expected.values())))
+        return difference(np.array([actual[key] for key in expected]), np.array(list(expected.values())), standard)
     if isinstance(expected, list):
         if len(actual) != len(expected):
             return _incomparable(f"it has {len(actual)} items instead of {len(expected)}")
         empty: Difference = {"error": 0.0, "description": "it is empty"}
-        return max([empty, *map(difference, actual, expected)], key=lambda found: found["error"])
+        items = (difference(found, wanted, standard) for found, wanted in zip(actual, expected, strict=True))
+        return max([empty, *items], key=lambda found: found["error"])
     actual, expected = np.asarray(actual), np.asarray(expected)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return _incomparable(f"it is {found} instead of {wanted}")
     # Narrow integers are quantised numbers; wide ones are indices, where near is as wrong as far.
-    if expected.dtype.kind in "bOUS" or (expected.dtype.kind in "iu" and expected.dtype.itemsize > 2):
-        share = int(np.count_nonzero(actual != expected)) / max(expected.size, 1)
-        return {"error": share, "description": f"a share of {share:.3g} of its values differ"}
-    return _numeric_difference(actual, expected)
+    are_numbers = standard.is_quantised if standard.each_value else expected.dtype.itemsize <= 2
+    if expected.dtype.kind in "bOUS" or (expected.dtype.kind in "iu" and not are_numbers):
+        return _label_difference(actual, expected, standard)
+    return _numeric_difference(actual, expected, standard)
 
 
 def has_finite_values(expected: Any) -> bool:
@@ -42,21 +59,57 @@ def has_finite_values(expected: Any) -> bool:
     return not is_float or bool(np.isfinite(expected).any())
 
 
-def _numeric_difference(actual: Any, expected: Any) -> Difference:
+def _label_difference(actual: Any, expected: Any, standard: Standard) -> Difference:
+    differs = np.asarray(actual != expected)
+    share = int(np.count_nonzero(differs)) / max(expected.size, 1)
+    if share and standard.each_value:
+        return _incomparable(f"it has {actual[differs].flat[0]} for {expected[differs].flat[0]}")
+    return {"error": share, "description": f"a share of {share:.3g} of its values differ"}
+
+
+def _numeric_difference(actual: Any, expected: Any, standard: Standard) -> Difference:
     squared_error = squared_size = largest = 0.0
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
-        # Attention masks are filled with the lowest float, which would drown every other value.
-        ordinary = np.abs(wanted) < 1e30
-        special = np.allclose(found[~ordinary], wanted[~ordinary], rtol=1e-2, equal_nan=True)
-        if not (special and np.isfinite(found[ordinary]).all()):
+        ordinary = _is_ordinary(wanted, standard)
+        if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], standard)):
             return _incomparable("it has NaN or infinity in other places")
         error = np.abs(found[ordinary] - wanted[ordinary])
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())
         largest = max(largest, float(error.max(initial=0)))
-    floor = _NOISE_FLOOR**2 * max(expected.size, 1)
-    relative = min((squared_error / max(squared_size, floor)) ** 0.5, INCOMPARABLE)
+    size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR)
+    if standard.each_value:
+        return _worst_value(actual, expected, standard, size)
+    relative = min((squared_error / max(expected.size, 1)) ** 0.5 / size, INCOMPARABLE)
     return {"error": relative, "description": f"its relative error is {relative:.3g} (largest {largest:.3g})"}
+
+
+def _worst_value(actual: Any, expected: Any, standard: Standard, size: float) -> Difference:
+    """Each value's error is relative to that value plus `size`, so that neither a large nor a tiny one misleads."""
+    worst: Difference = {"error": 0.0, "description": "it is equal"}
+    step = expected.dtype.kind in "iu"
+    for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
+        ordinary = _is_ordinary(wanted, standard)
+        errors = (np.abs(found[ordinary] - wanted[ordinary]) - step) / (np.abs(wanted[ordinary]) + size)
+        if errors.max(initial=0) > worst["error"]:
+            place = errors.argmax()
+            description = f"it has {found[ordinary][place]:.6g} for {wanted[ordinary][place]:.6g}"
+            worst = {"error": min(float(errors[place]), INCOMPARABLE), "description": description}
+    return worst
+
+
+def _is_ordinary(wanted: Any, standard: Standard) -> Any:
+    return np.abs(wanted) < (0.9 * _LARGEST_HALF if standard.is_half and standard.is_generated else _LIMITLESS)
+
+
+def _agree_beyond(found: Any, wanted: Any, standard: Standard) -> bool:
+    """Return whether the values that stand for "no limit", or are NaN, do so in both."""
+    agree = np.isclose(found, wanted, rtol=1e-2, equal_nan=True)
+    if standard.is_half:
+        agree |= (np.sign(found) == np.sign(wanted)) & (np.abs(found) > _LARGEST_HALF / 2)
+    if standard.is_generated:
+        agree |= standard.is_half | ~np.isfinite(wanted)
+    return bool(agree.all())
 
 
 def _blocks(array: Any) -> Iterator[Any]:

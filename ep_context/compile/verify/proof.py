@@ -1,78 +1,103 @@
 """The prove step: open the artifact from its own folder, and compare it with the source on the CPU."""
 
-import contextlib
+import functools
+import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
-from ep_context.compile.messages import (
-    ARTIFACT_FOLDER,
-    ARTIFACT_MODEL,
-    Difference,
-    Proved,
-    ProveRequest,
-)
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain, plugin_session, run_session
-from ep_context.compile.verify.compare import difference
-from ep_context.compile.verify.reference import Outputs, Reference, run_source
-from ep_context.compile.verify.samples import Feed
+import onnx
+
+from ep_context.compile.backends import backend_for
+from ep_context.compile.backends.interface import Runner
+from ep_context.compile.journal import Journal, Unfinished
+from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, PREPARED_MODEL, CheckRequest, Failure, Proved
+from ep_context.compile.runtime import RUNTIME_ERRORS
+from ep_context.compile.verify.judging import Judged, describe_end, failure_on, judge, load_failure, patience
+from ep_context.compile.verify.reference import Case, Reference
 from ep_context.errors import ModelError
 
 
-def run(request: ProveRequest) -> Proved:
-    folder = Path(request["folder"])
-    reference = run_source(folder, request["samples"]) if request["compare"] else Reference([])
-    runner = _run_piecewise if request["prover"] == "openvino" else _run_with_plugin
-    model = (folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()
-    load_seconds, results = runner(model, request, [feed for feed, _ in reference.cases])
-    worst: dict[str, Difference] = {}
-    for (_, expected), actual in zip(reference.cases, results, strict=True):
-        for name, wanted in expected.items():
-            found = difference(actual[name], wanted)
-            if name not in worst or found["error"] > worst[name]["error"]:
-                worst[name] = found
-    return {"load_seconds": load_seconds, "differences": worst, "reason": reference.reason}
+def run(request: CheckRequest) -> Proved:
+    folder = Path(request["model"]["folder"])
+    journal = Journal(folder, request["deadline"])
+    reference = Reference(request, onnx.load(folder / PREPARED_MODEL, load_external_data=False), journal)
+    cases = reference.cases(generated=request["generate"], samples=True)
+    proved: Proved = {
+        "failure": None,
+        "load_seconds": 0.0,
+        "differences": {},
+        "reason": None,
+        "cases": [],
+        "left_out": reference.left_out,
+    }
+    artifact = _Artifact(request, journal)
+    loaded = artifact.load()
+    if not isinstance(loaded, float):
+        return {**proved, "failure": loaded}
+    proved["load_seconds"], finished = loaded, []
+    for case in cases:
+        if (judged := artifact.judge(case)) is None:
+            proved["left_out"].append(f"{case.label}: the proof's time ran out (proof_timeout)")
+            continue
+        if judged["failure"]:
+            return {**proved, "failure": judged["failure"]}
+        finished.append(case)
+        for name, found in judged["differences"].items():
+            known = proved["differences"].get(name, found)
+            proved["differences"][name] = max(known, found, key=lambda each: each["error"])
+    proved["cases"] = [case.summary for case in finished if case.compared]
+    if cases and not finished:
+        proved["reason"] = "the compiled model did not finish within the proof's time (proof_timeout)"
+    elif request["generate"] or request["samples"]:
+        proved["reason"] = reference.reason(finished)
+    return proved
 
 
-def _run_with_plugin(model: Path, request: ProveRequest, feeds: list[Feed]) -> tuple[float, list[Outputs]]:
-    started = time.perf_counter()
-    with _loading():
-        session = plugin_session(model, request["recipe"])
-    seconds = time.perf_counter() - started
-    with _running():
-        return seconds, [run_session(session, feed) for feed in feeds]
+class _Artifact:
+    def __init__(self, request: CheckRequest, journal: Journal) -> None:
+        self._request = request
+        self._journal = journal
+
+    def load(self) -> float | Failure:
+        """Return how long it took. No time limit excuses an artifact from loading."""
+        outcome = self._journal.attempt(f"{self._request['round']} load", self._time_load, deadline=math.inf)
+        if isinstance(outcome, Unfinished):
+            _require_memory(outcome)
+            return failure_on(None, f"the result {describe_end(outcome)} as it loads")
+        return outcome
+
+    def judge(self, case: Case) -> Judged | None:
+        """Return None if the time ran out."""
+        request = self._request
+        outcome = self._journal.attempt(
+            f"{request['round']} {case.name}", lambda: judge(self._run, case, request), seconds=patience(case, request)
+        )
+        if not isinstance(outcome, Unfinished):
+            return outcome
+        _require_memory(outcome)
+        if outcome.cause == "no_time":
+            return None
+        return {"differences": {}, "failure": failure_on(case, f"the result {describe_end(outcome)} on {case.label}")}
+
+    def _time_load(self) -> float | Failure:
+        try:
+            return self._opened[1]
+        except RUNTIME_ERRORS as error:
+            return load_failure(error)
+
+    @property
+    def _run(self) -> Runner:
+        return self._opened[0]
+
+    @functools.cached_property
+    def _opened(self) -> tuple[Runner, float]:
+        request, folder = self._request, Path(self._request["model"]["folder"])
+        backend = backend_for(request["recipe"], request["route"], folder)
+        opener = backend.opener(request["prover"], one_at_a_time=request["cuts"]["weight_room"] is not None)
+        started = time.perf_counter()
+        return opener((folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()), time.perf_counter() - started
 
 
-def _run_piecewise(model: Path, request: ProveRequest, feeds: list[Feed]) -> tuple[float, list[Outputs]]:
-    from ep_context.compile.verify.piecewise import Piecewise  # other targets' toolchains need no openvino
-
-    runner = Piecewise(model, request["recipe"])
-    results = [{**feed, **runner.constant_outputs()} for feed in feeds]
-    for load, nodes in runner.pieces():
-        with _loading():
-            piece = load()
-        with _running():
-            for values in results:
-                runner.advance(piece, nodes, values)
-        del piece  # freed before the next one is loaded
-    return runner.load_seconds, results
-
-
-@contextlib.contextmanager
-def _loading() -> Iterator[None]:
-    try:
-        yield
-    except RUNTIME_ERRORS as error:
-        raise ModelError("load_failed", f"The compiled model does not load: {explain(error)}") from None
-
-
-@contextlib.contextmanager
-def _running() -> Iterator[None]:
-    try:
-        yield
-    except RUNTIME_ERRORS as error:
-        raise ModelError(
-            "output_mismatch",
-            f"The compiled model fails on inputs that the source accepts: {explain(error)} "
-            "Fix its shapes (dim, shape), send real sample inputs (samples), or use verify=load.",
-        ) from None
+def _require_memory(outcome: Unfinished) -> None:
+    if outcome.cause == "memory":
+        raise ModelError("out_of_memory", outcome.detail)

@@ -1,69 +1,200 @@
-"""What a proof compares with: the source's own outputs on the CPU provider."""
+"""What a proof compares with: sets of inputs, and the source's own outputs for them on the CPU provider."""
 
+import functools
+import hashlib
+import json
+import pickle
+import re
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
-from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL
+from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.inputs.generation import Generator, RejectedInputsError
+from ep_context.compile.inputs.samples import Feed, read_samples
+from ep_context.compile.journal import Journal, Unfinished
+from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
 from ep_context.compile.randomness import random_outputs
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
+from ep_context.compile.shapes import type_of
 from ep_context.compile.verify.compare import difference, has_finite_values
-from ep_context.compile.verify.samples import Feed, generate_inputs, read_samples
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type
+from ep_context.walk import all_nodes
 
-Outputs = dict[str, Any]
-
-
-class Reference(NamedTuple):
-    cases: list[tuple[Feed, Outputs]]
-    reason: str | None = None
+_NAMED_SOURCE = "named.onnx"
+_DESCRIBED_INPUTS = 16
 
 
-def run_source(folder: Path, samples: dict[str, str]) -> Reference:
-    """What the source gives on the CPU provider, for each output that can be compared."""
-    graph = onnx.load(folder / PREPARED_MODEL, load_external_data=False).graph
-    names, random = [value.name for value in graph.output], random_outputs(graph)
-    feeds = read_samples(folder, samples, graph.input) if samples else generate_inputs(graph.input)
-    if not feeds:
-        return Reference([], "inputs cannot be generated, as one is not a tensor of known rank")
-    try:
-        session = cpu_session(folder / SOURCE_MODEL)
-    except RUNTIME_ERRORS as error:
-        return Reference([], f"the CPU provider cannot run the source: {explain(error)}")
+class Case(NamedTuple):
+    """One set of inputs. It waits in a file, so that only one is in memory, and the source runs once for all steps."""
 
-    cases, rejection = [], None
-    for feed in feeds:
+    folder: Path
+    samples: int | None
+    """Which of the request's sets of samples it is from."""
+    name: str
+    summary: ProofCase
+    compared: list[str]
+    seconds: float
+    """How long the source took."""
+
+    def read(self) -> tuple[Feed, Values]:
+        stored: tuple[Feed, Values] = pickle.loads((self.folder / f"{self.name}.case").read_bytes())
+        return stored
+
+    @property
+    def label(self) -> str:
+        description = self.summary["description"]
+        return f"generated inputs ({description})" if self.samples is None else description
+
+
+class Reference:
+    def __init__(self, request: CheckRequest, prepared: onnx.ModelProto, journal: Journal) -> None:
+        self.left_out: list[str] = []
+        self._request = request
+        self._folder = Path(request["model"]["folder"])
+        self._prepared = prepared
+        self._journal = journal
+        self._random = random_outputs(prepared.graph)
+        self._obstacle: str | None = None
+        self._deadline = (time.monotonic() + journal.deadline) / 2  # the rest is the artifact's
+        self._session: Any = None
+
+    def cases(self, *, generated: bool, samples: bool) -> list[Case]:
+        """Return the cases that the source ran, samples first. Raises `ModelError` for samples that it rejects."""
+        found = self._sample_cases() if samples else []
+        found += self._generated_cases() if generated else []
+        self._session = None
+        return found
+
+    def reason(self, cases: list[Case]) -> str | None:
+        """Return why some or all outputs are in none of the cases."""
+        skipped = [value.name for value in self._prepared.graph.output]
+        skipped = [name for name in skipped if all(name not in case.compared for case in cases)]
+        listed = ", ".join(map(repr, skipped))
+        if not skipped or (self._obstacle and not cases):
+            return self._obstacle if skipped else None
+        if set(skipped) <= set(self._random):
+            return f"the model draws random numbers, so {listed} cannot be compared"
+        return f"the source gives random or no finite values for {listed} on these inputs"
+
+    def _sample_cases(self) -> list[Case]:
+        found = []
+        for number, files in enumerate(self._request["samples"]):
+            for label, feed in read_samples(self._folder, files, self._prepared.graph.input).items():
+                name = hashlib.sha256(json.dumps([files, label]).encode()).hexdigest()
+                work = functools.partial(self._run_samples, name, label, feed)
+                found.append(self._attempt(name, work, f"the sample inputs {label!r}", number))
+        return [case for case in found if isinstance(case, Case)]
+
+    def _generated_cases(self) -> list[Case]:
+        if unranked := self._generator.unranked:
+            self._obstacle = f"inputs cannot be generated, as the rank of {unranked[0]!r} is unknown"
+            return []
+        found = []
+        for number in range(len(self._generator.profiles())):
+            work = functools.partial(self._run_generated, number)
+            found.append(self._attempt(f"generated-{number}", work, f"set {number + 1} of generated inputs", None))
+            if isinstance(last := found[-1], Unfinished) and last.cause in ("timeout", "no_time"):
+                break
+        return [case for case in found if isinstance(case, Case)]
+
+    def _attempt(self, name: str, work: Callable[[], Any], label: str, samples: int | None) -> Case | Unfinished | None:
+        seconds = self._request["source_seconds"]
+        outcome = self._journal.attempt(f"source {name}", work, seconds=seconds, deadline=self._deadline)
+        if isinstance(outcome, list):
+            return Case(self._folder, samples, *outcome)
+        obstacle = str(outcome)
+        if isinstance(outcome, Unfinished):
+            obstacle = {
+                "timeout": f"the source did not finish within {seconds:g} s",
+                "no_time": "the source did not finish within the proof's time (proof_timeout)",
+                "memory": "the source ran out of memory",
+                "crash": f"the source crashed on the CPU provider ({outcome.detail})",
+            }[outcome.cause]
+        self._obstacle = self._obstacle or obstacle
+        self.left_out.append(f"{label}: {obstacle}")
+        return outcome if isinstance(outcome, Unfinished) else None
+
+    def _run_generated(self, number: int) -> list[Any] | str:
+        if isinstance(run := self._open(), str):
+            return run
+        started = time.monotonic()
         try:
-            outputs = run_session(session, feed)
-        except RUNTIME_ERRORS as error:
-            if foreign := _beyond_numpy(graph):
-                return Reference([], f"ONNX Runtime's Python interface cannot pass {foreign}, as NumPy lacks the type")
-            if samples:
-                raise ModelError("invalid_samples", f"The source rejects the sample inputs: {explain(error)}") from None
-            rejection = f"the source rejects the generated inputs: {explain(error)}"
-            continue
-        # Sample inputs may switch the noise off, as a voice's noise scales of 0 do.
-        again = [run_session(session, feed) for _ in range(2 if samples and random else 0)]
-        steady = {n for n in random if again and all(not difference(each[n], outputs[n])["error"] for each in again)}
-        kept = [name for name in names if (name not in random or name in steady) and has_finite_values(outputs[name])]
-        if kept:
-            cases.append((feed, {name: outputs[name] for name in kept}))
+            description, feed, outputs = self._generator.generate(number, run, self._request["source_seconds"] / 4)
+        except RejectedInputsError as error:
+            return f"the source rejects the generated inputs: {error}"
+        return self._store(f"generated-{number}", description, feed, outputs, self._random, started)
 
-    skipped = [name for name in names if all(name not in outputs for _, outputs in cases)]
-    if not skipped:
-        return Reference(cases)
-    listed = ", ".join(map(repr, skipped))
-    if set(skipped) <= set(random):
-        return Reference(cases, f"the model draws random numbers, so {listed} cannot be compared")
-    if rejection and not cases:
-        return Reference(cases, rejection)
-    return Reference(cases, f"the source gives random or no finite values for {listed} on these inputs")
+    def _run_samples(self, name: str, label: str, feed: Feed) -> list[Any] | str:
+        if isinstance(run := self._open(), str):
+            return run
+        started = time.monotonic()
+        try:
+            outputs = run(feed)
+        except RUNTIME_ERRORS as error:
+            raise ModelError("invalid_samples", f"The source rejects the sample inputs: {explain(error)}") from None
+        # Sample inputs may switch the noise off, as a voice's noise scales of 0 do.
+        again = [run(feed) for _ in range(2 if self._random else 0)]
+        noisy = [name for name in self._random if any(difference(each[name], outputs[name])["error"] for each in again)]
+        return self._store(name, f"the sample inputs {label!r}", feed, outputs, noisy, started)
+
+    def _store(
+        self, name: str, description: str, feed: Feed, outputs: Values, noisy: list[str], started: float
+    ) -> list[Any]:
+        seconds, path = time.monotonic() - started, self._folder / f"{name}.case"
+        kept = {name: value for name, value in outputs.items() if name not in noisy and has_finite_values(value)}
+        with path.open("wb") as file:
+            pickle.dump((feed, kept), file, protocol=5)
+        return [name, {"description": description, "inputs": _describe(feed)}, list(kept), seconds]
+
+    def _open(self) -> Runner | str:
+        """Return the source, or why it cannot be run."""
+        if foreign := _beyond_numpy(self._prepared.graph):
+            return f"ONNX Runtime's Python interface cannot pass {foreign}, as NumPy lacks the type"
+        if self._session is None:
+            (self._folder / _NAMED_SOURCE).write_bytes(self._source.SerializeToString())
+            try:
+                self._session = cpu_session(self._folder / _NAMED_SOURCE)
+            except RUNTIME_ERRORS as error:
+                return f"the CPU provider cannot run the source: {explain(error)}"
+        return functools.partial(run_session, self._session)
+
+    @functools.cached_property
+    def _source(self) -> onnx.ModelProto:
+        """The source with a name for each node, since the runtime's errors tell nodes by their names alone."""
+        source = onnx.load(self._folder / SOURCE_MODEL, load_external_data=False)
+        for position, node in enumerate(all_nodes(source)):
+            node.name = node.name or f"{node.op_type} #{position}"
+        return source
+
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self._prepared, self._source)
+
+
+def _describe(feed: Feed) -> dict[str, str]:
+    """Return each input's type, shape and range. A decoder's many caches share an entry."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, value in feed.items():
+        kind = describe_type(type_of(value)) if isinstance(value, np.ndarray) else type(value).__name__
+        groups.setdefault((re.sub(r"\d+", "*", name), kind), []).append(name)
+    described = {}
+    for (pattern, kind), names in list(groups.items())[:_DESCRIBED_INPUTS]:
+        arrays = [feed[name] for name in names if isinstance(feed[name], np.ndarray) and feed[name].size]
+        ends = [end.item() for array in arrays if array.dtype.kind in "biuf" for end in (array.min(), array.max())]
+        low, high = (f"{end:.3g}" if isinstance(end, float) else end for end in (min(ends or [0]), max(ends or [0])))
+        span = "" if not ends else f" of {low}" if low == high else f" from {low} to {high}"
+        described[pattern if names[1:] and pattern not in described else names[0]] = kind + span
+    return described
 
 
 def _beyond_numpy(graph: onnx.GraphProto) -> str:
-    """The inputs and outputs of types such as bfloat16 and int4, described."""
+    """Describe the inputs and outputs of types such as bfloat16 and int4."""
     return ", ".join(
         f"{value.name!r} {describe_type(value.type)}"
         for value in (*graph.input, *graph.output)

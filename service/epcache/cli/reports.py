@@ -3,9 +3,10 @@
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.terminal import say, size
-from epcache_client.wire import Answer, Proof, Report, TargetList
+from epcache_client.wire import Answer, Proof, ProofCase, Repair, Report, TargetList
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
+_ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}
 
 
@@ -14,6 +15,11 @@ def show_answer(answer: Answer, model_path: str) -> None:
     report, folder = answer.report, model_path.removesuffix(answer.model)
     rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in answer.files]
     rows += [("key", answer.key), ("proof", _proof(report.proof))]
+    rows += [("tried", f"{case.description}: {_inputs(case)}") for case in report.proof.cases]
+    if report.proof.node_kinds:
+        rows.append(("tried", f"{report.proof.node_kinds} kinds of node, each alone"))
+    rows += [("left out", each) for each in report.proof.left_out]
+    rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     rows += [
         ("on the CPU", f"{each.count} {each.operator}" + (f": {each.reason}" if each.reason else ""))
@@ -36,6 +42,22 @@ def _proof(proof: Proof) -> str:
             f"outputs match on {inputs} inputs (error {max(proof.errors.values()):.2g}, tolerance {proof.tolerance:g})"
         )
     return f"{claim}, by {_PROVERS[proof.by]}" + (f"; {proof.reason}" if proof.reason else "")
+
+
+def _inputs(case: ProofCase) -> str:
+    return "; ".join(f"{name} {values}" for name, values in case.inputs.items())
+
+
+def _repairs(repairs: list[Repair]) -> list[str]:
+    """One line stands for the like nodes of all layers."""
+    groups: dict[tuple[str, str], list[Repair]] = {}
+    for repair in repairs:
+        groups.setdefault((repair.operator, repair.action), []).append(repair)
+    return [
+        f"{first.operator} {first.node!r}{f' and {len(more)} more' if more else ''}, {_ACTIONS[first.action]}. "
+        f"When it is compiled, {first.error}"
+        for first, *more in groups.values()
+    ]
 
 
 def _changes(report: Report) -> list[str]:

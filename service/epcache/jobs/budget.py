@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ep_context.compile.messages import Cuts
 from epcache.problems import Problem
 
 # Fixed, so that one budget gives the same cuts on every machine. benchmarks/ checks that they hold.
@@ -34,6 +35,9 @@ class Budget:
     def partition_sizes(self) -> list[int]:
         """Bytes of weights in one partition, to try in turn: some operators need several times their weights."""
         return [self.weight_room * 4 // 5 >> halvings for halvings in range(4)]
+
+    def cuts(self, partition_bytes: int) -> Cuts:
+        return {"partition_bytes": partition_bytes, "weight_room": self.weight_room}
 
     def exceeded(self, step: str) -> Problem:
         return Problem(

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ep_context.compile.journal import Cause, record_interruption
 from epcache.jobs import launchers
 from epcache.jobs.heap import HeapCourse, heap_of
 from epcache.jobs.progress import Progress
@@ -24,6 +25,27 @@ from epcache_client.wire import Phase
 _POLL_MILLISECONDS = 20
 _LAUNCH_ATTEMPTS = 3
 _LOG_TAIL = 4000
+
+
+class Crash(Problem):
+    def __init__(self, step: str, code: int, log: str) -> None:
+        self.signal = -code if code < 0 else None
+        self.how = str(signal.strsignal(-code)) if code < 0 else f"status {code}"
+        # A step's own alarm ends work that takes too long. SIGKILL comes from outside, and is no node's fault.
+        self.cause: Cause | None = "timeout" if self.signal == signal.SIGALRM else "crash"
+        if self.signal == signal.SIGKILL:
+            self.cause = None
+        ended = f"was killed ({self.how})" if code < 0 else f"ended with {self.how}"
+        super().__init__("compiler_crashed", f"The {step} step {ended}. The job's log has its output.", log=log)
+
+
+class _OutOfMemory(Problem):
+    cause: Cause = "memory"
+
+    def __init__(self, step: str, limit: int, log: str) -> None:
+        needs = f"The {step} step needs more than {limit >> 20:,} MiB of memory (compile_memory)."
+        self.how = f"{needs} Raise the limit, or set a memory_budget."
+        super().__init__("out_of_memory", self.how, log=log, step=step)
 
 
 @dataclass
@@ -45,31 +67,54 @@ class Steps:
             for kind in () if self.frugal else kinds:
                 launchers.launcher_for(self.settings, self.toolchain, kind)
 
-    def run(self, step: str, request: Mapping[str, Any], environment: Mapping[str, str] | None = None) -> Any:
+    def run(
+        self,
+        step: str,
+        request: Mapping[str, Any],
+        environment: Mapping[str, str] | None = None,
+        journal: Path | None = None,
+    ) -> Any:
+        """Return the step's result. One that keeps a `journal` in that folder goes on after its process has ended."""
         self.progress.enter(step)
-        answered, started = self.folder / "result.json", time.monotonic()
         (self.folder / "request.json").write_text(json.dumps(request))
+        kind: launchers.Kind = "prepare" if step == "prepare" else "runtime"
+        if step == "compile" and request["route"] == "native":
+            kind = "native"
+        started, course = time.monotonic(), HeapCourse()
+        try:
+            while True:
+                try:
+                    return self._run_process(step, kind, environment or {}, started, course)
+                except (Crash, _OutOfMemory) as end:
+                    if not (journal and end.cause and record_interruption(journal, end.cause, end.how)):
+                        raise
+        finally:
+            seconds = round(time.monotonic() - started, 3)
+            self.phases.append(Phase(name=step, seconds=seconds, peak_heap_bytes=course.peak, heap_mib=course.mib()))
+
+    def _run_process(
+        self, step: str, kind: launchers.Kind, environment: Mapping[str, str], started: float, course: HeapCourse
+    ) -> Any:
+        answered = self.folder / "result.json"
         answered.unlink(missing_ok=True)
-        kind: launchers.Kind = "native" if request.get("route") == "native" else "runtime"
-        variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **(environment or {})}
+        variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **environment}
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as output:
             try:
                 order = {"step": step, "folder": str(self.folder), "environment": variables}
-                pid = self._launch("prepare" if step == "prepare" else kind, order, writing, started)
+                pid = self._launch(kind, order, writing, started)
             finally:
                 os.close(writing)
             try:
                 if self.frugal:
                     launchers.close_idle()
-                self._watch(step, pid, output.fileno(), started)
+                self._watch(step, pid, output.fileno(), started, course)
             finally:
                 code = launchers.end_step(pid)
         if code == errno.ENOSPC:
             raise OSError(errno.ENOSPC, "no room for the step's output")
         if code or not answered.exists():
-            how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"ended with status {code}"
-            raise self._failure("compiler_crashed", f"The {step} step {how}. The job's log has its output.")
+            raise Crash(step, code, self._log_tail)
         # Messages name files, and where the server keeps them is no client's business.
         answer = json.loads(answered.read_text().replace(json.dumps(f"{self.folder}/")[1:-1], ""))
         if "result" not in answer:
@@ -91,8 +136,8 @@ class Steps:
                 self.progress.write(str(error))
         raise self._failure("compiler_crashed", f"The {step} step ended as it started. The job's log has its output.")
 
-    def _watch(self, step: str, pid: int, output: int, started: float) -> None:
-        course, is_open, printed = HeapCourse(), True, select.poll()
+    def _watch(self, step: str, pid: int, output: int, started: float, course: HeapCourse) -> None:
+        is_open, printed = True, select.poll()
         printed.register(output)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while True:
@@ -104,13 +149,10 @@ class Steps:
                     printed.unregister(output)
             if ended:
                 break
-            course.add(time.monotonic() - started, heap_of(pid))
-            if course.peak > self.heap_limit:
-                detail = f"The {step} step needs more than {self.heap_limit >> 20:,} MiB of memory (compile_memory)."
-                raise self._failure("out_of_memory", f"{detail} Raise the limit, or set a memory_budget.", step=step)
+            course.add(time.monotonic() - started, heap := heap_of(pid))
+            if heap > self.heap_limit:
+                raise _OutOfMemory(step, self.heap_limit, self._log_tail)
             self._check(step, started)
-        seconds = round(time.monotonic() - started, 3)
-        self.phases.append(Phase(name=step, seconds=seconds, peak_heap_bytes=course.peak, heap_mib=course.mib()))
 
     def _check(self, step: str, started: float) -> None:
         if time.monotonic() - started > self.settings.compile_timeout:
@@ -118,5 +160,9 @@ class Steps:
             raise self._failure("timeout", f"{detail} If it was not hanging, raise the limit.")
         self.progress.check()
 
-    def _failure(self, code: str, detail: str, **extra: str) -> Problem:
-        return Problem(code, detail, log=self.progress.log[-_LOG_TAIL:], **extra)
+    def _failure(self, code: str, detail: str) -> Problem:
+        return Problem(code, detail, log=self._log_tail)
+
+    @property
+    def _log_tail(self) -> str:
+        return self.progress.log[-_LOG_TAIL:]

@@ -24,8 +24,8 @@ Kind = Literal["prepare", "native", "runtime"]
 # Apart, since whatever a launcher has imported is in each of its steps, and counts against the memory goal.
 _IMPORTS: dict[Kind, tuple[str, ...]] = {
     "prepare": ("prepare.pipeline",),
-    "native": ("build", "backends.openvino.native"),
-    "runtime": ("build", "backends.plugin.provider", "verify.proof"),
+    "native": ("build", "backends.openvino.native", "backends.openvino.runtime"),
+    "runtime": ("build", "backends.plugin.provider", "verify.proof", "verify.screening"),
 }
 _ENTRY = Path(ep_context.__file__).parent / "compile" / "__main__.py"
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

@@ -1,15 +1,15 @@
-"""One model's folder in a job: lay it out, prepare it, and prove its artifact."""
+"""One model's folder in a job: lay it out, and prepare it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.compile.messages import Prepared, PrepareRequest, Proved, ProveRequest
-from epcache import proofs
+from ep_context.compile.messages import Prepared, PrepareRequest
 from epcache.cache import missing_uploads
 from epcache.jobs.child import Steps
 from epcache.store.contents import Contents
 from epcache.targets import Plan
-from epcache_client.wire import Phase, Proof
+from epcache_client.wire import Phase
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Member:
             "samples": build.samples,
             "dims": build.dims,
             "shapes": build.shapes,
+            "cpu": build.cpu,
             "static_shapes": plan.recipe["target"]["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
         }
@@ -46,19 +47,6 @@ class Member:
     def source_bytes(self) -> int:
         return sum((self.folder / each).stat().st_size for each in {self.plan.build.model, *self.files_read.values()})
 
-    def prove(self, steps: Steps, *, shared: bool) -> tuple[Proof, float | None]:
-        """Prove what lies in the artifact folder. Also returns how long it took to load."""
-        if unproven := proofs.unprovable(self.plan, shared=shared):
-            return unproven, None
-        build, target = self.plan.build, self.plan.recipe["target"]
-        # The plugin loads every partition at once, which a budget has no room for.
-        prover = target["prover"] if target["prover"] and not build.memory_budget else "openvino"
-        request: ProveRequest = {
-            "folder": str(self.folder),
-            "recipe": self.plan.recipe,
-            "prover": prover,
-            "compare": build.verify == "outputs",
-            "samples": build.samples,
-        }
-        proved: Proved = steps.run("prove", request, target["environment"])
-        return proofs.judge(proved, self.plan, self.prepared["arithmetic"], prover), proved["load_seconds"]
+    def fetch(self, digests: Iterable[str], contents: Contents) -> bool:
+        """Put more held files into the folder. Returns whether all are there."""
+        return all((self.folder / each).exists() or contents.fetch(each, self.folder / each) for each in digests)

@@ -1,20 +1,21 @@
 """From an order whose files are stored to its answers: prepare, look again, compile, prove, publish."""
 
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache import keys, proofs
 from epcache.answers import answer
 from epcache.cache import Cache
 from epcache.catalog import Catalog
 from epcache.jobs.budget import Budget
+from epcache.jobs.checks import Checks
 from epcache.jobs.child import Steps
 from epcache.jobs.compiling import compile_group
 from epcache.jobs.member import Member
 from epcache.jobs.progress import Progress
+from epcache.jobs.repairing import Repairs
 from epcache.problems import Outage, Problem
 from epcache.store.artifacts import DamagedError
 from epcache.store.eviction import evict
@@ -83,37 +84,43 @@ class Pipeline:
 
         # Requests that differ only in name, form or proof meet here, and the later ones find the result.
         with self._cache.store.locks.hold(f"key:{self._cache.namespace}:{min(distinct)}", wait):
-            not_before = self._asked_at if any(plan.build.force for plan in group) else None
-            manifests, miss_reason = self._find(distinct, not_before)
+            stored, miss_reason = self._find(distinct)
+            checks = {key: Checks(each, key, steps, self._cache, stored.get(key)) for key, each in distinct.items()}
+            repairs, manifests = Repairs(steps.settings), dict(stored)
+            is_forced = any(plan.build.force for plan in group)
+            if is_forced and any(manifest.created_at < self._asked_at for manifest in stored.values()):
+                manifests, miss_reason = {}, "The request forced a compile."
+            elif len(stored) < len(distinct):
+                manifests = {}
+            elif not all(self._holds(checks[key], manifest, budget, repairs) for key, manifest in stored.items()):
+                manifests, miss_reason = {}, "The cached result was disproved."
             cache: CacheState = (
                 "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
             )
             if not manifests:
-                manifests, cache = self._publish(distinct, compile_group(distinct, steps, budget), steps), "miss"
+                built = compile_group(list(checks.values()), steps, budget, repairs)
+                manifests, cache = self._publish(distinct, built, steps), "miss"
+            for each in checks.values():
+                each.settle()
             steps.progress.persist(lambda: self._remember(members, artifact_keys))
-            proven = [
-                self._prove(member, manifests[key], steps) for member, key in zip(members, artifact_keys, strict=True)
-            ]
         return [
-            answer(manifests[key], plan.build, proof, cache, miss_reason)
-            for plan, key, proof in zip(group, artifact_keys, proven, strict=True)
+            answer(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
+            for plan, key in zip(group, artifact_keys, strict=True)
         ]
 
-    def _find(
-        self, wanted: Mapping[str, Member], not_before: datetime | None
-    ) -> tuple[dict[str, Manifest], str | None]:
-        """All of the artifacts or none, and why none if some had been cached."""
+    def _find(self, wanted: Mapping[str, Member]) -> tuple[dict[str, Manifest], str | None]:
+        """Return the stored artifacts, and why one that had been cached is not among them."""
         try:
             found = {key: manifest for key in wanted if (manifest := self._artifacts.get(key))}
+            if any(manifest.disproved for manifest in found.values()):
+                return {}, "The cached result was disproved."
             for key, manifest in found.items():
                 # Or a proof would blame the compiler for what happened to the disk.
-                if not proofs.covering_proof(manifest, wanted[key].plan):
+                if not proofs.matching_proof(manifest, wanted[key].plan):
                     self._artifacts.get(key, rehash=True)
         except DamagedError as damage:
             return {}, f"The cached result was damaged: {damage}."
-        if not_before and any(manifest.created_at < not_before for manifest in found.values()):
-            return {}, "The request forced a compile."
-        return (found if len(found) == len(wanted) else {}), None
+        return found, None
 
     def _publish(self, members: Mapping[str, Member], manifests: list[Manifest], steps: Steps) -> dict[str, Manifest]:
         steps.progress.enter("publish")
@@ -149,22 +156,37 @@ class Pipeline:
             dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
         )
 
-    def _prove(self, member: Member, manifest: Manifest, steps: Steps) -> Proof:
-        """The proof that the member asks for: a stored one, or one that is run now on the stored files."""
-        if proof := proofs.covering_proof(manifest, member.plan):
-            return proof
+    def _holds(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
+        """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""
+        member, digests = checks.member, [file.sha256 for file in manifest.files]
+        if proofs.matching_proof(manifest, member.plan):
+            return True
+        cuts: Cuts = budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        if found := checks.screen(manifest.route, cuts):
+            checks.disprove(f"when {found[0]['node']!r} is compiled, {found[0]['error']}", None, digests)
+            return False
         folder = member.folder / ARTIFACT_FOLDER
-        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        self._cache.store.hold(self._cache.namespace, steps.folder.name, [file.sha256 for file in manifest.files])
+        self._cache.store.hold(self._cache.namespace, member.folder.parent.name, digests)
         if not all(self._cache.contents.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
-        proof, load_seconds = member.prove(steps, shared=bool(manifest.group))
-        manifest.proofs.append(proof)
+        proved = checks.prove(manifest.route, cuts)
+        if failure := proved["failure"]:
+            checks.disprove(failure["description"], failure["samples"], digests)
+            repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)
+            return False
+        # What is left of a doubt that this proof did not confirm would have every request prove again.
+        doubtful = proofs.doubtful(manifest, member.plan)
+        manifest.proofs = [*(each for each in manifest.proofs if each not in doubtful), *checks.accept(proved)]
         manifest.report.proof = proofs.strongest(manifest.proofs)
-        manifest.report.startup.with_artifact_seconds = load_seconds
+        manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
         self._artifacts.amend(manifest)
-        return proof
+        return True
+
+    @staticmethod
+    def _proof_for(manifest: Manifest, plan: Plan) -> Proof:
+        proof = proofs.matching_proof(manifest, plan) or manifest.report.proof
+        return proofs.require_tolerance(proof, plan, manifest.source_arithmetic)
 
 
 def all_or_raise(order: Order, by_position: Outcomes) -> list[Answer]:

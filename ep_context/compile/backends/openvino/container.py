@@ -17,8 +17,11 @@ _ALIGNMENT = 64 * 1024
 _CHUNKS_BETWEEN_HOLES = 16
 
 
-def write_container(path: Path, blobs: Mapping[str, Payload], version: str) -> str:
-    """Move `blobs`, by partition name, into a new container, and return its SHA-256. Their files are used up."""
+def write_container(path: Path, blobs: Mapping[str, Payload], version: str, *, drain: bool) -> str:
+    """Move `blobs`, by partition name, into a new container, and return its SHA-256.
+
+    With `drain`, each blob has a file of its own, which is used up.
+    """
     path.unlink(missing_ok=True)  # of an earlier attempt
     offsets = dict.fromkeys(blobs, 0)
     position = _HEADER.size + len(_table(blobs, offsets, version))
@@ -30,7 +33,7 @@ def write_container(path: Path, blobs: Mapping[str, Payload], version: str) -> s
         file.write(_HEADER.pack(_MAGIC, 1, _HEADER.size, _HEADER.size, len(table)) + table)
         for name, blob in blobs.items():
             file.write(bytes(offsets[name] - file.size))
-            for chunk in _drain(blob.move()):
+            for chunk in _drain(blob.move()) if drain else blob.move().chunks():
                 file.write(chunk)
         return file.digest()
 
@@ -46,7 +49,6 @@ def read_container(path: Path) -> dict[str, Payload]:
 
 def _drain(blob: Payload) -> Iterator[bytes]:
     """The blob's file is emptied as it is read, so that the kernel reuses its pages and never writes them out."""
-    blob.path.chmod(0o600)
     position = blob.offset
     with blob.path.open("r+b") as file:
         for count, chunk in enumerate(blob.chunks(), 1):

@@ -1,8 +1,9 @@
-"""The `openvino` package: compile a partition to a file, and run one from a file."""
+"""The `openvino` package: compile a piece to a file, and run one from a file."""
 
+import functools
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,95 +12,112 @@ import onnx
 import openvino as ov
 from onnx import helper
 
-from ep_context.compile.messages import Recipe
-from ep_context.compile.options import openvino_properties
+from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
+from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS
+from ep_context.compile.shapes import shapes_agree, types_agree
 from ep_context.errors import ModelError
 from ep_context.payload import Payload
+from ep_context.signature import describe_type
 
 _UNCONVERTED = re.compile(r"No conversion rule found for operations: (.+)")
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed|Summary:|Model wasn't fully).*", re.M)
+_FRONTEND_ERRORS = tuple(
+    getattr(ov.frontend, f"{kind}Failure") for kind in ("General", "OpConversion", "OpValidation", "NotImplemented")
+)
+
+_core = functools.cache(ov.Core)
 
 
-class RejectedError(Exception):
-    """OpenVINO cannot take some node of a partition."""
-
-    def __init__(self, error: Exception | str, *, while_reading: bool) -> None:
-        super().__init__(" ".join(_NOISE.sub("", str(error)).split())[:300])
-        self.while_reading = while_reading
-        listed = _UNCONVERTED.search(str(error))
-        self.unconverted = {name.strip().split("-")[0] for name in listed[1].split(",")} if listed else set()
-
-
-class Compiled(NamedTuple):
+class CompiledBlob(NamedTuple):
     blob: Payload
     output_types: dict[str, onnx.TypeProto]
     requirements: str
 
 
-class OpenVino:
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self._core = ov.Core()
-        self._recipe = recipe
-        self._folder = folder
+def read_piece(piece: onnx.ModelProto, folder: Path) -> Any:
+    """Convert `piece` to OpenVINO's own form, with its weights mapped and not loaded. Raises `RejectedError`."""
+    path = folder / "partition.onnx"
+    path.unlink(missing_ok=True)  # an earlier one may still be mapped
+    path.write_bytes(piece.SerializeToString())
+    try:
+        converted = _core().read_model(path)
+    except (RuntimeError, *_FRONTEND_ERRORS) as error:
+        raise _rejection(error, while_reading=True) from None
+    # The plugin refuses such a partition, though `openvino` itself would run it.
+    for value, port in zip(piece.graph.output, converted.outputs, strict=True):
+        if not types_agree(found := _onnx_type(port), value.type):
+            reason = f"it makes {value.name!r} {describe_type(found)} instead of {describe_type(value.type)}"
+            raise (RejectedError if shapes_agree(found, value.type) else WrongShapeError)(reason, while_reading=True)
+    return converted
 
-    def read(self, model: onnx.ModelProto) -> Any:
-        """Convert a partition. Its weights are mapped, not loaded."""
-        path = self._folder / "partition.onnx"
-        path.unlink(missing_ok=True)  # an earlier one may still be mapped
-        path.write_bytes(model.SerializeToString())
-        try:
-            return self._core.read_model(path)
-        except (RuntimeError, ov.frontend.GeneralFailure, ov.frontend.OpConversionFailure) as error:
-            raise RejectedError(error, while_reading=True) from None
 
-    def compile(self, model: onnx.ModelProto, name: str) -> Compiled:
-        """Compile a partition. OpenVINO's cache streams the blob to a file; `export_model` would copy it."""
-        converted = self.read(model)
-        cache = self._folder / name
-        shutil.rmtree(cache, ignore_errors=True)
-        try:
-            properties = {**openvino_properties(self._recipe), "CACHE_DIR": str(cache)}
-            compiled = self._core.compile_model(converted, "CPU", properties)
-        except RuntimeError as error:
-            raise RejectedError(error, while_reading=False) from None
-        # The plugin binds by name, and OpenVINO can lose one where it removes a node that does nothing.
-        for ports, values in ((compiled.inputs, model.graph.input), (compiled.outputs, model.graph.output)):
-            if lost := {value.name for value in values}.difference(*(port.names for port in ports)):
-                raise RejectedError(f"it loses the name of {min(lost)!r}", while_reading=False)
-        precision = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        if precision != self._recipe["precision"]:
-            raise ModelError(
-                "unsupported_precision",
-                f"OpenVINO computes in {precision}, not {self._recipe['precision']}, for this target.",
-            )
-        (file,) = cache.glob("*.blob")
-        with file.open("rb") as stream:
-            header = stream.readline()
-        ports = zip(model.graph.output, converted.outputs, strict=True)
-        types = {value.name: _onnx_type(port) for value, port in ports}
-        return Compiled(Payload(file, len(header)), types, requirements_of(compiled))
+def compile_piece(piece: onnx.ModelProto, folder: Path, name: str, properties: Mapping[str, str]) -> CompiledBlob:
+    """Compile `piece` into a file. OpenVINO's cache streams the blob there; `export_model` would copy it."""
+    converted = read_piece(piece, folder)
+    # As the model's own option it travels in the blob, whatever options an application opens that with.
+    for option, value in EXACT_ACTIVATIONS.items():
+        converted.set_rt_info(value, ["runtime_options", option])
+    cache = folder / name
+    shutil.rmtree(cache, ignore_errors=True)
+    try:
+        compiled = _core().compile_model(converted, "CPU", {**properties, "CACHE_DIR": str(cache)})
+    except RuntimeError as error:
+        raise _rejection(error, while_reading=False) from None
+    # The plugin binds by name, and OpenVINO can lose one where it removes a node that does nothing.
+    for ports, values in ((compiled.inputs, piece.graph.input), (compiled.outputs, piece.graph.output)):
+        if lost := {value.name for value in values}.difference(*(port.names for port in ports)):
+            raise RejectedError(f"it loses the name of {min(lost)!r}")
+    wanted, used = properties["INFERENCE_PRECISION_HINT"], compiled.get_property("INFERENCE_PRECISION_HINT")
+    if used.get_type_name() != wanted:
+        raise ModelError(
+            "unsupported_precision", f"OpenVINO computes in {used.get_type_name()}, not {wanted}, for this target."
+        )
+    (file,) = cache.glob("*.blob")
+    file.chmod(0o600)  # the container drains it
+    with file.open("rb") as stream:
+        header = stream.readline()
+    types = {value.name: _onnx_type(port) for value, port in zip(piece.graph.output, converted.outputs, strict=True)}
+    return CompiledBlob(Payload(file, len(header)), types, requirements_of(compiled))
 
-    def load(self, blob: Payload, outputs: list[str]) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-        """Import a blob from its mapped file, and return a function that runs it on inputs by name."""
-        mapped = np.memmap(blob.path, np.uint8, "c", blob.offset, blob.size)
-        tensor = ov.Tensor(mapped, shared_memory=True)
-        compiled = self._core.import_model(tensor, "CPU", openvino_properties(self._recipe))
 
-        def run(inputs: Mapping[str, Any], _keep_mapped: object = (mapped, tensor)) -> dict[str, Any]:
-            # ONNX Runtime gives int64 as C's `long long`, a NumPy type that OpenVINO does not know.
-            results = compiled({name: array.view(array.dtype.str) for name, array in inputs.items()})
-            return {name: results[compiled.output(name)] for name in outputs}
+def load_blob(blob: Payload, outputs: list[str], properties: Mapping[str, str]) -> Runner:
+    """Import a blob from its mapped file."""
+    mapped = np.memmap(blob.path, np.uint8, "c", blob.offset, blob.size)
+    tensor = ov.Tensor(mapped, shared_memory=True)
+    compiled = _core().import_model(tensor, "CPU", dict(properties))
 
-        return run
+    def run(inputs: Mapping[str, Any], _keep_mapped: object = (mapped, tensor)) -> Values:
+        # ONNX Runtime gives int64 as C's `long long`, a NumPy type that OpenVINO does not know.
+        results = compiled({name: array.view(array.dtype.str) for name, array in inputs.items()})
+        return {name: results[compiled.output(name)] for name in outputs}
+
+    return run
 
 
 def requirements_of(compiled: Any) -> str:
-    """The version and instruction set that a blob needs. Before 2026.4, OpenVINO records neither."""
+    """Return the version and instruction set that a blob needs. Before 2026.4, OpenVINO records neither."""
     name = "RUNTIME_REQUIREMENTS"
     return str(compiled.get_property(name)) if name in compiled.get_property("SUPPORTED_PROPERTIES") else ""
 
 
+def own_instruction_set() -> str:
+    """Return the set that OpenVINO writes into its blobs here, which only a compiled model tells."""
+    parameter = ov.opset13.parameter([1], ov.Type.f32)
+    compiled = _core().compile_model(ov.Model([ov.opset13.relu(parameter)], [parameter]), "CPU")
+    return requirements_of(compiled).partition("isa=")[2].split(";")[0]
+
+
+def _rejection(error: Exception, *, while_reading: bool) -> RejectedError:
+    listed = _UNCONVERTED.search(str(error))
+    lacking = {name.strip().split("-")[0] for name in listed[1].split(",")} if listed else set()
+    reason = " ".join(_NOISE.sub("", str(error)).split())[:300]
+    return RejectedError(reason, while_reading=while_reading, lacking=lacking)
+
+
 def _onnx_type(port: Any) -> onnx.TypeProto:
-    shape = port.get_partial_shape()
+    shape, element = port.get_partial_shape(), port.get_element_type()
     sizes = None if shape.rank.is_dynamic else [dim.get_length() if dim.is_static else None for dim in shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(port.get_element_type().to_dtype()), sizes)
+    if element == ov.Type.bf16:  # which it would give as NumPy's float16
+        return helper.make_tensor_type_proto(onnx.TensorProto.BFLOAT16, sizes)
+    known = 0 if element.is_dynamic() else helper.np_dtype_to_tensor_dtype(element.to_dtype())
+    return helper.make_tensor_type_proto(known, sizes)

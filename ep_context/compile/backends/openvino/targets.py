@@ -1,24 +1,28 @@
 """The OpenVINO targets of this interpreter and machine."""
 
+import importlib.util
 import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import onnxruntime_ep_openvino as plugin_package
-import openvino as ov
-
+from ep_context.compile.backends.openvino import PROVIDER
 from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
-from ep_context.compile.backends.openvino.runtime import requirements_of
 from ep_context.compile.backends.openvino.versions import bundled_openvino
+from ep_context.compile.backends.plugin.session import plugin_devices, plugin_of
 from ep_context.compile.messages import Probed, Target
-from ep_context.compile.options import OPENVINO
-from ep_context.compile.runtime import plugin_devices, plugin_of
 
-_VIRTUAL = f"{OPENVINO}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
+_VIRTUAL = f"{PROVIDER}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
 
 
 def add_targets(found: Probed, instruction_set: str) -> None:
+    if not importlib.util.find_spec("onnxruntime_ep_openvino"):
+        found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
+        return
+    import onnxruntime_ep_openvino as plugin_package
+
+    from ep_context.compile.backends.openvino.runtime import own_instruction_set
+
     library = Path(plugin_package.get_library_path())
     bundled, installed = bundled_openvino(library.parent), metadata.version("openvino")
     if bundled != installed:
@@ -26,15 +30,15 @@ def add_targets(found: Probed, instruction_set: str) -> None:
         found["unavailable"]["openvino-cpu"] = reason
         return
     has_npu_compiler = any(library.parent.glob("*npu_compiler*"))
-    registration = _VIRTUAL if has_npu_compiler else OPENVINO
-    devices = [each for each in plugin_devices(registration, str(library)) if each.ep_name == OPENVINO]
+    registration = _VIRTUAL if has_npu_compiler else PROVIDER
+    devices = [each for each in plugin_devices(registration, str(library)) if each.ep_name == PROVIDER]
     cpu = next((device for device in devices if device.ep_metadata.get("ov_device") == "CPU"), None)
-    _add_cpu_targets(found, cpu, _reported_instruction_set() or instruction_set)
+    _add_cpu_targets(found, cpu, own_instruction_set() or instruction_set)
     for kind in ("gpu", "npu"):
         present = [d for d in devices if d.ep_metadata.get("ov_device", "").startswith(kind.upper())]
         real = [device for device in present if device.device.metadata.get("is_virtual") != "1"]
         if real:
-            found["targets"].append(_accelerator(f"openvino-{kind}", kind, real[0], OPENVINO))
+            found["targets"].append(_accelerator(f"openvino-{kind}", kind, real[0], PROVIDER))
         else:
             found["unavailable"][f"openvino-{kind}"] = f"the plugin finds no Intel {kind.upper()} on this machine"
         for device in (each for each in present if each not in real):
@@ -60,7 +64,7 @@ def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
         target["precisions"] = precisions(name) if name in INSTRUCTION_SETS else ["f32", "bf16", "f16"]
         # The native route needs less memory, so it goes first even where the plugin has the device.
         target["routes"] = ["native", "provider"] if device else ["native"]
-        target["plugin"] = plugin_of(device, OPENVINO, ("ov_device",)) if device else None
+        target["plugin"] = plugin_of(device, PROVIDER, ("ov_device",)) if device else None
         target["prover"] = "provider" if device else "openvino"
         found["targets"].append(target)
 
@@ -81,7 +85,7 @@ def _base(name: str, kind: str) -> Target:
     versions = {"plugin": metadata.version("onnxruntime-ep-openvino"), "openvino": metadata.version("openvino")}
     return {
         "name": name,
-        "provider": OPENVINO,
+        "provider": PROVIDER,
         "device": kind,
         "fingerprint": {**versions, "device": kind},
         "routes": ["provider"],
@@ -95,10 +99,3 @@ def _base(name: str, kind: str) -> Target:
         "embeds_partitions": True,
         "prover": None,
     }
-
-
-def _reported_instruction_set() -> str:
-    """Only a compiled model tells which set OpenVINO writes into its blobs."""
-    parameter = ov.opset13.parameter([1], ov.Type.f32)
-    compiled = ov.Core().compile_model(ov.Model([ov.opset13.relu(parameter)], [parameter]), "CPU")
-    return requirements_of(compiled).partition("isa=")[2].split(";")[0]

@@ -1,14 +1,15 @@
 """ONNX Runtime cannot write a compiled model in which a subgraph reads a constant of the main graph."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
 
 from ep_context import tensors
+from ep_context.compile.editing import rename_outer_values
 from ep_context.files import write_chunks
-from ep_context.walk import all_graphs, all_nodes, outer_values, subgraphs, values_read
+from ep_context.walk import all_graphs, all_nodes, outer_values, values_read
 
 _MAX_INLINE_BYTES = 127
 """ONNX Runtime turns a longer inline tensor into a memory address, which it cannot write back into a subgraph."""
@@ -21,7 +22,7 @@ def sink_constants(model: onnx.ModelProto, folder: Path) -> None:
     # Innermost first, so that no subgraph is left reading a constant of the one around it.
     for body in reversed(list(all_graphs(model))[1:]):
         renamed = {name: next(names) for name in outer_values(body) if name in constants}
-        _rename_reads(body, renamed)
+        rename_outer_values(body, renamed)
         for old, new in renamed.items():
             copy = body.initializer.add()
             copy.CopyFrom(constants[old])
@@ -47,7 +48,7 @@ def lift_weights(model: onnx.ModelProto) -> None:
                 model.graph.initializer.append(tensor)
                 renamed[tensor.name] = model.graph.initializer[-1].name = next(names)
                 del body.initializer[index]
-        _rename_reads(body, renamed)
+        rename_outer_values(body, renamed)
 
 
 def _give_own_file(tensor: onnx.TensorProto, chunks: Iterable[bytes], folder: Path) -> None:
@@ -63,13 +64,3 @@ def _unused_names(model: onnx.ModelProto) -> Iterator[str]:
         taken.update(value.name for value in graph.input)
         taken.update(tensor.name for tensor in graph.initializer)
     return itertools.filterfalse(taken.__contains__, map("outer_constant_{}".format, itertools.count()))
-
-
-def _rename_reads(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    outer = {name: names[name] for name in outer_values(graph) if name in names}
-    for node in graph.node:
-        node.input[:] = [outer.get(name, name) for name in node.input]
-        for body in subgraphs(node):
-            _rename_reads(body, outer)
-    for value in graph.output:
-        value.name = outer.get(value.name, value.name)

@@ -1,91 +1,119 @@
-"""The provider route: ONNX Runtime's `ModelCompiler` with a plugin execution provider."""
+"""The provider route: ONNX Runtime's `ModelCompiler` compiles each piece with a plugin execution provider."""
 
-import mmap
-import time
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
 import onnxruntime as ort
+from onnx import helper
 
-from ep_context import attributes
-from ep_context.compile.artifact import Draft
-from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context import attributes, tensors
+from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
-from ep_context.compile.messages import PREPARED_MODEL, CompileRequest, Recipe
-from ep_context.compile.options import OPENVINO
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain, plugin_options
+from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
+from ep_context.compile.editing import rename_values
+from ep_context.compile.messages import Prover
+from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.errors import ModelError
+from ep_context.files import sha256_of
 from ep_context.forms import BLOB
+from ep_context.graph import ContextGraph, ContextNode
+from ep_context.payload import Payload
 from ep_context.reader import LARGE_BYTES, read_graph
-from ep_context.walk import context_nodes
+from ep_context.signature import value_types
+from ep_context.walk import all_nodes, all_tensors, context_nodes, is_context
 
 
-def compile_models(request: CompileRequest) -> list[Draft]:
-    """Compile each model into one folder, where the last of a group leaves the blob that all share."""
-    recipe, folders = request["recipe"], [Path(folder) for folder in request["keys"]]
-    shared = folders[0] / "provider"
-    shared.mkdir(exist_ok=True)
-    drafts = []
-    for folder, key in zip(folders, request["keys"].values(), strict=True):
-        entries = {}
-        if len(folders) > 1:
-            entries = {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(folder == folders[-1]))}
-        # Providers derive partition names from both file names, and names must differ between models.
-        source, output = folder / f"{key[:16]}.onnx", shared / f"epcache_{key[:16]}.onnx"
-        model = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
-        if "native" in recipe["target"]["routes"]:
-            _refuse_known_faults(model, folder)
-        if recipe["target"]["provider"] != OPENVINO:  # which compiles subgraphs with their outer constants
-            sink_constants(model, folder)
-        source.write_bytes(model.SerializeToString())
-        del model
-        started = time.perf_counter()
-        _compile(source, output, recipe, entries)
-        seconds = time.perf_counter() - started
-        graph = read_graph(output)
-        lift_weights(graph.skeleton)
-        for node in context_nodes(graph.skeleton):
-            attributes.remove(node, "onnx_model_filename")
-        drafts.append(Draft(folder, graph, shared, {}, seconds, {}))
-    if len(drafts) > 1:
-        for draft in drafts:
-            _require_partitions_in_blob(draft)
-    return drafts
+class PluginBackend(Backend):
+    # Most providers need their weights folded for them, at the cost of a copy.
+    optimisation = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    compiles_subgraphs = False
+
+    def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
+        # Providers derive partition names from both file names.
+        source, output = self.folder / f"{name}.onnx", self.output_folder(name) / f"{name}_ctx.onnx"
+        if not self.compiles_subgraphs:
+            sink_constants(piece, self.folder)
+        source.write_bytes(piece.SerializeToString())
+        options = plugin_options(self.recipe["target"], self.provider_options(), self.session_entries(last=last))
+        try:
+            ort.ModelCompiler(
+                options,
+                source.absolute(),
+                external_initializers_file_path=f"{output.stem}.data",
+                external_initializers_size_threshold=LARGE_BYTES,
+                graph_optimization_level=self.optimisation,
+            ).compile_to_file(str(output.absolute()))
+        except RUNTIME_ERRORS as error:
+            raise RejectedError(explain(error)) from None
+        return _take_apart(read_graph(output), output.parent.absolute(), name)
+
+    def output_folder(self, name: str) -> Path:
+        """Return an empty folder for a piece, since ONNX Runtime overwrites nothing."""
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        (self.folder / name).mkdir()
+        return self.folder / name
+
+    def session_entries(self, *, last: bool) -> dict[str, str]:
+        return {}
+
+    def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        digests: dict[Path, str] = {}
+        for node in contexts:
+            if path := blob_file(node):
+                node.attributes.update({"embed_mode": 1, BLOB: Payload(path)})
+                if path not in digests:
+                    digests[path] = sha256_of(Payload(path).chunks())
+        return digests
+
+    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+        return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
 
 
-def _refuse_known_faults(model: onnx.ModelProto, folder: Path) -> None:
-    """As the native route's fallback, this one must not compile what that one kept on the CPU for being wrong."""
-    for index, reason in known_faults(model, folder).items():
-        operator = model.graph.node[index].op_type
-        raise ModelError("compile_failed", f"The provider route cannot keep {operator} on the CPU, and {reason}.")
+def blob_file(node: ContextNode) -> Path | None:
+    """Return the file that a node names until it is linked."""
+    location = node.attributes.get(BLOB)
+    return Path(location) if isinstance(location, str) else None
 
 
-def _require_partitions_in_blob(draft: Draft) -> None:
-    """No emulator loads a shared blob, so check at least that it names each model's partitions."""
-    nodes = context_nodes(draft.graph.skeleton)
-    missing = {attributes.raw(node, "partition_name") for node in nodes}
-    for location in filter(None, (attributes.text(node, BLOB) for node in nodes)):
-        if (path := draft.files_folder / location).is_file():
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blob:
-                missing = {name for name in missing if blob.find(name) < 0}
-    if missing:
-        raise ModelError("compile_failed", "The shared blob lacks a model of the group. Compile each model alone.")
+def _take_apart(graph: ContextGraph, folder: Path, name: str) -> CompiledPiece:
+    """Move the nodes out of the model that the provider wrote into `folder`."""
+    model = graph.skeleton
+    lift_weights(model)
+    for tensor in all_tensors(model):
+        if tensors.is_external(tensor):
+            span = tensors.external_payload(tensor, folder.joinpath)
+            tensors.point_at(tensor, str(span.path), span.offset, span.size)
+        elif payload := graph.detach(tensor.raw_data):
+            values = tensors.raw_values(tensor, payload)
+            tensors.hold_inline(tensor, values.read() if isinstance(values, Payload) else b"".join(values))
+    for attribute in (each for node in all_nodes(model) if not is_context(node) for each in node.attribute):
+        if payload := graph.detach(attribute.s):
+            attribute.s = payload.read()
+
+    # Other pieces may have weights and values of the same names. Those that a blob knows must keep theirs.
+    bound = {value.name for value in (*model.graph.input, *model.graph.output)}
+    bound.update(value for node in context_nodes(model) for value in (*node.input, *node.output))
+    inner = [tensor.name for tensor in model.graph.initializer] + [n for node in model.graph.node for n in node.output]
+    rename_values(model.graph, {value: f"{name}/{value}" for value in inner if value and value not in bound})
+    return CompiledPiece(
+        nodes=[_context_node(node, graph, folder) if is_context(node) else node for node in model.graph.node],
+        weights=model.graph.initializer,
+        types=value_types(model.graph),
+        metadata={entry.key: entry.value for entry in model.metadata_props},
+        opsets={opset.domain: opset.version for opset in model.opset_import},
+    )
 
 
-def _compile(source: Path, output: Path, recipe: Recipe, entries: dict[str, str]) -> None:
-    # OpenVINO folds weights itself. Other providers need that done for them, at the cost of a copy.
-    levels = ort.GraphOptimizationLevel
-    level = levels.ORT_DISABLE_ALL if recipe["target"]["provider"] == OPENVINO else levels.ORT_ENABLE_BASIC
-    try:
-        ort.ModelCompiler(
-            plugin_options(recipe, entries),
-            source.absolute(),
-            external_initializers_file_path=f"{output.stem}.data",
-            external_initializers_size_threshold=LARGE_BYTES,
-            graph_optimization_level=level,
-        ).compile_to_file(str(output.absolute()))
-    except RUNTIME_ERRORS as error:
-        target = recipe["target"]
-        raise ModelError(
-            "compile_failed", f"{target['provider']} could not compile the model for {target['name']}: {explain(error)}"
-        ) from None
+def _context_node(node: onnx.NodeProto, graph: ContextGraph, folder: Path) -> ContextNode:
+    attributes.remove(node, "onnx_model_filename")
+    values = {each.name: graph.detach(each.s) or helper.get_attribute_value(each) for each in node.attribute}
+    if not attributes.integer(node, "embed_mode", default=1) and (location := attributes.text(node, BLOB)):
+        if not (folder / location).resolve().is_relative_to(folder.resolve()):
+            raise ModelError("compile_failed", f"The provider put its blob at {location!r}, outside its folder.")
+        values[BLOB] = str(folder / location)
+    return ContextNode(node.name, node.input, node.output, values)
+
+
+BACKEND = PluginBackend

@@ -1,1 +1,3 @@
 """Qualcomm's QNN, for the NPUs of Snapdragon chips."""
+
+PROVIDER = "QNNExecutionProvider"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
+from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
+from ep_context.compile.backends.qnn import PROVIDER
 from ep_context.compile.messages import QNN_ANY_SOC, Probed, Target
-from ep_context.compile.options import QNN
-from ep_context.compile.runtime import device_type, plugin_devices, plugin_of
 
 # On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
 _SOCS = {68: 30, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87, 85: 103}
@@ -20,7 +20,7 @@ _ALLOWED_OPTIONS = {
 }
 
 
-def add_targets(found: Probed) -> None:
+def add_targets(found: Probed, _instruction_set: str) -> None:
     if obstacle := _obstacle():
         names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), QNN_ANY_SOC]
         found["unavailable"] |= dict.fromkeys(names, obstacle)
@@ -46,7 +46,7 @@ def _obstacle() -> str | None:
 def _targets() -> Iterator[Target]:
     import onnxruntime_qnn as qnn
 
-    devices = plugin_devices(QNN, qnn.get_library_path())
+    devices = plugin_devices(PROVIDER, qnn.get_library_path())
     device = next((each for each in devices if device_type(each) == "npu"), devices[0])
     hardware = {
         f"qnn-htp-v{generation}": {"soc_model": str(soc)}
@@ -56,11 +56,11 @@ def _targets() -> Iterator[Target]:
     for name, options in {**hardware, QNN_ANY_SOC: {"soc_model": "N"}}.items():
         yield {
             "name": name,
-            "provider": QNN,
+            "provider": PROVIDER,
             "device": "npu",
             "fingerprint": {"plugin": metadata.version("onnxruntime-qnn"), "device": "npu", **options},
             "routes": ["provider"],
-            "plugin": plugin_of(device, QNN),
+            "plugin": plugin_of(device, PROVIDER),
             "options": {"backend_path": qnn.get_qnn_htp_path(), **options},
             "allowed_options": _ALLOWED_OPTIONS,
             "environment": {},

@@ -1,4 +1,4 @@
-"""The inputs that a proof runs on: the user's own, or seeded generated ones."""
+"""Read the user's own sample inputs."""
 
 import posixpath
 import re
@@ -16,54 +16,13 @@ from onnx import helper, numpy_helper
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, shape_of
 
-Feed = dict[str, NDArray[Any]]
+Feed = dict[str, Any]
 
 _TEST_DATA = re.compile(r"input_(\d+)\.pb")
 
 
-def generate_inputs(inputs: Sequence[onnx.ValueInfoProto]) -> list[Feed]:
-    """Two sets, or none if some input is not a tensor of known rank.
-
-    The first is as harmless as can be: positive floats, integers of 1, booleans true, a batch of 1. The
-    second has both signs, integers of 0 and 1, single booleans false, and other free sizes.
-    """
-    shapes = [shape_of(value.type) for value in inputs]
-    if any(shape is None for shape in shapes):
-        return []
-    feeds = []
-    for harmless, (batch, other) in ((True, (1, 32)), (False, (2, 16))):
-        random = np.random.default_rng(int(harmless))
-        named: dict[object, int] = {}
-        feed = {}
-        for value, shape in zip(inputs, shapes, strict=True):
-            sizes = [
-                size
-                if isinstance(size, int)
-                else named.setdefault(size or (value.name, axis), other if axis else batch)
-                for axis, size in enumerate(shape or [])
-            ]
-            feed[value.name] = _generate(random, _dtype(value), sizes, harmless)
-        feeds.append(feed)
-    return feeds
-
-
-def _generate(random: np.random.Generator, dtype: np.dtype[Any], sizes: list[int], harmless: bool) -> NDArray[Any]:
-    if dtype.kind not in "biuO":
-        floats = random.uniform(0.1, 1, sizes) if harmless else random.standard_normal(sizes)
-        return np.asarray(floats).astype(dtype)
-    # Bytes are pixels or quantised values; wider integers are indices, masks and lengths.
-    values = np.asarray(random.integers(0, 128 if dtype.kind in "iu" and dtype.itemsize == 1 else 2, sizes))
-    if harmless and (dtype.itemsize > 1 or dtype.kind == "b"):
-        values[...] = 1
-    elif values.ndim and values.size:
-        values[..., 0] = 1  # a mask that hides a whole row has no defined result
-    if dtype.kind == "b" and values.size == 1:
-        values[...] = harmless
-    return values.astype(str).astype(dtype) if dtype.kind == "O" else values.astype(dtype)
-
-
-def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto]) -> list[Feed]:
-    """One set for each `.npz`, and one for each folder of `input_N.pb` files, checked against `inputs`."""
+def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Feed]:
+    """Return a set for each `.npz` and each folder of `input_N.pb` files, by its path, checked against `inputs`."""
     sets: dict[str, dict[str, NDArray[Any]]] = {}
     for path, file in sorted(samples.items()):
         try:
@@ -78,7 +37,7 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except (ValueError, TypeError, KeyError, EOFError, DecodeError, zipfile.BadZipFile) as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None
-    return [_feed(label, arrays, inputs) for label, arrays in sets.items()]
+    return {label: _feed(label, arrays, inputs) for label, arrays in sets.items()}
 
 
 def _feed(label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto]) -> Feed:

@@ -1,0 +1,89 @@
+"""What the compile asks of a vendor."""
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from ep_context.compile.messages import Prover, Recipe
+from ep_context.graph import ContextNode
+
+Values = dict[str, Any]
+Runner = Callable[[Mapping[str, Any]], Values]
+"""Runs a model on its inputs, and returns its outputs by name."""
+
+
+class RejectedError(Exception):
+    """The vendor cannot take some node of a piece."""
+
+    def __init__(self, reason: str, *, while_reading: bool = False, lacking: Collection[str] = ()) -> None:
+        """`while_reading` says that no compile was needed to find out. `lacking` has operators that it names."""
+        super().__init__(reason or "no reason given")
+        self.while_reading = while_reading
+        self.lacking = lacking
+
+
+class WrongShapeError(RejectedError):
+    """The vendor takes a piece, but gives an output another shape than the graph does."""
+
+
+class CompiledPiece(NamedTuple):
+    nodes: Sequence[ContextNode | onnx.NodeProto]
+    """The context nodes, in order with any nodes that the vendor handed back for the CPU."""
+    weights: Sequence[onnx.TensorProto]
+    """Those of the nodes that were handed back."""
+    types: Mapping[str, onnx.TypeProto]
+    metadata: Mapping[str, str]
+    opsets: Mapping[str, int] = {}
+
+
+class Backend(abc.ABC):
+    """Turns pieces of one model into context nodes. The pieces' large weights lie in `folder`."""
+
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        self.recipe = recipe
+        self.folder = folder
+
+    @property
+    def vendor(self) -> str:
+        """The name that messages use."""
+        return self.recipe["target"]["provider"].removesuffix("ExecutionProvider")
+
+    def provider_options(self) -> dict[str, str]:
+        """Return the options that a result is compiled with, and should be opened with."""
+        return {**self.recipe["target"]["options"], **self.recipe["options"]}
+
+    def known_faults(self, model: onnx.ModelProto) -> dict[int, str]:
+        """Return why a node must stay on the CPU whatever a proof finds, by the node's index."""
+        return {}
+
+    def check_compatibility(self, compatibility: str | None) -> None:  # noqa: B027
+        """Raise `ModelError` if the string that the vendor gave a result is not one for the target."""
+
+    def share_blob(self, folder: Path, *, closes_group: bool) -> None:
+        """Compile into the one blob of a group, in `folder`. The last piece of the model that closes it writes it."""
+        raise NotImplementedError(f"{self.vendor} cannot share weights")
+
+    @abc.abstractmethod
+    def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
+        """Compile `piece`, leave its blob on disk, and free its memory. Raises `RejectedError`.
+
+        Providers find partitions by name across a whole process, so `name` differs between all pieces of all models.
+        """
+
+    def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
+        """Raise `RejectedError` if `piece` fails as an earlier one did, with no more work than it takes to tell."""
+        self.compile(piece, "rejected")
+
+    @abc.abstractmethod
+    def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        """Give a model's context nodes their blobs as payloads, laid out as the provider looks for them.
+
+        Returns the SHA-256 of each file that was hashed on the way.
+        """
+
+    @abc.abstractmethod
+    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+        """Return what loads an artifact from its own files. `one_at_a_time` keeps one partition in memory at most."""

@@ -1,0 +1,64 @@
+"""What OpenVINO's two routes have in common."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from ep_context.compile.backends.interface import Backend, Runner
+from ep_context.compile.backends.openvino.container import write_container
+from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context.compile.backends.openvino.versions import container_format
+from ep_context.compile.messages import Prover
+from ep_context.errors import ModelError
+from ep_context.forms import BLOB
+from ep_context.graph import ContextNode
+from ep_context.payload import Payload
+
+EXACT_ACTIVATIONS = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+"""Left to itself, OpenVINO rounds what meets quantised weights to 8 bits on some CPUs, which can ruin a small model."""
+
+
+class OpenVinoBackend(Backend):
+    @property
+    def properties(self) -> dict[str, str]:
+        """Left to itself, OpenVINO computes in bfloat16 on a CPU that has it."""
+        return {"INFERENCE_PRECISION_HINT": self.recipe["precision"]}
+
+    def provider_options(self) -> dict[str, str]:
+        options = super().provider_options()
+        options.setdefault("load_config", json.dumps({self.recipe["target"]["device"].upper(): self.properties}))
+        return options
+
+    def known_faults(self, model: onnx.ModelProto) -> dict[int, str]:
+        return known_faults(model, self.folder)
+
+    def check_compatibility(self, compatibility: str | None) -> None:
+        # The proof runs under the same limit as the compiler, so it would not notice a limit that was ignored.
+        built, target = re.search(r'isa=([^;"]+)', compatibility or ""), self.recipe["target"]
+        if built and built[1] != target["fingerprint"].get("isa", built[1]):
+            raise ModelError("compile_failed", f"OpenVINO built for {built[1]!r}, which is not {target['name']}.")
+
+    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+        # Imported here, since a compile by the native route loads no ONNX Runtime.
+        if prover == "openvino":
+            from ep_context.compile.backends.openvino.piecewise import Piecewise
+
+            return lambda model: Piecewise(model, self.properties, one_at_a_time=one_at_a_time).run
+        from ep_context.compile.backends.plugin.session import open_with_plugin
+
+        return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
+
+    def link_container(
+        self, contexts: Sequence[ContextNode], blobs: Mapping[str, Payload], *, drain: bool
+    ) -> dict[Path, str]:
+        """Move `blobs` into one container on the first node: the plugin looks for every partition in one file."""
+        path, version = self.folder / "container.bin", container_format(self.recipe["target"]["fingerprint"]["plugin"])
+        digest = write_container(path, blobs, version, drain=drain)
+        for node in contexts:
+            node.attributes.pop(BLOB, None)
+            node.attributes.update({"embed_mode": 1, "main_context": 0})
+        contexts[0].attributes.update({"main_context": 1, BLOB: Payload(path)})
+        return {path.absolute(): digest}

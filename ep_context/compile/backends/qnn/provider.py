@@ -1,0 +1,50 @@
+"""QNN's plugin, which can also compile several models into one blob with shared weights."""
+
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+
+from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
+from ep_context.errors import ModelError
+from ep_context.forms import BLOB
+from ep_context.graph import ContextNode
+
+
+class QnnBackend(PluginBackend):
+    _group_folder: Path | None = None
+    _closes_group = False
+
+    def share_blob(self, folder: Path, *, closes_group: bool) -> None:
+        folder.mkdir(exist_ok=True)
+        self._group_folder, self._closes_group = folder, closes_group
+
+    def output_folder(self, name: str) -> Path:
+        return self._group_folder or super().output_folder(name)
+
+    def session_entries(self, *, last: bool) -> dict[str, str]:
+        if self._group_folder is None:
+            return {}
+        return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(last and self._closes_group))}
+
+    def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        if self._group_folder:
+            carrier, *others = (node for node in contexts if blob_file(node))
+            _require_partitions(blob_file(carrier), contexts)
+            # Each piece names the one blob, which the plugin would load once for each.
+            for node in others:
+                node.attributes["main_context"] = 0
+                del node.attributes[BLOB]
+        return super().link(contexts)
+
+
+def _require_partitions(path: Path | None, contexts: Sequence[ContextNode]) -> None:
+    """No emulator loads a shared blob, so check at least that it names each of the model's partitions."""
+    names = [node.attributes["partition_name"] for node in contexts]
+    if path and path.is_file():
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blob:
+            if all(isinstance(name, bytes) and blob.find(name) >= 0 for name in names):
+                return
+    raise ModelError("compile_failed", "The shared blob lacks a model of the group. Compile each model alone.")
+
+
+BACKEND = QnnBackend

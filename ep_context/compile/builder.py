@@ -1,0 +1,110 @@
+"""Place, cut and compile one model, the same way for every backend."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ep_context import tensors
+from ep_context.compile.assembler import Piece, assemble, contexts_of
+from ep_context.compile.backends.interface import Backend, RejectedError
+from ep_context.compile.cutting import Cutter, Run
+from ep_context.compile.editing import node_label
+from ep_context.compile.messages import NO_CUTS, Cuts
+from ep_context.compile.placement import Placement
+from ep_context.errors import ModelError
+from ep_context.graph import ContextGraph
+from ep_context.walk import operator_name
+
+
+class Draft(NamedTuple):
+    graph: ContextGraph
+    reasons: Mapping[str, str]
+    """Why an operator was left on the CPU, where that is known."""
+    compile_seconds: float
+    digests: Mapping[Path, str]
+    """Of the files that were hashed already."""
+
+
+class Builder:
+    """Compiles one piece at a time; each blob is on disk, and its memory freed, before the next."""
+
+    def __init__(
+        self, model: onnx.ModelProto, backend: Backend, name: str, on_cpu: Mapping[str, str], cuts: Cuts = NO_CUTS
+    ) -> None:
+        """`on_cpu` has the reason for each node, by its id, that the backend must not get."""
+        self.rejections: list[RejectedError] = []
+        self._backend = backend
+        self._name = name
+        self._cuts = cuts
+        self._cutter = Cutter(model)
+        self._placement = Placement(self._cutter, backend, on_cpu)
+        self._done: set[int] = set()
+        self._pieces: list[Piece] = []
+        self._handed_back: set[str] = set()
+        self._seconds = 0.0
+
+    def compile(self) -> None:
+        """Compile all that the backend takes."""
+        self._refuse_oversized_nodes()
+        finished = False
+        while not finished:
+            # A run that fails moves nodes to the CPU, and what is left is cut afresh.
+            runs = self._cutter.runs(self._done, self._placement.on_cpu, self._cuts["partition_bytes"])
+            finished = all(self._place(run) for run in runs)
+
+    def assemble(self) -> Draft:
+        """Move the compiled pieces into a context graph. In a group, call it once all models are compiled."""
+        contexts = contexts_of(self._pieces)
+        digests = self._backend.link(contexts) if contexts else {}
+        reasons = dict.fromkeys(self._handed_back, f"{self._backend.vendor} does not take it")
+        for index, reason in reversed(self._placement.on_cpu.items()):
+            reasons[operator_name(self._cutter.nodes[index])] = reason
+        return Draft(assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests)
+
+    def _place(self, run: Run) -> bool:
+        """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
+        if run.on_cpu:
+            self._pieces.append(run.nodes)
+        elif not (self._placement.check_boundary(run.nodes) and self._compile(run.nodes)):
+            return False
+        self._done.update(run.nodes)
+        return True
+
+    def _compile(self, run: list[int]) -> bool:
+        cutter, placement = self._cutter, self._placement
+        placed = {*self._done, *run, *placement.on_cpu, *cutter.constant}
+        name, started = f"{self._name}_{len(self._pieces)}", time.perf_counter()
+        print(f"Compiling {name}: {len(run)} nodes")
+        try:
+            piece = self._backend.compile(
+                cutter.submodel(run, placement.types), name, last=len(placed) == len(cutter.nodes)
+            )
+        except RejectedError as rejection:
+            print(f"{self._backend.vendor} rejected it: {rejection}")
+            self.rejections.append(rejection.with_traceback(None))
+            placement.blame(run, rejection)
+            return False
+        self._seconds += time.perf_counter() - started
+        placement.learn_types(piece.types)
+        is_taken = bool(contexts_of([piece]))
+        left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]
+        self._handed_back.update(operator_name(node) for node in left if isinstance(node, onnx.NodeProto))
+        self._pieces.append(piece if is_taken else run)
+        return True
+
+    def _refuse_oversized_nodes(self) -> None:
+        room = self._cuts["weight_room"]
+        if room is None:
+            return
+        for index, node in enumerate(self._cutter.nodes):
+            size = sum(tensors.byte_size(self._cutter.weights[name]) for name in self._cutter.weights_of([index]))
+            if size > room:
+                raise ModelError(
+                    "budget_too_small",
+                    f"The model cannot be split to fit the memory budget: the {node.op_type} node {node_label(node)!r} "
+                    f"alone has {size >> 20:,} MiB of weights, and the budget leaves {room >> 20:,} MiB for them. "
+                    f"Raise memory_budget by at least {((size - room) >> 20) + 1:,} MiB.",
+                )

@@ -1,0 +1,52 @@
+"""Run a model on the CPU provider, and see what happens inside it."""
+
+import contextlib
+import functools
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.cutting import Cutter
+from ep_context.compile.inputs.generation import Generator, RejectedInputsError
+from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, run_session
+
+_SEARCH_SECONDS = 5
+
+
+def shape_name(value: str) -> str:
+    """Return the output under which a probe gives the shape of a value."""
+    return f"{value}/epcache.shape"
+
+
+def probe_of(cutter: Cutter, values: Collection[str], shapes: Collection[str] = ()) -> onnx.ModelProto:
+    """Return as much of the model as it takes to give `values`, and the shapes of `shapes`. It has the same inputs."""
+    makers = [cutter.maker[name] for name in (*values, *shapes) if name in cutter.maker]
+    probe = cutter.submodel(cutter.with_ancestors(makers), {})
+    graph = probe.graph
+    for field in ("input", "output"):
+        graph.ClearField(field)
+    graph.input.extend(cutter.model.graph.input)
+    graph.node.extend(helper.make_node("Shape", [name], [shape_name(name)]) for name in shapes)
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in (*values, *map(shape_name, shapes)))
+    return probe
+
+
+def open_on_cpu(model: onnx.ModelProto, folder: Path) -> Runner:
+    """Open a model whose large weights lie in `folder`."""
+    return functools.partial(run_session, cpu_session(model.SerializeToString(), folder))
+
+
+def run_on_generated_inputs(probe: onnx.ModelProto, folder: Path) -> list[dict[str, Any]]:
+    """Return the outputs for each of two generated cases that the model accepts."""
+    generator, runs = Generator(probe), list[Values]()
+    if not generator.unranked:
+        with contextlib.suppress(*RUNTIME_ERRORS):
+            run = open_on_cpu(probe, folder)
+            for number in range(2):
+                with contextlib.suppress(RejectedInputsError):
+                    runs.append(generator.generate(number, run, _SEARCH_SECONDS).outputs)
+    return runs

@@ -1,0 +1,9 @@
+"""Tell which nodes compute on quantised numbers, and so may round differently from the CPU provider."""
+
+import onnx
+
+_MARKS = ("quantize", "qlinear", "integer", "nbits", "qattention", "qgemm", "bnb4")
+
+
+def is_quantised(node: onnx.NodeProto) -> bool:
+    return any(mark in node.op_type.lower() for mark in _MARKS)

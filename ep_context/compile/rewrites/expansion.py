@@ -1,0 +1,25 @@
+"""Replace an operator by its definition, where ONNX gives one in other operators."""
+
+import onnx
+from onnx import inliner
+
+from ep_context.compile.editing import rename_values
+from ep_context.compile.rewrites.replacement import Replacement
+from ep_context.walk import subgraphs
+
+
+def expand_function(new: Replacement) -> bool:
+    node = new.node
+    try:
+        called = [(node.domain, node.op_type)]
+        graph = inliner.inline_selected_functions(new.as_model([node]), called, inline_schema_functions=True).graph
+    except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    if any(inner.op_type == node.op_type or inner.domain or any(subgraphs(inner)) for inner in graph.node):
+        return False
+    made = (name for inner in graph.node for name in inner.output if name and name not in node.output)
+    rename_values(graph, {name: new.new_name() for name in made})
+    for inner in graph.node:
+        inner.name = new.new_name()
+        new.nodes.append(inner)
+    return True

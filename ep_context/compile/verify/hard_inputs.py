@@ -1,0 +1,44 @@
+"""Values on which a kernel that is nearly right goes wrong."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+STYLES = 3
+
+
+def invent(
+    random: np.random.Generator, dtype: np.dtype[Any], shape: list[int], style: int, operator: str
+) -> NDArray[Any]:
+    """Return data in one of the styles, for an input of `operator`."""
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < (0.5, 0.9, 0.1)[style % STYLES])
+    if dtype.kind == "f":
+        values = np.asarray(_floats(random, shape, style % STYLES))
+        if operator in ("IsInf", "IsNaN"):
+            values = np.where(random.random(shape) < 0.5, random.choice([np.nan, np.inf, -np.inf], shape), values)
+        # Through float16, so that a target that computes in it starts from the same numbers.
+        return values.astype(np.float16).astype(dtype)
+    integers = np.asarray(_integers(random, dtype, shape, style % STYLES))
+    if operator in ("Div", "Mod"):
+        integers = np.where((integers == 0) | (integers == -1), 3, integers)  # either can end the CPU's process
+    return integers.astype(dtype)
+
+
+def _floats(random: np.random.Generator, shape: list[int], style: int) -> Any:
+    if style == 0:
+        return 2 * random.standard_normal(shape)
+    # Halves give ties, zeros and the cases of rounding. Positive values reach what is undefined for others.
+    return random.integers(-6, 7, shape) / 2 if style == 1 else random.uniform(0.05, 1.5, shape)
+
+
+def _integers(random: np.random.Generator, dtype: np.dtype[Any], shape: list[int], style: int) -> Any:
+    limits = np.iinfo(dtype)
+    near = random.integers(0 if dtype.kind == "u" else -5, 6, shape)
+    if style == 1:
+        return near
+    if dtype.itemsize <= 2:
+        return random.integers(limits.min, limits.max, shape, endpoint=True)
+    # Neighbours that float32 cannot tell apart; and for 64 bits, such as do not fit into 32.
+    return near + (1 << 40 if style == 2 and dtype.itemsize == 8 else (1 << 26) + 7)

@@ -1,0 +1,102 @@
+"""Build a model as an artifact is built, and open it as one is opened, to see what the vendor makes of it."""
+
+import contextlib
+import io
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ep_context.compile.artifact import write_draft
+from ep_context.compile.backends import backend_for
+from ep_context.compile.backends.interface import Values, WrongShapeError
+from ep_context.compile.builder import Builder
+from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.inputs.samples import Feed
+from ep_context.compile.messages import ARTIFACT_MODEL, NO_CUTS, CheckRequest, Cuts, Verdict
+from ep_context.compile.quantisation import is_quantised
+from ep_context.compile.rewrites import rewrite_nodes
+from ep_context.compile.runtime import RUNTIME_ERRORS, explain
+from ep_context.compile.shapes import all_types
+from ep_context.compile.verify.compare import Standard, difference
+from ep_context.walk import all_nodes, context_nodes
+
+# For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
+_TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}
+
+
+class Trial(NamedTuple):
+    model: Path
+    partitions: int
+    wrong_shape: str | None
+
+
+class Trials:
+    def __init__(self, request: CheckRequest) -> None:
+        self.folder = Path(request["model"]["folder"])
+        self.backend = backend_for(request["recipe"], request["route"], self.folder)
+        self._prover = request["prover"]
+        self._precision = request["recipe"]["precision"]
+
+    @contextlib.contextmanager
+    def build(self, model: onnx.ModelProto, on_cpu: Mapping[str, str], cuts: Cuts = NO_CUTS) -> Iterator[Trial]:
+        """Compile `model` into the separate form, whose files last as long as the context."""
+        name = f"trial_{secrets.token_hex(6)}"
+        try:
+            builder = Builder(model, self.backend, name, on_cpu, cuts)
+            with contextlib.redirect_stdout(io.StringIO()):
+                builder.compile()
+            draft, path = builder.assemble(), (self.folder / name / ARTIFACT_MODEL).absolute()
+            partitions = len(context_nodes(draft.graph.skeleton))
+            write_draft(draft, self.folder, path)
+            wrong_shapes = (str(each) for each in builder.rejections if isinstance(each, WrongShapeError))
+            yield Trial(path, partitions, next(wrong_shapes, None))
+        finally:
+            for left in self.folder.glob("trial_*"):
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
+
+    def verdict(self, alone: onnx.ModelProto, node: str, feeds: Sequence[Feed], *, generated: bool) -> Verdict | None:
+        """Judge the node with that id, which `alone` has by itself. Returns None if the CPU runs none of `feeds`."""
+        cases = []
+        with contextlib.suppress(*RUNTIME_ERRORS):
+            reference = open_on_cpu(alone, self.folder)
+            for feed in feeds:
+                with contextlib.suppress(*RUNTIME_ERRORS):
+                    cases.append((feed, reference(feed)))
+        if not cases:
+            return None
+        reference = None  # type: ignore[assignment]
+        quantised = any(map(is_quantised, all_nodes(alone)))
+        is_half = any(each.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in all_types(alone).values())
+        arithmetic = (self._precision, "f16" if is_half else "f32", "quantised" if quantised else "f32")
+        standard = Standard(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
+        tolerance = max(_TOLERANCES[each] for each in arithmetic)
+
+        with self.build(alone, {}) as trial:
+            # A node that the vendor refuses stays on the CPU anyway, but a wrong shape can hide inside a partition.
+            error = self._fault(trial, cases, standard, tolerance) if trial.partitions else trial.wrong_shape
+        if error is None or not rewrite_nodes(alone, {node}):
+            return {"error": error, "rewritten": False}
+        with self.build(alone, {}) as trial:
+            is_right = trial.partitions == 1 and not self._fault(trial, cases, standard, tolerance)
+        return {"error": error, "rewritten": is_right}
+
+    def _fault(
+        self, trial: Trial, cases: Sequence[tuple[Feed, Values]], standard: Standard, tolerance: float
+    ) -> str | None:
+        try:
+            run = self.backend.opener(self._prover)(trial.model)
+        except RUNTIME_ERRORS as error:
+            return f"the result does not load: {explain(error)}"
+        for feed, expected in cases:
+            try:
+                actual = run(feed)
+            except RUNTIME_ERRORS as error:
+                return f"it fails on inputs that the CPU provider accepts: {explain(error)}"
+            for name, wanted in expected.items():
+                if (found := difference(actual[name], wanted, standard))["error"] > tolerance:
+                    return f"its output {name!r} is wrong: {found['description']}"
+        return None
