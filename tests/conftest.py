@@ -9,8 +9,9 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
+from support import models  # noqa: E402
 from support.infrastructure import S3, Postgres, Site  # noqa: E402
-from support.servers import Server  # noqa: E402
+from support.servers import AVX2, Server  # noqa: E402
 from support.slow_steps import install  # noqa: E402
 
 
@@ -39,6 +40,18 @@ def server(tmp_path_factory):
     """Shared, so a test gives its models weights of their own."""
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def stuck(tmp_path_factory, slow_steps_marker):
+    """A server whose only slot is taken by a step that hangs, so every job waits until a test ends it."""
+    with Server(tmp_path_factory.mktemp("stuck"), jobs=1, aliases={"openvino-cpu": AVX2}) as running:
+        slow_steps_marker.touch()
+        running.submit(models.dense())
+        step = running.frozen("prepare")
+        slow_steps_marker.unlink()
+        yield running
+        step.kill()
 
 
 @pytest.fixture

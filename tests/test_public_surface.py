@@ -26,15 +26,15 @@ LIBRARY = {
     "read_graph": "path max_graph_bytes | ",
 }
 CLIENT = {
-    "session": "model server target dims cache_dir token shapes precision options verify tolerance strict wait refresh "
-    "timeout max_cache_bytes configure",
+    "session": "model server target dims cache_dir token shapes precision options verify tolerance cpu require "
+    "strict wait refresh timeout max_cache_bytes configure",
     "this_machine": "",
     "Problem": "code detail extra",
     "Client": "server token patience progress",
 }
 CLIENT_METHODS = (
-    "artifacts() build(order files) cancel(job_id) check(key) close() compile(model samples options) delete(key) "
-    "delete_model(reference) deliveries() "
+    "artifacts() build(order files) cancel(job_id) check(key) check_copy(key digests) close() "
+    "compile(model samples options) delete(key) delete_model(reference) deliveries() "
     "download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
     "models(name) pin(key pinned) ping(timeout) point(alias version) publish(reference publication files) "
     "push(model reference samples fields) request(wish files) resolve(wish files) "
@@ -42,7 +42,10 @@ CLIENT_METHODS = (
     "targets(toolchain) wait(job_id) workers()"
 )
 WIRE_TYPES = "Answer Build Device Job Machine ModelVersion Order Publication Resolved Wish"
-SLIM = "-h --help --target --dim --shape --option --precision --toolchain --embed --name -o --output --server --json"
+SLIM = (
+    "-h --help --target --dim --shape --option --precision --toolchain --embed --name -o --output --server --json "
+    "--cpu --require"
+)
 SLIM_COMMANDS = {
     "compile": f"{SLIM} --force --verify --samples --tolerance --allow-cpu --no-allow-cpu --memory-budget",
     "pull": SLIM,
@@ -60,15 +63,17 @@ COMMANDS = {
     "token list": "--config --data-dir --json",
     "token revoke": "--config --data-dir",
     "compile": f"{PLACE} --target --dim --shape --embed --name --output -o --force --precision --option --verify "
-    "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain",
+    "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain --cpu --require",
     "matrix": f"{PLACE} --output -o --package --force",
     "targets": f"{PLACE} --toolchain",
-    "model push": f"{PLACE} --alias --dim --shape --verify --samples --tolerance",
+    "model push": f"{PLACE} --alias --dim --shape --verify --samples --tolerance --cpu --require",
     **dict.fromkeys(["model alias", "model list"], PLACE),
     "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
-    "pull": f"{PLACE} --target --dim --shape --embed --name --output -o --precision --option --toolchain",
-    "sidecar": f"{PLACE} --output -o --models --once --strict --interval --host --port --target --dim --shape",
+    "pull": f"{PLACE} --target --dim --shape --embed --name --output -o --precision --option --toolchain "
+    "--cpu --require",
+    "sidecar": f"{PLACE} --output -o --models --once --strict --interval --host --port --target --dim --shape "
+    "--cpu --require",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",
@@ -105,6 +110,7 @@ ROUTES = {
     "/v1/artifacts/{key}": "delete get",
     "/v1/artifacts/{key}/pin": "delete put",
     "/v1/artifacts/{key}/check": "post",
+    "/v1/artifacts/{key}/copy": "get",
     "/v1/artifacts/{key}/tar": "get head",
     "/v1/artifacts/{key}/{form}/{name}": "get head",
 }

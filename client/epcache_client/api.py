@@ -146,7 +146,7 @@ class Client:
         return transfers.download(self._server, file, offset)
 
     def push(self, model: Place, reference: str, *, samples: Place | None = None, **fields: Any) -> ModelVersion:
-        """Upload a model as `NAME:VERSION`. `fields` are `aliases`, and its `dims`, `shapes`, `verify`, `tolerance`."""
+        """Upload a model as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
         split_reference(reference)
         source, files = _source(model, samples)
         return self.publish(reference, checked(Publication, source | fields), files)
@@ -268,6 +268,18 @@ def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
         if problem.code not in ("not_found", "digest_mismatch", "disproved"):
             raise
     return attempt()
+
+
+def why_disproved(check_copy: Callable[[str, list[str]], None], key: str, digests: list[str]) -> str | None:
+    """Return what `check_copy` has against a copy; None if it has nothing."""
+    try:
+        check_copy(key, digests)
+    except Problem as problem:
+        if problem.code == "disproved":
+            return problem.detail
+        if problem.code != "not_found":  # an older server has no such route
+            raise
+    return None
 
 
 def _source(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:

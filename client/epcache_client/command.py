@@ -36,6 +36,8 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--dim", action="append", default=[], metavar="NAME=N", help="Fix a dimension. Repeatable.")
         each.add_argument("--shape", action="append", default=[], metavar="INPUT=1x3x8", help="Fix an input's shape.")
         each.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="A provider option.")
+        each.add_argument("--cpu", action="append", metavar="NAME", help="An operator type or node to keep on the CPU.")
+        each.add_argument("--require", choices=["outputs", "load"], help="Fail if less than this is proven.")
         each.add_argument("--precision", choices=["f32", "bf16", "f16"], help="Default: the target's own.")
         each.add_argument("--toolchain", default="default", help="Which vendor versions, with --target.")
         each.add_argument("--embed", action="store_true", help="Write one .onnx that holds the blob.")
@@ -49,6 +51,7 @@ def parser() -> argparse.ArgumentParser:
 def _run(flags: argparse.Namespace) -> "Answer":
     from epcache_client.api import Client, again_if_lost
     from epcache_client.pairs import parse_options
+    from epcache_client.proof_gaps import warn_of_gap
     from epcache_client.pulling import wish_from_flags
 
     own = ("command", "model", "dim", "shape", "option", "samples", "output", "server", "json")
@@ -71,7 +74,9 @@ def _run(flags: argparse.Namespace) -> "Answer":
             client.save(answer, flags.output)
             return answer
 
-        return again_if_lost(attempt)
+        answer = again_if_lost(attempt)
+    warn_of_gap(answer, options.require)
+    return answer
 
 
 def main() -> None:

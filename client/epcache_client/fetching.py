@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from epcache_client.api import Client, again_if_lost, checked
+from epcache_client.api import Client, again_if_lost, checked, why_disproved
 from epcache_client.background import Errand
 from epcache_client.local_cache import LocalCache, digest_of
 from epcache_client.model_wire import ModelVersion, Resolved, Wish
@@ -38,6 +38,14 @@ class Fetcher:
             return answer.model_dump(include=_KEPT) | self._add(answer)
 
         return again_if_lost(attempt)
+
+    def withdraw_if_disproved(self, key: str, entry: str) -> str | None:
+        """Ask the server about a copy in the local cache. If it is wrong, drop it and return why."""
+        digests = self._cache.digests_of(entry)
+        reason = self._ask(lambda client: why_disproved(client.check_copy, key, digests)) if digests else None
+        if reason:
+            self._cache.withdraw(entry, reason)
+        return reason
 
     def source(self, reference: str) -> dict[str, Any]:
         version = self._ask(lambda client: client.model(reference))

@@ -19,6 +19,8 @@ from epcache_client.terminal import size
 _RECORD, _RESERVED = ".record", ".reserved"
 _MAX_NOTES = 2000
 _FOR_EVER = 10**6
+_withdrawn: dict[str, str] = {}
+"""Why entries were withdrawn, for a cache that cannot be written."""
 
 Note = dict[str, Any]
 Files = Mapping[str, tuple[str, int]]
@@ -46,6 +48,8 @@ class LocalCache:
 
     def is_whole(self, entry: str, *, rehash: bool = False) -> bool:
         """Counts as a use. A file is hashed on request, or if it was written or copied since its last check."""
+        if self.why_withdrawn(entry):
+            return False
         folder = self.folder_of(entry)
         record = _read(folder / _RECORD)
         try:
@@ -66,6 +70,8 @@ class LocalCache:
     def add(self, files: Files, save: Callable[[Path], object]) -> str:
         """`save` writes the files into a folder, and checks them. Of several processes, only one does that."""
         entry = digest_of(files)
+        if reason := self.why_withdrawn(entry):
+            raise Problem("disproved", reason)
         with self.lock(entry):
             if not self.is_whole(entry):
                 folder = self.folder_of(entry)
@@ -73,6 +79,23 @@ class LocalCache:
                 save(folder)
                 _write(folder / _RECORD, {"files": files, "stamps": {name: stamp_of(folder / name) for name in files}})
         return entry
+
+    def digests_of(self, entry: str) -> list[str]:
+        """Return the SHA-256 of each of an entry's files; none if it is gone."""
+        return [digest for digest, _ in _read(self.folder_of(entry) / _RECORD).get("files", {}).values()]
+
+    def withdraw(self, entry: str, reason: str) -> None:
+        """Delete an entry that was shown to be wrong, and never take the same files in again."""
+        import shutil
+
+        _withdrawn[entry] = reason
+        self.write_note(["withdrawn", entry], {"reason": reason})
+        with contextlib.suppress(OSError):
+            (self.folder_of(entry) / _RECORD).unlink()
+            shutil.rmtree(self.folder_of(entry))
+
+    def why_withdrawn(self, entry: str) -> str | None:
+        return _withdrawn.get(entry) or self.note(["withdrawn", entry]).get("reason")
 
     def lock(self, name: str, seconds: float = _FOR_EVER) -> contextlib.AbstractContextManager[None]:
         """Raises TimeoutError."""

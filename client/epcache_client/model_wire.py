@@ -14,6 +14,7 @@ from epcache_client.wire import (
     ModelName,
     Open,
     Precision,
+    Safeguards,
     Size,
     Source,
     Strict,
@@ -25,7 +26,7 @@ Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
 Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]
 
 
-class Defaults(Strict):
+class Defaults(Safeguards):
     """How a version is built for a machine that does not say."""
 
     dims: dict[str, Size] = {}
@@ -84,7 +85,7 @@ class Machine(Strict):
     devices: list[Device] = Field(default=[], max_length=32)
 
 
-class Wish(Strict):
+class Wish(Safeguards):
     model: Reference
     """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
     files: Files = {}
@@ -99,7 +100,6 @@ class Wish(Strict):
     """With neither, those of the named version."""
     precision: Precision | None = None
     options: dict[str, str] = {}
-    verify: Verify | None = None
     tolerance: Tolerance | None = None
     name: ModelName | None = None
     embed: bool = False

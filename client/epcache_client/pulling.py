@@ -47,7 +47,7 @@ def wish_from_flags(model: str, target: str | None, options: Options) -> tuple[W
     """
     local = LocalModel.read(Path(model)) if is_path(model) else None
     stem = Path(model).stem if local else "model" if is_digest(model) else short_name(model)
-    choices = options.model_dump(include={"dims", "shapes", "options", "precision", "embed"})
+    choices = options.model_dump(include={"dims", "shapes", "options", "precision", "embed", "cpu", "require"})
     choices |= {"target": target, "name": options.name or default_name(f"{stem}.onnx")}
     if options.toolchain != DEFAULT_TOOLCHAIN:
         choices["toolchain"] = options.toolchain

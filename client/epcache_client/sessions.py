@@ -38,6 +38,8 @@ def session(
     options: Mapping[str, str] | None = None,
     verify: str | None = None,
     tolerance: float | None = None,
+    cpu: Sequence[str] | None = None,
+    require: str | None = None,
     strict: bool = False,
     wait: bool = True,
     refresh: bool = False,
@@ -48,19 +50,23 @@ def session(
     """Open `model`, a path or a `NAME:TAG` on the server, as an `onnxruntime.InferenceSession`.
 
     If no artifact can be had within `timeout` seconds, or at once without `wait`, the source is opened instead and
-    the reason is logged. `strict` raises that `Problem`. With `refresh`, a name is looked up before the local cache
-    is used, and not after. `configure` gets each `SessionOptions` that is tried. The session's `epcache` attribute says
-    where it came from.
+    the reason is logged. `strict` raises that `Problem`. With `refresh`, the server is asked before the local cache
+    is used, and not after. `cpu` names operator types and nodes that stay on the CPU, and `require` the least proof
+    that will do. `configure` gets each `SessionOptions` that is tried. The session's `epcache` attribute says where it
+    came from.
     """
     if strict and not wait:
         raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
+    if (verify, require) == ("load", "outputs"):
+        raise Problem("invalid_request", "require='outputs' cannot be met with verify='load'. Drop one.")
     if is_path(model):
         require_file(model := Path(model).absolute())
     choices = {
         "dims": {name: int(size) for name, size in (dims or {}).items()} or None,
         "shapes": {name: list(map(int, shape)) for name, shape in (shapes or {}).items()} or None,
         "options": dict(options or {}) or None,
-        **{"precision": precision, "verify": verify, "tolerance": tolerance},  # noqa: PIE800
+        "cpu": sorted({cpu} if isinstance(cpu, str) else set(cpu or ())) or None,
+        **{"precision": precision, "verify": verify, "require": require, "tolerance": tolerance},  # noqa: PIE800
     }
     request = Request(
         model=model if isinstance(model, Path) else str(model),
@@ -85,10 +91,10 @@ def session(
             raise problem from error
         _warn(str(model), Problem(problem.code, f"It is opened from its source. {problem.detail}"))
         try:
-            opened, note = start.from_source(configure)
+            opened, note = start.from_source(configure, problem)
         except OSError as failure:
             raise as_problem(failure) from failure
-    start.look_for_a_newer_version()
+    start.recheck_in_background()
     opened.epcache = Origin(note["origin"], note.get("key"), note.get("target"), note.get("version"), problem)
     return opened
 

@@ -21,6 +21,8 @@ from epcache_client.runtime import Configure, Runtime
 _RECHECK_SECONDS = 60
 _RECHECK_VERSION_SECONDS = 24 * 3600
 _ANSWER_SECONDS = 5
+_WRONG = ("disproved", "output_mismatch")
+"""The provider would repeat the fault if it compiled the source."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,16 @@ class Start:
         self._machine: dict[str, Any] = {}
         self._read: LocalModel | None = None
         self._stale: Callable[[Errand], Note] | None = None
+        self._held: Note = {}
+        """What the cache said of the artifact when this start began."""
 
     def from_artifact(self, configure: Configure | None) -> tuple[Any, Note]:
         request = self._request
         self._require_device()
         if not (request.wait or isinstance(request.model, str) or self._cache.note(["files", str(request.model)])):
             raise self._leave_to_the_server()  # without waiting for the model's digest
-        note = self._cached(self._about, self._fetch_artifact)
+        self._held = self._cache.note(self._about)
+        note = self._cached(self._held, self._fetch_artifact)
         if note and (reason := self._runtime.refusal(note["provider"], note["device"], note["compatibility"])):
             self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
             note = {}
@@ -72,15 +77,17 @@ class Start:
         except DamagedError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
-    def from_source(self, configure: Configure | None) -> tuple[Any, Note]:
-        """Compile as ONNX Runtime would by itself."""
+    def from_source(self, configure: Configure | None, cause: Problem) -> tuple[Any, Note]:
+        """Compile as ONNX Runtime would by itself, or run on the CPU if the provider cannot be trusted with it."""
         request, note = self._request, {}
         path, dims = request.model, request.choices.get("dims", {})
+        needs_cpu = cause.code in _WRONG or bool(self._why_withdrawn(self._held)) or _has_safeguards(request.choices)
         if isinstance(path, str):
             note = self._named_source()
             path = self._cache.folder_of(note["entry"]) / note["model"]
             dims = dims if dims or "shapes" in request.choices else note["defaults"]["dims"]
-        where = self._named_place or self._runtime.best(request.choices.get("precision"))
+            needs_cpu |= _has_safeguards(note["defaults"] | request.choices)
+        where = None if needs_cpu else self._named_place or self._runtime.best(request.choices.get("precision"))
         if where and self._runtime.device_for(where.provider, where.device):
             where = where._replace(options=where.options | request.choices.get("options", {}))
             try:
@@ -105,7 +112,7 @@ class Start:
     def _named_source(self) -> Note:
         # While artifacts load, nothing keeps the source up with its alias.
         newer = self._cache.note(self._about)
-        if note := self._cached(self._about_source, self._fetch_source, newer):
+        if note := self._cached(self._cache.note(self._about_source), self._fetch_source, newer):
             return note
         try:
             return Errand(self._fetch_source).result(None, self._request.timeout)
@@ -119,33 +126,43 @@ class Start:
         self._cache = LocalCache(Path(folder), sys.maxsize)
         return Errand(self._fetch_source).result(None, self._request.timeout)
 
-    def _cached(self, about: object, fetch: Callable[[Errand], Note], other: Note | None = None) -> Note:
-        """What the cache has, if it is whole. A name may have moved since, which the next start will know."""
-        request, note = self._request, self._cache.note(about)
+    def _cached(self, note: Note, fetch: Callable[[Errand], Note], other: Note | None = None) -> Note:
+        """Return `note` if its files are whole. The next start will know if they were replaced or disproved since."""
+        request = self._request
         if not (note and self._cache.is_whole(note["entry"])):
-            if note and self._cache.folder_of(note["entry"]).exists():
+            if note and self._cache.folder_of(note["entry"]).exists() and not self._why_withdrawn(note):
                 self._warn(Problem("digest_mismatch", "The local copy is damaged. It is fetched again."))
             return {}
-        if note["version"] is None:
+        if note["version"] is None and not request.server:
             return note
         behind = other and other["version"] != note["version"] and other["checked_at"] > note["checked_at"]
-        # A version moves too, if it is deleted and pushed again.
-        fresh_for = _RECHECK_VERSION_SECONDS if note["version"] == request.model else _RECHECK_SECONDS
+        # A version's source changes only if it is deleted and pushed again, but any artifact can be disproved.
+        is_settled = note["version"] == request.model and "key" not in note
+        fresh_for = _RECHECK_VERSION_SECONDS if is_settled else _RECHECK_SECONDS
+        # Only a name can have moved, so only for a name is an outage a reason to refuse the copy.
+        must_know = request.strict and note["version"] is not None
         if request.refresh or behind:
             try:
-                return self._wait_for(fetch, impatient=not request.strict)
+                return self._wait_for(fetch, impatient=not must_know)
             except Problem as problem:
-                if request.strict:
+                if reason := self._why_withdrawn(note):
+                    raise Problem("disproved", f"{reason} No repair could be fetched. {problem.detail}") from None
+                if must_know:
                     raise
-                self._warn(Problem(problem.code, f"{problem.detail} It stays at {note['version']}."))
+                kept = f"It stays at {note['version']}." if note["version"] else "The cached copy is used."
+                self._warn(Problem(problem.code, f"{problem.detail} {kept}"))
         elif abs(time.time() - note["checked_at"]) > fresh_for:
             self._stale = fetch
         return note
 
-    def look_for_a_newer_version(self) -> None:
-        """For the next start. Call it once the session is open, which it would otherwise slow down."""
+    def _why_withdrawn(self, note: Note) -> str | None:
+        return self._cache.why_withdrawn(note["entry"]) if "entry" in note else None
+
+    def recheck_in_background(self) -> None:
+        """Ask the server for the next start. Call it once the session is open, which it would otherwise slow down."""
         if self._stale:
-            self._in_background(self._stale)
+            # An application that has its own model may well be offline.
+            self._in_background(self._stale, may_be_offline=isinstance(self._request.model, Path))
 
     def _wait_for(self, fetch: Callable[[Errand], Note], *, impatient: bool) -> Note:
         self._describe_machine()
@@ -163,12 +180,13 @@ class Start:
             return Problem("slow_server", "The server was slow a moment ago, and is asked for the next start.")
         return Problem("not_waited_for", "The server is asked to compile it for the next start.")
 
-    def _in_background(self, fetch: Callable[[Errand], Note]) -> None:
+    def _in_background(self, fetch: Callable[[Errand], Note], *, may_be_offline: bool = False) -> None:
         def work(errand: Errand) -> Note:
             try:
                 return fetch(errand)
             except Problem as problem:
-                self._warn(Problem(problem.code, f"Nothing was fetched for the next start. {problem.detail}"))
+                if not (may_be_offline and problem.code == "unavailable"):
+                    self._warn(Problem(problem.code, f"Nothing was fetched for the next start. {problem.detail}"))
                 raise
 
         self._describe_machine()
@@ -182,9 +200,22 @@ class Start:
             "machine": self._machine,
             "target": None if request.target == ANY_CPU else request.target,
         }
-        note = self._fetcher(errand).artifact(wish, local.by_digest() if local else {}, self._runtime.refusal)
+        # First, since a repair may take longer than this process lives.
+        self._withdraw_if_disproved(errand)
+        try:
+            note = self._fetcher(errand).artifact(wish, local.by_digest() if local else {}, self._runtime.refusal)
+        except Problem as problem:
+            if problem.status == 422:  # the job that failed may have disproved it
+                self._withdraw_if_disproved(errand)
+            raise
         self._cache.write_note(self._slow, {})
         return self._remember(self._about, note)
+
+    def _withdraw_if_disproved(self, errand: Errand) -> None:
+        held = self._held
+        if "key" in held and (reason := self._fetcher(errand).withdraw_if_disproved(held["key"], held["entry"])):
+            detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
+            self._warn(Problem("disproved", f"{detail} {reason}"))
 
     def _fetch_source(self, errand: Errand) -> Note:
         if is_digest(reference := str(self._request.model)):
@@ -243,3 +274,8 @@ class Start:
         if not self._machine:
             self._machine = self._runtime.describe(kind)
             self._cache.write_note(about, self._machine)
+
+
+def _has_safeguards(choices: dict[str, Any]) -> bool:
+    """A provider that compiles by itself cannot be told which nodes to leave alone, and proves nothing."""
+    return bool(choices.get("cpu")) or choices.get("require") == "outputs"

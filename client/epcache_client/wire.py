@@ -3,9 +3,18 @@
 import unicodedata
 from datetime import datetime
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    model_validator,
+)
 
 from epcache_client.paths import relative_path
 from epcache_client.problems import Problem
@@ -48,7 +57,12 @@ ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
 Tolerance = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
-CpuNames = Annotated[list[str], Field(max_length=1000), AfterValidator(lambda names: sorted(set(names)))]
+CpuNames = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    Field(max_length=1000),
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+    AfterValidator(lambda names: sorted(set(names))),
+]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
 Verify = Literal["load", "outputs"]
@@ -69,7 +83,25 @@ class Open(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Choices(Strict):
+class Safeguards(Strict):
+    """What every way to specify a build has against a wrong result."""
+
+    verify: Verify | None = None
+    # Left out while they are not set: a released server refuses a field that it does not know, and stored digests of
+    # requests must stay as they are.
+    require: Verify | None = Field(default=None, exclude_if=lambda level: level is None)
+    """A proof of less than this is the error `unproven`."""
+    cpu: CpuNames = Field(default=[], exclude_if=lambda names: not names)
+    """Operator types, and names of nodes, that stay on the CPU."""
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if (self.verify, self.require) == ("load", "outputs"):
+            raise ValueError("require=outputs cannot be met with verify=load, which compares nothing; drop one")
+        return self
+
+
+class Choices(Safeguards):
     target: str = DEFAULT_TARGET
     """A name from /v1/targets."""
     toolchain: str = DEFAULT_TOOLCHAIN
@@ -82,11 +114,6 @@ class Choices(Strict):
     """Prove that the result loads, or also that it computes what the source does."""
     tolerance: Tolerance | None = None
     """The largest relative error of an output. By default it follows from the precision."""
-    # Left out while they are not set, since a released client or server refuses a field that it does not know.
-    require: Verify | None = Field(None, exclude_if=lambda level: level is None)
-    """A proof of less than this is the error `unproven`."""
-    cpu: CpuNames = Field([], exclude_if=lambda names: not names)
-    """Operator types, and names of nodes, that stay on the CPU."""
     allow_cpu: bool = True
     """If false, a result that leaves any node on the CPU is refused."""
     embed: bool = False

@@ -4,6 +4,7 @@ from urllib.parse import quote, urlencode
 
 from epcache.problems import Problem
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
+from epcache_client.proof_gaps import gap_in
 from epcache_client.wire import DEFAULT_MODEL_NAME, Answer, Build, CacheState, File, Proof
 
 
@@ -39,6 +40,13 @@ def answer(manifest: Manifest, build: Build, proof: Proof, cache: CacheState, mi
             "nodes_on_cpu",
             f"The request allows no node on the CPU, but {manifest.target} leaves these there: {left}. "
             "Change the model, or allow them (allow_cpu).",
+        )
+    if build.require and (gap := gap_in(proof, build.require)):
+        raise Problem(
+            "unproven",
+            f"The request requires a proof of {build.require} for {manifest.target}. {gap} "
+            "Or accept the result as it is, by requiring less (require).",
+            verified=proof.verified,
         )
     url = f"/v1/artifacts/{manifest.key}"
     return Answer(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from epcache.settings import Settings
-from epcache_client.model_wire import ModelVersion, Publication, Resolved, Wish
+from epcache_client.model_wire import ModelVersion, Pending, Publication, Resolved, Wish
 from epcache_client.terminal import Show
 from epcache_client.wire import Answer, ArtifactSummary, File, Order, TargetList
 
@@ -19,6 +19,9 @@ class Backend(Protocol):
     def build(self, order: Order, files: Mapping[str, Path]) -> list[Answer]: ...
 
     def resolve(self, wish: Wish, files: Mapping[str, Path]) -> Resolved: ...
+
+    def request(self, wish: Wish, files: Mapping[str, Path]) -> Resolved | Pending | None:
+        """Return the result if it is cached, and never wait for a compile."""
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]: ...
 

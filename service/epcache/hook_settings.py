@@ -11,7 +11,17 @@ from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_
 
 from ep_context.compile.messages import Precision
 from epcache.problems import Problem
-from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, MAX_BUILDS, Bytes, Size, Strict, Tolerance, Verify
+from epcache_client.wire import (
+    DEFAULT_TARGET,
+    DEFAULT_TOOLCHAIN,
+    MAX_BUILDS,
+    Bytes,
+    Safeguards,
+    Size,
+    Strict,
+    Tolerance,
+    Verify,
+)
 
 Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 _Label = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]
@@ -79,7 +89,7 @@ class Shapes(Strict):
     shapes: dict[str, list[Size]] = {}
 
 
-class Rule(Shapes):
+class Rule(Shapes, Safeguards):
     match: str = Field(min_length=1)
     tags: list[str] = ["*"]
     name: str = "{name}"

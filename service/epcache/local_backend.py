@@ -75,6 +75,11 @@ class Local:
         candidates = Candidates.of(wish, self._cache, self._targets)
         return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
 
+    def request(self, wish: Wish, files: Mapping[str, Path]) -> Resolved | None:
+        candidates = Candidates.of(wish, self._cache, self._targets)
+        found = candidates.first(lambda build: self._cache.look_up(Order(builds=[build]), self._targets))
+        return None if isinstance(found, Order) else Resolved(**dict(found[0]), version=candidates.version)
+
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
         if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):

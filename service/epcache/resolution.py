@@ -9,6 +9,7 @@ from epcache.fitting import Fit, find_fits
 from epcache.problems import Problem
 from epcache.submission import Submitter, identity_of
 from epcache.targets import Targets
+from epcache_client.api import checked
 from epcache_client.model_wire import Defaults, Pending, Resolved, Wish
 from epcache_client.names import is_digest
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Build, Order, Source
@@ -36,16 +37,22 @@ class Candidates:
             version, source, defaults = f"{named.name}:{named.version}", named.source, named.defaults
         fields = source.model_dump() | defaults.model_dump()
         fields |= wish.model_dump(
-            include={"precision", "options", "verify", "tolerance", "name", "embed"}, exclude_none=True
+            include={"precision", "options", "verify", "require", "tolerance", "name", "embed"}, exclude_none=True
         )
+        # A node that the version keeps on the CPU is wrong on the device, whoever asks.
+        fields["cpu"] = [*defaults.cpu, *wish.cpu]
+        # What the machine says of the proof overrides a default that contradicts it.
+        if wish.require == "outputs":
+            fields["verify"] = "outputs"
+        elif wish.verify == "load" and fields.get("require"):
+            fields["require"] = "load"
         if (wish.dims or wish.shapes) and (wish.dims, wish.shapes) != (defaults.dims, defaults.shapes):
             fields |= {"dims": wish.dims, "shapes": wish.shapes, "samples": {}}  # those have the version's shapes
         chosen = Fit(wish.toolchain or DEFAULT_TOOLCHAIN, wish.target or "")
         fits, reasons = find_fits(targets, wish.machine, wish.target) if wish.machine else ([chosen], [])
         reasons += [f"The provider's own check refuses {each}." for each in wish.refused]
-        return cls(
-            version, [Build(**fields, **fit._asdict()) for fit in fits if fit.target not in wish.refused], reasons
-        )
+        builds = [checked(Build, fields | fit._asdict()) for fit in fits if fit.target not in wish.refused]
+        return cls(version, builds, reasons)
 
     def first(self, attempt: Callable[[Build], _Result]) -> _Result:
         """What `attempt` gives for the best build that it does not refuse."""
@@ -60,6 +67,9 @@ class Candidates:
         # These may pass, which "nothing fits" would hide.
         if passing := [each for each in problems.values() if each.status != 422]:
             raise passing[0]
+        # Something fits, so "nothing fits" would be untrue, and would let a holder fall back on less still.
+        if unproven := [each for each in problems.values() if each.code == "unproven"]:
+            raise unproven[0]
         if len(problems) == 1:
             raise next(iter(problems.values()))
         reasons = [*(f"{target}: {problem.detail}" for target, problem in problems.items()), *self.reasons]

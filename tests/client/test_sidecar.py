@@ -1,26 +1,11 @@
 import contextlib
-import json
 import subprocess
-
-import httpx
 
 from epcache_client import Client
 from support import models, stock
 from support.proxy import Proxy
-from support.servers import AVX2, EPCACHE, Process, environment, epcache, epcache_json, eventually, sha256
-
-
-class Sidecar(Process):
-    def __init__(self, folder, *arguments, **settings):
-        super().__init__(folder, ["sidecar", "--port", "0", "--interval", "0.2", *map(str, arguments)], settings)
-        self.url = self.wait_for_log(r'sidecar is at ([^"]+)"')[1]
-
-    def is_ready(self):
-        return httpx.get(f"{self.url}/readyz", trust_env=False).status_code == 200
-
-
-def record(folder):
-    return json.loads((folder / "epcache.json").read_text())
+from support.servers import AVX2, EPCACHE, environment, epcache, epcache_json, eventually, sha256
+from support.sidecars import Sidecar, record
 
 
 def test_it_follows_an_alias_and_outlasts_its_upstream(server, tmp_path):

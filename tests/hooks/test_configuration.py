@@ -36,6 +36,7 @@ def load(folder, text):
         ('"a*" }', '"a*", name = "one" }', "several models"),
         ('"a*" }', '"a*", name = "a b/{name}" }', "letters"),
         ('"a*" }', '"a*", target = "x" }', "no such field"),
+        ('"a*" }', '"a*", verify = "load", require = "outputs" }', "cannot be met"),
         ("rules", 'origins = ["http://*"]\nrules', "origin"),
         ("rules", 'password = "hidden"\nrules', "username"),
         ('file = "secret"', 'value = "hidden"', "secret"),

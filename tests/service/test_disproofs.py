@@ -9,7 +9,7 @@ from epcache_client import Client, Problem
 from epcache_client.api import again_if_lost
 from epcache_client.wire import Accepted, Answer, Job, Repair
 from support import models
-from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove
+from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove, repair
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
 KEY = "a" * 64
@@ -84,6 +84,20 @@ def test_only_the_files_that_were_wrong_are_withdrawn_and_that_outlives_them(ser
             cache.disproofs.disprove(key, disproof_of([KEY], str(number)), {})
         assert [each.detail for each in cache.disproofs.get(key).disproofs] == list(map(str, range(5, 25)))
     refused(check_copy(server, answer), "disproved", DETAIL)
+
+
+def test_the_files_that_were_withdrawn_are_never_published_again_but_a_repair_is(server):
+    wrong, right = (server.compile(models.dense()) for _ in range(2))
+    with cache_in(server.data) as cache:
+        before = cache.manifest(wrong["key"])
+        disprove(server.data, wrong)
+        with pytest.raises(Problem, match="same files as before") as raised:
+            cache.artifacts.publish([before], {before.key: None})
+    assert (raised.value.code, server.manifest(wrong)["disproved"]) == ("output_mismatch", True)
+
+    repair(server.data, wrong, right)
+    assert check_copy(server, right | {"key": wrong["key"]}).status_code == 204
+    refused(check_copy(server, wrong), "disproved", DETAIL)
 
 
 def test_open_samples_are_held_until_a_repair_answers_them(tmp_path):

@@ -1,10 +1,13 @@
-"""Disprove a sound artifact in a data folder, as a failed proof would."""
+"""Disprove a sound artifact in a data folder, as a failed proof would, and repair it."""
 
 import contextlib
 from datetime import UTC, datetime
 
+from sqlalchemy import select
+
 from epcache.cache import Cache
 from epcache.settings import load_settings
+from epcache.store.schema import aliases
 from epcache.store.store import Store
 from epcache_client.manifest import Disproof
 
@@ -27,6 +30,16 @@ def disprove(data, answer, samples=None):
     with cache_in(data) as cache:
         digests = [file.sha256 for file in cache.manifest(answer["key"]).files]
         cache.disproofs.disprove(answer["key"], disproof_of(digests), samples or {})
+
+
+def repair(data, answer, other):
+    """Publish the files of the artifact `other` under the key of `answer`, whose requests lead there as before."""
+    with cache_in(data) as cache:
+        with cache.store.database.read() as connection:
+            requests = connection.scalars(select(aliases.c.request_key).filter_by(key=answer["key"])).all()
+        key, manifest = answer["key"], cache.manifest(other["key"])
+        cache.artifacts.publish([manifest.model_copy(update={"key": key})], {key: None})
+        cache.artifacts.remember(dict.fromkeys(requests, key), {key: []})
 
 
 def check_copy(server, answer):

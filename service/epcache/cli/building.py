@@ -16,6 +16,7 @@ from epcache.settings import Settings
 from epcache_client.api import again_if_lost, checked
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.names import split_reference
+from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.pulling import wish_from_flags
 from epcache_client.terminal import Show
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
@@ -44,7 +45,9 @@ def compile_model(
                 save(backend, answer, destination, PurePosixPath(), show)
                 return answer
 
-            return again_if_lost(attempt)
+            answer = again_if_lost(attempt)
+    warn_of_gap(answer, options.require)
+    return answer
 
 
 def compile_matrix(
@@ -69,6 +72,9 @@ def compile_matrix(
                 return placed
 
             saved = again_if_lost(attempt)
+    required = {cell.build: cell.options.require for cell in cells}
+    for name, answer in saved.values():
+        warn_of_gap(answer, required[name])
     if package:
         manifest = model_package.manifest(
             model_package.Variant(build, model.parent.name, model, answer.provider, answer.device, answer.compatibility)
@@ -90,7 +96,9 @@ def pull_model(
                 save(backend, answer := backend.resolve(wish, files), destination, PurePosixPath(), show)
                 return answer
 
-            return again_if_lost(attempt)
+            answer = again_if_lost(attempt)
+    warn_of_gap(answer, options.require)
+    return answer
 
 
 def push_model(

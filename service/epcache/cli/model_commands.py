@@ -9,6 +9,7 @@ import typer
 
 from epcache.cli.parameters import (
     Config,
+    Cpu,
     DataDir,
     Dims,
     Embed,
@@ -16,6 +17,7 @@ from epcache.cli.parameters import (
     Output,
     Precision,
     ProviderOptions,
+    Require,
     ResultName,
     Samples,
     ServerUrl,
@@ -46,8 +48,10 @@ def push(
     dim: Dims = None,
     shape: Shapes = None,
     verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
+    require: Require = None,
     samples: Samples = None,
     tolerance: Tolerance = None,
+    cpu: Cpu = None,
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -57,7 +61,9 @@ def push(
     from epcache.cli.building import push_model
     from epcache_client.pairs import parse_options
 
-    options = parse_options(dim or [], shape or [], [], verify=verify, tolerance=tolerance)
+    options = parse_options(
+        dim or [], shape or [], [], verify=verify, require=require, tolerance=tolerance, cpu=cpu or []
+    )
     place = place_of_work(config, data_dir, server)
     _show([push_model(*place, (model, None, samples or []), reference, options, alias or [])], as_json, single=True)
 
@@ -112,6 +118,8 @@ def pull(
     output: Output = ".",
     precision: Precision = None,
     option: ProviderOptions = None,
+    cpu: Cpu = None,
+    require: Require = None,
     toolchain: Toolchain = "default",
     data_dir: DataDir = None,
     server: ServerUrl = None,
@@ -125,7 +133,7 @@ def pull(
     from epcache_client.pairs import parse_options
 
     choices = {"toolchain": toolchain, "precision": precision, "embed": embed, "name": name}
-    options = parse_options(dim or [], shape or [], option or [], **choices)
+    options = parse_options(dim or [], shape or [], option or [], cpu=cpu or [], require=require, **choices)
     settings, server = place_of_work(config, data_dir, server)
     destination = open_destination(output, settings)
     answer = pull_model(settings, server, model, target, options, destination)
@@ -148,6 +156,8 @@ def sidecar(
     target: BestTarget = None,
     dim: Dims = None,
     shape: Shapes = None,
+    cpu: Cpu = None,
+    require: Require = None,
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -159,10 +169,11 @@ def sidecar(
     from epcache.sidecar.running import Sidecar
     from epcache_client.pairs import parse_options
 
-    flags = parse_options(dim or [], shape or [], []).model_dump(include={"dims", "shapes"}) | {"target": target}
+    options = parse_options(dim or [], shape or [], [], cpu=cpu or [], require=require)
+    flags = options.model_dump(include={"dims", "shapes", "cpu", "require"}) | {"target": target}
     if any(flags.values()) and not model:
         raise typer.BadParameter(
-            "--target, --dim and --shape are for the models among the arguments, and there is none"
+            "--target, --dim, --shape, --cpu and --require are for the models among the arguments, and there is none"
         )
     listed = read_model_list(models, model or [], flags)
     settings, server = place_of_work(config, data_dir, server)

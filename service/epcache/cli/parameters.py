@@ -29,6 +29,10 @@ Samples = Annotated[
     list[Path] | None, typer.Option(metavar="PATH", help="An .npz, or a folder of test data, to prove on.")
 ]
 Tolerance = Annotated[float | None, typer.Option(help="The largest relative error of an output.")]
+Cpu = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Keep an operator type or a node on the CPU. Repeatable.")
+]
+Require = Annotated[Literal["outputs", "load"] | None, typer.Option(help="Fail if less than this is proven.")]
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
 
 

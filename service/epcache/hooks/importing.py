@@ -110,7 +110,7 @@ class Import:
         """Only now, so that no name or alias ever leads to a version that does not compile."""
         rule, cells = self._rule, self._rule.cells()
         publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.of_lane(self._row))
-        defaults = cells[0][2].model_dump() | {"verify": rule.verify, "tolerance": rule.tolerance}
+        defaults = cells[0][2].model_dump() | rule.model_dump(include={"verify", "tolerance", "require", "cpu"})
         with self._cache.sources_of(source, {}):
             aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
         builds = [(label, answer) for (_, label, _), answer in zip(cells, answers, strict=True)]

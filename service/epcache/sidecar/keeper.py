@@ -1,5 +1,6 @@
 """Keep one model up to date."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -13,11 +14,12 @@ from epcache.problems import Problem
 from epcache.sidecar.model_list import Wanted
 from epcache.sidecar.shelf import MODEL, Placed, Shelf
 from epcache.store.locks import FileLocks
-from epcache_client.api import again_if_lost
+from epcache_client.api import again_if_lost, why_disproved
 from epcache_client.files import chunks_of
 from epcache_client.local_model import LocalModel, is_path
-from epcache_client.model_wire import Machine
+from epcache_client.model_wire import Machine, Resolved, Wish
 from epcache_client.paths import source_layout
+from epcache_client.proof_gaps import warning_for
 from epcache_client.pulling import wish_for
 from epcache_client.transfers import Download
 from epcache_client.wire import File, Open
@@ -35,10 +37,20 @@ class State(Open):
 
 
 class Keeper:
-    def __init__(self, root: Path, name: str, wanted: Wanted, machine: Machine, *, strict: bool) -> None:
+    def __init__(
+        self,
+        root: Path,
+        name: str,
+        wanted: Wanted,
+        machine: Machine,
+        on_withdrawal: Callable[[], None],
+        *,
+        strict: bool,
+    ) -> None:
         self._name = name
         self._wanted = wanted
         self._machine = machine
+        self._on_withdrawal = on_withdrawal
         self._strict = strict
         self._shelf = Shelf(root, name)
         self._locks = FileLocks(root / ".lock")
@@ -54,7 +66,7 @@ class Keeper:
         return State(ready=bool(placed), placed=placed, problem=problem)
 
     def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
-        """Whatever fails, what is in place stays."""
+        """Whatever fails, what is in place stays, unless it was disproved."""
         self.placed, problem = self._in_place(), None
         try:
             with self._locks.hold(self._name), connect() as backend:
@@ -77,24 +89,67 @@ class Keeper:
         placed = self._shelf.current()
         return placed if placed and placed.request == self._request and (placed.key or not self._strict) else None
 
-    def _update(self, backend: Backend) -> None:
+    def _ask(self) -> tuple[Wish, dict[str, Path]]:
+        """Return the request, and the files that the server may ask for."""
         if is_path(self._wanted.model) and not (self._local and self._local.is_unchanged()):
             self._local = LocalModel.read(Path(self._wanted.model))
         choices = self._wanted.model_dump(exclude={"model"}) | {"name": MODEL}
         wish = wish_for(self._local or self._wanted.model, self._machine, choices)
+        return wish, self._local.by_digest() if self._local else {}
+
+    def _update(self, backend: Backend) -> None:
+        # First, since the wait for a repair can be long.
+        self._withdraw_if_disproved(backend)
         try:
-            answer = backend.resolve(wish, self._local.by_digest() if self._local else {})
+            answer = backend.resolve(*self._ask())
         except Problem as problem:
+            if problem.status == 422:  # the job that failed may have disproved it
+                self._withdraw_if_disproved(backend)
             artifact = self.placed if self.placed and self.placed.key else None
             if self._strict or not (problem.code == "no_fit" or (problem.code in _ONLY_THE_SOURCE and not artifact)):
                 raise
             source, fetch = self._source(backend)
+            source.disproved = bool(self.placed and self.placed.disproved and self.placed.files == source.files)
             # A server that has moved on to another runtime takes nothing away.
             if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
                 self._put(source, fetch, f"Its source is in place, for the application to compile. {problem.detail}")
             return
+        self._put_artifact(backend, answer)
+
+    def _withdraw_if_disproved(self, backend: Backend) -> None:
+        # Also one that was placed for another request, since the application would open it all the same.
+        placed = self._shelf.current()
+        if not (placed and placed.key):
+            return
+        if not (reason := why_disproved(backend.check_copy, placed.key, [file.sha256 for file in placed.files])):
+            return
+        logger.warning("It is withdrawn. %s", reason, extra={"model": self._name, "code": "disproved"})
         try:
-            self._put(Placed.model_validate(dict(answer) | self._asked), backend.download, "In place")
+            self._put_stand_in(backend)
+        finally:
+            if self._shelf.current() == placed:
+                self._shelf.clear()
+            self.placed = self._in_place()
+            self._on_withdrawal()
+
+    def _put_stand_in(self, backend: Backend) -> None:
+        """Put the repair if it is cached, or else the source. If neither can be had, the update goes on without."""
+        with contextlib.suppress(Problem):
+            if isinstance(answer := backend.request(*self._ask()), Resolved):
+                self._put_artifact(backend, answer)
+                return
+        if not self._strict:
+            with contextlib.suppress(Problem):
+                source, fetch = self._source(backend)
+                source.disproved = True
+                self._put(source, fetch, "Its source is in place until there is a repair. Run it on the CPU provider.")
+
+    def _put_artifact(self, backend: Backend, answer: Resolved) -> None:
+        placed = Placed.model_validate(dict(answer) | self._asked)
+        if placed != self._shelf.current() and (warning := warning_for(answer, self._wanted.require)):
+            logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
+        try:
+            self._put(placed, backend.download, "In place")
         except Problem as problem:
             if problem.code == "digest_mismatch":
                 backend.check(answer.key)

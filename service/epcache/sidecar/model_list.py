@@ -11,17 +11,16 @@ from epcache.settings import Name
 from epcache.toml_file import beside, read_toml
 from epcache_client.local_model import is_path
 from epcache_client.names import short_name
-from epcache_client.wire import Precision, Size, Strict, Tolerance, Verify
+from epcache_client.wire import Precision, Safeguards, Size, Strict, Tolerance
 
 
-class Wanted(Strict):
+class Wanted(Safeguards):
     model: str = Field(min_length=1)
     target: str | None = None
     dims: dict[str, Size] = {}
     shapes: dict[str, list[Size]] = {}
     precision: Precision | None = None
     options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
-    verify: Verify | None = None
     tolerance: Tolerance | None = None
     embed: bool = False
 

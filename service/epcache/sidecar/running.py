@@ -37,7 +37,9 @@ class Sidecar:
         self._closing = contextlib.ExitStack()
         root.mkdir(parents=True, exist_ok=True)
         machine = _machine(listed.versions)
-        self._keepers = {name: Keeper(root, name, each, machine, strict=strict) for name, each in listed.models.items()}
+        self._keepers = {
+            name: Keeper(root, name, each, machine, self._mark, strict=strict) for name, each in listed.models.items()
+        }
         self._mark()
 
     def status(self) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class Placed(Open):
     source: str | None = None
     """A digest of a local model's files."""
     version: str | None
+    disproved: bool = False
+    """This source stands in for an artifact that was wrong. The provider would repeat the fault, so use the CPU's."""
     key: str | None = None
     """This and the rest are null for a source model."""
     target: str | None = None
@@ -76,6 +78,12 @@ class Shelf:
             # Relative, since containers mount the folder in different places.
             link.symlink_to(os.path.relpath(folder, self._link.parent.resolve()))
             link.replace(self._link)
+
+    def clear(self) -> None:
+        """Take away the link and every version."""
+        if self._link.is_symlink():
+            self._link.unlink()
+        self._drop_all_but()
 
     def _drop_all_but(self, *kept: Path) -> None:
         for folder in self._versions.resolve().glob("*"):

@@ -12,6 +12,7 @@ from epcache.problems import Problem
 from epcache.store import holds
 from epcache.store.contents import Contents
 from epcache.store.database import Database
+from epcache.store.disproofs import Disproofs
 from epcache.store.schema import aliases, artifacts
 from epcache.store.search import matching
 from epcache.store.store import Store
@@ -120,6 +121,7 @@ class Artifacts:
         """Write the rows, all or none, that make artifacts visible. Their blobs must be stored and held."""
         with self._database.write() as connection:
             for manifest in manifests:
+                Disproofs(self._store, self._namespace).refuse_if_withdrawn(connection, manifest)
                 row, owner = {"namespace": self._namespace, "key": manifest.key}, f"artifact:{manifest.key}"
                 manifest.created_at = datetime.fromtimestamp(now := self._database.now(), UTC)
                 pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))

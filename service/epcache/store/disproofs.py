@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, update
 
+from epcache.problems import Problem
 from epcache.store import holds, schema
 from epcache.store.schema import artifacts, disproofs
 from epcache.store.store import Store
@@ -47,6 +48,10 @@ class Record(Open):
     repairs: list[Repair] = []
     samples: list[Samples] = []
     withdrawals: list[_Withdrawal] = []
+
+    def withdrawal_of(self, digests: Collection[str]) -> Disproof | None:
+        found = (each for each in self.withdrawals if _covers(each.disproof, digests) or each.embedded in digests)
+        return next((each.disproof for each in found), None)
 
 
 class Disproofs:
@@ -94,6 +99,15 @@ class Disproofs:
         with self._database.read() as connection:
             return self._of_copy(connection, key, digests)
 
+    def refuse_if_withdrawn(self, connection: Connection, manifest: Manifest) -> None:
+        """Raise if a rebuild has the very files that were withdrawn, though its own proof has missed their fault."""
+        if disproof := self._read(connection, manifest.key).withdrawal_of([file.sha256 for file in manifest.files]):
+            raise Problem(
+                "output_mismatch",
+                f"The compile gave the same files as before, which were shown to be wrong: {disproof.detail} "
+                "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
+            )
+
     def mark(self, answers: Collection[Answer]) -> None:
         """Take the proof out of each stored answer whose files have been disproved since."""
         if not answers:
@@ -107,15 +121,18 @@ class Disproofs:
 
     def _of_copy(self, connection: Connection, key: str, digests: Collection[str]) -> Disproof | None:
         record = self._read(connection, key)
-        for each in record.withdrawals:
-            if _covers(each.disproof, digests) or each.embedded in digests:
-                return each.disproof
-        for disproof in record.disproofs:
-            if _covers(disproof, digests):
-                return disproof
-        # An earlier build under the key was made in the same way, though QNN's bytes differ each time.
-        manifest = self._manifest(connection, key) if record.withdrawals else None
-        return manifest.disproofs[-1] if manifest and manifest.disproved else None
+        if not record.disproofs:
+            return None
+        if disproof := record.withdrawal_of(digests):
+            return disproof
+        manifest = self._manifest(connection, key)
+        if manifest and manifest.disproved:
+            # An earlier build under the key was made in the same way, though QNN's bytes differ each time.
+            return manifest.disproofs[-1]
+        if manifest and {file.sha256 for file in manifest.files} == set(digests):
+            return None
+        # A copy may have outlived its artifact, and a rebuild of the same bytes then have failed its proof.
+        return next((each for each in record.disproofs if _covers(each, digests)), None)
 
     @contextlib.contextmanager
     def _changing(self, key: str) -> Iterator[tuple[Connection, Record]]:

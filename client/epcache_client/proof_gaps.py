@@ -1,0 +1,30 @@
+"""How a proof falls short, and what to do about it."""
+
+from epcache_client.terminal import say
+from epcache_client.wire import Answer, Proof, Verify
+
+
+def gap_in(proof: Proof, level: Verify) -> str | None:
+    """Return what `proof` lacks of `level`, with the reason and the way out; None if it lacks nothing."""
+    reason = f": {proof.reason.rstrip('.')}" if proof.reason else ""
+    if proof.verified == "none":
+        return f"Nothing was proven{reason}. Compile it where the result can be loaded, or try it on the device."
+    if level == "load" or (proof.verified == "outputs" and not proof.reason):
+        return None
+    if proof.asked == "load":
+        return "It loads, but no output was compared, since only that was asked (verify=load). Leave that out."
+    which = "Some outputs were not" if proof.verified == "outputs" else "It loads, but no output was"
+    return f"{which} compared{reason}. Give {'other' if proof.samples else 'real'} sample inputs (--samples)."
+
+
+def warning_for(answer: Answer, require: Verify | None) -> str | None:
+    """Return the warning for a result whose outputs are not proven, unless the user has said what is required."""
+    if require or not (gap := gap_in(answer.report.proof, "outputs")):
+        return None
+    accept = "" if answer.report.proof.verified == "none" else ", and --require load accepts this"
+    return f"{answer.model} for {answer.target}: {gap} --require outputs insists on a full proof{accept}."
+
+
+def warn_of_gap(answer: Answer, require: Verify | None) -> None:
+    if warning := warning_for(answer, require):
+        say(f"epcache: warning: {warning}", error=True)
