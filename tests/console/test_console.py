@@ -182,9 +182,10 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
         expect(pieces).to_contain_text(
             ["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"]
         )
-        expect(page.get_by_role("list", name="Steps").locator("strong")).to_have_text(["prepare", "compile", "prove"])
+        names = list(dict.fromkeys(phase["name"] for phase in report["phases"]))
+        expect(page.get_by_role("list", name="Steps").locator("strong")).to_contain_text(names)
         heights = page.locator("polygon").evaluate_all("all => all.map((each) => each.getBBox().height)")
-        peaks = [phase["peak_heap_bytes"] for phase in report["phases"]]
+        peaks = [max(each["peak_heap_bytes"] for each in report["phases"] if each["name"] == name) for name in names]
         assert [each / max(heights) for each in heights] == pytest.approx([p / max(peaks) for p in peaks], abs=0.02)
         without, loaded = page.locator(".bars div").evaluate_all("all => all.map((each) => each.offsetWidth)")
         startup = report["startup"]

@@ -5,11 +5,19 @@ import { action, badge, facts, h, heading, refresh, section } from "./dom.js";
 import { moment, short, size } from "./format.js";
 import { readModel } from "./onnx.js";
 import { graphPicture, memoryPicture, startPicture } from "./pictures.js";
-import { proofText } from "./proof.js";
+import { proofScope, proofText, repairList } from "./proof.js";
 import { runtimeLines } from "./snippets.js";
 import { taking } from "./taking.js";
 
+const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
+const PREDATES = "It predates the checks of this release, so a fault may have gone unseen. Compile the model again.";
+
 export const titleOf = ({ title, key }) => title ?? short(key);
+
+export const standing = ({ disproved, predates_checks: isOld }) => [
+  disproved && badge("disproved"),
+  isOld && badge("predates checks"),
+];
 
 export function artifactActions(artifact, afterPin, afterDelete) {
   const path = `/v1/artifacts/${artifact.key}`;
@@ -36,11 +44,12 @@ async function graphOf({ key }) {
 
 export async function artifactPage({ signal, may, id }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
-  const { key, report } = manifest;
+  const { key, report, disproved } = manifest;
   const listed = async () => (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
-  const [summary, graph] = await Promise.all([listed(), graphOf(manifest)]);
+  const [summary, graph] = await Promise.all([listed(), !disproved && graphOf(manifest)]);
   const controls = h("div", { class: "row" });
   const draw = (now) => [
+    standing(now),
     now.pinned && badge("pinned"),
     may("admin") &&
       artifactActions(
@@ -72,19 +81,24 @@ export async function artifactPage({ signal, may, id }) {
       "section",
       { class: `card proof ${report.proof.verified}` },
       h("h2", {}, "What was proven"),
+      disproved && h("p", { class: "problem" }, DISPROVED),
+      manifest.predates_checks && h("p", { class: "problem" }, PREDATES),
       proofs.map((text) => h("p", {}, text)),
+      proofScope(report.proof),
     ),
-    section("What was compiled", graphPicture(manifest, graph)),
+    report.repairs.length > 0 && section("What was repaired", repairList(report.repairs)),
+    graph && section("What was compiled", graphPicture(manifest, graph)),
     h(
       "div",
       { class: "pair" },
       section("Memory over the compile", memoryPicture(manifest)),
       section("Start-up", startPicture(manifest)),
     ),
-    section(
-      "Use it",
-      taking({ key, model, canEmbed: Boolean(manifest.embedded), python: runtimeLines(model, manifest) }),
-    ),
+    !disproved &&
+      section(
+        "Use it",
+        taking({ key, model, canEmbed: Boolean(manifest.embedded), python: runtimeLines(model, manifest) }),
+      ),
     section("Details", details),
   ];
 }

@@ -59,8 +59,10 @@ export function choices({ inputs }, offer) {
     "select",
     {},
     h("option", { value: "outputs" }, "that it loads, and its outputs match"),
+    h("option", { value: "required" }, "the same, and fail unless all are compared"),
     h("option", { value: "load" }, "only that it loads"),
   );
+  const cpu = h("input", { class: "wide", placeholder: "operator types or nodes, with commas" });
   const fields = [
     [...dims].map(([name, field]) => labelled(name, field)),
     [...shapes].map(([name, field]) => labelled(`shape of ${name}`, field)),
@@ -69,13 +71,15 @@ export function choices({ inputs }, offer) {
     h("fieldset", {}, h("legend", {}, "Inputs"), inputList(inputs), h("div", { class: "row" }, fields)),
     h("fieldset", {}, h("legend", {}, "Targets"), offer.targets.length ? targets : "No worker is running."),
     labelled("Prove", verify),
+    labelled("Keep on the CPU", cpu),
   ];
 
   function read() {
     const common = {
       dims: Object.fromEntries(filled(dims).map(([name, { value }]) => [name, Number(value)])),
       shapes: Object.fromEntries(filled(shapes).map(([name, { value }]) => [name, value.match(/\d+/g).map(Number)])),
-      verify: verify.value,
+      ...(verify.value === "required" ? { verify: "outputs", require: "outputs" } : { verify: verify.value }),
+      cpu: cpu.value.split(",").flatMap((name) => name.trim() || []),
     };
     return [...targets.querySelectorAll(":checked")].map(({ value }) => ({ ...common, target: value }));
   }

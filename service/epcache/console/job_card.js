@@ -3,11 +3,13 @@
 import { get, request, submit } from "./api.js";
 import { action, badge, h, link, poll, refresh } from "./dom.js";
 import { count, duration, fixedShapes, size } from "./format.js";
-import { proofText } from "./proof.js";
+import { proofText, repairList } from "./proof.js";
 import { sessionLines } from "./snippets.js";
 import { taking } from "./taking.js";
 
 const PHASES = ["prepare", "compile", "prove", "publish"];
+// These come only in some jobs, and take the place of the step that they belong to.
+const WITHIN = { screen: "compile", search: "prove" };
 const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 
 export const isActive = (job) => !job.finished_at;
@@ -43,7 +45,8 @@ function result(answer, build, source) {
   return [
     h("p", {}, h("code", {}, model), ` for ${answer.target}: ${size(bytes)}, ${parts}.`),
     h("p", { class: "dim" }, proofText(report.proof)),
-    taking({ key, model, python }, link("artifacts", key, "See the artifact")),
+    report.repairs.length > 0 && repairList(report.repairs),
+    !answer.disproved && taking({ key, model, python }, link("artifacts", key, "See the artifact")),
   ];
 }
 
@@ -62,8 +65,9 @@ export function resultCard(answer, build, source) {
 }
 
 function phases({ phase }) {
-  const at = PHASES.indexOf(phase);
-  const item = (name, n) => h("li", { class: n < at && "done", "aria-current": n === at && "step" }, name);
+  const at = PHASES.indexOf(WITHIN[phase] ?? phase);
+  const item = (name, n) =>
+    h("li", { class: n < at && "done", "aria-current": n === at && "step" }, n === at ? phase : name);
   return h("ol", { class: "phases" }, PHASES.map(item));
 }
 

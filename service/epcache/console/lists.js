@@ -1,7 +1,7 @@
 // The five lists.
 
 import { get, request } from "./api.js";
-import { artifactActions, titleOf } from "./artifact.js";
+import { artifactActions, standing, titleOf } from "./artifact.js";
 import { action, badge, h, heading, link } from "./dom.js";
 import { count, fixedShapes, moment, short, size } from "./format.js";
 import { cancel, canRetry, elapsed, isActive, retry, show, targetsOf } from "./job_card.js";
@@ -24,6 +24,7 @@ export const artifactsPage = (view) =>
       Name: (row) => [
         link("artifacts", row.key, titleOf(row)),
         " ",
+        standing(row),
         row.pinned && badge("pinned"),
         note(row.title && short(row.key)),
       ],

@@ -62,7 +62,20 @@ export function graphPicture({ report, target }, graph) {
   );
 }
 
-export function memoryPicture({ report: { phases }, files }) {
+/** A repair repeats steps. Each name gets one column, with all its time and the course of its highest run. */
+function merged(phases) {
+  const byName = new Map();
+  for (const phase of phases) {
+    const before = byName.get(phase.name);
+    const highest = before?.peak_heap_bytes > phase.peak_heap_bytes ? before : phase;
+    const totals = { seconds: phase.seconds + (before?.seconds ?? 0), runs: 1 + (before?.runs ?? 0) };
+    byName.set(phase.name, { ...highest, ...totals });
+  }
+  return [...byName.values()].map((each) => (each.runs > 1 ? { ...each, name: `${each.name} ×${each.runs}` } : each));
+}
+
+export function memoryPicture({ report, files }) {
+  const phases = merged(report.phases);
   const blob = files.slice(1).reduce((sum, file) => sum + file.size, 0);
   const peak = Math.max(...phases.map((phase) => phase.peak_heap_bytes));
   const top = 1.15 * Math.max(peak, blob, 1);

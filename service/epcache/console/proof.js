@@ -1,19 +1,41 @@
 // What was proven of an artifact, and by what.
 
+import { facts, h } from "./dom.js";
+import { count } from "./format.js";
+
 const PROVERS = {
   provider: "the provider itself, on the build machine's hardware",
   emulator: "the provider's emulator, not a real device",
   openvino: "the openvino runtime, not ONNX Runtime's plugin",
 };
+const REPAIRS = { kept_on_cpu: "kept on the CPU", rewritten: "rewritten" };
+const sentence = (text) => text.replace(/\.?$/, ".");
 const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
 
 export function proofText({ verified, by, reason, samples, errors, tolerance }) {
-  if (verified === "none") return `Nothing was proven: ${reason}.`;
+  if (verified === "none") return `Nothing was proven: ${sentence(reason ?? "")}`;
   const worst = Math.max(0, ...Object.values(errors));
   const claim =
     verified === "outputs"
       ? `It loads, and its outputs match the source's on ${samples ? "sample" : "generated"} inputs ` +
         `(largest error ${figure(worst)}, tolerance ${figure(tolerance)}).`
       : "It loads. Its outputs were not compared.";
-  return `${claim} Proven by ${PROVERS[by]}.${reason ? ` Note: ${reason}.` : ""}`;
+  return `${claim} Proven by ${PROVERS[by]}.${reason ? ` Note: ${sentence(reason)}` : ""}`;
+}
+
+/** The inputs and the nodes that a proof tried, and what it did not get to. */
+export function proofScope({ cases, node_kinds: kinds, left_out: leftOut }) {
+  const tried = ({ description, inputs }) => h("details", {}, h("summary", {}, description), facts(inputs));
+  const item = (text) => h("li", {}, text);
+  return [
+    cases.length > 0 && [h("h3", {}, "Inputs tried"), cases.map(tried)],
+    kinds > 0 && h("p", {}, `Tried alone, on hard inputs: ${count(kinds, "kind")} of node.`),
+    leftOut.length > 0 && [h("h3", {}, "Left out"), h("ul", { "aria-label": "Left out" }, leftOut.map(item))],
+  ];
+}
+
+export function repairList(repairs) {
+  const item = ({ node, operator, error, action }) =>
+    h("li", {}, h("code", {}, node), ` (${operator}) was ${REPAIRS[action] ?? action}: ${error}`);
+  return h("ul", { "aria-label": "Repairs" }, repairs.map(item));
 }

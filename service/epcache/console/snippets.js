@@ -14,11 +14,12 @@ export function curlLines(tar) {
 /** Starts from the source, and falls back to it. */
 export function sessionLines(source, build) {
   const given = { server: address("/").slice(0, -1), target: build.target };
-  for (const name of ["dims", "shapes", "options"])
+  for (const name of ["dims", "shapes", "options", "cpu"])
     if (Object.keys(build[name] ?? {}).length) given[name] = build[name];
   if (build.precision) given.precision = build.precision;
   if (build.tolerance != null) given.tolerance = build.tolerance;
   if (build.verify === "load") given.verify = "load";
+  if (build.require) given.require = build.require;
   const rest = Object.entries(given).map(([name, value]) => `    ${name}=${python(value)},\n`);
   const remark = token.get() ? "  # the token comes from EPCACHE_TOKEN" : "";
   return `import epcache_client\n\nsession = epcache_client.session(${remark}\n    ${python(source)},\n${rest.join("")})`;

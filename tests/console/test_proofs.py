@@ -1,0 +1,86 @@
+"""What the console shows of repairs, of a proof's reach, and of an artifact that cannot be trusted."""
+
+import pytest
+from playwright.sync_api import expect
+
+from epcache_client.wire import ProofCase, Repair
+from support import models
+from support.browser import button, chromium, drop, go, visit
+from support.disproofs import DETAIL, cache_in, disprove
+from support.servers import ok
+
+PHONE = {"viewport": {"width": 340, "height": 700}}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+def test_repairs_and_what_a_proof_tried(browser, server):
+    key, long_name = server.compile(models.dense())["key"], "past_key_values.*.decoder.key" * 3
+    with cache_in(server.data) as cache:
+        manifest = cache.manifest(key)
+        report, steps = manifest.report, ("prepare", "screen", "compile", "prove", "search", "compile", "prove")
+        report.phases = [report.phases[0].model_copy(update={"name": name}) for name in steps]
+        report.repairs = [
+            Repair(node="<b>soft</b>", output="s", operator="Softmax", error="NaN", action="kept_on_cpu"),
+            Repair(node="mod", output="m", operator="Mod", error="wrong sign", action="rewritten"),
+        ]
+        report.proof.cases = [ProofCase(description="a decoding step", inputs={long_name: "float [1, 3] in -1..1"})]
+        report.proof.node_kinds, report.proof.left_out = 12, ["the else branch: no time"]
+        cache.artifacts.amend(manifest)
+
+    with visit(browser, server, f"artifacts/{key}", **PHONE) as page:
+        expect(page.get_by_role("list", name="Repairs").get_by_role("listitem")).to_have_text(
+            ["<b>soft</b> (Softmax) was kept on the CPU: NaN", "mod (Mod) was rewritten: wrong sign"]
+        )
+        expect(page.get_by_role("list", name="Left out")).to_have_text("the else branch: no time")
+        expect(page.locator(".proof")).to_contain_text("12 kinds of node")
+        page.get_by_text("a decoding step").click()
+        expect(page.get_by_text("float [1, 3] in -1..1")).to_be_visible()
+        columns = page.get_by_role("list", name="Steps").locator("strong")
+        expect(columns).to_have_text(["prepare", "screen", "compile \xd72", "prove \xd72", "search"])
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_a_disproved_artifact_is_not_offered_and_an_old_one_says_so(browser, server):
+    job = server.finished(server.submit(models.dense()))
+    wrong, old = job["result"], server.compile(models.dense())
+    disprove(server.data, wrong)
+    with cache_in(server.data) as cache:
+        cache.artifacts.amend(cache.manifest(old["key"]).model_copy(update={"pipeline": 1}))
+
+    with visit(browser, server) as page:
+        for where, said, downloads in (
+            (f"artifacts/{wrong['key']}", "no longer served", 0),
+            (f"artifacts/{old['key']}", "predates the checks", 1),
+            (f"jobs/{job['id']}", DETAIL, 0),
+        ):
+            page.goto(f"{server.url}/#/{where}")
+            expect(page.get_by_role("main")).to_contain_text(said)
+            expect(button(page, "Download")).to_have_count(downloads)
+        go(page, "Artifacts")
+        for answer, mark in ((wrong, "disproved"), (old, "predates checks")):
+            page.get_by_role("searchbox").fill(answer["key"])
+            expect(page.locator("tbody .badge")).to_have_text([mark])
+
+
+def test_the_form_keeps_nodes_on_the_cpu_and_a_job_shows_the_steps_of_a_repair(browser, stuck):
+    with visit(browser, stuck) as page:
+        drop(page, {"m.onnx": models.dense().SerializeToString()})
+        page.get_by_label("Keep on the CPU").fill(" Tanh, /a b/Add,")
+        page.get_by_label("Prove").select_option("required")
+        button(page, "Compile").click()
+        expect(page.get_by_role("status")).to_have_text("queued")
+        (job,) = ok(stuck.http.get("/v1/jobs?status=queued"))["jobs"]
+        (build,) = job["order"]["builds"]
+        assert (build["cpu"], build["require"]) == (["/a b/Add", "Tanh"], "outputs")
+
+        with cache_in(stuck.data) as cache:
+            cache.jobs.start(job["id"], "worker", again=False)
+            for phase, done in (("screen", ["prepare"]), ("search", ["prepare", "compile"])):
+                cache.jobs.report(job["id"], "worker", phase, "")
+                expect(page.locator("[aria-current=step]")).to_have_text(phase)
+                expect(page.locator(".phases .done")).to_have_text(done)
