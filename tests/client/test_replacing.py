@@ -165,6 +165,13 @@ def test_a_sidecar_gives_it_up_while_the_repair_runs_or_has_failed(stuck, wrong,
     assert sha256((shared / "m" / "model.onnx").read_bytes()) == fixed.answer["files"][0]["sha256"]
 
 
+def test_a_sidecar_that_never_held_it_is_told_to_use_the_cpu(stuck, wrong, tmp_path):
+    disprove(stuck.data, wrong.answer)
+    with repairs_fail(stuck):
+        said = epcache("sidecar", "--once", wrong.path, "--target", AVX2, "-o", tmp_path / "shared", server=stuck.url)
+    assert ("on the CPU provider" in said.stderr, record(tmp_path / "shared" / "m")["disproved"]) == (True, True)
+
+
 def test_a_sidecar_with_no_upstream_goes_straight_to_a_repair_that_is_there(stuck, wrong, fixed, tmp_path):
     arguments = ("sidecar", "--once", wrong.path, "--target", AVX2, "-o", tmp_path / "shared", "--data-dir", stuck.data)
     epcache(*arguments)

@@ -69,6 +69,15 @@ def test_the_best_that_can_be_built_or_the_reason(server, tmp_path):
     assert sha256((tmp_path / "pulled" / "best_ctx.onnx").read_bytes()) == answer["files"][0]["sha256"]
 
 
+def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_path):
+    source = models.dense()
+    source.graph.node[1].op_type = "RandomNormalLike"
+    source.graph.node[1].output[0] = "noise"
+    source.graph.node.append(models.node("Add", ["m0", "noise"], ["y"]))
+    epcache("model", "push", models.saved(source, tmp_path / "m.onnx"), "random:1", server=server.url)
+    refused(resolve(server, "random", machine(CPU, NPU), require="outputs"), "unproven", AVX2)
+
+
 class Offers:
     """Hardware that no test machine has."""
 

@@ -3,8 +3,10 @@
 import contextlib
 import http.server
 import os
+import re
 import socket
 import threading
+import time
 import types
 
 import pytest
@@ -75,6 +77,8 @@ def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
         log.count(f"PUT /v1/uploads/{ok(server.http.get('/v1/jobs'))['jobs'][0]['order']['builds'][0]['model']}") == 1
     )
 
+    for note in tmp_path.glob("c/v1/notes/*"):  # however long that took, the server was asked just now
+        note.write_text(re.sub(r'(?<="checked_at": )[\d.]+', str(time.time()), note.read_text()))
     with Application() as later:
         warm = later.session(path, FEED, server=nobody, **arguments)
     assert (warm["origin"], warm["imported"], warm["log"]) == ("cache", [], [])

@@ -109,10 +109,12 @@ class Keeper:
             if self._strict or not (problem.code == "no_fit" or (problem.code in _ONLY_THE_SOURCE and not artifact)):
                 raise
             source, fetch = self._source(backend)
-            source.disproved = bool(self.placed and self.placed.disproved and self.placed.files == source.files)
+            was_wrong = bool(self.placed and self.placed.disproved and self.placed.files == source.files)
+            source.disproved = was_wrong or problem.code == "output_mismatch"
             # A server that has moved on to another runtime takes nothing away.
             if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
-                self._put(source, fetch, f"Its source is in place, for the application to compile. {problem.detail}")
+                use = "run on the CPU provider" if source.disproved else "compile"
+                self._put(source, fetch, f"Its source is in place, for the application to {use}. {problem.detail}")
             return
         self._put_artifact(backend, answer)
 
