@@ -77,7 +77,7 @@ class Builder:
         cutter, placement = self._cutter, self._placement
         placed = {*self._done, *run, *placement.on_cpu, *cutter.constant}
         name, started = f"{self._name}_{len(self._pieces)}", time.perf_counter()
-        print(f"Compiling {name}: {len(run)} nodes")
+        print(f"Compiling partition {len(contexts_of(self._pieces)) + 1}: {len(run)} nodes")
         try:
             piece = self._backend.compile(
                 cutter.submodel(run, placement.types), name, last=len(placed) == len(cutter.nodes)

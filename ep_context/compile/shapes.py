@@ -8,6 +8,8 @@ from onnx import helper
 
 from ep_context.signature import shape_of, value_types
 
+FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
+
 
 def type_of(array: NDArray[Any]) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

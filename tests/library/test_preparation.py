@@ -19,8 +19,10 @@ INT64, ML = TensorProto.INT64, "ai.onnx.ml"
 def prepare(tmp_path):
     def run(source, **request):
         models.saved(source, tmp_path / "upload")
-        defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "static_shapes": False}
-        pipeline.run({"folder": str(tmp_path), "model": "upload", "max_graph_bytes": 1 << 26, **defaults, **request})
+        defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "cpu": [], "static_shapes": False}
+        run.result = pipeline.run(
+            {"folder": str(tmp_path), "model": "upload", "max_graph_bytes": 1 << 26, **defaults, **request}
+        )
         return onnx.load(tmp_path / "prepared.onnx", load_external_data=False)
 
     return run
@@ -133,3 +135,50 @@ def test_only_integers_that_may_be_large_are_known_faults(prepare, tmp_path):
         "looked_up",
         "divided",
     }
+
+
+@pytest.mark.parametrize("declared", [(1, 1, 4, 4), None])
+def test_the_cpu_decides_a_shape_that_inference_gets_wrong(prepare, declared):
+    pool = node("AveragePool", ["x"], ["small"], kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+    nodes = [pool, node("Shape", ["small"], ["sizes"]), node("Expand", ["small", "sizes"], ["y"])]
+    source, feed = model(nodes, [], [value("x", (1, 1, 7, 7))], [value("y", declared)]), {"x": models.array(1, 1, 7, 7)}
+    assert shape_of(onnx.shape_inference.infer_shapes(source).graph.value_info[0].type) == [1, 1, 5, 5]
+    prepared = prepare(source)
+    assert shape_of(prepared.graph.output[0].type) == [1, 1, 4, 4]
+    assert stock.reference(prepared, feed)[0].shape == (1, 1, 4, 4)
+
+
+def test_a_reshaped_weight_is_the_same_bytes_under_another_shape(prepare):
+    nodes = [
+        node("Reshape", ["w", "flat"], ["rows"]),
+        node("Gather", ["rows", "ids"], ["e"]),
+        node("MatMul", ["x", "w"], ["y"]),
+    ]
+    inputs, outputs = [value("x"), value("ids", [3], INT64)], [value("y"), value("e", None)]
+    graph = prepare(model(nodes, [weight("w"), constant("flat", [-1, 4])], inputs, outputs)).graph
+    weights = {each.name: each for each in graph.initializer}
+    assert sorted(each.op_type for each in graph.node) == ["Gather", "MatMul"]
+    assert (sorted(weights), weights["rows"].dims) == (["rows", "w"], [WIDTH * WIDTH // 4, 4])
+    assert weights["rows"].external_data == weights["w"].external_data != []
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["Relu"], {"a", "y"}),
+        (["last"], {"y"}),
+        (["a"], {"a"}),
+        (["block"], {"inner", "b"}),
+        (["own.F"], {"inner", "b"}),
+    ],
+)
+def test_names_for_the_cpu_mean_the_nodes_of_the_source(prepare, names, kept):
+    body = [node("Sin", ["p"], ["inner"]), node("Cos", ["inner"], ["q"])]
+    function = helper.make_function("own", "F", ["p"], ["q"], body, [helper.make_opsetid("", 18)])
+    nodes = [
+        node("Relu", ["x"], ["a"]),
+        node("F", ["a"], ["b"], "block", domain="own"),
+        node("Relu", ["b"], ["y"], "last"),
+    ]
+    prepare(model(nodes, domains=["own"], functions=[function]), cpu=names)
+    assert set(prepare.result["cpu"]) == kept

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
-from support.servers import refused
+from support.servers import AVX2, refused
 
 INT64, DOUBLE, ML = TensorProto.INT64, TensorProto.DOUBLE, "ai.onnx.ml"
 
@@ -109,6 +109,45 @@ def test_narrow_types_and_a_training_dropout_load(server):
     proof = answer["report"]["proof"]
     assert proof["verified"] == "load"
     assert "NumPy lacks" in proof["reason"]
+
+
+def test_both_branches_of_a_merged_decoder_are_compiled(server, tmp_path):
+    nothing = node("Constant", [], ["unchanged"], value=constant("empty", np.zeros((0, 1, WIDTH)), np.float32))
+    step = [node("MatMul", ["x", "w"], ["stepped"]), nothing]
+    start = [node("Sigmoid", ["x"], ["started"]), node("MatMul", ["memory", "w"], ["projected"])]
+    tokens, memory = ("batch", "new", WIDTH), ("batch", "heard", WIDTH)
+    branches = {
+        "then_branch": helper.make_graph(
+            step, "step", [], [value("stepped", tokens), value("unchanged", (0, 1, WIDTH))]
+        ),
+        "else_branch": helper.make_graph(start, "start", [], [value("started", tokens), value("projected", memory)]),
+    }
+    inputs = [value("x", tokens), value("memory", memory), value("cached", [1], TensorProto.BOOL)]
+    outputs = [value("y", tokens), value("present", [None] * 3)]
+    source = model([node("If", ["cached"], ["y", "present"], **branches)], [weight("w")], inputs, outputs)
+    answer = server.compile(source, require="outputs")
+    assert not {"MatMul", "Sigmoid"} & left_on_cpu(answer).keys()
+    result, feed = (
+        server.save(answer, tmp_path / "result"),
+        {"x": models.array(2, 3, WIDTH), "memory": models.array(2, 5, WIDTH)},
+    )
+    feeds = [feed | {"cached": np.array([flag])} for flag in (False, True)]
+    for facts, feed in zip(stock.run([stock.Case(result, each) for each in feeds]), feeds, strict=True):
+        for found, wanted in zip(facts["values"], stock.reference(source, feed), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-5, strict=True)
+
+
+def test_the_blob_itself_says_not_to_round_activations(server, tmp_path):
+    """On a CPU with VNNI, OpenVINO would otherwise be about 1% off here."""
+    packed = constant("packed", np.random.default_rng(5).integers(0, 256, (64, 8, 16)), np.uint8)
+    how = {"domain": "com.microsoft", "K": 256, "N": 64, "bits": 4, "block_size": 32}
+    nodes, shapes = [node("MatMulNBits", ["x", "packed", "scales"], ["y"], **how)], [(1, "new", 256), (1, "new", 64)]
+    source = model(
+        nodes, [packed, weight("scales", 64 * 8)], [value("x", shapes[0])], [value("y", shapes[1])], [how["domain"]]
+    )
+    answer = server.compile(source, target="openvino-cpu" if stock.IS_INTEL else AVX2, allow_cpu=False)
+    result, feed = server.save(answer, tmp_path / "result"), {"x": models.array(1, 5, 256)}
+    stock.assert_runs_like(source, feed, result, isa=None)
 
 
 def test_qnn_takes_subgraphs_that_read_constants_and_a_stale_output_shape(server, tmp_path):

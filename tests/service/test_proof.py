@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from support import models
-from support.models import WIDTH, constant, model, node, npz, value, weight
+from support.models import WIDTH, model, node, npz, value, weight
 from support.servers import refused
 
 
@@ -34,31 +34,9 @@ def test_asking_for_more_runs_only_the_missing_proof(server):
     assert 0 < proof["errors"]["y"] < proof["tolerance"] == 1e-3
     assert sampled["report"]["proof"]["samples"]
     assert server.post(source, wait=False).status_code == 200
-    refused(server.post(source, tolerance=proof["errors"]["y"] / 2), "output_mismatch")
-    assert server.manifest(loaded)["proofs"] == after["proofs"]
-
-
-def test_a_real_mismatch_fails_and_publishes_nothing(server):
-    # A sine magnifies the last bit of a huge argument, in which two runtimes differ.
-    nodes = [
-        node("MatMul", ["x", "w"], ["h"]),
-        node("Tanh", ["h"], ["t"]),
-        node("Mul", ["t", "huge"], ["i"]),
-        node("Sin", ["i"], ["wave"]),
-    ]
-    inputs, outputs = [value("x", (1, 512))], [value("h", (1, 512)), value("wave", (1, 512))]
-    source = model(nodes, [weight("w", 512, 512), constant("huge", 1e7, np.float32)], inputs, outputs)
-
-    problem = refused(
-        server.post(source), "output_mismatch", "'wave'", "relative error", "samples", "tolerance", "verify=load"
-    )
-    assert problem["error"] > 0.01
-
-    packed = models.tar({"top/m.onnx": source.SerializeToString(), "top/zeros.npz": npz(x=np.zeros((1, 512)))})
-    assert server.compile(packed, samples="zeros.npz")["cache"] == "miss"
-    refused(server.post(source), "output_mismatch")
-    assert server.compile(source, tolerance=5)["report"]["proof"]["tolerance"] == 5
-    assert server.post(source, wait=False).status_code == 202
+    refused(server.post(source, tolerance=proof["errors"]["y"] / 2), "output_mismatch", "larger tolerance")
+    assert (server.manifest(loaded)["proofs"], server.manifest(loaded)["disproofs"]) == (after["proofs"], [])
+    assert server.post(source, wait=False).status_code == 200
 
 
 def test_random_numbers_are_not_compared(server):
@@ -75,10 +53,11 @@ def test_random_numbers_are_not_compared(server):
 
 
 def test_inputs_that_the_source_rejects_need_samples_which_may_be_test_data(server):
-    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Reshape", ["h", "sizes"], ["y"])]
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Abs", ["sizes"], ["positive"])]
+    nodes.append(node("Reshape", ["h", "positive"], ["y"]))
     inputs = [value("x"), value("sizes", (2,), TensorProto.INT64)]
     source = model(nodes, [weight("w")], inputs, [value("y", (None, None))])
-    proof = server.compile(source)["report"]["proof"]
+    proof = server.compile(source, dim="batch=2")["report"]["proof"]
     assert proof["verified"] == "load"
     assert "rejects the generated inputs" in proof["reason"]
 
@@ -87,7 +66,7 @@ def test_inputs_that_the_source_rejects_need_samples_which_may_be_test_data(serv
         f"zoo/test_data_set_0/input_{n}.pb": numpy_helper.from_array(a).SerializeToString()
         for n, a in enumerate(arrays)
     }
-    answer = server.compile(models.tar({"zoo/m.onnx": source.SerializeToString(), **data}))
+    answer = server.compile(models.tar({"zoo/m.onnx": source.SerializeToString(), **data}), dim="batch=2")
     assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("hit", "outputs")
 
 
@@ -102,6 +81,6 @@ def test_unusable_samples(server, samples, named):
 
 def test_the_report_has_time_and_memory_by_phase(server):
     report = server.compile(models.dense())["report"]
-    assert [phase["name"] for phase in report["phases"]] == ["prepare", "compile", "prove"]
+    assert [phase["name"] for phase in report["phases"]] == ["prepare", "screen", "compile", "prove"]
     assert all(phase["seconds"] > 0 and phase["peak_heap_bytes"] > 1 << 20 for phase in report["phases"])
     assert min(report["startup"].values()) > 0

@@ -24,7 +24,7 @@ def test_a_voice_is_compared_on_samples_that_turn_its_noise_off(server):
     phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 2]])
     samples = models.npz(input=phonemes, input_lengths=[phonemes.size], scales=[0, 1, 0])
     answer = server.compile(None, files={"model": source.read_bytes(), "samples": ("quiet.npz", samples)})
-    assert answer["report"]["proof"]["verified"] == "outputs"
+    assert (answer["report"]["proof"]["verified"], answer["report"]["partitions"]) == ("outputs", 1)
 
 
 def test_minilm_for_qnn_alone_and_in_two_lengths_of_about_the_same_size(server, tmp_path):

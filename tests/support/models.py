@@ -59,6 +59,40 @@ def with_cpu_only_operator(batch="batch"):
     return model(nodes, [weight("a"), weight("b")], [value("x", shape)], [value("y", shape)], ["ai.onnx.ml"])
 
 
+def attention(head=32, **attributes):
+    """One layer of a chat model: 4 heads on 2 cached ones, whose size the inputs leave free."""
+    how = {"domain": "com.microsoft", "num_heads": 4, "kv_num_heads": 2, "do_rotary": 1} | attributes
+    tables = ["cos", "sin"] if how["do_rotary"] else []
+    nodes = [
+        node("MatMul", ["x", "w"], ["packed"]),
+        node("Cast", ["attention_mask"], ["seen"], to=TensorProto.INT32),
+        node("ReduceSum", ["seen", "columns"], ["lengths"], keepdims=0),
+        node("Sub", ["lengths", "one"], ["last"]),
+        node("Shape", ["seen"], ["width"], start=1),
+        node("Cast", ["width"], ["total"], to=TensorProto.INT32),
+        node(
+            "GroupQueryAttention",
+            ["packed", "", "", "past_key", "past_value", "last", "total", *tables],
+            ["y", "key", "value"],
+            **how,
+        ),
+    ]
+    constants = [weight("w", WIDTH, 8 * head), constant("columns", [1]), constant("one", 1, np.int32)]
+    constants += [constant(name, 8 * array(64, head // 2), np.float32) for name in tables]
+    inputs = [value("x", ("batch", "new", WIDTH)), value("attention_mask", ("batch", "all"), TensorProto.INT64)]
+    inputs += [value(f"past_{name}", ("batch", 2, "cached", "head")) for name in ("key", "value")]
+    outputs = [value("y", ("batch", "new", 4 * head)), *(value(n, ("batch", 2, "all", head)) for n in ("key", "value"))]
+    source = model(nodes, constants, inputs, outputs, ["com.microsoft"], opset=21)
+    source.graph.value_info.append(value("packed", ("batch", "new", 8 * head)))
+    return source
+
+
+def attention_feed(past, new, lengths):
+    mask = np.arange(past + new) < np.array(lengths)[:, None]
+    caches = {f"past_{name}": array(len(lengths), 2, past, 32) for name in ("key", "value")}
+    return {"x": array(len(lengths), new, WIDTH), "attention_mask": mask.astype(np.int64), **caches}
+
+
 def feed(batch=2, width=WIDTH):
     return {"x": np.random.default_rng(0).standard_normal((batch, width)).astype(np.float32)}
 

@@ -46,6 +46,8 @@ def factors(slot: Slot) -> Array:
 def pads(slot: Slot) -> Array:
     added = np.array([after - before for before, after in (_sizes(slot, a) for a in _axes(slot, slot.count // 2))])
     first = np.rint(added * slot.random.random(added.shape))
+    if not slot.is_plain:
+        first += slot.random.integers(-1, 2, added.shape) * (added != 0)  # cut at one end, and add at the other
     return np.concatenate([first, added - first])
 
 

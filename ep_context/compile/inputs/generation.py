@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from ep_context.compile.inputs import arguments, values
 from ep_context.compile.inputs.dimensions import Dimensions, Sizes
-from ep_context.compile.inputs.roles import Roles
+from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain, failed_node
 from ep_context.compile.shapes import all_types, shapes_agree, type_of
@@ -161,11 +161,18 @@ class Generator:
 
     def _describe(self, profile: Profile, sizes: Mapping[str, int]) -> str:
         past, new = self._dimensions.steps(sizes)
-        parts = ["positive values" if profile.is_plain else "values of both signs"]
+        roles, parts = {role.name for role in self.roles.of_inputs.values()}, []
         if self._dimensions.has_cache and (not past or new == 1):
-            parts.insert(0, "a decoding step" if past else "a prompt with an empty cache")
-        if not profile.is_plain and any(role.name == "mask" for role in self.roles.of_inputs.values()):
+            parts.append("a decoding step" if past else "a prompt with an empty cache")
+        else:
+            parts.append("free sizes" if sizes else "fixed sizes")
+        if not roles.isdisjoint((DATA, "cache")):
+            parts.append("positive values" if profile.is_plain else "values of both signs")
+        if "mask" in roles and not profile.is_plain:
             parts.append("padded")
+        if "flag" in roles:
+            flags = profile.flags
+            parts.append(f"only {flags!r} on" if isinstance(flags, str) else "flags on" if flags else "flags off")
         return ", ".join(parts)
 
 

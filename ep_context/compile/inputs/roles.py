@@ -10,6 +10,7 @@ from onnx import TensorProto, numpy_helper
 
 from ep_context import attributes, tensors
 from ep_context.compile.runtime import formal_inputs
+from ep_context.compile.shapes import FLOATS
 from ep_context.signature import true_inputs
 from ep_context.walk import all_nodes
 
@@ -21,7 +22,7 @@ _BY_SCHEMA = {
     "cache": r"\.past(_key|_value)?$",
     "position": r"\.position_ids$",
     "mask": r"\.\w*mask\w*$",
-    "count": r"\.(M|frame_\w+|dft_length|num_mel_bins|sample_rate|max_output_\w+|block_shape)$|^BitShift\.Y|^Trilu\.k",
+    "count": r"\.(M|frame_\w+|dft_length|num_mel_bins|sample_rate|max_output_\w+|block_shape)$|^Trilu\.k",
     "length": r"\.\w*(seqlen\w*|_lens|sequence_lengths?)$",
     "index": r"\.(\w*indices|\w+_ids|target|labels|I)$",
     "axes": r"\.ax[ei]s$",
@@ -96,7 +97,7 @@ class Roles:
 
     def _role_of(self, value: onnx.ValueInfoProto) -> Role:
         element = value.type.tensor_type.elem_type
-        is_float = element in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+        is_float = element in FLOATS
         uses = list(self._uses(value.name, is_float=is_float))
         named = next((role for role, pattern in _BY_NAME.items() if re.search(pattern, value.name.lower())), DATA)
         if named in ("mask", "position") and not (is_float and named == "position"):

@@ -6,6 +6,7 @@ import onnx
 
 from ep_context.compile.editing import node_id
 from ep_context.compile.rewrites.attention import group_query_attention, rotary_embedding
+from ep_context.compile.rewrites.dynamic_quantisation import dynamic_quantize_linear
 from ep_context.compile.rewrites.expansion import expand_function
 from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.compile.shapes import all_types
@@ -15,6 +16,7 @@ from ep_context.walk import operator_name
 _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.GroupQueryAttention": group_query_attention,
     "com.microsoft.RotaryEmbedding": rotary_embedding,
+    "DynamicQuantizeLinear": dynamic_quantize_linear,
     "RotaryEmbedding": rotary_embedding,
 }
 

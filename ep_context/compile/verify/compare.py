@@ -108,7 +108,7 @@ def _agree_beyond(found: Any, wanted: Any, standard: Standard) -> bool:
     if standard.is_half:
         agree |= (np.sign(found) == np.sign(wanted)) & (np.abs(found) > _LARGEST_HALF / 2)
     if standard.is_generated:
-        agree |= standard.is_half | ~np.isfinite(wanted)
+        agree |= standard.is_half | (np.isnan(wanted) if standard.each_value else ~np.isfinite(wanted))
     return bool(agree.all())
 
 

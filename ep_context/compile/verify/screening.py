@@ -24,9 +24,10 @@ from ep_context.compile.editing import node_id, node_label
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import PREPARED_MODEL, Screened, ScreenRequest, Verdict
+from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.repairs import apply_plan, repair_for
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.hard_inputs import STYLES, invent
+from ep_context.compile.verify.hard_inputs import STYLES, attention_mask, invent
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
@@ -134,7 +135,7 @@ class _Screening:
 
     def _feeds(self, unit: Unit, captures: list[Values], runs: int) -> list[Feed]:
         """Return at least `runs` sets of inputs, with each capture, and each state of a flag, among them."""
-        operator, random = self._units.cutter.nodes[unit.index].op_type, np.random.default_rng(0)
+        node, random = self._units.cutter.nodes[unit.index], np.random.default_rng(0)
         distinct = list({self._digest(unit, each): each for each in captures}.values())
         states = (False, True) if "flag" in unit.inputs.values() else (False,)
         settings = [(captured, state) for captured in distinct for state in states]
@@ -142,17 +143,22 @@ class _Screening:
         for number in range(max(runs, len(settings))):
             (captured, state), feed = settings[number % len(settings)], dict[str, Any]()
             # Each setting meets each style in turn, also where their numbers have a common factor.
-            style = number % len(settings) + number // len(settings)
+            style = (number % len(settings) + number // len(settings)) % STYLES
             for name, origin in unit.inputs.items():
                 dtype, shape = (
                     helper.tensor_dtype_to_np_dtype(self._units.element(name)),
                     list(captured[shape_name(name)]),
                 )
                 if origin == "invented":
-                    feed[name] = invent(random, dtype, shape, style % STYLES, operator)
+                    feed[name] = invent(random, dtype, shape, style, node)
+                elif origin == "mask":
+                    feed[name] = attention_mask(random, dtype, shape, style)
                 else:
                     feed[name] = np.full(shape, state, dtype) if origin == "flag" else captured[name]
             feeds.append(feed)
+        if is_quantised(node):  # silence has no range to take a scale from
+            silent = [name for name, origin in unit.inputs.items() if origin == "invented"]
+            feeds.append(feeds[0] | {name: np.zeros_like(feeds[0][name]) for name in silent})
         return feeds
 
     @staticmethod

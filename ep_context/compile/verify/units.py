@@ -16,16 +16,15 @@ from ep_context.compile.dataflow import Dataflow
 from ep_context.compile.editing import node_id
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.randomness import draws_random_numbers
-from ep_context.compile.shapes import all_types
+from ep_context.compile.shapes import FLOATS, all_types
 from ep_context.signature import is_static, shape_of
 from ep_context.walk import nested_nodes
 
-Origin = Literal["invented", "flag", "captured"]
+Origin = Literal["invented", "flag", "mask", "captured"]
 """Where a trial gets an input: data is invented, and what has to fit the rest of the model is taken from a run."""
 
 _SMALL_CONSTANT = 16
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 
 
 class Unit(NamedTuple):
@@ -42,9 +41,12 @@ class Units:
         self.types = all_types(model)
         self._roles = Roles(model)
         flow = Dataflow(model)
-        self._fed = flow.downstream(self._roles.of_inputs, lambda name: True)
+        self._fed = set(self._roles.of_inputs)
+        for node, reads in zip(self.cutter.nodes, self.cutter.reads, strict=True):
+            if node.op_type not in ("Shape", "Size") and not self._fed.isdisjoint(reads):
+                self._fed.update(node.output)
         data = (name for name, role in self._roles.of_inputs.items() if role.name == DATA)
-        self._integer_data = flow.downstream(data, lambda name: self.element(name) not in (*_FLOATS, TensorProto.BOOL))
+        self._integer_data = flow.downstream(data, lambda name: self.element(name) not in (*FLOATS, TensorProto.BOOL))
 
     def on_data(self, on_cpu: Collection[str]) -> list[Unit]:
         """Return the compiled nodes that work on what the model is fed, as opposed to its weights or its shapes."""
@@ -52,10 +54,7 @@ class Units:
         units = [
             self._around(index)
             for index, node in enumerate(nodes)
-            if node_id(node) not in on_cpu
-            and node.op_type not in ("Shape", "Size")
-            and not self._fed.isdisjoint(self.cutter.reads[index])
-            and not draws_random_numbers(node)
+            if node_id(node) not in on_cpu and node_id(node) in self._fed and not draws_random_numbers(node)
         ]
         fused = {index for unit in units for index in unit.nodes if index != unit.index}
         return [unit for unit in units if unit.index not in fused and all(map(self._can_be_fed, unit.inputs))]
@@ -139,9 +138,11 @@ class Units:
             self._roles.at(node, position) for node in nodes for position, each in enumerate(node.input) if each == name
         )
         roles, element = {use.role for use in uses} - {DATA, "cache"}, self.element(name)
+        if roles == {"mask"} and element in (*FLOATS, TensorProto.BOOL):
+            return "mask"
         if roles:
             return "flag" if roles == {"flag"} else "captured"
-        is_data = element in (*_FLOATS, *_BYTES, TensorProto.BOOL) or name in self._integer_data
+        is_data = element in (*FLOATS, *_BYTES, TensorProto.BOOL) or name in self._integer_data
         return "invented" if is_data and name in self._fed else "captured"
 
     def _can_be_fed(self, name: str) -> bool:

@@ -1,0 +1,29 @@
+"""A seeded sample of ONNX's own operator tests. `python -m benchmarks.conformance` runs them all."""
+
+import contextlib
+
+import pytest
+
+from benchmarks.conformance import running
+from benchmarks.conformance.cases import operator_tests
+from benchmarks.conformance.judge import Judge
+from support.servers import AVX2
+
+
+@pytest.fixture(scope="module")
+def tests():
+    return {test.name: test for test in operator_tests()}
+
+
+@pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 30, 18), ("qnn-htp-v73", 15, 4)])
+def test_none_is_wrong_or_refused(server, tmp_path, tests, target, size, compiled):
+    outcomes = list(running.run(server, target, running.sample(tests.values(), size, seed=11), tmp_path))
+    assert [each for each in outcomes if each.result in ("wrong", "refused")] == []
+    assert sum(each.result == "wholly compiled" for each in outcomes) >= compiled
+
+
+def test_the_judge_sees_what_a_proof_of_loading_lets_through(server, tmp_path, tests):
+    test = tests["test_mul_uint8"]
+    answer = server.compile(test.model, verify="load")
+    with contextlib.closing(Judge()) as judge:
+        assert "255 instead of" in judge.fault(test, server.save(answer, tmp_path / "result"), answer)
