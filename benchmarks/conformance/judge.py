@@ -30,8 +30,11 @@ class Judge:
         if error := self._run(answer["provider"], [str(model), answer["provider_options"], str(values)]):
             return error
         is_half = answer["provider"] == stock.QNN
+        rounds = any(
+            node.op_type.endswith("QuantizeLinear") or "QLinear" in node.op_type for node in test.model.graph.node
+        )
         for found, wanted in zip(pickle.loads(values.read_bytes()), test.expected, strict=True):
-            if fault := difference(found, wanted, is_half=is_half):
+            if fault := difference(found, wanted, is_half=is_half, rounds=rounds):
                 return fault
         return None
 
@@ -61,11 +64,16 @@ class Judge:
         return "the stock runtime crashes"
 
 
-def difference(found: Any, wanted: Any, *, is_half: bool) -> str | None:
-    """Floats are held to a share of each value plus the output's RMS; all else must be equal."""
+def difference(found: Any, wanted: Any, *, is_half: bool, rounds: bool) -> str | None:
+    """Floats are held to a share of each value plus the output's RMS; all else must be equal.
+
+    Where an operator `rounds` floats to integers, a tie may fall either way by a float's last bit.
+    """
     if (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
         return f"{found.dtype}{list(found.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
-    if wanted.dtype.kind != "f":
+    if rounds and wanted.dtype.kind in "iu":
+        wrong = np.asarray(np.abs(found.astype(np.int64) - wanted) > 1)
+    elif wanted.dtype.kind != "f":
         wrong = np.asarray(found != wanted)
     else:
         tolerance = _TOLERANCES["f16" if is_half or wanted.dtype == np.float16 else "f32"]

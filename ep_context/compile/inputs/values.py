@@ -77,11 +77,14 @@ def zero_point(slot: Slot) -> Array:
 
 
 def mask(slot: Slot) -> Array:
-    """Pad the end of the last row. A mask that hides a whole row has no defined result."""
+    """Pad the end of the last row. Where there is a row for each query, the first query sees nothing at all."""
     values = np.ones(slot.shape)
     if not slot.is_plain and values.ndim and values.size:
         width = slot.shape[-1]
         values.reshape(-1, width)[-1, width - width // 3 :] = 0
+        # With two axes, the rows are more often those of a batch, and nobody sends a text that is all padding.
+        if slot.shape[2:] and slot.shape[-2] > 1:
+            values.reshape(-1, width)[0] = 0
     return values
 
 

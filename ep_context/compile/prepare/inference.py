@@ -22,7 +22,7 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mo
 
     Where a declared shape and an inferred one conflict, a run on the CPU decides. The user's samples play no part.
     """
-    folded, corrections = fold(model, folder), Corrections()
+    folded, corrections = _fold_and_type(model, folder), Corrections()
     pairs = zip(model.graph.output, folded.graph.output, strict=True)
     disputed = [old.name for old, new in pairs if _lost_sizes(old, new)]
     doubted = disputed + [node.output[0] for node in model.graph.node if _rounds_sizes(node)]
@@ -37,6 +37,14 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mo
         corrections |= found
         folded = fold(model, folder, corrections)
     return folded, corrections
+
+
+def _fold_and_type(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """ONNX Runtime replaces an operator that it has no kernel for by its definition, and lists no types for that."""
+    folded = fold(model, folder)
+    known = {name for node in model.graph.node for name in node.output} | value_types(folded.graph).keys()
+    has_untyped = any(node.output[0] not in known for node in folded.graph.node if node.output)
+    return fold(folded, folder) if has_untyped else folded
 
 
 def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> bool:

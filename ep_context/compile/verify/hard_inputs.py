@@ -24,6 +24,8 @@ def invent(
             node.op_type == "Cast" and attributes.integer(node, "to", 0) in FLOATS
         ):
             values = np.where(random.random(shape) < 0.5, random.choice([np.nan, np.inf, -np.inf], shape), values)
+        elif dtype == np.float64 and style == 1:  # narrowing makes a number of it
+            values = np.where(random.random(shape) < 0.2, -np.inf, values)
         # Through float16, so that a target that computes in it starts from the same numbers.
         return values.astype(np.float16).astype(dtype)
     integers = np.asarray(_integers(random, dtype, shape, style))

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import onnx
+from onnx import helper
 
 from ep_context.compile.artifact import write_draft
 from ep_context.compile.backends import backend_for
-from ep_context.compile.backends.interface import Values, WrongShapeError
+from ep_context.compile.backends.interface import Runner, Values, WrongShapeError
 from ep_context.compile.builder import Builder
 from ep_context.compile.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed
@@ -26,6 +28,7 @@ from ep_context.walk import all_nodes, context_nodes
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
 _TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}
+_SCRAPS = (1, 32, 32, 64)
 
 
 class Trial(NamedTuple):
@@ -40,6 +43,7 @@ class Trials:
         self.backend = backend_for(request["recipe"], request["route"], self.folder)
         self._prover = request["prover"]
         self._precision = request["recipe"]["precision"]
+        self._filler: Runner | None = None
 
     @contextlib.contextmanager
     def build(self, model: onnx.ModelProto, on_cpu: Mapping[str, str], cuts: Cuts = NO_CUTS) -> Iterator[Trial]:
@@ -60,21 +64,15 @@ class Trials:
 
     def verdict(self, alone: onnx.ModelProto, node: str, feeds: Sequence[Feed], *, generated: bool) -> Verdict | None:
         """Judge the node with that id, which `alone` has by itself. Returns None if the CPU runs none of `feeds`."""
-        cases = []
-        with contextlib.suppress(*RUNTIME_ERRORS):
-            reference = open_on_cpu(alone, self.folder)
-            for feed in feeds:
-                with contextlib.suppress(*RUNTIME_ERRORS):
-                    cases.append((feed, reference(feed)))
-        if not cases:
+        if not (cases := self._on_cpu(alone, feeds)):
             return None
-        reference = None  # type: ignore[assignment]
         quantised = any(map(is_quantised, all_nodes(alone)))
         is_half = any(each.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in all_types(alone).values())
         arithmetic = (self._precision, "f16" if is_half else "f32", "quantised" if quantised else "f32")
         standard = Standard(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
         tolerance = max(_TOLERANCES[each] for each in arithmetic)
 
+        self._leave_scraps()
         with self.build(alone, {}) as trial:
             # A node that the vendor refuses stays on the CPU anyway, but a wrong shape can hide inside a partition.
             error = self._fault(trial, cases, standard, tolerance) if trial.partitions else trial.wrong_shape
@@ -83,6 +81,28 @@ class Trials:
         with self.build(alone, {}) as trial:
             is_right = trial.partitions == 1 and not self._fault(trial, cases, standard, tolerance)
         return {"error": error, "rewritten": is_right}
+
+    def _on_cpu(self, model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[tuple[Feed, Values]]:
+        """Return the feeds that the CPU provider accepts, with its outputs."""
+        cases = []
+        with contextlib.suppress(*RUNTIME_ERRORS):
+            run = open_on_cpu(model, self.folder)
+            for feed in feeds:
+                with contextlib.suppress(*RUNTIME_ERRORS):
+                    cases.append((feed, run(feed)))
+        return cases
+
+    def _leave_scraps(self) -> None:
+        """Fill an accelerator's own memory, as other models would. A node may count on zeros there."""
+        if self.backend.recipe["target"]["device"] == "cpu":
+            return
+        if self._filler is None:
+            x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, _SCRAPS) for name in "xy")
+            graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "filler", [x], [y])
+            model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+            with self.build(model, {}) as trial:
+                self._filler = self.backend.opener(self._prover)(trial.model) if trial.partitions else dict
+        self._filler({"x": np.full(_SCRAPS, 77, np.float32)})
 
     def _fault(
         self, trial: Trial, cases: Sequence[tuple[Feed, Values]], standard: Standard, tolerance: float
