@@ -14,6 +14,7 @@ from tests.support import stock
 GROUPS = {
     "start": startup.run,
     "miss": misses.run,
+    "proof": misses.default_miss,
     "hit": hits.run,
     "transfer": transfers.run,
     "graph": graphs.run,

@@ -22,12 +22,20 @@ class OperatorTest(NamedTuple):
     expected: list[Any]
     """The CPU provider's outputs, which agree with the test's own."""
 
+    def expected_in_float16(self) -> list[Any] | None:
+        """Return the CPU provider's outputs for the inputs as float16 holds them."""
+        with np.errstate(over="ignore"):
+            floats = {
+                name: a.astype(np.float16).astype(a.dtype) for name, a in self.feed.items() if a.dtype.kind == "f"
+            }
+        return _run_on_cpu(self.model, self.feed | floats)
+
 
 def operator_tests() -> Iterator[OperatorTest]:
     """Yield, by name, the tests whose inputs and outputs are tensors that NumPy can hold."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some divide by zero on purpose
-        found = collect_testcases(None)  # type: ignore[arg-type]
+        found = collect_testcases(None)
     for case in sorted(found, key=lambda each: each.name):
         # An expanded test has the operator's definition in its place, which other tests cover.
         if case.model is None or not case.data_sets or "_expanded" in case.name:

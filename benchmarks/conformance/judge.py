@@ -33,10 +33,16 @@ class Judge:
         rounds = any(
             node.op_type.endswith("QuantizeLinear") or "QLinear" in node.op_type for node in test.model.graph.node
         )
-        for found, wanted in zip(pickle.loads(values.read_bytes()), test.expected, strict=True):
-            if fault := difference(found, wanted, is_half=is_half, rounds=rounds):
-                return fault
-        return None
+        outputs = pickle.loads(values.read_bytes())
+
+        def first_difference(expected: list[Any]) -> str | None:
+            pairs = zip(outputs, expected, strict=True)
+            return next(filter(None, (difference(*pair, is_half=is_half, rounds=rounds) for pair in pairs)), None)
+
+        fault = first_difference(test.expected)
+        if fault and is_half and (rounded := test.expected_in_float16()) and not first_difference(rounded):
+            return None
+        return fault
 
     def close(self) -> None:
         if self._process:
@@ -79,8 +85,8 @@ def difference(found: Any, wanted: Any, *, is_half: bool, rounds: bool) -> str |
         tolerance = _TOLERANCES["f16" if is_half or wanted.dtype == np.float16 else "f32"]
         found, wanted = found.astype(np.float64), wanted.astype(np.float64)
         in_range = np.abs(wanted) <= (_LARGEST_HALF if is_half else np.finfo(np.float32).max)
-        size = np.sqrt(np.mean(np.square(wanted[in_range]))) if in_range.any() else 0
-        floor = np.finfo(np.float16 if is_half else np.float32).smallest_normal
+        size = float(np.sqrt(np.mean(np.square(wanted[in_range])))) if in_range.any() else 0
+        floor = float(np.finfo(np.float16 if is_half else np.float32).smallest_normal)
         wrong = ~np.isclose(found, wanted, tolerance, max(tolerance * size, floor), equal_nan=True)
         wrong = np.asarray(wrong & in_range if is_half else wrong)
     return f"{found[wrong].flat[0]} instead of {wanted[wrong].flat[0]}" if wrong.any() else None

@@ -17,7 +17,11 @@ def axes(slot: Slot) -> Array:
 def shape(slot: Slot) -> Array:
     node, before = slot.use.node, slot.input_shape()
     if node.op_type in ("Resize", "CenterCropPad"):
-        return np.array([_sizes(slot, axis)[1] for axis in _axes(slot, slot.count)])
+        sizes = np.array([_sizes(slot, axis)[1] for axis in _axes(slot, slot.count)])
+        # Sizes that already have the image's proportions would not show whether those are kept.
+        slack = {"not_larger": 1, "not_smaller": -1}.get(attributes.text(node, "keep_aspect_ratio_policy"), 0)
+        sizes[slot.random.integers(slot.count)] += slack
+        return sizes
     after = slot.shape_of(node.output[0])
     if node.op_type == "AffineGrid":
         after = [after[0], 1, *after[1:-1]]
