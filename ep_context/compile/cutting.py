@@ -120,6 +120,9 @@ class Cutter:
         nodes = [self.nodes[index] for index in self.with_constants(run)]
         weights = [self.weights[name] for name in self.weights_of(run)]
         graph = helper.make_graph(nodes, self.model.graph.name, inputs, outputs, weights)
+        # A provider takes no node after one whose shape it cannot infer.
+        opaque = {name for node in nodes if node.domain for name in node.output} - {value.name for value in outputs}
+        graph.value_info.extend(helper.make_value_info(name, types[name]) for name in sorted(opaque) if name in types)
         return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph)
 
     def _compiled_bytes(self, weight: str) -> int:

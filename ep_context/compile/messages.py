@@ -211,8 +211,8 @@ class Verdict(TypedDict):
 
 
 class ScreenRequest(CheckRequest):
-    verdicts: str
-    """A file of earlier verdicts: on each line, a kind and its verdict as a JSON array."""
+    sound_kinds: str
+    """A file with the kinds of node that were found to be right before, one on each line."""
 
 
 class Screened(TypedDict):
@@ -220,8 +220,8 @@ class Screened(TypedDict):
     kinds: int
     """How many kinds of node have a verdict."""
     left_out: list[str]
-    verdicts: dict[str, Verdict]
-    """The new ones, by kind."""
+    sound_kinds: list[str]
+    """The new ones."""
 
 
 class Difference(TypedDict):

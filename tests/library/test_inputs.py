@@ -110,3 +110,11 @@ def test_a_model_that_accepts_nothing_says_its_first_error(cases):
     source.graph.output[0].CopyFrom(value("y", None))
     with pytest.raises(RejectedInputsError, match="out of data bounds"):
         cases(source)
+
+
+def test_ids_that_start_far_from_zero_reach_their_table(cases):
+    nodes = [node("Sub", ["user", "first"], ["row"]), node("Gather", ["table", "row"], ["y"])]
+    source = model(
+        nodes, [constant("first", 10**8), weight("table", 30, 2)], [value("user", [9], INT64)], [value("y", None)]
+    )
+    assert {(case.feed["user"].min(), case.feed["user"].max()) for case in cases(source)} == {(10**8, 10**8 + 29)}

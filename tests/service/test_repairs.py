@@ -80,7 +80,61 @@ def test_nodes_that_a_whole_model_hides_are_found_alone(server, tmp_path):
     stock.assert_close(found[4:], expected[4:])
 
 
-def test_attention_is_rewritten_and_its_verdict_is_remembered(server, tmp_path):
+def test_no_name_size_or_threshold_hides_a_node(server):
+    body = helper.make_graph(
+        [node("Identity", ["go"], ["again"]), node("ReduceMax", ["sizes"], ["largest"])],
+        "body",
+        [value("turn", [], INT64), value("go", [], BOOL)],
+        [value("again", [], BOOL), value("largest", [1], INT32)],
+    )
+    nodes = [
+        node("Less", ["file_length", "limit"], ["fits"], name="by name"),
+        node("Cast", ["since"], ["is_set"], to=BOOL),
+        node("GreaterOrEqual", ["since", "limit"], ["late"], name="by another use"),
+        node("Loop", ["twice", ""], ["maxima"], name="in a loop", body=body),
+        node(
+            "MaxPool", ["image"], ["pooled"], "by size", kernel_shape=[3, 3], strides=[3, 3], pads=[1] * 4, ceil_mode=1
+        ),
+        node("Greater", ["scores", "high"], ["found"]),
+        node("Compress", ["boxes", "found"], ["kept"], axis=0),
+        node("PRelu", ["kept", "slopes"], ["y"], name="by a threshold"),
+    ]
+    inputs = [value(name, [3], INT64) for name in ("file_length", "since", "limit")] + [value("sizes", [3], INT32)]
+    inputs += [value("image", (1, 1, "h", "w")), value("scores", [6]), value("boxes", (6, 4, 4))]
+    kinds = {"fits": BOOL, "is_set": BOOL, "late": BOOL, "maxima": INT32, "pooled": 1, "y": 1}
+    constants = [constant("twice", 2), constant("high", 50, np.float32), weight("slopes", 4)]
+    answer = server.compile(model(nodes, constants, inputs, [value(name, None, kind) for name, kind in kinds.items()]))
+    assert repairs(answer).keys() >= {"by name", "by another use", "in a loop", "by size", "by a threshold"}
+    proof = answer["report"]["proof"]
+    assert "y" not in proof["errors"] and "'y'" in proof["reason"]
+
+
+def test_one_wrong_integer_in_the_samples_is_a_fault(server):
+    nodes = [node("Greater", ["position_ids", "edge"], ["y"], name="compare")]
+    shape = (1, 5000)
+    source = model(
+        nodes, [constant("edge", 20_000_000)], [value("position_ids", shape, INT64)], [value("y", shape, BOOL)]
+    )
+    source.MergeFrom(model([node("Relu", ["x"], ["z"])], outputs=[value("z")]))
+    del source.opset_import[1:]
+    ids = np.append(np.arange(4999), 20_000_001)[None]
+    assert repairs(server.compile(source)) == {}
+    assert repairs(server.compile(**with_samples(source, position_ids=ids, **models.feed()))) == {
+        "compare": "kept_on_cpu"
+    }
+
+
+def test_the_weights_of_one_model_do_not_condemn_another(server):
+    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
+    extreme, sound = models.dense(width=20, batch=3), models.dense(width=20, batch=3)
+    extreme.graph.initializer[0].CopyFrom(constant("w0", np.diag([3e5] * 20), np.float32))
+    assert (repairs(server.compile(extreme, **QNN)), repairs(server.compile(sound, **QNN))) == (
+        {"m0": "kept_on_cpu"},
+        {},
+    )
+
+
+def test_attention_is_rewritten_and_sound_kinds_are_remembered(server, tmp_path):
     source = models.attention()
     answer = server.compile(source, require="outputs")
     assert (repairs(answer), answer["report"]["nodes_on_cpu"]) == ({"y": "rewritten"}, 0)
@@ -93,7 +147,7 @@ def test_attention_is_rewritten_and_its_verdict_is_remembered(server, tmp_path):
 
     other_weights = server.finished(job := server.submit(models.attention()))
     assert repairs(other_weights["result"]) == {"y": "rewritten"}
-    assert "When the GroupQueryAttention node" not in server.http.get(f"{job['url']}/log").text
+    assert "Trying 1 of " in server.http.get(f"{job['url']}/log").text
 
 
 def test_samples_disprove_an_artifact_and_its_repair_takes_its_place(server, tmp_path):

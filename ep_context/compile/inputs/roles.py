@@ -1,9 +1,10 @@
 """Read from a graph what each value is for: an index, a mask, a length, a shape, or plain data."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import TensorProto, numpy_helper
@@ -51,6 +52,7 @@ _REARRANGING = {
     *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"),
     *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_SMALL_OFFSET = 1 << 20
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
@@ -61,12 +63,16 @@ class Use(NamedTuple):
     node: onnx.NodeProto
     formal: str
     """What the operator's schema calls that input."""
+    offset: int = 0
+    """What is added to the value on its way there."""
 
 
 class Role(NamedTuple):
     name: str
     uses: list[Use]
     """Those that give the input this role."""
+    is_bounded: bool
+    """Whether the role keeps integers small. Those that may be large have to be exact wherever they go."""
 
 
 class Roles:
@@ -101,18 +107,20 @@ class Roles:
         uses = list(self._uses(value.name, is_float=is_float))
         named = next((role for role, pattern in _BY_NAME.items() if re.search(pattern, value.name.lower())), DATA)
         if named in ("mask", "position") and not (is_float and named == "position"):
-            return Role(named, uses)
+            return Role(named, uses, is_bounded=True)
         role = uses[0].role if uses else DATA if is_float and named == "length" else named
         if role == "cache" and element == TensorProto.BOOL:
             role = DATA
-        return Role(role, [use for use in uses if use.role == role])
+        # Any number can be tested for zero, and a large one can be brought into a table by an offset.
+        bounds = (use.node.op_type != "Cast" and abs(use.offset) < _SMALL_OFFSET for use in uses if use.role != "cache")
+        return Role(role, [use for use in uses if use.role == role], any(bounds))
 
     def _uses(self, name: str, *, is_float: bool) -> Iterator[Use]:
         """Yield the uses of a value that give it a role, nearest first."""
-        queue, seen = [(name, False)], {name}
-        for current, is_summed in queue:
+        queue, seen = [(name, False, 0)], {name}
+        for current, is_summed, offset in queue:
             for node, position in self._readers[current]:
-                use = self.at(node, position)
+                use = self.at(node, position)._replace(offset=offset)
                 if use.role == DATA and not is_float:
                     use = use._replace(role=self._role_by_pattern(node, position))
                 if use.role != DATA:
@@ -121,7 +129,8 @@ class Roles:
                     continue
                 sums = not is_float and node.op_type in ("ReduceSum", "CumSum")
                 if sums or self._keeps_values(node, position, is_float=is_float):
-                    queue += [(made, is_summed or sums) for made in node.output if made not in seen]
+                    moved = offset + self._offset(node, position)
+                    queue += [(made, is_summed or sums, moved) for made in node.output if made not in seen]
                     seen.update(node.output)
 
     def _keeps_values(self, node: onnx.NodeProto, position: int, *, is_float: bool) -> bool:
@@ -132,20 +141,28 @@ class Roles:
     def _role_by_pattern(self, node: onnx.NodeProto, position: int) -> str:
         if node.op_type == "Cast" and attributes.integer(node, "to", 0) == TensorProto.BOOL:
             return "mask"
-        if node.op_type == "Sub" and position == 1 and self._is_one(node.input[0]):
+        if node.op_type == "Sub" and position == 1 and set(self._constant(node.input[0])) == {1}:
             return "mask"
         if node.op_type in _COMPARISONS and self._counts_up(node.input[1 - position]):
             return "length"
         return "count" if node.op_type == "Pow" and position == 1 else DATA
 
-    def _is_one(self, name: str) -> bool:
+    def _offset(self, node: onnx.NodeProto, position: int) -> int:
+        if node.op_type != "Add" and (node.op_type, position) != ("Sub", 0):
+            return 0
+        values = self._constant(node.input[1 - position])
+        return int(values[0]) * (1 if node.op_type == "Add" else -1) if len(values) == 1 else 0
+
+    def _constant(self, name: str) -> list[Any]:
+        """Return the finite values of a small constant; none if it is not one."""
         tensor = self._constants.get(name)
-        return bool(tensor and not tensors.is_external(tensor) and (numpy_helper.to_array(tensor) == 1).all())
+        if tensor is None or tensors.is_external(tensor) or tensor.data_type == TensorProto.STRING:
+            return []
+        return [each for each in numpy_helper.to_array(tensor).ravel().tolist() if math.isfinite(each)]
 
     def _counts_up(self, name: str) -> bool:
         while (maker := self._makers.get(name)) and maker.op_type in _REARRANGING:
             name = maker.input[0]
-        if (tensor := self._constants.get(name)) and not tensors.is_external(tensor):
-            values = numpy_helper.to_array(tensor).ravel().tolist()
+        if values := self._constant(name):
             return len(values) > 2 and values == list(range(len(values)))
         return bool(maker and maker.op_type == "Range")

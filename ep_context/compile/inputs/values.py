@@ -128,6 +128,8 @@ def index(slot: Slot) -> Array:
         values = np.asarray(slot.random.integers(0, limit, slot.shape))
         if values.size > 2:
             values.reshape(-1)[[0, -1]] = 0, limit - 1
+    if slot.use.offset:
+        return np.asarray(values - slot.use.offset)
     # Nobody counts a vocabulary from its end.
     may_be_negative = slot.use.formal == "indices" and not slot.is_weight(node.input[0]) and slot.dtype.kind != "u"
     return values - limit * (slot.random.random(slot.shape) < 0.5) if may_be_negative and not slot.is_plain else values

@@ -19,7 +19,7 @@ from ep_context.compile.prepare.selection import Selection
 from ep_context.compile.prepare.shapes import fix_shapes, require_static_inputs
 from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.compile.prepare.source import read_source
-from ep_context.compile.prepare.spelling import respell, reveal_maps
+from ep_context.compile.prepare.spelling import respell, restore
 from ep_context.compile.prepare.views import fold_views
 from ep_context.compile.quantisation import is_quantised
 from ep_context.signature import true_inputs, value_types
@@ -50,7 +50,7 @@ def run(request: PrepareRequest) -> Prepared:
     nodes_merged = merge_duplicate_nodes(flat)
     model = ir.to_proto(flat)
     del flat
-    reveal_maps(model)
+    restore(model)
     drop_inferable_types(model)
     # Taken before folding, whose order of nodes differs from one process to the next.
     digest = content_digest(model, contents)

@@ -11,14 +11,18 @@ _HIDDEN_MAP = "epcache.map"
 
 
 def respell(model: onnx.ModelProto) -> None:
-    """Change nothing that the model computes. `reveal_maps` undoes the part that only onnx-ir may see."""
+    """Change nothing that the model computes. Call `restore` on what onnx-ir makes of it."""
     _shorten_default_domain(model)
     _align_function_opsets(model)
     _make_string_constants_tensors(model)
     _hide_maps(model)
 
 
-def reveal_maps(model: onnx.ModelProto) -> None:
+def restore(model: onnx.ModelProto) -> None:
+    """Undo what only onnx-ir may see, and put back the empty inputs that it drops though a `Loop` must list them."""
+    for node in all_nodes(model):
+        if node.op_type == "Loop" and not node.domain:
+            node.input.extend([""] * (2 - len(node.input)))
     for each in _innermost_types(model):
         if each.opaque_type.domain == _HIDDEN_MAP:
             each.ParseFromString(bytes.fromhex(each.opaque_type.name))

@@ -26,10 +26,13 @@ def judge(run: Runner, case: Case, request: CheckRequest) -> Judged:
         description = f"the result fails on {case.label}, which the source accepts: {explain(error)}"
         return {"differences": {}, "failure": failure_on(case, description)}
     standard = Standard(is_generated=case.samples is None, is_half=request["recipe"]["precision"] == "f16")
-    differences = {name: difference(actual[name], wanted, standard) for name, wanted in expected.items()}
+    differences = {
+        name: difference(actual[name], wanted, standard._replace(each_value=name in case.exact))
+        for name, wanted in expected.items()
+    }
     worst = max(differences, key=lambda name: differences[name]["error"], default=None)
     if worst is None or differences[worst]["error"] <= request["tolerance"]:
-        return {"differences": differences, "failure": None}
+        return {"differences": {name: differences[name] for name in case.compared}, "failure": None}
     found = differences[worst]
     failure = failure_on(case, f"output {worst!r} differs from the source's on {case.label}: {found['description']}")
     return {"differences": differences, "failure": {**failure, "output": worst, "error": found["error"]}}

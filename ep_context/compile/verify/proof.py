@@ -69,9 +69,11 @@ class _Artifact:
     def judge(self, case: Case) -> Judged | None:
         """Return None if the time ran out."""
         request = self._request
-        outcome = self._journal.attempt(
-            f"{request['round']} {case.name}", lambda: judge(self._run, case, request), seconds=patience(case, request)
-        )
+        for turn in ("first", "second"):  # a busy machine can look like a hang once, and a disproof is for good
+            name, seconds = f"{request['round']} {case.name} {turn}", patience(case, request)
+            outcome = self._journal.attempt(name, lambda: judge(self._run, case, request), seconds=seconds)
+            if not (isinstance(outcome, Unfinished) and outcome.cause == "timeout"):
+                break
         if not isinstance(outcome, Unfinished):
             return outcome
         _require_memory(outcome)

@@ -18,13 +18,14 @@ from ep_context.compile.inputs.generation import Generator, RejectedInputsError
 from ep_context.compile.inputs.samples import Feed, read_samples
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
+from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.randomness import random_outputs
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
-from ep_context.compile.shapes import type_of
+from ep_context.compile.shapes import FLOATS, all_types, type_of
 from ep_context.compile.verify.compare import difference, has_finite_values
 from ep_context.errors import ModelError
-from ep_context.signature import describe_type
-from ep_context.walk import all_nodes
+from ep_context.signature import describe_type, is_static
+from ep_context.walk import all_nodes, subgraphs
 
 _NAMED_SOURCE = "named.onnx"
 _DESCRIBED_INPUTS = 16
@@ -39,6 +40,9 @@ class Case(NamedTuple):
     name: str
     summary: ProofCase
     compared: list[str]
+    """The outputs that have values to compare."""
+    exact: list[str]
+    """Those that are made of integers alone, where no rounding excuses a difference."""
     seconds: float
     """How long the source took."""
 
@@ -80,7 +84,7 @@ class Reference:
             return self._obstacle if skipped else None
         if set(skipped) <= set(self._random):
             return f"the model draws random numbers, so {listed} cannot be compared"
-        return f"the source gives random or no finite values for {listed} on these inputs"
+        return f"the source gives random, no finite or no values at all for {listed} on these inputs"
 
     def _sample_cases(self) -> list[Case]:
         found = []
@@ -153,7 +157,11 @@ class Reference:
         kept = {name: value for name, value in outputs.items() if name not in noisy and has_finite_values(value)}
         with path.open("wb") as file:
             pickle.dump((feed, kept), file, protocol=5)
-        return [name, {"description": description, "inputs": _describe(feed)}, list(kept), seconds]
+        # An output that a threshold has left empty shows nothing of the nodes that would fill it.
+        static = {value.name for value in self._prepared.graph.output if is_static(value.type)}
+        compared = [name for name, value in kept.items() if name in static or not _is_empty(value)]
+        summary = {"description": description, "inputs": _describe(feed)}
+        return [name, summary, compared, _integer_outputs(self._prepared), seconds]
 
     def _open(self) -> Runner | str:
         """Return the source, or why it cannot be run."""
@@ -194,6 +202,21 @@ def _describe(feed: Feed) -> dict[str, str]:
         span = "" if not ends else f" of {low}" if low == high else f" from {low} to {high}"
         described[pattern if names[1:] and pattern not in described else names[0]] = kind + span
     return described
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.size
+
+
+def _integer_outputs(model: onnx.ModelProto) -> list[str]:
+    """Return the outputs that depend on no float. A subgraph may have floats of its own."""
+    rounded = {name for name, each in all_types(model).items() if each.tensor_type.elem_type in FLOATS}
+    for node in model.graph.node:
+        if node.op_type in ("Shape", "Size"):
+            continue
+        if is_quantised(node) or any(subgraphs(node)) or not rounded.isdisjoint(node.input):
+            rounded.update(node.output)
+    return [value.name for value in model.graph.output if value.name not in rounded]
 
 
 def _beyond_numpy(graph: onnx.GraphProto) -> str:

@@ -63,7 +63,7 @@ class Trials:
                 shutil.rmtree(left) if left.is_dir() else left.unlink()
 
     def verdict(self, alone: onnx.ModelProto, node: str, feeds: Sequence[Feed], *, generated: bool) -> Verdict | None:
-        """Judge the node with that id, which `alone` has by itself. Returns None if the CPU runs none of `feeds`."""
+        """Judge the node with that id, which `alone` has by itself. Returns None if `feeds` give nothing to judge."""
         if not (cases := self._on_cpu(alone, feeds)):
             return None
         quantised = any(map(is_quantised, all_nodes(alone)))
@@ -76,6 +76,8 @@ class Trials:
         with self.build(alone, {}) as trial:
             # A node that the vendor refuses stays on the CPU anyway, but a wrong shape can hide inside a partition.
             error = self._fault(trial, cases, standard, tolerance) if trial.partitions else trial.wrong_shape
+        if error is None and trial.partitions and not any(np.size(a) for _, out in cases for a in out.values()):
+            return None
         if error is None or not rewrite_nodes(alone, {node}):
             return {"error": error, "rewritten": False}
         with self.build(alone, {}) as trial:
@@ -116,7 +118,8 @@ class Trials:
                 actual = run(feed)
             except RUNTIME_ERRORS as error:
                 return f"it fails on inputs that the CPU provider accepts: {explain(error)}"
-            for name, wanted in expected.items():
+            for number, (name, wanted) in enumerate(expected.items(), 1):
                 if (found := difference(actual[name], wanted, standard))["error"] > tolerance:
-                    return f"its output {name!r} is wrong: {found['description']}"
+                    which = f"output number {number}" if len(expected) > 1 else "output"
+                    return f"its {which} is wrong: {found['description']}"
         return None

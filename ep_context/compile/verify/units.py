@@ -18,7 +18,7 @@ from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.randomness import draws_random_numbers
 from ep_context.compile.shapes import FLOATS, all_types
 from ep_context.signature import is_static, shape_of
-from ep_context.walk import nested_nodes
+from ep_context.walk import nested_nodes, subgraphs
 
 Origin = Literal["invented", "flag", "mask", "captured"]
 """Where a trial gets an input: data is invented, and what has to fit the rest of the model is taken from a run."""
@@ -45,7 +45,7 @@ class Units:
         for node, reads in zip(self.cutter.nodes, self.cutter.reads, strict=True):
             if node.op_type not in ("Shape", "Size") and not self._fed.isdisjoint(reads):
                 self._fed.update(node.output)
-        data = (name for name, role in self._roles.of_inputs.items() if role.name == DATA)
+        data = (name for name, role in self._roles.of_inputs.items() if not role.is_bounded)
         self._integer_data = flow.downstream(data, lambda name: self.element(name) not in (*FLOATS, TensorProto.BOOL))
 
     def on_data(self, on_cpu: Collection[str]) -> list[Unit]:
@@ -132,7 +132,7 @@ class Units:
 
     def _origin(self, name: str, indices: list[int]) -> Origin:
         nodes = list(nested_nodes(self.cutter.nodes[index] for index in indices))
-        if any(node.op_type == "Loop" for node in nodes):
+        if any(node.op_type == "Loop" and not _is_counted(node) for node in nodes):
             return "captured"  # invented values might never end it
         uses = (
             self._roles.at(node, position) for node in nodes for position, each in enumerate(node.input) if each == name
@@ -150,3 +150,12 @@ class Units:
             TensorProto.UNDEFINED < self.element(name) <= TensorProto.UINT64
             and self.element(name) != TensorProto.STRING
         )
+
+
+def _is_counted(loop: onnx.NodeProto) -> bool:
+    """Return whether only its count ends a loop, and nothing that it computes."""
+    (body,) = subgraphs(loop)
+    makers, name = {made: node for node in body.node for made in node.output}, body.output[0].name
+    while name in makers and makers[name].op_type in ("Cast", "Identity"):
+        name = makers[name].input[0]
+    return bool(loop.input[0]) and (name not in makers or makers[name].op_type == "Constant")

@@ -21,7 +21,7 @@ from epcache import proofs
 from epcache.cache import Cache
 from epcache.jobs.child import Steps
 from epcache.jobs.member import Member
-from epcache.jobs.verdicts import Verdicts
+from epcache.jobs.verdicts import SoundKinds
 from epcache.keys import digest_of
 from epcache.store.disproofs import Samples
 from epcache_client import wire
@@ -67,11 +67,11 @@ class Checks:
         plan = self.member.plan
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
-        verdicts = Verdicts(self._steps.settings, self._cache.namespace, plan.recipe, route)
+        sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route)
         # The library that compiles also judges, so that the verdicts are the same with the plugin and without.
         prover = "openvino" if route == "native" else self._prover
-        screened: Screened = self._run("screen", route, cuts, {"verdicts": str(verdicts.path), "prover": prover})
-        verdicts.add(screened["verdicts"])
+        screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(sound.path), "prover": prover})
+        sound.add(screened["sound_kinds"])
         self._screened = screened
         return self._add(screened["repairs"])
 

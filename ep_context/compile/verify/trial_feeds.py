@@ -1,0 +1,77 @@
+"""The sets of inputs on which one node is tried: shapes and arguments from the model's runs, and hard data."""
+
+import math
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ep_context import attributes
+from ep_context.compile.backends.interface import Values
+from ep_context.compile.capture import shape_name
+from ep_context.compile.inputs.samples import Feed
+from ep_context.compile.quantisation import is_quantised
+from ep_context.compile.verify.hard_inputs import STYLES, attention_mask, invent
+from ep_context.compile.verify.units import Unit, Units
+from ep_context.signature import shape_of
+from ep_context.walk import nested_nodes
+
+# By the number of values that go into a node. Few values need many runs to meet each combination.
+_RUNS = ((1 << 8, 12), (1 << 14, 6), (1 << 18, 3), (math.inf, 1))
+_ANY_SIZE = 5
+_MAX_STRIDE = 8
+
+
+def settings_for(units: Units, unit: Unit, captures: list[Values]) -> list[Values]:
+    """Return the distinct captures for a unit. Where only shapes are captured, add those that no run happened on."""
+    wanted = [*map(shape_name, unit.inputs), *(name for name, origin in unit.inputs.items() if origin == "captured")]
+    found = [{name: each[name] for name in wanted} for each in captures] if units.needs_capture(unit) else []
+    declared = {shape_name(name): shape_of(units.types[name]) for name in unit.inputs}
+    if len(wanted) == len(declared) and None not in declared.values():
+
+        def resized(added: int) -> Values:
+            """Free sizes of 1 stay, as they may be broadcast. Empty ones, as after a threshold, are filled."""
+            return {
+                name: [
+                    size if isinstance(size, int) else 1 if seen == 1 else (seen or _ANY_SIZE) + added
+                    for size, seen in zip(shape or [], found[0][name] if found else [0] * len(shape or []), strict=True)
+                ]
+                for name, shape in declared.items()
+            }
+
+        # Where a window ends depends on the size's remainder by the stride.
+        strides = (attributes.find(node, "strides") for node in nested_nodes([units.cutter.nodes[unit.index]]))
+        longest = max((stride for each in strides if each for stride in each.ints), default=1)
+        found = [*found, *map(resized, range(min(longest, _MAX_STRIDE)))]
+    return list({tuple(np.asarray(each[name]).tobytes() for name in wanted): each for each in found}.values())
+
+
+def size_of(unit: Unit, settings: list[Values]) -> int:
+    """Return the most values that go into the unit in one run."""
+    return max(sum(math.prod(map(int, each[shape_name(name)])) for name in unit.inputs) for each in settings)
+
+
+def feeds_for(units: Units, unit: Unit, settings: list[Values]) -> list[Feed]:
+    """Return sets of inputs that have each setting, in each state of a flag, among them."""
+    node, random = units.cutter.nodes[unit.index], np.random.default_rng(0)
+    states = (False, True) if "flag" in unit.inputs.values() else (False,)
+    turns = [(setting, state) for setting in settings for state in states]
+    runs = next(runs for limit, runs in _RUNS if size_of(unit, settings) <= limit)
+    feeds = []
+    for number in range(max(runs, len(turns))):
+        (setting, state), feed = turns[number % len(turns)], dict[str, Any]()
+        # Each turn meets each style, also where their numbers have a common factor.
+        style = (number % len(turns) + number // len(turns)) % STYLES
+        for name, origin in unit.inputs.items():
+            dtype, shape = helper.tensor_dtype_to_np_dtype(units.element(name)), list(setting[shape_name(name)])
+            if origin == "invented":
+                feed[name] = invent(random, dtype, shape, style, node)
+            elif origin == "mask":
+                feed[name] = attention_mask(random, dtype, shape, style)
+            else:
+                feed[name] = np.full(shape, state, dtype) if origin == "flag" else setting[name]
+        feeds.append(feed)
+    if is_quantised(node):  # silence has no range to take a scale from
+        silent = [name for name, origin in unit.inputs.items() if origin == "invented"]
+        feeds.append(feeds[0] | {name: np.zeros_like(feeds[0][name]) for name in silent})
+    return feeds
