@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from ep_context.compile.messages import INCOMPARABLE
+from epcache.jobs.repairing import MAX_ROUNDS, Repairs
+from epcache.problems import Problem
+from epcache.settings import Settings
 from support import models, stock
 from support.disproofs import check_copy
 from support.models import WIDTH, constant, model, node, npz, value, weight
@@ -243,6 +247,49 @@ def test_qnn_keeps_a_wrong_node_and_an_overflow_on_the_cpu(server, tmp_path):
     assert phases(answer).count("search") == 1
     (found,) = run_in_stock(server, answer, tmp_path / "result", feed)
     stock.assert_close(found, stock.reference(source, feed), 1e-3)
+
+
+# No real compiler is known to crash on a node every time, so this ends the step as it hands that node over.
+CRASH_ON_A_NODE = """
+import os, pathlib, signal
+write = pathlib.Path.write_bytes
+def write_or_crash(path, data):
+    if path.name == "partition.onnx" and b"the fatal one" in data:
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return write(path, data)
+pathlib.Path.write_bytes = write_or_crash
+"""
+
+
+def test_a_node_that_crashes_the_compiler_costs_only_itself(start_server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(CRASH_ON_A_NODE)
+    server = start_server(PYTHONPATH=str(tmp_path))
+    for verify, searches in (("load", 1), ("outputs", 0)):
+        source = models.dense(4)
+        source.graph.node.insert(5, node("Abs", ["m2"], ["size"], name="the fatal one"))
+        source.graph.node[6].input[0] = "size"
+        answer = server.compile(source, verify=verify)
+        (repair,) = answer["report"]["repairs"]
+        assert (repair["node"], repair["error"]) == ("the fatal one", "the process crashes (Segmentation fault)")
+        assert (phases(answer).count("search"), answer["report"]["partitions"]) == (searches, 2)
+    stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
+
+
+@pytest.mark.parametrize(("error", "advises_tolerance"), [(0.01, True), (0.9, False), (INCOMPARABLE, False)])
+def test_the_rounds_of_repairs_are_bounded(error, advises_tolerance):
+    class EndlessFaults:
+        repairs = ()
+
+        def search(self, *_):
+            self.repairs += ({"node": f"n{len(self.repairs)}", "operator": "Mul"},)
+            return {"repairs": [self.repairs[-1]], "reason": None}
+
+    bound, checks = Repairs(Settings()), EndlessFaults()
+    failure = {"code": "output_mismatch", "description": "output 'y' differs", "output": "y", "error": error}
+    with pytest.raises(Problem, match=f"the next node at fault is the Mul node 'n{MAX_ROUNDS}'") as refusal:
+        for _ in range(MAX_ROUNDS + 1):
+            bound.repair(checks, "native", None, failure, 1.0)
+    assert ("tolerance" in refusal.value.detail, refusal.value.extra["node"]) == (advises_tolerance, f"n{MAX_ROUNDS}")
 
 
 @pytest.mark.parametrize("query", [{}, QNN], ids=["openvino", "qnn"])
