@@ -118,3 +118,10 @@ def test_ids_that_start_far_from_zero_reach_their_table(cases):
         nodes, [constant("first", 10**8), weight("table", 30, 2)], [value("user", [9], INT64)], [value("y", None)]
     )
     assert {(case.feed["user"].min(), case.feed["user"].max()) for case in cases(source)} == {(10**8, 10**8 + 29)}
+
+
+def test_the_like_dimensions_of_many_layers_are_found_together(cases):
+    nodes = [node("MatMul", [f"x{n}", "w"], [f"y{n}"]) for n in range(40)]
+    inputs, outputs = [value(f"x{n}", (2, None)) for n in range(40)], [value(f"y{n}", None) for n in range(40)]
+    for case in cases(model(nodes, [weight("w", 80, 2)], inputs, outputs)):
+        assert {array.shape for array in case.feed.values()} == {(2, 80)}

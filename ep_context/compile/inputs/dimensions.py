@@ -16,6 +16,7 @@ Rules = dict[str, Rule]
 # Head sizes, and sizes of images that can be halved many times.
 _USUAL_SIZES = (64, 128, 32, 224, 1, 256, 80, 96, 3)
 _LARGEST_GUESS = 4096
+_MAX_SINGLES = 12
 
 
 class Sizes(NamedTuple):
@@ -120,22 +121,23 @@ class SizeSearch:
 
 def _changes(sizes: Mapping[str, int], message: str) -> Iterator[Mapping[str, Rule]]:
     """Yield changes that may get past an error, the likeliest first."""
-    numbers = list(dict.fromkeys(int(each) for each in re.findall(r"\b\d{1,9}\b", message)))
-    named = [name for name in sizes if sizes[name] in numbers]
-    for suspects in (named, list(sizes)):
-        for name in suspects:
+    numbers = list(dict.fromkeys(int(each) for each in re.findall(r"\b\d{1,9}\b", message)))[:8]
+    guesses = [number for number in (*reversed(numbers), *_USUAL_SIZES) if 0 < number <= _LARGEST_GUESS]
+    # Beyond a few, dimensions are the like ones of many layers, and only change together.
+    singles = list(sizes) if len(sizes) <= _MAX_SINGLES else []
+    for suspects in ([name for name in sizes if sizes[name] in numbers], list(sizes)):
+        alone = [name for name in suspects if name in singles]
+        for name in alone:
             others = [other for other in sizes if other != name]
             sums = [*itertools.combinations(others, 2), *((other,) for other in others)]
             yield from ({name: terms} for terms in sums if sum(sizes[term] for term in terms) in numbers)
-        for number in (*reversed(numbers), *_USUAL_SIZES):
-            if 0 < number <= _LARGEST_GUESS:
-                yield from ({name: (number,)} for name in suspects)
-        # An image's height and width have to change together, and so do the like dimensions of many layers.
-        for size, number in itertools.product(dict.fromkeys(sizes[name] for name in suspects), _USUAL_SIZES):
+        yield from ({name: (number,)} for number in guesses for name in alone)
+        # An image's height and width have to change together too.
+        for size, number in itertools.product(list(dict.fromkeys(sizes[name] for name in suspects))[:4], guesses):
             yield {name: (number,) for name in sizes if sizes[name] == size}
     for number in _USUAL_SIZES:
         yield {name: (number,) for name in sizes if sizes[name] > 3}
-    for name, *terms in itertools.islice(itertools.permutations(sizes, 3), 200):
+    for name, *terms in itertools.islice(itertools.permutations(singles, 3), 200):
         yield from ({name: tuple(terms)}, {name: (terms[0],)})
 
 

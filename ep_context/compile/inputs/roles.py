@@ -1,5 +1,6 @@
 """Read from a graph what each value is for: an index, a mask, a length, a shape, or plain data."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -90,8 +91,7 @@ class Roles:
         """Return what the node's operator makes of its input at `position`."""
         names = formal_inputs(node.domain, node.op_type, self._opsets.get(node.domain, 1))
         formal = names[min(position, len(names) - 1)] if names else ""
-        found = (role for role, pattern in _BY_SCHEMA.items() if re.search(pattern, f"{node.op_type}.{formal}"))
-        return Use(next(found, DATA), node, formal)
+        return Use(_role_by_schema(f"{node.op_type}.{formal}"), node, formal)
 
     def cache_axis(self, name: str) -> int | None:
         """Return the axis along which an input holds earlier steps, if it is a cache that grows."""
@@ -166,3 +166,8 @@ class Roles:
         if values := self._constant(name):
             return len(values) > 2 and values == list(range(len(values)))
         return bool(maker and maker.op_type == "Range")
+
+
+@functools.cache
+def _role_by_schema(name: str) -> str:
+    return next((role for role, pattern in _BY_SCHEMA.items() if re.search(pattern, name)), DATA)

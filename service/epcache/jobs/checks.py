@@ -45,8 +45,10 @@ class Checks:
 
         findings, build = cache.disproofs.get(key), member.plan.build
         self.disproofs = findings.disproofs
-        self._settled = [Repair(**each.model_dump(include={*Repair.__annotations__})) for each in findings.repairs]  # type: ignore[typeddict-item]
-        self._repairs = {repair["output"]: repair for repair in self._settled}
+        self._settled = [_as_message(repair) for repair in findings.repairs]
+        # A worker may have died between publishing an artifact and settling its repairs.
+        published = map(_as_message, stored.report.repairs if stored else [])
+        self._repairs = {repair["output"]: repair for repair in (*self._settled, *published)}
         self._open = [each for each in findings.samples if member.fetch(each.values(), cache.contents)]
         self._own = build.samples if build.verify == "outputs" else {}
         self._answered: list[Samples] = []
@@ -102,7 +104,7 @@ class Checks:
     def disprove(self, description: str, samples: int | None, files: Iterable[str]) -> None:
         """Record that these files are wrong. So is the stored artifact, if it was built in the same way."""
         digests, inputs = list(files), {} if samples is None else self._sample_sets[samples]
-        if self._stored and self.is_plan_of(self._stored):
+        if self._stored and self._is_plan_of(self._stored):
             digests += [file.sha256 for file in self._stored.files if file.sha256 not in digests]
         detail, digest = (
             f"{description[0].upper()}{description[1:].rstrip('.')}.",
@@ -114,7 +116,7 @@ class Checks:
         self.disproofs = self._cache.disproofs.get(self.key).disproofs
         self._is_doubted = True
 
-    def is_plan_of(self, manifest: Manifest) -> bool:
+    def _is_plan_of(self, manifest: Manifest) -> bool:
         theirs = {(repair.output, repair.action) for repair in manifest.report.repairs}
         return theirs == {(repair["output"], repair["action"]) for repair in self.repairs}
 
@@ -165,3 +167,13 @@ class Checks:
             return self._steps.run(step, {**request, **more}, environment, journal=member.folder)
         finally:
             self.phases += self._steps.phases[before:]
+
+
+def _as_message(repair: wire.Repair) -> Repair:
+    return {
+        "node": repair.node,
+        "output": repair.output,
+        "operator": repair.operator,
+        "error": repair.error,
+        "action": repair.action,
+    }
