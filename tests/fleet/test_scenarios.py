@@ -16,6 +16,7 @@ from epcache.store import schema
 from epcache.store.store import open_database
 from epcache_client.transfers import PART_BYTES
 from support import models, stock
+from support.disproofs import check_copy
 from support.infrastructure import PASSWORD, SECRET_KEY, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
 
@@ -62,7 +63,8 @@ def test_a_compile_with_its_metrics_and_logs(site, tmp_path):
     assert (rise["epcache_lookups_total", "miss"], rise["epcache_lookups_total", "hit"]) == (1, 1)
     assert rise["epcache_served_bytes_total",] == sum(file["size"] for file in answer["files"] + embedded["files"])
     phases = answer["report"]["phases"]
-    assert rise["epcache_compile_seconds_sum", AVX2] == pytest.approx(phases[1]["seconds"])
+    (compiling,) = (each for each in phases if each["name"] == "compile")
+    assert rise["epcache_compile_seconds_sum", AVX2] == pytest.approx(compiling["seconds"])
     assert rise["epcache_compile_peak_heap_bytes_sum", AVX2] == max(each["peak_heap_bytes"] for each in phases)
     assert after["epcache_stored_bytes",] == sum(site.blobs().values())
     assert (after["epcache_queued_jobs",], after["epcache_workers",]) == (0, 1)
@@ -73,6 +75,15 @@ def test_a_compile_with_its_metrics_and_logs(site, tmp_path):
     assert "Job ended" in [each["message"] for each in records if each.get("job_id") == job_id]
     assert PASSWORD not in logs
     assert SECRET_KEY not in logs
+
+
+def test_a_disproved_artifact_is_replaced_by_its_repair(site):
+    api, source = site.api, models.small_variances()
+    first, samples = api.compile(source), models.npz(**models.FAR_BELOW_ZERO)
+    repaired = api.compile(None, files={"model": ("model.onnx", source.SerializeToString()), "in": ("in.npz", samples)})
+    assert (repaired["key"], len(repaired["report"]["repairs"])) == (first["key"], 1)
+    assert ok(api.post(source, wait=False))["files"] == repaired["files"] != first["files"]
+    assert [check_copy(api, each).status_code for each in (first, repaired)] == [410, 204]
 
 
 def test_the_migrations_give_the_schema(site):

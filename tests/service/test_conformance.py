@@ -7,6 +7,7 @@ import pytest
 from benchmarks.conformance import running
 from benchmarks.conformance.cases import operator_tests
 from benchmarks.conformance.judge import Judge
+from support import stock
 from support.servers import AVX2
 
 
@@ -24,6 +25,8 @@ def test_none_is_wrong_or_refused(server, tmp_path, tests, target, size, compile
 
 def test_the_judge_sees_what_a_proof_of_loading_lets_through(server, tmp_path, tests):
     test = tests["test_mul_uint8"]
+    feed = test.feed | {"x": test.feed["x"] + 200}
+    test = test._replace(feed=feed, expected=stock.reference(test.model, feed))
     answer = server.compile(test.model, verify="load")
     with contextlib.closing(Judge()) as judge:
         assert "255 instead of" in judge.fault(test, server.save(answer, tmp_path / "result"), answer)

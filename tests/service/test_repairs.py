@@ -10,7 +10,7 @@ from epcache.problems import Problem
 from epcache.settings import Settings
 from support import models, stock
 from support.disproofs import check_copy
-from support.models import WIDTH, constant, model, node, npz, value, weight
+from support.models import FAR_BELOW_ZERO, WIDTH, constant, model, node, npz, small_variances, value, weight
 from support.servers import epcache, ok, refused
 
 INT32, INT64, UINT8, BOOL = TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8, TensorProto.BOOL
@@ -35,17 +35,6 @@ def run_in_stock(server, answer, folder, *feeds):
         [stock.Case(result, feed) for feed in feeds], answer["provider"], options=answer["provider_options"]
     )
     return [facts["values"] for facts in seen]
-
-
-def small_variances(layers=1):
-    """OpenVINO's Softplus gives 0 far below zero, where no generated input goes."""
-    nodes = [node("Add", ["x", "bias"], ["h0"])]
-    for n in range(layers):
-        nodes += [node("Softplus", [f"h{n}"], [f"s{n}"], name=f"soft{n}"), node("Log", [f"s{n}"], [f"h{n + 1}"])]
-    return model(nodes, [weight("bias", WIDTH)], outputs=[value(f"h{layers}")])
-
-
-FAR_BELOW_ZERO = {"x": np.linspace(-40, 3, 2 * WIDTH, dtype=np.float32).reshape(2, WIDTH)}
 
 
 def test_nodes_that_a_whole_model_hides_are_found_alone(server, tmp_path):
@@ -266,6 +255,7 @@ def test_a_node_that_crashes_the_compiler_costs_only_itself(start_server, tmp_pa
     server = start_server(PYTHONPATH=str(tmp_path))
     for verify, searches in (("load", 1), ("outputs", 0)):
         source = models.dense(4)
+        source.graph.node[5].op_type = "Relu"  # the emulator that judges on AMD gets a lone Tanh wrong
         source.graph.node.insert(5, node("Abs", ["m2"], ["size"], name="the fatal one"))
         source.graph.node[6].input[0] = "size"
         answer = server.compile(source, verify=verify)

@@ -59,6 +59,17 @@ def with_cpu_only_operator(batch="batch"):
     return model(nodes, [weight("a"), weight("b")], [value("x", shape)], [value("y", shape)], ["ai.onnx.ml"])
 
 
+def small_variances(layers=1):
+    """OpenVINO's Softplus gives 0 far below zero, where no generated input goes."""
+    nodes = [node("Add", ["x", "bias"], ["h0"])]
+    for n in range(layers):
+        nodes += [node("Softplus", [f"h{n}"], [f"s{n}"], name=f"soft{n}"), node("Log", [f"s{n}"], [f"h{n + 1}"])]
+    return model(nodes, [weight("bias", WIDTH)], outputs=[value(f"h{layers}")])
+
+
+FAR_BELOW_ZERO = {"x": np.linspace(-40, 3, 2 * WIDTH, dtype=np.float32).reshape(2, WIDTH)}
+
+
 def attention(head=32, **attributes):
     """One layer of a chat model: 4 heads on 2 cached ones, whose size the inputs leave free."""
     how = {"domain": "com.microsoft", "num_heads": 4, "kv_num_heads": 2, "do_rotary": 1} | attributes
