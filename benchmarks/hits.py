@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks import heap, ours, peers
 from benchmarks.results import Result, in_turn
-from epcache.keys import digest_of, request_keys
-from epcache.targets import Plan
+from epcache.domain.keys import digest_of, request_keys
+from epcache.domain.targets import Plan
 from epcache_client.wire import Build
 from tests.support import models
 from tests.support.infrastructure import free_ports, program

@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks import ours, peers, subjects, synthetic
 from benchmarks.results import MIB, Result, in_turn
-from epcache.keys import PIPELINE_VERSION
+from epcache.domain.keys import PIPELINE_VERSION
 from tests.support.servers import Server
 
 _BEFORE_REPAIRS = "524916f"

@@ -60,7 +60,7 @@ def check_worker(arguments: list[str], *, live: bool) -> None:
     """A worker has no port. It is well while it renews its lease."""
     from sqlalchemy import NullPool, create_engine, exc, extract, func, select
 
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
     from epcache.store.database import postgres_url
     from epcache.store.schema import workers
 

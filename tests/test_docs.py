@@ -10,7 +10,7 @@ import pytest
 import typer
 
 from epcache.cli.app import app
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from support import models, stock
 from support.servers import AVX2, EPCACHE
 

@@ -41,7 +41,8 @@ CLIENT_METHODS = (
     "retry(delivery_id) save(answer folder) submit(order files) "
     "targets(toolchain) wait(job_id) workers()"
 )
-WIRE_TYPES = "Answer Build Device Job Machine ModelVersion Order Publication Resolved Wish"
+WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
+WIRE_TYPES += "ResolveRequest Wish"
 SLIM = (
     "-h --help --target --dim --shape --option --precision --toolchain --embed --name -o --output --server --json "
     "--cpu --require"

@@ -10,15 +10,19 @@ from epcache_client.problems import Problem
 
 if TYPE_CHECKING:
     from epcache_client.api import Client
-    from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, Wish
+    from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
     from epcache_client.runtime import this_machine
     from epcache_client.sessions import session
-    from epcache_client.wire import Answer, Build, Job, Order
+    from epcache_client.wire import BatchRequest, Build, CompileResult, Job
+
+    Answer, Order, Wish = CompileResult, BatchRequest, ResolveRequest
 
 __all__ = [
     "Answer",
+    "BatchRequest",
     "Build",
     "Client",
+    "CompileResult",
     "Device",
     "Job",
     "Machine",
@@ -26,6 +30,7 @@ __all__ = [
     "Order",
     "Problem",
     "Publication",
+    "ResolveRequest",
     "Resolved",
     "Wish",
     "session",
@@ -33,16 +38,18 @@ __all__ = [
 ]
 
 # A start from the local cache would spend longer on importing httpx and pydantic than on the model.
-_LAZY = {
+_MODULES = {
     "Client": "api",
     "session": "sessions",
     "this_machine": "runtime",
-    **dict.fromkeys(["Answer", "Build", "Job", "Order"], "wire"),
-    **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "Resolved", "Wish"], "model_wire"),
+    **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "wire"),
+    **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "model_wire"),
 }
+_RELEASED_ALIASES = {"Answer": "CompileResult", "Order": "BatchRequest", "Wish": "ResolveRequest"}
 
 
 def __getattr__(name: str) -> object:
-    if name not in _LAZY:
+    name = _RELEASED_ALIASES.get(name, name)
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

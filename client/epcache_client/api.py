@@ -15,23 +15,23 @@ from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_model import LocalModel, require_file
 from epcache_client.manifest import Manifest
-from epcache_client.model_wire import ModelList, ModelVersion, Pending, Publication, Resolved, Wish
+from epcache_client.model_wire import ModelList, ModelVersion, PendingResolve, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
 from epcache_client.problems import Problem, invalid
 from epcache_client.terminal import silent
 from epcache_client.wire import (
     ACTIVE,
     DEFAULT_TOOLCHAIN,
-    Accepted,
-    Answer,
+    AcceptedJob,
     ArtifactList,
     ArtifactSummary,
+    BatchRequest,
+    BatchResult,
     Build,
+    CompileResult,
     File,
     Job,
     JobList,
-    Order,
-    Results,
     Status,
     TargetList,
     WorkerInfo,
@@ -85,34 +85,34 @@ class Client:
     def workers(self) -> list[WorkerInfo]:
         return self._server.get(WorkerList, "/v1/workers").workers
 
-    def compile(self, model: Place, *, samples: Place | None = None, **options: Any) -> Answer:
+    def compile(self, model: Place, *, samples: Place | None = None, **options: Any) -> CompileResult:
         """Compile an .onnx with its weight files. `samples` is an .npz, and `options` are the fields of `Build`."""
         fields, files = _source(model, samples)
         options["name"] = options.get("name") or default_name(Path(model).name)
-        return self.build(Order(builds=[checked(Build, fields | options)]), files)[0]
+        return self.build(BatchRequest(builds=[checked(Build, fields | options)]), files)[0]
 
-    def build(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer]:
+    def build(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult]:
         """Wait for the results. `files` are by digest, and only those that the server lacks are read."""
 
-        def attempt() -> list[Answer]:
+        def attempt() -> list[CompileResult]:
             reply = self.submit(order, files)
-            return reply.adopt(self.wait(reply.id)) if isinstance(reply, Accepted) else reply
+            return reply.adopt(self.wait(reply.id)) if isinstance(reply, AcceptedJob) else reply
 
         # A job, too, can find that a stored file is damaged.
         return transfers.supplying(self._server, attempt, files or {})
 
-    def submit(self, order: Order, files: Mapping[str, Path] | None = None) -> list[Answer] | Accepted:
+    def submit(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult] | AcceptedJob:
         """The results if all are cached, or else the job."""
-        reply = self._post("/v1/matrix", order, files, Results, Accepted)
-        return reply.results if isinstance(reply, Results) else reply
+        reply = self._post("/v1/matrix", order, files, BatchResult, AcceptedJob)
+        return reply.results if isinstance(reply, BatchResult) else reply
 
-    def resolve(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved:
+    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved:
         """Wait for the best artifact that the wish's machine can load."""
         return transfers.supplying(self._server, lambda: self._resolve(wish, files), files or {})
 
-    def _resolve(self, wish: Wish, files: Mapping[str, Path] | None) -> Resolved:
+    def _resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved:
         tried = set()
-        while isinstance(reply := self.request(wish, files), Pending):
+        while isinstance(reply := self.request(wish, files), PendingResolve):
             try:
                 return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
             except Problem as problem:
@@ -122,11 +122,11 @@ class Client:
                 tried.add(reply.order.builds[0].target)
         return reply
 
-    def request(self, wish: Wish, files: Mapping[str, Path] | None = None) -> Resolved | Pending:
+    def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved | PendingResolve:
         """As `resolve`, but a miss gives the job."""
-        return self._post("/v1/resolve", wish, files, Resolved, Pending)
+        return self._post("/v1/resolve", wish, files, Resolved, PendingResolve)
 
-    def save(self, answer: Answer | ModelVersion, folder: Place) -> Path:
+    def save(self, answer: CompileResult | ModelVersion, folder: Place) -> Path:
         """Write an artifact, or a version's source, into `folder`, and return the model's path.
 
         Each file appears whole and checked, or not at all. A later call resumes one that was cut off.
@@ -136,7 +136,7 @@ class Client:
         except Problem as problem:
             if problem.code != "digest_mismatch":
                 raise
-            if isinstance(answer, Answer):
+            if isinstance(answer, CompileResult):
                 self.check(answer.key)
             transfers.save_files(answer.files, Path(folder), self.download, self._server.show)
         return Path(folder, answer.files[0].name)

@@ -12,13 +12,13 @@ from epcache_client.problems import Problem, as_problem
 
 _EXIT_SECONDS = 10
 _SILENCE_AT_EXIT_SECONDS = 1
-_unfinished: set["Errand"] = set()
+_unfinished: set["BackgroundFetch"] = set()
 
 
-class Errand:
+class BackgroundFetch:
     """The work sets `asking` before its first request, `answered` after it, and `handed_over` once a job has it."""
 
-    def __init__(self, work: Callable[["Errand"], dict[str, Any]], *, outlasts: bool = False) -> None:
+    def __init__(self, work: Callable[["BackgroundFetch"], dict[str, Any]], *, outlasts: bool = False) -> None:
         """If it `outlasts` the application, a short-lived one waits at its end, or no start would ever be served."""
         self.asking, self.answered, self.handed_over = threading.Event(), threading.Event(), threading.Event()
         self._outcome: dict[str, Any] | Exception = {}
@@ -41,7 +41,7 @@ class Errand:
             raise as_problem(self._outcome) from self._outcome
         return self._outcome
 
-    def _run(self, work: Callable[["Errand"], dict[str, Any]]) -> None:
+    def _run(self, work: Callable[["BackgroundFetch"], dict[str, Any]]) -> None:
         try:
             with working():
                 self._outcome = work(self)

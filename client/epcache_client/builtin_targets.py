@@ -13,20 +13,20 @@ _QNN_SOCS = {"68": "30", "69": "36", "73": "43", "75": "57", "79": "69", "81": "
 _UNNAMED_ARCHS = ("85",)
 
 
-class Placement(NamedTuple):
+class ProviderChoice(NamedTuple):
     provider: str
     device: str
     options: dict[str, str]
 
 
-def placement_of(target: str, precision: str | None) -> Placement | None:
+def provider_for(target: str, precision: str | None) -> ProviderChoice | None:
     """None for a name that only the server knows."""
     if found := re.fullmatch(r"openvino-(cpu|gpu|npu)(-.+)?", target):
         hint = {"INFERENCE_PRECISION_HINT": precision or ("f16" if found[1] == "npu" else "f32")}
-        return Placement(OPENVINO, found[1], {"load_config": json.dumps({found[1].upper(): hint})})
+        return ProviderChoice(OPENVINO, found[1], {"load_config": json.dumps({found[1].upper(): hint})})
     if found := re.fullmatch(r"qnn-soc-([0-9]+)", target):
-        return Placement(QNN, "npu", {"soc_model": found[1]})
+        return ProviderChoice(QNN, "npu", {"soc_model": found[1]})
     if (arch := target.removeprefix("qnn-htp-v")) != target and arch in _QNN_SOCS:
         named = {} if arch in _UNNAMED_ARCHS else {"htp_arch": arch}
-        return Placement(QNN, "npu", {"soc_model": _QNN_SOCS[arch], **named})
+        return ProviderChoice(QNN, "npu", {"soc_model": _QNN_SOCS[arch], **named})
     return None

@@ -12,7 +12,7 @@ from epcache_client.problems import Problem
 from epcache_client.terminal import EXIT_CODES, report_failure, say, size
 
 if TYPE_CHECKING:
-    from epcache_client.wire import Answer
+    from epcache_client.wire import CompileResult
 
 _ENVIRONMENT = "EPCACHE_SERVER and EPCACHE_TOKEN give the server and the token; HTTPS_PROXY and SSL_CERT_FILE apply."
 
@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     return root
 
 
-def _run(flags: argparse.Namespace) -> "Answer":
+def _run(flags: argparse.Namespace) -> "CompileResult":
     from epcache_client.api import Client, again_if_lost
     from epcache_client.pairs import parse_options
     from epcache_client.proof_gaps import warn_of_gap
@@ -63,9 +63,9 @@ def _run(flags: argparse.Namespace) -> "Answer":
         raise Problem("invalid_settings", "EPCACHE_RETRY_TIMEOUT is a number of seconds.") from None
     with Client(flags.server, patience=patience) as client:
 
-        def attempt() -> "Answer":
+        def attempt() -> "CompileResult":
             if flags.command == "pull":
-                answer: Answer = client.resolve(*wish_from_flags(flags.model, flags.target, options))
+                answer: CompileResult = client.resolve(*wish_from_flags(flags.model, flags.target, options))
             else:
                 answer = client.compile(flags.model, samples=flags.samples, **options.model_dump())
             with contextlib.suppress(OSError):

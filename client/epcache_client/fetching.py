@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from epcache_client.api import Client, again_if_lost, checked, why_disproved
-from epcache_client.background import Errand
+from epcache_client.background import BackgroundFetch
 from epcache_client.local_cache import LocalCache, digest_of
-from epcache_client.model_wire import ModelVersion, Resolved, Wish
+from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.problems import Problem
 
 _PATIENCE_SECONDS = 30
@@ -20,13 +20,13 @@ Refusal = Callable[[str, str, str | None], str | None]
 class Fetcher:
     """A server that is down or busy when it is asked is not waited for. A transfer that it has begun is resumed."""
 
-    def __init__(self, server: str, token: str, cache: LocalCache, errand: Errand) -> None:
+    def __init__(self, server: str, token: str, cache: LocalCache, errand: BackgroundFetch) -> None:
         self._address = (server, token)
         self._cache = cache
         self._errand = errand
 
     def artifact(self, fields: Mapping[str, Any], files: Mapping[str, Path], refusal: Refusal) -> dict[str, Any]:
-        wish = checked(Wish, fields)
+        wish = checked(ResolveRequest, fields)
 
         def attempt() -> dict[str, Any]:
             answer = self._resolve(wish, files)
@@ -52,7 +52,7 @@ class Fetcher:
         described = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump()}
         return described | self._add(version)
 
-    def _resolve(self, wish: Wish, files: Mapping[str, Path]) -> Resolved:
+    def _resolve(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
         try:
             reply = self._ask(lambda client: client.request(wish))
         except Problem as problem:

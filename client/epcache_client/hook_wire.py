@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Literal
 
-from epcache_client.wire import Open, ProblemDocument
+from epcache_client.wire import OpenModel, ProblemDocument
 
 DeliveryStatus = Literal["pending", "succeeded", "failed", "ignored"]
 
 
-class Delivery(Open):
+class Delivery(OpenModel):
     id: str
     hook: str
     direction: Literal["in", "out"]
@@ -29,6 +29,6 @@ class Delivery(Open):
     finished_at: datetime | None
 
 
-class DeliveryList(Open):
+class DeliveryList(OpenModel):
     deliveries: list[Delivery]
     """Newest first."""

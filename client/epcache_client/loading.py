@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from epcache_client.builtin_targets import Placement
-from epcache_client.local_cache import LocalCache, Note
+from epcache_client.builtin_targets import ProviderChoice
+from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.problems import Problem
 from epcache_client.runtime import Configure, Runtime
 
@@ -14,7 +14,7 @@ _SHUN_SECONDS = 600
 _FIRST_LOAD_SECONDS = 60
 
 
-class DamagedError(Exception):
+class DamagedCopyError(Exception):
     """The local copy is at fault, not the artifact."""
 
 
@@ -34,7 +34,7 @@ class Loader:
         self._warn = warn
         self._strict = strict
 
-    def load(self, note: Note) -> Any:
+    def load(self, note: CacheRecord) -> Any:
         """A blob can also take the process down, so its first load leaves a mark that only an ended load removes."""
         trial = ["trial", self._runtime.identity(), note["entry"]]
         if self._cache.note(trial).get("loads"):
@@ -57,8 +57,8 @@ class Loader:
             self._cache.write_note(trial, {"loads": True})
             return session
 
-    def _open(self, note: Note, trial: object) -> Any:
-        where = Placement(note["provider"], note["device"], note["provider_options"])
+    def _open(self, note: CacheRecord, trial: object) -> Any:
+        where = ProviderChoice(note["provider"], note["device"], note["provider_options"])
         model = self._cache.folder_of(note["entry"]) / note["model"]
         try:
             return self._runtime.open(model, where, {}, self._configure)
@@ -67,7 +67,7 @@ class Loader:
         if not self._cache.is_whole(note["entry"], rehash=True):
             self._cache.write_note(trial, {})
             self._warn(Problem("digest_mismatch", "The local copy is damaged or gone. It is fetched again."))
-            raise DamagedError
+            raise DamagedCopyError
         self._shun(trial, reason)
         # One caller's own options must not take the artifact from the others.
         if self._configure:

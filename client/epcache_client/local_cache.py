@@ -22,7 +22,7 @@ _FOR_EVER = 10**6
 _withdrawn: dict[str, str] = {}
 """Why entries were withdrawn, for a cache that cannot be written."""
 
-Note = dict[str, Any]
+CacheRecord = dict[str, Any]
 Files = Mapping[str, tuple[str, int]]
 """By name, the SHA-256 and the size."""
 
@@ -36,7 +36,7 @@ class LocalCache:
         self._root = folder / "v1"
         self._max_bytes = max_bytes
 
-    def note(self, about: object) -> Note:
+    def note(self, about: object) -> CacheRecord:
         return _read(self._root / "notes" / digest_of(about))
 
     def write_note(self, about: object, content: Mapping[str, Any]) -> None:

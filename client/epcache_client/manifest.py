@@ -3,12 +3,12 @@
 from datetime import datetime
 from typing import Literal
 
-from epcache_client.wire import Open, Precision, Proof, Report, StoredFile
+from epcache_client.wire import OpenModel, Precision, Proof, Report, StoredFile
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 
 
-class EmbeddedForm(Open):
+class EmbeddedForm(OpenModel):
     size: int
     sha256: str
     frame: StoredFile
@@ -17,7 +17,7 @@ class EmbeddedForm(Open):
     """The SHA-256 of a file, an offset and a size. One after the other, they are the embedded model."""
 
 
-class Disproof(Open):
+class Disproof(OpenModel):
     """A proof that failed."""
 
     at: datetime
@@ -28,7 +28,7 @@ class Disproof(Open):
     """The SHA-256 of each file that was shown to be wrong."""
 
 
-class Manifest(Open):
+class Manifest(OpenModel):
     format: Literal[1] = 1
     pipeline: int = 1
     """The version of the pipeline that built it."""

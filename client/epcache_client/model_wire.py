@@ -7,17 +7,17 @@ from pydantic import Field, StringConstraints, model_validator
 
 from epcache_client.names import NAME, TAG
 from epcache_client.wire import (
-    Accepted,
-    Answer,
+    AcceptedJob,
+    CompileResult,
     File,
     Files,
     ModelName,
-    Open,
+    OpenModel,
     Precision,
     Safeguards,
     Size,
     Source,
-    Strict,
+    StrictModel,
     Tolerance,
     Verify,
 )
@@ -40,11 +40,11 @@ class Publication(Defaults, Source):
     """These move to the version."""
 
 
-class AliasTarget(Strict):
+class AliasTarget(StrictModel):
     version: Tag
 
 
-class ModelVersion(Open):
+class ModelVersion(OpenModel):
     name: str
     version: str
     aliases: list[str]
@@ -56,12 +56,12 @@ class ModelVersion(Open):
     created_at: datetime
 
 
-class ModelList(Open):
+class ModelList(OpenModel):
     models: list[ModelVersion]
     """By name, and then by version as text."""
 
 
-class Device(Strict):
+class Device(StrictModel):
     provider: str
     device: Literal["cpu", "gpu", "npu"]
     isa: str | None = None
@@ -77,7 +77,7 @@ class Device(Strict):
     """The device's `ep_metadata`, which names its driver."""
 
 
-class Machine(Strict):
+class Machine(StrictModel):
     onnxruntime: str
     platform: str = "linux-x86_64"
     providers: dict[str, str]
@@ -85,7 +85,7 @@ class Machine(Strict):
     devices: list[Device] = Field(default=[], max_length=32)
 
 
-class Wish(Safeguards):
+class ResolveRequest(Safeguards):
     model: Reference
     """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
     files: Files = {}
@@ -113,10 +113,10 @@ class Wish(Safeguards):
         return self
 
 
-class Resolved(Answer):
+class Resolved(CompileResult):
     version: str | None
     """`NAME:VERSION`, for a named model."""
 
 
-class Pending(Accepted):
+class PendingResolve(AcceptedJob):
     version: str | None

@@ -1,7 +1,7 @@
 """How a proof falls short, and what to do about it."""
 
 from epcache_client.terminal import say
-from epcache_client.wire import Answer, Proof, Verify
+from epcache_client.wire import CompileResult, Proof, Verify
 
 
 def gap_in(proof: Proof, level: Verify) -> str | None:
@@ -17,7 +17,7 @@ def gap_in(proof: Proof, level: Verify) -> str | None:
     return f"{which} compared{reason}. Give {'other' if proof.samples else 'real'} sample inputs (--samples)."
 
 
-def warning_for(answer: Answer, require: Verify | None) -> str | None:
+def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
     """Return the warning for a result whose outputs are not proven, unless the user has said what is required."""
     if require or not (gap := gap_in(answer.report.proof, "outputs")):
         return None
@@ -25,6 +25,6 @@ def warning_for(answer: Answer, require: Verify | None) -> str | None:
     return f"{answer.model} for {answer.target}: {gap} --require outputs insists on a full proof{accept}."
 
 
-def warn_of_gap(answer: Answer, require: Verify | None) -> None:
+def warn_of_gap(answer: CompileResult, require: Verify | None) -> None:
     if warning := warning_for(answer, require):
         say(f"epcache: warning: {warning}", error=True)

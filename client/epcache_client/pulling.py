@@ -10,7 +10,7 @@ from typing import Any
 from epcache_client.api import checked
 from epcache_client.builtin_targets import ANY_CPU
 from epcache_client.local_model import LocalModel, is_path
-from epcache_client.model_wire import Machine, Wish
+from epcache_client.model_wire import Machine, ResolveRequest
 from epcache_client.names import is_digest, short_name
 from epcache_client.problems import Problem
 from epcache_client.wire import DEFAULT_TOOLCHAIN, Options, default_name
@@ -31,16 +31,16 @@ def probe_machine() -> Machine:
     raise Problem("unavailable", "ONNX Runtime hangs while it lists this machine's devices.")
 
 
-def wish_for(model: LocalModel | str, machine: Machine | None, choices: Mapping[str, Any]) -> Wish:
+def wish_for(model: LocalModel | str, machine: Machine | None, choices: Mapping[str, Any]) -> ResolveRequest:
     source = {"model": model} if isinstance(model, str) else {"model": model.model, "files": model.files}
-    wish = checked(Wish, {**choices, **source, "machine": machine})
+    wish = checked(ResolveRequest, {**choices, **source, "machine": machine})
     # Beside a machine, that alias means its CPU and not the server's.
     if wish.target == ANY_CPU and machine and (own := [each for each in machine.devices if each.device == "cpu"]):
         wish.target, wish.machine = None, machine.model_copy(update={"devices": own})
     return wish
 
 
-def wish_from_flags(model: str, target: str | None, options: Options) -> tuple[Wish, dict[str, Path]]:
+def wish_from_flags(model: str, target: str | None, options: Options) -> tuple[ResolveRequest, dict[str, Path]]:
     """For a path, a name or a digest. Also returns the files that the server may ask for, by digest.
 
     A named target is for any machine, and gets the versions of the toolchain.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from epcache_client.builtin_targets import OPENVINO, PLUGINS, QNN, Placement, placement_of
+from epcache_client.builtin_targets import OPENVINO, PLUGINS, QNN, ProviderChoice, provider_for
 from epcache_client.files import sha256_of
 from epcache_client.problems import Problem
 
@@ -31,7 +31,7 @@ _registering = threading.Lock()
 
 
 def this_machine() -> "Machine":
-    """The fingerprint of this process's runtime, for a `Wish`. It registers the plugins that are installed."""
+    """The fingerprint of this process's runtime, for a `ResolveRequest`. It registers the installed plugins."""
     from epcache_client.model_wire import Machine
 
     return Machine.model_validate(Runtime(None).describe())
@@ -86,10 +86,10 @@ class Runtime:
             "devices": devices,
         }
 
-    def best(self, precision: str | None) -> Placement | None:
+    def best(self, precision: str | None) -> ProviderChoice | None:
         for device in self._hardware():
-            known = placement_of(f"openvino-{_kind(device)}", precision) if device.ep_name == OPENVINO else None
-            return known or Placement(device.ep_name, _kind(device), {})
+            known = provider_for(f"openvino-{_kind(device)}", precision) if device.ep_name == OPENVINO else None
+            return known or ProviderChoice(device.ep_name, _kind(device), {})
         return None
 
     def device_for(self, provider: str, kind: str) -> Any:
@@ -109,7 +109,9 @@ class Runtime:
                 return f"{provider}'s own check refuses it on this {kind}"
         return None
 
-    def open(self, model: Path, where: Placement | None, dims: Mapping[str, int], configure: Configure | None) -> Any:
+    def open(
+        self, model: Path, where: ProviderChoice | None, dims: Mapping[str, int], configure: Configure | None
+    ) -> Any:
         """With `where`, a failure raises, and is not hidden by a fallback to the CPU provider."""
         options = self._ort.SessionOptions()
         if configure:
@@ -124,7 +126,7 @@ class Runtime:
             raise RuntimeError(f"{where.provider} took no part of the model")
         return session
 
-    def _place(self, options: Any, where: Placement) -> None:
+    def _place(self, options: Any, where: ProviderChoice) -> None:
         if (device := self.device_for(where.provider, where.device)) is None:
             raise RuntimeError(f"{where.provider} has no {where.device} device here")
         qnn = where.provider == QNN and _package(QNN)
@@ -161,7 +163,7 @@ class Runtime:
 
     def _sample_compatibility(self, device: Any) -> str:
         options = self._ort.SessionOptions()
-        self._place(options, Placement(device.ep_name, _kind(device), {}))
+        self._place(options, ProviderChoice(device.ep_name, _kind(device), {}))
         compiled = self._ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
         return str(self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from epcache_client.local_cache import LocalCache
 from epcache_client.local_model import is_path, require_file
 from epcache_client.problems import Problem, as_problem
-from epcache_client.start import Request, Start
+from epcache_client.start import Request, SessionLoader
 from epcache_client.terminal import plain
 
 _said: set[tuple[str, str]] = set()
@@ -80,7 +80,10 @@ def session(
         timeout=timeout,
     )
     folder = Path(os.path.expanduser(cache_dir or os.environ.get("EPCACHE_CACHE_DIR") or _user_cache())).absolute()
-    start, problem = Start(request, LocalCache(folder, max_cache_bytes), lambda each: _warn(str(model), each)), None
+    start, problem = (
+        SessionLoader(request, LocalCache(folder, max_cache_bytes), lambda each: _warn(str(model), each)),
+        None,
+    )
     try:
         opened, note = start.from_artifact(configure)
     except Exception as error:

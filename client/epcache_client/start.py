@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epcache_client.background import Errand
-from epcache_client.builtin_targets import ANY_CPU, placement_of
-from epcache_client.loading import DamagedError, Loader
-from epcache_client.local_cache import LocalCache, Note
+from epcache_client.background import BackgroundFetch
+from epcache_client.builtin_targets import ANY_CPU, provider_for
+from epcache_client.loading import DamagedCopyError, Loader
+from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
 from epcache_client.names import is_digest
 from epcache_client.problems import Problem
@@ -39,23 +39,23 @@ class Request:
     timeout: float | None
 
 
-class Start:
+class SessionLoader:
     """It lives on in threads and cycles, so it never keeps `configure`, which may lead to the session."""
 
     def __init__(self, request: Request, cache: LocalCache, warn: Callable[[Problem], None]) -> None:
         self._request = request
         self._cache = cache
         self._warn = warn
-        self._named_place = placement_of(request.target or "", request.choices.get("precision"))
+        self._named_place = provider_for(request.target or "", request.choices.get("precision"))
         self._runtime = Runtime(self._named_place.provider if self._named_place else None)
         self._slow = ["slow", request.server]
         self._machine: dict[str, Any] = {}
         self._read: LocalModel | None = None
-        self._stale: Callable[[Errand], Note] | None = None
-        self._held: Note = {}
+        self._stale: Callable[[BackgroundFetch], CacheRecord] | None = None
+        self._held: CacheRecord = {}
         """What the cache said of the artifact when this start began."""
 
-    def from_artifact(self, configure: Configure | None) -> tuple[Any, Note]:
+    def from_artifact(self, configure: Configure | None) -> tuple[Any, CacheRecord]:
         request = self._request
         self._require_device()
         if not (request.wait or isinstance(request.model, str) or self._cache.note(["files", str(request.model)])):
@@ -66,7 +66,7 @@ class Start:
             self._warn(Problem("no_fit", f"The cached artifact no longer fits: {reason}. It is fetched again."))
             note = {}
         loader = Loader(self._cache, self._runtime, configure, self._warn, strict=request.strict)
-        with contextlib.suppress(DamagedError):
+        with contextlib.suppress(DamagedCopyError):
             if note:
                 return loader.load(note), note | {"origin": "cache"}
         if not request.wait or (self._cache.note(self._slow).get("until", 0) > time.time() and self._can_do_without):
@@ -74,10 +74,10 @@ class Start:
         note = self._wait_for(self._fetch_artifact, impatient=self._can_do_without)
         try:
             return loader.load(note), note | {"origin": "server"}
-        except DamagedError:
+        except DamagedCopyError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
-    def from_source(self, configure: Configure | None, cause: Problem) -> tuple[Any, Note]:
+    def from_source(self, configure: Configure | None, cause: Problem) -> tuple[Any, CacheRecord]:
         """Compile as ONNX Runtime would by itself, or run on the CPU if the provider cannot be trusted with it."""
         request, note = self._request, {}
         path, dims = request.model, request.choices.get("dims", {})
@@ -109,13 +109,13 @@ class Start:
         hint = self._runtime.faults or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
         raise Problem("target_unavailable", " ".join([detail, *hint]))
 
-    def _named_source(self) -> Note:
+    def _named_source(self) -> CacheRecord:
         # While artifacts load, nothing keeps the source up with its alias.
         newer = self._cache.note(self._about)
         if note := self._cached(self._cache.note(self._about_source), self._fetch_source, newer):
             return note
         try:
-            return Errand(self._fetch_source).result(None, self._request.timeout)
+            return BackgroundFetch(self._fetch_source).result(None, self._request.timeout)
         except Problem as problem:
             if problem.code not in ("too_large", "local_cache_failed"):
                 raise
@@ -124,9 +124,11 @@ class Start:
 
         atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="epcache-"), ignore_errors=True)
         self._cache = LocalCache(Path(folder), sys.maxsize)
-        return Errand(self._fetch_source).result(None, self._request.timeout)
+        return BackgroundFetch(self._fetch_source).result(None, self._request.timeout)
 
-    def _cached(self, note: Note, fetch: Callable[[Errand], Note], other: Note | None = None) -> Note:
+    def _cached(
+        self, note: CacheRecord, fetch: Callable[[BackgroundFetch], CacheRecord], other: CacheRecord | None = None
+    ) -> CacheRecord:
         """Return `note` if its files are whole. The next start will know if they were replaced or disproved since."""
         request = self._request
         if not (note and self._cache.is_whole(note["entry"])):
@@ -155,7 +157,7 @@ class Start:
             self._stale = fetch
         return note
 
-    def _why_withdrawn(self, note: Note) -> str | None:
+    def _why_withdrawn(self, note: CacheRecord) -> str | None:
         return self._cache.why_withdrawn(note["entry"]) if "entry" in note else None
 
     def recheck_in_background(self) -> None:
@@ -164,10 +166,10 @@ class Start:
             # An application that has its own model may well be offline.
             self._in_background(self._stale, may_be_offline=isinstance(self._request.model, Path))
 
-    def _wait_for(self, fetch: Callable[[Errand], Note], *, impatient: bool) -> Note:
+    def _wait_for(self, fetch: Callable[[BackgroundFetch], CacheRecord], *, impatient: bool) -> CacheRecord:
         self._describe_machine()
         try:
-            return Errand(fetch).result(self._request.timeout, _ANSWER_SECONDS if impatient else None)
+            return BackgroundFetch(fetch).result(self._request.timeout, _ANSWER_SECONDS if impatient else None)
         except Problem as problem:
             if problem.code == "slow_server":
                 self._cache.write_note(self._slow, {"until": time.time() + _RECHECK_SECONDS})
@@ -180,8 +182,8 @@ class Start:
             return Problem("slow_server", "The server was slow a moment ago, and is asked for the next start.")
         return Problem("not_waited_for", "The server is asked to compile it for the next start.")
 
-    def _in_background(self, fetch: Callable[[Errand], Note], *, may_be_offline: bool = False) -> None:
-        def work(errand: Errand) -> Note:
+    def _in_background(self, fetch: Callable[[BackgroundFetch], CacheRecord], *, may_be_offline: bool = False) -> None:
+        def work(errand: BackgroundFetch) -> CacheRecord:
             try:
                 return fetch(errand)
             except Problem as problem:
@@ -190,9 +192,9 @@ class Start:
                 raise
 
         self._describe_machine()
-        Errand(work, outlasts=True)
+        BackgroundFetch(work, outlasts=True)
 
-    def _fetch_artifact(self, errand: Errand) -> Note:
+    def _fetch_artifact(self, errand: BackgroundFetch) -> CacheRecord:
         request, local = self._request, self._local
         wish = {"model": local.model, "files": local.files} if local else {"model": request.model}
         wish |= {
@@ -211,18 +213,18 @@ class Start:
         self._cache.write_note(self._slow, {})
         return self._remember(self._about, note)
 
-    def _withdraw_if_disproved(self, errand: Errand) -> None:
+    def _withdraw_if_disproved(self, errand: BackgroundFetch) -> None:
         held = self._held
         if "key" in held and (reason := self._fetcher(errand).withdraw_if_disproved(held["key"], held["entry"])):
             detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
             self._warn(Problem("disproved", f"{detail} {reason}"))
 
-    def _fetch_source(self, errand: Errand) -> Note:
+    def _fetch_source(self, errand: BackgroundFetch) -> CacheRecord:
         if is_digest(reference := str(self._request.model)):
             raise Problem("not_found", "A digest has no source to fall back on. Give the model's path or its name.")
         return self._remember(self._about_source, self._fetcher(errand).source(reference))
 
-    def _fetcher(self, errand: Errand) -> Any:
+    def _fetcher(self, errand: BackgroundFetch) -> Any:
         self._require_server()
         from epcache_client.fetching import Fetcher
 
@@ -232,7 +234,7 @@ class Start:
         if not self._request.server:
             raise Problem("invalid_request", "No server is named. Give its address, or set EPCACHE_SERVER.")
 
-    def _remember(self, about: object, note: Note) -> Note:
+    def _remember(self, about: object, note: CacheRecord) -> CacheRecord:
         self._cache.write_note(about, note := note | {"checked_at": time.time()})
         return note
 

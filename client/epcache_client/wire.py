@@ -71,19 +71,19 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     """Input, in which a misspelt field must not pass in silence."""
 
     model_config = ConfigDict(extra="forbid", str_max_length=4096, use_attribute_docstrings=True)
 
 
-class Open(BaseModel):
+class OpenModel(BaseModel):
     """Output, to which later releases may add."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class Safeguards(Strict):
+class Safeguards(StrictModel):
     """What every way to specify a build has against a wrong result."""
 
     verify: Verify | None = None
@@ -133,7 +133,7 @@ class Options(Choices):
     """Provider options, from those that the target allows."""
 
 
-class Source(Strict):
+class Source(StrictModel):
     """A model's files, by the SHA-256 under which they were uploaded."""
 
     model: Digest
@@ -150,7 +150,7 @@ class Build(Source, Options):
     """One model for one target."""
 
 
-class Order(Strict):
+class BatchRequest(StrictModel):
     builds: list[Build] = Field(min_length=1, max_length=MAX_BUILDS)
     share_weights: bool = False
     """Compile the builds of one target as a group with one blob, on the targets that can."""
@@ -159,7 +159,7 @@ class Order(Strict):
         return {digest for build in self.builds for digest in build.digests()}
 
 
-class StoredFile(Open):
+class StoredFile(OpenModel):
     name: str
     size: int
     sha256: str
@@ -169,13 +169,13 @@ class File(StoredFile):
     url: str
 
 
-class CpuOperator(Open):
+class CpuOperator(OpenModel):
     operator: str
     count: int
     reason: str | None
 
 
-class Phase(Open):
+class Phase(OpenModel):
     name: str
     seconds: float
     peak_heap_bytes: int
@@ -184,14 +184,14 @@ class Phase(Open):
     """Its course: the peaks of up to 24 equal parts of the time."""
 
 
-class Startup(Open):
+class Startup(OpenModel):
     with_artifact_seconds: float | None
     """Opening the result, in its proof."""
     without_artifact_seconds: float
     """Compiling the prepared source, which the provider would do at every start."""
 
 
-class ProofCase(Open):
+class ProofCase(OpenModel):
     """One set of inputs on which the outputs were compared."""
 
     description: str
@@ -199,7 +199,7 @@ class ProofCase(Open):
     """Each input's type, shape and range. Inputs that differ only in a number share an entry, with `*` for it."""
 
 
-class Proof(Open):
+class Proof(OpenModel):
     asked: Verify
     verified: Literal["outputs", "load", "none"]
     by: Prover | None
@@ -218,7 +218,7 @@ class Proof(Open):
     """What the proof did not get to, and why."""
 
 
-class Repair(Open):
+class Repair(OpenModel):
     """A node that the vendor got wrong, and what was done about it."""
 
     node: str
@@ -230,7 +230,7 @@ class Repair(Open):
     action: Literal["kept_on_cpu", "rewritten"]
 
 
-class Report(Open):
+class Report(OpenModel):
     partitions: int
     nodes_on_cpu: int
     cpu_operators: list[CpuOperator]
@@ -241,7 +241,7 @@ class Report(Open):
     repairs: list[Repair] = []
 
 
-class Answer(Open):
+class CompileResult(OpenModel):
     key: str
     cache: CacheState
     """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: the result was there."""
@@ -264,12 +264,12 @@ class Answer(Open):
     """Only in a job that has ended: these files have since been shown to be wrong."""
 
 
-class Results(Open):
-    results: list[Answer]
+class BatchResult(OpenModel):
+    results: list[CompileResult]
     """In the order of the builds."""
 
 
-class ProblemDocument(Open):
+class ProblemDocument(OpenModel):
     """An RFC 9457 problem. Some codes add members, such as `log`, `job` and `missing`."""
 
     model_config = ConfigDict(extra="allow")
@@ -281,7 +281,7 @@ class ProblemDocument(Open):
     detail: str
 
 
-class Job(Open):
+class Job(OpenModel):
     id: str
     url: str
     status: Status
@@ -289,21 +289,21 @@ class Job(Open):
     """What a running job is doing."""
     title: str | None = None
     """The named model, or the names of the results."""
-    order: Order
+    order: BatchRequest
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
-    result: Answer | None
+    result: CompileResult | None
     """The first of `results`."""
-    results: list[Answer]
+    results: list[CompileResult]
     problem: ProblemDocument | None
 
 
-class Accepted(Job):
+class AcceptedJob(Job):
     cache: Literal["miss", "joined"]
     """`joined` if an identical request had already started this job."""
 
-    def adopt(self, ended: Job) -> list[Answer]:
+    def adopt(self, ended: Job) -> list[CompileResult]:
         """The ended job's answers as they are for this request. Raises its problem, if it has one."""
         if ended.problem:
             raise Problem.from_document(ended.problem.model_dump())
@@ -316,12 +316,12 @@ class Accepted(Job):
         ]
 
 
-class JobList(Open):
+class JobList(OpenModel):
     jobs: list[Job]
     """Newest first."""
 
 
-class TargetInfo(Open):
+class TargetInfo(OpenModel):
     name: str
     provider: str
     device: str
@@ -335,7 +335,7 @@ class TargetInfo(Open):
     proven_by: Prover | None
 
 
-class TargetList(Open):
+class TargetList(OpenModel):
     toolchain: str
     toolchains: list[str]
     aliases: dict[str, str]
@@ -344,12 +344,12 @@ class TargetList(Open):
     """Why each other target cannot be built here."""
 
 
-class Parts(Strict):
+class Parts(StrictModel):
     parts: list[Digest] = Field(min_length=1, max_length=MAX_PARTS)
     """Uploads that, one after the other, make up the file."""
 
 
-class ArtifactSummary(Open):
+class ArtifactSummary(OpenModel):
     key: str
     title: str | None = None
     """The named model, or the name of the result, that it was compiled for."""
@@ -365,12 +365,12 @@ class ArtifactSummary(Open):
     """Its files were shown to be wrong, and are no longer served."""
 
 
-class ArtifactList(Open):
+class ArtifactList(OpenModel):
     artifacts: list[ArtifactSummary]
     """By default, in the order of their keys."""
 
 
-class WorkerInfo(Open):
+class WorkerInfo(OpenModel):
     id: str
     host: str
     jobs: int
@@ -381,10 +381,10 @@ class WorkerInfo(Open):
     """By toolchain."""
 
 
-class WorkerList(Open):
+class WorkerList(OpenModel):
     workers: list[WorkerInfo]
 
 
-class Uploaded(Open):
+class Uploaded(OpenModel):
     sha256: str
     size: int

@@ -4,10 +4,10 @@ from importlib import metadata
 
 import pytest
 
-from epcache.fitting import find_fits
-from epcache.targets import Targets
+from epcache.domain.fitting import find_fits
+from epcache.domain.targets import Targets
 from epcache_client import Client, Machine, Problem
-from epcache_client.builtin_targets import placement_of
+from epcache_client.builtin_targets import provider_for
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
@@ -128,7 +128,7 @@ def test_the_client_knows_the_built_in_targets_as_the_server_does(server):
     targets = [each for each in ok(server.http.get("/v1/targets"))["targets"] if each["name"] != "qnn-soc-N"]
     assert len(targets) > 7
     for each in targets:
-        known = placement_of(each["name"], None)
+        known = provider_for(each["name"], None)
         assert (known.provider, known.device) == (each["provider"], each["device"])
         hardware = {key: value for key, value in each["fingerprint"].items() if key in ("soc_model", "htp_arch")}
         assert known.options == (hardware or stock.F32)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from epcache_client import Client, Problem, Wish, session
+from epcache_client import Client, Problem, ResolveRequest, session
 from support import models, registries, stock
 from support.application import Application
 from support.models import node, weight
@@ -105,12 +105,14 @@ def test_a_versions_defaults_hold_for_whoever_asks(server, kept, noisy):
     assert pushed["defaults"]["cpu"] == NAMES[:1]
     epcache("model", "push", noisy, "noisy:1", "--require", "outputs", server=server.url)
     with Client(server.url) as client:
-        assert client.resolve(Wish(model="kept:1", target=AVX2, cpu=NAMES[1:])).key == kept.key
+        assert client.resolve(ResolveRequest(model="kept:1", target=AVX2, cpu=NAMES[1:])).key == kept.key
         assert client.compile(kept.path, target=AVX2, cpu=NAMES, require="outputs").key == kept.key
         with pytest.raises(Problem, match="requires a proof of outputs"):
-            client.resolve(Wish(model="noisy:1", target=AVX2))
+            client.resolve(ResolveRequest(model="noisy:1", target=AVX2))
         for lesser in ({"require": "load"}, {"verify": "load"}):
-            assert client.resolve(Wish(model="noisy:1", target=AVX2, **lesser)).report.proof.verified == "load"
+            assert (
+                client.resolve(ResolveRequest(model="noisy:1", target=AVX2, **lesser)).report.proof.verified == "load"
+            )
 
 
 def test_loading_alone_is_warned_of_and_a_machine_may_require_more(server, run, tmp_path):

@@ -9,7 +9,7 @@ import tomllib
 import httpx
 import pytest
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from support.infrastructure import free_ports, program
 
 from .containers import ROOT, Container, Machine

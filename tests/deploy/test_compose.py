@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from psycopg import sql
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from support.infrastructure import free_ports, program
 
 from .containers import ROOT, Container

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 import uv
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 
 from .containers import ROOT, image, instructions
 from .users import assert_compiles, assert_locked, documented

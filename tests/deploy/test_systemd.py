@@ -3,7 +3,7 @@ import shlex
 import subprocess
 import sys
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from support.infrastructure import free_ports, program
 
 from .containers import ROOT, Container

@@ -8,10 +8,10 @@ import httpx
 import pytest
 
 from benchmarks import heap, synthetic
-from epcache.service import Service
-from epcache.settings import Settings
+from epcache.app.service import Service
+from epcache.config.settings import Settings
 from epcache.store import schema
-from epcache_client.wire import Build, Order
+from epcache_client.wire import BatchRequest, Build
 from support import models
 from support.infrastructure import BUCKET, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256
@@ -263,7 +263,7 @@ def test_a_new_process_judges_no_hold_and_a_start_can_be_repeated(fleet, monkeyp
         Service(settings).close()
         assert cache.contents.fault(digest) is None
 
-        job = cache.jobs.accept(Order(builds=[Build(model=digest)]), "identity", "need", 1, None)
+        job = cache.jobs.accept(BatchRequest(builds=[Build(model=digest)]), "identity", "need", 1, None)
         tries = [("one", False), ("one", True), ("one", False), ("other", True)]
         assert [cache.jobs.start(job.id, worker, again=again) for worker, again in tries] == [1, 1, None, None]
 

@@ -11,7 +11,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from prometheus_client.parser import text_string_to_metric_families
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from epcache.store import schema
 from epcache.store.store import open_database
 from epcache_client.transfers import PART_BYTES

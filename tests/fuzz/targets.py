@@ -12,11 +12,11 @@ with atheris.instrument_imports(include=["ep_context", "epcache.intake", "tarfil
         sys.modules.pop(name, None)
     from ep_context import ModelError
     from ep_context.reader import read_graph
-    from epcache.intake.bodies import Part
-    from epcache.intake.selection import select_source
-    from epcache.intake.spool import Spools
-    from epcache.problems import Problem
-    from epcache.settings import Settings
+    from epcache.config.settings import Settings
+    from epcache.domain.errors import Problem
+    from epcache.uploads.bodies import Part
+    from epcache.uploads.selection import select_source
+    from epcache.uploads.spool import Spools
 
 import onnx
 from google.protobuf.message import DecodeError

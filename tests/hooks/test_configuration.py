@@ -2,11 +2,11 @@
 
 import pytest
 
-from epcache.hook_settings import reveal
+from epcache.config.hooks import reveal
+from epcache.config.settings import load_settings
+from epcache.domain.errors import Problem
 from epcache.hooks.names import model_name
 from epcache.hooks.oci import Oci
-from epcache.problems import Problem
-from epcache.settings import load_settings
 from epcache_client.names import is_reference
 
 HOOK = """

@@ -14,7 +14,7 @@ from support.servers import sha256
 FETCH = """
 import json, sys
 from epcache.cli.hub_source import fetch
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 for url in sys.argv[1:]:
     try:
         print(json.dumps(str(fetch(url, lambda _: None))))

@@ -7,7 +7,7 @@ import pytest
 
 from epcache_client import Client, Problem
 from epcache_client.api import again_if_lost
-from epcache_client.wire import Accepted, Answer, Job, Repair
+from epcache_client.wire import AcceptedJob, CompileResult, Job, Repair
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove, repair
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
@@ -55,7 +55,7 @@ def test_it_is_no_hit_and_no_download_and_says_so_everywhere(server):
     assert job["results"] == [job["result"]]
     assert (job["result"]["disproved"], job["result"]["report"]["proof"]["verified"]) == (True, "none")
     with pytest.raises(Problem, match="withdrawn"):
-        Accepted.model_validate(accepted).adopt(Job.model_validate(job))
+        AcceptedJob.model_validate(accepted).adopt(Job.model_validate(job))
     server.finished(ok(server.http.post("/v1/builds?wait=false", json=build), 202))
 
 
@@ -64,7 +64,7 @@ def test_a_client_that_meets_it_in_a_download_asks_again(server, tmp_path):
     disprove(server.data, wrong)
     answers = iter([wrong, right])
     with Client(server.url) as client:
-        saved = again_if_lost(lambda: client.save(Answer.model_validate(next(answers)), tmp_path))
+        saved = again_if_lost(lambda: client.save(CompileResult.model_validate(next(answers)), tmp_path))
     assert sha256(saved.read_bytes()) == right["files"][0]["sha256"]
 
 

@@ -3,8 +3,8 @@ import dataclasses
 
 import pytest
 
-from epcache import keys
-from epcache.targets import Plan
+from epcache.domain import keys
+from epcache.domain.targets import Plan
 from epcache_client.wire import Build
 
 A, B = "a" * 64, "b" * 64

@@ -6,11 +6,11 @@ import os
 import psutil
 import pytest
 
-from epcache.jobs import launchers
-from epcache.jobs.child import Steps
-from epcache.jobs.progress import Progress
-from epcache.settings import Settings
-from epcache.toolchains import Toolchains
+from epcache.config.settings import Settings
+from epcache.worker import launchers
+from epcache.worker.child import Steps
+from epcache.worker.progress import Progress
+from epcache.worker.toolchains import Toolchains
 from support.servers import eventually
 
 QUICK_PROBE = {"declared": ["absent", {"provider": "Absent", "library": None, "package": "absent_plugin"}]}
@@ -18,10 +18,10 @@ QUICK_PROBE = {"declared": ["absent", {"provider": "Absent", "library": None, "p
 
 @pytest.fixture
 def steps_in(tmp_path):
-    def make(name, progress, frugal=False):
+    def make(name, progress, has_budget=False):
         (tmp_path / name).mkdir(exist_ok=True)
         toolchain = Toolchains(tmp_path).get("default")
-        return Steps(Settings(), toolchain, tmp_path / name, progress, 1 << 30, frugal)
+        return Steps(Settings(), toolchain, tmp_path / name, progress, 1 << 30, has_budget)
 
     launchers.close_all()  # only one that is still starting keeps a job waiting
     yield make
@@ -30,7 +30,7 @@ def steps_in(tmp_path):
 
 
 def test_a_job_with_a_budget_leaves_the_launcher_that_another_waits_for(steps_in):
-    neighbours = [steps_in("frugal", Progress(), frugal=True)] * 3
+    neighbours = [steps_in("frugal", Progress(), has_budget=True)] * 3
 
     class Interrupted(Progress):
         def check(self):

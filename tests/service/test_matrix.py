@@ -1,7 +1,7 @@
 import pytest
 
 from epcache.cli.matrix_file import read_matrix
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json
 

@@ -1,7 +1,7 @@
 import pytest
 
-from epcache.problems import Problem
-from epcache.settings import load_settings
+from epcache.config.settings import load_settings
+from epcache.domain.errors import Problem
 from support import models
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import epcache.store
-from epcache.keys import PIPELINE_VERSION
+from epcache.domain.keys import PIPELINE_VERSION
 from support import disproofs
 from support.servers import Server, epcache_json, ok, refused
 

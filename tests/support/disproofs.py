@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 from sqlalchemy import select
 
-from epcache.cache import Cache
-from epcache.settings import load_settings
+from epcache.config.settings import load_settings
+from epcache.store.cache import Cache
 from epcache.store.schema import aliases
 from epcache.store.store import Store
 from epcache_client.manifest import Disproof

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fastapi import Request
 
-from epcache.problems import Problem
-from epcache.service import Service
+from epcache.app.service import Service
+from epcache.domain.errors import Problem
 from epcache.store.tokens import SCOPES, Scope
 
 
@@ -35,7 +35,7 @@ def _address(request: Request) -> str:
     return request.client.host if request.client else ""
 
 
-class Gate:
+class Authenticator:
     def __init__(self, service: Service) -> None:
         self._settings = service.settings
         self._tokens = service.tokens

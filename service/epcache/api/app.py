@@ -6,11 +6,10 @@ from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
 from epcache.api import artifacts, compiles, console, errors, hooks, jobs, models, status, uploads
-from epcache.api.context import Process
-from epcache.api.hits import Hits
+from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
-from epcache.lifecycle import Lifecycle
-from epcache.service import Service
+from epcache.app.lifecycle import Lifecycle
+from epcache.app.service import Service
 
 
 def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
@@ -25,12 +24,10 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         swagger_ui_parameters={"validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.process = Process(service, lifecycle)
-    lifecycle.start_hooks(app.state.process.submitter)
+    app.state.process = ApiState(service, lifecycle)
     submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for router in (*submitting, *naming, jobs.router, artifacts.router, status.router, console.router):
         app.include_router(router)
     errors.install(app)
-    is_local = service.store.blobs.is_local and not service.store.database.is_shared
-    return RequestLog(Hits(app, app.state.process) if is_local else app)
+    return RequestLog(app)

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response, with_standing
-from epcache.downloads import file_download, tar_download
+from epcache.domain.downloads import file_download, tar_download
 from epcache_client.manifest import Manifest
 from epcache_client.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
 

@@ -11,19 +11,28 @@ from python_multipart.multipart import parse_options_header
 from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
-from epcache.downloads import tar_download
-from epcache.intake.bodies import BareBody, Body, MultipartBody
-from epcache.intake.selection import select_source
-from epcache.intake.spool import Allowance, Spools, check_digest
-from epcache.problems import Problem
+from epcache.domain.downloads import tar_download
+from epcache.domain.errors import Problem
+from epcache.uploads.bodies import BareBody, Body, MultipartBody
+from epcache.uploads.selection import select_source
+from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_client.pairs import parse_options
-from epcache_client.wire import Accepted, Answer, Build, Choices, Digest, Order, Results, Strict
+from epcache_client.wire import (
+    AcceptedJob,
+    BatchRequest,
+    BatchResult,
+    Build,
+    Choices,
+    CompileResult,
+    Digest,
+    StrictModel,
+)
 
 router = APIRouter(tags=["compile"])
 json_router = APIRouter(tags=["compile"], route_class=JsonRoute)
 
 
-class Waiting(Strict):
+class Waiting(StrictModel):
     wait: bool = True
     """If false, a miss answers 202 with a job."""
 
@@ -46,13 +55,13 @@ class CompileQuery(Waiting, Choices):
 _FILES = {"type": "array", "items": BINARY["schema"]}
 _FORM = {"type": "object", "properties": {"model": BINARY["schema"], "files": _FILES, "samples": _FILES}}
 _BODY = {OCTETS: BINARY, TAR: BINARY, "application/zip": BINARY, "multipart/form-data": {"schema": _FORM}}
-_ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": Accepted, "description": "A job has the request."}}
+_ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": AcceptedJob, "description": "A job has the request."}}
 _ANSWER_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"With `Accept: {TAR}`, the files."}}
 
 
 @router.post(
     "/v1/compile",
-    response_model=Answer,
+    response_model=CompileResult,
     responses=_ANSWER_OR_TAR,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
@@ -63,10 +72,10 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
     options = parse_options(query.dim, query.shape, query.option, **choices)
     await run_in_threadpool(server.process.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
-        parts, digest = await receive(request, _body(request, spools, Allowance(cache.settings), query))
+        parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))
         check_digest(query.sha256, digest)
         source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
-        order = Order(builds=[source.build(options)])
+        order = BatchRequest(builds=[source.build(options)])
         outcome = await _submit(server, order, source.by_digest())
     try:
         return await _answer_one(request, server, order, outcome, query.wait)
@@ -76,47 +85,49 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
         raise
 
 
-@json_router.post("/v1/builds", response_model=Answer, responses=_ANSWER_OR_TAR)
+@json_router.post("/v1/builds", response_model=CompileResult, responses=_ANSWER_OR_TAR)
 async def compile_by_digest(
     request: Request, build: Build, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
     """Compile uploaded files. A hit needs none of them, and only the scope `read`."""
-    order = Order(builds=[build])
+    order = BatchRequest(builds=[build])
     return await _answer_one(request, server, order, await _submit(server, order, {}), query.wait)
 
 
-@json_router.post("/v1/matrix", response_model=Results, responses=_ACCEPTED)
+@json_router.post("/v1/matrix", response_model=BatchResult, responses=_ACCEPTED)
 async def compile_matrix(
-    request: Request, order: Order, query: Annotated[Waiting, Query()], server: MayRead
+    request: Request, order: BatchRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
     """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, order, {})
-    if isinstance(outcome, Accepted) and not query.wait:
+    if isinstance(outcome, AcceptedJob) and not query.wait:
         return accepted_response(outcome)
     return json_response(
-        Results(results=await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome)
+        BatchResult(results=await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome)
     )
 
 
-def _body(request: Request, spools: Spools, allowance: Allowance, query: CompileQuery) -> Body:
+def _body(request: Request, spools: Spools, limits: UploadLimits, query: CompileQuery) -> Body:
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data":
-        return BareBody(spools, allowance, expect_model=True)
+        return BareBody(spools, limits, expect_model=True)
     if not parameters.get(b"boundary"):
         raise Problem("invalid_request", "The multipart content type has no boundary. Let the client set that header.")
-    return MultipartBody(spools, allowance, parameters[b"boundary"], hashed=query.sha256 is not None)
+    return MultipartBody(spools, limits, parameters[b"boundary"], hashed=query.sha256 is not None)
 
 
-async def _submit(server: Context, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
+async def _submit(
+    server: Context, order: BatchRequest, received: Mapping[str, Path]
+) -> list[CompileResult] | AcceptedJob:
     return await run_in_threadpool(server.submit, order, received)
 
 
 async def _answer_one(
-    request: Request, server: Context, order: Order, outcome: list[Answer] | Accepted, wait: bool
+    request: Request, server: Context, order: BatchRequest, outcome: list[CompileResult] | AcceptedJob, wait: bool
 ) -> Response:
-    if isinstance(outcome, Accepted) and not wait:
+    if isinstance(outcome, AcceptedJob) and not wait:
         return accepted_response(outcome)
-    (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, Accepted) else outcome
+    (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome
     if TAR not in request.headers.get("accept", ""):
         return json_response(answer)
     manifest = await run_in_threadpool(server.cache.servable, answer.key)

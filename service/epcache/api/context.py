@@ -12,30 +12,40 @@ from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from epcache.api.access import Caller, Gate
+from epcache.api.access import Authenticator, Caller
 from epcache.api.metrics import Metrics
-from epcache.cache import Cache
-from epcache.lifecycle import Lifecycle
-from epcache.problems import Problem
-from epcache.service import Service
+from epcache.app.lifecycle import Lifecycle
+from epcache.app.service import Service
+from epcache.app.submission import Submitter
+from epcache.domain.errors import Problem
+from epcache.store.cache import Cache
 from epcache.store.tokens import Scope
-from epcache.submission import Submitter
-from epcache_client.wire import ACTIVE, Accepted, Answer, CacheState, Order, Status
+from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult, Status
 
 _POLL_SECONDS = 0.1
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
 
 
-class Process:
+class ApiState:
     def __init__(self, service: Service, lifecycle: Lifecycle) -> None:
         self.service = service
         self.lifecycle = lifecycle
         self.in_fleet = service.store.database.is_shared
         self.submitter = Submitter(service, lifecycle.wake)
         self.targets = self.submitter.targets
-        self.gate = Gate(service)
+        self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
+        self.hooks = None
+        if service.settings.hooks:  # only in a server, so that a worker needs none of the hooks' secrets
+            from epcache.hooks.runner import Runner
+
+            self.hooks = Runner(service, self.submitter, lifecycle.draining)
         self._polls: dict[tuple[str, str], asyncio.Task[tuple[Status, str | None, bool]]] = {}
+
+    def wake_hooks(self) -> None:
+        """Have the deliveries that were just recorded started at once."""
+        if self.hooks:
+            self.hooks.wake()
 
     def count(self, namespace: str, result: CacheState, saved_seconds: float) -> None:
         self.metrics.lookups[result].inc()
@@ -65,17 +75,17 @@ class Process:
 
 @dataclass(frozen=True)
 class Context:
-    process: Process
+    process: ApiState
     caller: Caller
     cache: Cache
 
-    def submit(self, order: Order, received: Mapping[str, Path]) -> list[Answer] | Accepted:
+    def submit(self, order: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
         outcome = self.process.submitter.submit(self.cache, order, received, lambda: self.caller.require("compile"))
         self.count(outcome)
         return outcome
 
-    def count(self, outcome: Sequence[Answer] | Accepted) -> None:
-        if isinstance(outcome, Accepted):
+    def count(self, outcome: Sequence[CompileResult] | AcceptedJob) -> None:
+        if isinstance(outcome, AcceptedJob):
             self.process.count(self.caller.namespace, outcome.cache, 0)
         else:
             saved = sum(each.report.startup.without_artifact_seconds for each in outcome)
@@ -91,7 +101,7 @@ class Context:
             if must_stop:
                 raise Problem("unavailable", "The server is stopping. The job is kept.", job=f"/v1/jobs/{job_id}")
 
-    async def wait_for(self, accepted: Accepted, request: Request) -> list[Answer]:
+    async def wait_for(self, accepted: AcceptedJob, request: Request) -> list[CompileResult]:
         polls = itertools.count(1)
         async for _ in self.follow(accepted.id):
             if next(polls) % 10 == 0 and await request.is_disconnected():
@@ -99,19 +109,19 @@ class Context:
         return accepted.adopt(await run_in_threadpool(self.cache.jobs.get, accepted.id))
 
 
-async def _process(request: Request) -> Process:
-    process: Process = request.app.state.process
+async def _process(request: Request) -> ApiState:
+    process: ApiState = request.app.state.process
     return process
 
 
-Anyone = Annotated[Process, Depends(_process)]
+Anyone = Annotated[ApiState, Depends(_process)]
 
 
 def _with_scope(scope: Scope) -> Callable[..., Context]:
     def context(
         request: Request, process: Anyone, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
     ) -> Context:
-        caller = process.gate.admit(request, bearer.credentials if bearer else None)
+        caller = process.authenticator.admit(request, bearer.credentials if bearer else None)
         caller.require(scope)
         return Context(process, caller, process.service.cache(caller.namespace))
 

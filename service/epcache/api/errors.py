@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ep_context import ModelError
-from epcache.problems import Problem, as_problem, invalid
+from epcache.domain.errors import Problem, as_problem, invalid
 from epcache_client.wire import ProblemDocument
 
 MEDIA_TYPE = "application/problem+json"

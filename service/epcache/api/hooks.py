@@ -22,7 +22,7 @@ async def receive_delivery(hook: str, request: Request, process: Anyone) -> Deli
 
     recorded = await run_in_threadpool(receive, process.service, hook, request.headers, await request.body())
     if recorded:
-        process.lifecycle.wake_hooks()
+        process.wake_hooks()
     return DeliveryList(deliveries=recorded[::-1])
 
 
@@ -42,5 +42,5 @@ def list_deliveries(
 def retry_delivery(delivery_id: str, server: MayCompile) -> Delivery:
     """Start a failed delivery again, under the rules as they are now."""
     delivery = server.process.service.deliveries.retry(server.caller.namespace, delivery_id)
-    server.process.lifecycle.wake_hooks()
+    server.process.wake_hooks()
     return delivery

@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead, Search
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache_client.wire import ACTIVE, Job, JobList, Status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])

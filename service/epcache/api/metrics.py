@@ -9,8 +9,8 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 from prometheus_client.registry import Collector
 from sqlalchemy import Connection, func, select
 
-from epcache.problems import Outage
-from epcache.service import Service
+from epcache.app.service import Service
+from epcache.domain.errors import Outage
 from epcache.store.eviction import stored_bytes
 from epcache.store.measurements import POWERS
 from epcache.store.schema import artifacts, deliveries, jobs, measurements, workers

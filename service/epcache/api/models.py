@@ -5,15 +5,23 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from epcache import resolution
 from epcache.api.artifacts import described_download
 from epcache.api.compiles import Waiting
 from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
 from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
-from epcache.downloads import blob_download
-from epcache.problems import Problem
-from epcache_client.model_wire import AliasTarget, ModelList, ModelVersion, Pending, Publication, Resolved, Wish
+from epcache.app import resolution
+from epcache.domain.downloads import blob_download
+from epcache.domain.errors import Problem
+from epcache_client.model_wire import (
+    AliasTarget,
+    ModelList,
+    ModelVersion,
+    PendingResolve,
+    Publication,
+    Resolved,
+    ResolveRequest,
+)
 from epcache_client.names import split_reference
 from epcache_client.wire import Digest
 
@@ -23,17 +31,19 @@ Named = Annotated[str, Path(description="`NAME:VERSION` or `NAME:ALIAS`.")]
 
 
 @json_router.post(
-    "/resolve", response_model=Resolved, responses={202: {"model": Pending, "description": "A job builds it."}}
+    "/resolve", response_model=Resolved, responses={202: {"model": PendingResolve, "description": "A job builds it."}}
 )
-async def resolve(request: Request, wish: Wish, query: Annotated[Waiting, Query()], server: MayRead) -> Response:
+async def resolve(
+    request: Request, wish: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
+) -> Response:
     """The best artifact that a machine can load. A miss needs the scope `compile`; `no_fit` says why there is none."""
     process, tried = server.process, set()
     while True:
         found = await run_in_threadpool(
             resolution.resolve, wish, server.cache, process.submitter, lambda: server.caller.require("compile")
         )
-        server.count(found if isinstance(found, Pending) else [found])
-        if not isinstance(found, Pending):
+        server.count(found if isinstance(found, PendingResolve) else [found])
+        if not isinstance(found, PendingResolve):
             return json_response(found)
         if not query.wait:
             return accepted_response(found)

@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.cache import Cache
-from epcache.intake.bodies import Body, Part
-from epcache.intake.spool import Allowance, Spools
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
+from epcache.store.cache import Cache
+from epcache.uploads.bodies import Body, Part
+from epcache.uploads.spool import Spools, UploadLimits
 
 MAX_JSON_BYTES = 4 << 20
 IDLE_SECONDS = 300
@@ -25,7 +25,7 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 @contextlib.asynccontextmanager
 async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Path, Spools]]:
-    Allowance(cache.settings).charge(int(request.headers.get("content-length", 0)))
+    UploadLimits(cache.settings).charge(int(request.headers.get("content-length", 0)))
     async with contextmanager_in_threadpool(cache.store.scratch()) as scratch:
         with Spools.within(scratch) as spools:
             yield scratch, spools

@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from epcache.api.context import Context
 from epcache.api.errors import respond
-from epcache.downloads import Download
-from epcache.problems import Problem
-from epcache.reading import presigned_address, read
+from epcache.domain.downloads import Download
+from epcache.domain.errors import Problem
+from epcache.store.reading import presigned_address, read
 from epcache_client.manifest import Manifest
-from epcache_client.wire import Accepted, Open
+from epcache_client.wire import AcceptedJob, OpenModel
 
 TAR = "application/x-tar"
 OCTETS = "application/octet-stream"
@@ -68,11 +68,11 @@ def with_standing(response: Response, manifest: Manifest) -> Response:
     return response
 
 
-def accepted_response(job: Accepted) -> Response:
+def accepted_response(job: AcceptedJob) -> Response:
     return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
 
 
-def json_response(body: Open) -> Response:
+def json_response(body: OpenModel) -> Response:
     return Response(body.model_dump_json() + "\n", media_type="application/json")
 
 

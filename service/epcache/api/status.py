@@ -5,8 +5,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from epcache.api.context import Anyone, MayAdminister, MayRead
-from epcache.overview import Overview, overview
-from epcache.problems import Problem
+from epcache.app.overview import Overview, overview
+from epcache.domain.errors import Problem
 from epcache_client.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
 
 router = APIRouter(tags=["status"])

@@ -8,12 +8,12 @@ from fastapi.concurrency import run_in_threadpool
 from epcache.api.context import MayCompile
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS
-from epcache.cache import Cache
-from epcache.intake.assembly import assemble
-from epcache.intake.bodies import BareBody
-from epcache.intake.spool import Allowance, check_digest
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import holds
+from epcache.store.cache import Cache
+from epcache.uploads.assembly import assemble
+from epcache.uploads.bodies import BareBody
+from epcache.uploads.spool import UploadLimits, check_digest
 from epcache_client.wire import Digest, Parts, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
@@ -52,7 +52,7 @@ def join_parts(sha256: FileDigest, parts: Parts, server: MayCompile) -> Uploaded
 
 async def _store(request: Request, cache: Cache, expected: str | None, owner: str) -> Uploaded:
     async with upload_space(request, cache) as (scratch, spools):
-        (part,), digest = await receive(request, BareBody(spools, Allowance(cache.settings), expect_model=False))
+        (part,), digest = await receive(request, BareBody(spools, UploadLimits(cache.settings), expect_model=False))
         check_digest(expected, digest)
         await run_in_threadpool(cache.contents.put_upload, scratch.name, digest, part.file.path, owner)
     return Uploaded(sha256=digest, size=part.file.size)

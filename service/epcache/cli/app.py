@@ -31,7 +31,7 @@ from epcache.cli.parameters import (
     backend_for,
     place_of_work,
 )
-from epcache.problems import Problem, as_problem
+from epcache.domain.errors import Problem, as_problem
 from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
@@ -68,12 +68,12 @@ def serve(
     jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2. With 0, workers do them all.")] = None,
 ) -> None:
     """Run the HTTP service, with its console at /."""
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
 
     settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
-    from epcache import server
+    from epcache.cli import serving
 
-    server.serve(settings)
+    serving.serve(settings)
 
 
 @app.command()
@@ -90,12 +90,12 @@ def worker(
 
     It takes those for the targets that this machine can build.
     """
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
 
     settings = load_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
-    from epcache import server
+    from epcache.cli import serving
 
-    server.work(settings)
+    serving.work(settings)
 
 
 @app.command("compile")
@@ -174,13 +174,13 @@ def matrix(
     from epcache.cli.building import compile_matrix
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination
-    from epcache_client.wire import Results
+    from epcache_client.wire import BatchResult
 
     settings, server = place_of_work(config, data_dir, server)
     destination = open_destination(output, settings)
     saved = compile_matrix(settings, server, file, destination, package=package, force=force)
     if as_json:
-        print(Results(results=[answer for _, answer in saved.values()]).model_dump_json(indent=2))
+        print(BatchResult(results=[answer for _, answer in saved.values()]).model_dump_json(indent=2))
         return
     for model, (_, answer) in saved.items():
         show_answer(answer, destination.name_of(model))

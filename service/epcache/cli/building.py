@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from ep_context import package as model_package
-from epcache.backend import open_backend
+from epcache.app.backend import open_backend
 from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import Cell, read_matrix
 from epcache.cli.saving import Destination, save
 from epcache.cli.terminal import progress
-from epcache.problems import Problem
-from epcache.settings import Settings
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
 from epcache_client.api import again_if_lost, checked
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.names import split_reference
 from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.pulling import wish_from_flags
 from epcache_client.terminal import Show
-from epcache_client.wire import DEFAULT_TOOLCHAIN, Answer, Options, Order
+from epcache_client.wire import DEFAULT_TOOLCHAIN, BatchRequest, CompileResult, Options
 
 Paths = tuple[str, str | None, Sequence[Path]]
 """The model or archive, the choice of a model inside the archive, and the samples."""
-Saved = dict[PurePosixPath, tuple[str, Answer]]
+Saved = dict[PurePosixPath, tuple[str, CompileResult]]
 """By the model's place in the destination, the name of its build and its answer."""
 
 
@@ -33,15 +33,15 @@ def compile_model(
     paths: Paths,
     options: Options,
     destination: Destination,
-) -> Answer:
+) -> CompileResult:
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
         build = source.build(options)
         destination.check(PurePosixPath(str(build.name)), files.originals)
         with open_backend(settings, server, show) as backend:
 
-            def attempt() -> Answer:
-                (answer,) = backend.build(Order(builds=[build]), source.by_digest())
+            def attempt() -> CompileResult:
+                (answer,) = backend.build(BatchRequest(builds=[build]), source.by_digest())
                 save(backend, answer, destination, PurePosixPath(), show)
                 return answer
 
@@ -64,7 +64,9 @@ def compile_matrix(
         with open_backend(settings, server, show) as backend:
 
             def attempt() -> Saved:
-                placed = _place(cells, backend.build(Order(builds=builds, share_weights=share_weights), by_digest))
+                placed = _place(
+                    cells, backend.build(BatchRequest(builds=builds, share_weights=share_weights), by_digest)
+                )
                 for model in placed:
                     destination.check(model, files.originals)
                 for model, (_, answer) in placed.items():
@@ -86,13 +88,13 @@ def compile_matrix(
 
 def pull_model(
     settings: Settings, server: str | None, model: str, target: str | None, options: Options, destination: Destination
-) -> Answer:
+) -> CompileResult:
     with progress() as show:
         wish, files = wish_from_flags(model, target, options)
         destination.check(PurePosixPath(str(wish.name)), [path.resolve() for path in files.values()])
         with open_backend(settings, server, show) as backend:
 
-            def attempt() -> Answer:
+            def attempt() -> CompileResult:
                 save(backend, answer := backend.resolve(wish, files), destination, PurePosixPath(), show)
                 return answer
 
@@ -120,7 +122,7 @@ def _local_path(model: str, show: Show) -> Path:
     return hub_source.fetch(model, show)
 
 
-def _place(cells: Sequence[Cell], answers: Sequence[Answer]) -> Saved:
+def _place(cells: Sequence[Cell], answers: Sequence[CompileResult]) -> Saved:
     placed: Saved = {}
     for cell, answer in zip(cells, answers, strict=True):
         toolchain = "" if cell.options.toolchain == DEFAULT_TOOLCHAIN else f"@{cell.options.toolchain}"

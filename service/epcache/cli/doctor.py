@@ -16,17 +16,17 @@ from onnx import TensorProto, helper, numpy_helper
 from ep_context import ModelError
 from ep_context.compile.messages import QNN_ANY_SOC
 from ep_context.files import sha256_of
-from epcache.backend import Backend, open_backend
-from epcache.problems import Problem
-from epcache.settings import Settings
+from epcache.app.backend import CacheBackend, open_backend
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
 from epcache.store.store import make_data_dir, open_blobs, open_database
 from epcache_client.terminal import Show
-from epcache_client.wire import Build, Open, Order, TargetInfo
+from epcache_client.wire import BatchRequest, Build, OpenModel, TargetInfo
 
 _NAMESPACE = "epcache-doctor"
 
 
-class Finding(Open):
+class Finding(OpenModel):
     what: str
     ok: bool
     detail: str
@@ -82,12 +82,12 @@ def _store(settings: Settings) -> str:
     return f"{settings.store_url or settings.data_dir} writes, reads and deletes"
 
 
-def _compile(backend: Backend, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
+def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
     # The oldest Qualcomm NPUs have no floats.
     data = _tiny_model(quantised=info is not None and info.provider == "QNNExecutionProvider").SerializeToString()
     (file := folder / "tiny.onnx").write_bytes(data)
     build = Build(model=sha256_of([data]), target=name, toolchain=toolchain)
-    (answer,) = backend.build(Order(builds=[build]), {build.model: file})
+    (answer,) = backend.build(BatchRequest(builds=[build]), {build.model: file})
     backend.delete(answer.key)
     proof = answer.report.proof
     return f"compiles; proven: {proof.verified}" + (f", by {proof.by}" if proof.by else f" ({proof.reason})")

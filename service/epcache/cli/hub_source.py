@@ -10,7 +10,7 @@ from pathlib import Path
 from ep_context import read_graph, tensors
 from ep_context.paths import relative_path
 from ep_context.walk import all_tensors
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.

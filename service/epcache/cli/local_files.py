@@ -15,12 +15,12 @@ from ep_context.files import sha256_of
 from ep_context.formats import HEAD_BYTES
 from ep_context.paths import file_beside, relative_path
 from ep_context.walk import all_tensors, context_nodes
-from epcache.intake.archives import is_archive
-from epcache.intake.bodies import Part
-from epcache.intake.selection import Source, is_sample, require_samples, select_source
-from epcache.intake.spool import Received, Spools
-from epcache.problems import Problem
-from epcache.settings import Settings
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
+from epcache.uploads.archives import is_archive
+from epcache.uploads.bodies import Part
+from epcache.uploads.selection import ReceivedSource, is_sample, require_samples, select_source
+from epcache.uploads.spool import Received, Spools
 from epcache_client.terminal import Show, counted
 
 
@@ -37,7 +37,7 @@ class LocalFiles:
     def originals(self) -> Collection[Path]:
         return self._described.keys()
 
-    def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> Source:
+    def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> ReceivedSource:
         parts = [Part("samples", name, self._describe(file)) for name, file in _sample_files(samples)]
         parts.append(Part("model", "model.onnx", self._describe(path)))
         archive = is_archive(parts[-1].file.head)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from epcache.problems import Problem, invalid
-from epcache.toml_file import beside, read_toml
-from epcache_client.wire import DEFAULT_TARGET, MAX_BUILDS, Options, Strict
+from epcache.config.toml_file import beside, read_toml
+from epcache.domain.errors import Problem, invalid
+from epcache_client.wire import DEFAULT_TARGET, MAX_BUILDS, Options, StrictModel
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -19,7 +19,7 @@ class _Entry(Options):
     options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
 
 
-class _File(Strict):
+class _File(StrictModel):
     share_weights: bool = False
     builds: dict[str, _Entry] = Field(min_length=1)
 

@@ -164,7 +164,7 @@ def sidecar(
     as_json: Json = False,
 ) -> None:
     """Keep models ready for this machine as DIR/NAME/model.onnx. With no server, it compiles them itself."""
-    from epcache import logs
+    from epcache.config import logs
     from epcache.sidecar.model_list import read_model_list
     from epcache.sidecar.running import Sidecar
     from epcache_client.pairs import parse_options

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 if TYPE_CHECKING:
-    from epcache.backend import Backend
-    from epcache.settings import Settings
+    from epcache.app.backend import CacheBackend
+    from epcache.config.settings import Settings
 
 Config = Annotated[Path | None, typer.Option(envvar="EPCACHE_CONFIG", help="A TOML file of settings.")]
 DataDir = Annotated[Path | None, typer.Option(help="Where the cache is kept. Default: ~/.cache/epcache.")]
@@ -37,14 +37,14 @@ Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain lis
 
 
 def place_of_work(config: Path | None, data_dir: Path | None, server: str | None) -> tuple["Settings", str | None]:
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
 
     if data_dir and server:
         raise typer.BadParameter("give --data-dir or --server, not both")
     return load_settings(config, data_dir=data_dir), server or (None if data_dir else os.environ.get("EPCACHE_SERVER"))
 
 
-def backend_for(config: Path | None, data_dir: Path | None, server: str | None) -> "contextlib.closing[Backend]":
-    from epcache.backend import open_backend
+def backend_for(config: Path | None, data_dir: Path | None, server: str | None) -> "contextlib.closing[CacheBackend]":
+    from epcache.app.backend import open_backend
 
     return open_backend(*place_of_work(config, data_dir, server), lambda _: None)

@@ -3,14 +3,14 @@
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.terminal import say, size
-from epcache_client.wire import Answer, Proof, ProofCase, Repair, Report, TargetList
+from epcache_client.wire import CompileResult, Proof, ProofCase, Repair, Report, TargetList
 
-_CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
+_CACHE = {"miss": "CompiledVersion", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}
 
 
-def show_answer(answer: Answer, model_path: str) -> None:
+def show_answer(answer: CompileResult, model_path: str) -> None:
     say(f"{_CACHE[answer.cache]} for {answer.target} ({answer.cache}). {answer.miss_reason or ''}".strip())
     report, folder = answer.report, model_path.removesuffix(answer.model)
     rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in answer.files]

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from ep_context.files import temporary_name, write_chunks
-from epcache.backend import Backend
-from epcache.problems import Problem
-from epcache.settings import Settings
+from epcache.app.backend import CacheBackend
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
 from epcache_client.terminal import Show, counted
-from epcache_client.wire import Answer, File
+from epcache_client.wire import CompileResult, File
 
 
 class Destination(Protocol):
@@ -56,7 +56,7 @@ class _Folder:
 
 class _Bucket:
     def __init__(self, url: str, settings: Settings) -> None:
-        from epcache import buckets
+        from epcache.store import buckets
 
         self._url = url.rstrip("/")
         self._buckets = buckets
@@ -73,7 +73,9 @@ class _Bucket:
         return f"{self._url}/{path}"
 
 
-def save(backend: Backend, answer: Answer, destination: Destination, folder: PurePosixPath, show: Show) -> None:
+def save(
+    backend: CacheBackend, answer: CompileResult, destination: Destination, folder: PurePosixPath, show: Show
+) -> None:
     """The model goes last, so a failure leaves an earlier result usable."""
     for file in reversed(answer.files):
         if PurePosixPath(file.name).name != file.name or file.name == "..":

@@ -95,7 +95,7 @@ def deliveries(
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
     """Evict down to max_store_size and max_age_days. What dead processes left is swept too."""
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
     from epcache.store.eviction import evict
     from epcache.store.store import Store
 
@@ -126,7 +126,7 @@ def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = Non
 
     The next request rebuilds it. With --dry-run, damage exits with 1.
     """
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
     from epcache.store.checking import check_store
     from epcache.store.store import Store
 
@@ -153,7 +153,7 @@ def doctor(
 ) -> None:
     """Check the database, the store and the compilers. A tiny model is built for each of this machine's targets."""
     from epcache.cli.doctor import examine
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
 
     with progress() as show:
         findings = list(examine(load_settings(config, data_dir=data_dir), toolchain, target or [], show))

@@ -78,7 +78,7 @@ def revoke(
 
 @contextlib.contextmanager
 def _tokens(config: Path | None, data_dir: Path | None, namespace: str | None = None) -> Iterator[tuple["Tokens", str]]:
-    from epcache.settings import load_settings
+    from epcache.config.settings import load_settings
     from epcache.store.store import open_database
     from epcache.store.tokens import Tokens
 

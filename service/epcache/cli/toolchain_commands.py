@@ -11,7 +11,7 @@ from epcache.cli.terminal import progress, table
 from epcache_client.terminal import say
 
 if TYPE_CHECKING:
-    from epcache.toolchains import Toolchain, Toolchains
+    from epcache.worker.toolchains import Toolchain, Toolchains
 
 app = typer.Typer(help="Keep other versions of the vendor packages.", no_args_is_help=True)
 
@@ -53,8 +53,8 @@ def remove(
 
 
 def _toolchains(config: Path | None, data_dir: Path | None) -> "Toolchains":
-    from epcache.settings import load_settings
-    from epcache.toolchains import Toolchains
+    from epcache.config.settings import load_settings
+    from epcache.worker.toolchains import Toolchains
 
     return Toolchains(load_settings(config, data_dir=data_dir).data_dir)
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from epcache.hook_settings import Incoming, reveal
+from epcache.app.service import Service
+from epcache.config.hooks import Incoming, reveal
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
 from epcache.hooks import names
 from epcache.hooks.registry import Event, kind_of
-from epcache.keys import digest_of
-from epcache.problems import Problem
-from epcache.service import Service
 from epcache_client.hook_wire import Delivery
 
 # For a time that no signature covers. It is long, since a registry keeps its events through an outage.

@@ -3,14 +3,14 @@
 import contextlib
 import json
 
-from epcache.cache import Cache
-from epcache.hook_settings import Callback, reveal
+from epcache.config.hooks import Callback, reveal
 from epcache.hooks import signing
 from epcache.hooks.remote import Remote
-from epcache.store.deliveries import Record
+from epcache.store.cache import Cache
+from epcache.store.deliveries import DeliveryRow
 
 
-def call(row: Record, hook: Callback, cache: Cache) -> None:
+def call(row: DeliveryRow, hook: Callback, cache: Cache) -> None:
     """Every try has the delivery's id, by which the receiver knows a repeat, and a fresh timestamp."""
     job = cache.jobs.get(row.job).model_dump(mode="json")
     body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()

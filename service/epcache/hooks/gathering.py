@@ -9,14 +9,14 @@ from pathlib import Path
 
 from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
-from epcache.hook_settings import Rule
+from epcache.config.hooks import Rule
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem, listing
 from epcache.hooks.registry import RemoteFile
-from epcache.intake.archives import unpack
-from epcache.intake.bodies import Part
-from epcache.intake.selection import Source, find_models, is_sample, require_samples, select_source
-from epcache.intake.spool import Allowance, Received, Spools
-from epcache.problems import Problem, listing
-from epcache.settings import Settings
+from epcache.uploads.archives import unpack
+from epcache.uploads.bodies import Part
+from epcache.uploads.selection import ReceivedSource, find_models, is_sample, require_samples, select_source
+from epcache.uploads.spool import Received, Spools, UploadLimits
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 # How ONNX spells the entry that names a weight file, up to the name's length.
@@ -24,12 +24,12 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x1f
 _OVERLAP_BYTES = 4200
 
 
-def gather(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> Source:
-    allowance, unpacking = Allowance(settings, "The version"), Allowance(settings, "Unpacked, the version")
+def gather(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedSource:
+    limits, unpacking = UploadLimits(settings, "The version"), UploadLimits(settings, "Unpacked, the version")
 
     def download(path: str, file: RemoteFile) -> Received:
-        allowance.charge(files=1)
-        received = spools.copy(_charged(file.chunks(), allowance))
+        limits.charge(files=1)
+        received = spools.copy(_charged(file.chunks(), limits))
         if file.sha256 not in (None, received.digest):
             raise Problem("digest_mismatch", f"{path!r} has the SHA-256 {received.digest}, not {file.sha256}.")
         return received
@@ -60,9 +60,9 @@ def _itself(file: Received) -> Received:
     return file
 
 
-def _charged(chunks: Iterator[bytes], allowance: Allowance) -> Iterator[bytes]:
+def _charged(chunks: Iterator[bytes], limits: UploadLimits) -> Iterator[bytes]:
     for chunk in chunks:
-        allowance.charge(len(chunk))
+        limits.charge(len(chunk))
         yield chunk
 
 

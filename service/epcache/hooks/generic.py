@@ -5,15 +5,15 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
 from epcache.hooks import signing
 from epcache.hooks.registry import Event, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.remote import quoted
-from epcache.keys import digest_of
-from epcache.problems import Problem
-from epcache_client.wire import Digest, Strict
+from epcache_client.wire import Digest, StrictModel
 
 
-class _Delivery(Strict):
+class _Delivery(StrictModel):
     name: Text
     version: Text
     files: dict[Text, Digest] = Field(min_length=1)

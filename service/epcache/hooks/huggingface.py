@@ -9,10 +9,10 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.errors import HFValidationError
 from pydantic import BaseModel, Field
 
+from epcache.domain.errors import Problem
 from epcache.hooks.registry import Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.remote import quoted
 from epcache.hooks.signing import check_secret
-from epcache.problems import Problem
 from epcache_client.wire import Digest
 
 # Not refs/pr/: anyone can open a pull request.

@@ -3,26 +3,26 @@
 from pathlib import Path
 
 from ep_context import ModelError
-from epcache.cache import Cache
-from epcache.hook_settings import Incoming, Shapes
+from epcache.app.submission import Submitter
+from epcache.config.hooks import Incoming, Shapes
+from epcache.domain.errors import Problem, as_problem
+from epcache.domain.keys import digest_of
 from epcache.hooks import names
 from epcache.hooks.gathering import gather
 from epcache.hooks.publishing import Publisher
-from epcache.hooks.registry import Compiled, NoWorkError, Registry, Version
-from epcache.hooks.remote import may_pass
-from epcache.intake.spool import Spools
-from epcache.keys import digest_of
-from epcache.problems import Problem, as_problem
-from epcache.store.deliveries import Deliveries, Record
-from epcache.submission import Submitter
+from epcache.hooks.registry import CompiledVersion, NoWorkError, Registry, Version
+from epcache.hooks.remote import is_transient
+from epcache.store.cache import Cache
+from epcache.store.deliveries import Deliveries, DeliveryRow
+from epcache.uploads.spool import Spools
 from epcache_client.model_wire import Publication
-from epcache_client.wire import DEFAULT_MODEL_NAME, Accepted, Answer, Build, Options, Order, Source
+from epcache_client.wire import DEFAULT_MODEL_NAME, AcceptedJob, BatchRequest, Build, CompileResult, Options, Source
 
 
 class Import:
     """Picks up from the row, so any process may run it, any number of times."""
 
-    def __init__(self, row: Record, hook: Incoming, registry: Registry, cache: Cache) -> None:
+    def __init__(self, row: DeliveryRow, hook: Incoming, registry: Registry, cache: Cache) -> None:
         rule = hook.rule_for(registry.event.model, registry.event.tag)
         if rule is None:
             raise NoWorkError("No rule of the hook matches any more.")
@@ -30,25 +30,25 @@ class Import:
         self._deliveries = Deliveries(cache.store.database)
         self._name = names.model_name(rule.name, registry.event.model)
 
-    def advance(self, submitter: Submitter) -> Compiled | Problem | None:
+    def advance(self, submitter: Submitter) -> CompiledVersion | Problem | None:
         """The outcome, once the registry has been told; None while a job runs. Raises for a fault that may pass."""
         row = self._row
         version = Version.model_validate(row.version) if row.version else self._registry.find()
         try:
             outcome = self._compile(version, submitter)
         except (Problem, ModelError) as error:
-            if may_pass(outcome := as_problem(error)):
+            if is_transient(outcome := as_problem(error)):
                 raise
         try:
             if outcome:
                 self._registry.report(version, outcome)
         except Problem as problem:
             # The first cause is the one to keep.
-            if may_pass(problem) or not isinstance(outcome, Problem):
+            if is_transient(problem) or not isinstance(outcome, Problem):
                 raise
         return outcome
 
-    def _compile(self, version: Version, submitter: Submitter) -> Compiled | Problem | None:
+    def _compile(self, version: Version, submitter: Submitter) -> CompiledVersion | Problem | None:
         row, cache = self._row, self._cache
         if row.job:
             job = cache.jobs.get(row.job)
@@ -59,9 +59,11 @@ class Import:
         for target in self._rule.targets:  # before a download that would be for nothing
             submitter.targets.resolve(self._options(target, self._rule))
         source = self._source(version)
-        order = Order(builds=[Build(**dict(self._options(t, s)), **dict(source)) for t, _, s in self._rule.cells()])
+        order = BatchRequest(
+            builds=[Build(**dict(self._options(t, s)), **dict(source)) for t, _, s in self._rule.cells()]
+        )
         found = submitter.submit(cache, order, {}, title=self._reference(version))
-        if isinstance(found, Accepted):
+        if isinstance(found, AcceptedJob):
             self._deliveries.note(row, job=found.id, problem=None)
             return None
         return self._publish(version, source, found)
@@ -106,7 +108,7 @@ class Import:
             )
         return source
 
-    def _publish(self, version: Version, source: Source, answers: list[Answer]) -> Compiled:
+    def _publish(self, version: Version, source: Source, answers: list[CompileResult]) -> CompiledVersion:
         """Only now, so that no name or alias ever leads to a version that does not compile."""
         rule, cells = self._rule, self._rule.cells()
         publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.of_lane(self._row))
@@ -114,4 +116,4 @@ class Import:
         with self._cache.sources_of(source, {}):
             aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
         builds = [(label, answer) for (_, label, _), answer in zip(cells, answers, strict=True)]
-        return Compiled(self._reference(version), aliases, builds, self._cache)
+        return CompiledVersion(self._reference(version), aliases, builds, self._cache)

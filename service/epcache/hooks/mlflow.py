@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
-from epcache.hooks.registry import Compiled, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
+from epcache.domain.errors import Problem
+from epcache.hooks.registry import CompiledVersion, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.remote import Document, quoted
 from epcache.hooks.signing import Scheme
-from epcache.problems import Problem
 
 _SCHEME = Scheme("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
@@ -116,7 +116,7 @@ class MLflow(Registry):
     def aliases(self, version: Version) -> list[str]:
         return self._version(version.id).aliases
 
-    def report(self, version: Version, outcome: Compiled | Problem) -> None:
+    def report(self, version: Version, outcome: CompiledVersion | Problem) -> None:
         subject = {"name": self.event.model, "version": version.id}
         if isinstance(outcome, Problem):
             tags = {"error": f"{outcome.code}: {outcome.detail}"[:_MAX_TAG], "status": "failed"}

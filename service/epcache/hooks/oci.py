@@ -9,16 +9,16 @@ from typing import Any
 
 from pydantic import AliasChoices, AwareDatetime, BaseModel, Field
 
-from epcache import reading
-from epcache.cache import Cache
-from epcache.downloads import file_download
-from epcache.hook_settings import Incoming
+from epcache.config.hooks import Incoming
+from epcache.domain.downloads import file_download
+from epcache.domain.errors import Problem
 from epcache.hooks import names
 from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, Repository
-from epcache.hooks.registry import Compiled, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
+from epcache.hooks.registry import CompiledVersion, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.signing import check_secret
-from epcache.problems import Problem
-from epcache_client.wire import Answer
+from epcache.store import reading
+from epcache.store.cache import Cache
+from epcache_client.wire import CompileResult
 
 _COMPILED = "application/vnd.epcache.context.v1+json"
 _TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
@@ -121,7 +121,7 @@ class Oci(Registry):
             if _TITLE in layer.annotations
         }
 
-    def report(self, version: Version, outcome: Compiled | Problem) -> None:
+    def report(self, version: Version, outcome: CompiledVersion | Problem) -> None:
         if isinstance(outcome, Problem) or not outcome.aliases:
             return
         for label, answer in outcome.builds:
@@ -129,7 +129,7 @@ class Oci(Registry):
             manifest = self._push_files(outcome.cache, answer, version)
             self._repository.put_manifest(tag if len(tag) <= 128 else names.renamed(tag), _json(manifest))
 
-    def _push_files(self, cache: Cache, answer: Answer, version: Version) -> dict[str, Any]:
+    def _push_files(self, cache: Cache, answer: CompileResult, version: Version) -> dict[str, Any]:
         """One layer for each file, under its name, which is what ORAS saves. The same result gives the same digest."""
         stored, layers = cache.servable(answer.key), []
         for file in answer.files:

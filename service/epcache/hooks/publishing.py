@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from epcache.domain.errors import Problem
 from epcache.hooks import names
 from epcache.hooks.registry import Event, Registry, Version
-from epcache.problems import Problem
-from epcache.store.deliveries import Record
+from epcache.store.deliveries import DeliveryRow
 from epcache.store.models import Models
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.names import LATEST
@@ -16,7 +16,7 @@ _Time = tuple[float, float]
 class Publisher:
     """Deliveries of one model take turns, so nothing comes between asking the registry and moving an alias."""
 
-    def __init__(self, models: Models, registry: Registry, row: Record, lane: Sequence[Record]) -> None:
+    def __init__(self, models: Models, registry: Registry, row: DeliveryRow, lane: Sequence[DeliveryRow]) -> None:
         self._models = models
         self._registry = registry
         self._time = _time_of(row)
@@ -56,10 +56,10 @@ class Publisher:
         return min((_time_of(each) for each in self._earlier if each.model == f"{name}:{version}"), default=default)
 
 
-def _event(row: Record) -> Event:
+def _event(row: DeliveryRow) -> Event:
     return Event.model_validate(row.event)
 
 
-def _time_of(row: Record) -> _Time:
+def _time_of(row: DeliveryRow) -> _Time:
     """Timestamps are often whole seconds, so the order of arrival breaks a tie."""
     return row.event.get("time", row.created_at), row.created_at

@@ -6,11 +6,11 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BaseModel, StringConstraints, ValidationError
 
-from epcache.cache import Cache
-from epcache.hook_settings import Incoming
+from epcache.config.hooks import Incoming
+from epcache.domain.errors import Problem, invalid
 from epcache.hooks.remote import Remote, authorization_of
-from epcache.problems import Problem, invalid
-from epcache_client.wire import Answer
+from epcache.store.cache import Cache
+from epcache_client.wire import CompileResult
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=512)]
 _Body = TypeVar("_Body", bound=BaseModel)
@@ -48,12 +48,12 @@ class RemoteFile(NamedTuple):
     """An archive, whatever its name."""
 
 
-class Compiled(NamedTuple):
+class CompiledVersion(NamedTuple):
     name: str
     """`NAME:VERSION` in epcache."""
     aliases: list[str]
     """The registry's own, which point to the version now."""
-    builds: list[tuple[str, Answer]]
+    builds: list[tuple[str, CompileResult]]
     """Each with the label of its variant."""
     cache: Cache
 
@@ -95,7 +95,7 @@ class Registry(abc.ABC):
         except NoWorkError:
             return []
 
-    def report(self, version: Version, outcome: Compiled | Problem) -> None:  # noqa: B027
+    def report(self, version: Version, outcome: CompiledVersion | Problem) -> None:  # noqa: B027
         """Tell the registry, where it can be told."""
 
 

@@ -11,8 +11,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.hook_settings import Incoming, reveal
-from epcache.problems import Problem
+from epcache.config.hooks import Incoming, reveal
+from epcache.domain.errors import Problem
 
 _MAX_REDIRECTS = 5
 _MAX_DOCUMENT_BYTES = 16 << 20
@@ -35,7 +35,7 @@ def quoted(path: str) -> str:
     return quote(path)
 
 
-def may_pass(problem: Problem) -> bool:
+def is_transient(problem: Problem) -> bool:
     return problem.status in (429, 503, 507) or problem.code == "invalid_settings"  # a secret's file, in rotation
 
 

@@ -6,16 +6,16 @@ import random
 import threading
 from collections.abc import Iterator
 
-from epcache import logs
-from epcache.hook_settings import Callback, Incoming, reveal, secrets_of
+from epcache.app.service import Service
+from epcache.app.submission import Submitter
+from epcache.config import logs
+from epcache.config.hooks import Callback, Incoming, reveal, secrets_of
+from epcache.domain.errors import Outage, Problem, as_problem
 from epcache.hooks.callback import call
 from epcache.hooks.importing import Import
 from epcache.hooks.registry import Event, NoWorkError, kind_of
-from epcache.hooks.remote import may_pass
-from epcache.problems import Outage, Problem, as_problem
-from epcache.service import Service
-from epcache.store.deliveries import Record
-from epcache.submission import Submitter
+from epcache.hooks.remote import is_transient
+from epcache.store.deliveries import DeliveryRow
 
 _THREADS_A_HOOK = 3
 _POLL_SECONDS = 0.5
@@ -62,7 +62,7 @@ class Runner:
                         threading.Thread(target=self._take, args=[row], daemon=True).start()
             self._woken.wait(_POLL_SECONDS)
 
-    def _take(self, seen: Record) -> None:
+    def _take(self, seen: DeliveryRow) -> None:
         logs.about(delivery_id=seen.id, hook=seen.hook)
         advanced = False
         try:
@@ -76,7 +76,7 @@ class Runner:
             if advanced:
                 self.wake()
 
-    def _step(self, row: Record) -> None:
+    def _step(self, row: DeliveryRow) -> None:
         deliveries = self._service.deliveries
         outcome: Problem | str | None
         try:
@@ -91,7 +91,7 @@ class Runner:
             outcome = as_problem(error)
             if outcome.code == "internal_error":
                 logger.exception("Delivery failed")
-            if may_pass(outcome) and row.faults + 1 < _MAX_FAULTS:
+            if is_transient(outcome) and row.faults + 1 < _MAX_FAULTS:
                 pause = min(2**row.faults, _MAX_PAUSE_SECONDS) * random.uniform(0.8, 1.2)
                 logger.warning("A delivery is tried again in %.0f s: %s", pause, outcome.detail)
                 deliveries.put_off(row, outcome, pause)
@@ -100,7 +100,7 @@ class Runner:
         said = outcome.code if isinstance(outcome, Problem) else "ignored" if outcome else "succeeded"
         logger.info("Delivery ended", extra={"outcome": said})
 
-    def _try(self, row: Record) -> tuple[bool, Problem | None]:
+    def _try(self, row: DeliveryRow) -> tuple[bool, Problem | None]:
         """Whether the delivery has ended, and its problem."""
         hook, cache = self._hooks[row.hook], self._service.cache(row.namespace)
         if isinstance(hook, Callback) != (row.direction == "out"):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 
 WINDOW_SECONDS = 300
 

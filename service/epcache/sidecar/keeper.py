@@ -8,28 +8,28 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from epcache.backend import Backend
-from epcache.keys import digest_of
-from epcache.problems import Problem
+from epcache.app.backend import CacheBackend
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
 from epcache.sidecar.model_list import Wanted
 from epcache.sidecar.shelf import MODEL, Placed, Shelf
 from epcache.store.locks import FileLocks
 from epcache_client.api import again_if_lost, why_disproved
 from epcache_client.files import chunks_of
 from epcache_client.local_model import LocalModel, is_path
-from epcache_client.model_wire import Machine, Resolved, Wish
+from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import source_layout
 from epcache_client.proof_gaps import warning_for
 from epcache_client.pulling import wish_for
 from epcache_client.transfers import Download
-from epcache_client.wire import File, Open
+from epcache_client.wire import File, OpenModel
 
 _ONLY_THE_SOURCE = ("nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch")
 
 logger = logging.getLogger("epcache")
 
 
-class State(Open):
+class State(OpenModel):
     ready: bool
     placed: Placed | None
     problem: dict[str, object] | None
@@ -65,7 +65,7 @@ class Keeper:
         placed = self._in_place()
         return State(ready=bool(placed), placed=placed, problem=problem)
 
-    def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
+    def update(self, connect: Callable[[], AbstractContextManager[CacheBackend]]) -> None:
         """Whatever fails, what is in place stays, unless it was disproved."""
         self.placed, problem = self._in_place(), None
         try:
@@ -89,7 +89,7 @@ class Keeper:
         placed = self._shelf.current()
         return placed if placed and placed.request == self._request and (placed.key or not self._strict) else None
 
-    def _ask(self) -> tuple[Wish, dict[str, Path]]:
+    def _ask(self) -> tuple[ResolveRequest, dict[str, Path]]:
         """Return the request, and the files that the server may ask for."""
         if is_path(self._wanted.model) and not (self._local and self._local.is_unchanged()):
             self._local = LocalModel.read(Path(self._wanted.model))
@@ -97,7 +97,7 @@ class Keeper:
         wish = wish_for(self._local or self._wanted.model, self._machine, choices)
         return wish, self._local.by_digest() if self._local else {}
 
-    def _update(self, backend: Backend) -> None:
+    def _update(self, backend: CacheBackend) -> None:
         # First, since the wait for a repair can be long.
         self._withdraw_if_disproved(backend)
         try:
@@ -118,7 +118,7 @@ class Keeper:
             return
         self._put_artifact(backend, answer)
 
-    def _withdraw_if_disproved(self, backend: Backend) -> None:
+    def _withdraw_if_disproved(self, backend: CacheBackend) -> None:
         # Also one that was placed for another request, since the application would open it all the same.
         placed = self._shelf.current()
         if not (placed and placed.key):
@@ -134,7 +134,7 @@ class Keeper:
             self.placed = self._in_place()
             self._on_withdrawal()
 
-    def _put_stand_in(self, backend: Backend) -> None:
+    def _put_stand_in(self, backend: CacheBackend) -> None:
         """Put the repair if it is cached, or else the source. If neither can be had, the update goes on without."""
         with contextlib.suppress(Problem):
             if isinstance(answer := backend.request(*self._ask()), Resolved):
@@ -146,7 +146,7 @@ class Keeper:
                 source.disproved = True
                 self._put(source, fetch, "Its source is in place until there is a repair. Run it on the CPU provider.")
 
-    def _put_artifact(self, backend: Backend, answer: Resolved) -> None:
+    def _put_artifact(self, backend: CacheBackend, answer: Resolved) -> None:
         placed = Placed.model_validate(dict(answer) | self._asked)
         if placed != self._shelf.current() and (warning := warning_for(answer, self._wanted.require)):
             logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
@@ -157,7 +157,7 @@ class Keeper:
                 backend.check(answer.key)
             raise
 
-    def _source(self, backend: Backend) -> tuple[Placed, Download]:
+    def _source(self, backend: CacheBackend) -> tuple[Placed, Download]:
         described = functools.partial(Placed, **self._asked)
         if not (local := self._local):
             named = backend.model(self._wanted.model)

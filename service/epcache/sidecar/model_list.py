@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from epcache.problems import Problem, invalid
-from epcache.settings import Name
-from epcache.toml_file import beside, read_toml
+from epcache.config.settings import Name
+from epcache.config.toml_file import beside, read_toml
+from epcache.domain.errors import Problem, invalid
 from epcache_client.local_model import is_path
 from epcache_client.names import short_name
-from epcache_client.wire import Precision, Safeguards, Size, Strict, Tolerance
+from epcache_client.wire import Precision, Safeguards, Size, StrictModel, Tolerance
 
 
 class Wanted(Safeguards):
@@ -25,16 +25,16 @@ class Wanted(Safeguards):
     embed: bool = False
 
 
-class ModelList(Strict):
+class SidecarConfig(StrictModel):
     versions: dict[str, str] = {}
     """Of the application's `onnxruntime` and providers, where they are not the sidecar's own."""
     models: dict[Name, Annotated[Wanted, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]] = {}
 
 
-def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> ModelList:
+def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> SidecarConfig:
     """`flags` apply to the models among the `arguments`."""
     try:
-        listed = ModelList.model_validate(read_toml(file, "invalid_settings") if file else {})
+        listed = SidecarConfig.model_validate(read_toml(file, "invalid_settings") if file else {})
         for wanted in listed.models.values():
             if file and is_path(wanted.model):
                 wanted.model = str(beside(file, wanted.model))
@@ -44,7 +44,7 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
                 raise Problem(
                     "invalid_settings", f"Two models would be kept as {name!r}. Name them in a --models file."
                 )
-            listed.models |= ModelList.model_validate({"models": {name: flags | {"model": argument}}}).models
+            listed.models |= SidecarConfig.model_validate({"models": {name: flags | {"model": argument}}}).models
     except ValidationError as error:
         raise invalid(error.errors(), "list of models", "invalid_settings") from None
     if not listed.models:

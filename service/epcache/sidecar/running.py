@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from epcache.backend import Backend, open_backend
-from epcache.problems import Problem, listing
-from epcache.settings import Settings
+from epcache.app.backend import CacheBackend, open_backend
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem, listing
 from epcache.sidecar.keeper import Keeper
-from epcache.sidecar.model_list import ModelList
+from epcache.sidecar.model_list import SidecarConfig
 from epcache.sidecar.status_server import status_server
 from epcache_client.api import Client
 from epcache_client.builtin_targets import PLUGINS
@@ -27,13 +27,15 @@ logger = logging.getLogger("epcache")
 
 
 class Sidecar:
-    def __init__(self, settings: Settings, server: str | None, root: Path, listed: ModelList, *, strict: bool) -> None:
+    def __init__(
+        self, settings: Settings, server: str | None, root: Path, listed: SidecarConfig, *, strict: bool
+    ) -> None:
         self._settings = settings
         self._server = server
         self._root = root
         self._compiling = threading.Lock()
         self._marking = threading.Lock()
-        self._own: Backend | None = None
+        self._own: CacheBackend | None = None
         self._closing = contextlib.ExitStack()
         root.mkdir(parents=True, exist_ok=True)
         machine = _machine(listed.versions)
@@ -82,7 +84,7 @@ class Sidecar:
         self._mark()
 
     @contextlib.contextmanager
-    def _connect(self, *, patient: bool) -> Iterator[Backend]:
+    def _connect(self, *, patient: bool) -> Iterator[CacheBackend]:
         if self._server:
             with Client(self._server, patience=self._settings.retry_timeout if patient else 0) as client:
                 client.ping()

@@ -8,17 +8,17 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ep_context.files import temporary_name, write_chunks
-from epcache.keys import digest_of
+from epcache.domain.keys import digest_of
 from epcache_client.files import sha256_of, stamp_of
 from epcache_client.paths import relative_path
 from epcache_client.terminal import silent
 from epcache_client.transfers import Download, save_files
-from epcache_client.wire import File, Open
+from epcache_client.wire import File, OpenModel
 
 MODEL, RECORD = "model.onnx", "epcache.json"
 
 
-class Placed(Open):
+class Placed(OpenModel):
     """What `epcache.json` says."""
 
     request: str

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 
 
 def status_server(read_status: Callable[[], Mapping[str, Any]], host: str, port: int) -> ThreadingHTTPServer:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from pydantic import ValidationError
 from sqlalchemy import Connection, bindparam, delete, insert, select, tuple_, update
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import holds
-from epcache.store.contents import Contents
 from epcache.store.database import Database
 from epcache.store.disproofs import Disproofs
 from epcache.store.schema import aliases, artifacts
 from epcache.store.search import matching
 from epcache.store.store import Store
+from epcache.store.stored_files import StoredFiles
 from epcache_client.manifest import Manifest
 from epcache_client.wire import ArtifactSummary
 
@@ -66,7 +66,7 @@ class Artifacts:
         self._store = store
         self._database = store.database
         self._namespace = namespace
-        self._contents = Contents(store, namespace)
+        self._contents = StoredFiles(store, namespace)
 
     def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
         """Counts as a use. Raises `DamagedError`."""

@@ -5,25 +5,25 @@ from collections.abc import Callable
 from pydantic import ValidationError
 from sqlalchemy import delete, select
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import holds
 from epcache.store.artifacts import remove_artifact
-from epcache.store.contents import Contents
-from epcache.store.disproofs import Record
+from epcache.store.disproofs import DisproofRecord
 from epcache.store.schema import artifacts, blobs, disproofs
 from epcache.store.schema import holds as hold_rows
 from epcache.store.store import Store
+from epcache.store.stored_files import StoredFiles
 from epcache_client.manifest import Manifest
-from epcache_client.wire import Open
+from epcache_client.wire import OpenModel
 
 
-class Damage(Open):
+class Damage(OpenModel):
     namespace: str
     what: str
     fault: str
 
 
-class Checked(Open):
+class Checked(OpenModel):
     blobs: int
     artifacts: int
     damage: list[Damage]
@@ -40,7 +40,7 @@ def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> C
     damage, bad = [], set()
     for number, (namespace, digest) in enumerate(listed, 1):
         show(f"hashing blob {number:,} of {len(listed):,}")
-        contents = Contents(store, namespace)
+        contents = StoredFiles(store, namespace)
         if (fault := contents.fault(digest, rehash=True, mark=repair)) and contents.size(digest) is not None:
             damage.append(Damage(namespace=namespace, what=f"blob {digest}", fault=fault))
             bad.add((namespace, digest))
@@ -62,7 +62,7 @@ def _check_disproofs(store: Store, repair: bool) -> list[Damage]:
     damage = []
     for row in rows:
         try:
-            Record.model_validate_json(row.record)
+            DisproofRecord.model_validate_json(row.record)
         except ValidationError:
             damage.append(Damage(namespace=row.namespace, what=f"disproofs of {row.key}", fault="are unreadable"))
             if repair:
@@ -85,7 +85,7 @@ def _check_artifact(store: Store, namespace: str, key: str, bad: set[tuple[str, 
         row = connection.execute(query).first()
     if row is None:
         return None
-    contents = Contents(store, namespace)
+    contents = StoredFiles(store, namespace)
     try:
         files = Manifest.model_validate_json(row.manifest).stored_files()
         lost = [file.name for file in files if (namespace, file.sha256) in bad or contents.size(file.sha256) is None]

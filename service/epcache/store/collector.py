@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, delete, select
 
-from epcache.problems import Outage
+from epcache.domain.errors import Outage
 from epcache.store.blobs import Blobs
 from epcache.store.database import Database
 from epcache.store.holds import RELEASED, TASK, in_force

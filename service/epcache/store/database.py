@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url, text
 
-from epcache.problems import Outage, Problem
+from epcache.domain.errors import Outage, Problem
 from epcache.store.schema import FORMAT
 
 _BUSY_SECONDS = 60

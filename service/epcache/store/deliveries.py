@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, or_, select
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import holds
 from epcache.store.database import Database
 from epcache.store.schema import deliveries, jobs
@@ -15,7 +15,7 @@ from epcache.store.search import matching
 from epcache_client.hook_wire import Delivery
 from epcache_client.wire import ACTIVE
 
-Record = Row[*tuple[Any, ...]]
+DeliveryRow = Row[*tuple[Any, ...]]
 _ID = re.compile("[0-9a-f]{32}")
 _NEWEST_FIRST = (deliveries.c.created_at.desc(), deliveries.c.id.desc())
 
@@ -82,7 +82,7 @@ class Deliveries:
 
     def due(
         self, hooks: Collection[str], limit: int, only: str | None = None, busy: Collection[str] = ()
-    ) -> Sequence[Record]:
+    ) -> Sequence[DeliveryRow]:
         """Those that wait neither for a job, nor for their next try, nor in a `busy` lane, oldest first."""
         query = (
             select(deliveries)
@@ -95,22 +95,22 @@ class Deliveries:
         with self._database.read() as connection:
             return connection.execute(query.where(deliveries.c.id == only) if only else query.limit(limit)).all()
 
-    def of_lane(self, row: Record) -> Sequence[Record]:
+    def of_lane(self, row: DeliveryRow) -> Sequence[DeliveryRow]:
         """The deliveries of the same hook and model that have got as far as a version, newest first."""
         query = select(deliveries).filter_by(hook=row.hook, lane=row.lane).where(deliveries.c.model.is_not(None))
         with self._database.read() as connection:
             return connection.execute(query.order_by(*_NEWEST_FIRST)).all()
 
-    def note(self, row: Record, holding: Collection[str] = (), **values: Any) -> None:
+    def note(self, row: DeliveryRow, holding: Collection[str] = (), **values: Any) -> None:
         """Record progress. The delivery holds the blobs in `holding` until it ends."""
         with self._database.write() as connection:
             if connection.execute(_while_pending(row).values(values)).rowcount:
                 holds.hold(connection, row.namespace, f"delivery:{row.id}", holding)
 
-    def put_off(self, row: Record, problem: Problem, seconds: float) -> None:
+    def put_off(self, row: DeliveryRow, problem: Problem, seconds: float) -> None:
         self.note(row, problem=problem.document(), faults=row.faults + 1, due_at=self._database.now() + seconds)
 
-    def finish(self, row: Record, outcome: Problem | str | None) -> None:
+    def finish(self, row: DeliveryRow, outcome: Problem | str | None) -> None:
         """With its problem, with the reason for ignoring it, or with None for success."""
         values: dict[str, Any] = {"status": "ignored" if outcome else "succeeded", "problem": None, "reason": outcome}
         if isinstance(outcome, Problem):
@@ -120,16 +120,16 @@ class Deliveries:
             holds.release(connection, row.namespace, f"delivery:{row.id}")
 
 
-def _while_pending(row: Record) -> Any:
+def _while_pending(row: DeliveryRow) -> Any:
     return deliveries.update().filter_by(id=row.id, status="pending")
 
 
-def _row(connection: Connection, namespace: str, delivery_id: str) -> Record:
+def _row(connection: Connection, namespace: str, delivery_id: str) -> DeliveryRow:
     query = select(deliveries).filter_by(namespace=namespace, id=delivery_id)
     if _ID.fullmatch(delivery_id) and (row := connection.execute(query).first()):
         return row
     raise Problem("not_found", f"There is no delivery {delivery_id!r}. /v1/deliveries lists those of the last 30 days.")
 
 
-def _described(row: Record) -> Delivery:
+def _described(row: DeliveryRow) -> Delivery:
     return Delivery.model_validate(row._asdict())

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, update
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import holds, schema
 from epcache.store.schema import artifacts, disproofs
 from epcache.store.store import Store
 from epcache_client.manifest import Disproof, Manifest
-from epcache_client.wire import Answer, Open, Proof, Repair
+from epcache_client.wire import CompileResult, OpenModel, Proof, Repair
 
 _KEPT_DISPROOFS = 20
 _SAMPLES_SECONDS = 30 * 24 * 3600
@@ -32,7 +32,7 @@ class Findings(NamedTuple):
     """The sets on which the key's artifact was off, and that no repair has answered yet."""
 
 
-class _Withdrawal(Open):
+class _Withdrawal(OpenModel):
     """A disproof of files that had been published, so that somebody may hold a copy."""
 
     disproof: Disproof
@@ -40,7 +40,7 @@ class _Withdrawal(Open):
     """The SHA-256 of their embedded form."""
 
 
-class Record(Open):
+class DisproofRecord(OpenModel):
     """It is stored, so a field may be added but never changed or dropped."""
 
     format: Literal[1] = 1
@@ -108,7 +108,7 @@ class Disproofs:
                 "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
             )
 
-    def mark(self, answers: Collection[Answer]) -> None:
+    def mark(self, answers: Collection[CompileResult]) -> None:
         """Take the proof out of each stored answer whose files have been disproved since."""
         if not answers:
             return
@@ -135,23 +135,23 @@ class Disproofs:
         return next((each for each in record.disproofs if _covers(each, digests)), None)
 
     @contextlib.contextmanager
-    def _changing(self, key: str) -> Iterator[tuple[Connection, Record]]:
+    def _changing(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
         row = {"namespace": self._namespace, "key": key}
         with self._database.write() as connection:
             record = self._read(connection, key)
             record.samples = self._still_held(connection, key, record.samples)
             yield connection, record
             connection.execute(delete(disproofs).filter_by(**row))
-            if record != Record():
+            if record != DisproofRecord():
                 connection.execute(insert(disproofs), row | {"record": record.model_dump_json()})
 
-    def _read(self, connection: Connection, key: str) -> Record:
+    def _read(self, connection: Connection, key: str) -> DisproofRecord:
         stored = connection.scalar(select(disproofs.c.record).filter_by(namespace=self._namespace, key=key))
         try:
-            return Record.model_validate_json(stored or "{}")
+            return DisproofRecord.model_validate_json(stored or "{}")
         except ValidationError:
             logger.warning("The disproofs of a key are unreadable. Run epcache fsck.", extra={"key": key})
-            return Record()
+            return DisproofRecord()
 
     def _manifest(self, connection: Connection, key: str) -> Manifest | None:
         stored = connection.scalar(select(artifacts.c.manifest).filter_by(namespace=self._namespace, key=key))
@@ -167,7 +167,7 @@ class Disproofs:
         row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
         connection.execute(row.values(manifest=manifest.model_dump_json()))
 
-    def _open_samples(self, connection: Connection, key: str, record: Record, samples: Samples) -> None:
+    def _open_samples(self, connection: Connection, key: str, record: DisproofRecord, samples: Samples) -> None:
         if samples and samples not in record.samples:
             record.samples.append(samples)
         holds.hold(connection, self._namespace, _owner(key), samples.values(), self._database.now() + _SAMPLES_SECONDS)

@@ -5,17 +5,17 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
 
-from epcache.settings import Settings
+from epcache.config.settings import Settings
 from epcache.store.artifacts import owners_of, remove_artifact
 from epcache.store.holds import REDIRECT, RETRY, TASK, UPLOAD, in_force
 from epcache.store.schema import artifacts, blobs, holds
 from epcache.store.store import Store
-from epcache_client.wire import Open
+from epcache_client.wire import OpenModel
 
 _PAGE = 200
 
 
-class Evicted(Open):
+class Evicted(OpenModel):
     namespace: str
     key: str
     reason: str

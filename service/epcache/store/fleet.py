@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, delete, func, insert, select
 
 from ep_context.compile.messages import Probed
+from epcache.domain.catalog import merge
+from epcache.domain.errors import Problem, listing
 from epcache.store.job_records import BACK_TO_ROUTING
 from epcache.store.leases import LEASE_SECONDS
 from epcache.store.schema import jobs, pools, workers
 from epcache.store.store import Store
-from epcache_client.wire import ACTIVE, WorkerInfo
+from epcache_client.wire import ACTIVE, DEFAULT_TOOLCHAIN, WorkerInfo
 
 Offers = Mapping[str, Probed]
 """By toolchain."""
@@ -113,3 +115,22 @@ class Fleet:
 def _unroute(connection: Connection, pool_names: Collection[str]) -> None:
     routed = jobs.update().filter_by(status="queued").where(jobs.c.pool.in_(pool_names))
     connection.execute(routed.values(BACK_TO_ROUTING))
+
+
+class FleetCatalog:
+    """What the workers have announced. Where they differ on a target, the newest live pool's word counts."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def toolchains(self) -> list[str]:
+        return sorted({name for pool in self._fleet.pools() for name in pool.offers})
+
+    def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
+        if offers := [pool.offers[toolchain] for pool in self._fleet.pools() if toolchain in pool.offers]:
+            return merge(offers)
+        if toolchain == DEFAULT_TOOLCHAIN:
+            raise Problem("no_worker", "No worker has joined yet. Start one with `epcache worker`.")
+        raise Problem(
+            "unknown_toolchain", f"No worker has the toolchain {toolchain!r}, only {listing(self.toolchains())}."
+        )

@@ -7,15 +7,15 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, func, insert, select, update
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store import deliveries, holds
 from epcache.store.disproofs import Disproofs
 from epcache.store.schema import jobs
 from epcache.store.search import matching
 from epcache.store.store import Store
-from epcache_client.wire import ACTIVE, Accepted, Answer, Job, Order, Status
+from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CompileResult, Job, Status
 
-Outcomes = dict[int, Answer | Problem]
+Outcomes = dict[int, CompileResult | Problem]
 """By the position of the build."""
 
 BACK_TO_ROUTING = {"status": "queued", "phase": None, "worker": None, "pool": None, "round": jobs.c["round"] + 1}
@@ -39,7 +39,7 @@ class JobRecords:
         self._callbacks = callbacks
         self._keep_failed_seconds = keep_failed_seconds
 
-    def accept(self, order: Order, identity: str, need: str, max_queued: int, title: str | None) -> Accepted:
+    def accept(self, order: BatchRequest, identity: str, need: str, max_queued: int, title: str | None) -> AcceptedJob:
         """Record a job, which holds its sources until it ends, or join the active one of that identity."""
         with self._database.write() as connection:
             active = connection.scalar(select(jobs.c.id).filter_by(namespace=self._namespace, identity=identity))
@@ -56,7 +56,7 @@ class JobRecords:
                 connection.execute(insert(jobs), {**row, **blank, **content})
                 holds.hold(connection, self._namespace, f"job:{job_id}", order.digests())
             job = _job(self._row(connection, _WITHOUT_LOG, job_id))
-        return Accepted(**dict(job), cache="joined" if active else "miss")
+        return AcceptedJob(**dict(job), cache="joined" if active else "miss")
 
     def get(self, job_id: str) -> Job:
         with self._database.read() as connection:
@@ -97,7 +97,7 @@ class JobRecords:
 
     def outcomes(self, job_id: str) -> Outcomes:
         return {
-            int(position): Problem.from_document(each) if "code" in each else Answer.model_validate(each)
+            int(position): Problem.from_document(each) if "code" in each else CompileResult.model_validate(each)
             for position, each in self._fields(job_id, "outcomes")[0].items()
         }
 
@@ -121,7 +121,9 @@ class JobRecords:
         with self._database.write() as connection:
             connection.execute(self._update(job_id).filter_by(status="queued").values(BACK_TO_ROUTING))
 
-    def hand_back(self, job_id: str, worker: str, outcomes: Mapping[int, Answer | Problem], need: str | None) -> None:
+    def hand_back(
+        self, job_id: str, worker: str, outcomes: Mapping[int, CompileResult | Problem], need: str | None
+    ) -> None:
         """Neither a clean shutdown nor a need for another worker is the job's fault, so it costs no attempt."""
         done = {
             str(position): each.document() if isinstance(each, Problem) else each.model_dump(mode="json")
@@ -136,7 +138,7 @@ class JobRecords:
         with self._database.write() as connection:
             connection.execute(self._update(job_id).filter_by(worker=worker).values(phase=phase, log=storable))
 
-    def finish(self, job_id: str, outcome: list[Answer] | Problem, worker: str | None = None) -> None:
+    def finish(self, job_id: str, outcome: list[CompileResult] | Problem, worker: str | None = None) -> None:
         """End the job, unless it has ended, and let its sources go."""
         values: dict[str, Any] = {"identity": None, "phase": None, "outcomes": {}, "finished_at": self._database.now()}
         values["past_identity"] = jobs.c.identity
@@ -148,7 +150,7 @@ class JobRecords:
         ending = self._update(job_id).filter_by(worker=worker) if worker else self._update(job_id)
         with self._database.write() as connection:
             if order := connection.scalar(ending.values(values).returning(jobs.c.request)):
-                sources = Order.model_validate(order).digests()
+                sources = BatchRequest.model_validate(order).digests()
                 holds.release(connection, self._namespace, f"job:{job_id}")
                 holds.release(connection, self._namespace, holds.UPLOAD, sources)
                 if not isinstance(outcome, Problem):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from sqlalchemy import Connection, delete, insert, select
 
-from epcache.problems import Outage
+from epcache.domain.errors import Outage
 from epcache.store.database import Database
 from epcache.store.locks import Locks
 from epcache.store.schema import claims

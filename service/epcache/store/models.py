@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, tuple_
 
-from epcache.problems import Problem, listing
+from epcache.domain.errors import Problem, listing
 from epcache.store import holds
 from epcache.store.schema import blobs
 from epcache.store.schema import model_aliases as aliases

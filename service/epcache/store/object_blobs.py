@@ -12,9 +12,9 @@ import obstore
 
 from ep_context import Payload
 from ep_context.payload import CHUNK_BYTES
-from epcache.buckets import open_bucket, put_stream, reaching, s3_endpoint
-from epcache.problems import Outage
+from epcache.domain.errors import Outage
 from epcache.store.blobs import BlobReader, Stat, blob_path
+from epcache.store.buckets import open_bucket, put_stream, reaching, s3_endpoint
 
 
 class ObjectBlobs:

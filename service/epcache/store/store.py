@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from epcache.problems import Outage
-from epcache.settings import Settings
+from epcache.config.settings import Settings
+from epcache.domain.errors import Outage
 from epcache.store import holds, schema
 from epcache.store.blobs import Blobs, DiskBlobs
 from epcache.store.collector import Collector

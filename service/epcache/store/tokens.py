@@ -9,10 +9,10 @@ from typing import Literal
 
 from sqlalchemy import insert, select
 
-from epcache.problems import Problem
+from epcache.domain.errors import Problem
 from epcache.store.database import Database
 from epcache.store.schema import tokens
-from epcache_client.wire import Open
+from epcache_client.wire import OpenModel
 
 Scope = Literal["read", "compile", "admin"]
 SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
@@ -21,7 +21,7 @@ SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
 _TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}")
 
 
-class Token(Open):
+class Token(OpenModel):
     id: str
     name: str
     namespace: str

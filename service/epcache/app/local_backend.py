@@ -1,0 +1,142 @@
+"""Compile with no server, on the same cache."""
+
+import contextlib
+import functools
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ep_context import Payload
+from epcache.app.resolution import REMEMBER_FAILURE_SECONDS, Candidates
+from epcache.app.service import Service
+from epcache.config.settings import Settings
+from epcache.domain.downloads import blob_download, file_download
+from epcache.domain.errors import Problem
+from epcache.domain.targets import Targets
+from epcache.store.job_records import Outcomes
+from epcache.store.reading import read
+from epcache.uploads.spool import Spools, UploadLimits, check_digest
+from epcache.worker.pipeline import Pipeline, all_or_raise
+from epcache.worker.progress import Progress
+from epcache_client.model_wire import ModelVersion, Publication, Resolved, ResolveRequest
+from epcache_client.names import split_reference
+from epcache_client.terminal import Show, counted
+from epcache_client.wire import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
+
+
+class _ShownProgress(Progress):
+    def __init__(self, show: Show) -> None:
+        super().__init__()
+        self._show = show
+
+    def enter(self, phase: str) -> None:
+        super().enter(phase)
+        self._show(phase)
+
+
+class LocalBackend:
+    def __init__(self, settings: Settings, show: Show) -> None:
+        self._service = Service(settings)
+        self._cache = self._service.cache(settings.namespace)
+        self._targets = Targets(self._service.local_catalog, settings.aliases)
+        self._show = show
+        self._failures: dict[str, tuple[Problem, float]] = {}
+
+    def targets(self, toolchain: str) -> TargetList:
+        return self._targets.describe(toolchain)
+
+    def build(self, order: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
+        cache, store = self._cache, self._cache.store
+        asked_at = datetime.fromtimestamp(store.database.now(), UTC)
+        self._show("looking in the cache")
+        found = cache.look_up(order, self._targets)
+        if not isinstance(found, BatchRequest):
+            return found
+        with self._holding(found, files):
+            outcomes: Outcomes = {}
+            Pipeline(cache, self._service.local_catalog, _ShownProgress(self._show), asked_at).run(found, outcomes)
+            return all_or_raise(found, outcomes)
+
+    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
+        def attempt(build: Build) -> CompileResult:
+            # A sidecar asks again and again.
+            failure, until = self._failures.get(asked := build.model_dump_json(), (None, 0))
+            if failure and until > time.monotonic():
+                raise failure
+            try:
+                return self.build(BatchRequest(builds=[build]), files)[0]
+            except Problem as problem:
+                if problem.status == 422:
+                    self._failures[asked] = (problem, time.monotonic() + REMEMBER_FAILURE_SECONDS)
+                raise
+
+        candidates = Candidates.of(wish, self._cache, self._targets)
+        return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
+
+    def request(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
+        candidates = Candidates.of(wish, self._cache, self._targets)
+        found = candidates.first(lambda build: self._cache.look_up(BatchRequest(builds=[build]), self._targets))
+        return None if isinstance(found, BatchRequest) else Resolved(**dict(found[0]), version=candidates.version)
+
+    def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
+        download = blob_download(file)
+        if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
+            download = file_download(self._cache.servable(artifact[1]), file.name, embed=artifact[2] == "embedded")
+        with read(self._cache, download, range(offset, download.size)) as chunks:
+            yield from chunks
+
+    def check(self, key: str) -> None:
+        self._cache.servable(key, rehash=True)
+
+    def check_copy(self, key: str, digests: Iterable[str]) -> None:
+        self._cache.check_copy(key, list(digests))
+
+    def artifacts(self) -> Iterator[ArtifactSummary]:
+        after = ""
+        while page := self._cache.summaries(1000, after):
+            yield from page
+            after = page[-1].key
+
+    def pin(self, key: str, pinned: bool) -> None:
+        self._cache.artifacts.pin(key, pinned)
+
+    def delete(self, key: str) -> None:
+        self._cache.artifacts.delete(key)
+
+    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
+        with self._holding(publication, files):
+            return self._cache.models.publish(*split_reference(reference), publication)
+
+    def point(self, alias: str, version: str) -> ModelVersion:
+        return self._cache.models.point(*split_reference(alias), version)
+
+    def model(self, reference: str) -> ModelVersion:
+        return self._cache.models.get(reference)
+
+    def models(self, name: str | None) -> Iterator[ModelVersion]:
+        after = None
+        while page := self._cache.models.page(1000, after, name):
+            yield from page
+            after = f"{page[-1].name}:{page[-1].version}"
+
+    def delete_model(self, reference: str) -> None:
+        self._cache.models.delete(reference)
+
+    def close(self) -> None:
+        self._service.close()
+
+    @contextlib.contextmanager
+    def _holding(self, wanted: BatchRequest | Source, files: Mapping[str, Path]) -> Iterator[None]:
+        cache = self._cache
+        UploadLimits(cache.settings, "The model").charge(sum(path.stat().st_size for path in files.values()))
+        with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
+            cache.store.hold(cache.namespace, scratch.name, wanted.digests())
+            # Copies, since a link would change along with the user's file.
+            for digest in filter(functools.partial(cache.contents.fault, rehash=True), files):
+                payload = Payload(files[digest])
+                copy = spools.copy(counted(payload.chunks(), self._show, "storing", payload.size))
+                check_digest(digest, copy.digest)
+                cache.contents.put(scratch.name, {digest: copy.path})
+            yield

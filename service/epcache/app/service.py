@@ -1,0 +1,51 @@
+"""What every process that uses the store has: the server, a worker, and the command."""
+
+import contextlib
+import logging
+
+from epcache.config.settings import Settings
+from epcache.domain.errors import Outage
+from epcache.store import deliveries, job_records
+from epcache.store.cache import Cache
+from epcache.store.deliveries import Deliveries
+from epcache.store.eviction import evict
+from epcache.store.fleet import Fleet
+from epcache.store.store import Store
+from epcache.store.tokens import Tokens
+from epcache.store.usage import UsageCounters
+from epcache.worker.catalog import LocalCatalog
+
+_JOB_SECONDS = 30 * 24 * 3600
+_DOWNLOAD_GRACE_SECONDS = 60
+
+logger = logging.getLogger("epcache")
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.store = Store(settings)
+        self.fleet = Fleet(self.store)
+        self.tokens = Tokens(self.store.database)
+        self.deliveries = Deliveries(self.store.database)
+        self.tallies = UsageCounters(self.store.database)
+        self.local_catalog = LocalCatalog(settings, self.store)
+        with contextlib.suppress(Outage, OSError):
+            self.store.sweep()
+
+    def cache(self, namespace: str) -> Cache:
+        return Cache(self.settings, self.store, namespace)
+
+    def tidy(self) -> None:
+        """Evict, and forget old jobs and deliveries."""
+        now = self.store.database.now()
+        for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
+            logger.info("Evicted", extra=each.model_dump())
+        with self.store.database.write() as connection:
+            job_records.forget(connection, now - _JOB_SECONDS)
+            deliveries.forget(connection, now - _JOB_SECONDS)
+
+    def close(self) -> None:
+        with contextlib.suppress(Outage, OSError):
+            self.tallies.write()
+        self.store.close()

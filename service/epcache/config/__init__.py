@@ -1,0 +1,1 @@
+"""Settings, and the other things that an operator sets up."""

@@ -1,0 +1,164 @@
+"""The `hooks` table of the settings."""
+
+import fnmatch
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
+
+from ep_context.compile.messages import Precision
+from epcache_client.problems import Problem
+from epcache_client.wire import (
+    DEFAULT_TARGET,
+    DEFAULT_TOOLCHAIN,
+    MAX_BUILDS,
+    Bytes,
+    Safeguards,
+    Size,
+    StrictModel,
+    Tolerance,
+    Verify,
+)
+
+Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
+_Label = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*")
+
+
+def _address(url: str) -> str:
+    if " " in url or not url.isprintable():
+        raise ValueError("the address has a space or an invisible character in it")
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
+        raise ValueError("give an http or https address, with no user or password in it")
+    return url
+
+
+def _base(url: str) -> str:
+    if "?" in url or "#" in url:
+        raise ValueError("give an address with no query")
+    return _address(url).rstrip("/")
+
+
+def _origin(url: str) -> str:
+    if urlsplit(url := _base(url)).path or "*" in url.replace("://*.", "", 1):
+        raise ValueError("an origin has no path, as in https://cdn.example.com or https://*.example.com")
+    return url
+
+
+BaseUrl = Annotated[str, AfterValidator(_base)]
+
+
+class SecretRef(StrictModel):
+    """A secret that is read each time it is used, so that it can be rotated, and only a server needs it."""
+
+    env: str | None = None
+    file: Path | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either env or file")
+        return self
+
+
+Secret = SecretStr | SecretRef
+
+
+def reveal(secret: Secret) -> str:
+    if isinstance(secret, SecretStr):
+        place, text = "the configuration", secret.get_secret_value()
+    elif secret.file:
+        place = f"the file {secret.file}"
+        try:
+            text = secret.file.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            raise Problem("invalid_settings", f"A hook's secret in {place} cannot be read: {error.strerror}.") from None
+    else:
+        place, text = f"the variable {secret.env}", os.environ.get(secret.env or "", "")
+    if not ((text := text.strip()) and text.isprintable()):
+        raise Problem("invalid_settings", f"A hook's secret in {place} is empty, or is not one line of text. Set it.")
+    return text
+
+
+class Shapes(StrictModel):
+    dims: dict[str, Size] = {}
+    shapes: dict[str, list[Size]] = {}
+
+
+class Rule(Shapes, Safeguards):
+    match: str = Field(min_length=1)
+    tags: list[str] = ["*"]
+    name: str = "{name}"
+    namespace: Namespace | None = None
+    model: str | None = None
+    samples: str | None = None
+    targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
+    variants: dict[_Label, Shapes] = {}
+    toolchain: str = DEFAULT_TOOLCHAIN
+    precision: Precision | None = None
+    memory_budget: Bytes | None = None
+    verify: Verify = "outputs"
+    tolerance: Tolerance | None = None
+    allow_cpu: bool = True
+    options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not _NAME.fullmatch(self.name.replace("{name}", "x")):
+            raise ValueError("name is made of letters, digits, '.', '_', '-', '/' and {name}")
+        if "{name}" not in self.name and set(self.match) & set("*?["):
+            raise ValueError("match is a pattern, so name needs {name}, or several models would share it")
+        if len(self.targets) * len(self.variants or [""]) > MAX_BUILDS:
+            raise ValueError(f"a rule has at most {MAX_BUILDS} builds")
+        return self
+
+    def covers(self, model: str, tag: str | None) -> bool:
+        wanted = tag is None or any(fnmatch.fnmatchcase(tag, pattern) for pattern in self.tags)
+        return wanted and fnmatch.fnmatchcase(model, self.match)
+
+    def cells(self) -> list[tuple[str, str, Shapes]]:
+        """The target, the variant's label and the shapes of each build."""
+        return [
+            (target, label, Shapes(dims=self.dims | own.dims, shapes=self.shapes | own.shapes))
+            for label, own in (self.variants or {"": Shapes()}).items()
+            for target in dict.fromkeys(self.targets)
+        ]
+
+
+class Incoming(StrictModel):
+    kind: Literal["mlflow", "oci", "huggingface", "generic"]
+    url: BaseUrl
+    secret: Secret
+    namespace: Namespace | None = None
+    token: Secret | None = None
+    username: str | None = Field(None, min_length=1)
+    password: Secret | None = None
+    origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    rules: list[Rule] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _one_credential(self) -> Self:
+        if (self.username is None) != (self.password is None) or (self.token and self.password):
+            raise ValueError("give a token, or a username and a password")
+        return self
+
+    def rule_for(self, model: str, tag: str | None) -> Rule | None:
+        return next((rule for rule in self.rules if rule.covers(model, tag)), None)
+
+
+class Callback(StrictModel):
+    kind: Literal["callback"]
+    url: Annotated[str, AfterValidator(_address)]
+    secret: Secret
+    namespace: Namespace | None = None
+
+
+Hook = Annotated[Incoming | Callback, Field(discriminator="kind")]
+
+
+def secrets_of(hook: Incoming | Callback) -> list[Secret]:
+    return [value for _, value in hook if isinstance(value, Secret)]

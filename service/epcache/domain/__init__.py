@@ -1,0 +1,1 @@
+"""The rules: keys, proofs, targets, fitting, scheduling and errors. Nothing here does I/O."""

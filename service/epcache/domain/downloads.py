@@ -1,0 +1,73 @@
+"""Each download is a list of spans of stored blobs, so every form has a size and ranges and is never built."""
+
+import tarfile
+from dataclasses import dataclass
+
+from epcache.domain.errors import Problem, listing
+from epcache.domain.keys import digest_of
+from epcache.domain.results import embedded_form, files_of
+from epcache_client.manifest import Manifest
+from epcache_client.wire import StoredFile
+
+
+@dataclass(frozen=True)
+class StoredPiece:
+    """One file."""
+
+    spans: list[tuple[str, int, int]]
+    """A blob's digest, an offset into it, and a size."""
+    sha256: str
+
+    def __len__(self) -> int:
+        return sum(size for _, _, size in self.spans)
+
+    def digests(self) -> list[str]:
+        return sorted({digest for digest, _, _ in self.spans})
+
+
+@dataclass(frozen=True)
+class Download:
+    pieces: list[StoredPiece | bytes]
+    etag: str
+    """For a single file, its SHA-256."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def digests(self) -> set[str]:
+        return {digest for piece in self.pieces if isinstance(piece, StoredPiece) for digest in piece.digests()}
+
+    @property
+    def is_one_blob(self) -> bool:
+        return self.digests() == {self.etag}
+
+
+def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
+    """The model answers to any name that ends in `.onnx`."""
+    if name.lower().endswith(".onnx"):
+        if embed:
+            form = embedded_form(manifest)
+            return Download([StoredPiece(form.spans, form.sha256)], form.sha256)
+        name = manifest.files[0].name
+    files = {} if embed else {file.name: file for file in manifest.files}
+    if name not in files:
+        raise Problem("not_found", f"This form has no file {name!r}, only {listing(files or ['model.onnx'])}.")
+    return blob_download(files[name])
+
+
+def blob_download(file: StoredFile) -> Download:
+    return Download([StoredPiece([(file.sha256, 0, file.size)], file.sha256)], file.sha256)
+
+
+def tar_download(manifest: Manifest, name: str, embed: bool) -> Download:
+    files = files_of(manifest, name, embed)
+    modified = int(manifest.created_at.timestamp())
+    pieces: list[StoredPiece | bytes] = []
+    for file in files:
+        entry = tarfile.TarInfo(file.name)
+        entry.size, entry.mtime = file.size, modified
+        pieces += [entry.tobuf(tarfile.PAX_FORMAT, "utf-8"), *file_download(manifest, file.name, embed).pieces]
+        pieces.append(bytes(-file.size % tarfile.BLOCKSIZE))
+    pieces.append(bytes(2 * tarfile.BLOCKSIZE))
+    return Download(pieces, digest_of([modified, *((file.name, file.sha256) for file in files)]))

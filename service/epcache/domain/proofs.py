@@ -1,0 +1,115 @@
+"""What a request asks to have proven, and whether an artifact's proofs cover it."""
+
+from collections.abc import Iterable
+
+from ep_context.compile.messages import Proved, Prover, Screened
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
+from epcache.domain.targets import Plan
+from epcache_client.manifest import Arithmetic, Manifest
+from epcache_client.wire import Build, Proof, ProofCase
+
+TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
+_STRENGTH = ("none", "load", "outputs")
+
+
+def default_tolerance(plan: Plan, source: Arithmetic) -> float:
+    return max(TOLERANCES[source], TOLERANCES[plan.recipe["precision"]])
+
+
+def tolerance_for(plan: Plan, source: Arithmetic) -> float:
+    return default_tolerance(plan, source) if plan.build.tolerance is None else plan.build.tolerance
+
+
+def fault_threshold(plan: Plan, source: Arithmetic) -> float:
+    """Return the error above which an artifact is wrong. A stricter tolerance is only that caller's business."""
+    return max(tolerance_for(plan, source), default_tolerance(plan, source))
+
+
+def strongest(proofs: Iterable[Proof]) -> Proof:
+    return max(proofs, key=lambda proof: (_STRENGTH.index(proof.verified), len(proof.errors), proof.asked == "outputs"))
+
+
+def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
+    """Return the stored proof that answers the request; None if one has to be run, or if it is too far off."""
+    proof = matching_proof(manifest, plan)
+    is_too_far = proof and plan.build.verify == "outputs" and _worst(proof) > (proof.tolerance or 0)
+    return None if is_too_far else proof
+
+
+def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
+    """Return the stored proof on the request's inputs, whether or not it meets a strict tolerance."""
+    build, tolerance = plan.build, tolerance_for(plan, manifest.source_arithmetic)
+    if manifest.disproved:
+        return None
+    proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
+    if build.verify == "outputs":
+        if doubtful(manifest, plan):
+            return None
+        compared = [proof for proof in proofs if proof.asked == "outputs"]
+        proofs = [proof for proof in compared if proof.samples == _samples_digest(build)]
+        # Somebody's real inputs stand in only for generated ones that were tried and allowed no comparison.
+        if proofs and not (build.samples or any(proof.errors for proof in proofs)):
+            proofs += [proof for proof in compared if proof.errors]
+        proofs = [proof.model_copy(update={"tolerance": tolerance}) if proof.errors else proof for proof in proofs]
+    if proofs:
+        return strongest(proofs)
+    return unprovable(plan, shared=bool(manifest.group))
+
+
+def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
+    """Return the proofs that passed only by somebody's larger tolerance."""
+    return [proof for proof in manifest.proofs if _worst(proof) > fault_threshold(plan, manifest.source_arithmetic)]
+
+
+def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
+    """The record that nothing was proven, if nothing here can load the result."""
+    target = plan.recipe["target"]
+    if target["prover"] is None:
+        reason = f"this machine has no device that loads {target['name']}"
+    elif shared and target["prover"] == "emulator":
+        reason = "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
+    else:
+        return None
+    return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason)
+
+
+def record(proved: Proved, screened: Screened | None, plan: Plan, source: Arithmetic, by: Prover | None) -> Proof:
+    """Return what a proof that passed has shown."""
+    build, errors = plan.build, {name: found["error"] for name, found in proved["differences"].items()}
+    return Proof(
+        asked=build.verify,
+        verified="outputs" if errors else "load",
+        by=by,
+        reason=proved["reason"],
+        samples=_samples_digest(build) if build.verify == "outputs" else None,
+        errors=errors,
+        tolerance=tolerance_for(plan, source) if errors else None,
+        cases=[ProofCase(**case) for case in proved["cases"]],
+        node_kinds=screened["kinds"] if screened else 0,
+        left_out=[*proved["left_out"], *(screened["left_out"] if screened else [])],
+    )
+
+
+def require_tolerance(proof: Proof, plan: Plan, source: Arithmetic) -> Proof:
+    """Raise `output_mismatch` if a sound artifact is further off than this one request tolerates."""
+    if plan.build.verify == "outputs" and (error := _worst(proof)) > (tolerance := tolerance_for(plan, source)):
+        output = max(proof.errors, key=proof.errors.__getitem__)
+        raise Problem(
+            "output_mismatch",
+            f"On {'the sample' if proof.samples else 'generated'} inputs, output {output!r} has a relative error of "
+            f"{error:.3g}, and this request's tolerance is {tolerance:g}. That is within the "
+            f"{default_tolerance(plan, source):g} that its arithmetic allows, so no node counts as wrong. "
+            "Set a larger tolerance (tolerance), or keep the least exact operators on the CPU (cpu).",
+            output=output,
+            error=error,
+        )
+    return proof
+
+
+def _worst(proof: Proof) -> float:
+    return max(proof.errors.values(), default=0.0)
+
+
+def _samples_digest(build: Build) -> str | None:
+    return digest_of(build.samples) if build.samples else None

@@ -1,1 +1,0 @@
-"""From an accepted order to a published artifact."""

@@ -1,0 +1,86 @@
+"""Read a download from the store, so that a wrong file never comes out whole."""
+
+import contextlib
+import hashlib
+from collections.abc import Generator, Iterator, Mapping
+
+from epcache.domain.downloads import Download, StoredPiece
+from epcache.domain.errors import Problem
+from epcache.store import holds
+from epcache.store.artifacts import DamagedError
+from epcache.store.blobs import BlobReader
+from epcache.store.cache import Cache, damaged
+
+_ADDRESS_SECONDS = 600
+_REDIRECT_HOLD_SECONDS = 3600
+
+
+@contextlib.contextmanager
+def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[bytes]]:
+    """Every blob is opened or held first, so that no deletion can take one away half way."""
+    store = cache.store
+    with contextlib.ExitStack() as stack:
+        if not store.blobs.is_local:
+            store.hold(cache.namespace, stack.enter_context(store.task()), download.digests())
+        try:
+            readers = {
+                digest: stack.enter_context(contextlib.closing(store.blobs.open(cache.namespace, digest)))
+                for digest in download.digests()
+            }
+        except FileNotFoundError:
+            raise Problem("not_found", "The artifact has just been replaced or evicted. Ask for it again.") from None
+        yield stack.enter_context(contextlib.closing(_chunks(cache, download, readers, part)))
+
+
+def presigned_address(cache: Cache, download: Download) -> str | None:
+    if not (cache.settings.redirect_downloads and download.is_one_blob):
+        return None
+    cache.contents.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
+    return cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS)
+
+
+def _chunks(
+    cache: Cache, download: Download, readers: Mapping[str, BlobReader], part: range
+) -> Generator[bytes, None, None]:
+    position = 0
+    for piece in download.pieces:
+        within = _overlap(part, position, len(piece))
+        position += len(piece)
+        if isinstance(piece, bytes):
+            yield from [piece[within.start : within.stop]] if within else []
+            continue
+        state = (piece.sha256, tuple(readers[digest].stat for digest in piece.digests()))
+        try:
+            if len(within) == len(piece) and not cache.contents.remembers(("sent", state)):
+                yield from _checked(_spans(piece, readers, within), piece.sha256)
+                cache.contents.remember(("sent", state))
+            else:
+                yield from _spans(piece, readers, within)
+        except (EOFError, FileNotFoundError, DamagedError):
+            for digest in piece.digests():
+                cache.contents.fault(digest, rehash=True)
+            raise damaged("a stored file is no longer what it was") from None
+
+
+def _spans(piece: StoredPiece, readers: Mapping[str, BlobReader], part: range) -> Iterator[bytes]:
+    position = 0
+    for digest, offset, size in piece.spans:
+        if within := _overlap(part, position, size):
+            yield from readers[digest].chunks(offset + within.start, len(within))
+        position += size
+
+
+def _checked(chunks: Iterator[bytes], expected: str) -> Iterator[bytes]:
+    """Keeps the last chunk back until the digest is known."""
+    digest, last = hashlib.sha256(), b""
+    for chunk in chunks:
+        if last:
+            yield last
+        digest.update(last := chunk)
+    if digest.hexdigest() != expected:
+        raise DamagedError
+    yield last
+
+
+def _overlap(part: range, position: int, size: int) -> range:
+    return range(max(part.start - position, 0), min(part.stop - position, size))

@@ -1,0 +1,121 @@
+"""The blobs of one namespace, and whether each still is what its digest says."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+
+from sqlalchemy import delete, insert
+
+from ep_context.files import sha256_of, write_chunks
+from epcache.domain.errors import Outage
+from epcache.store import holds
+from epcache.store.schema import blobs
+from epcache.store.store import Store
+
+_MISSING, _CHANGED = "is missing", "no longer has its digest"
+_MAX_REMEMBERED = 50_000
+
+
+class StoredFiles:
+    def __init__(self, store: Store, namespace: str) -> None:
+        self._store = store
+        self._namespace = namespace
+
+    def put(self, task: str, files: Mapping[str, Path], *, replace: bool = False) -> None:
+        """Take `files` over, by digest. They go when `task` ends, unless something else holds them by then."""
+        self._store.hold(self._namespace, task, list(files))
+        for digest, file in files.items():
+            if not replace and self.fault(digest) is None:
+                continue
+            try:
+                if file.exists():  # or an earlier try has taken it over
+                    self._store.blobs.put(self._namespace, digest, file)
+            except Outage:
+                self._store.collector.may_have_unfinished = True
+                raise
+            if (stat := self._store.blobs.stat(self._namespace, digest)) is None:
+                raise Outage("A blob that was just stored")
+            row = {"namespace": self._namespace, "digest": digest}
+            with self._store.database.write() as connection:
+                connection.execute(delete(blobs).filter_by(**row))
+                connection.execute(insert(blobs), {**row, **stat._asdict()})
+            self.remember((digest, stat))
+
+    def put_upload(self, task: str, digest: str, file: Path, owner: str = holds.UPLOAD) -> None:
+        """Store a file that a build will name later."""
+        self.put(task, {digest: file})
+        self.hold_for(owner, digest, holds.UPLOAD_SECONDS)
+
+    def release_uploads(self, digests: Iterable[str]) -> None:
+        with self._store.database.write() as connection:
+            holds.release(connection, self._namespace, holds.UPLOAD, digests)
+
+    def hold_for(self, owner: str, digest: str, seconds: float) -> None:
+        with self._store.database.write() as connection:
+            holds.prolong(connection, self._namespace, owner, [digest], self._store.database.now() + seconds)
+
+    def size(self, digest: str) -> int | None:
+        """As the index has it."""
+        recorded = self._recorded(digest)
+        return recorded[0] if recorded else None
+
+    def is_untouched(self, digest: str) -> bool:
+        """Whether the blob is as it was put. Unlike `fault`, it never reads the bytes."""
+        recorded = self._recorded(digest)
+        return recorded is not None and recorded == self._store.blobs.stat(self._namespace, digest)
+
+    def fault(self, digest: str, *, rehash: bool = False, mark: bool = True) -> str | None:
+        """What is wrong with the blob, if anything. It is hashed on request, or if it was written since it was put.
+
+        With `mark`, a blob found wrong counts as wrong until it is put again.
+        """
+        recorded = self._recorded(digest)
+        stat = recorded and self._store.blobs.stat(self._namespace, digest)
+        if not (recorded and stat):
+            return _MISSING
+        size, stamp = recorded
+        if stat.size != size:
+            return f"has {stat.size:,} bytes instead of {size:,}"
+        if stamp is None:
+            return _CHANGED
+        if stat.stamp == stamp and not rehash:
+            return None
+        try:
+            with contextlib.closing(self._store.blobs.open(self._namespace, digest)) as reader:
+                intact = sha256_of(reader.chunks(0, size)) == digest
+        except (FileNotFoundError, EOFError):
+            return _MISSING
+        if mark and not (intact and stat.stamp == stamp):
+            with self._store.database.write() as connection:
+                # Unless it has been put again meanwhile.
+                row = blobs.update().filter_by(namespace=self._namespace, digest=digest, stamp=stamp)
+                connection.execute(row.values(stamp=stat.stamp if intact else None))
+        if intact:
+            self.remember((digest, stat))
+        return None if intact else _CHANGED
+
+    def fetch(self, digest: str, file: Path) -> bool:
+        """Make a held blob readable as the new `file`, which must not be changed. False if it is missing or wrong."""
+        try:
+            with contextlib.closing(self._store.blobs.open(self._namespace, digest)) as reader:
+                if self._store.blobs.link(self._namespace, digest, file):
+                    return self.fault(digest, rehash=not self.remembers((digest, reader.stat))) is None
+                if write_chunks(file, reader.chunks(0, reader.stat.size)) == digest:
+                    return True
+        except FileNotFoundError:
+            return False
+        self.fault(digest, rehash=True)
+        return False
+
+    def remember(self, verified: Hashable) -> None:
+        if len(self._store.verified) > _MAX_REMEMBERED:
+            self._store.verified.clear()
+        self._store.verified.add((self._namespace, verified))
+
+    def remembers(self, verified: Hashable) -> bool:
+        return (self._namespace, verified) in self._store.verified
+
+    def _recorded(self, digest: str) -> tuple[int, str | None] | None:
+        query = "SELECT size, stamp FROM blobs WHERE namespace = :namespace AND digest = :digest"
+        row = self._store.database.row(query, namespace=self._namespace, digest=digest)
+        return (row[0], row[1]) if row else None

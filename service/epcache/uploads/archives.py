@@ -1,0 +1,154 @@
+"""Unpack a tar or zip. Entries go to files of neutral names, so no path in an archive touches the disk."""
+
+import bz2
+import contextlib
+import errno
+import functools
+import gzip
+import io
+import posixpath
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from ep_context.formats import PYTORCH
+from ep_context.paths import relative_path
+from ep_context.payload import CHUNK_BYTES
+from epcache.domain.errors import Problem
+from epcache.uploads.spool import Received, Spools, UploadLimits
+
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
+_LITTER = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
+_MAX_PATH = 1024
+_MAX_TAR_HEADER = 256 << 10
+_ZIP_UTF8 = 0x800
+_UNREADABLE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    LookupError,
+)
+
+Entry = tuple[str, int, IO[bytes] | None]
+"""A path, a size and the content, which a folder lacks."""
+
+
+def is_archive(head: bytes) -> bool:
+    return head.startswith((*_ZIP, *_COMPRESSED_TAR)) or head[257:262] == b"ustar"
+
+
+def is_litter(path: str) -> bool:
+    return any(
+        part in _LITTER or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/")
+    )
+
+
+def add_file(files: dict[str, Received], path: str, file: Received) -> None:
+    if files.setdefault(path, file).digest != file.digest:
+        raise Problem("invalid_archive", f"The upload has two different files named {path!r}. Send each once.")
+
+
+def unpack(archive: Path, head: bytes, spools: Spools, limits: UploadLimits) -> dict[str, Received]:
+    files: dict[str, Received] = {}
+    try:
+        entries = _zip_entries(archive, limits.max_files) if head.startswith(_ZIP) else _tar_entries(archive, head)
+        for name, size, content in entries:
+            # Both formats stop at the declared size, so a bomb is refused before it is inflated.
+            limits.charge(size, files=1)
+            if len(name) > _MAX_PATH:
+                raise ValueError(f"a path is longer than {_MAX_PATH} characters")
+            if content and not is_litter(path := relative_path(name)):
+                add_file(files, path, spools.copy(iter(functools.partial(content.read, CHUNK_BYTES), b"")))
+    except (*_UNREADABLE, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # bz2's, and a bad offset
+            raise
+        raise Problem(
+            "invalid_archive",
+            f"The archive is damaged, cut short, or not a tar or zip: {error}. Send a bare .onnx, a tar, a tar.gz "
+            "or a zip.",
+        ) from None
+    return files
+
+
+def _zip_entries(path: Path, max_files: int) -> Iterator[Entry]:
+    with _BoundedReads(io.FileIO(path)) as file:
+        with file.at_most(max(max_files * 512, 2 * CHUNK_BYTES)):
+            archive = zipfile.ZipFile(file, metadata_encoding="latin-1")
+        entries = [(_zip_name(entry), entry) for entry in archive.infolist()]
+        suffixes = {posixpath.basename(name).lower().rpartition(".")[2] for name, _ in entries}
+        if "onnx" not in suffixes and any(name.endswith("/data.pkl") for name, _ in entries):
+            raise Problem("invalid_model", f"The file is not an ONNX model: it is {PYTORCH}.")
+        for name, entry in entries:
+            if stat.S_ISLNK(entry.external_attr >> 16):
+                _refuse_link(name)
+            elif name.endswith(("/", "\\")):
+                yield name, 0, None
+            elif entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                # zipfile lacks Deflate64, and inflates the others without any bound on memory.
+                raise Problem("invalid_archive", f"The zip's entry {name!r} is not stored or deflated. Send a tar.")
+            else:
+                with archive.open(entry) as content:
+                    yield name, entry.file_size, content
+
+
+def _zip_name(entry: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without saying so. Older code pages lose their accents, which only weight files mind."""
+    marked = entry.flag_bits & _ZIP_UTF8
+    return entry.orig_filename if marked else entry.orig_filename.encode("latin-1").decode(errors="replace")
+
+
+def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
+    opener = next((each for magic, each in _COMPRESSED_TAR.items() if head.startswith(magic)), io.FileIO)
+    with _BoundedReads(opener(path)) as file:
+        with file.at_most(_MAX_TAR_HEADER):
+            archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="replace")
+        while True:
+            with file.at_most(_MAX_TAR_HEADER):
+                if (entry := archive.next()) is None:
+                    break
+            # tarfile would keep every header.
+            archive.members, archive.pax_headers = [], {}  # type: ignore[attr-defined]
+            if entry.size < 0:
+                raise ValueError(f"{entry.name!r} has a negative size")
+            if entry.isfile() or entry.isdir():
+                yield entry.name, entry.size, archive.extractfile(entry)
+            else:
+                _refuse_link(entry.name)
+        # gzip checks its sum only at the very end.
+        file.read(CHUNK_BYTES)
+
+
+def _refuse_link(name: str) -> None:
+    if not is_litter(name):
+        raise Problem(
+            "unsafe_path",
+            f"The archive's entry {name!r} is a link or a device. Pack the files themselves: "
+            "tar --dereference --hard-dereference.",
+        )
+
+
+class _BoundedReads(io.BufferedReader):
+    """zipfile reads its whole list of entries into memory, and tarfile a whole header, however long they are."""
+
+    _left = _limit = float("inf")
+
+    @contextlib.contextmanager
+    def at_most(self, limit: int) -> Iterator[None]:
+        self._left = self._limit = limit
+        yield
+        self._left = float("inf")
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._left -= max(size or 0, 0)
+        if self._left < 0:
+            raise Problem("too_large", f"The archive's headers take more than {self._limit:,} bytes. Pack fewer files.")
+        return super().read(size)

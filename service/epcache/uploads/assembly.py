@@ -1,0 +1,37 @@
+"""Join uploaded parts into one file. Parts are ordinary uploads, so any API process can take the next one."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from epcache.domain.errors import Problem
+from epcache.store.cache import Cache, missing_uploads
+from epcache.uploads.spool import Spools, UploadLimits, check_digest
+
+
+def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
+    """Returns the file's size."""
+    store, contents = cache.store, cache.contents
+    with store.scratch() as scratch, Spools.within(scratch) as spools:
+        store.hold(cache.namespace, scratch.name, {digest, *parts})
+        # The answer to an earlier try may have been lost.
+        if contents.fault(digest) is None:
+            return contents.size(digest) or 0
+        if missing := list(filter(contents.fault, dict.fromkeys(parts))):
+            raise missing_uploads(missing)
+        UploadLimits(cache.settings, "The file").charge(sum(contents.size(part) or 0 for part in parts))
+        try:
+            file = spools.copy(_chunks(cache, parts))
+            check_digest(digest, file.digest)
+            contents.put_upload(scratch.name, digest, file.path)
+        except Problem as problem:
+            if problem.code == "digest_mismatch":
+                contents.release_uploads(parts)
+            raise
+        contents.release_uploads([part for part in parts if part != digest])
+        return file.size
+
+
+def _chunks(cache: Cache, parts: Sequence[str]) -> Iterator[bytes]:
+    for part in parts:
+        with contextlib.closing(cache.store.blobs.open(cache.namespace, part)) as reader:
+            yield from reader.chunks(0, reader.stat.size)

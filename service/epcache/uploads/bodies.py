@@ -1,0 +1,131 @@
+"""Request bodies, fed chunk by chunk: a bare file, or multipart form data."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from ep_context.formats import HEAD_BYTES, other_format
+from epcache.domain.errors import Problem
+from epcache.uploads.archives import is_archive
+from epcache.uploads.spool import Received, Spool, Spools, UploadLimits
+
+
+class Part(NamedTuple):
+    field: str
+    filename: str
+    file: Received
+
+
+class Body(Protocol):
+    def feed(self, data: bytes) -> None: ...
+
+    def finish(self) -> tuple[list[Part], str]:
+        """The files, and the SHA-256 of the body as it was sent."""
+
+
+class BareBody:
+    def __init__(self, spools: Spools, limits: UploadLimits, *, expect_model: bool) -> None:
+        self._spool = spools.new()
+        self._allowance = limits
+        self._unchecked = expect_model
+
+    def feed(self, data: bytes) -> None:
+        self._allowance.charge(len(data))
+        self._spool.write(data)
+        if self._unchecked and len(head := self._spool.head) == HEAD_BYTES:
+            self._unchecked = False
+            refuse_other_format(head)
+
+    def finish(self) -> tuple[list[Part], str]:
+        file = self._spool.finish()
+        return [Part("", "", file)], file.digest
+
+
+class MultipartBody:
+    """Streams each part to its own file. Starlette's form parser would spool them all a second time."""
+
+    def __init__(self, spools: Spools, limits: UploadLimits, boundary: bytes, *, hashed: bool) -> None:
+        self._spools = spools
+        self._allowance = limits
+        self._digest = hashlib.sha256() if hashed else None
+        self._parts: list[Part] = []
+        self._header, self._value, self._disposition = bytearray(), bytearray(), b""
+        self._open: tuple[str, str, Spool] | None = None
+        self._ended = False
+        with _parsing():
+            self._parser = MultipartParser(
+                boundary,
+                {
+                    "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                    "on_header_end": self._end_header,
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": self._write,
+                    "on_part_end": self._end_part,
+                    "on_end": self._end,
+                },
+            )
+
+    def feed(self, data: bytes) -> None:
+        self._allowance.charge(len(data))
+        if self._digest:
+            self._digest.update(data)
+        with _parsing():
+            self._parser.write(data)
+
+    def finish(self) -> tuple[list[Part], str]:
+        if not self._ended:
+            raise Problem("incomplete_upload", "The multipart body ends before its last boundary. Send it again.")
+        return self._parts, self._digest.hexdigest() if self._digest else ""
+
+    def _end_header(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._disposition = bytes(self._value)
+        self._header.clear()
+        self._value.clear()
+
+    def _begin_part(self) -> None:
+        self._allowance.charge(files=1)
+        parameters = parse_options_header(self._disposition)[1]
+        self._disposition = b""
+        field = parameters.get(b"name", b"").decode(errors="replace")
+        if b"filename" not in parameters:
+            raise Problem(
+                "invalid_request",
+                f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query.",
+            )
+        self._open = (field, parameters[b"filename"].decode(errors="replace"), self._spools.new())
+
+    def _write(self, data: bytes, start: int, end: int) -> None:
+        if self._open:
+            self._open[2].write(memoryview(data)[start:end])
+
+    def _end_part(self) -> None:
+        if self._open:
+            field, filename, spool = self._open
+            file = spool.finish()
+            # A browser sends an empty, nameless part for a file input that was left blank.
+            if filename or file.size:
+                self._parts.append(Part(field, filename, file))
+            self._open = None
+
+    def _end(self) -> None:
+        self._ended = True
+
+
+def refuse_other_format(head: bytes) -> None:
+    if not is_archive(head) and (description := other_format(head)):
+        raise Problem("invalid_model", f"The file is not an ONNX model: it is {description}.")
+
+
+@contextlib.contextmanager
+def _parsing() -> Iterator[None]:
+    try:
+        yield
+    except FormParserError as error:
+        raise Problem("invalid_request", f"The body is not valid multipart form data: {error}.") from None

@@ -1,0 +1,136 @@
+"""Among the files that were sent, find the model, its weights and its sample inputs."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from ep_context.paths import relative_path
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem, listing
+from epcache.uploads.archives import add_file, is_archive, is_litter, unpack
+from epcache.uploads.bodies import Part, refuse_other_format
+from epcache.uploads.spool import Received, Spools, UploadLimits
+from epcache_client.wire import Build, Options, default_name
+
+_File = TypeVar("_File")
+_SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")
+_TEST_DATA = re.compile(r"test_data_set_\d+/input_\d+\.pb")
+
+
+@dataclass(frozen=True)
+class ReceivedSource:
+    name: str
+    model: Received
+    files: Mapping[str, Received]
+    samples: Mapping[str, Received]
+
+    def build(self, options: Options) -> Build:
+        return Build(
+            **options.model_dump(exclude={"name"}),
+            name=options.name or default_name(self.name),
+            model=self.model.digest,
+            files={path: file.digest for path, file in self.files.items()},
+            samples={path: file.digest for path, file in self.samples.items()},
+        )
+
+    def by_digest(self) -> dict[str, Path]:
+        return {file.digest: file.path for file in (self.model, *self.files.values(), *self.samples.values())}
+
+
+def is_sample(path: str) -> bool:
+    return bool(_SAMPLE.fullmatch(path)) and not is_litter(path)
+
+
+def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
+    """The models among `paths`; with `choice`, the file of that path, or else the models whose path ends so."""
+    models = sorted(path for path in paths if path.lower().endswith(".onnx") and not is_litter(path))
+    if not choice:
+        return models
+    wanted = relative_path(choice)
+    return [wanted] if wanted in paths else [path for path in models if path.endswith(f"/{wanted}")]
+
+
+def select_source(
+    parts: Sequence[Part], spools: Spools, settings: Settings, model: str | None, samples: str | None
+) -> ReceivedSource:
+    """`model` and `samples` are the user's choices among the paths; `samples` of "" means none."""
+    unpacking = UploadLimits(settings, "Unpacked, the upload")
+    sent = [part for part in parts if not _brings_samples(part)]
+    files: dict[str, Received] = {}
+    if len(sent) == 1 and is_archive(sent[0].file.head):
+        files = unpack(sent[0].file.path, sent[0].file.head, spools, unpacking)
+    else:
+        named = [part for part in sent if part.field == "model" or len(sent) == 1]
+        for part in sent:
+            add_file(files, _path_of(part), part.file)
+        if len(named) == 1 and not (model and named[0].filename):
+            model = _path_of(named[0])
+    model = _choose_model(files, model)
+    refuse_other_format(files[model].head)
+    beside = _within(files, posixpath.dirname(model))
+    del beside[posixpath.basename(model)]
+
+    chosen = _sample_parts(filter(_brings_samples, parts), spools, unpacking)
+    if samples:
+        chosen |= require_samples(_samples_at(samples, files) or _samples_at(samples, beside), samples)
+    elif samples is None and not chosen:
+        chosen = {path: file for path, file in beside.items() if _TEST_DATA.fullmatch(path)}
+    weights = {path: file for path, file in beside.items() if not is_sample(path)}
+    return ReceivedSource(model, files[model], weights, chosen)
+
+
+def require_samples(found: dict[str, _File], where: str) -> dict[str, _File]:
+    if not found:
+        raise Problem("invalid_samples", f"There is no .npz file and no input_N.pb file at {where!r}.")
+    return found
+
+
+def _brings_samples(part: Part) -> bool:
+    return part.field == "samples" or is_sample(part.filename)
+
+
+def _samples_at(place: str, files: Mapping[str, Received]) -> dict[str, Received]:
+    wanted = relative_path(place)
+    return {
+        path: file
+        for path, file in files.items()
+        if path == wanted or (path.startswith(f"{wanted}/") and is_sample(path))
+    }
+
+
+def _path_of(part: Part) -> str:
+    return relative_path(part.filename or "model.onnx")
+
+
+def _choose_model(files: Mapping[str, Received], choice: str | None) -> str:
+    models = find_models(files, choice)
+    if choice and not models:
+        raise Problem("no_model", f"The upload has no file {choice!r}. Its models are: {listing(find_models(files))}.")
+    if not models:
+        raise Problem(
+            "no_model",
+            f"The upload has no .onnx file. It holds: {listing(sorted(files))}. Add one, or name it with `model`.",
+        )
+    if len(models) > 1:
+        raise Problem("ambiguous_model", f"The upload has several models: {listing(models)}. Choose one with `model`.")
+    return models[0]
+
+
+def _within(files: Mapping[str, Received], folder: str) -> dict[str, Received]:
+    prefix = f"{folder}/" if folder else ""
+    return {path.removeprefix(prefix): file for path, file in files.items() if path.startswith(prefix)}
+
+
+def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits) -> dict[str, Received]:
+    samples: dict[str, Received] = {}
+    for part in parts:
+        found = {_path_of(part): part.file}
+        if is_archive(part.file.head) and not is_sample(part.filename):
+            unpacked = unpack(part.file.path, part.file.head, spools, unpacking)
+            found = require_samples({p: file for p, file in unpacked.items() if is_sample(p)}, part.filename)
+        for path, file in found.items():
+            add_file(samples, path, file)
+    return samples

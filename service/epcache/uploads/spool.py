@@ -1,0 +1,94 @@
+"""Bytes on their way to disk: hashed as they pass, and counted against the limits."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_context.fast_files import HashingWriter
+from ep_context.formats import HEAD_BYTES
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
+
+
+@dataclass(frozen=True)
+class Received:
+    path: Path
+    digest: str
+    size: int
+    head: bytes
+
+
+class UploadLimits:
+    """What one upload may still bring. The contents of its archives get a second allowance."""
+
+    def __init__(self, settings: Settings, what: str = "The upload") -> None:
+        self._settings = settings
+        self._what = what
+        self.max_files = settings.max_upload_files
+        self._bytes = self._files = 0
+
+    def charge(self, size: int = 0, files: int = 0) -> None:
+        self._bytes += size
+        self._files += files
+        if self._bytes > self._settings.max_upload_size:
+            raise self._past(f"{self._settings.max_upload_size:,} bytes (max_upload_size)")
+        if self._files > self._settings.max_upload_files:
+            raise self._past(f"{self._settings.max_upload_files:,} files (max_upload_files)")
+
+    def _past(self, limit: str) -> Problem:
+        return Problem("too_large", f"{self._what} is past the limit of {limit}. Send less, or raise the limit.")
+
+
+class Spool:
+    def __init__(self, path: Path) -> None:
+        self.head = b""
+        self._path = path
+        self._file = HashingWriter(path)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.head += data[: HEAD_BYTES - len(self.head)]
+        self._file.write(data)
+
+    def finish(self) -> Received:
+        self._file.close()
+        return Received(self._path, self._file.digest(), self._file.size, self.head)
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+class Spools:
+    """Makes spools in one folder, under neutral names, and closes any that is left open."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._count = 0
+        self._last: Spool | None = None
+
+    def new(self) -> Spool:
+        self._count += 1
+        self._last = Spool(self._folder / f"received-{self._count}")
+        return self._last
+
+    def copy(self, chunks: Iterable[bytes]) -> Received:
+        spool = self.new()
+        for chunk in chunks:
+            spool.write(chunk)
+        return spool.finish()
+
+    @classmethod
+    @contextlib.contextmanager
+    def within(cls, folder: Path) -> Iterator["Spools"]:
+        spools = cls(folder)
+        try:
+            yield spools
+        finally:
+            if spools._last:
+                spools._last.abandon()
+
+
+def check_digest(expected: str | None, found: str) -> None:
+    if expected not in (None, found):
+        raise Problem("digest_mismatch", f"The bytes have the SHA-256 {found}, not {expected}. Send them again.")

@@ -1,0 +1,1 @@
+"""The queue's workflows, and the child processes that they run."""

@@ -1,0 +1,170 @@
+"""Run one step in a child process, so that a crash, a hang or a runaway allocation costs one job."""
+
+import codecs
+import contextlib
+import errno
+import json
+import os
+import select
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ep_context.compile.journal import Cause, record_interruption
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
+from epcache.worker import launchers
+from epcache.worker.heap import MemoryTimeline, heap_of
+from epcache.worker.progress import Progress
+from epcache.worker.toolchains import Toolchain
+from epcache_client.wire import Phase
+
+_POLL_MILLISECONDS = 20
+_LAUNCH_ATTEMPTS = 3
+_LOG_TAIL = 4000
+
+
+class Crash(Problem):
+    def __init__(self, step: str, code: int, log: str) -> None:
+        self.signal = -code if code < 0 else None
+        self.how = str(signal.strsignal(-code)) if code < 0 else f"status {code}"
+        # A step's own alarm ends work that takes too long. SIGKILL comes from outside, and is no node's fault.
+        self.cause: Cause | None = "timeout" if self.signal == signal.SIGALRM else "crash"
+        if self.signal == signal.SIGKILL:
+            self.cause = None
+        ended = f"was killed ({self.how})" if code < 0 else f"ended with {self.how}"
+        super().__init__("compiler_crashed", f"The {step} step {ended}. The job's log has its output.", log=log)
+
+
+class _OutOfMemory(Problem):
+    cause: Cause = "memory"
+
+    def __init__(self, step: str, limit: int, log: str) -> None:
+        needs = f"The {step} step needs more than {limit >> 20:,} MiB of memory (compile_memory)."
+        self.how = f"{needs} Raise the limit, or set a memory_budget."
+        super().__init__("out_of_memory", self.how, log=log, step=step)
+
+
+@dataclass
+class Steps:
+    """Runs steps with `folder` as their home, and keeps each one's time and memory in `phases`."""
+
+    settings: Settings
+    toolchain: Toolchain
+    folder: Path
+    progress: Progress
+    heap_limit: int
+    has_budget: bool = False
+    """Under a memory budget, no launcher waits beside the step."""
+    phases: list[Phase] = field(default_factory=list)
+
+    def warm(self, *kinds: launchers.Kind) -> None:
+        """Have the imports of later steps done meanwhile."""
+        with contextlib.suppress(OSError):  # the step will say why
+            for kind in () if self.has_budget else kinds:
+                launchers.launcher_for(self.settings, self.toolchain, kind)
+
+    def run(
+        self,
+        step: str,
+        request: Mapping[str, Any],
+        environment: Mapping[str, str] | None = None,
+        journal: Path | None = None,
+    ) -> Any:
+        """Return the step's result. One that keeps a `journal` in that folder goes on after its process has ended."""
+        self.progress.enter(step)
+        (self.folder / "request.json").write_text(json.dumps(request))
+        kind: launchers.Kind = "prepare" if step == "prepare" else "runtime"
+        if step == "compile" and request["route"] == "native":
+            kind = "native"
+        started, timeline = time.monotonic(), MemoryTimeline()
+        try:
+            while True:
+                try:
+                    return self._run_process(step, kind, environment or {}, started, timeline)
+                except (Crash, _OutOfMemory) as end:
+                    if not (journal and end.cause and record_interruption(journal, end.cause, end.how)):
+                        raise
+        finally:
+            seconds = round(time.monotonic() - started, 3)
+            self.phases.append(
+                Phase(name=step, seconds=seconds, peak_heap_bytes=timeline.peak, heap_mib=timeline.mib())
+            )
+
+    def _run_process(
+        self, step: str, kind: launchers.Kind, environment: Mapping[str, str], started: float, timeline: MemoryTimeline
+    ) -> Any:
+        answered = self.folder / "result.json"
+        answered.unlink(missing_ok=True)
+        variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **environment}
+        reading, writing = os.pipe()
+        with os.fdopen(reading, "rb", buffering=0) as output:
+            try:
+                order = {"step": step, "folder": str(self.folder), "environment": variables}
+                pid = self._launch(kind, order, writing, started)
+            finally:
+                os.close(writing)
+            try:
+                if self.has_budget:
+                    launchers.close_idle()
+                self._watch(step, pid, output.fileno(), started, timeline)
+            finally:
+                code = launchers.end_step(pid)
+        if code == errno.ENOSPC:
+            raise OSError(errno.ENOSPC, "no room for the step's output")
+        if code or not answered.exists():
+            raise Crash(step, code, self._log_tail)
+        # Messages name files, and where the server keeps them is no client's business.
+        answer = json.loads(answered.read_text().replace(json.dumps(f"{self.folder}/")[1:-1], ""))
+        if "result" not in answer:
+            raise Problem(answer["code"], answer["detail"])
+        return answer["result"]
+
+    def _launch(self, kind: launchers.Kind, order: Mapping[str, Any], output: int, started: float) -> int:
+        step = order["step"]
+        if self.has_budget:
+            launchers.close_idle()
+        # A launcher may have been killed, or have ended just now for want of work.
+        for _ in range(_LAUNCH_ATTEMPTS):
+            try:
+                launcher = launchers.launcher_for(self.settings, self.toolchain, kind)
+                return launcher.launch(order, output, lambda: self._check(step, started))
+            except (FileNotFoundError, PermissionError) as error:
+                raise Problem("unavailable", f"The {step} step cannot start: {error}.") from None
+            except launchers.LaunchError as error:
+                self.progress.write(str(error))
+        raise self._failure("compiler_crashed", f"The {step} step ended as it started. The job's log has its output.")
+
+    def _watch(self, step: str, pid: int, output: int, started: float, timeline: MemoryTimeline) -> None:
+        is_open, printed = True, select.poll()
+        printed.register(output)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        while True:
+            ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if printed.poll(0 if ended else _POLL_MILLISECONDS if is_open else 1):
+                text = os.read(output, 1 << 20)
+                self.progress.write(decoder.decode(text).replace(f"{self.folder}/", ""))
+                if not (is_open := bool(text)):
+                    printed.unregister(output)
+            if ended:
+                break
+            timeline.add(time.monotonic() - started, heap := heap_of(pid))
+            if heap > self.heap_limit:
+                raise _OutOfMemory(step, self.heap_limit, self._log_tail)
+            self._check(step, started)
+
+    def _check(self, step: str, started: float) -> None:
+        if time.monotonic() - started > self.settings.compile_timeout:
+            detail = f"The {step} step was stopped after {self.settings.compile_timeout:g} s (compile_timeout)."
+            raise self._failure("timeout", f"{detail} If it was not hanging, raise the limit.")
+        self.progress.check()
+
+    def _failure(self, code: str, detail: str) -> Problem:
+        return Problem(code, detail, log=self._log_tail)
+
+    @property
+    def _log_tail(self) -> str:
+        return self.progress.log[-_LOG_TAIL:]

@@ -1,0 +1,40 @@
+"""A process's heap, now and over time."""
+
+import contextlib
+import re
+from pathlib import Path
+
+_HEAP = re.compile(rb"RssAnon:\s+(\d+) kB")
+_PARTS = 24
+
+
+def heap_of(pid: int) -> int:
+    """Anonymous memory. Plain RSS would also count mapped files, which the kernel can drop."""
+    with contextlib.suppress(ProcessLookupError):
+        if found := _HEAP.search(Path(f"/proc/{pid}/status").read_bytes()):
+            return int(found[1]) << 10
+    return 0
+
+
+class MemoryTimeline:
+    """The peaks of equal parts of the time, which grow longer so that their number stays small."""
+
+    def __init__(self) -> None:
+        self._peaks = [0]
+        self._part_seconds = 0.04
+
+    @property
+    def peak(self) -> int:
+        return max(self._peaks)
+
+    def add(self, seconds: float, heap: int) -> None:
+        if not heap:  # the process is ending
+            return
+        while seconds >= _PARTS * self._part_seconds:
+            self._peaks = [max(self._peaks[n : n + 2]) for n in range(0, len(self._peaks), 2)]
+            self._part_seconds *= 2
+        self._peaks += [heap] * (int(seconds / self._part_seconds) + 1 - len(self._peaks))
+        self._peaks[-1] = max(self._peaks[-1], heap)
+
+    def mib(self) -> list[int]:
+        return [round(peak / (1 << 20)) for peak in self._peaks]

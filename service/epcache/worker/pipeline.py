@@ -1,0 +1,208 @@
+"""From an order whose files are stored to its answers: prepare, look again, compile, prove, publish."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
+from epcache.domain import keys, proofs
+from epcache.domain.budget import Budget
+from epcache.domain.catalog import Catalog
+from epcache.domain.errors import Outage, Problem
+from epcache.domain.results import answer
+from epcache.domain.targets import Plan, Targets, groups_of
+from epcache.store.artifacts import DamagedError
+from epcache.store.cache import Cache
+from epcache.store.eviction import evict
+from epcache.store.job_records import Outcomes
+from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
+from epcache.worker.checks import Checks
+from epcache.worker.child import Steps
+from epcache.worker.compiling import compile_group
+from epcache.worker.prepared_model import PreparedModel
+from epcache.worker.progress import Progress
+from epcache.worker.repairing import Repairs
+from epcache.worker.toolchains import Toolchains
+from epcache_client.manifest import Manifest
+from epcache_client.wire import DEFAULT_MODEL_NAME, BatchRequest, Build, CacheState, CompileResult, Proof
+
+
+class Pipeline:
+    def __init__(
+        self, cache: Cache, catalog: Catalog, progress: Progress, asked_at: datetime, title: str | None = None
+    ) -> None:
+        """`title` is for the artifacts of builds that have no name of their own."""
+        self._cache = cache
+        self._title = title
+        self._artifacts = cache.artifacts
+        self._targets = Targets(catalog, aliases={})  # an order that was looked up names concrete targets
+        self._progress = progress
+        self._asked_at = asked_at
+
+    def run(self, order: BatchRequest, outcomes: Outcomes, can_build: Callable[[Build], bool] = lambda _: True) -> None:
+        """Add to `outcomes` those builds that it lacks. One build's failure does not stop the others."""
+        wanted = {n: build for n, build in enumerate(order.builds) if n not in outcomes and can_build(build)}
+        for group in groups_of({n: self._targets.plan(build) for n, build in wanted.items()}, order.share_weights):
+            plans = list(group.values())
+            try:
+                outcomes |= zip(group, self._cache.look_up_group(plans) or self._run_group(plans), strict=True)
+            except Problem as problem:
+                if isinstance(problem, Outage) or problem.code == "missing_uploads":
+                    raise
+                self._progress.write(f"Failed: {problem.detail}\n")
+                outcomes |= dict.fromkeys(group, problem)
+        own = {each.key for each in outcomes.values() if isinstance(each, CompileResult)}
+        evict(self._cache.store, self._cache.settings, self._asked_at.timestamp(), own)
+
+    def _run_group(self, group: Sequence[Plan]) -> list[CompileResult]:
+        settings, build = self._cache.settings, group[0].build
+        budget = Budget(build.memory_budget) if build.memory_budget else None
+        heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
+        with self._cache.store.scratch() as scratch:
+            toolchain = Toolchains(settings.data_dir).get(build.toolchain)
+            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, has_budget=bool(budget))
+            steps.warm("prepare", "native" if "native" in group[0].recipe["target"]["routes"] else "runtime", "runtime")
+            try:
+                return self._build(group, steps, budget)
+            except Problem as problem:
+                if problem.code == "out_of_memory" and budget and heap_limit == budget.child:
+                    raise budget.exceeded(self._progress.phase or "compile") from None
+                raise
+
+    def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[CompileResult]:
+        members = [
+            PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.contents)
+            for position, plan in enumerate(group)
+        ]
+        artifact_keys = keys.artifact_keys(group, [member.prepared["digest"] for member in members])
+        distinct = dict(sorted(zip(artifact_keys, members, strict=True), key=lambda pair: pair[0]))
+
+        def wait() -> None:
+            if steps.progress.phase != "wait":
+                steps.progress.enter("wait")
+            steps.progress.check()
+
+        # Requests that differ only in name, form or proof meet here, and the later ones find the result.
+        with self._cache.store.locks.hold(f"key:{self._cache.namespace}:{min(distinct)}", wait):
+            stored, miss_reason = self._find(distinct)
+            checks = {key: Checks(each, key, steps, self._cache, stored.get(key)) for key, each in distinct.items()}
+            repairs, manifests = Repairs(steps.settings), dict(stored)
+            is_forced = any(plan.build.force for plan in group)
+            if is_forced and any(manifest.created_at < self._asked_at for manifest in stored.values()):
+                manifests, miss_reason = {}, "The request forced a compile."
+            elif len(stored) < len(distinct):
+                manifests = {}
+            elif not all(self._holds(checks[key], manifest, budget, repairs) for key, manifest in stored.items()):
+                manifests, miss_reason = {}, "The cached result was disproved."
+            cache: CacheState = (
+                "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
+            )
+            if not manifests:
+                built = compile_group(list(checks.values()), steps, budget, repairs)
+                manifests, cache = self._publish(distinct, built, steps), "miss"
+            for each in checks.values():
+                each.settle()
+            steps.progress.persist(lambda: self._remember(members, artifact_keys))
+        return [
+            answer(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
+            for plan, key in zip(group, artifact_keys, strict=True)
+        ]
+
+    def _find(self, wanted: Mapping[str, PreparedModel]) -> tuple[dict[str, Manifest], str | None]:
+        """Return the stored artifacts, and why one that had been cached is not among them."""
+        try:
+            found = {key: manifest for key in wanted if (manifest := self._artifacts.get(key))}
+            if any(manifest.disproved for manifest in found.values()):
+                return {}, "The cached result was disproved."
+            for key, manifest in found.items():
+                # Or a proof would blame the compiler for what happened to the disk.
+                if not proofs.matching_proof(manifest, wanted[key].plan):
+                    self._artifacts.get(key, rehash=True)
+        except DamagedError as damage:
+            return {}, f"The cached result was damaged: {damage}."
+        return found, None
+
+    def _publish(
+        self, members: Mapping[str, PreparedModel], manifests: list[Manifest], steps: Steps
+    ) -> dict[str, Manifest]:
+        steps.progress.enter("publish")
+        files: dict[str, Path] = {}
+        for manifest in manifests:
+            folder = members[manifest.key].folder
+            files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
+            if manifest.embedded:
+                files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
+
+        def store() -> None:
+            self._cache.contents.put(steps.folder.name, files, replace=True)
+            self._artifacts.publish(manifests, {key: self._title_of(each.plan.build) for key, each in members.items()})
+
+        steps.progress.persist(store)
+        compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
+        measured = {
+            COMPILE_SECONDS: compiling.seconds,
+            COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases),
+        }
+        steps.progress.persist(lambda: record(self._cache.store.database, manifests[0].target, measured))
+        return {manifest.key: manifest for manifest in manifests}
+
+    def _title_of(self, build: Build) -> str | None:
+        return self._title if build.name in (None, DEFAULT_MODEL_NAME) else build.name
+
+    def _remember(self, members: Sequence[PreparedModel], artifact_keys: list[str]) -> None:
+        group, read = [member.plan for member in members], [member.files_read for member in members]
+        # Also under the files that were read, which is all that the command sends.
+        request_keys = keys.request_keys(group) + keys.request_keys(group, read)
+        sources = ([plan.build.model, *files.values()] for plan, files in zip(group, read, strict=True))
+        self._artifacts.remember(
+            dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
+        )
+
+    def _holds(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
+        """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""
+        member, digests = checks.member, [file.sha256 for file in manifest.files]
+        if proofs.matching_proof(manifest, member.plan):
+            return True
+        cuts: Cuts = budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        if found := checks.screen(manifest.route, cuts):
+            checks.disprove(f"when {found[0]['node']!r} is compiled, {found[0]['error']}", None, digests)
+            return False
+        folder = member.folder / ARTIFACT_FOLDER
+        folder.mkdir()
+        self._cache.store.hold(self._cache.namespace, member.folder.parent.name, digests)
+        if not all(self._cache.contents.fetch(file.sha256, folder / file.name) for file in manifest.files):
+            raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
+        proved = checks.prove(manifest.route, cuts)
+        if failure := proved["failure"]:
+            checks.disprove(failure["description"], failure["samples"], digests)
+            repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)
+            return False
+        # What is left of a doubt that this proof did not confirm would have every request prove again.
+        doubtful = proofs.doubtful(manifest, member.plan)
+        manifest.proofs = [*(each for each in manifest.proofs if each not in doubtful), *checks.accept(proved)]
+        manifest.report.proof = proofs.strongest(manifest.proofs)
+        manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
+        self._artifacts.amend(manifest)
+        return True
+
+    @staticmethod
+    def _proof_for(manifest: Manifest, plan: Plan) -> Proof:
+        proof = proofs.matching_proof(manifest, plan) or manifest.report.proof
+        return proofs.require_tolerance(proof, plan, manifest.source_arithmetic)
+
+
+def all_or_raise(order: BatchRequest, by_position: Outcomes) -> list[CompileResult]:
+    outcomes = [by_position[position] for position in range(len(order.builds))]
+    if len(outcomes) == 1 and isinstance(outcomes[0], Problem):
+        raise outcomes[0]
+    answers = [outcome for outcome in outcomes if isinstance(outcome, CompileResult)]
+    failures = [
+        {"build": position, "target": build.target, "name": build.name or DEFAULT_MODEL_NAME, **outcome.document()}
+        for position, (build, outcome) in enumerate(zip(order.builds, outcomes, strict=True))
+        if isinstance(outcome, Problem)
+    ]
+    if failures:
+        causes = " ".join(f"{each['name']} for {each['target']}: {each['detail']}" for each in failures)
+        detail = f"{len(failures)} of {len(outcomes)} builds failed; the others are cached. {causes}"
+        raise Problem("matrix_failed", detail, failures=failures)
+    return answers

@@ -1,0 +1,52 @@
+"""One model's folder in a job: lay it out, and prepare it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_context.compile.messages import Prepared, PrepareRequest
+from epcache.domain.targets import Plan
+from epcache.store.cache import missing_uploads
+from epcache.store.stored_files import StoredFiles
+from epcache.worker.child import Steps
+from epcache_client.wire import Phase
+
+
+@dataclass
+class PreparedModel:
+    plan: Plan
+    folder: Path
+    prepared: Prepared
+    phases: list[Phase]
+
+    @classmethod
+    def prepare(cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles) -> "PreparedModel":
+        """Files are named by digest, so no name that a user chose reaches the disk or a compiler."""
+        build = plan.build
+        folder.mkdir()
+        if missing := sorted(digest for digest in build.digests() if not contents.fetch(digest, folder / digest)):
+            raise missing_uploads(missing)
+        request: PrepareRequest = {
+            "folder": str(folder),
+            "model": build.model,
+            "files": build.files,
+            "samples": build.samples,
+            "dims": build.dims,
+            "shapes": build.shapes,
+            "cpu": build.cpu,
+            "static_shapes": plan.recipe["target"]["static_shapes"],
+            "max_graph_bytes": steps.settings.max_graph_size,
+        }
+        return cls(plan, folder, steps.run("prepare", request), steps.phases[-1:])
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
+
+    @property
+    def source_bytes(self) -> int:
+        return sum((self.folder / each).stat().st_size for each in {self.plan.build.model, *self.files_read.values()})
+
+    def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
+        """Put more held files into the folder. Returns whether all are there."""
+        return all((self.folder / each).exists() or contents.fetch(each, self.folder / each) for each in digests)

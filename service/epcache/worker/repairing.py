@@ -1,0 +1,53 @@
+"""The bounds on repairing an artifact, and the refusal when they are reached."""
+
+import time
+
+from ep_context.compile.messages import Cuts, Failure, Repair, Route
+from epcache.config.settings import Settings
+from epcache.domain.errors import Problem
+from epcache.worker.checks import Checks
+
+MAX_ROUNDS = 12
+_GROSS_ERROR = 0.5
+
+
+class Repairs:
+    """The searches of one build. Their time runs from the first failure."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._seconds = settings.repair_timeout
+        self._deadline: float | None = None
+        self._rounds = 0
+
+    def repair(self, checks: Checks, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float) -> None:
+        """Add a repair for `failure` to `checks`, or raise a refusal that names the node."""
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        self._rounds += 1
+        searched = checks.search(route, cuts, failure, compile_seconds, self._deadline)
+        if searched["reason"]:
+            raise _refusal(failure, f"The search for the node at fault ended: {searched['reason']}.", checks.repairs)
+        if self._rounds > MAX_ROUNDS:
+            first = searched["repairs"][0]
+            outcome = f"After {MAX_ROUNDS} rounds of repairs, the next node at fault is {_name(first)}."
+            raise _refusal(
+                failure, outcome, [each for each in checks.repairs if each not in searched["repairs"]], first
+            )
+
+
+def _refusal(failure: Failure, outcome: str, done: list[Repair], culprit: Repair | None = None) -> Problem:
+    description = failure["description"].rstrip(".")
+    sentences = [f"{description[0].upper()}{description[1:]}.", outcome]
+    if done:
+        sentences.append(f"{len(done)} nodes were repaired before that, the last being {_name(done[-1])}.")
+    way_out = "Keep the operators at fault on the CPU (cpu), or choose another target"
+    is_slight = failure["output"] and failure["error"] < _GROSS_ERROR
+    sentences.append(
+        f"{way_out}; or, if that error is acceptable, allow it (tolerance)." if is_slight else f"{way_out}."
+    )
+    extra = {"output": failure["output"], "error": failure["error"]} if failure["output"] else {}
+    node = culprit or (done[-1] if done else None)
+    return Problem(failure["code"], " ".join(sentences), **extra, **({"node": node["node"]} if node else {}))
+
+
+def _name(repair: Repair) -> str:
+    return f"the {repair['operator']} node {repair['node']!r}"

@@ -1,0 +1,33 @@
+"""Remember the kinds of node that a vendor gets right, so that a later model pays only for its other kinds.
+
+They are a cache on each worker's disk: losing them costs time and nothing else. A wrong kind is not remembered, since
+one model's weights may have been the cause.
+"""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from ep_context.compile.messages import Recipe, Route
+from epcache.config.settings import Settings
+from epcache.domain.keys import PIPELINE_VERSION, digest_of
+
+_MAX_BYTES = 4 << 20
+
+
+class SoundKinds:
+    def __init__(self, settings: Settings, namespace: str, recipe: Recipe, route: Route) -> None:
+        """No namespace sees another's, since the time of a compile would tell what models it has."""
+        target = recipe["target"]
+        compiler = [target["name"], target["fingerprint"], recipe["precision"], recipe["options"], route]
+        name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator])
+        self.path: Path = settings.data_dir / "verdicts" / name
+
+    def add(self, kinds: Collection[str]) -> None:
+        """Append in one write, since other jobs do so too. A full file starts afresh."""
+        if not kinds:
+            return
+        self.path.parent.mkdir(exist_ok=True)
+        with self.path.open("ab", buffering=0) as file:
+            if file.tell() > _MAX_BYTES:
+                file.truncate(0)
+            file.write("".join(f"{kind}\n" for kind in kinds).encode())
