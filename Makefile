@@ -3,13 +3,17 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test lint benchmark lock
+.PHONY: serve test test-fast lint benchmark lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
 
 test: $(UV)
 	$(RUN) --all-extras pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The rules, with no server and no compiler.
+test-fast: $(UV)
+	$(RUN) --all-extras pytest tests/domain $(ARGS)
 
 lint: $(UV)
 	$(UV) lock --check --no-python-downloads --python .uv/bin/python

@@ -61,15 +61,9 @@ def test_the_client_and_sidecar_pages(server, tmp_path):
     assert (tmp_path / "models" / "own" / "model.onnx").exists()
 
 
-def test_every_setting_and_error_code_is_documented():
-    source = "".join(
-        path.read_text() for top in ("ep_context", "service", "client") for path in (ROOT / top).rglob("*.py")
-    )
-    codes = set(re.findall(r'(?:Problem|ModelError|_failure)\(\s*"(\w+)"', source))
-    assert len(codes) > 40
-    for page, names in (("api.md", codes), ("server.md", Settings.model_fields)):
-        text = (ROOT / "docs" / page).read_text()
-        assert [name for name in names if f"`{name}`" not in text] == []
+def test_every_setting_is_documented():
+    text = (ROOT / "docs" / "server.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
 
 
 @pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)

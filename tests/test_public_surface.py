@@ -43,14 +43,11 @@ CLIENT_METHODS = (
 )
 WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
 WIRE_TYPES += "ResolveRequest Wish"
-SLIM = (
-    "-h --help --target --dim --shape --option --precision --toolchain --embed --name -o --output --server --json "
-    "--cpu --require"
-)
-SLIM_COMMANDS = {
-    "compile": f"{SLIM} --force --verify --samples --tolerance --allow-cpu --no-allow-cpu --memory-budget",
-    "pull": SLIM,
-}
+SPEC = "--toolchain --dim --shape --precision --option --cpu --memory-budget"
+PROOF = "--verify --require --tolerance --allow-cpu --no-allow-cpu"
+OPTIONS = f"--target {SPEC} {PROOF} --name --embed --force"
+SLIM = f"-h --help -o --output --server --json {OPTIONS}"
+SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": SLIM}
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
     "serve": "--config --data-dir --host --jobs --open --port",
@@ -63,18 +60,16 @@ COMMANDS = {
     "token create": "--config --data-dir --json --scope --namespace --expires",
     "token list": "--config --data-dir --json",
     "token revoke": "--config --data-dir",
-    "compile": f"{PLACE} --target --dim --shape --embed --name --output -o --force --precision --option --verify "
-    "--samples --tolerance --allow-cpu --no-allow-cpu --memory-budget --model --toolchain --cpu --require",
+    "compile": f"{PLACE} {OPTIONS} --output -o --samples --model",
     "matrix": f"{PLACE} --output -o --package --force",
     "targets": f"{PLACE} --toolchain",
-    "model push": f"{PLACE} --alias --dim --shape --verify --samples --tolerance --cpu --require",
+    "model push": f"{PLACE} {SPEC} {PROOF} --alias --samples",
     **dict.fromkeys(["model alias", "model list"], PLACE),
     "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
-    "pull": f"{PLACE} --target --dim --shape --embed --name --output -o --precision --option --toolchain "
-    "--cpu --require",
-    "sidecar": f"{PLACE} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    "--cpu --require",
+    "pull": f"{PLACE} {OPTIONS} --output -o",
+    "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
+    "--precision --option --cpu --memory-budget --embed",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from epcache_client import transfers
 from epcache_client.connection import Connection, parse
@@ -17,11 +17,11 @@ from epcache_client.local_model import LocalModel, require_file
 from epcache_client.manifest import Manifest
 from epcache_client.model_wire import ModelList, ModelVersion, PendingResolve, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
-from epcache_client.problems import Problem, invalid
+from epcache_client.problems import Problem
+from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
 from epcache_client.terminal import silent
 from epcache_client.wire import (
     ACTIVE,
-    DEFAULT_TOOLCHAIN,
     AcceptedJob,
     ArtifactList,
     ArtifactSummary,
@@ -36,11 +36,9 @@ from epcache_client.wire import (
     TargetList,
     WorkerInfo,
     WorkerList,
-    default_name,
 )
 
 _PAGE = 500
-_Input = TypeVar("_Input", bound=BaseModel)
 _Done = TypeVar("_Done", bound=BaseModel)
 _Waiting = TypeVar("_Waiting", bound=BaseModel)
 _Result = TypeVar("_Result")
@@ -89,7 +87,7 @@ class Client:
         """Compile an .onnx with its weight files. `samples` is an .npz, and `options` are the fields of `Build`."""
         fields, files = _source(model, samples)
         options["name"] = options.get("name") or default_name(Path(model).name)
-        return self.build(BatchRequest(builds=[checked(Build, fields | options)]), files)[0]
+        return self.build(BatchRequest(builds=[validated(Build, fields | options)]), files)[0]
 
     def build(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult]:
         """Wait for the results. `files` are by digest, and only those that the server lacks are read."""
@@ -117,7 +115,7 @@ class Client:
                 return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
             except Problem as problem:
                 # The server remembers the failure, and goes on to the next best target.
-                if problem.status != 422 or reply.order.builds[0].target in tried:
+                if not problem.is_rejection or reply.order.builds[0].target in tried:
                     raise
                 tried.add(reply.order.builds[0].target)
         return reply
@@ -149,7 +147,7 @@ class Client:
         """Upload a model as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
         split_reference(reference)
         source, files = _source(model, samples)
-        return self.publish(reference, checked(Publication, source | fields), files)
+        return self.publish(reference, validated(Publication, source | fields), files)
 
     def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
         """As `push`, by digest."""
@@ -251,13 +249,6 @@ class Client:
                     if job.status not in ACTIVE:
                         return job
         raise Problem("unavailable", f"The server stopped telling of the job, which is kept: /v1/jobs/{job_id}.")
-
-
-def checked(kind: type[_Input], fields: Mapping[str, Any]) -> _Input:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise invalid(error.errors()) from None
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:

@@ -11,7 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from epcache_client.forks import waiting
-from epcache_client.problems import Problem
+from epcache_client.problems import Code, Problem
 from epcache_client.terminal import Show
 
 _PASSING = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
@@ -126,6 +126,6 @@ def _refusal(response: httpx.Response) -> Problem:
         response.read()
         with contextlib.suppress(ValueError, TypeError, AttributeError):  # a gateway's own problem document
             return Problem.from_document(response.json())
-    code = "unavailable" if response.status_code in _PROXY_FAULTS else "not_epcache"
+    code: Code = "unavailable" if response.status_code in _PROXY_FAULTS else "not_epcache"
     where = response.url.copy_with(userinfo=b"", query=None)
     return Problem(code, f"{where} answers {response.status_code} {response.reason_phrase}.")

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from epcache_client.api import Client, again_if_lost, checked, why_disproved
+from epcache_client.api import Client, again_if_lost, why_disproved
 from epcache_client.background import BackgroundFetch
 from epcache_client.local_cache import LocalCache, digest_of
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.problems import Problem
+from epcache_client.spec import validated
 
 _PATIENCE_SECONDS = 30
 _KEPT = {"key", "target", "version", "provider", "device", "provider_options", "compatibility"}
@@ -26,7 +27,7 @@ class Fetcher:
         self._errand = errand
 
     def artifact(self, fields: Mapping[str, Any], files: Mapping[str, Path], refusal: Refusal) -> dict[str, Any]:
-        wish = checked(ResolveRequest, fields)
+        wish = validated(ResolveRequest, fields)
 
         def attempt() -> dict[str, Any]:
             answer = self._resolve(wish, files)

@@ -3,7 +3,8 @@
 from datetime import datetime
 from typing import Literal
 
-from epcache_client.wire import OpenModel, Precision, Proof, Report, StoredFile
+from epcache_client.spec import Precision
+from epcache_client.wire import OpenModel, Proof, Report, StoredFile
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 

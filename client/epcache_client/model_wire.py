@@ -6,33 +6,23 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from epcache_client.names import NAME, TAG
-from epcache_client.wire import (
-    AcceptedJob,
-    CompileResult,
-    File,
-    Files,
-    ModelName,
-    OpenModel,
-    Precision,
-    Safeguards,
-    Size,
-    Source,
+from epcache_client.spec import (
+    BuildSpec,
+    MachineOptions,
+    ProofOptions,
     StrictModel,
-    Tolerance,
-    Verify,
 )
+from epcache_client.wire import AcceptedJob, CompileResult, File, Files, OpenModel, Source
 
 Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
 Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]
 
 
-class Defaults(Safeguards):
+class Defaults(BuildSpec, ProofOptions):
     """How a version is built for a machine that does not say."""
 
-    dims: dict[str, Size] = {}
-    shapes: dict[str, list[Size]] = {}
-    verify: Verify = "outputs"
-    tolerance: Tolerance | None = None
+    released_options = frozenset({"dims", "shapes", "verify", "tolerance"})
+    unsupported_options = {"target": "a version is for every target, and each machine gets its own"}
 
 
 class Publication(Defaults, Source):
@@ -85,24 +75,14 @@ class Machine(StrictModel):
     devices: list[Device] = Field(default=[], max_length=32)
 
 
-class ResolveRequest(Safeguards):
+class ResolveRequest(MachineOptions):
+    """A request for the best artifact of a model that a machine can load."""
+
     model: Reference
     """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
     files: Files = {}
     """With a digest, the weight files."""
     machine: Machine | None = None
-    target: str | None = None
-    """By default, the best that fits the machine's devices."""
-    toolchain: str | None = None
-    """For a target with no machine, whose versions would decide."""
-    dims: dict[str, Size] = {}
-    shapes: dict[str, list[Size]] = {}
-    """With neither, those of the named version."""
-    precision: Precision | None = None
-    options: dict[str, str] = {}
-    tolerance: Tolerance | None = None
-    name: ModelName | None = None
-    embed: bool = False
     refused: list[str] = Field(default=[], max_length=64)
     """Targets whose artifact the provider's own check turned down."""
 

@@ -1,7 +1,8 @@
 """How a proof falls short, and what to do about it."""
 
+from epcache_client.spec import Verify
 from epcache_client.terminal import say
-from epcache_client.wire import CompileResult, Proof, Verify
+from epcache_client.wire import CompileResult, Proof
 
 
 def gap_in(proof: Proof, level: Verify) -> str | None:

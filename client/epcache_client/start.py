@@ -207,7 +207,7 @@ class SessionLoader:
         try:
             note = self._fetcher(errand).artifact(wish, local.by_digest() if local else {}, self._runtime.refusal)
         except Problem as problem:
-            if problem.status == 422:  # the job that failed may have disproved it
+            if problem.is_rejection:  # the job that failed may have disproved it
                 self._withdraw_if_disproved(errand)
             raise
         self._cache.write_note(self._slow, {})

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from epcache_client.problems import Problem
+from epcache_client.problems import Code, Problem
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -43,7 +43,7 @@ EXIT_CODES = "Exit codes: 0 done; 1 the model or request is at fault; 2 wrong us
 def report_failure(error: Problem | OSError, as_json: bool) -> int:
     """Returns the exit code."""
     if isinstance(error, OSError):
-        codes = {errno.ENOENT: "not_found", errno.ENOSPC: "disk_full", errno.EDQUOT: "disk_full"}
+        codes: dict[int, Code] = {errno.ENOENT: "not_found", errno.ENOSPC: "disk_full", errno.EDQUOT: "disk_full"}
         error = Problem(codes.get(error.errno or 0, "invalid_request"), f"{error}.")
     if as_json:
         print(json.dumps(error.document(), indent=2))

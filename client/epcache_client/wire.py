@@ -1,47 +1,22 @@
 """What clients send and get back."""
 
-import unicodedata
 from datetime import datetime
-from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     StringConstraints,
-    model_validator,
 )
 
 from epcache_client.paths import relative_path
 from epcache_client.problems import Problem
+from epcache_client.spec import Options, Precision, StrictModel, Verify
 
-DEFAULT_TARGET = "openvino-cpu"
-DEFAULT_TOOLCHAIN = "default"
-DEFAULT_MODEL_NAME = "model_ctx.onnx"
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
-_MAX_NAME_BYTES = 240
-
-
-def model_name(name: str) -> str:
-    """`name` as the file name of a model."""
-    blank = not name.strip(". ")
-    name = name if name.lower().endswith(".onnx") else f"{name}.onnx"
-    control = any(unicodedata.category(character) in ("Cc", "Cs") for character in name)
-    if control or "/" in name or "\\" in name or blank or len(name.encode()) > _MAX_NAME_BYTES:
-        raise ValueError(f"give a file name of at most {_MAX_NAME_BYTES} bytes, with no folder or control character")
-    return name
-
-
-def default_name(source: str) -> str:
-    try:
-        return model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
-    except ValueError:
-        return DEFAULT_MODEL_NAME
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:
@@ -53,84 +28,16 @@ def _relative_paths(files: dict[str, str]) -> dict[str, str]:
 
 Digest = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
 Files = Annotated[dict[str, Digest], AfterValidator(_relative_paths)]
-ModelName = Annotated[str, AfterValidator(model_name)]
-Size = Annotated[int, Field(ge=0, lt=2**31)]
-Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
-Tolerance = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
-CpuNames = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    Field(max_length=1000),
-    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
-    AfterValidator(lambda names: sorted(set(names))),
-]
-Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
-Verify = Literal["load", "outputs"]
 CacheState = Literal["miss", "joined", "hit"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
-
-
-class StrictModel(BaseModel):
-    """Input, in which a misspelt field must not pass in silence."""
-
-    model_config = ConfigDict(extra="forbid", str_max_length=4096, use_attribute_docstrings=True)
 
 
 class OpenModel(BaseModel):
     """Output, to which later releases may add."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
-
-
-class Safeguards(StrictModel):
-    """What every way to specify a build has against a wrong result."""
-
-    verify: Verify | None = None
-    # Left out while they are not set: a released server refuses a field that it does not know, and stored digests of
-    # requests must stay as they are.
-    require: Verify | None = Field(default=None, exclude_if=lambda level: level is None)
-    """A proof of less than this is the error `unproven`."""
-    cpu: CpuNames = Field(default=[], exclude_if=lambda names: not names)
-    """Operator types, and names of nodes, that stay on the CPU."""
-
-    @model_validator(mode="after")
-    def _can_be_met(self) -> Self:
-        if (self.verify, self.require) == ("load", "outputs"):
-            raise ValueError("require=outputs cannot be met with verify=load, which compares nothing; drop one")
-        return self
-
-
-class Choices(Safeguards):
-    target: str = DEFAULT_TARGET
-    """A name from /v1/targets."""
-    toolchain: str = DEFAULT_TOOLCHAIN
-    """Which set of vendor packages compiles."""
-    precision: Precision | None = None
-    """By default, the first that the target lists."""
-    memory_budget: Bytes | None = None
-    """The most heap that the service and this job may use together: bytes, or a size such as 768MiB."""
-    verify: Verify = "outputs"
-    """Prove that the result loads, or also that it computes what the source does."""
-    tolerance: Tolerance | None = None
-    """The largest relative error of an output. By default it follows from the precision."""
-    allow_cpu: bool = True
-    """If false, a result that leaves any node on the CPU is refused."""
-    embed: bool = False
-    """Answer with one .onnx that holds the blob."""
-    name: ModelName | None = None
-    """The name of the .onnx in the answer."""
-    force: bool = False
-    """Compile again, even if the result is cached."""
-
-
-class Options(Choices):
-    dims: dict[str, Size] = {}
-    """Sizes by dimension name."""
-    shapes: dict[str, list[Size]] = {}
-    """Whole shapes by input name."""
-    options: dict[str, str] = {}
-    """Provider options, from those that the target allows."""
 
 
 class Source(StrictModel):
@@ -143,6 +50,7 @@ class Source(StrictModel):
     """Inputs for the proof: `*.npz`, or `FOLDER/input_N.pb`."""
 
     def digests(self) -> set[str]:
+        """Return the SHA-256 of every file."""
         return {self.model, *self.files.values(), *self.samples.values()}
 
 
@@ -151,11 +59,14 @@ class Build(Source, Options):
 
 
 class BatchRequest(StrictModel):
+    """The builds of one job."""
+
     builds: list[Build] = Field(min_length=1, max_length=MAX_BUILDS)
     share_weights: bool = False
     """Compile the builds of one target as a group with one blob, on the targets that can."""
 
     def digests(self) -> set[str]:
+        """Return the SHA-256 of every file of every build."""
         return {digest for build in self.builds for digest in build.digests()}
 
 
@@ -279,6 +190,8 @@ class ProblemDocument(OpenModel):
     status: int
     code: str
     detail: str
+    transient: bool = False
+    """Whether the same request can succeed later."""
 
 
 class Job(OpenModel):
@@ -286,7 +199,7 @@ class Job(OpenModel):
     url: str
     status: Status
     phase: str | None
-    """What a running job is doing."""
+    """What a running job is doing. A queued job has `wait` while another compiles its model."""
     title: str | None = None
     """The named model, or the names of the results."""
     order: BatchRequest
@@ -304,7 +217,7 @@ class AcceptedJob(Job):
     """`joined` if an identical request had already started this job."""
 
     def adopt(self, ended: Job) -> list[CompileResult]:
-        """The ended job's answers as they are for this request. Raises its problem, if it has one."""
+        """Return the results of the job, once it has `ended`, as they are for this request. Raises its problem."""
         if ended.problem:
             raise Problem.from_document(ended.problem.model_dump())
         for each in ended.results:

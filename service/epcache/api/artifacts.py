@@ -10,7 +10,8 @@ from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response, with_standing
 from epcache.domain.downloads import file_download, tar_download
 from epcache_client.manifest import Manifest
-from epcache_client.wire import DEFAULT_MODEL_NAME, ArtifactList, Digest, ModelName
+from epcache_client.spec import DEFAULT_MODEL_NAME, ModelName
+from epcache_client.wire import ArtifactList, Digest
 
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 

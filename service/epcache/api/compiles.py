@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import Field, create_model
 from python_multipart.multipart import parse_options_header
 
 from epcache.api.context import Context, MayCompile, MayRead
@@ -16,17 +17,9 @@ from epcache.domain.errors import Problem
 from epcache.uploads.bodies import BareBody, Body, MultipartBody
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
-from epcache_client.pairs import parse_options
-from epcache_client.wire import (
-    AcceptedJob,
-    BatchRequest,
-    BatchResult,
-    Build,
-    Choices,
-    CompileResult,
-    Digest,
-    StrictModel,
-)
+from epcache_client.flags import flags_of, read_flags
+from epcache_client.spec import Options, StrictModel, validated
+from epcache_client.wire import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
 
 router = APIRouter(tags=["compile"])
 json_router = APIRouter(tags=["compile"], route_class=JsonRoute)
@@ -37,13 +30,17 @@ class Waiting(StrictModel):
     """If false, a miss answers 202 with a job."""
 
 
-class CompileQuery(Waiting, Choices):
-    dim: list[str] = []
-    """`NAME=N` fixes a dimension by its name."""
-    shape: list[str] = []
-    """`INPUT=1x3x224x224` fixes an input's whole shape."""
-    option: list[str] = []
-    """`NAME=VALUE` sets a provider option that the target allows."""
+_FLAGS = flags_of(Options)
+_QUERY_FIELDS: dict[str, Any] = {
+    flag.name: (list[str], Field([], description=f"{flag.field.description} Each is `{flag.metavar}`."))
+    if flag.is_table
+    else (flag.field.annotation, flag.field)
+    for flag in _FLAGS
+}
+_OptionQuery: Any = create_model("OptionQuery", __base__=Waiting, **_QUERY_FIELDS)
+
+
+class CompileQuery(_OptionQuery):  # type: ignore[misc]
     model: str | None = None
     """Which file is the model, where the upload has several."""
     samples: str | None = None
@@ -68,8 +65,7 @@ _ANSWER_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"W
 async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: MayCompile) -> Response:
     """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
     cache = server.cache
-    choices = {name: getattr(query, name) for name in Choices.model_fields}
-    options = parse_options(query.dim, query.shape, query.option, **choices)
+    options = validated(Options, read_flags(_FLAGS, dict(query)))
     await run_in_threadpool(server.process.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))

@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ep_context import ModelError
-from epcache.domain.errors import Problem, as_problem, invalid
+from epcache.domain.errors import Code, Problem, as_problem, invalid
 from epcache_client.wire import ProblemDocument
 
 MEDIA_TYPE = "application/problem+json"
@@ -21,7 +21,7 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
         "5XX": "The server cannot do it now.",
     }.items()
 }
-_ROUTING_CODES = {404: "not_found", 405: "method_not_allowed"}
+_ROUTING_CODES: dict[int, Code] = {404: "not_found", 405: "method_not_allowed"}
 
 
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:

@@ -51,7 +51,7 @@ async def resolve(
             (answer,) = await server.wait_for(found, request)
             return json_response(Resolved(**dict(answer), version=found.version))
         except Problem as problem:
-            if problem.status != 422 or found.order.builds[0].target in tried:
+            if not problem.is_rejection or found.order.builds[0].target in tried:
                 raise
             tried.add(found.order.builds[0].target)
 

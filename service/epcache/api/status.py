@@ -7,7 +7,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from epcache.api.context import Anyone, MayAdminister, MayRead
 from epcache.app.overview import Overview, overview
 from epcache.domain.errors import Problem
-from epcache_client.wire import DEFAULT_TOOLCHAIN, TargetList, WorkerList
+from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_client.wire import TargetList, WorkerList
 
 router = APIRouter(tags=["status"])
 

@@ -9,9 +9,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ep_context import Payload
-from epcache.app.resolution import REMEMBER_FAILURE_SECONDS, Candidates
+from epcache.app.resolution import find_candidates
 from epcache.app.service import Service
 from epcache.config.settings import Settings
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
 from epcache.domain.downloads import blob_download, file_download
 from epcache.domain.errors import Problem
 from epcache.domain.targets import Targets
@@ -68,15 +69,15 @@ class LocalBackend:
             try:
                 return self.build(BatchRequest(builds=[build]), files)[0]
             except Problem as problem:
-                if problem.status == 422:
-                    self._failures[asked] = (problem, time.monotonic() + REMEMBER_FAILURE_SECONDS)
+                if problem.is_rejection:
+                    self._failures[asked] = (problem, time.monotonic() + REMEMBER_REJECTION_SECONDS)
                 raise
 
-        candidates = Candidates.of(wish, self._cache, self._targets)
+        candidates = find_candidates(wish, self._cache, self._targets)
         return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
 
     def request(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
-        candidates = Candidates.of(wish, self._cache, self._targets)
+        candidates = find_candidates(wish, self._cache, self._targets)
         found = candidates.first(lambda build: self._cache.look_up(BatchRequest(builds=[build]), self._targets))
         return None if isinstance(found, BatchRequest) else Resolved(**dict(found[0]), version=candidates.version)
 

@@ -4,7 +4,7 @@ import io
 import signal
 import sys
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -12,26 +12,20 @@ from ep_context import ModelError
 from epcache.cli import file_commands, model_commands, store_commands, token_commands, toolchain_commands
 from epcache.cli.parameters import (
     Config,
-    Cpu,
     DataDir,
-    Dims,
-    Embed,
     Force,
     Json,
     Output,
-    Precision,
-    ProviderOptions,
-    Require,
-    ResultName,
     Samples,
     ServerUrl,
-    Shapes,
-    Tolerance,
     Toolchain,
     backend_for,
     place_of_work,
+    with_options,
 )
 from epcache.domain.errors import Problem, as_problem
+from epcache_client.flags import flags_of
+from epcache_client.spec import Options, validated
 from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
@@ -99,26 +93,13 @@ def worker(
 
 
 @app.command("compile")
+@with_options(flags_of(Options))
 def compile_command(
+    given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip with its weights, or hf://OWNER/REPO/PATH.")],
-    target: Annotated[str, typer.Option(help="A name from `epcache targets`.")] = "openvino-cpu",
-    dim: Dims = None,
-    shape: Shapes = None,
-    embed: Embed = False,
-    name: ResultName = None,
     output: Output = ".",
-    force: Force = False,
-    precision: Precision = None,
-    option: ProviderOptions = None,
-    verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
-    require: Require = None,
     samples: Samples = None,
-    tolerance: Tolerance = None,
-    cpu: Cpu = None,
-    allow_cpu: Annotated[bool, typer.Option(help="Whether nodes may stay on the CPU provider.")] = True,
-    memory_budget: Annotated[str | None, typer.Option(metavar="SIZE", help="Cut the graph to fit: 768MiB.")] = None,
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
-    toolchain: Toolchain = "default",
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -128,25 +109,8 @@ def compile_command(
     from epcache.cli.building import compile_model
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination
-    from epcache_client.pairs import parse_options
 
-    options = parse_options(
-        dim or [],
-        shape or [],
-        option or [],
-        target=target,
-        toolchain=toolchain,
-        precision=precision,
-        memory_budget=memory_budget,
-        verify=verify,
-        require=require,
-        tolerance=tolerance,
-        cpu=cpu or [],
-        allow_cpu=allow_cpu,
-        embed=embed,
-        name=name,
-        force=force,
-    )
+    options = validated(Options, given)
     settings, server = place_of_work(config, data_dir, server)
     destination = open_destination(output, settings)
     answer = compile_model(settings, server, (model, inside, samples or []), options, destination)

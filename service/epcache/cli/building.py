@@ -13,13 +13,14 @@ from epcache.cli.saving import Destination, save
 from epcache.cli.terminal import progress
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
-from epcache_client.api import again_if_lost, checked
+from epcache_client.api import again_if_lost
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.names import split_reference
 from epcache_client.proof_gaps import warn_of_gap
-from epcache_client.pulling import wish_from_flags
+from epcache_client.pulling import pull_request
+from epcache_client.spec import DEFAULT_TOOLCHAIN, MachineOptions, Options, validated
 from epcache_client.terminal import Show
-from epcache_client.wire import DEFAULT_TOOLCHAIN, BatchRequest, CompileResult, Options
+from epcache_client.wire import BatchRequest, CompileResult
 
 Paths = tuple[str, str | None, Sequence[Path]]
 """The model or archive, the choice of a model inside the archive, and the samples."""
@@ -87,10 +88,10 @@ def compile_matrix(
 
 
 def pull_model(
-    settings: Settings, server: str | None, model: str, target: str | None, options: Options, destination: Destination
+    settings: Settings, server: str | None, model: str, options: MachineOptions, destination: Destination
 ) -> CompileResult:
     with progress() as show:
-        wish, files = wish_from_flags(model, target, options)
+        wish, files = pull_request(model, options)
         destination.check(PurePosixPath(str(wish.name)), [path.resolve() for path in files.values()])
         with open_backend(settings, server, show) as backend:
 
@@ -109,9 +110,9 @@ def push_model(
     split_reference(reference)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
-        fields = source.build(options).model_dump(include=set(Publication.model_fields)) | {"aliases": aliases}
+        fields = source.build(options).values_of(Publication) | {"aliases": aliases}
         with open_backend(settings, server, show) as backend:
-            return backend.publish(reference, checked(Publication, fields), source.by_digest())
+            return backend.publish(reference, validated(Publication, fields), source.by_digest())
 
 
 def _local_path(model: str, show: Show) -> Path:

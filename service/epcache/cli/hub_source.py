@@ -10,7 +10,7 @@ from pathlib import Path
 from ep_context import read_graph, tensors
 from ep_context.paths import relative_path
 from ep_context.walk import all_tensors
-from epcache.domain.errors import Problem
+from epcache.domain.errors import Code, Problem
 from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.
@@ -66,7 +66,7 @@ def _as_problems(repository: str, path: str, revision: str) -> Iterator[None]:
         raise Problem("not_found", f"{repository} has no file {path!r} at {revision}.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        code = "unavailable" if status >= 500 or status == 429 else "not_found" if status == 404 else "forbidden"
+        code: Code = "unavailable" if status >= 500 or status == 429 else "not_found" if status == 404 else "forbidden"
         detail = f"The Hub answered {status} for {path!r} of {repository}. Check the name and HF_TOKEN, or try again."
         raise Problem(code, detail) from None
     except Exception as error:

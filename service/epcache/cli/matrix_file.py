@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from epcache.config.toml_file import beside, read_toml
 from epcache.domain.errors import Problem, invalid
-from epcache_client.wire import DEFAULT_TARGET, MAX_BUILDS, Options, StrictModel
+from epcache_client.spec import DEFAULT_TARGET, Options, StrictModel
+from epcache_client.wire import MAX_BUILDS
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -16,7 +17,6 @@ class _Entry(Options):
     model: str
     targets: Texts = Field([DEFAULT_TARGET], min_length=1)
     samples: Texts = []
-    options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
 
 
 class _File(StrictModel):

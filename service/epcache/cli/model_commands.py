@@ -3,31 +3,24 @@
 import contextlib
 import json
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from epcache.cli.parameters import (
     Config,
-    Cpu,
     DataDir,
-    Dims,
-    Embed,
     Json,
     Output,
-    Precision,
-    ProviderOptions,
-    Require,
-    ResultName,
     Samples,
     ServerUrl,
-    Shapes,
-    Tolerance,
-    Toolchain,
     backend_for,
     place_of_work,
+    with_options,
 )
 from epcache.cli.terminal import table
+from epcache_client.flags import flags_of
+from epcache_client.spec import BuildSpec, MachineOptions, Options, ProofOptions, validated
 from epcache_client.terminal import say, size
 
 if TYPE_CHECKING:
@@ -37,33 +30,24 @@ app = typer.Typer()
 model_app = typer.Typer(help="Give models names and versions. A device then needs no source.", no_args_is_help=True)
 app.add_typer(model_app, name="model")
 
-BestTarget = Annotated[str | None, typer.Option(help="Default: the best for this machine.")]
-
 
 @model_app.command()
+@with_options(flags_of(BuildSpec, ProofOptions, without=["target"]))
 def push(
+    given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
-    dim: Dims = None,
-    shape: Shapes = None,
-    verify: Annotated[Literal["outputs", "load"], typer.Option(help="What to prove.")] = "outputs",
-    require: Require = None,
     samples: Samples = None,
-    tolerance: Tolerance = None,
-    cpu: Cpu = None,
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Upload a model as a version. Its shapes and proof are the defaults for machines that ask for it."""
+    """Upload a model as a version. Its options are the defaults for machines that ask for it."""
     from epcache.cli.building import push_model
-    from epcache_client.pairs import parse_options
 
-    options = parse_options(
-        dim or [], shape or [], [], verify=verify, require=require, tolerance=tolerance, cpu=cpu or []
-    )
+    options = validated(Options, given)
     place = place_of_work(config, data_dir, server)
     _show([push_model(*place, (model, None, samples or []), reference, options, alias or [])], as_json, single=True)
 
@@ -108,19 +92,11 @@ def delete(
 
 
 @app.command()
+@with_options(flags_of(MachineOptions))
 def pull(
+    given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path.")],
-    target: BestTarget = None,
-    dim: Dims = None,
-    shape: Shapes = None,
-    embed: Embed = False,
-    name: ResultName = None,
     output: Output = ".",
-    precision: Precision = None,
-    option: ProviderOptions = None,
-    cpu: Cpu = None,
-    require: Require = None,
-    toolchain: Toolchain = "default",
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -130,13 +106,11 @@ def pull(
     from epcache.cli.building import pull_model
     from epcache.cli.reports import show_answer
     from epcache.cli.saving import open_destination
-    from epcache_client.pairs import parse_options
 
-    choices = {"toolchain": toolchain, "precision": precision, "embed": embed, "name": name}
-    options = parse_options(dim or [], shape or [], option or [], cpu=cpu or [], require=require, **choices)
+    options = validated(MachineOptions, given)
     settings, server = place_of_work(config, data_dir, server)
     destination = open_destination(output, settings)
-    answer = pull_model(settings, server, model, target, options, destination)
+    answer = pull_model(settings, server, model, options, destination)
     if as_json:
         print(answer.model_dump_json(indent=2))
     else:
@@ -144,7 +118,9 @@ def pull(
 
 
 @app.command()
+@with_options(flags_of(MachineOptions, without=["toolchain", "name", "force"]))
 def sidecar(
+    given: dict[str, Any],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shared folder.")],
     model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx.")] = None,
     models: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file that lists models.")] = None,
@@ -153,11 +129,6 @@ def sidecar(
     interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between looks at the source.")] = 30,
     host: Annotated[str, typer.Option(help="Where /readyz and /healthz listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
-    target: BestTarget = None,
-    dim: Dims = None,
-    shape: Shapes = None,
-    cpu: Cpu = None,
-    require: Require = None,
     data_dir: DataDir = None,
     server: ServerUrl = None,
     config: Config = None,
@@ -167,15 +138,13 @@ def sidecar(
     from epcache.config import logs
     from epcache.sidecar.model_list import read_model_list
     from epcache.sidecar.running import Sidecar
-    from epcache_client.pairs import parse_options
 
-    options = parse_options(dim or [], shape or [], [], cpu=cpu or [], require=require)
-    flags = options.model_dump(include={"dims", "shapes", "cpu", "require"}) | {"target": target}
-    if any(flags.values()) and not model:
+    if given and not model:
         raise typer.BadParameter(
-            "--target, --dim, --shape, --cpu and --require are for the models among the arguments, and there is none"
+            "--target, --dim and the like are for the models among the arguments, and there is none"
         )
-    listed = read_model_list(models, model or [], flags)
+    validated(MachineOptions, given)  # so that a mistake is named as in any other command
+    listed = read_model_list(models, model or [], given)
     settings, server = place_of_work(config, data_dir, server)
     logs.configure(settings.log_format)
     with contextlib.closing(Sidecar(settings, server, output, listed, strict=strict)) as running:

@@ -1,11 +1,16 @@
 """Flags that several commands share."""
 
 import contextlib
+import functools
+import inspect
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from epcache_client.flags import Flag, read_flags
 
 if TYPE_CHECKING:
     from epcache.app.backend import CacheBackend
@@ -19,21 +24,38 @@ ServerUrl = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON; on failure, the problem document.")]
 Output = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A folder, or s3://BUCKET/PREFIX.")]
 Force = Annotated[bool, typer.Option("--force", help="Compile again, even if the result is cached.")]
-Dims = Annotated[list[str] | None, typer.Option(metavar="NAME=N", help="Fix a dimension. Repeatable.")]
-Shapes = Annotated[list[str] | None, typer.Option(metavar="INPUT=1x3x8", help="Fix an input's shape. Repeatable.")]
-Embed = Annotated[bool, typer.Option("--embed", help="Write one .onnx that holds the blob.")]
-ResultName = Annotated[str | None, typer.Option(help="The result's name. Default: MODEL_ctx.onnx.")]
-Precision = Annotated[Literal["f32", "bf16", "f16"] | None, typer.Option(help="Default: the target's own.")]
-ProviderOptions = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A provider option. Repeatable.")]
 Samples = Annotated[
     list[Path] | None, typer.Option(metavar="PATH", help="An .npz, or a folder of test data, to prove on.")
 ]
-Tolerance = Annotated[float | None, typer.Option(help="The largest relative error of an output.")]
-Cpu = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Keep an operator type or a node on the CPU. Repeatable.")
-]
-Require = Annotated[Literal["outputs", "load"] | None, typer.Option(help="Fail if less than this is proven.")]
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
+
+
+def with_options(flags: list[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command `flags` in place of its first parameter, which gets the options that were given, as a dict."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**typed: Any) -> None:
+            command(read_flags(flags, typed), **{each.name: typed[each.name] for each in own})
+
+        _, *own = inspect.signature(command).parameters.values()
+        keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+        parameters = [keywords[0], *map(_parameter, flags), *keywords[1:]]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    kind: Any = Literal[flag.choices] if flag.choices else list[str] if flag.is_repeatable else str
+    spelling = flag.spelling
+    if flag.is_switch:
+        kind = bool
+        spelling += f"/--no-{spelling[2:]}" if flag.field.default else ""
+    annotation = Annotated[kind | None, typer.Option(spelling, metavar=flag.metavar, help=flag.help)]
+    return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def place_of_work(config: Path | None, data_dir: Path | None, server: str | None) -> tuple["Settings", str | None]:

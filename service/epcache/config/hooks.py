@@ -4,24 +4,22 @@ import fnmatch
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
 
-from ep_context.compile.messages import Precision
 from epcache_client.problems import Problem
-from epcache_client.wire import (
+from epcache_client.spec import (
+    DEFAULT_MODEL_NAME,
     DEFAULT_TARGET,
-    DEFAULT_TOOLCHAIN,
-    MAX_BUILDS,
-    Bytes,
-    Safeguards,
+    BuildSpec,
+    Options,
+    ProofOptions,
     Size,
     StrictModel,
-    Tolerance,
-    Verify,
 )
+from epcache_client.wire import MAX_BUILDS
 
 Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 _Label = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]
@@ -89,7 +87,11 @@ class Shapes(StrictModel):
     shapes: dict[str, list[Size]] = {}
 
 
-class Rule(Shapes, Safeguards):
+class Rule(BuildSpec, ProofOptions):
+    """Which of a registry's models are compiled, and how."""
+
+    unsupported_options = {"target": 'write targets = ["NAME"]'}
+
     match: str = Field(min_length=1)
     tags: list[str] = ["*"]
     name: str = "{name}"
@@ -98,13 +100,6 @@ class Rule(Shapes, Safeguards):
     samples: str | None = None
     targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
     variants: dict[_Label, Shapes] = {}
-    toolchain: str = DEFAULT_TOOLCHAIN
-    precision: Precision | None = None
-    memory_budget: Bytes | None = None
-    verify: Verify = "outputs"
-    tolerance: Tolerance | None = None
-    allow_cpu: bool = True
-    options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -120,13 +115,14 @@ class Rule(Shapes, Safeguards):
         wanted = tag is None or any(fnmatch.fnmatchcase(tag, pattern) for pattern in self.tags)
         return wanted and fnmatch.fnmatchcase(model, self.match)
 
-    def cells(self) -> list[tuple[str, str, Shapes]]:
-        """The target, the variant's label and the shapes of each build."""
-        return [
-            (target, label, Shapes(dims=self.dims | own.dims, shapes=self.shapes | own.shapes))
-            for label, own in (self.variants or {"": Shapes()}).items()
-            for target in dict.fromkeys(self.targets)
-        ]
+    def builds(self) -> list[tuple[str, Options]]:
+        """Return the options of each variant for each target, with the variant's label."""
+        common: dict[str, Any] = self.values_of(BuildSpec, ProofOptions) | {"name": DEFAULT_MODEL_NAME}
+        builds = []
+        for label, own in (self.variants or {"": Shapes()}).items():
+            shapes: dict[str, Any] = {"dims": self.dims | own.dims, "shapes": self.shapes | own.shapes}
+            builds += [(label, Options(**common | shapes, target=target)) for target in dict.fromkeys(self.targets)]
+        return builds
 
 
 class Incoming(StrictModel):

@@ -6,10 +6,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from epcache_client.problems import Problem
+from epcache_client.problems import Code, Problem
 
 
-def read_toml(path: Path, code: str) -> dict[str, Any]:
+def read_toml(path: Path, code: Code) -> dict[str, Any]:
     try:
         return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:

@@ -10,7 +10,7 @@ from ep_context.compile.messages import QNN_ANY_SOC, Target
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.targets import Targets
 from epcache_client.model_wire import Device, Machine
-from epcache_client.wire import DEFAULT_TOOLCHAIN, Options
+from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
 
 _PREFERENCE = ("npu", "gpu", "cpu")
 _PACKAGES = {OPENVINO: "onnxruntime-ep-openvino", QNN: "onnxruntime-qnn"}

@@ -11,35 +11,28 @@ PIPELINE_VERSION = 2
 
 
 def digest_of(value: object) -> str:
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def request_keys(group: Sequence[Plan], files: Sequence[Mapping[str, str]] | None = None) -> list[str]:
-    """Keys over the bytes as they were sent, which need no parsing. Each is an alias of an artifact's key."""
+    """Return a key for each plan over the bytes as they were sent. It needs no parsing, and leads to an artifact's key.
+
+    `files` replaces each build's weight files.
+    """
     files = [plan.build.files for plan in group] if files is None else files
     return _keys(group, [["sent", plan.build.model, each] for plan, each in zip(group, files, strict=True)])
 
 
 def artifact_keys(group: Sequence[Plan], prepared_digests: Sequence[str]) -> list[str]:
-    """Keys over the prepared models, which are the same however a model was saved."""
-    return _keys(group, [["prepared", digest] for digest in prepared_digests], with_shapes=False)
+    """Return a key for each plan over its prepared model, which is the same however the model was saved."""
+    # A prepared model has its shapes in it, whether they were given by dimension or by input.
+    return _keys(group, [["prepared", digest] for digest in prepared_digests], "dims", "shapes")
 
 
-def _keys(group: Sequence[Plan], contents: Sequence[object], *, with_shapes: bool = True) -> list[str]:
+def _keys(group: Sequence[Plan], contents: Sequence[object], *without: str) -> list[str]:
     own = [
-        digest_of(
-            {
-                "pipeline": PIPELINE_VERSION,
-                "content": content,
-                # A prepared model has its shapes in it.
-                "shapes": [plan.build.dims, plan.build.shapes] if with_shapes else None,
-                "target": [plan.recipe["target"]["name"], plan.recipe["target"]["fingerprint"]],
-                "precision": plan.recipe["precision"],
-                "options": plan.recipe["options"],
-                "memory_budget": plan.build.memory_budget,
-                "cpu": plan.build.cpu,
-            }
-        )
+        digest_of({"pipeline": PIPELINE_VERSION, "content": content, "spec": plan.resolved_spec(*without)})
         for plan, content in zip(group, contents, strict=True)
     ]
     members = sorted(set(own))

@@ -5,7 +5,8 @@ from urllib.parse import quote, urlencode
 from epcache.domain.errors import Problem
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.proof_gaps import gap_in
-from epcache_client.wire import DEFAULT_MODEL_NAME, Build, CacheState, CompileResult, File, Proof
+from epcache_client.spec import DEFAULT_MODEL_NAME
+from epcache_client.wire import Build, CacheState, CompileResult, File, Proof
 
 
 def disproved(key: str, disproof: Disproof) -> Problem:
@@ -15,7 +16,8 @@ def disproved(key: str, disproof: Disproof) -> Problem:
 
 def embedded_form(manifest: Manifest) -> EmbeddedForm:
     if manifest.embedded is None:
-        raise Problem(*(manifest.embed_refusal or ("cannot_embed", "Use the separate form (do not embed).")))
+        code, detail = manifest.embed_refusal or ("cannot_embed", "Use the separate form (do not embed).")
+        raise Problem.from_document({"code": code, "detail": detail})
     return manifest.embedded
 
 

@@ -10,7 +10,8 @@ from ep_context.compile.messages import QNN_ANY_SOC, Probed, Recipe, Target
 from epcache.domain.budget import Budget
 from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Problem, listing
-from epcache_client.wire import Build, Options, TargetInfo, TargetList
+from epcache_client.spec import BuildSpec
+from epcache_client.wire import Build, TargetInfo, TargetList
 
 _QNN_SOC = re.compile(r"qnn-soc-([1-9][0-9]{0,3})")
 
@@ -21,6 +22,19 @@ class Plan:
 
     build: Build
     recipe: Recipe
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        return self.recipe["target"]["fingerprint"]
+
+    def resolved_spec(self, *without: str) -> dict[str, Any]:
+        """Return the whole build specification, but for the fields in `without`, with names replaced by their meaning.
+
+        A field that has its default is left out, so that a new option changes no existing key.
+        """
+        resolved = {"toolchain": self.fingerprint, "precision": self.recipe["precision"]}
+        spec = self.build.values_of(BuildSpec) | resolved
+        return {name: value for name, value in spec.items() if name not in without}
 
 
 class Targets:
@@ -43,7 +57,7 @@ class Targets:
         recipe = self.resolve(build)
         return Plan(build.model_copy(update={"target": recipe["target"]["name"]}), recipe)
 
-    def resolve(self, options: Options) -> Recipe:
+    def resolve(self, options: BuildSpec) -> Recipe:
         """Raises if the target cannot do what is asked. It needs no model, so it can refuse before an upload."""
         name = self._aliases.get(options.target, options.target)
         offer = self.catalog.offer(options.toolchain, name)
@@ -84,14 +98,22 @@ def listed_name(target: str) -> str:
 
 
 def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, Plan]]:
-    """Which plans, by position, are compiled together."""
-    groups: dict[object, dict[int, Plan]] = {}
+    """Return the plans, by position, in the groups that are compiled together."""
+    groups: list[dict[int, Plan]] = []
     for position, plan in plans.items():
-        recipe = plan.recipe
-        together = (plan.build.toolchain, plan.build.target, recipe["precision"], *sorted(recipe["options"].items()))
-        shares = share_weights and recipe["target"]["shares_weights"]
-        groups.setdefault(together if shares else position, {})[position] = plan
-    return list(groups.values())
+        can_share = share_weights and plan.recipe["target"]["shares_weights"]
+        alike = (group for group in groups if _compile_alike(plan, next(iter(group.values()))))
+        if can_share and (group := next(alike, None)):
+            group[position] = plan
+        else:
+            groups.append({position: plan})
+    return groups
+
+
+def _compile_alike(plan: Plan, other: Plan) -> bool:
+    of_one_model = ("dims", "shapes", "cpu")
+    same_toolchain = plan.build.toolchain == other.build.toolchain
+    return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
 
 
 def _check_provider_options(options: dict[str, str], target: Target) -> None:

@@ -10,7 +10,8 @@ from epcache.domain.keys import digest_of
 from epcache.hooks import signing
 from epcache.hooks.registry import Event, Registry, RemoteFile, Text, Version, parse
 from epcache.hooks.remote import quoted
-from epcache_client.wire import Digest, StrictModel
+from epcache_client.spec import StrictModel
+from epcache_client.wire import Digest
 
 
 class _Delivery(StrictModel):

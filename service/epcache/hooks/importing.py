@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ep_context import ModelError
 from epcache.app.submission import Submitter
-from epcache.config.hooks import Incoming, Shapes
+from epcache.config.hooks import Incoming
 from epcache.domain.errors import Problem, as_problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import names
@@ -15,8 +15,9 @@ from epcache.hooks.remote import is_transient
 from epcache.store.cache import Cache
 from epcache.store.deliveries import Deliveries, DeliveryRow
 from epcache.uploads.spool import Spools
-from epcache_client.model_wire import Publication
-from epcache_client.wire import DEFAULT_MODEL_NAME, AcceptedJob, BatchRequest, Build, CompileResult, Options, Source
+from epcache_client.model_wire import Defaults, Publication
+from epcache_client.spec import DEFAULT_TARGET, Options
+from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult, Source
 
 
 class Import:
@@ -56,12 +57,11 @@ class Import:
                 return Problem.from_document(job.problem.model_dump(exclude={"log"}))
             if row.source["rule"] == self._rule_digest() and not any(each.disproved for each in job.results):
                 return self._publish(version, Source.model_validate(row.source["files"]), job.results)
-        for target in self._rule.targets:  # before a download that would be for nothing
-            submitter.targets.resolve(self._options(target, self._rule))
+        builds = [options for _, options in self._rule.builds()]
+        for options in builds:  # before a download that would be for nothing
+            submitter.targets.resolve(options)
         source = self._source(version)
-        order = BatchRequest(
-            builds=[Build(**dict(self._options(t, s)), **dict(source)) for t, _, s in self._rule.cells()]
-        )
+        order = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
         found = submitter.submit(cache, order, {}, title=self._reference(version))
         if isinstance(found, AcceptedJob):
             self._deliveries.note(row, job=found.id, problem=None)
@@ -74,10 +74,6 @@ class Import:
     def _rule_digest(self) -> str:
         """Tells whether the rule has been edited while a job ran."""
         return digest_of(self._rule.model_dump(mode="json"))
-
-    def _options(self, target: str, shapes: Shapes) -> Options:
-        common = self._rule.model_dump(include=set(Options.model_fields) - {"name", "dims", "shapes"})
-        return Options(**common, target=target, dims=shapes.dims, shapes=shapes.shapes, name=DEFAULT_MODEL_NAME)
 
     def _source(self, version: Version) -> Source:
         """Stored and held. A version that was fetched before, as when only an alias moves, is not fetched again."""
@@ -110,10 +106,11 @@ class Import:
 
     def _publish(self, version: Version, source: Source, answers: list[CompileResult]) -> CompiledVersion:
         """Only now, so that no name or alias ever leads to a version that does not compile."""
-        rule, cells = self._rule, self._rule.cells()
+        cells = self._rule.builds()
         publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.of_lane(self._row))
-        defaults = cells[0][2].model_dump() | rule.model_dump(include={"verify", "tolerance", "require", "cpu"})
+        # The first build's options, so that a machine which names the version gets what was built here.
+        defaults = cells[0][1].model_copy(update={"target": DEFAULT_TARGET}).values_of(Defaults)
         with self._cache.sources_of(source, {}):
             aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
-        builds = [(label, answer) for (_, label, _), answer in zip(cells, answers, strict=True)]
+        builds = [(label, answer) for (label, _), answer in zip(cells, answers, strict=True)]
         return CompiledVersion(self._reference(version), aliases, builds, self._cache)

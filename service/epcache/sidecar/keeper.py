@@ -20,7 +20,7 @@ from epcache_client.local_model import LocalModel, is_path
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import source_layout
 from epcache_client.proof_gaps import warning_for
-from epcache_client.pulling import wish_for
+from epcache_client.pulling import resolve_request
 from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
@@ -94,7 +94,7 @@ class Keeper:
         if is_path(self._wanted.model) and not (self._local and self._local.is_unchanged()):
             self._local = LocalModel.read(Path(self._wanted.model))
         choices = self._wanted.model_dump(exclude={"model"}) | {"name": MODEL}
-        wish = wish_for(self._local or self._wanted.model, self._machine, choices)
+        wish = resolve_request(self._local or self._wanted.model, self._machine, choices)
         return wish, self._local.by_digest() if self._local else {}
 
     def _update(self, backend: CacheBackend) -> None:
@@ -103,7 +103,7 @@ class Keeper:
         try:
             answer = backend.resolve(*self._ask())
         except Problem as problem:
-            if problem.status == 422:  # the job that failed may have disproved it
+            if problem.is_rejection:  # the job that failed may have disproved it
                 self._withdraw_if_disproved(backend)
             artifact = self.placed if self.placed and self.placed.key else None
             if self._strict or not (problem.code == "no_fit" or (problem.code in _ONLY_THE_SOURCE and not artifact)):

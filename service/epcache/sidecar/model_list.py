@@ -11,18 +11,21 @@ from epcache.config.toml_file import beside, read_toml
 from epcache.domain.errors import Problem, invalid
 from epcache_client.local_model import is_path
 from epcache_client.names import short_name
-from epcache_client.wire import Precision, Safeguards, Size, StrictModel, Tolerance
+from epcache_client.spec import MachineOptions, StrictModel
 
 
-class Wanted(Safeguards):
+class Wanted(MachineOptions):
+    """One model that the sidecar keeps."""
+
+    # The folder records a digest of this, so it must be written as that release wrote it.
+    released_options = MachineOptions.released_options - {"toolchain", "name"}
+    unsupported_options = {
+        "toolchain": "the machine's versions decide",
+        "name": "the model is always model.onnx",
+        "force": "it would compile again at every look",
+    }
+
     model: str = Field(min_length=1)
-    target: str | None = None
-    dims: dict[str, Size] = {}
-    shapes: dict[str, list[Size]] = {}
-    precision: Precision | None = None
-    options: dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]] = {}
-    tolerance: Tolerance | None = None
-    embed: bool = False
 
 
 class SidecarConfig(StrictModel):

@@ -76,7 +76,7 @@ class Sidecar:
             except Exception:
                 logger.exception("The update failed")
             # A model that fails to compile will fail again, but an outage passes.
-            outage = not keeper.placed and keeper.problem and keeper.problem.status != 422
+            outage = not keeper.placed and keeper.problem and not keeper.problem.is_rejection
             time.sleep(min(interval, _RETRY_SECONDS) if outage else interval)
 
     def _update(self, keeper: Keeper) -> None:

@@ -13,7 +13,8 @@ from epcache.store.job_records import BACK_TO_ROUTING
 from epcache.store.leases import LEASE_SECONDS
 from epcache.store.schema import jobs, pools, workers
 from epcache.store.store import Store
-from epcache_client.wire import ACTIVE, DEFAULT_TOOLCHAIN, WorkerInfo
+from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_client.wire import ACTIVE, WorkerInfo
 
 Offers = Mapping[str, Probed]
 """By toolchain."""

@@ -13,7 +13,8 @@ from epcache.domain.errors import Problem, listing
 from epcache.uploads.archives import add_file, is_archive, is_litter, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.spool import Received, Spools, UploadLimits
-from epcache_client.wire import Build, Options, default_name
+from epcache_client.spec import Options, default_name
+from epcache_client.wire import Build
 
 _File = TypeVar("_File")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")

@@ -12,7 +12,7 @@ from epcache.store.store import Store
 from epcache.worker.child import Steps
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchain, Toolchains
-from epcache_client.wire import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
+from epcache_client.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
 
 
 class LocalCatalog:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ep_context.compile.journal import Cause, record_interruption
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
+from epcache.domain.errors import Code, Problem
 from epcache.worker import launchers
 from epcache.worker.heap import MemoryTimeline, heap_of
 from epcache.worker.progress import Progress
@@ -36,7 +36,8 @@ class Crash(Problem):
         if self.signal == signal.SIGKILL:
             self.cause = None
         ended = f"was killed ({self.how})" if code < 0 else f"ended with {self.how}"
-        super().__init__("compiler_crashed", f"The {step} step {ended}. The job's log has its output.", log=log)
+        detail = f"The {step} step {ended}. The job's log has its output."
+        super().__init__("compiler_crashed" if self.cause else "interrupted", detail, log=log)
 
 
 class _OutOfMemory(Problem):
@@ -136,7 +137,7 @@ class Steps:
                 raise Problem("unavailable", f"The {step} step cannot start: {error}.") from None
             except launchers.LaunchError as error:
                 self.progress.write(str(error))
-        raise self._failure("compiler_crashed", f"The {step} step ended as it started. The job's log has its output.")
+        raise self._failure("interrupted", f"The {step} step ended as it started. The job's log has its output.")
 
     def _watch(self, step: str, pid: int, output: int, started: float, timeline: MemoryTimeline) -> None:
         is_open, printed = True, select.poll()
@@ -162,7 +163,7 @@ class Steps:
             raise self._failure("timeout", f"{detail} If it was not hanging, raise the limit.")
         self.progress.check()
 
-    def _failure(self, code: str, detail: str) -> Problem:
+    def _failure(self, code: Code, detail: str) -> Problem:
         return Problem(code, detail, log=self._log_tail)
 
     @property

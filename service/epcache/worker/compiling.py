@@ -17,7 +17,7 @@ from epcache.worker.repairing import Repairs
 from epcache_client.manifest import Manifest
 
 _SPARE_DISK_BYTES = 1 << 20
-_WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "load_failed", "nothing_compiled")
+_WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "load_failed", "nothing_compiled")
 
 
 def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, repairs: Repairs) -> list[Manifest]:

@@ -18,7 +18,7 @@ from typing import Literal
 import ep_context
 from epcache.config.settings import Settings
 from epcache.worker.toolchains import Toolchain
-from epcache_client.wire import DEFAULT_TOOLCHAIN
+from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 Kind = Literal["prepare", "native", "runtime"]
 # Apart, since whatever a launcher has imported is in each of its steps, and counts against the memory goal.

@@ -24,7 +24,8 @@ from epcache.worker.progress import Progress
 from epcache.worker.repairing import Repairs
 from epcache.worker.toolchains import Toolchains
 from epcache_client.manifest import Manifest
-from epcache_client.wire import DEFAULT_MODEL_NAME, BatchRequest, Build, CacheState, CompileResult, Proof
+from epcache_client.spec import DEFAULT_MODEL_NAME
+from epcache_client.wire import BatchRequest, Build, CacheState, CompileResult, Proof
 
 
 class Pipeline:

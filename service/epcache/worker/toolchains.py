@@ -14,7 +14,8 @@ from ep_context.compile.backends.openvino.versions import bundled_openvino, newe
 from epcache.config.settings import NAME_PATTERN
 from epcache.domain.errors import Problem, listing
 from epcache.store.store import make_data_dir
-from epcache_client.wire import DEFAULT_TOOLCHAIN, OpenModel
+from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_client.wire import OpenModel
 
 _RECORD = "toolchain.json"
 _NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "pymongo")

@@ -25,7 +25,8 @@ from epcache.worker.context import WorkerContext
 from epcache.worker.execution import Execution
 from epcache.worker.launchers import launcher_for
 from epcache.worker.toolchains import Toolchains
-from epcache_client.wire import DEFAULT_TOOLCHAIN, Build
+from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_client.wire import Build
 
 _POLL_SECONDS = 0.25
 _TICKET_SECONDS = 30 * 24 * 3600

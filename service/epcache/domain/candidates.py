@@ -1,0 +1,92 @@
+"""The builds that could answer a machine, best first, and which error to give if none does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from epcache.domain.errors import Problem
+from epcache.domain.fitting import Fit, find_fits
+from epcache.domain.targets import Targets
+from epcache_client.model_wire import Defaults, ModelVersion, ResolveRequest
+from epcache_client.spec import BuildSpec, Options, validated
+from epcache_client.wire import Build, Source
+
+REMEMBER_REJECTION_SECONDS = 600
+_Result = TypeVar("_Result")
+
+
+@dataclass
+class Candidates:
+    version: str | None
+    """`NAME:VERSION`, for a named model."""
+    builds: list[Build]
+    """Best first."""
+    reasons: list[str]
+    """Why there are no others."""
+
+    def first(self, attempt: Callable[[Build], _Result]) -> _Result:
+        """Return what `attempt` gives for the best build that it does not refuse.
+
+        Raises the refusal that says most, or `no_fit` with all of them. Any other error, such as a timeout, is raised
+        at once: it says nothing against the target.
+        """
+        refusals = {}
+        for build in self.builds:
+            try:
+                return attempt(build)
+            except Problem as problem:
+                if not problem.is_rejection and problem.code not in ("forbidden", "no_worker"):
+                    raise
+                refusals[build.target] = problem
+        # With these, something does fit. `no_fit` would hide that, and let a sidecar fall back on the source.
+        telling = [each for each in refusals.values() if not each.is_rejection]
+        telling += [each for each in refusals.values() if each.code == "unproven"]
+        if telling or len(refusals) == 1:
+            raise (telling or list(refusals.values()))[0]
+        reasons = [*(f"{target}: {problem.detail}" for target, problem in refusals.items()), *self.reasons]
+        raise Problem("no_fit", f"Nothing can be built for the machine. {' '.join(reasons)}", reasons=reasons)
+
+
+def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets: Targets) -> Candidates:
+    """Return the builds for each target that fits. `named` is the request's version, or None for a digest."""
+    if named and request.files:
+        raise Problem("invalid_request", "A named model has its own weight files. Leave `files` out.")
+    source = named.source if named else Source(model=request.model, files=request.files)
+    defaults = named.defaults if named else Defaults()
+    fits, reasons = [Fit(request.toolchain or defaults.toolchain, request.target or "")], list[str]()
+    if request.machine:
+        fits, reasons = find_fits(targets, request.machine, request.target)
+    reasons += [f"The provider's own check refuses {each}." for each in request.refused]
+    builds = []
+    for fit in fits:
+        if fit.target not in request.refused:
+            inherited = source.model_dump() | _defaults_for(fit, defaults, targets)
+            builds.append(validated(Build, _overlay(inherited, request) | fit._asdict()))
+    return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons)
+
+
+def _defaults_for(fit: Fit, defaults: Defaults, targets: Targets) -> dict[str, Any]:
+    """Return a version's defaults without those that the target cannot take, such as another vendor's options."""
+    fields = defaults.values_of(Defaults)
+    for name, value in defaults.values_of(BuildSpec).items():
+        try:
+            targets.resolve(BuildSpec(**{name: value} | fit._asdict()))
+        except Problem as problem:
+            if problem.code in ("unsupported_precision", "option_not_allowed", "cannot_partition"):
+                del fields[name]
+    return fields
+
+
+def _overlay(inherited: dict[str, Any], request: ResolveRequest) -> dict[str, Any]:
+    fields = inherited | request.values_of(Options)
+    # A node that the version keeps on the CPU is wrong on the device, whoever asks.
+    fields["cpu"] = [*inherited.get("cpu", []), *request.cpu]
+    # What the machine says of the proof overrides a default that contradicts it.
+    if request.require == "outputs":
+        fields["verify"] = "outputs"
+    elif request.verify == "load" and fields.get("require"):
+        fields["require"] = "load"
+    own_shapes = {"dims": request.dims, "shapes": request.shapes}
+    if any(own_shapes.values()) and own_shapes != {name: inherited.get(name, {}) for name in own_shapes}:
+        fields |= own_shapes | {"samples": {}}  # the samples have the version's shapes
+    return fields

@@ -1,0 +1,93 @@
+"""Every option is either in the key or a matter of delivery."""
+
+import copy
+import dataclasses
+
+import pytest
+
+from epcache.domain import keys
+from epcache_client.spec import BuildSpec, DeliveryOptions
+from epcache_client.wire import Build, Source
+from support.catalogs import MODEL, plan
+
+OTHER = "b" * 64
+# A new option needs a value here that is not its default.
+VALUES = {
+    "target": "qnn-htp-v73",
+    "toolchain": "older",
+    "dims": {"n": 1},
+    "shapes": {"x": [1]},
+    "precision": "bf16",
+    "options": {"threads": "4"},
+    "cpu": ["Tanh"],
+    "memory_budget": 1 << 30,
+    "verify": "load",
+    "require": "outputs",
+    "tolerance": 0.5,
+    "allow_cpu": False,
+    "name": "other.onnx",
+    "embed": True,
+    "force": True,
+}
+
+
+def both_keys(planned):
+    return keys.request_keys([planned])[0], keys.artifact_keys([planned], [MODEL])[0]
+
+
+def test_each_field_of_a_build_is_its_source_its_specification_or_its_delivery():
+    parts = [*Source.model_fields, *BuildSpec.model_fields, *DeliveryOptions.model_fields]
+    assert sorted(parts) == sorted(Build.model_fields)
+
+
+@pytest.mark.parametrize("name", BuildSpec.model_fields)
+def test_the_specification_changes_the_keys(name):
+    request_key, artifact_key = both_keys(plan(**{name: VALUES[name]}))
+    assert request_key != both_keys(plan())[0]
+    # Shapes reach the artifact's key through the prepared model's digest.
+    assert (artifact_key == both_keys(plan())[1]) == (name in ("dims", "shapes"))
+
+
+@pytest.mark.parametrize("name", DeliveryOptions.model_fields)
+def test_the_delivery_changes_no_key(name):
+    assert both_keys(plan(**{name: VALUES[name]})) == both_keys(plan())
+
+
+@pytest.mark.parametrize("name", plan().fingerprint)
+def test_each_part_of_the_fingerprint_changes_both_keys(name):
+    recipe = copy.deepcopy(plan().recipe)
+    recipe["target"]["fingerprint"][name] = "other"
+    assert not set(both_keys(dataclasses.replace(plan(), recipe=recipe))) & set(both_keys(plan()))
+
+
+@pytest.mark.parametrize("change", [{"model": OTHER}, {"files": {"w": OTHER}}, {"files": {"v": MODEL}}])
+def test_what_is_sent_changes_the_request_key(change):
+    assert keys.request_keys([plan(**{"files": {"w": MODEL}} | change)]) != keys.request_keys(
+        [plan(files={"w": MODEL})]
+    )
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"cpu": ["Tanh", "MatMul"]}, {"cpu": ["MatMul", "Tanh", "MatMul"]}),
+        ({"target": "openvino-cpu"}, {"target": "openvino-cpu-avx2"}),
+        ({}, {"precision": "f32"}),
+        ({}, {"toolchain": "twin"}),
+        ({}, {"samples": {"s.npz": OTHER}}),
+        ({"memory_budget": "1GiB"}, {"memory_budget": 1 << 30}),
+    ],
+)
+def test_two_ways_to_say_the_same_give_one_key(one, other):
+    assert both_keys(plan(**one)) == both_keys(plan(**other))
+
+
+def test_the_prepared_model_the_group_and_the_pipeline_change_the_artifact_key(monkeypatch):
+    found = [
+        *keys.artifact_keys([plan()], [MODEL]),
+        *keys.artifact_keys([plan()], [OTHER]),
+        *keys.artifact_keys([plan()] * 2, [MODEL, OTHER]),
+    ]
+    assert keys.artifact_keys([plan()] * 2, [OTHER, MODEL]) == found[:1:-1]
+    monkeypatch.setattr(keys, "PIPELINE_VERSION", keys.PIPELINE_VERSION + 1)
+    assert len({*found, *keys.artifact_keys([plan()], [MODEL])}) == 5

@@ -1,0 +1,63 @@
+"""Targets as a probe would report them, for tests of the rules that need no compiler."""
+
+from epcache.domain.errors import Problem
+from epcache.domain.targets import Targets
+from epcache_client.wire import Build
+
+OPENVINO, QNN = "OpenVINOExecutionProvider", "QNNExecutionProvider"
+MODEL = "a" * 64
+
+
+def target(name, provider, device, fingerprint=None, **fields):
+    versions = {"plugin": "2", "onnxruntime": "1", "platform": "linux-x86_64", "provider": provider, "device": device}
+    return {
+        "name": name,
+        "provider": provider,
+        "device": device,
+        "fingerprint": versions | (fingerprint or {}),
+        "routes": ["provider"],
+        "plugin": None,
+        "options": {},
+        "allowed_options": {},
+        "environment": {},
+        "precisions": ["f32"],
+        "static_shapes": False,
+        "shares_weights": False,
+        "embeds_partitions": True,
+        "prover": "provider",
+    } | fields
+
+
+def cpu(plugin="2"):
+    fingerprint = {"isa": "Intel AVX2", "plugin": plugin}
+    choices = {"routes": ["native", "provider"], "precisions": ["f32", "bf16"], "allowed_options": {"threads": "[0-9]"}}
+    return target("openvino-cpu-avx2", OPENVINO, "cpu", fingerprint, **choices)
+
+
+def npu():
+    choices = {"precisions": ["f16"], "shares_weights": True, "allowed_options": {"vtcm_mb": "[0-9]"}}
+    return target("qnn-htp-v73", QNN, "npu", {"soc_model": "43"}, prover="emulator", **choices)
+
+
+def offer(*targets):
+    return {"targets": list(targets), "aliases": {"openvino-cpu": "openvino-cpu-avx2"}, "unavailable": {}}
+
+
+class Catalog:
+    def __init__(self, **by_toolchain):
+        self._by_toolchain = by_toolchain
+
+    def toolchains(self):
+        return list(self._by_toolchain)
+
+    def offer(self, toolchain, wanted=None):
+        if toolchain not in self._by_toolchain:
+            raise Problem("unknown_toolchain", toolchain)
+        return offer(*self._by_toolchain[toolchain])
+
+
+TARGETS = Targets(Catalog(default=[cpu(), npu()], older=[cpu(plugin="1")], twin=[cpu()]), {})
+
+
+def plan(**fields):
+    return TARGETS.plan(Build(**{"model": MODEL} | fields))
