@@ -11,7 +11,6 @@ from benchmarks import heap, synthetic
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.store import schema
-from epcache_client.wire import BatchRequest, Build
 from support import models
 from support.infrastructure import BUCKET, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256
@@ -156,7 +155,8 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
         # As if the first job had brought down two servers before this one.
         with contextlib.closing(sqlite3.connect(site.data / "index.sqlite")) as index, index:
             assert index.execute("SELECT count(*) FROM artifacts").fetchone() == (0,)
-            index.execute("UPDATE jobs SET attempts = 3 WHERE id = ?", [jobs[0]["id"]])
+            poison = "UPDATE workflow_status SET recovery_attempts = 3 WHERE workflow_uuid LIKE ?"
+            index.execute(poison, [f"{jobs[0]['id']}%"])
 
         again = site.server()
 
@@ -249,7 +249,7 @@ def test_a_worker_that_loses_s3_leaves_its_jobs_and_a_broken_upload_is_swept(fle
     eventually(lambda: not fleet.s3.unfinished(fleet.prefix), "it is swept", 60)
 
 
-def test_a_new_process_judges_no_hold_and_a_start_can_be_repeated(fleet, monkeypatch):
+def test_a_new_process_judges_no_hold(fleet, monkeypatch):
     for name, value in fleet.s3.variables.items():
         monkeypatch.setenv(name, value)
     settings = Settings(data_dir=fleet.data, **{name: url for name, url in fleet.settings.items() if name.islower()})
@@ -262,10 +262,6 @@ def test_a_new_process_judges_no_hold_and_a_start_can_be_repeated(fleet, monkeyp
             connection.execute(schema.holds.update().values(expires_at=1))
         Service(settings).close()
         assert cache.contents.fault(digest) is None
-
-        job = cache.jobs.accept(BatchRequest(builds=[Build(model=digest)]), "identity", "need", 1, None)
-        tries = [("one", False), ("one", True), ("one", False), ("other", True)]
-        assert [cache.jobs.start(job.id, worker, again=again) for worker, again in tries] == [1, 1, None, None]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,9 @@ def test_a_disproved_artifact_is_replaced_by_its_repair(site):
 
 def test_the_migrations_give_the_schema(site):
     with index_of(site) as database, database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        # On SQLite, DBOS's tables lie among ours.
+        ours = {"include_name": lambda name, kind, _: kind != "table" or name in schema.metadata.tables}
+        assert compare_metadata(MigrationContext.configure(connection, opts=ours), schema.metadata) == []
 
 
 def test_a_failed_job_leaves_nothing_and_keeps_its_text(site):

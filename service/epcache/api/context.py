@@ -1,9 +1,7 @@
 """What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
-import contextlib
-import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -14,99 +12,92 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from epcache.api.access import Authenticator, Caller
 from epcache.api.metrics import Metrics
+from epcache.api.waiting import JobWatcher
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
 from epcache.domain.errors import Problem
 from epcache.store.cache import Cache
+from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
-from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult, Status
+from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult
 
-_POLL_SECONDS = 0.1
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
 
 
 class ApiState:
+    """What all requests of a serving process share."""
+
     def __init__(self, service: Service, lifecycle: Lifecycle) -> None:
         self.service = service
         self.lifecycle = lifecycle
-        self.in_fleet = service.store.database.is_shared
-        self.submitter = Submitter(service, lifecycle.wake)
+        self.submitter = Submitter(service, lifecycle.queue)
         self.targets = self.submitter.targets
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
+        self.watcher = JobWatcher(service.store.database)
+        if lifecycle.worker:
+            lifecycle.worker.on_task_end = self.watcher.wake
         self.hooks = None
         if service.settings.hooks:  # only in a server, so that a worker needs none of the hooks' secrets
             from epcache.hooks.runner import Runner
 
             self.hooks = Runner(service, self.submitter, lifecycle.draining)
-        self._polls: dict[tuple[str, str], asyncio.Task[tuple[Status, str | None, bool]]] = {}
 
     def wake_hooks(self) -> None:
         """Have the deliveries that were just recorded started at once."""
         if self.hooks:
             self.hooks.wake()
 
-    def count(self, namespace: str, result: CacheState, saved_seconds: float) -> None:
-        self.metrics.lookups[result].inc()
-        self.service.tallies.add(namespace, result, saved_seconds)
-
-    def next_poll(self, cache: Cache, job_id: str) -> Awaitable[tuple[Status, str | None, bool]]:
-        """A job's status and phase, and whether the server must stop waiting. All who follow it share one query."""
-        key = (cache.namespace, job_id)
-
-        async def poll() -> tuple[Status, str | None, bool]:
-            loop, ended = asyncio.get_running_loop(), asyncio.Event()
-            self.lifecycle.on_job_end[job_id] = lambda: loop.call_soon_threadsafe(ended.set)
-            try:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ended.wait(), _POLL_SECONDS)
-                # In a fleet, other workers may still end the job.
-                must_stop = self.lifecycle.is_overdue if self.in_fleet else self.lifecycle.is_drained
-                return *await run_in_threadpool(cache.jobs.state, job_id), must_stop
-            finally:
-                del self._polls[key]
-                self.lifecycle.on_job_end.pop(job_id, None)
-
-        if key not in self._polls:
-            self._polls[key] = asyncio.create_task(poll())
-        return asyncio.shield(self._polls[key])
-
 
 @dataclass(frozen=True)
 class Context:
+    """One request's view of the server."""
+
     process: ApiState
     caller: Caller
     cache: Cache
 
-    def submit(self, order: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
-        outcome = self.process.submitter.submit(self.cache, order, received, lambda: self.caller.require("compile"))
+    def submit(self, request: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
+        """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
+        outcome = self.process.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
         self.count(outcome)
         return outcome
 
     def count(self, outcome: Sequence[CompileResult] | AcceptedJob) -> None:
+        """Add a request to the metrics and the namespace's figures."""
+        state: CacheState = "hit"
+        saved_seconds = 0.0
         if isinstance(outcome, AcceptedJob):
-            self.process.count(self.caller.namespace, outcome.cache, 0)
+            state = outcome.cache
         else:
-            saved = sum(each.report.startup.without_artifact_seconds for each in outcome)
-            self.process.count(self.caller.namespace, "hit", saved)
+            saved_seconds = sum(each.report.startup.without_artifact_seconds for each in outcome)
+        self.process.metrics.lookups[state].inc()
+        self.process.service.usage.add(self.caller.namespace, state, saved_seconds)
 
-    async def follow(self, job_id: str) -> AsyncIterator[tuple[Status, str | None]]:
-        """The job's status and phase, many times a second, until it has ended."""
-        while True:
-            status, phase, must_stop = await self.process.next_poll(self.cache, job_id)
-            yield status, phase
-            if status not in ACTIVE:
-                return
-            if must_stop:
-                raise Problem("unavailable", "The server is stopping. The job is kept.", job=f"/v1/jobs/{job_id}")
-
-    async def wait_for(self, accepted: AcceptedJob, request: Request) -> list[CompileResult]:
-        polls = itertools.count(1)
-        async for _ in self.follow(accepted.id):
-            if next(polls) % 10 == 0 and await request.is_disconnected():
+    async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
+        """Return a job's results once it has ended, or raise its problem. If the client goes, only the waiting ends."""
+        ended, gone = asyncio.ensure_future(self._end_of(job)), asyncio.ensure_future(_disconnection(request))
+        try:
+            await asyncio.wait([ended, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not ended.done():
                 raise Problem("incomplete_upload", "The client has gone. The job goes on.")
-        return accepted.adopt(await run_in_threadpool(self.cache.jobs.get, accepted.id))
+            ended.result()
+        finally:
+            ended.cancel()
+            gone.cancel()
+        return job.adopt(await run_in_threadpool(self.cache.jobs.get, job.id))
+
+    async def _end_of(self, job: AcceptedJob) -> None:
+        state = JobState(job.status, job.phase)
+        while state.status in ACTIVE:
+            state = await self.process.watcher.next_state(job.id, state, self.process.lifecycle.must_end_requests)
+
+
+async def _disconnection(request: Request) -> None:
+    message = await request.receive()
+    while message["type"] != "http.disconnect":
+        message = await request.receive()
 
 
 async def _process(request: Request) -> ApiState:

@@ -1,7 +1,7 @@
 """Routes for jobs."""
 
+import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -12,6 +12,7 @@ from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead, Search
 from epcache.domain.errors import Problem
+from epcache.store.jobs import JobState
 from epcache_client.wire import ACTIVE, Job, JobList, Status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
@@ -47,35 +48,32 @@ def read_log(job_id: str, server: MayRead) -> PlainTextResponse:
 @router.get("/{job_id}/events", response_class=StreamingResponse, responses={200: {"content": {_EVENTS: {}}}})
 def follow_job(job_id: str, server: MayRead) -> StreamingResponse:
     """Server-sent events named `job`: the job now, and after each change until it has ended."""
-    server.cache.jobs.state(job_id)
+    job = server.cache.jobs.get(job_id)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(_events(server, job_id), media_type=_EVENTS, headers=headers)
+    return StreamingResponse(_events(server, job), media_type=_EVENTS, headers=headers)
 
 
 @router.post("/{job_id}/cancel")
 def cancel_job(job_id: str, server: MayCompile) -> Job:
     """Stop a job, for every request that waits on it."""
-    jobs = server.cache.jobs
-    jobs.finish(job_id, Problem("cancelled", "The job was cancelled."))
-    job = jobs.get(job_id)
+    server.process.lifecycle.queue.cancel(server.cache, job_id)
+    job = server.cache.jobs.get(job_id)
     if job.status != "cancelled":
         raise Problem("job_finished", f"The job has already {job.status}.")
     return job
 
 
-async def _events(server: Context, job_id: str) -> AsyncIterator[bytes]:
-    sent, sent_at = None, 0.0
+async def _events(server: Context, job: Job) -> AsyncIterator[bytes]:
+    watcher, must_stop = server.process.watcher, server.process.lifecycle.must_end_streams
+    yield format_sse_event(data_str=job.model_dump_json(), event="job")
     # A stopping server just ends the stream, and the client connects again.
     with contextlib.suppress(Problem):
-        async for state in server.follow(job_id):
-            if state != sent:
-                job = await run_in_threadpool(server.cache.jobs.get, job_id)
-                sent, sent_at = (job.status, job.phase), time.monotonic()
-                yield format_sse_event(data_str=job.model_dump_json(), event="job")
-                if job.status not in ACTIVE:
-                    return
-            elif server.process.in_fleet and server.process.lifecycle.draining.is_set():
-                return
-            elif time.monotonic() - sent_at > _KEEP_ALIVE_SECONDS:
-                sent_at = time.monotonic()
+        while job.status in ACTIVE:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    await watcher.next_state(job.id, JobState(job.status, job.phase), must_stop)
+            except TimeoutError:
                 yield format_sse_event(comment="waiting")
+            else:
+                job = await run_in_threadpool(server.cache.jobs.get, job.id)
+                yield format_sse_event(data_str=job.model_dump_json(), event="job")

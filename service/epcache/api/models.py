@@ -10,7 +10,6 @@ from epcache.api.compiles import Waiting
 from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
 from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
-from epcache.app import resolution
 from epcache.domain.downloads import blob_download
 from epcache.domain.errors import Problem
 from epcache_client.model_wire import (
@@ -40,7 +39,7 @@ async def resolve(
     process, tried = server.process, set()
     while True:
         found = await run_in_threadpool(
-            resolution.resolve, wish, server.cache, process.submitter, lambda: server.caller.require("compile")
+            process.submitter.resolve, server.cache, wish, lambda: server.caller.require("compile")
         )
         server.count(found if isinstance(found, PendingResolve) else [found])
         if not isinstance(found, PendingResolve):

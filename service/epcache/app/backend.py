@@ -49,6 +49,7 @@ class CacheBackend(Protocol):
 
 
 def open_backend(settings: Settings, server: str | None, show: Show) -> contextlib.closing[CacheBackend]:
+    """Return a client of `server`, or without one, this machine's own cache. `show` is told what is going on."""
     if server:
         from epcache_client.api import Client
 

@@ -8,18 +8,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
+from typing_extensions import override
+
 from ep_context import Payload
-from epcache.app.resolution import find_candidates
 from epcache.app.service import Service
 from epcache.config.settings import Settings
-from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, Candidates, candidates_for
 from epcache.domain.downloads import blob_download, file_download
 from epcache.domain.errors import Problem
+from epcache.domain.results import Hit, all_or_raise
 from epcache.domain.targets import Targets
-from epcache.store.job_records import Outcomes
 from epcache.store.reading import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
-from epcache.worker.pipeline import Pipeline, all_or_raise
+from epcache.worker.pipeline import Pipeline
 from epcache.worker.progress import Progress
 from epcache_client.model_wire import ModelVersion, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
@@ -32,12 +33,15 @@ class _ShownProgress(Progress):
         super().__init__()
         self._show = show
 
+    @override
     def enter(self, phase: str) -> None:
         super().enter(phase)
         self._show(phase)
 
 
 class LocalBackend:
+    """Its methods do what those of `epcache_client.Client` do."""
+
     def __init__(self, settings: Settings, show: Show) -> None:
         self._service = Service(settings)
         self._cache = self._service.cache(settings.namespace)
@@ -53,12 +57,13 @@ class LocalBackend:
         asked_at = datetime.fromtimestamp(store.database.now(), UTC)
         self._show("looking in the cache")
         found = cache.look_up(order, self._targets)
-        if not isinstance(found, BatchRequest):
-            return found
-        with self._holding(found, files):
-            outcomes: Outcomes = {}
-            Pipeline(cache, self._service.local_catalog, _ShownProgress(self._show), asked_at).run(found, outcomes)
-            return all_or_raise(found, outcomes)
+        if isinstance(found, Hit):
+            return found.results
+        plans = {position: plan for group in found.groups for position, plan in group.items()}
+        with self._holding(order, files):
+            pipeline = Pipeline(cache, _ShownProgress(self._show), asked_at)
+            outcomes = pipeline.run(plans, order.share_weights, [each.key for each in found.cached.values()])
+        return all_or_raise([plan.build for plan in found.plans], {**found.cached, **outcomes})
 
     def resolve(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
         def attempt(build: Build) -> CompileResult:
@@ -73,13 +78,13 @@ class LocalBackend:
                     self._failures[asked] = (problem, time.monotonic() + REMEMBER_REJECTION_SECONDS)
                 raise
 
-        candidates = find_candidates(wish, self._cache, self._targets)
+        candidates = self._candidates(wish)
         return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
 
     def request(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
-        candidates = find_candidates(wish, self._cache, self._targets)
+        candidates = self._candidates(wish)
         found = candidates.first(lambda build: self._cache.look_up(BatchRequest(builds=[build]), self._targets))
-        return None if isinstance(found, BatchRequest) else Resolved(**dict(found[0]), version=candidates.version)
+        return Resolved(**dict(found.results[0]), version=candidates.version) if isinstance(found, Hit) else None
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
@@ -127,6 +132,9 @@ class LocalBackend:
 
     def close(self) -> None:
         self._service.close()
+
+    def _candidates(self, request: ResolveRequest) -> Candidates:
+        return candidates_for(request, self._cache.models.for_building(request.model), self._targets)
 
     @contextlib.contextmanager
     def _holding(self, wanted: BatchRequest | Source, files: Mapping[str, Path]) -> Iterator[None]:

@@ -31,9 +31,10 @@ class Overview(OpenModel):
 
 
 def overview(service: Service, namespace: str, scope: Scope) -> Overview:
+    """Return the figures of a namespace, for a caller with `scope`."""
     with contextlib.suppress(OSError):  # a full disk is when people look
-        service.tallies.write()
-    totals, count = service.tallies.totals(namespace), select(func.count())
+        service.usage.write()
+    totals, count = service.usage.totals(namespace), select(func.count())
     with service.store.database.read() as connection:
         queued, running = (
             connection.execute(count.select_from(jobs).filter_by(namespace=namespace, status=status)).scalar_one()

@@ -5,7 +5,7 @@ import logging
 
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import deliveries, job_records
+from epcache.store import deliveries, jobs
 from epcache.store.cache import Cache
 from epcache.store.deliveries import Deliveries
 from epcache.store.eviction import evict
@@ -28,12 +28,13 @@ class Service:
         self.fleet = Fleet(self.store)
         self.tokens = Tokens(self.store.database)
         self.deliveries = Deliveries(self.store.database)
-        self.tallies = UsageCounters(self.store.database)
+        self.usage = UsageCounters(self.store.database)
         self.local_catalog = LocalCatalog(settings, self.store)
         with contextlib.suppress(Outage, OSError):
             self.store.sweep()
 
     def cache(self, namespace: str) -> Cache:
+        """Return the cache of one namespace."""
         return Cache(self.settings, self.store, namespace)
 
     def tidy(self) -> None:
@@ -42,10 +43,11 @@ class Service:
         for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
             logger.info("Evicted", extra=each.model_dump())
         with self.store.database.write() as connection:
-            job_records.forget(connection, now - _JOB_SECONDS)
+            jobs.forget(connection, now - _JOB_SECONDS)
             deliveries.forget(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:
+        """Write the figures that are still in memory, and close the store."""
         with contextlib.suppress(Outage, OSError):
-            self.tallies.write()
+            self.usage.write()
         self.store.close()

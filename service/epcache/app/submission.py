@@ -1,54 +1,73 @@
-"""Answer an order from the cache, or record a job for it."""
+"""Answer a request from the cache, or submit a job for it."""
 
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from epcache.app.service import Service
-from epcache.domain.keys import digest_of
-from epcache.domain.routing import need_of, require_workers
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for
+from epcache.domain.results import Hit, Miss
+from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
 from epcache.store.cache import Cache
-from epcache.store.fleet import FleetCatalog
-from epcache_client.wire import AcceptedJob, BatchRequest, CompileResult
+from epcache.store.records import JobRecord
+from epcache.worker.queue import Queue, identity_of
+from epcache_client.model_wire import PendingResolve, Resolved, ResolveRequest
+from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult
 
 logger = logging.getLogger("epcache")
 
 
-def identity_of(order: BatchRequest) -> str:
-    """Of an order that was looked up."""
-    return digest_of(order.model_dump(mode="json"))
-
-
 class Submitter:
-    def __init__(self, service: Service, wake: Callable[[], None]) -> None:
-        self._service = service
-        self._wake = wake
-        self._in_fleet = service.store.database.is_shared
-        catalog = FleetCatalog(service.fleet) if self._in_fleet else service.local_catalog
+    """`on_miss` may raise to forbid a job. Once it is recorded, a job no longer depends on whoever asked."""
+
+    def __init__(self, service: Service, queue: Queue) -> None:
+        self._fleet = service.fleet if service.store.database.is_shared else None
+        self._queue = queue
+        catalog = FleetCatalog(self._fleet.pools) if self._fleet else service.local_catalog
         self.targets = Targets(catalog, service.settings.aliases)
 
     def submit(
         self,
         cache: Cache,
-        order: BatchRequest,
+        request: BatchRequest,
         received: Mapping[str, Path],
         on_miss: Callable[[], None] = lambda: None,
         title: str | None = None,
     ) -> list[CompileResult] | AcceptedJob:
-        """`on_miss` may raise to forbid a job. Once recorded, a job no longer depends on whoever asked."""
-        found = cache.look_up(order, self.targets)
-        if not isinstance(found, BatchRequest):
-            return found
+        """Return the results if all are cached, or else the job. `received` are files that came along, by digest."""
+        found = cache.look_up(request, self.targets)
+        if isinstance(found, Hit):
+            return found.results
         on_miss()
-        return self.start(cache, found, received, title)
+        return self._start(cache, found, received, title)
 
-    def start(self, cache: Cache, missed: BatchRequest, received: Mapping[str, Path], title: str | None) -> AcceptedJob:
-        if self._in_fleet:
-            require_workers(missed.builds, self._service.fleet)
-        with cache.sources_of(missed, received):
-            limit = cache.settings.max_queued_jobs
-            job = cache.jobs.accept(missed, identity_of(missed), need_of(missed.builds[0]), limit, title)
+    def resolve(self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]) -> Resolved | PendingResolve:
+        """Return the best artifact that a machine can load, or the job that builds it.
+
+        For a while after a job has rejected the model, the same request goes on to the next best target.
+        """
+        candidates = candidates_for(request, cache.models.for_building(request.model), self.targets)
+
+        def attempt(build: Build) -> Resolved | PendingResolve:
+            found = cache.look_up(BatchRequest(builds=[build]), self.targets)
+            if isinstance(found, Hit):
+                return Resolved(**dict(found.results[0]), version=candidates.version)
+            failure = cache.jobs.last_failure(identity_of(found), REMEMBER_REJECTION_SECONDS)
+            if failure and failure.is_rejection:
+                raise failure
+            on_miss()
+            return PendingResolve(**dict(self._start(cache, found, {}, candidates.version)), version=candidates.version)
+
+        return candidates.first(attempt)
+
+    def _start(self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None) -> AcceptedJob:
+        record = JobRecord.of(miss)
+        if self._fleet:
+            pools = self._fleet.pools()
+            for group in miss.groups:
+                require_worker(record.need(list(group)), pools)
+        with cache.sources_of(record.request(), received):
+            job = self._queue.submit(cache, miss, title)
         logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
-        self._wake()
         return job

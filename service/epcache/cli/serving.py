@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 import socket
 import time
@@ -36,13 +37,16 @@ class _DrainingServer(uvicorn.Server):
         logger.info("Shutting down")
         self._lifecycle.drain()
         await super().shutdown(sockets)
-        while not (self._lifecycle.is_drained or self.force_exit):
+        while not (self._lifecycle.is_drained() or self.force_exit):
             await asyncio.sleep(0.05)
 
 
 def serve(settings: Settings) -> None:
+    """Run the HTTP service until a signal stops it. Raises `invalid_settings` for a set-up that is unsafe or idle."""
     if not (settings.jobs or settings.database_url):
         raise Problem("invalid_settings", "With jobs = 0 nothing would compile: workers need a database_url.")
+    # Each waiting client takes a descriptor, and the usual soft limit is 1,024.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with _service(settings) as service:
         if not (settings.open or is_loopback(settings.host) or service.tokens.are_in_use()):
             raise Problem(
@@ -59,6 +63,7 @@ def serve(settings: Settings) -> None:
 
 
 def work(settings: Settings) -> None:
+    """Run a fleet's worker until a signal stops it. Raises `invalid_settings` outside a fleet."""
     if not (settings.database_url and settings.jobs):
         raise Problem("invalid_settings", "A worker needs a database_url, a store_url, and jobs above 0.")
     with _service(settings) as service, contextlib.closing(Lifecycle(service)) as lifecycle:
@@ -69,7 +74,7 @@ def work(settings: Settings) -> None:
             time.sleep(0.1)
         logger.info("Shutting down")
         lifecycle.drain()
-        while not (lifecycle.is_drained or signal.SIGINT in signals[1:]):
+        while not (lifecycle.is_drained() or signal.SIGINT in signals[1:]):
             time.sleep(0.05)
 
 

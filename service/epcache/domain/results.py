@@ -1,20 +1,45 @@
-"""An artifact as one request sees it."""
+"""What a request gets: an artifact as it sees it, a hit or a miss, and the end of a job."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from epcache.domain.errors import Problem
+from epcache.domain.targets import Plan
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.proof_gaps import gap_in
 from epcache_client.spec import DEFAULT_MODEL_NAME
 from epcache_client.wire import Build, CacheState, CompileResult, File, Proof
 
+Outcomes = dict[int, CompileResult | Problem]
+"""By the position of the build in its job."""
+
+
+class Hit(NamedTuple):
+    """Every build of a request is cached."""
+
+    results: list[CompileResult]
+
+
+class Miss(NamedTuple):
+    """Some builds of a request have to be compiled."""
+
+    plans: list[Plan]
+    """Of all its builds."""
+    share_weights: bool
+    cached: dict[int, CompileResult]
+    groups: list[dict[int, Plan]]
+    """The others, by position, as they are compiled together."""
+
 
 def disproved(key: str, disproof: Disproof) -> Problem:
+    """Return the refusal to hand out an artifact that was shown to be wrong."""
     detail = f"The artifact was shown to be wrong: {disproof.detail} Compile the model again, which repairs it."
     return Problem("disproved", detail, key=key)
 
 
 def embedded_form(manifest: Manifest) -> EmbeddedForm:
+    """Return an artifact's embedded form, or raise why it has none."""
     if manifest.embedded is None:
         code, detail = manifest.embed_refusal or ("cannot_embed", "Use the separate form (do not embed).")
         raise Problem.from_document({"code": code, "detail": detail})
@@ -22,16 +47,17 @@ def embedded_form(manifest: Manifest) -> EmbeddedForm:
 
 
 def files_of(manifest: Manifest, name: str, embed: bool) -> list[File]:
+    """Return the files of one form, the model first and under `name`."""
     base = f"/v1/artifacts/{manifest.key}/{'embedded' if embed else 'separate'}/"
     model = embedded_form(manifest) if embed else manifest.files[0]
     others = [] if embed else [File(**file.model_dump(), url=base + file.name) for file in manifest.files[1:]]
     return [File(name=name, size=model.size, sha256=model.sha256, url=base + quote(name, safe="")), *others]
 
 
-def answer(
+def result_for(
     manifest: Manifest, build: Build, proof: Proof, cache: CacheState, miss_reason: str | None = None
 ) -> CompileResult:
-    """Raises if the artifact, good as it is, is not what `build` demands."""
+    """Return an artifact as `build` asks for it. Raises if it is disproved, or is less than `build` demands."""
     if manifest.disproved:
         raise disproved(manifest.key, manifest.disproofs[-1])
     report, name = manifest.report, build.name or DEFAULT_MODEL_NAME
@@ -64,3 +90,22 @@ def answer(
         tar=f"{url}/tar?{urlencode({'name': name, 'embed': str(build.embed).lower()})}",
         report=report.model_copy(update={"proof": proof}),
     )
+
+
+def all_or_raise(builds: Sequence[Build], outcomes: Outcomes) -> list[CompileResult]:
+    """Return the result of every build, or raise the one problem that stands for all their failures."""
+    in_order = [outcomes[position] for position in range(len(builds))]
+    problems = {position: each for position, each in enumerate(in_order) if isinstance(each, Problem)}
+    if not problems:
+        return [each for each in in_order if isinstance(each, CompileResult)]
+    for problem in problems.values():
+        # These are no fault of one build, and the caller's way out is the same as for a single one.
+        if len(builds) == 1 or problem.status >= 500 or problem.code in ("missing_uploads", "workers_changed"):
+            raise problem
+    failures = [
+        {"build": n, "target": builds[n].target, "name": builds[n].name or DEFAULT_MODEL_NAME, **problem.document()}
+        for n, problem in problems.items()
+    ]
+    causes = " ".join(f"{each['name']} for {each['target']}: {each['detail']}" for each in failures)
+    detail = f"{len(failures)} of {len(builds)} builds failed; the others are cached. {causes}"
+    raise Problem("matrix_failed", detail, failures=failures)

@@ -2,24 +2,28 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 
 from epcache.config.settings import Settings
 from epcache.domain import keys, proofs
 from epcache.domain.errors import Outage, Problem
-from epcache.domain.results import answer, disproved
+from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Plan, Targets, groups_of
+from epcache.store import tasks
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.disproofs import Disproofs
-from epcache.store.job_records import JobRecords
+from epcache.store.jobs import Jobs
 from epcache.store.models import Models
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
+from epcache.store.tasks import TaskId
 from epcache_client.manifest import Manifest
 from epcache_client.wire import ArtifactSummary, BatchRequest, CompileResult, Source
 
 
 def missing_uploads(digests: list[str]) -> Problem:
+    """Return the problem that tells a client which files to upload."""
     detail = f"{len(digests)} of the files are not here. PUT each to /v1/uploads/SHA256, and submit again."
     return Problem("missing_uploads", detail, missing=digests)
 
@@ -32,21 +36,16 @@ class Cache:
         self.contents = StoredFiles(store, namespace)
         self.artifacts = Artifacts(store, namespace)
         self.disproofs = Disproofs(store, namespace)
-        self.jobs = JobRecords(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
+        self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
         self.models = Models(store, namespace)
 
-    def look_up(self, order: BatchRequest, targets: Targets) -> list[CompileResult] | BatchRequest:
-        """The answers, if the index alone gives them all; else the order with concrete targets.
-
-        Raises for an order that cannot be built.
-        """
-        plans = dict(enumerate(map(targets.plan, order.builds)))
-        if order.share_weights and not any(plan.recipe["target"]["shares_weights"] for plan in plans.values()):
-            raise Problem(
-                "cannot_share", "None of these targets can share weights; QNN's can. Leave share_weights out."
-            )
-        answers: dict[int, CompileResult] = {}
-        for group in groups_of(plans, order.share_weights):
+    def look_up(self, request: BatchRequest, targets: Targets) -> Hit | Miss:
+        """Return what the index alone can answer of a request. Raises for one that cannot be built."""
+        plans = dict(enumerate(map(targets.plan, request.builds)))
+        if request.share_weights and not any(plan.recipe["target"]["shares_weights"] for plan in plans.values()):
+            raise Problem("cannot_share", "None of these targets can share weights. Leave share_weights out.")
+        miss = Miss(list(plans.values()), request.share_weights, {}, [])
+        for group in groups_of(plans, request.share_weights):
             try:
                 found = self.look_up_group(list(group.values()))
             except Problem as problem:
@@ -54,29 +53,48 @@ class Cache:
                     raise
                 found = None  # the job reports it among the others
             if found is None:
-                return order.model_copy(update={"builds": [plan.build for plan in plans.values()]})
-            answers |= zip(group, found, strict=True)
-        return [answers[position] for position in plans]
+                miss.groups.append(group)
+            else:
+                miss.cached.update(zip(group, found, strict=True))
+        return miss if miss.groups else Hit([miss.cached[position] for position in plans])
 
-    def look_up_group(self, group: Sequence[Plan]) -> list[CompileResult] | None:
-        answers = []
+    def look_up_group(self, group: Sequence[Plan], asked_at: datetime | None = None) -> list[CompileResult] | None:
+        """Return the results of plans that are compiled together; None unless all are cached and proven as they ask.
+
+        One that was compiled since `asked_at` counts as joined, and is new enough for a plan that forces a compile.
+        """
+        results = []
         for plan, request_key in zip(group, keys.request_keys(group), strict=True):
             try:
-                manifest = None if plan.build.force else self.artifacts.by_request(request_key)
+                manifest = self.artifacts.by_request(request_key)
             except DamagedError:
                 return None
-            if not manifest or manifest.disproved or not (proof := proofs.covering_proof(manifest, plan)):
+            if not manifest or manifest.disproved:
                 return None
-            answers.append(answer(manifest, plan.build, proof, "hit"))
-        return answers
+            is_new = asked_at is not None and manifest.created_at >= asked_at
+            proof = proofs.covering_proof(manifest, plan)
+            if not proof or (plan.build.force and not is_new):
+                return None
+            results.append(result_for(manifest, plan.build, proof, "joined" if is_new else "hit"))
+        return results
+
+    def settle(self, task: TaskId, outcomes: Outcomes) -> None:
+        """Record the outcomes of a task's builds. With its last task, the job ends."""
+        with self.store.database.write() as connection:
+            self.jobs.settle(connection, task.job, task.position, outcomes)
+            tasks.summarise(connection, task.job, self.store.database.now())
+        self.store.collector.collect()
 
     @contextlib.contextmanager
-    def sources_of(self, order: BatchRequest | Source, received: Mapping[str, Path]) -> Iterator[None]:
-        """Hold the order's files for the block: those `received`, by digest, and the rest from the store."""
-        digests = order.digests()
+    def sources_of(self, request: BatchRequest | Source, received: Mapping[str, Path]) -> Iterator[None]:
+        """Hold a request's files for the block: those `received`, by digest, and the rest from the store.
+
+        Raises `missing_uploads` or `too_large`.
+        """
+        digests = request.digests()
         if len(digests) > self.settings.max_upload_files:
             raise Problem(
-                "too_large", f"An order has at most {self.settings.max_upload_files:,} files (max_upload_files)."
+                "too_large", f"A request has at most {self.settings.max_upload_files:,} files (max_upload_files)."
             )
         with self.store.task() as task:
             if stored := digests - received.keys():
@@ -87,6 +105,7 @@ class Cache:
             yield
 
     def manifest(self, key: str, *, rehash: bool = False) -> Manifest:
+        """Return an artifact's manifest. Raises `not_found`, also for damage, which `rehash` looks harder for."""
         try:
             manifest = self.artifacts.get(key, rehash=rehash)
         except DamagedError as damage:
@@ -109,6 +128,7 @@ class Cache:
             raise disproved(key, disproof)
 
     def summaries(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
+        """Return a page of artifacts that follow the key `after`, by key or from the last used back."""
         page = self.artifacts.page(limit, after, search, by_use=by_use)
         for each in page:
             each.predates_checks = each.pipeline < keys.PIPELINE_VERSION
@@ -116,4 +136,5 @@ class Cache:
 
 
 def damaged(cause: object) -> Problem:
+    """Return the problem for an artifact that cannot be read back."""
     return Problem("not_found", f"The artifact is damaged: {cause}. Compile the model again.")

@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url, text
 
 from epcache.domain.errors import Outage, Problem
-from epcache.store.schema import FORMAT
+from epcache.store.schema import FORMAT, OLDEST_READER, store_format
 
 _BUSY_SECONDS = 60
 # One lock for all writers, as SQLite has, so that one line of reasoning holds on both. Writes are few and short.
@@ -21,6 +21,7 @@ _BEGIN_POSTGRES = (
     "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), pg_advisory_xact_lock(28552596524132453),"
     " extract(epoch FROM clock_timestamp())"
 )
+_SET_ALEMBIC_VERSION = text("UPDATE alembic_version SET version_num = :format")
 _POSTGRES_TIMEOUTS = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
 
 logger = logging.getLogger("epcache")
@@ -31,10 +32,12 @@ class IndexFullError(OSError):
 
 
 def sqlite_url(file: Path) -> URL:
+    """Return the address of an index in `file`."""
     return URL.create("sqlite", database=str(file))
 
 
 def postgres_url(address: str) -> URL:
+    """Return the `database_url` setting with the driver and time limits. Raises `invalid_settings`."""
     with contextlib.suppress(exc.ArgumentError, ValueError):
         if (url := make_url(address)).get_backend_name() in ("postgres", "postgresql") and url.database:
             if "@" in f"{url.host}{url.database}":
@@ -46,7 +49,7 @@ def postgres_url(address: str) -> URL:
 class Database:
     def __init__(self, url: URL) -> None:
         self.is_shared = url.get_backend_name() != "sqlite"
-        self._engine = _engine(url, self.is_shared)
+        self.engine = _engine(url, self.is_shared)
         self._clock_offset = 0.0
         self._direct: sqlite3.Connection | None = None
         self._reading_directly = threading.Lock()
@@ -68,20 +71,21 @@ class Database:
             raise
 
     def now(self) -> float:
-        """The database's time, on which machines with different clocks agree."""
+        """Return the database's time, on which machines with different clocks agree."""
         return time.time() + self._clock_offset
 
     def steady_for(self, seconds: float) -> bool:
-        """After an outage, leases have lapsed through nobody's fault, and their owners need time to renew them."""
+        """Return whether the last outage is that long ago. Until then, a lease may have lapsed by nobody's fault."""
         return time.monotonic() - self._failed_at > seconds
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Connection]:
-        with self._reaching(), self._engine.connect() as connection:
+        """Yield a connection for reading."""
+        with self.reaching(), self.engine.connect() as connection:
             yield connection
 
     def row(self, query: str, **values: object) -> Sequence[Any] | None:
-        """For the reads of a hit, where SQLAlchemy would take ten times as long as SQLite does."""
+        """Return the first row of a query. It is for a hit, where SQLAlchemy would take ten times SQLite's time."""
         if self._direct:
             # After an error, the way below says what it means.
             with self._reading_directly, contextlib.suppress(sqlite3.Error):
@@ -91,8 +95,8 @@ class Database:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Connection]:
-        """A transaction that excludes every other writer from its start."""
-        with self._reaching(), self._engine.begin() as connection:
+        """Yield a transaction that excludes every other writer from its start."""
+        with self.reaching(), self.engine.begin() as connection:
             if self.is_shared:
                 self._clock_offset = float(connection.exec_driver_sql(_BEGIN_POSTGRES).one()[2]) - time.time()
             else:
@@ -100,35 +104,39 @@ class Database:
             yield connection
 
     def close(self) -> None:
+        """Close every connection."""
         if self._direct:
             with self._reading_directly:
                 self._direct.close()
-        self._engine.dispose()
+        self.engine.dispose()
 
     def _migrate(self) -> None:
         if not self.is_shared:
             with self.read() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")
         with self.read() as connection:
-            if inspect(connection).has_table("alembic_version"):
-                stored = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
-                if stored == FORMAT:
-                    return
+            if _stored_format(connection) >= FORMAT:
+                return
         # Here, since most starts need no migration, and every command would pay for the import.
         from alembic import command
         from alembic.config import Config
-        from alembic.util import CommandError
 
         config = Config()
         config.set_main_option("script_location", "epcache.store:migrations")
-        try:
-            with self.write() as config.attributes["connection"]:
-                command.upgrade(config, FORMAT)
-        except CommandError as error:
-            raise Problem("newer_store", f"A newer epcache wrote the index ({error}). Upgrade this one.") from None
+        with self.write() as connection:
+            if (stored := _stored_format(connection)) >= FORMAT:  # another process was quicker
+                return
+            config.attributes["connection"] = connection
+            if stored:
+                connection.execute(_SET_ALEMBIC_VERSION, {"format": str(stored)})
+            command.upgrade(config, str(FORMAT))
+            connection.execute(_SET_ALEMBIC_VERSION, {"format": str(OLDEST_READER)})
+            connection.execute(store_format.delete())
+            connection.execute(store_format.insert(), {"format": FORMAT})
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
+        """Raise a failure of the database in the block as `Outage`, or as `IndexFullError` if its disk is full."""
         try:
             yield
         except (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError) as error:
@@ -145,6 +153,18 @@ class Database:
             if getattr(error.orig, "sqlite_errorcode", None) not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise
             raise Problem("unavailable", "index.sqlite is damaged. Restore it, or use a new data folder.") from None
+
+
+def _stored_format(connection: Connection) -> int:
+    """Return 0 for an empty database. Raises `newer_store` for a later format that this release cannot work on."""
+    tables = inspect(connection).get_table_names()
+    if "alembic_version" not in tables:
+        return 0
+    oldest_reader = int(connection.scalar(text("SELECT version_num FROM alembic_version")) or 0)
+    if oldest_reader > FORMAT:
+        detail = f"A newer epcache wrote the index, which now needs store format {oldest_reader}. Upgrade this one."
+        raise Problem("newer_store", detail)
+    return int(connection.execute(store_format.select()).scalar_one()) if "store_format" in tables else oldest_reader
 
 
 def _engine(url: URL, shared: bool) -> Engine:

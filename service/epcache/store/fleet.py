@@ -1,30 +1,18 @@
-"""The workers, what their pools offer, and which pool has which job."""
+"""The workers, and what their pools offer."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, true
 
-from ep_context.compile.messages import Probed
-from epcache.domain.catalog import merge
-from epcache.domain.errors import Problem, listing
-from epcache.store.job_records import BACK_TO_ROUTING
+from epcache.domain.scheduling import Offers, Pool
+from epcache.store.jobs import IS_ACTIVE
 from epcache.store.leases import LEASE_SECONDS
-from epcache.store.schema import jobs, pools, workers
+from epcache.store.schema import jobs, pools, tasks, workers
 from epcache.store.store import Store
-from epcache_client.spec import DEFAULT_TOOLCHAIN
-from epcache_client.wire import ACTIVE, WorkerInfo
-
-Offers = Mapping[str, Probed]
-"""By toolchain."""
-
-
-class Pool(NamedTuple):
-    name: str
-    offers: Offers
-    slots: int
-    """Of its live workers that take jobs."""
+from epcache_client.spec import Options
+from epcache_client.wire import WorkerInfo
 
 
 class Fleet:
@@ -34,104 +22,84 @@ class Fleet:
         self._offers: dict[str, Offers] = {}
 
     def join(self, worker: Mapping[str, Any], offers: Offers) -> None:
-        """`worker` is its row without the lease, and is read again at every heartbeat."""
+        """Announce a worker and its pool. `worker` is its row without the lease, which each heartbeat rereads."""
 
         def renew(connection: Connection, until: float) -> None:
             # Written whole, since a worker that stalled may have been given up for dead.
             connection.execute(delete(workers).filter_by(id=worker["id"]))
             connection.execute(insert(workers), {**worker, "expires_at": until})
 
+        pool = {"name": worker["pool"], "offers": offers, "options": list(Options.model_fields)}
         with self._database.write() as connection:
             connection.execute(delete(pools).filter_by(name=worker["pool"]))
-            connection.execute(
-                insert(pools), {"name": worker["pool"], "offers": offers, "announced_at": self._database.now()}
-            )
+            connection.execute(insert(pools), {**pool, "announced_at": self._database.now()})
             renew(connection, self._database.now() + LEASE_SECONDS)
         self._store.heartbeat.keep(worker["id"], renew)
 
     def leave(self, worker: str) -> None:
+        """Stop a worker's heartbeat, and delete its row."""
         self._store.heartbeat.drop(worker)
         self._remove(workers.c.id == worker)
 
     def remove_all(self) -> None:
-        self._remove(workers.c.id.is_not(None))
+        """Delete every worker's row, as a lone server does when it starts."""
+        self._remove(true())
 
-    def remove_dead(self) -> None:
-        lapsed = workers.c.expires_at < self._database.now()
+    def remove_dead(self) -> set[str]:
+        """Delete the rows of the workers whose lease has lapsed, and return the ids of the others."""
         with self._database.read() as connection:
-            found = connection.scalar(select(workers.c.id).where(lapsed).limit(1))
-        if found and self._database.steady_for(LEASE_SECONDS):
-            self._remove(lapsed)
+            leases = connection.execute(select(workers.c.id, workers.c.expires_at)).all()
+        now = self._database.now()
+        lapsed = {worker for worker, expires_at in leases if expires_at < now}
+        if not (lapsed and self._database.steady_for(LEASE_SECONDS)):
+            return {worker for worker, _ in leases}
+        self._remove(workers.c.expires_at < now)
+        return self.remove_dead()
+
+    def remove_pool(self, name: str) -> bool:
+        """Delete a pool, unless it has a worker. Returns whether it did."""
+        unused = delete(pools).filter_by(name=name).where(~exists().where(workers.c.pool == name))
+        with self._database.write() as connection:
+            return bool(connection.execute(unused).rowcount)
 
     def pools(self) -> list[Pool]:
-        """Those without a live worker too, for their targets' hits. The live ones come last, newest last of all."""
+        """Return every pool, also those without a live worker. The live ones come last, and the newest last of all."""
         taking = (workers.c.expires_at > self._database.now()) & ~workers.c.draining
         slots = select(func.sum(workers.c.jobs)).where(workers.c.pool == pools.c.name, taking).scalar_subquery()
         with self._database.read() as connection:
-            rows = connection.execute(select(pools.c.name, slots).order_by(pools.c.announced_at)).all()
-            for name, _ in rows:
-                if name not in self._offers:
-                    self._offers[name] = connection.execute(select(pools.c.offers).filter_by(name=name)).scalar_one()
-        return sorted((Pool(name, self._offers[name], count or 0) for name, count in rows), key=lambda p: p.slots > 0)
+            rows = connection.execute(select(pools.c.name, slots, pools.c.options).order_by(pools.c.announced_at)).all()
+            # A pool's name is a digest of its offers, which are large and so are read once.
+            offers = self._offers = {
+                name: self._offers.get(name) or connection.scalar(select(pools.c.offers).filter_by(name=name)) or {}
+                for name, *_ in rows
+            }
+        found = [Pool(name, offers[name], count or 0, options) for name, count, options in rows]
+        return sorted(found, key=lambda pool: pool.slots > 0)
 
     def workers(self) -> list[WorkerInfo]:
-        offers = {pool.name: pool.offers for pool in self.pools()}
+        """Return the live workers."""
+        targets = {
+            pool.name: {name: [each["name"] for each in offer["targets"]] for name, offer in pool.offers.items()}
+            for pool in self.pools()
+        }
         with self._database.read() as connection:
             rows = connection.execute(select(workers).where(workers.c.expires_at > self._database.now())).all()
-            running = Counter(connection.scalars(select(jobs.c.worker).filter_by(status="running")))
-        names = {
-            pool: {toolchain: [target["name"] for target in probed["targets"]] for toolchain, probed in each.items()}
-            for pool, each in offers.items()
-        }
-        more = ({"running": running[row.id], "targets": names.get(row.pool, {})} for row in rows)
-        return [WorkerInfo.model_validate(row._asdict() | each) for row, each in zip(rows, more, strict=True)]
+            running = Counter(connection.scalars(select(tasks.c.worker)))
+            running |= Counter(connection.scalars(select(jobs.c.worker).filter_by(status="running")))
+        return [
+            WorkerInfo.model_validate(
+                row._asdict() | {"running": running[row.id], "targets": targets.get(row.pool, {})}
+            )
+            for row in rows
+        ]
 
-    def waiting(self) -> list[Any]:
-        """Every queued job's place in the routing, oldest first."""
-        columns = (jobs.c[name] for name in ("namespace", "id", "need", "pool", "round"))
-        with self._database.read() as connection:
-            return list(connection.execute(select(*columns).filter_by(status="queued").order_by(jobs.c.created_at)))
-
-    def load(self) -> Counter[str]:
-        with self._database.read() as connection:
-            return Counter(connection.scalars(select(jobs.c.pool).where(jobs.c.status.in_(ACTIVE))))
-
-    def record_route(self, job: Any, pool: str) -> None:
+    def _remove(self, which: ColumnElement[bool]) -> None:
         with self._database.write() as connection:
-            connection.execute(jobs.update().filter_by(id=job.id, round=job.round).values(pool=pool))
-
-    def unroute(self, pool_names: Collection[str]) -> None:
-        with self._database.write() as connection:
-            _unroute(connection, pool_names)
-
-    def _remove(self, which: Any) -> None:
-        with self._database.write() as connection:
-            gone = set(connection.scalars(delete(workers).where(which).returning(workers.c.pool)))
-            # It may have taken their tickets from the queue. A second ticket for a job does no harm.
-            _unroute(connection, gone)
-            orphaned = jobs.update().filter_by(status="running").where(jobs.c.worker.not_in(select(workers.c.id)))
-            connection.execute(orphaned.values(BACK_TO_ROUTING))
-
-
-def _unroute(connection: Connection, pool_names: Collection[str]) -> None:
-    routed = jobs.update().filter_by(status="queued").where(jobs.c.pool.in_(pool_names))
-    connection.execute(routed.values(BACK_TO_ROUTING))
-
-
-class FleetCatalog:
-    """What the workers have announced. Where they differ on a target, the newest live pool's word counts."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
-    def toolchains(self) -> list[str]:
-        return sorted({name for pool in self._fleet.pools() for name in pool.offers})
-
-    def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
-        if offers := [pool.offers[toolchain] for pool in self._fleet.pools() if toolchain in pool.offers]:
-            return merge(offers)
-        if toolchain == DEFAULT_TOOLCHAIN:
-            raise Problem("no_worker", "No worker has joined yet. Start one with `epcache worker`.")
-        raise Problem(
-            "unknown_toolchain", f"No worker has the toolchain {toolchain!r}, only {listing(self.toolchains())}."
-        )
+            gone = connection.execute(delete(workers).where(which).returning(workers.c.id, workers.c.pool)).all()
+            # Workers of store format 2 find a dead peer's jobs by its row, so this does for them what they would.
+            earlier = select(pools.c.name).where(
+                pools.c.options.is_(None), pools.c.name.in_([row.pool for row in gone])
+            )
+            is_lost = (jobs.c.status == "queued") | jobs.c.worker.in_([row.id for row in gone])
+            again = {"status": "queued", "phase": None, "worker": None, "pool": None, "round": jobs.c["round"] + 1}
+            connection.execute(jobs.update().where(IS_ACTIVE, jobs.c.pool.in_(earlier), is_lost).values(again))

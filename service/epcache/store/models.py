@@ -6,13 +6,14 @@ from sqlalchemy import Connection, delete, insert, select, tuple_
 
 from epcache.domain.errors import Problem, listing
 from epcache.store import holds
+from epcache.store.records import load_defaults, read_known, store_defaults
 from epcache.store.schema import blobs
 from epcache.store.schema import model_aliases as aliases
 from epcache.store.schema import model_versions as versions
 from epcache.store.search import matching
 from epcache.store.store import Store
-from epcache_client.model_wire import Defaults, ModelVersion, Publication
-from epcache_client.names import LATEST, split_reference
+from epcache_client.model_wire import ModelVersion, Publication
+from epcache_client.names import LATEST, is_digest, split_reference
 from epcache_client.paths import source_layout
 from epcache_client.wire import File, Source
 
@@ -24,12 +25,15 @@ class Models:
         self._namespace = namespace
 
     def publish(self, name: str, version: str, publication: Publication) -> ModelVersion:
-        """Its files must be stored and held. Publishing the same files again changes only defaults and aliases."""
+        """Name files that are stored and held. Publishing the same files again changes only defaults and aliases.
+
+        Raises `version_exists` if the version has other files, or is an alias.
+        """
         split_reference(f"{name}:{version}")
         if version == LATEST:
             raise Problem("invalid_request", f"Give a version, as in {name}:1. {LATEST!r} is an alias.")
         row = {"namespace": self._namespace, "name": name, "version": version}
-        source, defaults = (publication.model_dump(include=set(kind.model_fields)) for kind in (Source, Defaults))
+        source, defaults = publication.model_dump(include=set(Source.model_fields)), store_defaults(publication)
         digests = publication.digests()
         with self._database.write() as connection:
             if self._is_alias(connection, name, version):
@@ -41,11 +45,11 @@ class Models:
                     f"{name}:{version} has other files, and machines may have cached them. Choose a new version.",
                 )
             if existing:
-                connection.execute(versions.update().filter_by(**row).values(defaults=defaults))
+                connection.execute(versions.update().filter_by(**row).values(defaults))
             else:
                 stored = select(blobs).filter_by(namespace=self._namespace).where(blobs.c.digest.in_(digests))
                 sizes = {each.digest: each.size for each in connection.execute(stored)}
-                content = {"source": source, "sizes": sizes, "defaults": defaults, "created_at": self._database.now()}
+                content = {"source": source, "sizes": sizes, **defaults, "created_at": self._database.now()}
                 connection.execute(insert(versions), row | content)
             holds.hold(connection, self._namespace, f"model:{name}:{version}", digests)
             holds.release(connection, self._namespace, holds.UPLOAD, digests)
@@ -54,17 +58,30 @@ class Models:
             return self._get(connection, name, version)
 
     def point(self, name: str, alias: str, version: str) -> ModelVersion:
-        """`version` may itself be an alias, which is followed now and not later."""
+        """Make or move an alias. `version` may itself be an alias, which is followed now and not later."""
         split_reference(f"{name}:{alias}")
         with self._database.write() as connection:
             self._point(connection, name, alias, self._get(connection, name, version).version)
             return self._get(connection, name, alias)
 
     def get(self, reference: str) -> ModelVersion:
+        """Return the version that `NAME:TAG` stands for. Raises `not_found`."""
         with self._database.read() as connection:
             return self._get(connection, *split_reference(reference))
 
+    def for_building(self, reference: str) -> ModelVersion | None:
+        """Return a version as `get` does, or None for a digest. Raises `newer_store` if it has unknown defaults."""
+        if is_digest(reference):
+            return None
+        with self._database.read() as connection:
+            row, pointers = self._find(connection, *split_reference(reference))
+        if unknown := load_defaults(row.defaults, row.record)[1]:
+            detail = f"A newer epcache gave {reference} the defaults {listing(unknown)}. Upgrade, or push it again."
+            raise Problem("newer_store", detail)
+        return _described(row, pointers)
+
     def page(self, limit: int, after: str | None, name: str | None = None, search: str = "") -> list[ModelVersion]:
+        """Return the versions that follow `after`, by name and version; with `name`, only that model's."""
         order = (versions.c.name, versions.c.version)
         query = select(versions).filter_by(namespace=self._namespace).order_by(*order).limit(limit)
         query = query.where(matching(search, versions.c.name + ":" + versions.c.version))
@@ -78,7 +95,7 @@ class Models:
         return [_described(row, pointers[row.name]) for row in rows]
 
     def delete(self, reference: str) -> None:
-        """An alias, or a version that no alias points to. Its artifacts stay until they are evicted."""
+        """Delete an alias, or a version. Raises `pinned` if an alias points to it. Its artifacts stay until evicted."""
         name, tag = split_reference(reference)
         if ":" not in reference:
             raise Problem("invalid_request", f"Say which version or alias to delete, as in {name}:1.")
@@ -112,10 +129,13 @@ class Models:
         return pointers | {row.alias: row.version for row in connection.execute(select(aliases).filter_by(**model))}
 
     def _get(self, connection: Connection, name: str, tag: str) -> ModelVersion:
+        return _described(*self._find(connection, name, tag))
+
+    def _find(self, connection: Connection, name: str, tag: str) -> tuple[Any, dict[str, str]]:
         pointers = self._pointers(connection, name)
         of_model = select(versions).filter_by(namespace=self._namespace, name=name)
         if row := connection.execute(of_model.filter_by(version=pointers.get(tag, tag))).first():
-            return _described(row, pointers)
+            return row, pointers
         if not pointers:
             raise Problem("not_found", f"There is no model named {name!r}. Add it with `epcache model push`.")
         recent = [each.version for each in connection.execute(of_model.order_by(versions.c.created_at.desc()).limit(9))]
@@ -129,4 +149,5 @@ def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
         File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
         for path, each in paths.items()
     ]
-    return ModelVersion.model_validate({**row._asdict(), "aliases": own, "files": files})
+    stored = {"source": read_known(Source, row.source)[0], "defaults": load_defaults(row.defaults, row.record)[0]}
+    return ModelVersion.model_validate({**row._asdict(), **stored, "aliases": own, "files": files})

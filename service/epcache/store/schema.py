@@ -2,10 +2,15 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
-FORMAT = "3"
+FORMAT = 3
 """The migration that gives these tables."""
+OLDEST_READER = 2
+"""The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
 
 metadata = MetaData()
+
+# Every release reads `alembic_version`, so that holds the oldest reader, and this the format.
+store_format = Table("store_format", metadata, Column("format", Integer, nullable=False))
 
 artifacts = Table(
     "artifacts",
@@ -70,14 +75,16 @@ jobs = Table(
     Column("identity", String),
     Column("status", String, nullable=False),
     Column("phase", String),
-    Column("request", JSON, nullable=False),
+    # `JobRecord`; null in a job that the release of format 2 accepted.
+    Column("record", JSON),
     Column("results", JSON, nullable=False),
     Column("problem", JSON),
-    # By position, the answer or problem of each build of a matrix that an earlier worker has dealt with.
+    # By position, the result or problem of each build that is done, until the job ends.
     Column("outcomes", JSON, nullable=False),
+    # The release of format 2 reads the job from these six, and routes it by them.
+    Column("request", JSON, nullable=False),
     Column("need", String, nullable=False),
     Column("pool", String),
-    # Rises each time the job goes back to be routed, and so tells its tickets in the queue apart.
     Column("round", Integer, nullable=False),
     Column("worker", String),
     Column("attempts", Integer, nullable=False),
@@ -96,6 +103,26 @@ jobs = Table(
     Index("jobs_by_status", "status"),
 )
 
+# The builds of an active job that have no outcome yet.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("job", String, primary_key=True),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    Column("namespace", String, nullable=False),
+    Column("positions", JSON, nullable=False),
+    Column("builds", Integer, nullable=False),
+    Column("key", String, nullable=False),
+    Column("need", Text, nullable=False),
+    Column("turn", Integer, nullable=False),
+    Column("pool", String),
+    Column("is_enqueued", Boolean, nullable=False),
+    Column("worker", String),
+    Column("phase", String),
+    Column("log", Text, nullable=False),
+    Index("tasks_by_key", "namespace", "key"),
+)
+
 # A version's `source` never changes; its `defaults` may.
 model_versions = Table(
     "model_versions",
@@ -106,6 +133,7 @@ model_versions = Table(
     Column("source", JSON, nullable=False),
     Column("sizes", JSON, nullable=False),
     Column("defaults", JSON, nullable=False),
+    Column("record", JSON),
     Column("created_at", Double, nullable=False),
 )
 
@@ -156,6 +184,7 @@ pools = Table(
     Column("name", String, primary_key=True),
     Column("offers", JSON, nullable=False),
     Column("announced_at", Double, nullable=False),
+    Column("options", JSON),
 )
 
 workers = Table(

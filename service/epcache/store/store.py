@@ -17,11 +17,13 @@ from epcache.store.locks import FileLocks, Locks
 
 
 def make_data_dir(folder: Path) -> Locks:
+    """Create the data folder if need be, and return its locks."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return FileLocks(folder / "locks")
 
 
 def open_database(settings: Settings) -> Database:
+    """Return the index that the settings name, migrated to this release's format."""
     if settings.database_url:
         return Database(postgres_url(settings.database_url.get_secret_value()))
     with make_data_dir(settings.data_dir).hold("migration"):
@@ -29,6 +31,7 @@ def open_database(settings: Settings) -> Database:
 
 
 def open_blobs(settings: Settings) -> Blobs:
+    """Return the object store that the settings name, or else the data folder's."""
     if settings.store_url:
         from epcache.store.object_blobs import ObjectBlobs
 
@@ -52,7 +55,7 @@ class Store:
 
     @contextlib.contextmanager
     def task(self) -> Iterator[str]:
-        """A name under which to hold blobs until the block ends or the process dies."""
+        """Yield a name under which to hold blobs until the block ends or the process dies."""
         name = secrets.token_hex(12)
         try:
             yield name
@@ -65,7 +68,7 @@ class Store:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A task with a folder of the same name. If the process dies, the next `sweep` removes it."""
+        """Yield a new folder, whose name also holds blobs as `task` does. `sweep` removes a dead process's."""
         with self.task() as name, self.local_locks.hold(holds.TASK + name):
             (folder := self._scratch / name).mkdir()
             try:
@@ -74,7 +77,7 @@ class Store:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def hold(self, namespace: str, task: str, digests: Collection[str]) -> None:
-        """Do this before putting a blob or looking for it."""
+        """Keep blobs from deletion until `task` ends. Do this before putting a blob or looking for it."""
         # Twice a worker's lease, since a hold that lapses by mistake loses bytes.
         mine = schema.holds.update().filter_by(owner=holds.TASK + task).where(schema.holds.c.expires_at > 0)
         self.heartbeat.keep(task, lambda each, until: each.execute(mine.values(expires_at=until + LEASE_SECONDS)))
@@ -93,6 +96,7 @@ class Store:
         self.collector.abort_unfinished()
 
     def close(self) -> None:
+        """Stop the heartbeat and close the index."""
         self.heartbeat.close()
         self.database.close()
 

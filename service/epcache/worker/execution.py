@@ -1,97 +1,93 @@
-"""One job on one worker, from its ticket to its end."""
+"""One attempt at a task on one worker."""
 
 import contextlib
-import functools
-import itertools
 import logging
-from typing import NamedTuple
+from datetime import UTC, datetime
 
-from epcache.domain.errors import Outage, Problem, as_problem
-from epcache.domain.routing import need_of
-from epcache.store.cache import Cache
+from epcache.domain.admission import expected_heap
+from epcache.domain.errors import Outage, as_problem
+from epcache.domain.results import Outcomes
+from epcache.domain.targets import Plan, Targets
+from epcache.store import tasks
 from epcache.store.database import IndexFullError
-from epcache.store.job_records import Outcomes
-from epcache.worker.admission import expected_heap
-from epcache.worker.context import JobProgress, StopError, WorkerContext
-from epcache.worker.pipeline import Pipeline, all_or_raise
-from epcache_client.wire import CompileResult, Job
-
-MAX_ATTEMPTS = 3
+from epcache.store.records import JobRecord
+from epcache.store.tasks import TaskId, TaskRow
+from epcache.worker.pipeline import Pipeline
+from epcache.worker.reporting import PutOff, TaskProgress, WorkerContext
+from epcache_client.spec import Options
 
 logger = logging.getLogger("epcache")
 
 
-class _Unfinished(NamedTuple):
-    done: Outcomes
-    need: str | None = None
-    """What the other builds need, if this worker lacks it."""
+def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> None:
+    """Compile a task's builds and record their outcomes, unless it has ended.
+
+    `awaited_lock` is what the attempt before this one found held. Raises `PutOff` if the task is to be run again.
+    """
+    row = worker.retry(lambda: _read(worker, task))
+    if row is None:
+        return
+    cache = worker.cache_of(row.namespace)
+    try:
+        _require_ready(worker, task, awaited_lock)
+        outcomes = _compile(worker, task, row)
+    except (Outage, IndexFullError):
+        worker.pause()
+        raise PutOff from None
+    except PutOff:
+        raise
+    except Exception as error:
+        problem = as_problem(error)
+        if problem.code == "internal_error":
+            logger.exception("Job failed")
+        outcomes = dict.fromkeys(row.positions, problem)
+    worker.retry(lambda: cache.settle(task, outcomes))
+    codes = [getattr(each, "code", "succeeded") for each in outcomes.values()]
+    logger.info("Job ended", extra={"build": task.position, "outcome": codes[0]})
 
 
-class Execution:
-    def __init__(self, worker: WorkerContext, cache: Cache, job_id: str) -> None:
-        self._worker = worker
-        self._cache = cache
-        self._records = cache.jobs
-        self._id = job_id
+def _read(worker: WorkerContext, task: TaskId) -> TaskRow | None:
+    with worker.store.database.read() as connection:
+        return tasks.get(connection, task)
 
-    def run(self) -> None:
-        """If the worker stops before it can write, the job is taken from it when it leaves."""
-        retry, tries = self._worker.retry, itertools.count()
-        with contextlib.suppress(StopError):
-            job = retry(lambda: self._records.get(self._id))
-            size = retry(lambda: expected_heap(job.order, self._cache.contents))
-            with self._worker.admission.admit(size, self._is_wanted) as admitted:
-                if not (admitted and self._is_wanted() and self._reaches_the_store()):
-                    retry(lambda: self._records.decline(self._id))
-                elif attempt := retry(lambda: self._records.start(self._id, self._worker.id, again=next(tries) > 0)):
-                    logger.info("Job started", extra={"attempt": attempt})
-                    retry(functools.partial(self._record, self._attempt(job, attempt)))
 
-    def _reaches_the_store(self) -> bool:
-        """A worker with a stale key must leave the jobs to the others."""
+def _require_ready(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> None:
+    if awaited_lock:  # looked at first, since the way to it is a whole preparation
+        with worker.store.locks.attempt(awaited_lock) as is_free:
+            if not is_free:
+                raise PutOff(awaited_lock)
+    worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
+
+
+def _compile(worker: WorkerContext, task: TaskId, row: TaskRow) -> Outcomes:
+    cache, database = worker.cache_of(row.namespace), worker.store.database
+    record = JobRecord.load(row.record, row.request)
+    plans = {position: _plan(worker, record, position) for position in row.positions}
+
+    def require_wanted() -> None:
+        if worker.draining.is_set() or _read(worker, task) is None:
+            raise PutOff
+
+    with worker.admission.admit(expected_heap(list(plans.values()), cache.contents.size), require_wanted):
+        require_wanted()
+        with database.write() as connection:
+            if tasks.is_with_earlier_release(connection, task.job):
+                raise PutOff
+            tasks.change(connection, task, database.now(), worker=worker.id, phase=None)
+        logger.info("Job started", extra={"build": task.position})
+        progress = TaskProgress(task, worker, row.log)
+        pipeline = Pipeline(cache, progress, datetime.fromtimestamp(row.created_at, UTC), row.title)
         try:
-            self._cache.store.blobs.ping()
-        except Outage:
-            self._worker.pause()
-            return False
-        return True
+            return pipeline.run(plans, record.share_weights, [each.get("key") for each in row.outcomes.values()])
+        finally:
+            with contextlib.suppress(Outage, OSError):
+                progress.save()
 
-    def _is_wanted(self) -> bool:
-        return (
-            not self._worker.draining.is_set()
-            and self._worker.retry(lambda: self._records.state(self._id))[0] == "queued"
-        )
 
-    def _attempt(self, job: Job, attempt: int) -> list[CompileResult] | Problem | _Unfinished:
-        outcomes: Outcomes = {}
-        try:
-            if attempt > MAX_ATTEMPTS:
-                raise Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
-            outcomes |= self._worker.retry(lambda: self._records.outcomes(self._id))
-            progress = self._worker.retry(lambda: JobProgress(self._records, self._id, self._worker))
-            pipeline = Pipeline(self._cache, self._worker.catalog, progress, job.created_at, job.title)
-            try:
-                pipeline.run(job.order, outcomes, self._worker.can_build)
-            finally:
-                with contextlib.suppress(Outage, OSError):
-                    progress.save()
-            if left := [build for position, build in enumerate(job.order.builds) if position not in outcomes]:
-                return _Unfinished(outcomes, need_of(left[0]))
-            return all_or_raise(job.order, outcomes)
-        except StopError:
-            return _Unfinished(outcomes)
-        except (Outage, IndexFullError):
-            self._worker.pause()
-            return _Unfinished(outcomes)
-        except Exception as error:
-            problem = as_problem(error)
-            if problem.code == "internal_error":
-                logger.exception("Job failed")
-            return problem
-
-    def _record(self, outcome: list[CompileResult] | Problem | _Unfinished) -> None:
-        if isinstance(outcome, _Unfinished):
-            self._records.hand_back(self._id, self._worker.id, outcome.done, outcome.need)
-        else:
-            self._records.finish(self._id, outcome, self._worker.id)
-            logger.info("Job ended", extra={"outcome": outcome.code if isinstance(outcome, Problem) else "succeeded"})
+def _plan(worker: WorkerContext, record: JobRecord, position: int) -> Plan:
+    """Raises `workers_changed` unless this worker builds just what the job was accepted for."""
+    build, unknown = record.builds[position].read()
+    plan, need = Targets(worker.catalog, aliases={}).plan(build), record.need([position])
+    if shortfall := need.shortfall(plan.fingerprint, [name for name in Options.model_fields if name not in unknown]):
+        raise need.workers_changed(shortfall)
+    return plan

@@ -1,20 +1,18 @@
-"""From an order whose files are stored to its answers: prepare, look again, compile, prove, publish."""
+"""From builds whose files are stored to their results: prepare, look again, compile, prove, publish."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache.domain import keys, proofs
 from epcache.domain.budget import Budget
-from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage, Problem
-from epcache.domain.results import answer
-from epcache.domain.targets import Plan, Targets, groups_of
+from epcache.domain.results import Outcomes, result_for
+from epcache.domain.targets import Plan, groups_of
 from epcache.store.artifacts import DamagedError
 from epcache.store.cache import Cache
 from epcache.store.eviction import evict
-from epcache.store.job_records import Outcomes
 from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
 from epcache.worker.checks import Checks
 from epcache.worker.child import Steps
@@ -25,35 +23,37 @@ from epcache.worker.repairing import Repairs
 from epcache.worker.toolchains import Toolchains
 from epcache_client.manifest import Manifest
 from epcache_client.spec import DEFAULT_MODEL_NAME
-from epcache_client.wire import BatchRequest, Build, CacheState, CompileResult, Proof
+from epcache_client.wire import Build, CacheState, CompileResult, Proof
 
 
 class Pipeline:
-    def __init__(
-        self, cache: Cache, catalog: Catalog, progress: Progress, asked_at: datetime, title: str | None = None
-    ) -> None:
+    def __init__(self, cache: Cache, progress: Progress, asked_at: datetime, title: str | None = None) -> None:
         """`title` is for the artifacts of builds that have no name of their own."""
         self._cache = cache
         self._title = title
         self._artifacts = cache.artifacts
-        self._targets = Targets(catalog, aliases={})  # an order that was looked up names concrete targets
         self._progress = progress
         self._asked_at = asked_at
 
-    def run(self, order: BatchRequest, outcomes: Outcomes, can_build: Callable[[Build], bool] = lambda _: True) -> None:
-        """Add to `outcomes` those builds that it lacks. One build's failure does not stop the others."""
-        wanted = {n: build for n, build in enumerate(order.builds) if n not in outcomes and can_build(build)}
-        for group in groups_of({n: self._targets.plan(build) for n, build in wanted.items()}, order.share_weights):
-            plans = list(group.values())
+    def run(self, plans: Mapping[int, Plan], share_weights: bool, earlier_keys: Collection[str]) -> Outcomes:
+        """Return the result or the problem of each plan, and then evict what the store has no room for.
+
+        These results are spared, and so are the same job's `earlier_keys`. An outage is raised.
+        """
+        outcomes: Outcomes = {}
+        for group in groups_of(plans, share_weights):
+            together = list(group.values())
             try:
-                outcomes |= zip(group, self._cache.look_up_group(plans) or self._run_group(plans), strict=True)
+                results = self._cache.look_up_group(together, self._asked_at) or self._run_group(together)
+                outcomes.update(zip(group, results, strict=True))
+            except Outage:
+                raise
             except Problem as problem:
-                if isinstance(problem, Outage) or problem.code == "missing_uploads":
-                    raise
                 self._progress.write(f"Failed: {problem.detail}\n")
-                outcomes |= dict.fromkeys(group, problem)
-        own = {each.key for each in outcomes.values() if isinstance(each, CompileResult)}
-        evict(self._cache.store, self._cache.settings, self._asked_at.timestamp(), own)
+                outcomes.update(dict.fromkeys(group, problem))
+        own = [each.key for each in outcomes.values() if isinstance(each, CompileResult)]
+        evict(self._cache.store, self._cache.settings, self._asked_at.timestamp(), {*own, *earlier_keys})
+        return outcomes
 
     def _run_group(self, group: Sequence[Plan]) -> list[CompileResult]:
         settings, build = self._cache.settings, group[0].build
@@ -78,13 +78,9 @@ class Pipeline:
         artifact_keys = keys.artifact_keys(group, [member.prepared["digest"] for member in members])
         distinct = dict(sorted(zip(artifact_keys, members, strict=True), key=lambda pair: pair[0]))
 
-        def wait() -> None:
-            if steps.progress.phase != "wait":
-                steps.progress.enter("wait")
-            steps.progress.check()
-
-        # Requests that differ only in name, form or proof meet here, and the later ones find the result.
-        with self._cache.store.locks.hold(f"key:{self._cache.namespace}:{min(distinct)}", wait):
+        # Requests whose models differ only in how they were saved meet here, and the later ones find the result.
+        lock = f"key:{self._cache.namespace}:{min(distinct)}"
+        with self._cache.store.locks.hold(lock, lambda: steps.progress.wait_for(lock)):
             stored, miss_reason = self._find(distinct)
             checks = {key: Checks(each, key, steps, self._cache, stored.get(key)) for key, each in distinct.items()}
             repairs, manifests = Repairs(steps.settings), dict(stored)
@@ -105,7 +101,7 @@ class Pipeline:
                 each.settle()
             steps.progress.persist(lambda: self._remember(members, artifact_keys))
         return [
-            answer(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
+            result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
             for plan, key in zip(group, artifact_keys, strict=True)
         ]
 
@@ -190,20 +186,3 @@ class Pipeline:
     def _proof_for(manifest: Manifest, plan: Plan) -> Proof:
         proof = proofs.matching_proof(manifest, plan) or manifest.report.proof
         return proofs.require_tolerance(proof, plan, manifest.source_arithmetic)
-
-
-def all_or_raise(order: BatchRequest, by_position: Outcomes) -> list[CompileResult]:
-    outcomes = [by_position[position] for position in range(len(order.builds))]
-    if len(outcomes) == 1 and isinstance(outcomes[0], Problem):
-        raise outcomes[0]
-    answers = [outcome for outcome in outcomes if isinstance(outcome, CompileResult)]
-    failures = [
-        {"build": position, "target": build.target, "name": build.name or DEFAULT_MODEL_NAME, **outcome.document()}
-        for position, (build, outcome) in enumerate(zip(order.builds, outcomes, strict=True))
-        if isinstance(outcome, Problem)
-    ]
-    if failures:
-        causes = " ".join(f"{each['name']} for {each['target']}: {each['detail']}" for each in failures)
-        detail = f"{len(failures)} of {len(outcomes)} builds failed; the others are cached. {causes}"
-        raise Problem("matrix_failed", detail, failures=failures)
-    return answers

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-MAX_LOG_CHARACTERS = 256 * 1024
+from epcache.store.jobs import MAX_LOG_CHARACTERS
+from epcache.store.tasks import WAIT
 
 
 class Progress:
@@ -13,15 +14,22 @@ class Progress:
         self.phase: str | None = None
 
     def enter(self, phase: str) -> None:
+        """Begin a phase."""
         self.phase = phase
         self.write(f"== {phase}\n")
 
     def write(self, text: str) -> None:
+        """Add to the log."""
         self.log = (self.log + text)[-MAX_LOG_CHARACTERS:]
 
+    def wait_for(self, lock: str) -> None:
+        """Note that somebody else holds `lock`. It is called until that is free, and may raise to give up."""
+        if self.phase != WAIT:
+            self.enter(WAIT)
+
     def persist(self, action: Callable[[], object]) -> None:
-        """Do something that must not be lost to a passing outage, if this work can wait for one."""
+        """Do something that must not be lost to an outage, if this work can wait for the end of one."""
         action()
 
     def check(self) -> None:
-        """Called many times a second. Raises to stop the work."""
+        """Raise if the work should stop. It is called many times a second."""

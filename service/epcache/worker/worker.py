@@ -1,4 +1,4 @@
-"""A worker: it announces its targets, and runs the jobs that its pool's DBOS queue hands it."""
+"""A worker: it announces its targets, and runs the workflows that its pool's DBOS queue hands it."""
 
 import contextlib
 import logging
@@ -7,145 +7,206 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
+from typing import TypedDict
 
-from dbos import DBOS, DBOSPortableJSONSerializer, SetWorkflowID
-from dbos import DBOSConfig as Config
+from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetEnqueueOptions, SetWorkflowID
 
-from epcache.app.service import Service
 from epcache.config import logs
+from epcache.config.settings import Settings
+from epcache.domain.admission import Admission
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
-from epcache.domain.routing import fingerprint_for, need_of, route_jobs
-from epcache.store.database import postgres_url, sqlite_url
-from epcache.store.fleet import Offers
-from epcache.worker.admission import Admission
+from epcache.domain.scheduling import Need, Offers
+from epcache.store import schema, tasks
+from epcache.store.cache import Cache
+from epcache.store.fleet import Fleet
+from epcache.store.store import Store
+from epcache.store.tasks import TaskId
 from epcache.worker.catalog import LocalCatalog
-from epcache.worker.context import WorkerContext
-from epcache.worker.execution import Execution
+from epcache.worker.execution import run_task
 from epcache.worker.launchers import launcher_for
+from epcache.worker.queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, workflow_id
+from epcache.worker.reporting import PutOff, WorkerContext
+from epcache.worker.supervisor import MAX_ATTEMPTS, Supervisor
 from epcache.worker.toolchains import Toolchains
-from epcache_client.spec import DEFAULT_TOOLCHAIN
-from epcache_client.wire import Build
+from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
 
 _POLL_SECONDS = 0.25
-_TICKET_SECONDS = 30 * 24 * 3600
+_SUPERVISE_SECONDS = 1
+_PRUNE_SECONDS = 10
+_MAX_DELAY_SECONDS = 5
+_SLOT_RELEASE_SECONDS = 0.03
+_CLOSE_SECONDS = 10
 
 logger = logging.getLogger("epcache")
+
+
+class _NextAttempt(TypedDict):
+    pool: str
+    turn: int
+    lock: str | None
 
 
 class Worker:
     """DBOS is a singleton, so a process has one of these."""
 
-    def __init__(
-        self, service: Service, draining: threading.Event, stopped: threading.Event, on_end: Callable[[str], None]
-    ) -> None:
-        settings = self._settings = service.settings
-        self._service = service
-        self._on_end = on_end
-        self._alone = not service.store.database.is_shared
-        self._offers = _offers(service.local_catalog)
-        self._pool = digest_of([self._offers, settings.jobs, settings.worker_memory, PIPELINE_VERSION])[:24]
-        admission, catalog = Admission(settings.worker_memory), service.local_catalog
-        self._place = WorkerContext(secrets.token_hex(8), catalog, self._can_build, admission, draining, stopped)
+    def __init__(self, settings: Settings, store: Store, queue: Queue, catalog: LocalCatalog) -> None:
+        self._settings = settings
+        self._store = store
+        self._fleet = Fleet(store)
+        self._queue = queue
+        self._offers = _offers(catalog)
+        announcement = [
+            self._offers,
+            settings.jobs,
+            settings.worker_memory,
+            PIPELINE_VERSION,
+            list(Options.model_fields),
+        ]
+        self._pool = digest_of(announcement)[:24] if store.database.is_shared else LONE_POOL
+        self._context = WorkerContext(
+            id=secrets.token_hex(8),
+            store=store,
+            catalog=catalog,
+            cache_of=lambda namespace: Cache(settings, store, namespace),
+            admission=Admission(settings.worker_memory),
+            draining=threading.Event(),
+            stopped=threading.Event(),
+        )
+        self._supervisor = Supervisor(store, self._fleet, queue, self._context.cache_of)
         limits = {"jobs": settings.jobs, "memory": settings.worker_memory, "draining": False}
-        self._row = {"id": self._place.id, "pool": self._pool, "host": socket.gethostname(), **limits}
+        self._row = {"id": self._context.id, "pool": self._pool, "host": socket.gethostname(), **limits}
         self._running: set[object] = set()
-        self._woken = threading.Event()
-        self._router = threading.Thread(target=self._route, daemon=True)
-        self._workflow = DBOS.workflow(name="job", max_recovery_attempts=None)(self._job_function())
+        self._task_has_ended = threading.Event()
+        self.on_task_end: Callable[[], None] = lambda: None
+        self._workflow = self._register_workflow()
 
     @property
     def is_busy(self) -> bool:
         return bool(self._running)
 
     def start(self) -> None:
-        self._service.store.blobs.ping()
+        """Join the fleet and take tasks. Raises `Outage` if the object store cannot be reached."""
+        self._store.blobs.ping()
         for kind in ("prepare", "native"):  # the probe has started the third
             with contextlib.suppress(OSError):
                 launcher_for(self._settings, Toolchains(self._settings.data_dir).get(DEFAULT_TOOLCHAIN), kind)
         DBOS(config=self._config())
         DBOS.listen_queues([self._pool])
         DBOS.launch()
-        DBOS.register_queue(self._pool, worker_concurrency=self._settings.jobs, polling_interval_sec=_POLL_SECONDS)
-        if self._alone:
-            self._service.fleet.remove_all()
-        self._service.fleet.join(self._row, self._offers)
-        self._router.start()
-        logger.info("The worker takes jobs", extra={"worker": self._place.id, "pool": self._pool})
+        if self._pool == LONE_POOL:
+            self._fleet.remove_all()
+        self._announce()
+        self._supervisor.recover()
+        self._queue.on_change = self._wake
+        threading.Thread(target=self._supervise, daemon=True).start()
+        logger.info("The worker takes jobs", extra={"worker": self._context.id, "pool": self._pool})
 
-    def wake(self) -> None:
-        self._woken.set()
-
-    def stop_taking_jobs(self) -> None:
+    def drain(self) -> None:
+        """Start no more tasks."""
+        self._context.draining.set()
         self._row["draining"] = True
 
     def close(self) -> None:
-        """Call it once `stopped` is set."""
-        self.wake()
-        while self._running:
+        """Stop the running tasks, hand them back to the queue, and leave the fleet."""
+        self.drain()
+        self._context.stopped.set()
+        deadline = time.monotonic() + _CLOSE_SECONDS  # in an outage, they are recovered as a dead worker's are
+        while self._running and time.monotonic() < deadline:
             time.sleep(0.01)
-        with contextlib.suppress(Outage, OSError):
-            self._service.fleet.leave(self._place.id)
+        time.sleep(_SLOT_RELEASE_SECONDS)
         DBOS.destroy()
+        with contextlib.suppress(Outage, OSError):
+            self._fleet.leave(self._context.id)
 
-    def forget_old_tickets(self) -> None:
-        before = datetime.fromtimestamp(time.time() - _TICKET_SECONDS, UTC).isoformat()
-        old = DBOS.list_workflows(end_time=before, status="SUCCESS", limit=10_000, load_input=False, load_output=False)
-        DBOS.delete_workflows([each.workflow_id for each in old])
+    def _register_workflow(self) -> Callable[[str, int, int, str | None], None]:
+        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=MAX_ATTEMPTS - 1)
+        def build(job_id: str, position: int, number: int, awaited_lock: str | None) -> None:
+            self._running.add(marker := object())
+            task = TaskId(job_id, position)
+            try:
+                logs.about(job_id=job_id)
+                if again := DBOS.run_step({"name": "compile"}, self._attempt, task, awaited_lock):
+                    # A workflow that waited would keep its slot, so this one ends, and a child takes its turn.
+                    delay = min(1 + number / 4, _MAX_DELAY_SECONDS) if again["lock"] or number else None
+                    options = SetEnqueueOptions(priority=again["turn"], delay_seconds=delay)
+                    with SetWorkflowID(workflow_id(task, number + 1)), options:
+                        DBOS.enqueue_workflow(again["pool"], build, job_id, position, number + 1, again["lock"])
+            finally:
+                self._running.discard(marker)
+                self.on_task_end()
+                self._task_has_ended.set()
 
-    def _config(self) -> Config:
-        shared = self._settings.database_url
-        url = (
-            postgres_url(shared.get_secret_value()) if shared else sqlite_url(self._settings.data_dir / "queue.sqlite")
-        )
+        return build
+
+    def _attempt(self, task: TaskId, awaited_lock: str | None) -> _NextAttempt | None:
+        """Run a task. Returns where it is to be tried again; None if it has ended."""
+        try:
+            run_task(self._context, task, awaited_lock)
+        except PutOff as reason:
+            lock = reason.lock
+            try:
+                return self._context.retry(lambda: self._hand_back(task, lock))
+            except PutOff:
+                return {"pool": self._pool, "turn": 1, "lock": lock}
+        return None
+
+    def _hand_back(self, task: TaskId, lock: str | None) -> _NextAttempt | None:
+        database, pools = self._store.database, self._fleet.pools()
+        with database.write() as connection:
+            if (row := tasks.get(connection, task)) is None:
+                return None
+            # Another pool may do better, as when this worker cannot reach the object store.
+            other = None if lock else self._queue.choose_pool(Need.model_validate_json(row.need), pools, {})
+            pool = other or self._pool
+            is_own = (schema.tasks.c.worker == self._context.id) | schema.tasks.c.worker.is_(None)
+            phase = tasks.WAIT if lock else None
+            tasks.change(connection, task, database.now(), is_own, worker=None, phase=phase, pool=pool)
+        return {"pool": pool, "turn": row.turn, "lock": lock}
+
+    def _wake(self) -> None:
+        if not self._context.draining.is_set():
+            DBOS.wake_queue(self._pool)
+
+    def _announce(self) -> None:
+        self._fleet.join(self._row, self._offers)
+        limits = {"worker_concurrency": self._settings.jobs, "polling_interval_sec": _POLL_SECONDS}
+        DBOS.register_queue(self._pool, on_conflict="always_update", **limits)  # type: ignore[arg-type]
+
+    def _supervise(self) -> None:
+        prune_at = 0.0
+        while not self._context.draining.is_set():
+            try:
+                pools = self._fleet.pools()
+                if all(pool.name != self._pool for pool in pools):  # it was pruned while this worker stalled
+                    self._announce()
+                self._supervisor.recover()
+                self._supervisor.adopt(pools)
+                self._supervisor.dispatch(pools)
+                self._wake()
+                if time.monotonic() >= prune_at:
+                    prune_at = time.monotonic() + _PRUNE_SECONDS
+                    self._supervisor.prune(pools)
+            except (Outage, OSError):
+                pass  # the store has logged it
+            except Exception:
+                if not self._context.draining.is_set():
+                    logger.exception("The queue cannot be supervised")
+            if self._task_has_ended.wait(_SUPERVISE_SECONDS):
+                self._task_has_ended.clear()
+                time.sleep(_SLOT_RELEASE_SECONDS)  # DBOS frees the slot once it has recorded the workflow's end
+
+    def _config(self) -> DBOSConfig:
         return {
-            "name": "epcache",
-            "system_database_url": url.render_as_string(hide_password=False),
+            "name": APPLICATION,
+            "system_database_url": self._store.database.engine.url.render_as_string(hide_password=False),
             "sys_db_pool_size": 4,
             "use_listen_notify": False,
-            # Fixed, or an upgrade would strand the queued jobs.
-            "application_version": "1",
-            "executor_id": self._place.id,
+            "application_version": APPLICATION_VERSION,
+            "executor_id": self._context.id,
             "serializer": DBOSPortableJSONSerializer(),
             "log_level": "WARNING",
         }
-
-    def _can_build(self, build: Build) -> bool:
-        return self._alone or fingerprint_for(need_of(build), self._offers) is not None
-
-    def _job_function(self) -> Callable[[str, str], None]:
-        def job(namespace: str, job_id: str) -> None:
-            self._running.add(ticket := object())
-            try:
-                logs.about(job_id=job_id)
-                Execution(self._place, self._service.cache(namespace), job_id).run()
-            finally:
-                self._running.discard(ticket)
-                self._on_end(job_id)
-                self.wake()
-
-        return job
-
-    def _route(self) -> None:
-        while not self._place.draining.is_set():
-            self._woken.clear()
-            try:
-                if not self._alone:
-                    self._service.fleet.remove_dead()
-                route_jobs(self._service.fleet, self._enqueue, self._pool if self._alone else None)
-            except (Outage, OSError):
-                time.sleep(1)
-            except Exception:
-                logger.exception("Jobs cannot be routed")
-                time.sleep(1)
-            self._woken.wait(2 if self._alone else _POLL_SECONDS)
-
-    def _enqueue(self, pool: str, namespace: str, job_id: str, routing_round: int) -> None:
-        with SetWorkflowID(f"{job_id}-{routing_round}-{pool}"):
-            DBOS.enqueue_workflow(pool, self._workflow, namespace, job_id)
-        if pool == self._pool:
-            DBOS.wake_queue(pool)
 
 
 def _offers(catalog: LocalCatalog) -> Offers:

@@ -1,0 +1,143 @@
+"""Which pool of workers gets a task, and in which turn."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from ep_context.compile.messages import Probed
+from epcache.domain.catalog import merge
+from epcache.domain.errors import Problem, listing
+from epcache.domain.targets import Targets
+from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec, Options
+from epcache_client.wire import OpenModel
+
+Offers = Mapping[str, Probed]
+"""By toolchain."""
+
+
+class Pool(NamedTuple):
+    """Workers with the same targets and limits, which share a queue."""
+
+    name: str
+    offers: Offers
+    slots: int
+    """Of its live workers that take jobs."""
+    options: list[str] | None
+    """The options that its release knows. None for that of store format 2, whose workers route jobs themselves."""
+
+
+class Need(OpenModel):
+    """What a worker must have to run a task."""
+
+    toolchain: str
+    target: str
+    fingerprint: dict[str, str] | None
+    """What the job was accepted for. None for a job of store format 2."""
+    options: list[str]
+    """The names of those that are set."""
+
+    def shortfall(self, fingerprint: Mapping[str, str], known_options: Sequence[str] | None) -> str | None:
+        """Return what is wrong with a worker that has the target with this fingerprint; None if nothing is."""
+        if unknown := set(self.options).difference(known_options or Options.released_options):
+            return f"does not know {listing(sorted(unknown))}, which a later release of epcache added"
+        pinned = self.fingerprint or fingerprint
+        changed = sorted(name for name in {*pinned, *fingerprint} if pinned.get(name) != fingerprint.get(name))
+        differences = [f"{name} {fingerprint.get(name)} in place of {pinned.get(name)}" for name in changed]
+        return f"has {', and '.join(differences)}" if differences else None
+
+    def workers_changed(self, shortfall: str) -> Problem:
+        """Return the end of a task that no worker can run as it was accepted."""
+        return Problem("workers_changed", f"The worker for {self.target} now {shortfall}. Submit the job again.")
+
+
+class FleetCatalog:
+    """What the workers have announced. Where they differ on a target, the last pool counts."""
+
+    def __init__(self, read_pools: Callable[[], Sequence[Pool]]) -> None:
+        self._read_pools = read_pools
+
+    def toolchains(self) -> list[str]:
+        """Return the names of all pools' toolchains."""
+        return sorted({name for pool in self._read_pools() for name in pool.offers})
+
+    def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
+        """Return all pools' targets in `toolchain`. Raises `no_worker` or `unknown_toolchain` if no pool has it."""
+        if offers := [pool.offers[toolchain] for pool in self._read_pools() if toolchain in pool.offers]:
+            return merge(offers)
+        if toolchain == DEFAULT_TOOLCHAIN:
+            raise Problem("no_worker", "No worker has joined yet. Start one with `epcache worker`.")
+        known = listing(self.toolchains())
+        raise Problem("unknown_toolchain", f"No worker has the toolchain {toolchain!r}, only {known}.")
+
+
+class Match(NamedTuple):
+    """How the live pools stand to a need."""
+
+    able: list[Pool]
+    shortfalls: list[str]
+    """Of the other pools that have the target."""
+
+    def choose(self, load: Mapping[str, int]) -> str | None:
+        """Return the name of the able pool with the fewest tasks for each slot; None if none can be given a task."""
+        pools = [pool for pool in self.able if pool.options is not None]
+        # By chance among equals, or a pool that hands every task back could be chosen for ever.
+        random.shuffle(pools)
+        return min(pools, key=lambda pool: load.get(pool.name, 0) / pool.slots).name if pools else None
+
+
+def match(need: Need, pools: Sequence[Pool]) -> Match:
+    """Return the live pools that can run a task, and what is wrong with the others that have its target."""
+    found = Match([], [])
+    for pool in pools:
+        if pool.slots and (fingerprint := _fingerprint_in(pool, need)):
+            if shortfall := need.shortfall(fingerprint, pool.options):
+                found.shortfalls.append(shortfall)
+            else:
+                found.able.append(pool)
+    return found
+
+
+def require_worker(need: Need, pools: Sequence[Pool]) -> None:
+    """Raise `no_worker` unless a live pool can run the task."""
+    found = match(need, pools)
+    if not found.able:
+        nearest = f" The one that has the target {found.shortfalls[0]}." if found.shortfalls else ""
+        raise Problem(
+            "no_worker",
+            f"No live worker builds {need.target} with the toolchain {need.toolchain!r}, and the result is not "
+            f"cached.{nearest} Start one with `epcache worker`.",
+        )
+
+
+def next_turn(last_running: int | None, first_waiting: int | None, own_last: int | None) -> int:
+    """Return the priority of a namespace's next task in a queue, given the turns that are there. Lower goes first.
+
+    Each namespace has one task in each turn, starting from the turn that the queue has reached. So a newcomer waits
+    for at most one task of each other namespace, and a task that is run again keeps a turn that has already come.
+    """
+    reached = max(last_running or 0, (first_waiting or 1) - 1)
+    return max(reached, own_last or 0) + 1
+
+
+def superseded(pools: Sequence[Pool]) -> list[str]:
+    """Return the names of the pools with no live worker whose every target a later pool has too.
+
+    Any other must stay, since a hit needs its target's fingerprint and no worker.
+    """
+    later: set[tuple[str, str]] = set()
+    names = []
+    for pool in reversed(pools):
+        own = {(toolchain, target["name"]) for toolchain, offer in pool.offers.items() for target in offer["targets"]}
+        if not pool.slots and own <= later:
+            names.append(pool.name)
+        later |= own
+    return names
+
+
+def _fingerprint_in(pool: Pool, need: Need) -> dict[str, str] | None:
+    spec = BuildSpec(toolchain=need.toolchain, target=need.target)
+    try:
+        recipe = Targets(FleetCatalog(lambda: [pool]), {}).resolve(spec)
+    except Problem:
+        return None
+    return recipe["target"]["fingerprint"]

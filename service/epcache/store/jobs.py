@@ -1,0 +1,197 @@
+"""The jobs of one namespace, as their users see them."""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from sqlalchemy import Connection, Select, delete, insert, select, update
+
+from epcache.domain.errors import Problem
+from epcache.domain.results import Outcomes, all_or_raise
+from epcache.domain.targets import listed_name
+from epcache.store import deliveries, holds
+from epcache.store.database import Database
+from epcache.store.disproofs import Disproofs
+from epcache.store.records import JobRecord
+from epcache.store.schema import jobs, tasks
+from epcache.store.search import matching
+from epcache.store.store import Store
+from epcache_client.wire import ACTIVE, CompileResult, Job, Status
+
+MAX_LOG_CHARACTERS = 256 * 1024
+IS_ACTIVE = jobs.c.status.in_(ACTIVE)
+_WITHOUT_LOG = select(*(column for column in jobs.c if column.name not in ("log", "outcomes")))
+_ID = re.compile("[0-9a-f]{32}")
+
+
+class JobState(NamedTuple):
+    status: Status = "queued"
+    phase: str | None = None
+
+
+def states_of(database: Database, job_ids: Collection[str]) -> dict[str, JobState]:
+    """Return the state of each job, in one query. Those that simply wait, which are most, are left out."""
+    query = select(jobs.c.id, jobs.c.status, jobs.c.phase).where(jobs.c.id.in_(job_ids))
+    with database.read() as connection:
+        rows = connection.execute(query.where((jobs.c.status != "queued") | jobs.c.phase.is_not(None)))
+        return {job_id: JobState(status, phase) for job_id, status, phase in rows}
+
+
+def forget(connection: Connection, before: float) -> None:
+    """Delete the jobs that ended before that time, and the tasks of those that an earlier release ended."""
+    connection.execute(delete(jobs).where(jobs.c.finished_at < before))
+    connection.execute(delete(tasks).where(tasks.c.job.not_in(select(jobs.c.id).where(IS_ACTIVE))))
+
+
+class Jobs:
+    """A method that is given a job's id raises `not_found` if the namespace has no such job."""
+
+    def __init__(self, store: Store, namespace: str, callbacks: Sequence[str], keep_failed_seconds: float) -> None:
+        """`callbacks` are the hooks that are told of a job's end."""
+        self._database = store.database
+        self._namespace = namespace
+        self._disproofs = Disproofs(store, namespace)
+        self._callbacks = callbacks
+        self._keep_failed_seconds = keep_failed_seconds
+
+    def find_active(self, connection: Connection, identity: str) -> str | None:
+        """Return the id of the job that identical requests share, while it has not ended."""
+        return connection.scalars(select(jobs.c.id).filter_by(namespace=self._namespace, identity=identity)).first()
+
+    def add(self, connection: Connection, record: JobRecord, identity: str, cached: Outcomes, title: str | None) -> str:
+        """Record a job, which holds its sources until it ends, and return its id. `cached` are builds that are done."""
+        job_id, request, released = secrets.token_hex(16), record.request(), record.format_2_request()
+        first = next(build for position, build in enumerate(released["builds"]) if position not in cached)
+        row = {
+            "id": job_id,
+            "namespace": self._namespace,
+            "identity": identity,
+            "status": "queued",
+            "record": record.model_dump(mode="json"),
+            "outcomes": _dump(cached),
+            "created_at": self._database.now(),
+            "title": title or ", ".join(dict.fromkeys(build.name for build in request.builds if build.name)) or None,
+            "targets": " ".join(dict.fromkeys(build.target for build in request.builds)),
+        }
+        format_2 = {"request": released, "need": f"{first['toolchain']} {listed_name(first['target'])}"}
+        connection.execute(insert(jobs), {**row, **format_2, "results": [], "log": "", "round": 0, "attempts": 0})
+        holds.hold(connection, self._namespace, f"job:{job_id}", request.digests())
+        return job_id
+
+    def get(self, job_id: str) -> Job:
+        """Return a job, with its results or its problem once it has ended."""
+        with self._database.read() as connection:
+            row = self._row(connection, _WITHOUT_LOG, job_id)
+        return self._describe([row])[0]
+
+    def newest(self, limit: int, status: Status | None, before: str | None, search: str = "") -> list[Job]:
+        """Return a page of jobs, newest first. `before` is the id of the last one on the page before."""
+        query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)
+        query = query.where(matching(search, jobs.c.id, jobs.c.title, jobs.c.targets, jobs.c.status))
+        if status:
+            query = query.filter_by(status=status)
+        with self._database.read() as connection:
+            if before:
+                query = query.where(jobs.c.created_at < self._row(connection, _WITHOUT_LOG, before).created_at)
+            rows = connection.execute(query).all()
+        return self._describe(rows)
+
+    def last_failure(self, identity: str, within_seconds: float) -> Problem | None:
+        """Return why the latest job of that identity failed, if it did so lately."""
+        query = select(jobs.c.problem).filter_by(namespace=self._namespace, past_identity=identity)
+        query = query.where(jobs.c.finished_at > self._database.now() - within_seconds)
+        with self._database.read() as connection:
+            problem = connection.scalar(query.order_by(jobs.c.finished_at.desc()).limit(1))
+        return Problem.from_document(problem) if problem else None
+
+    def log(self, job_id: str) -> str:
+        """Return the end of what a job's steps have printed, build after build."""
+        with self._database.read() as connection:
+            return self._log(connection, job_id)
+
+    def settle(self, connection: Connection, job_id: str, position: int, outcomes: Outcomes) -> None:
+        """Replace the job's task at `position` by its builds' outcomes. The last task ends the job."""
+        log = connection.scalar(delete(tasks).filter_by(job=job_id, position=position).returning(tasks.c.log))
+        job = self._row(connection, select(jobs), job_id)
+        if log is None or job.status not in ACTIVE:
+            return
+        stored = job.outcomes | _dump(outcomes)
+        log = (job.log + log)[-MAX_LOG_CHARACTERS:]
+        connection.execute(update(jobs).filter_by(id=job_id).values(outcomes=stored, log=log))
+        if connection.scalar(select(tasks.c.job).filter_by(job=job_id).limit(1)) is None:
+            self.finish_with_outcomes(connection, job_id)
+
+    def finish_with_outcomes(self, connection: Connection, job_id: str) -> None:
+        """End a job all of whose builds have an outcome."""
+        job = self._row(connection, select(jobs), job_id)
+        outcomes = {
+            int(position): Problem.from_document(each) if "code" in each else CompileResult.model_validate(each)
+            for position, each in job.outcomes.items()
+        }
+        try:
+            results = all_or_raise(JobRecord.load(job.record, job.request).request().builds, outcomes)
+        except Problem as problem:
+            self.finish(connection, job_id, problem)
+        else:
+            self.finish(connection, job_id, results)
+
+    def finish(self, connection: Connection, job_id: str, outcome: list[CompileResult] | Problem) -> None:
+        """End a job, unless it has ended, and release its sources. The caller then runs the collector."""
+        job, now = self._row(connection, _WITHOUT_LOG, job_id), self._database.now()
+        if job.status not in ACTIVE:
+            return
+        values: dict[str, Any] = {"identity": None, "past_identity": job.identity, "phase": None, "outcomes": {}}
+        if isinstance(outcome, Problem):
+            values["status"] = "cancelled" if outcome.code == "cancelled" else "failed"
+            values["problem"] = outcome.document() | {"job": f"/v1/jobs/{job_id}"}
+        else:
+            values |= {"status": "succeeded", "results": [result.model_dump(mode="json") for result in outcome]}
+        log = self._log(connection, job_id)
+        connection.execute(update(jobs).filter_by(id=job_id).values(**values, log=log, finished_at=now))
+        connection.execute(delete(tasks).filter_by(job=job_id))
+        sources = JobRecord.load(job.record, job.request).request().digests()
+        holds.release(connection, self._namespace, f"job:{job_id}")
+        holds.release(connection, self._namespace, holds.UPLOAD, sources)
+        if not isinstance(outcome, Problem):
+            holds.release(connection, self._namespace, holds.RETRY, sources)
+        elif self._keep_failed_seconds:
+            holds.prolong(connection, self._namespace, holds.RETRY, sources, now + self._keep_failed_seconds)
+        deliveries.add_calls(connection, now, self._callbacks, self._namespace, job_id)
+
+    def _log(self, connection: Connection, job_id: str) -> str:
+        ended = self._row(connection, select(jobs.c.log), job_id).log
+        going = connection.scalars(select(tasks.c.log).filter_by(job=job_id).order_by(tasks.c.position))
+        return "".join([ended, *going])[-MAX_LOG_CHARACTERS:]
+
+    def _describe(self, rows: Sequence[Any]) -> list[Job]:
+        found = [_job(row._asdict()) for row in rows]
+        self._disproofs.mark([result for job in found for result in job.results])
+        for job in found:
+            job.result = next(iter(job.results), None)
+        return found
+
+    def _row(self, connection: Connection, query: Select[Any], job_id: str) -> Any:
+        own = query.filter_by(namespace=self._namespace, id=job_id)
+        if _ID.fullmatch(job_id) and (row := connection.execute(own).first()):
+            return row
+        raise Problem("not_found", f"There is no job {job_id!r}. /v1/jobs lists those of the last 30 days.")
+
+
+def _dump(outcomes: Outcomes) -> dict[str, Any]:
+    return {
+        str(position): each.document() if isinstance(each, Problem) else each.model_dump(mode="json")
+        for position, each in outcomes.items()
+    }
+
+
+def _job(row: Mapping[str, Any]) -> Job:
+    order = JobRecord.load(row["record"], row["request"]).request()
+    problem = row["problem"] and Problem.from_document(row["problem"]).document()
+    fields = {**row, "url": f"/v1/jobs/{row['id']}", "order": order, "result": None, "problem": problem}
+    try:
+        return Job.model_validate(fields)
+    except ValidationError:
+        unreadable = Problem("newer_store", "A newer epcache wrote this job's results. Submit it again.")
+        return Job.model_validate(fields | {"status": "failed", "results": [], "problem": unreadable.document()})

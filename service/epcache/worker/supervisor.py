@@ -1,0 +1,140 @@
+"""What DBOS leaves to its application: find dead workers, give every task a live queue, and delete what is over.
+
+Each worker does this, and any number may do it at once.
+"""
+
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+from dbos import DBOS
+
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
+from epcache.domain.scheduling import Match, Need, Pool, match, superseded
+from epcache.store import schema, tasks
+from epcache.store.cache import Cache
+from epcache.store.fleet import Fleet
+from epcache.store.records import JobRecord
+from epcache.store.store import Store
+from epcache.store.tasks import NewTask, TaskId, TaskRow
+from epcache.worker.queue import LONE_POOL, WORKFLOW, Queue, task_of
+
+MAX_ATTEMPTS = 3
+_KEEP_WORKFLOWS_SECONDS = 600
+_DEAD_LETTER = "MAX_RECOVERY_ATTEMPTS_EXCEEDED"
+
+
+class Supervisor:
+    def __init__(self, store: Store, fleet: Fleet, queue: Queue, cache_of: Callable[[str], Cache]) -> None:
+        self._store = store
+        self._database = store.database
+        self._fleet = fleet
+        self._queue = queue
+        self._cache_of = cache_of
+
+    def recover(self) -> None:
+        """Have DBOS run dead workers' tasks again, in the turn that they had, and fail those that it has given up."""
+        with self._database.read() as connection:
+            running = tasks.running(connection)
+        statuses = ["PENDING", "ERROR", _DEAD_LETTER]
+        with self._database.reaching():
+            found = self._queue.dbos.list_workflows(name=WORKFLOW, status=statuses, load_input=False, load_output=False)
+            alive = self._fleet.remove_dead()  # read last, so that one that has just joined is not taken for dead
+            if dead := {str(each.executor_id) for each in found if each.status == "PENDING"} - alive:
+                DBOS.recover_workflows(list(dead))
+            for each in found:
+                if each.status != "PENDING":
+                    self._fail(task_of(each.workflow_id), _given_up(each.status))
+                    self._queue.dbos.delete_workflows([each.workflow_id])
+        for task, worker in running.items():
+            if worker not in alive:
+                with self._database.write() as connection:
+                    is_still_its = schema.tasks.c.worker == worker
+                    tasks.change(connection, task, self._database.now(), is_still_its, worker=None, phase=None)
+
+    def adopt(self, pools: Sequence[Pool]) -> None:
+        """Make tasks for the jobs that the release of store format 2 accepted."""
+        with self._database.read() as connection:
+            if not tasks.jobs_without_tasks(connection):
+                return
+        with self._database.write() as connection:
+            for job in tasks.jobs_without_tasks(connection):
+                if new := _tasks_of(job):
+                    self._queue.add_tasks(connection, job.namespace, job.id, new, pools)
+                else:
+                    self._cache_of(job.namespace).jobs.finish_with_outcomes(connection, job.id)
+
+    def dispatch(self, pools: Sequence[Pool]) -> None:
+        """Give a queue to the tasks that waited for another task or for a worker, or whose pool has gone.
+
+        One that only other versions of its target could run fails with `workers_changed`.
+        """
+
+        @functools.cache
+        def match_for(need: str) -> Match:
+            return match(Need.model_validate_json(need), pools)
+
+        dead_pools = [pool.name for pool in pools if not pool.slots]
+        waiting = self._queue.waiting_workflows(queue_name=dead_pools) if dead_pools else []
+        deserted = {task_of(workflow): workflow for workflow in waiting}
+        with self._database.read() as connection:
+            rows = tasks.without_queue(connection, deserted)
+            load = tasks.load(connection) if rows else Counter[str]()
+        placed = set()
+        for row in rows:
+            task, found = TaskId(row.job, row.position), match_for(row.need)
+            pool = found.choose(load) if self._database.is_shared else LONE_POOL
+            if pool and (row.namespace, row.key) not in placed:
+                self._place(task, deserted.pop(task, None), pool)
+                placed.add((row.namespace, row.key))
+                load[pool] += 1
+            elif not pool and not found.able and found.shortfalls:
+                self._fail(task, Need.model_validate_json(row.need).workers_changed(found.shortfalls[0]))
+        if over := deserted.keys() - {(row.job, row.position) for row in rows}:
+            with self._database.reaching():
+                self._queue.dbos.cancel_workflows([deserted[task] for task in over])
+
+    def prune(self, pools: Sequence[Pool]) -> None:
+        """Delete the workflows that have ended, and the dead pools that add no target, with their queues."""
+        queue, before = self._queue, datetime.fromtimestamp(time.time() - _KEEP_WORKFLOWS_SECONDS, UTC).isoformat()
+        with self._database.reaching():
+            over = queue.find_workflows(status=["SUCCESS", "CANCELLED"], completed_before=before, limit=10_000)
+            queue.dbos.delete_workflows(over)
+            for name in superseded(pools):
+                if not queue.waiting_workflows(queue_name=name) and self._fleet.remove_pool(name):
+                    queue.dbos.delete_workflows(queue.find_workflows(queue_name=name))
+                    queue.dbos.delete_queue(name)
+
+    def _place(self, task: TaskId, workflow: str | None, pool: str) -> None:
+        if workflow:
+            self._queue.move(workflow, pool)
+            return
+        with self._database.write() as connection:
+            row = tasks.get(connection, task)
+            if row and not row.is_enqueued:  # another worker may have been quicker
+                self._queue.enqueue(connection, row, pool)
+
+    def _fail(self, task: TaskId, problem: Problem) -> None:
+        with self._database.read() as connection:
+            row = tasks.get(connection, task)
+        if row:
+            self._cache_of(row.namespace).settle(task, dict.fromkeys(row.positions, problem))
+
+
+def _given_up(status: str) -> Problem:
+    if status == _DEAD_LETTER:
+        return Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
+    return Problem("internal_error", "The job's workflow failed in a way that epcache did not expect. See the log.")
+
+
+def _tasks_of(job: TaskRow) -> list[NewTask]:
+    record = JobRecord.load(job.record, job.request)
+    groups: dict[object, list[int]] = {}
+    for position in range(len(record.builds)):
+        if str(position) not in job.outcomes:
+            need = record.need([position])
+            groups.setdefault((need.toolchain, need.target) if record.share_weights else position, []).append(position)
+    return [NewTask(group, digest_of([job.id, group]), record.need(group)) for group in groups.values()]
