@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import graphs, hits, memory, misses, plots, startup, transfers
+from benchmarks import graphs, hits, memory, misses, plots, startup, transfers, waiting
 from benchmarks.results import HEADER, Result
 from tests.support import stock
 
@@ -16,6 +16,7 @@ GROUPS = {
     "miss": misses.run,
     "proof": misses.default_miss,
     "hit": hits.run,
+    "waiting": waiting.run,
     "transfer": transfers.run,
     "graph": graphs.run,
     "memory-real": memory.real_models,

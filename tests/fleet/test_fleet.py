@@ -2,9 +2,11 @@
 
 import contextlib
 import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psycopg
 import pytest
 
 from benchmarks import heap, synthetic
@@ -276,3 +278,27 @@ def test_a_new_process_judges_no_hold(fleet, monkeypatch):
 def test_a_mistyped_address_is_explained(fleet, setting, change, named):
     problem = fleet.json("gc", status=1, **{setting: change(fleet.settings[setting])})
     assert (problem["code"], named in problem["detail"]) == ("invalid_settings", True)
+
+
+@pytest.mark.usefixtures("slow_steps")
+def test_a_matrix_spreads_a_dead_workers_build_goes_first_and_its_rows_are_pruned(fleet):
+    doomed, survivor, api = fleet.worker("--jobs", 1, "--memory", "8GiB"), fleet.worker("--jobs", 1), fleet.server()
+    doomed.ready(), survivor.ready()
+    digest = ok(api.http.post("/v1/uploads", content=models.dense().SerializeToString()), 201)["sha256"]
+    builds = [{"model": digest, "target": AVX2, "verify": "load", "dims": {"batch": n}} for n in (1, 2)]
+    with ThreadPoolExecutor(2) as pool:
+        steps = [pool.submit(worker.frozen) for worker in (doomed, survivor)]
+        matrix = ok(api.http.post("/v1/matrix?wait=false", json={"builds": builds}), 202)
+        step = [each.result() for each in steps][1]
+    assert [each["running"] for each in ok(api.http.get("/v1/workers"))["workers"]] == [1, 1]
+    later = [api.submit(models.dense(), dim="none=1") for _ in range(4)]  # two in each pool's queue
+
+    doomed.process.kill()
+    with psycopg.connect(fleet.settings["database_url"], autocommit=True) as index:
+        counts = "SELECT (SELECT count(*) FROM workers), (SELECT count(*) FROM pools), count(*) FROM dbos.queues"
+        eventually(lambda: time.sleep(0.2) or index.execute(counts).fetchone() == (1, 1, 1), "the rows go", 90)
+    step.resume()
+
+    ended = api.finished(matrix)
+    assert ended["status"] == "succeeded"
+    assert ended["finished_at"] < min(api.finished(job)["started_at"] for job in later)

@@ -1,6 +1,7 @@
 """Jobs, and what happens to them when a compiler or the server fails."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -88,13 +89,16 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
 @pytest.mark.usefixtures("slow_steps")
 def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
     server = start_server(compile_timeout=15, compile_memory="400MiB")
-    hanging = server.submit(models.dense())
+    digest = ok(server.http.post("/v1/uploads", content=models.dense().SerializeToString()), 201)["sha256"]
+    resolve = functools.partial(server.http.post, "/v1/resolve", json={"model": digest, "target": AVX2})
+    hanging = ok(resolve(params={"wait": False}), 202)
     child = server.frozen()
     refused(server.post(models.dense(), dim="batch=2000000"), "out_of_memory", "400 MiB")
     problem = server.finished(hanging)["problem"]
-    assert (problem["code"], problem["status"]) == ("timeout", 422)
+    assert (problem["code"], problem["status"], problem["transient"]) == ("timeout", 422, True)
     assert "== compile" in problem["log"]
-    eventually(lambda: gone(child) and not server.stored(), "nothing is left", 30)
+    eventually(lambda: gone(child) and server.stored() == {server.blob(digest)}, "only the upload is left", 30)
+    assert ok(resolve())["cache"] == "miss"  # a timeout is not held against the model
 
 
 @pytest.mark.usefixtures("slow_steps")

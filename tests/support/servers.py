@@ -92,17 +92,7 @@ class Process:
 
     def child(self, step):
         """Waits for the server's child that runs `step`."""
-
-        def find():
-            for child in psutil.Process(self.process.pid).children():
-                try:
-                    if child.name() == f"epcache-{step}":
-                        return child
-                except psutil.Error:
-                    pass
-            return None
-
-        return eventually(find, f"a child runs {step}")
+        return step_of(self.process.pid, step)
 
     def frozen(self, step="compile"):
         """Stops a step in its tracks, as a hang does. It needs the fixture `slow_steps`."""
@@ -110,6 +100,19 @@ class Process:
         eventually(lambda: "scratch" in child.cwd(), "the step has begun")
         child.suspend()
         return child
+
+
+def step_of(pid, step):
+    def find():
+        for child in psutil.Process(pid).children():
+            try:
+                if child.name() == f"epcache-{step}":
+                    return child
+            except psutil.Error:
+                pass
+        return None
+
+    return eventually(find, f"a child runs {step}")
 
 
 def gone(child):

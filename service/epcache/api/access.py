@@ -20,11 +20,13 @@ class Caller(NamedTuple):
     """The token's id, or else the address."""
 
     def require(self, scope: Scope) -> None:
+        """Raise `forbidden` unless the caller's scope includes `scope`."""
         if SCOPES.index(self.scope) < SCOPES.index(scope):
             raise Problem("forbidden", f"This needs a token with the scope {scope!r}, and yours has {self.scope!r}.")
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a name or an address means this machine alone."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
@@ -44,16 +46,14 @@ class Authenticator:
         self._counting = threading.Lock()
 
     def admit(self, request: Request, secret: str | None) -> Caller:
+        """Return who sent a request with this token, and count it. Raises a 401, 403 or 429 problem."""
         try:
-            caller = self.identify(request, secret)
+            caller = self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
         except Problem:
-            self.count(_address(request))
+            self._count(_address(request))
             raise
-        self.count(caller.name)
+        self._count(caller.name)
         return caller
-
-    def identify(self, request: Request, secret: str | None) -> Caller:
-        return self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
 
     def _anonymous(self, request: Request) -> Caller:
         if not self._settings.open and (self._tokens.are_in_use() or not is_loopback(self._settings.host)):
@@ -76,7 +76,7 @@ class Authenticator:
         if (source := origin.lower().partition("//")[2]) != address and source not in allowed:
             raise Problem("forbidden_origin", f"Pages from {origin!r} may not call this server.")
 
-    def count(self, caller: str) -> None:
+    def _count(self, caller: str) -> None:
         minute, second = divmod(int(time.monotonic()), 60)
         with self._counting:
             if minute != self._minute:

@@ -13,6 +13,7 @@ from epcache.app.service import Service
 
 
 def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
+    """Return the HTTP application of a serving process."""
     app = FastAPIOffline(
         title="epcache",
         version=metadata.version("epcache"),
@@ -24,7 +25,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         swagger_ui_parameters={"validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.process = ApiState(service, lifecycle)
+    app.state.api = ApiState(service, lifecycle)
     submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for router in (*submitting, *naming, jobs.router, artifacts.router, status.router, console.router):

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.receiving import BINARY
-from epcache.api.sending import OCTETS, TAR, download_response, with_standing
+from epcache.api.sending import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import file_download, tar_download
 from epcache_client.manifest import Manifest
 from epcache_client.spec import DEFAULT_MODEL_NAME, ModelName
@@ -17,6 +17,7 @@ router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
 
 def described_download(media_type: str) -> dict[str, Any]:
+    """Return the arguments that describe a download's route to OpenAPI."""
     responses = {
         200: {"content": {media_type: BINARY}},
         206: {"description": "The part that `Range` asked for."},
@@ -34,7 +35,7 @@ def list_artifacts(
     search: Search = "",
     sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
 ) -> ArtifactList:
-    """The artifacts of the caller's namespace."""
+    """List the artifacts of the caller's namespace."""
     return ArtifactList(artifacts=server.cache.summaries(limit, after or "", search, by_use=sort == "used"))
 
 
@@ -76,7 +77,7 @@ def check_copy(
 
 @router.get("/{key}")
 def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
-    """What the artifact was built for, by what, and what was proven or disproved."""
+    """Read what the artifact was built for, by what, and what was proven or disproved."""
     response.headers["Cache-Control"] = "no-cache"
     return server.cache.manifest(key)
 
@@ -86,10 +87,10 @@ def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
 def download_tar(
     key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
-    """All files of one form, with the model under `name`."""
+    """Download all files of one form, with the model under `name`."""
     manifest = server.cache.servable(key)
     download = tar_download(manifest, name, embed)
-    return with_standing(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)
+    return mark_if_outdated(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)
 
 
 @router.get("/{key}/{form}/{name}", **described_download(OCTETS))
@@ -102,7 +103,7 @@ def download_file(
     server: MayRead,
     redirect: Annotated[bool, Query(description="If false, the bytes never come from the object store.")] = True,
 ) -> Response:
-    """One file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
+    """Download one file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
     manifest = server.cache.servable(key)
     download = file_download(manifest, name, form == "embedded")
-    return with_standing(download_response(request, server, download, name, OCTETS, redirect=redirect), manifest)
+    return mark_if_outdated(download_response(request, server, download, name, OCTETS, redirect=redirect), manifest)

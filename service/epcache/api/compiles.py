@@ -53,49 +53,49 @@ _FILES = {"type": "array", "items": BINARY["schema"]}
 _FORM = {"type": "object", "properties": {"model": BINARY["schema"], "files": _FILES, "samples": _FILES}}
 _BODY = {OCTETS: BINARY, TAR: BINARY, "application/zip": BINARY, "multipart/form-data": {"schema": _FORM}}
 _ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": AcceptedJob, "description": "A job has the request."}}
-_ANSWER_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"With `Accept: {TAR}`, the files."}}
+_RESULT_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"With `Accept: {TAR}`, the files."}}
 
 
 @router.post(
     "/v1/compile",
     response_model=CompileResult,
-    responses=_ANSWER_OR_TAR,
+    responses=_RESULT_OR_TAR,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
 async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: MayCompile) -> Response:
     """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
     cache = server.cache
     options = validated(Options, read_flags(_FLAGS, dict(query)))
-    await run_in_threadpool(server.process.targets.resolve, options)
+    await run_in_threadpool(server.state.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))
         check_digest(query.sha256, digest)
         source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
-        order = BatchRequest(builds=[source.build(options)])
-        outcome = await _submit(server, order, source.by_digest())
+        batch = BatchRequest(builds=[source.build(options)])
+        outcome = await _submit(server, batch, source.by_digest())
     try:
-        return await _answer_one(request, server, order, outcome, query.wait)
+        return await _respond_with_one(request, server, batch, outcome, query.wait)
     except Problem as problem:
         if problem.code == "invalid_model" and "urlencoded" in request.headers.get("content-type", ""):
             problem.detail += " If it was sent with curl -d, which drops bytes, use --data-binary."
         raise
 
 
-@json_router.post("/v1/builds", response_model=CompileResult, responses=_ANSWER_OR_TAR)
+@json_router.post("/v1/builds", response_model=CompileResult, responses=_RESULT_OR_TAR)
 async def compile_by_digest(
     request: Request, build: Build, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
     """Compile uploaded files. A hit needs none of them, and only the scope `read`."""
-    order = BatchRequest(builds=[build])
-    return await _answer_one(request, server, order, await _submit(server, order, {}), query.wait)
+    batch = BatchRequest(builds=[build])
+    return await _respond_with_one(request, server, batch, await _submit(server, batch, {}), query.wait)
 
 
 @json_router.post("/v1/matrix", response_model=BatchResult, responses=_ACCEPTED)
 async def compile_matrix(
-    request: Request, order: BatchRequest, query: Annotated[Waiting, Query()], server: MayRead
+    request: Request, batch: BatchRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
-    """Several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
-    outcome = await _submit(server, order, {})
+    """Compile several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
+    outcome = await _submit(server, batch, {})
     if isinstance(outcome, AcceptedJob) and not query.wait:
         return accepted_response(outcome)
     return json_response(
@@ -113,21 +113,21 @@ def _body(request: Request, spools: Spools, limits: UploadLimits, query: Compile
 
 
 async def _submit(
-    server: Context, order: BatchRequest, received: Mapping[str, Path]
+    server: Context, batch: BatchRequest, received: Mapping[str, Path]
 ) -> list[CompileResult] | AcceptedJob:
-    return await run_in_threadpool(server.submit, order, received)
+    return await run_in_threadpool(server.submit, batch, received)
 
 
-async def _answer_one(
-    request: Request, server: Context, order: BatchRequest, outcome: list[CompileResult] | AcceptedJob, wait: bool
+async def _respond_with_one(
+    request: Request, server: Context, batch: BatchRequest, outcome: list[CompileResult] | AcceptedJob, wait: bool
 ) -> Response:
     if isinstance(outcome, AcceptedJob) and not wait:
         return accepted_response(outcome)
-    (answer,) = await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome
+    (result,) = await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome
     if TAR not in request.headers.get("accept", ""):
-        return json_response(answer)
-    manifest = await run_in_threadpool(server.cache.servable, answer.key)
-    download = tar_download(manifest, answer.model, order.builds[0].embed)
+        return json_response(result)
+    manifest = await run_in_threadpool(server.cache.servable, result.key)
+    download = tar_download(manifest, result.model, batch.builds[0].embed)
     response = download_response(request, server, download, f"{Path(answer.model).stem}.tar", TAR)
-    response.headers.update({"Epcache-Key": answer.key, "Epcache-Cache": answer.cache})
+    response.headers.update({"Epcache-Key": result.key, "Epcache-Cache": result.cache})
     return response

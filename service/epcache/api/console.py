@@ -20,11 +20,13 @@ _HEADERS = {
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def page() -> FileResponse:
+    """Send the console's page."""
     return await file("index.html")
 
 
 @router.get("/console/{name}")
 async def file(name: str) -> FileResponse:
+    """Send one of the console's files."""
     if (path := _FILES.get(name)) is None:
         raise HTTPException(404)
     return FileResponse(path, headers=_HEADERS, media_type=_TYPES[path.suffix])

@@ -54,26 +54,26 @@ class ApiState:
 class Context:
     """One request's view of the server."""
 
-    process: ApiState
+    state: ApiState
     caller: Caller
     cache: Cache
 
     def submit(self, request: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
         """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
-        outcome = self.process.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
+        outcome = self.state.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
         self.count(outcome)
         return outcome
 
     def count(self, outcome: Sequence[CompileResult] | AcceptedJob) -> None:
         """Add a request to the metrics and the namespace's figures."""
-        state: CacheState = "hit"
+        cache_state: CacheState = "hit"
         saved_seconds = 0.0
         if isinstance(outcome, AcceptedJob):
-            state = outcome.cache
+            cache_state = outcome.cache
         else:
             saved_seconds = sum(each.report.startup.without_artifact_seconds for each in outcome)
-        self.process.metrics.lookups[state].inc()
-        self.process.service.usage.add(self.caller.namespace, state, saved_seconds)
+        self.state.metrics.lookups[cache_state].inc()
+        self.state.service.usage.add(self.caller.namespace, cache_state, saved_seconds)
 
     async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
         """Return a job's results once it has ended, or raise its problem. If the client goes, only the waiting ends."""
@@ -91,7 +91,7 @@ class Context:
     async def _end_of(self, job: AcceptedJob) -> None:
         state = JobState(job.status, job.phase)
         while state.status in ACTIVE:
-            state = await self.process.watcher.next_state(job.id, state, self.process.lifecycle.must_end_requests)
+            state = await self.state.watcher.next_state(job.id, state, self.state.lifecycle.must_end_requests)
 
 
 async def _disconnection(request: Request) -> None:
@@ -100,21 +100,21 @@ async def _disconnection(request: Request) -> None:
         message = await request.receive()
 
 
-async def _process(request: Request) -> ApiState:
-    process: ApiState = request.app.state.process
-    return process
+async def _state(request: Request) -> ApiState:
+    state: ApiState = request.app.state.api
+    return state
 
 
-Anyone = Annotated[ApiState, Depends(_process)]
+Anyone = Annotated[ApiState, Depends(_state)]
 
 
 def _with_scope(scope: Scope) -> Callable[..., Context]:
     def context(
-        request: Request, process: Anyone, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+        request: Request, state: Anyone, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
     ) -> Context:
-        caller = process.authenticator.admit(request, bearer.credentials if bearer else None)
+        caller = state.authenticator.admit(request, bearer.credentials if bearer else None)
         caller.require(scope)
-        return Context(process, caller, process.service.cache(caller.namespace))
+        return Context(state, caller, state.service.cache(caller.namespace))
 
     return context
 

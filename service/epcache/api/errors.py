@@ -25,6 +25,7 @@ _ROUTING_CODES: dict[int, Code] = {404: "not_found", 405: "method_not_allowed"}
 
 
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a problem as a response, with the headers that its status calls for."""
     standard = {"Retry-After": str(problem.extra.get("retry_after", 5))} if problem.status in (429, 503) else {}
     standard |= {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}
     # A proxy may keep these by default, but a compile or a repair brings the address back.
@@ -33,6 +34,7 @@ def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Respo
 
 
 def install(app: FastAPI) -> None:
+    """Have every error of `app` answered as a problem document."""
     for kind in (Problem, ModelError, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _handle)
 

@@ -16,13 +16,13 @@ _BODY = {"required": True, "content": {"application/json": {"schema": {"type": "
 
 
 @json_router.post("/v1/hooks/{hook}", status_code=202, openapi_extra={"requestBody": _BODY})
-async def receive_delivery(hook: str, request: Request, process: Anyone) -> DeliveryList:
-    """A registry's webhook. It needs the hook's secret, not a token. Events that bring no model are left out."""
+async def receive_delivery(hook: str, request: Request, state: Anyone) -> DeliveryList:
+    """Take a registry's event. It needs the hook's secret, not a token. Events that bring no model are left out."""
     from epcache.hooks.arrivals import receive  # a server with no hooks never loads their code
 
-    recorded = await run_in_threadpool(receive, process.service, hook, request.headers, await request.body())
+    recorded = await run_in_threadpool(receive, state.service, hook, request.headers, await request.body())
     if recorded:
-        process.wake_hooks()
+        state.wake_hooks()
     return DeliveryList(deliveries=recorded[::-1])
 
 
@@ -33,14 +33,14 @@ def list_deliveries(
     before: Annotated[str | None, Query(description="A delivery's id; only older ones are listed.")] = None,
     search: Search = "",
 ) -> DeliveryList:
-    """The deliveries of the last 30 days, in and out, newest first."""
-    found = server.process.service.deliveries.newest(server.caller.namespace, limit, before, search)
+    """List the deliveries of the last 30 days, in and out, newest first."""
+    found = server.state.service.deliveries.newest(server.caller.namespace, limit, before, search)
     return DeliveryList(deliveries=found)
 
 
 @router.post("/v1/deliveries/{delivery_id}/retry")
 def retry_delivery(delivery_id: str, server: MayCompile) -> Delivery:
     """Start a failed delivery again, under the rules as they are now."""
-    delivery = server.process.service.deliveries.retry(server.caller.namespace, delivery_id)
-    server.process.wake_hooks()
+    delivery = server.state.service.deliveries.retry(server.caller.namespace, delivery_id)
+    server.state.wake_hooks()
     return delivery

@@ -29,25 +29,25 @@ def list_jobs(
     before: Annotated[str | None, Query(description="A job's id; only older jobs are listed.")] = None,
     search: Search = "",
 ) -> JobList:
-    """The jobs of the last 30 days, newest first."""
+    """List the jobs of the last 30 days, newest first."""
     return JobList(jobs=server.cache.jobs.newest(limit, status, before, search))
 
 
 @router.get("/{job_id}")
 def read_job(job_id: str, server: MayRead) -> Job:
-    """A job's state, with its results or its problem once it has ended."""
+    """Read a job's state, with its results or its problem once it has ended."""
     return server.cache.jobs.get(job_id)
 
 
 @router.get("/{job_id}/log", response_class=PlainTextResponse)
 def read_log(job_id: str, server: MayRead) -> PlainTextResponse:
-    """The end of what the job's steps have printed so far."""
+    """Read the end of what the job's steps have printed so far."""
     return PlainTextResponse(server.cache.jobs.log(job_id), headers={"X-Content-Type-Options": "nosniff"})
 
 
 @router.get("/{job_id}/events", response_class=StreamingResponse, responses={200: {"content": {_EVENTS: {}}}})
 def follow_job(job_id: str, server: MayRead) -> StreamingResponse:
-    """Server-sent events named `job`: the job now, and after each change until it has ended."""
+    """Follow a job by server-sent events named `job`: the job now, and after each change until it has ended."""
     job = server.cache.jobs.get(job_id)
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return StreamingResponse(_events(server, job), media_type=_EVENTS, headers=headers)
@@ -56,7 +56,7 @@ def follow_job(job_id: str, server: MayRead) -> StreamingResponse:
 @router.post("/{job_id}/cancel")
 def cancel_job(job_id: str, server: MayCompile) -> Job:
     """Stop a job, for every request that waits on it."""
-    server.process.lifecycle.queue.cancel(server.cache, job_id)
+    server.state.lifecycle.queue.cancel(server.cache, job_id)
     job = server.cache.jobs.get(job_id)
     if job.status != "cancelled":
         raise Problem("job_finished", f"The job has already {job.status}.")
@@ -64,7 +64,7 @@ def cancel_job(job_id: str, server: MayCompile) -> Job:
 
 
 async def _events(server: Context, job: Job) -> AsyncIterator[bytes]:
-    watcher, must_stop = server.process.watcher, server.process.lifecycle.must_end_streams
+    watcher, must_stop = server.state.watcher, server.state.lifecycle.must_end_streams
     yield format_sse_event(data_str=job.model_dump_json(), event="job")
     # A stopping server just ends the stream, and the client connects again.
     with contextlib.suppress(Problem):

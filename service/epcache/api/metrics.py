@@ -27,9 +27,11 @@ class Metrics(Collector):
         self._registry.register(self)
 
     def render(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the fleet's metrics from the index; none of them in an outage."""
         with contextlib.suppress(Outage), self._database.read() as connection:
             count, hour_ago = select(func.count()), self._database.now() - 3600
             failed = {

@@ -33,13 +33,13 @@ Named = Annotated[str, Path(description="`NAME:VERSION` or `NAME:ALIAS`.")]
     "/resolve", response_model=Resolved, responses={202: {"model": PendingResolve, "description": "A job builds it."}}
 )
 async def resolve(
-    request: Request, wish: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
+    request: Request, wanted: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
-    """The best artifact that a machine can load. A miss needs the scope `compile`; `no_fit` says why there is none."""
-    process, tried = server.process, set()
+    """Get the best artifact that a machine can load, or `no_fit` with the reasons. A miss needs `compile`."""
+    state, tried = server.state, set()
     while True:
         found = await run_in_threadpool(
-            process.submitter.resolve, server.cache, wish, lambda: server.caller.require("compile")
+            state.submitter.resolve, server.cache, wanted, lambda: server.caller.require("compile")
         )
         server.count(found if isinstance(found, PendingResolve) else [found])
         if not isinstance(found, PendingResolve):
@@ -47,8 +47,8 @@ async def resolve(
         if not query.wait:
             return accepted_response(found)
         try:
-            (answer,) = await server.wait_for(found, request)
-            return json_response(Resolved(**dict(answer), version=found.version))
+            (result,) = await server.wait_for(found, request)
+            return json_response(Resolved(**dict(result), version=found.version))
         except Problem as problem:
             if not problem.is_rejection or found.order.builds[0].target in tried:
                 raise
@@ -63,13 +63,13 @@ def list_models(
     after: Annotated[str | None, Query(description="The last `NAME:VERSION` of the page before.")] = None,
     search: Search = "",
 ) -> ModelList:
-    """The versions of the named models."""
+    """List the versions of the named models."""
     return ModelList(models=server.cache.models.page(limit, after, name, search))
 
 
 @router.get("/models/{reference:path}")
 def read_model(reference: Named, server: MayRead) -> ModelVersion:
-    """The version that a name stands for now."""
+    """Read the version that a name stands for now."""
     return server.cache.models.get(reference)
 
 
@@ -95,7 +95,7 @@ def point_alias(reference: Named, target: AliasTarget, server: MayCompile) -> Mo
 
 @router.get("/sources/{sha256}", **described_download(OCTETS))
 def download_source(sha256: Digest, model: str, request: Request, server: MayRead) -> Response:
-    """A file of a named model, at the address that its version gives."""
+    """Download a file of a named model, at the address that its version gives."""
     file = next((each for each in server.cache.models.get(model).files if each.sha256 == sha256), None)
     if file is None or server.cache.contents.fault(sha256):
         raise Problem("not_found", f"{model} has no such file, or has lost it. Push the version again.")

@@ -25,6 +25,7 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 @contextlib.asynccontextmanager
 async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Path, Spools]]:
+    """Yield a scratch folder for a request's body. Raises `too_large` if its declared length is past the limit."""
     UploadLimits(cache.settings).charge(int(request.headers.get("content-length", 0)))
     async with contextmanager_in_threadpool(cache.store.scratch()) as scratch:
         with Spools.within(scratch) as spools:
@@ -32,7 +33,10 @@ async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Pa
 
 
 async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
-    """A thread is taken only for each batch, so slow senders cannot use the threads up."""
+    """Feed a request to `body`, and return its files and its SHA-256. Raises `incomplete_upload`.
+
+    A thread is taken only for each batch, so slow senders cannot use the threads up.
+    """
     chunks = _chunks(request)
 
     def feed(data: bytes) -> asyncio.Future[None]:
@@ -71,6 +75,7 @@ class JsonRoute(APIRoute):
     """Takes a body of bounded size as JSON, whatever content type curl gave it."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """Return the route's handler, which raises `too_large` for a longer body."""
         handler = super().get_route_handler()
 
         async def handle(request: Request) -> Response:

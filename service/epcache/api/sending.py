@@ -29,6 +29,7 @@ _ONE_RANGE = re.compile(r"bytes=(?:(\d{1,19})-(\d{0,19})|-(\d{1,19}))", re.ASCII
 def download_response(
     request: Request, server: Context, download: Download, name: str, media_type: str, *, redirect: bool = True
 ) -> Response:
+    """Return a download as the file `name`, or the range, the 304 or the `redirect` that the request calls for."""
     size, etag = download.size, f'"{download.etag}"'
     # A key's files can be disproved and replaced, so a proxy must ask each time.
     validation = {"ETag": etag, "Cache-Control": "no-cache"}
@@ -61,7 +62,7 @@ def download_response(
     return _BlobResponse(server, download, range(start, end), head)
 
 
-def with_standing(response: Response, manifest: Manifest) -> Response:
+def mark_if_outdated(response: Response, manifest: Manifest) -> Response:
     """Add the header that marks a download of an earlier pipeline's result."""
     if manifest.predates_checks:
         response.headers["Epcache-Predates-Checks"] = "true"
@@ -69,10 +70,12 @@ def with_standing(response: Response, manifest: Manifest) -> Response:
 
 
 def accepted_response(job: AcceptedJob) -> Response:
+    """Return the 202 for a job."""
     return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
 
 
 def json_response(body: OpenModel) -> Response:
+    """Return `body` as JSON that ends with a newline, for a terminal."""
     return Response(body.model_dump_json() + "\n", media_type="application/json")
 
 
@@ -82,7 +85,7 @@ class _BlobResponse(Response):
     def __init__(self, server: Context, download: Download, part: range, head: Response) -> None:
         super().__init__(None, head.status_code, head.headers)
         self._reading = read(server.cache, download, part)
-        self._served = server.process.metrics.served
+        self._served = server.state.metrics.served
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextmanager_in_threadpool(self._reading) as chunks:

@@ -15,39 +15,39 @@ router = APIRouter(tags=["status"])
 
 @router.get("/healthz")
 async def health() -> dict[str, str]:
-    """The process is up."""
+    """Answer 200 while the process is up."""
     return {"status": "ok"}
 
 
 @router.get("/readyz")
-def readiness(process: Anyone) -> dict[str, str]:
-    """The server can take work: it reaches its database and its store."""
-    if process.lifecycle.draining.is_set():
+def readiness(state: Anyone) -> dict[str, str]:
+    """Answer 200 if the server can take work: it reaches its database and its store."""
+    if state.lifecycle.draining.is_set():
         raise Problem("unavailable", "The server is stopping.")
-    process.service.tokens.are_in_use()
-    process.service.store.blobs.ping()
+    state.service.tokens.are_in_use()
+    state.service.store.blobs.ping()
     return {"status": "ready"}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(server: MayRead) -> PlainTextResponse:
-    """For Prometheus."""
-    return PlainTextResponse(server.process.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    """Read the metrics, for Prometheus."""
+    return PlainTextResponse(server.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/v1/overview")
 def read_overview(server: MayRead) -> Overview:
-    """The hits, the time saved and the space used, in the caller's namespace."""
-    return overview(server.process.service, server.caller.namespace, server.caller.scope)
+    """Read the hits, the time saved and the space used, in the caller's namespace."""
+    return overview(server.state.service, server.caller.namespace, server.caller.scope)
 
 
 @router.get("/v1/targets")
 def list_targets(server: MayRead, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
-    """What can be built, and why the rest cannot."""
-    return server.process.targets.describe(toolchain)
+    """List what can be built, and why the rest cannot."""
+    return server.state.targets.describe(toolchain)
 
 
 @router.get("/v1/workers")
 def list_workers(server: MayAdminister) -> WorkerList:
-    """The live workers."""
-    return WorkerList(workers=server.process.service.fleet.workers())
+    """List the live workers."""
+    return WorkerList(workers=server.state.service.fleet.workers())

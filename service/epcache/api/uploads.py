@@ -25,7 +25,7 @@ _FILE = {"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
 @router.get("/{sha256}")
 @router.head("/{sha256}", operation_id="has_upload")
 def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
-    """Whether a file is here: 200 or 404. Its bytes are not given back."""
+    """Ask whether a file is here: 200 or 404. Its bytes are not given back."""
     contents = server.cache.contents
     if contents.fault(sha256) or (size := contents.size(sha256)) is None:
         raise Problem("not_found", "No file with this digest is here. PUT it to this address.")

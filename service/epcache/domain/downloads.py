@@ -22,6 +22,7 @@ class StoredPiece:
         return sum(size for _, _, size in self.spans)
 
     def digests(self) -> list[str]:
+        """Return the blobs that the file is made of."""
         return sorted({digest for digest, _, _ in self.spans})
 
 
@@ -36,6 +37,7 @@ class Download:
         return sum(map(len, self.pieces))
 
     def digests(self) -> set[str]:
+        """Return the blobs that the download is made of."""
         return {digest for piece in self.pieces if isinstance(piece, StoredPiece) for digest in piece.digests()}
 
     @property
@@ -44,7 +46,7 @@ class Download:
 
 
 def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
-    """The model answers to any name that ends in `.onnx`."""
+    """Return one file of a form. The model answers to any name that ends in `.onnx`. Raises `not_found`."""
     if name.lower().endswith(".onnx"):
         if embed:
             form = embedded_form(manifest)
@@ -57,10 +59,12 @@ def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
 
 
 def blob_download(file: StoredFile) -> Download:
+    """Return a file that is stored as it is."""
     return Download([StoredPiece([(file.sha256, 0, file.size)], file.sha256)], file.sha256)
 
 
 def tar_download(manifest: Manifest, name: str, embed: bool) -> Download:
+    """Return a tar of all files of a form, with the model under `name`."""
     files = files_of(manifest, name, embed)
     modified = int(manifest.created_at.timestamp())
     pieces: list[StoredPiece | bytes] = []

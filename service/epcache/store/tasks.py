@@ -130,7 +130,8 @@ def without_queue(connection: Connection, deserted: Collection[TaskId]) -> list[
     )
     is_wanted = (~tasks.c.is_enqueued & ~has_leader) | tasks.c.job.in_({task.job for task in deserted})
     query = select(*(column for column in tasks.c if column.name != "log")).where(_OF_ACTIVE_JOB, is_wanted)
-    rows = connection.execute(query.order_by(tasks.c.turn))
+    accepted_at = select(jobs.c.created_at).where(jobs.c.id == tasks.c.job).scalar_subquery()
+    rows = connection.execute(query.order_by(tasks.c.turn, accepted_at))
     return [row for row in rows if not row.is_enqueued or (row.job, row.position) in deserted]
 
 

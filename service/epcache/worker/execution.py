@@ -85,7 +85,7 @@ def _compile(worker: WorkerContext, task: TaskId, row: TaskRow) -> Outcomes:
 
 
 def _plan(worker: WorkerContext, record: JobRecord, position: int) -> Plan:
-    """Raises `workers_changed` unless this worker builds just what the job was accepted for."""
+    """Return a build's plan. Raises `workers_changed` unless this worker builds just what the job was accepted for."""
     build, unknown = record.builds[position].read()
     plan, need = Targets(worker.catalog, aliases={}).plan(build), record.need([position])
     if shortfall := need.shortfall(plan.fingerprint, [name for name in Options.model_fields if name not in unknown]):
