@@ -128,6 +128,6 @@ async def _respond_with_one(
         return json_response(result)
     manifest = await run_in_threadpool(server.cache.servable, result.key)
     download = tar_download(manifest, result.model, batch.builds[0].embed)
-    response = download_response(request, server, download, f"{Path(answer.model).stem}.tar", TAR)
+    response = download_response(request, server, download, f"{Path(result.model).stem}.tar", TAR)
     response.headers.update({"Epcache-Key": result.key, "Epcache-Cache": result.cache})
     return response
