@@ -7,13 +7,15 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-# Both runtimes report home unless told otherwise before they are imported.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-
+from ep_context.compile.backends import VENDORS as _VENDORS
 from ep_context.errors import ModelError, MovedError
 from ep_context.payload import Payload
 from ep_context.stream import MAX_MODEL_BYTES, ModelStream
+
+# The runtimes report home unless told otherwise before they are imported. Nothing above imports one.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for _vendor in _VENDORS:
+    os.environ.update(_vendor.telemetry_opt_outs)
 
 if TYPE_CHECKING:
     from ep_context.forms import embed, extract

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 
 from ep_context import attributes, tensors
+from ep_context.compile.backends import vendor_for
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, temporary_name, write_chunks
 from ep_context.graph import ContextGraph
@@ -20,7 +21,6 @@ from ep_context.walk import all_tensors, context_nodes
 BLOB = "ep_cache_context"
 DEPENDENCIES_KEY = "external_dependencies"
 
-_OPENVINO = "OpenVINOExecutionProvider"
 _DEPENDS_ON_BLOB = "ep_context_binary"
 _WEIGHT_ALIGNMENT = 4096
 
@@ -113,7 +113,7 @@ def write_separate(
         elif value:
             attributes.put(node, BLOB, store_file(_blob_file(node, find_file)))
         attributes.put(node, "embed_mode", 0)
-    _name_shared_openvino_blob(nodes)
+    _name_shared_blob(nodes)
     if weights:
         offsets: list[int] = []
         name = store(_aligned((payload for _, payload in weights), offsets), ".data")
@@ -144,11 +144,11 @@ def _blob_file(node: onnx.NodeProto, find_file: tensors.FindFile) -> Path:
     return path
 
 
-def _name_shared_openvino_blob(nodes: list[onnx.NodeProto]) -> None:
-    """In the separate form, OpenVINO's plugin has every node name the file; QNN's has only the first."""
+def _name_shared_blob(nodes: list[onnx.NodeProto]) -> None:
+    """Have every node that shares a blob name its file, where the provider needs that."""
     shared = ""
     for node in nodes:
-        if attributes.text(node, "source") == _OPENVINO:
+        if vendor_for(attributes.text(node, "source")).names_blob_in_every_node:
             shared = attributes.text(node, BLOB) or shared
             if shared:
                 attributes.put(node, BLOB, shared)

@@ -71,7 +71,7 @@ def external_payload(tensor: TensorProto, find_file: FindFile) -> Payload:
 
 
 def point_at(tensor: TensorProto, location: str, offset: int, size: int) -> None:
-    """Make `tensor` external. QNN fails on an entry without a length, so all three are always written."""
+    """Make `tensor` external. The length is always written, since some providers fail without it."""
     _clear_values(tensor)
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", str(offset)), ("length", str(size))):

@@ -19,9 +19,6 @@ EMBEDDED_FRAME = "embedded.frame"
 INCOMPARABLE = 1e30
 """The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""
 
-QNN_ANY_SOC = "qnn-soc-N"
-"""A template among the probed targets: its `soc_model` is "N"."""
-
 
 class Plugin(TypedDict):
     """How to register a plugin execution provider and pick its device."""
@@ -72,8 +69,8 @@ class DeclaredTarget(TypedDict):
 class ProbeRequest(TypedDict):
     declared: tuple[str, DeclaredTarget] | None
     """One target and its name; None for the built-in ones. Each foreign library gets a process of its own."""
-    instruction_set: str
-    """This CPU's, as the default toolchain reports it, for an OpenVINO that is too old to tell."""
+    default: "Probed | None"
+    """What the default toolchain found, if this is another one. An old library may not tell all about the machine."""
 
 
 class Probed(TypedDict):

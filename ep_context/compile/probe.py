@@ -16,7 +16,7 @@ def run(request: ProbeRequest) -> Probed:
     system = f"{platform.system()}-{platform.machine()}".lower()
     found: Probed = {"targets": [], "unavailable": {}, "aliases": {}}
     if request["declared"] is None:
-        add_built_in_targets(found, request["instruction_set"])
+        add_built_in_targets(found, request["default"])
     else:
         name, declared = request["declared"]
         try:

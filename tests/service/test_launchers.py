@@ -30,7 +30,7 @@ def steps_in(tmp_path):
 
 
 def test_a_job_with_a_budget_leaves_the_launcher_that_another_waits_for(steps_in):
-    neighbours = [steps_in("frugal", Progress(), has_budget=True)] * 3
+    neighbours = [steps_in("budgeted", Progress(), has_budget=True)] * 3
 
     class Interrupted(Progress):
         def check(self):

@@ -4,14 +4,21 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ep_context.compile.backends import openvino, qnn
+from ep_context.compile.backends.vendor import Vendor
 from ep_context.compile.messages import Probed, Recipe, Route
 
 if TYPE_CHECKING:
     from ep_context.compile.backends.interface import Backend
 
-_VENDORS = {vendor.PROVIDER: vendor.__name__ for vendor in (openvino, qnn)}
-_ANY_PLUGIN = f"{__name__}.plugin"
+_FOLDERS = ("openvino", "qnn")
+
+VENDORS: list[Vendor] = [importlib.import_module(f"{__name__}.{folder}.vendor").VENDOR for folder in _FOLDERS]
+_ANY_PLUGIN = Vendor()
+
+
+def vendor_for(provider: str) -> Vendor:
+    """Return the vendor of an execution provider. One without a folder gets the rules for any plugin."""
+    return next((vendor for vendor in VENDORS if vendor.provider == provider), _ANY_PLUGIN)
 
 
 def backend_for(recipe: Recipe, route: Route, folder: Path) -> "Backend":
@@ -19,12 +26,15 @@ def backend_for(recipe: Recipe, route: Route, folder: Path) -> "Backend":
 
     Only that route's libraries are loaded: another's would count against the memory goal.
     """
-    vendor = _VENDORS.get(recipe["target"]["provider"], _ANY_PLUGIN)
-    backend: Backend = importlib.import_module(f"{vendor}.{route}").BACKEND(recipe, folder)
+    vendor = vendor_for(recipe["target"]["provider"])
+    backend: Backend = importlib.import_module(f"{__name__}.{vendor.folder}.{route}").BACKEND(recipe, folder)
     return backend
 
 
-def add_built_in_targets(found: Probed, instruction_set: str) -> None:
-    """Add each vendor's targets on this machine to `found`, and why its other targets are unavailable."""
-    for vendor in _VENDORS.values():
-        importlib.import_module(f"{vendor}.targets").add_targets(found, instruction_set)
+def add_built_in_targets(found: Probed, default: Probed | None) -> None:
+    """Add each vendor's targets on this machine to `found`, and why its other targets are unavailable.
+
+    `default` is what the default toolchain found, if this is another one.
+    """
+    for vendor in VENDORS:
+        importlib.import_module(f"{__name__}.{vendor.folder}.targets").add_targets(found, default)

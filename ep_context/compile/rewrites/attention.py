@@ -114,7 +114,7 @@ def _rotate(new: Replacement, x: str, cos: str, sin: str, size: int, half: int, 
     """Rotate `half` pairs in each head of `x`, [batch, head, step, size], by angles of [batch, step, half]."""
     cos, sin = new.add("Unsqueeze", cos, [1]), new.add("Unsqueeze", sin, [1])
     turned = new.slice(x, 3, 0, 2 * half) if 2 * half < size else x
-    # Each value meets its partner by a lookup. Spelt with two halves, OpenVINO fuses it and loses it in the export.
+    # Each value meets its partner by a lookup. Spelt with two halves, a compiler can fuse it and lose it on export.
     places = np.arange(2 * half)
     if new.attributes.get(interleaving):
         partners, angles, is_real = places ^ 1, places // 2, places % 2 == 0

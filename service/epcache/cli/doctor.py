@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import ModelError
-from ep_context.compile.messages import QNN_ANY_SOC
+from ep_context.compile.backends import vendor_for
 from ep_context.files import sha256_of
 from epcache.app.backend import CacheBackend, open_backend
 from epcache.config.settings import Settings
@@ -34,7 +34,7 @@ class Finding(OpenModel):
 
 
 def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> Iterator[Finding]:
-    """It works in a namespace of its own, and removes what it made."""
+    """Try the database, the store and the targets (all, or `only` these), in a namespace that is left empty."""
     basics = [_try("database", lambda: _database(settings), show), _try("store", lambda: _store(settings), show)]
     yield from basics
     if not all(finding.ok for finding in basics):
@@ -42,7 +42,7 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
     own = settings.model_copy(update={"namespace": _NAMESPACE, "max_store_size": None, "max_age_days": None})
     with open_backend(own, None, lambda _: None) as backend, tempfile.TemporaryDirectory() as folder:
         found = backend.targets(toolchain)
-        targets = {each.name: each for each in found.targets if each.name != QNN_ANY_SOC}
+        targets = {each.name: each for each in found.targets if each.name != vendor_for(each.provider).template}
         # A declared target that is unavailable is a fault; a built-in one is just absent.
         for name in only or [*targets, *(each for each in settings.targets if each not in targets)]:
             info = targets.get(found.aliases.get(name, name))
@@ -83,13 +83,13 @@ def _store(settings: Settings) -> str:
 
 
 def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
-    # The oldest Qualcomm NPUs have no floats.
-    data = _tiny_model(quantised=info is not None and info.provider == "QNNExecutionProvider").SerializeToString()
-    (file := folder / "tiny.onnx").write_bytes(data)
+    data = _tiny_model(quantised=info is not None and vendor_for(info.provider).may_lack_floats).SerializeToString()
+    file = folder / "tiny.onnx"
+    file.write_bytes(data)
     build = Build(model=sha256_of([data]), target=name, toolchain=toolchain)
-    (answer,) = backend.build(BatchRequest(builds=[build]), {build.model: file})
-    backend.delete(answer.key)
-    proof = answer.report.proof
+    (result,) = backend.build(BatchRequest(builds=[build]), {build.model: file})
+    backend.delete(result.key)
+    proof = result.report.proof
     return f"compiles; proven: {proof.verified}" + (f", by {proof.by}" if proof.by else f" ({proof.reason})")
 
 

@@ -1,30 +1,31 @@
-"""Answers, targets and models, readably."""
+"""Print results, targets and models for a person to read."""
 
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.terminal import say, size
-from epcache_client.wire import CompileResult, Proof, ProofCase, Repair, Report, TargetList
+from epcache_client.wire import CompileResult, Proof, Repair, Report, TargetList
 
-_CACHE = {"miss": "CompiledVersion", "joined": "Compiled by another request", "hit": "Found in the cache"}
+_CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}
-_PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator", "openvino": "the openvino runtime"}
+_PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator"}
 
 
-def show_answer(answer: CompileResult, model_path: str) -> None:
-    say(f"{_CACHE[answer.cache]} for {answer.target} ({answer.cache}). {answer.miss_reason or ''}".strip())
-    report, folder = answer.report, model_path.removesuffix(answer.model)
-    rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in answer.files]
-    rows += [("key", answer.key), ("proof", _proof(report.proof))]
-    rows += [("tried", f"{case.description}: {_inputs(case)}") for case in report.proof.cases]
+def show_answer(result: CompileResult, model_path: str) -> None:
+    """Print a result: its files, which were saved beside `model_path`, its proof and its costs."""
+    say(f"{_CACHE[result.cache]} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
+    report, folder = result.report, model_path.removesuffix(result.model)
+    rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
+    rows += [("key", result.key), ("proof", _proof(report.proof))]
+    for case in report.proof.cases:
+        inputs = "; ".join(f"{name} {values}" for name, values in case.inputs.items())
+        rows.append(("tried", f"{case.description}: {inputs}"))
     if report.proof.node_kinds:
         rows.append(("tried", f"{report.proof.node_kinds} kinds of node, each alone"))
     rows += [("left out", each) for each in report.proof.left_out]
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
-    rows += [
-        ("on the CPU", f"{each.count} {each.operator}" + (f": {each.reason}" if each.reason else ""))
-        for each in report.cpu_operators
-    ]
+    for left in report.cpu_operators:
+        rows.append(("on the CPU", f"{left.count} {left.operator}" + (f": {left.reason}" if left.reason else "")))
     rows += [("preparation", change) for change in _changes(report)]
     rows += [(each.name, f"{each.seconds:.2f} s, peak heap {size(each.peak_heap_bytes)}") for each in report.phases]
     loaded, compiled = report.startup.with_artifact_seconds, report.startup.without_artifact_seconds
@@ -38,14 +39,10 @@ def _proof(proof: Proof) -> str:
     claim = "loads"
     if proof.errors:
         inputs = "sample" if proof.samples else "generated"
-        claim = (
-            f"outputs match on {inputs} inputs (error {max(proof.errors.values()):.2g}, tolerance {proof.tolerance:g})"
-        )
-    return f"{claim}, by {_PROVERS[proof.by]}" + (f"; {proof.reason}" if proof.reason else "")
-
-
-def _inputs(case: ProofCase) -> str:
-    return "; ".join(f"{name} {values}" for name, values in case.inputs.items())
+        error = max(proof.errors.values())
+        claim = f"outputs match on {inputs} inputs (error {error:.2g}, tolerance {proof.tolerance:g})"
+    prover = _PROVERS.get(proof.by, f"the {proof.by} runtime")
+    return f"{claim}, by {prover}" + (f"; {proof.reason}" if proof.reason else "")
 
 
 def _repairs(repairs: list[Repair]) -> list[str]:
@@ -72,12 +69,12 @@ def _changes(report: Report) -> list[str]:
 
 
 def show_targets(found: TargetList) -> None:
+    """Print the targets, and why the others are unavailable."""
     rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS")]
     for each in found.targets:
         aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
-        rows.append(
-            (each.name, ", ".join(each.precisions), ", ".join(each.routes), each.proven_by or "nothing", aliases)
-        )
+        prover = each.proven_by or "nothing"
+        rows.append((each.name, ", ".join(each.precisions), ", ".join(each.routes), prover, aliases))
     table(rows)
     if found.unavailable:
         say("\nUnavailable here:")
@@ -85,14 +82,17 @@ def show_targets(found: TargetList) -> None:
 
 
 def show_model(info: ModelInfo) -> None:
+    """Print what `inspect_model` found."""
     rows = [("input", f"{name}: {kind}") for name, kind in info["inputs"].items()]
     rows += [("output", f"{name}: {kind}") for name, kind in info["outputs"].items()]
     for node in info["context_nodes"]:
         place = "embedded" if node["embedded"] else f"in {node['blob_file']}"
-        blob = f"{size(node['blob_size'])} {place}" if node["blob_size"] else f"{node['blob_file']} is missing"
-        blob = blob if node["blob_size"] or node["blob_file"] else "in another node's blob"
+        blob = f"{node['blob_file']} is missing" if node["blob_file"] else "in another node's blob"
+        if node["blob_size"]:
+            blob = f"{size(node['blob_size'])} {place}"
         rows.append(("EPContext", f"{node['name']}: {node['provider']} {node['sdk_version']}, {blob}"))
-    rows += [] if info["context_nodes"] else [("EPContext", "none: the model is not compiled")]
+    if not info["context_nodes"]:
+        rows.append(("EPContext", "none: the model is not compiled"))
     rows += [("other nodes", f"{count} {operator}") for operator, count in info["other_nodes"].items()]
     rows += [("compatibility", f"{provider}: {text}") for provider, text in info["compatibility"].items()]
     table(rows + [("metadata", f"{key}: {value}") for key, value in info["metadata"].items()])

@@ -1,14 +1,21 @@
-"""How a memory budget for the whole process tree is divided."""
+"""How much memory a compile takes, and how a budget for the whole process tree is divided."""
 
 from dataclasses import dataclass
 
-from ep_context.compile.messages import Cuts
+from ep_context.compile.backends import vendor_for
+from ep_context.compile.messages import Cuts, Target
 from epcache.domain.errors import Problem
 
 # Fixed, so that one budget gives the same cuts on every machine. benchmarks/ checks that they hold.
 _SERVICE_BYTES = 160 << 20
 _COMPILER_BYTES = 96 << 20
 _SMALLEST_PARTITION = 8 << 20
+_STEP_BYTES = 256 << 20
+
+
+def expected_heap(target: Target, source_bytes: int) -> int:
+    """Return the bytes of heap that a compile without a budget is expected to take."""
+    return int(source_bytes * vendor_for(target["provider"]).heap_per_source_byte(target)) + _STEP_BYTES
 
 
 @dataclass(frozen=True)
@@ -16,13 +23,11 @@ class Budget:
     total: int
 
     def require_room(self) -> None:
+        """Raise `budget_too_small` if not even the smallest partition fits."""
         if self.weight_room < _SMALLEST_PARTITION:
             least = (_SERVICE_BYTES + _COMPILER_BYTES + _SMALLEST_PARTITION) >> 20
-            raise Problem(
-                "budget_too_small",
-                f"A memory_budget of {self.total:,} bytes leaves no room for weights beside the service and the "
-                f"compiler. Give at least {least}MiB.",
-            )
+            cause = f"A memory_budget of {self.total:,} bytes leaves no room for weights beside the service"
+            raise Problem("budget_too_small", f"{cause} and the compiler. Give at least {least}MiB.")
 
     @property
     def child(self) -> int:
@@ -33,15 +38,15 @@ class Budget:
         return self.child - _COMPILER_BYTES
 
     def partition_sizes(self) -> list[int]:
-        """Bytes of weights in one partition, to try in turn: some operators need several times their weights."""
+        """Return the bytes of weights in a partition, to try in turn: some operators need several times theirs."""
         return [self.weight_room * 4 // 5 >> halvings for halvings in range(4)]
 
     def cuts(self, partition_bytes: int) -> Cuts:
+        """Return the limits for one attempt with partitions of that size."""
         return {"partition_bytes": partition_bytes, "weight_room": self.weight_room}
 
     def exceeded(self, step: str) -> Problem:
-        return Problem(
-            "budget_too_small",
-            f"No cut meets the memory budget of {self.total >> 20:,} MiB: the {step} step needs more than the "
-            f"{self.child >> 20:,} MiB left beside the service. Raise memory_budget, or make the shapes smaller.",
-        )
+        """Return the refusal for a step that ran out of memory under this budget."""
+        cause = f"The model cannot be split to fit the memory budget of {self.total >> 20:,} MiB"
+        needs = f"the {step} step needs more than the {self.child >> 20:,} MiB left beside the service"
+        return Problem("budget_too_small", f"{cause}: {needs}. Raise memory_budget, or make the shapes smaller.")

@@ -7,14 +7,15 @@ from ep_context.compile.messages import Probed, Target
 
 
 class Catalog(Protocol):
-    def toolchains(self) -> list[str]: ...
+    def toolchains(self) -> list[str]:
+        """Return the toolchains' names."""
 
     def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
-        """With `wanted`, other targets may be left out."""
+        """Return a toolchain's targets. If one is `wanted` by name, the others may be left out."""
 
 
 def merge(offers: Iterable[Probed]) -> Probed:
-    """Later offers win."""
+    """Join offers into one. Where they have the same name, the later one wins."""
     targets: dict[str, Target] = {}
     unavailable: dict[str, str] = {}
     aliases: dict[str, str] = {}

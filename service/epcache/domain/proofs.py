@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import Proved, Prover, Screened
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
@@ -14,10 +15,12 @@ _STRENGTH = ("none", "load", "outputs")
 
 
 def default_tolerance(plan: Plan, source: Arithmetic) -> float:
+    """Return the error allowed by the source's arithmetic or the target's, whichever is coarser."""
     return max(TOLERANCES[source], TOLERANCES[plan.recipe["precision"]])
 
 
 def tolerance_for(plan: Plan, source: Arithmetic) -> float:
+    """Return the request's own tolerance, or else the default."""
     return default_tolerance(plan, source) if plan.build.tolerance is None else plan.build.tolerance
 
 
@@ -27,6 +30,7 @@ def fault_threshold(plan: Plan, source: Arithmetic) -> float:
 
 
 def strongest(proofs: Iterable[Proof]) -> Proof:
+    """Return the proof that shows most: by what it verified, then by how many outputs it compared."""
     return max(proofs, key=lambda proof: (_STRENGTH.index(proof.verified), len(proof.errors), proof.asked == "outputs"))
 
 
@@ -52,9 +56,7 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
         if proofs and not (build.samples or any(proof.errors for proof in proofs)):
             proofs += [proof for proof in compared if proof.errors]
         proofs = [proof.model_copy(update={"tolerance": tolerance}) if proof.errors else proof for proof in proofs]
-    if proofs:
-        return strongest(proofs)
-    return unprovable(plan, shared=bool(manifest.group))
+    return strongest(proofs) if proofs else unprovable(plan, shared=bool(manifest.group))
 
 
 def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
@@ -63,15 +65,12 @@ def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
 
 
 def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
-    """The record that nothing was proven, if nothing here can load the result."""
-    target = plan.recipe["target"]
+    """Return the record that nothing was proven, if nothing here can load the result."""
+    target = plan.target
+    reason = vendor_for(target["provider"]).shared_blob_obstacle(target) if shared else None
     if target["prover"] is None:
         reason = f"this machine has no device that loads {target['name']}"
-    elif shared and target["prover"] == "emulator":
-        reason = "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
-    else:
-        return None
-    return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason)
+    return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason) if reason else None
 
 
 def record(proved: Proved, screened: Screened | None, plan: Plan, source: Arithmetic, by: Prover | None) -> Proof:
@@ -92,19 +91,18 @@ def record(proved: Proved, screened: Screened | None, plan: Plan, source: Arithm
 
 
 def require_tolerance(proof: Proof, plan: Plan, source: Arithmetic) -> Proof:
-    """Raise `output_mismatch` if a sound artifact is further off than this one request tolerates."""
-    if plan.build.verify == "outputs" and (error := _worst(proof)) > (tolerance := tolerance_for(plan, source)):
-        output = max(proof.errors, key=proof.errors.__getitem__)
-        raise Problem(
-            "output_mismatch",
-            f"On {'the sample' if proof.samples else 'generated'} inputs, output {output!r} has a relative error of "
-            f"{error:.3g}, and this request's tolerance is {tolerance:g}. That is within the "
-            f"{default_tolerance(plan, source):g} that its arithmetic allows, so no node counts as wrong. "
-            "Set a larger tolerance (tolerance), or keep the least exact operators on the CPU (cpu).",
-            output=output,
-            error=error,
-        )
-    return proof
+    """Return `proof`, or raise `output_mismatch` if it is further off than this one request tolerates."""
+    error, tolerance = _worst(proof), tolerance_for(plan, source)
+    if plan.build.verify != "outputs" or error <= tolerance:
+        return proof
+    output = max(proof.errors, key=proof.errors.__getitem__)
+    detail = (
+        f"On {'the sample' if proof.samples else 'generated'} inputs, output {output!r} has a relative error of "
+        f"{error:.3g}, and this request's tolerance is {tolerance:g}. That is within the "
+        f"{default_tolerance(plan, source):g} that its arithmetic allows, so no node counts as wrong. "
+        "Set a larger tolerance (tolerance), or keep the least exact operators on the CPU (cpu)."
+    )
+    raise Problem("output_mismatch", detail, output=output, error=error)
 
 
 def _worst(proof: Proof) -> float:

@@ -3,8 +3,8 @@
 import fnmatch
 import threading
 
-from ep_context.compile.backends.openvino import PROVIDER as OPENVINO
-from ep_context.compile.messages import Probed
+from ep_context.compile.backends import vendor_for
+from ep_context.compile.messages import Probed, Target
 from epcache.config.settings import Settings
 from epcache.domain.catalog import merge
 from epcache.domain.errors import Problem
@@ -12,7 +12,7 @@ from epcache.store.store import Store
 from epcache.worker.child import Steps
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchain, Toolchains
-from epcache_client.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
+from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 
 class LocalCatalog:
@@ -26,9 +26,11 @@ class LocalCatalog:
         self._probing = threading.RLock()
 
     def toolchains(self) -> list[str]:
+        """Return the toolchains' names, the default first."""
         return self._toolchains.names()
 
     def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
+        """Return a toolchain's usable targets. If one is `wanted` by name, only its library is probed."""
         declared = self._settings.targets
         sources = [None, *declared] if wanted is None else [wanted if wanted in declared else None]
         return merge(self._usable(self._probe(self._toolchains.get(toolchain), source)) for source in sources)
@@ -42,16 +44,15 @@ class LocalCatalog:
         return self._probed[key]
 
     def _run_probe(self, toolchain: Toolchain, declared: str | None) -> Probed:
-        settings = self._settings
+        settings, default = self._settings, self._toolchains.get(DEFAULT_TOOLCHAIN)
         request = {
             "declared": declared and (declared, settings.targets[declared].model_dump()),
-            "instruction_set": "" if toolchain.name == DEFAULT_TOOLCHAIN else self._instruction_set(),
+            "default": None if toolchain.name == default.name else self._probe(default, None),
         }
         try:
             with self._store.scratch() as folder:
-                probed: Probed = Steps(settings, toolchain, folder, Progress(), settings.compile_memory).run(
-                    "probe", request
-                )
+                steps = Steps(settings, toolchain, folder, Progress(), settings.compile_memory)
+                probed: Probed = steps.run("probe", request)
         except Problem as problem:
             cause = f"{problem.detail.split('. ')[0]}: {problem.extra.get('log', '').strip()[-300:]}"
             if declared is None:
@@ -60,24 +61,19 @@ class LocalCatalog:
         for target in probed["targets"]:
             if settings.emulator and target["prover"] == "provider":
                 target["prover"] = "emulator"
-            if target["provider"] == OPENVINO and target["device"] == "cpu" and settings.openvino_route != "auto":
-                target["routes"] = [route for route in target["routes"] if route == settings.openvino_route]
         return probed
 
     def _usable(self, probed: Probed) -> Probed:
-        unavailable = dict(probed["unavailable"])
+        """Return the targets and the routes that the settings allow, and why the other targets are unavailable."""
+        targets, unavailable = list[Target](), dict(probed["unavailable"])
         for target in probed["targets"]:
-            if not target["routes"]:
-                route = self._settings.openvino_route
-                unavailable[target["name"]] = (
-                    f"openvino_route is {route!r}, and that route does not run on this machine"
-                )
-            elif not any(fnmatch.fnmatchcase(target["name"], each) for each in self._settings.worker_targets):
-                unavailable[target["name"]] = "it is not among the worker_targets"
-        targets = [target for target in probed["targets"] if target["name"] not in unavailable]
+            name, setting = target["name"], vendor_for(target["provider"]).route_setting(target)
+            chosen = getattr(self._settings, setting) if setting else "auto"
+            routes = [route for route in target["routes"] if chosen in ("auto", route)]
+            if not routes:
+                unavailable[name] = f"{setting} is {chosen!r}, and that route does not run on this machine"
+            elif not any(fnmatch.fnmatchcase(name, pattern) for pattern in self._settings.worker_targets):
+                unavailable[name] = "it is not among the worker_targets"
+            elif name not in unavailable:
+                targets.append({**target, "routes": routes})
         return {"targets": targets, "unavailable": unavailable, "aliases": probed["aliases"]}
-
-    def _instruction_set(self) -> str:
-        probed = self._probe(self._toolchains.get(DEFAULT_TOOLCHAIN), None)
-        own = probed["aliases"].get(DEFAULT_TARGET)
-        return next((target["fingerprint"]["isa"] for target in probed["targets"] if target["name"] == own), "")

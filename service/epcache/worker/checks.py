@@ -3,20 +3,10 @@
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
-from ep_context.compile.messages import (
-    CheckRequest,
-    Cuts,
-    Failure,
-    ModelPlan,
-    Proved,
-    Prover,
-    Repair,
-    Route,
-    Screened,
-    Searched,
-)
+from ep_context.compile.backends import vendor_for
+from ep_context.compile.messages import CheckRequest, Cuts, Failure, Proved, Repair, Route, Screened, Searched
 from epcache.domain import proofs
 from epcache.domain.keys import digest_of
 from epcache.store.cache import Cache
@@ -32,9 +22,10 @@ _SOURCE_SHARE = 5
 
 
 class Checks:
-    def __init__(self, member: PreparedModel, key: str, steps: Steps, cache: Cache, stored: Manifest | None) -> None:
-        """`stored` is the artifact that the key has now."""
-        self.member = member
+    def __init__(self, model: PreparedModel, key: str, steps: Steps, cache: Cache, stored: Manifest | None) -> None:
+        """Load what is known against `key`. `stored` is the artifact that the key has now."""
+        self.model = model
+        self.member = model  # UNTIL WIRED
         self.key = key
         self.phases: list[wire.Phase] = []
         self._steps = steps
@@ -42,16 +33,18 @@ class Checks:
         self._stored = stored
         self._rounds = 0
         self._screened: Screened | None = None
+        self._vendor = vendor_for(model.plan.target["provider"])
+        self._prover = self._vendor.prover(model.plan.target, has_budget=bool(model.plan.build.memory_budget))
 
-        findings, build = cache.disproofs.get(key), member.plan.build
+        findings, build = cache.disproofs.get(key), model.plan.build
         self.disproofs = findings.disproofs
-        self._settled = [_as_message(repair) for repair in findings.repairs]
+        self._saved_repairs = [_as_message(repair) for repair in findings.repairs]
         # A worker may have died between publishing an artifact and settling its repairs.
         published = map(_as_message, stored.report.repairs if stored else [])
-        self._repairs = {repair["output"]: repair for repair in (*self._settled, *published)}
-        self._open = [each for each in findings.samples if member.fetch(each.values(), cache.contents)]
-        self._own = build.samples if build.verify == "outputs" else {}
-        self._answered: list[Samples] = []
+        self._repairs = {repair["output"]: repair for repair in (*self._saved_repairs, *published)}
+        self._suspect_samples = [each for each in findings.samples if model.fetch(each.values(), cache.contents)]
+        self._own_samples = build.samples if build.verify == "outputs" else {}
+        self._passed_samples: list[Samples] = []
         # Where something was wrong before, no request can have less proven than what showed it.
         self._is_doubted = bool(findings.disproofs or findings.samples)
 
@@ -59,44 +52,38 @@ class Checks:
     def repairs(self) -> list[Repair]:
         return list(self._repairs.values())
 
-    @property
-    def plan(self) -> ModelPlan:
-        member = self.member
-        return {"folder": str(member.folder), "key": self.key, "cpu": member.prepared["cpu"], "repairs": self.repairs}
-
     def screen(self, route: Route, cuts: Cuts) -> list[Repair]:
         """Try each kind of node alone, if outputs are to be compared. Returns the repairs that this adds."""
-        plan = self.member.plan
+        plan = self.model.plan
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
         sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route)
-        # The library that compiles also judges, so that the verdicts are the same with the plugin and without.
-        prover = "openvino" if route == "native" else self._prover
+        prover = self._vendor.screening_prover(route) or self._prover
         screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(sound.path), "prover": prover})
         sound.add(screened["sound_kinds"])
         self._screened = screened
-        return self._add(screened["repairs"])
+        self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}
+        return screened["repairs"]
 
     def prove(self, route: Route, cuts: Cuts) -> Proved:
         """Prove what lies in the artifact folder."""
-        proved: Proved = self._run("prove", route, cuts, {})
-        return proved
+        return cast(Proved, self._run("prove", route, cuts, {}))
 
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
         """Find the node that `failure` comes from, and add its repair."""
         more = {"failure": failure, "compile_seconds": compile_seconds, "deadline": deadline}
         searched: Searched = self._run("search", route, cuts, more)
-        self._add(searched["repairs"])
+        self._repairs |= {repair["output"]: repair for repair in searched["repairs"]}
         return searched
 
     def accept(self, proved: Proved) -> list[wire.Proof]:
         """Return the records of a proof that passed, the request's own last."""
-        plan, source = self.member.plan, self.member.prepared["arithmetic"]
+        plan, source = self.model.plan, self.model.prepared["arithmetic"]
         proof = proofs.record(proved, self._screened, plan, source, self._prover)
         if all(error <= proofs.default_tolerance(plan, source) for error in proof.errors.values()):
-            self._answered = self._sample_sets
+            self._passed_samples = self._sample_sets
         else:
-            self._steps.progress.persist(lambda: self._cache.disproofs.suspect(self.key, self._own))
+            self._steps.progress.persist(lambda: self._cache.disproofs.suspect(self.key, self._own_samples))
         if self._generates and (proof.samples or proof.asked == "load"):
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
@@ -104,76 +91,61 @@ class Checks:
     def disprove(self, description: str, samples: int | None, files: Iterable[str]) -> None:
         """Record that these files are wrong. So is the stored artifact, if it was built in the same way."""
         digests, inputs = list(files), {} if samples is None else self._sample_sets[samples]
-        if self._stored and self._is_plan_of(self._stored):
+        if self._stored and self._has_repairs_of(self._stored):
             digests += [file.sha256 for file in self._stored.files if file.sha256 not in digests]
-        detail, digest = (
-            f"{description[0].upper()}{description[1:].rstrip('.')}.",
-            digest_of(inputs) if inputs else None,
-        )
+        detail, digest = as_sentence(description), digest_of(inputs) if inputs else None
         disproof = Disproof(at=datetime.now(UTC), detail=detail, samples=digest, files=digests)
         self._steps.progress.write(f"Disproved: {detail}\n")
         self._steps.progress.persist(lambda: self._cache.disproofs.disprove(self.key, disproof, inputs))
         self.disproofs = self._cache.disproofs.get(self.key).disproofs
         self._is_doubted = True
 
-    def _is_plan_of(self, manifest: Manifest) -> bool:
+    def _has_repairs_of(self, manifest: Manifest) -> bool:
         theirs = {(repair.output, repair.action) for repair in manifest.report.repairs}
         return theirs == {(repair["output"], repair["action"]) for repair in self.repairs}
 
     def settle(self) -> None:
         """Keep the repairs of an artifact that is published, so that no rebuild is without them."""
-        if self.repairs != self._settled or (self._is_doubted and self._answered):
+        if self.repairs != self._saved_repairs or (self._is_doubted and self._passed_samples):
             repairs = [wire.Repair(**repair) for repair in self.repairs]
-            self._steps.progress.persist(lambda: self._cache.disproofs.settle(self.key, repairs, self._answered))
-
-    @property
-    def _prover(self) -> Prover | None:
-        """The plugin loads every partition at once, which a budget has no room for."""
-        plan = self.member.plan
-        prover = plan.recipe["target"]["prover"]
-        return "openvino" if prover and plan.build.memory_budget else prover
+            self._steps.progress.persist(lambda: self._cache.disproofs.settle(self.key, repairs, self._passed_samples))
 
     @property
     def _sample_sets(self) -> list[Samples]:
-        return [each for each in (self._own, *(other for other in self._open if other != self._own)) if each]
+        others = [each for each in self._suspect_samples if each != self._own_samples]
+        return [each for each in (self._own_samples, *others) if each]
 
     @property
     def _generates(self) -> bool:
-        return self._is_doubted or (self.member.plan.build.verify == "outputs" and not self._own)
-
-    def _add(self, repairs: list[Repair]) -> list[Repair]:
-        self._repairs.update((repair["output"], repair) for repair in repairs)
-        return repairs
+        return self._is_doubted or (self.model.plan.build.verify == "outputs" and not self._own_samples)
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
-        member, limit = self.member, self._steps.settings.proof_timeout
+        model, limit = self.model, self._steps.settings.proof_timeout
         self._rounds += 1
         request: CheckRequest = {
-            "recipe": member.plan.recipe,
+            "recipe": model.plan.recipe,
             "route": route,
-            "model": self.plan,
+            "model": model.plan_with(self.key, self.repairs),
             "cuts": cuts,
             "prover": self._prover,
             "samples": self._sample_sets,
             "generate": self._generates,
-            "tolerance": proofs.fault_threshold(member.plan, member.prepared["arithmetic"]),
+            "tolerance": proofs.fault_threshold(model.plan, model.prepared["arithmetic"]),
             "round": self._rounds,
             "deadline": time.monotonic() + limit / 2,  # half for the nodes alone, and half for the whole
             "source_seconds": limit / _SOURCE_SHARE,
         }
         before = len(self._steps.phases)
         try:
-            environment = member.plan.recipe["target"]["environment"]
-            return self._steps.run(step, {**request, **more}, environment, journal=member.folder)
+            return self._steps.run(step, {**request, **more}, journal=model.folder)
         finally:
             self.phases += self._steps.phases[before:]
 
 
+def as_sentence(description: str) -> str:
+    """Return a failure's description with a capital letter and one full stop."""
+    return f"{description[0].upper()}{description[1:].rstrip('.')}."
+
+
 def _as_message(repair: wire.Repair) -> Repair:
-    return {
-        "node": repair.node,
-        "output": repair.output,
-        "operator": repair.operator,
-        "error": repair.error,
-        "action": repair.action,
-    }
+    return cast(Repair, repair.model_dump(include=set(Repair.__annotations__)))

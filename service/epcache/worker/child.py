@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ep_context.compile.journal import Cause, record_interruption
+from ep_context.compile.messages import Target
 from epcache.config.settings import Settings
-from epcache.domain.errors import Code, Problem
+from epcache.domain.errors import Problem
 from epcache.worker import launchers
 from epcache.worker.heap import MemoryTimeline, heap_of
 from epcache.worker.progress import Progress
@@ -29,12 +30,10 @@ _LOG_TAIL = 4000
 
 class Crash(Problem):
     def __init__(self, step: str, code: int, log: str) -> None:
-        self.signal = -code if code < 0 else None
         self.how = str(signal.strsignal(-code)) if code < 0 else f"status {code}"
         # A step's own alarm ends work that takes too long. SIGKILL comes from outside, and is no node's fault.
-        self.cause: Cause | None = "timeout" if self.signal == signal.SIGALRM else "crash"
-        if self.signal == signal.SIGKILL:
-            self.cause = None
+        by_signal: dict[int, Cause | None] = {signal.SIGALRM: "timeout", signal.SIGKILL: None}
+        self.cause = by_signal.get(-code, "crash")
         ended = f"was killed ({self.how})" if code < 0 else f"ended with {self.how}"
         detail = f"The {step} step {ended}. The job's log has its output."
         super().__init__("compiler_crashed" if self.cause else "interrupted", detail, log=log)
@@ -62,50 +61,49 @@ class Steps:
     """Under a memory budget, no launcher waits beside the step."""
     phases: list[Phase] = field(default_factory=list)
 
-    def warm(self, *kinds: launchers.Kind) -> None:
-        """Have the imports of later steps done meanwhile."""
-        with contextlib.suppress(OSError):  # the step will say why
-            for kind in () if self.has_budget else kinds:
-                launchers.launcher_for(self.settings, self.toolchain, kind)
+    def warm_for(self, target: Target) -> None:
+        """Start the launchers that a build for `target` needs, so that their imports overlap its first steps."""
+        self.warm("prepare", *(launchers.compile_kind(target, route) for route in target["routes"]), "runtime")
 
-    def run(
-        self,
-        step: str,
-        request: Mapping[str, Any],
-        environment: Mapping[str, str] | None = None,
-        journal: Path | None = None,
-    ) -> Any:
-        """Return the step's result. One that keeps a `journal` in that folder goes on after its process has ended."""
+    def warm(self, *kinds: str) -> None:
+        """Start these kinds of launcher, unless there is a budget."""
+        if not self.has_budget:
+            with contextlib.suppress(OSError):  # the step will say why
+                for kind in kinds:
+                    launchers.launcher_for(self.settings, self.toolchain, kind)
+
+    def run(self, step: str, request: Mapping[str, Any], journal: Path | None = None) -> Any:
+        """Run a step and return its result, or raise a `Problem`. With a `journal` folder, it resumes after a crash."""
         self.progress.enter(step)
         (self.folder / "request.json").write_text(json.dumps(request))
-        kind: launchers.Kind = "prepare" if step == "prepare" else "runtime"
-        if step == "compile" and request["route"] == "native":
-            kind = "native"
+        kind = "prepare" if step == "prepare" else "runtime"
+        if step == "compile":
+            kind = launchers.compile_kind(request["recipe"]["target"], request["route"])
+        environment = request["recipe"]["target"]["environment"] if "recipe" in request else {}
         started, timeline = time.monotonic(), MemoryTimeline()
         try:
             while True:
                 try:
-                    return self._run_process(step, kind, environment or {}, started, timeline)
+                    return self._run_process(step, kind, environment, started, timeline)
                 except (Crash, _OutOfMemory) as end:
                     if not (journal and end.cause and record_interruption(journal, end.cause, end.how)):
                         raise
         finally:
             seconds = round(time.monotonic() - started, 3)
-            self.phases.append(
-                Phase(name=step, seconds=seconds, peak_heap_bytes=timeline.peak, heap_mib=timeline.mib())
-            )
+            phase = Phase(name=step, seconds=seconds, peak_heap_bytes=timeline.peak, heap_mib=timeline.mib())
+            self.phases.append(phase)
 
     def _run_process(
-        self, step: str, kind: launchers.Kind, environment: Mapping[str, str], started: float, timeline: MemoryTimeline
+        self, step: str, kind: str, environment: Mapping[str, str], started: float, timeline: MemoryTimeline
     ) -> Any:
-        answered = self.folder / "result.json"
-        answered.unlink(missing_ok=True)
+        result_file = self.folder / "result.json"
+        result_file.unlink(missing_ok=True)
         variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **environment}
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as output:
             try:
-                order = {"step": step, "folder": str(self.folder), "environment": variables}
-                pid = self._launch(kind, order, writing, started)
+                request = {"step": step, "folder": str(self.folder), "environment": variables}
+                pid = self._launch(kind, request, writing, started)
             finally:
                 os.close(writing)
             try:
@@ -116,43 +114,46 @@ class Steps:
                 code = launchers.end_step(pid)
         if code == errno.ENOSPC:
             raise OSError(errno.ENOSPC, "no room for the step's output")
-        if code or not answered.exists():
+        if code or not result_file.exists():
             raise Crash(step, code, self._log_tail)
         # Messages name files, and where the server keeps them is no client's business.
-        answer = json.loads(answered.read_text().replace(json.dumps(f"{self.folder}/")[1:-1], ""))
+        answer = json.loads(result_file.read_text().replace(json.dumps(f"{self.folder}/")[1:-1], ""))
         if "result" not in answer:
             raise Problem(answer["code"], answer["detail"])
         return answer["result"]
 
-    def _launch(self, kind: launchers.Kind, order: Mapping[str, Any], output: int, started: float) -> int:
-        step = order["step"]
+    def _launch(self, kind: str, request: Mapping[str, Any], output: int, started: float) -> int:
+        step = request["step"]
         if self.has_budget:
             launchers.close_idle()
         # A launcher may have been killed, or have ended just now for want of work.
         for _ in range(_LAUNCH_ATTEMPTS):
             try:
                 launcher = launchers.launcher_for(self.settings, self.toolchain, kind)
-                return launcher.launch(order, output, lambda: self._check(step, started))
+                return launcher.launch(request, output, lambda: self._check(step, started))
             except (FileNotFoundError, PermissionError) as error:
                 raise Problem("unavailable", f"The {step} step cannot start: {error}.") from None
             except launchers.LaunchError as error:
                 self.progress.write(str(error))
-        raise self._failure("interrupted", f"The {step} step ended as it started. The job's log has its output.")
+        detail = f"The {step} step ended as it started. The job's log has its output."
+        raise Problem("interrupted", detail, log=self._log_tail)
 
     def _watch(self, step: str, pid: int, output: int, started: float, timeline: MemoryTimeline) -> None:
-        is_open, printed = True, select.poll()
+        printed, wait = select.poll(), _POLL_MILLISECONDS
         printed.register(output)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while True:
             ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if printed.poll(0 if ended else _POLL_MILLISECONDS if is_open else 1):
+            if printed.poll(0 if ended else wait):
                 text = os.read(output, 1 << 20)
                 self.progress.write(decoder.decode(text).replace(f"{self.folder}/", ""))
-                if not (is_open := bool(text)):
+                if not text:  # the step has closed its output, and so is about to end
                     printed.unregister(output)
+                    wait = 1
             if ended:
                 break
-            timeline.add(time.monotonic() - started, heap := heap_of(pid))
+            heap = heap_of(pid)
+            timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
                 raise _OutOfMemory(step, self.heap_limit, self._log_tail)
             self._check(step, started)
@@ -160,11 +161,8 @@ class Steps:
     def _check(self, step: str, started: float) -> None:
         if time.monotonic() - started > self.settings.compile_timeout:
             detail = f"The {step} step was stopped after {self.settings.compile_timeout:g} s (compile_timeout)."
-            raise self._failure("timeout", f"{detail} If it was not hanging, raise the limit.")
+            raise Problem("timeout", f"{detail} If it was not hanging, raise the limit.", log=self._log_tail)
         self.progress.check()
-
-    def _failure(self, code: Code, detail: str) -> Problem:
-        return Problem(code, detail, log=self._log_tail)
 
     @property
     def _log_tail(self) -> str:

@@ -3,9 +3,11 @@
 import errno
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import INCOMPARABLE, NO_CUTS, Built, CompileRequest, Cuts, Failure, Proved, Route
 from epcache.domain import proofs
 from epcache.domain.budget import Budget
@@ -21,11 +23,12 @@ _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "lo
 
 
 def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, repairs: Repairs) -> list[Manifest]:
-    """Leave each member's files in its artifact folder, proven, and return their manifests."""
-    routes = group[0].member.plan.recipe["target"]["routes"]
-    attempts: list[tuple[Route, Cuts]] = [(route, NO_CUTS) for route in routes]
-    if budget:
-        attempts = [("native", budget.cuts(size)) for size in budget.partition_sizes()]
+    """Compile and prove each model into its artifact folder, and return the manifests. Raises the first failure."""
+    target = group[0].model.plan.target
+    attempts: list[tuple[Route, Cuts]] = [(route, NO_CUTS) for route in target["routes"]]
+    budget_route = vendor_for(target["provider"]).budget_route(target)
+    if budget and budget_route:  # no plan has a budget without such a route
+        attempts = [(budget_route, budget.cuts(size)) for size in budget.partition_sizes()]
     failures = []
     _require_disk(group, blobs=1)
     for route, cuts in attempts:
@@ -42,50 +45,50 @@ def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, 
 
 
 def _require_disk(group: Sequence[Checks], blobs: int) -> None:
-    largest = max((checks.member for checks in group), key=lambda member: member.source_bytes)
+    largest = max((checks.model for checks in group), key=lambda model: model.source_bytes)
     if shutil.disk_usage(largest.folder).free < blobs * largest.source_bytes + _SPARE_DISK_BYTES:
         raise OSError(errno.ENOSPC, "no room for the blob")
 
 
+@dataclass
 class _Attempt:
     """A build by one route, which compiles again after each repair."""
 
-    def __init__(self, group: Sequence[Checks], steps: Steps, route: Route, cuts: Cuts, repairs: Repairs) -> None:
-        self._group = group
-        self._steps = steps
-        self._route = route
-        self._cuts = cuts
-        self._repairs = repairs
+    group: Sequence[Checks]
+    steps: Steps
+    route: Route
+    cuts: Cuts
+    repairs: Repairs
 
     def run(self) -> list[Manifest]:
-        for checks in self._group:
-            checks.screen(self._route, self._cuts)
+        for checks in self.group:
+            checks.screen(self.route, self.cuts)
         while True:
             try:
                 results = self._compile()
             except Crash as crash:
                 self._repair_crash(crash)
                 continue
-            pairs = list(zip(self._group, results, strict=True))
+            pairs = list(zip(self.group, results, strict=True))
             outcomes = [self._prove(checks, built) for checks, built in pairs]
             if not any(proved and proved["failure"] for proved in outcomes):
                 return [self._manifest(*pair, proved) for pair, proved in zip(pairs, outcomes, strict=True)]
 
     def _compile(self) -> list[Built]:
-        recipe, before = self._group[0].member.plan.recipe, len(self._steps.phases)
-        plans = [checks.plan for checks in self._group]
-        request: CompileRequest = {"recipe": recipe, "route": self._route, "models": plans, "cuts": self._cuts}
+        recipe, before = self.group[0].model.plan.recipe, len(self.steps.phases)
+        plans = [checks.model.plan_with(checks.key, checks.repairs) for checks in self.group]
+        request: CompileRequest = {"recipe": recipe, "route": self.route, "models": plans, "cuts": self.cuts}
         try:
-            results: list[Built] = self._steps.run("compile", request, recipe["target"]["environment"])
+            results: list[Built] = self.steps.run("compile", request)
         finally:
-            for checks in self._group:
-                checks.phases += self._steps.phases[before:]
+            for checks in self.group:
+                checks.phases += self.steps.phases[before:]
         return results
 
     def _repair_crash(self, crash: Crash) -> None:
         if crash.cause is None:
             raise crash
-        _require_disk(self._group, blobs=2)
+        _require_disk(self.group, blobs=2)
         failure: Failure = {
             "code": "compiler_crashed",
             "description": crash.detail,
@@ -94,34 +97,34 @@ class _Attempt:
             "output": None,
             "error": INCOMPARABLE,
         }
-        for checks in self._group:
+        for checks in self.group:
             try:
-                self._repairs.repair(checks, self._route, self._cuts, failure, self._steps.phases[-1].seconds)
+                self.repairs.repair(checks, self.route, self.cuts, failure, self.steps.phases[-1].seconds)
                 return
             except Problem as problem:
-                if problem.code != crash.code or checks is self._group[-1]:
+                if problem.code != crash.code or checks is self.group[-1]:
                     problem.extra |= crash.extra
                     raise
 
     def _prove(self, checks: Checks, built: Built) -> Proved | None:
         """Return None if nothing here can load the result. A failure is recorded, and a repair found for it."""
-        if proofs.unprovable(checks.member.plan, shared=len(self._group) > 1):
+        if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
             return None
-        proved = checks.prove(self._route, self._cuts)
+        proved = checks.prove(self.route, self.cuts)
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], [file["sha256"] for file in built["files"]])
-            self._repairs.repair(checks, self._route, self._cuts, failure, built["compile_seconds"])
+            self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
         return proved
 
     def _manifest(self, checks: Checks, built: Built, proved: Proved | None) -> Manifest:
-        member, plan, target = checks.member, checks.member.plan, checks.member.plan.recipe["target"]
+        model, plan, target = checks.model, checks.model.plan, checks.model.plan.target
         records = checks.accept(proved) if proved else [proofs.unprovable(plan, shared=True)]
         load_seconds = proved["load_seconds"] if proved else None
         report = {
             **built,
             "nodes_on_cpu": sum(each["count"] for each in built["cpu_operators"]),
-            "preparation": member.prepared["changes"],
-            "phases": [*member.phases, *checks.phases],
+            "preparation": model.prepared["changes"],
+            "phases": [*model.phases, *checks.phases],
             "startup": {"with_artifact_seconds": load_seconds, "without_artifact_seconds": built["compile_seconds"]},
             "proof": records[-1],
             "repairs": checks.repairs,
@@ -138,13 +141,13 @@ class _Attempt:
                 "fingerprint": target["fingerprint"],
                 "platform": target["fingerprint"]["platform"],
                 "toolchain": plan.build.toolchain,
-                "route": self._route,
+                "route": self.route,
                 "provider": target["provider"],
                 "device": target["device"],
                 "precision": plan.recipe["precision"],
                 "provider_options": options,
-                "source_arithmetic": member.prepared["arithmetic"],
-                "group": [other.key for other in self._group if other is not checks],
+                "source_arithmetic": model.prepared["arithmetic"],
+                "group": [other.key for other in self.group if other is not checks],
                 "report": report,
                 "proofs": records,
                 "disproofs": checks.disproofs,

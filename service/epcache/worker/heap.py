@@ -9,10 +9,10 @@ _PARTS = 24
 
 
 def heap_of(pid: int) -> int:
-    """Anonymous memory. Plain RSS would also count mapped files, which the kernel can drop."""
+    """Return a process's anonymous memory in bytes. Plain RSS would also count mapped files, which can be dropped."""
     with contextlib.suppress(ProcessLookupError):
-        if found := _HEAP.search(Path(f"/proc/{pid}/status").read_bytes()):
-            return int(found[1]) << 10
+        found = _HEAP.search(Path(f"/proc/{pid}/status").read_bytes())
+        return int(found[1]) << 10 if found else 0
     return 0
 
 
@@ -28,6 +28,7 @@ class MemoryTimeline:
         return max(self._peaks)
 
     def add(self, seconds: float, heap: int) -> None:
+        """Record the heap at a time since the start."""
         if not heap:  # the process is ending
             return
         while seconds >= _PARTS * self._part_seconds:
@@ -37,4 +38,5 @@ class MemoryTimeline:
         self._peaks[-1] = max(self._peaks[-1], heap)
 
     def mib(self) -> list[int]:
+        """Return each part's peak in MiB."""
         return [round(peak / (1 << 20)) for peak in self._peaks]

@@ -13,22 +13,26 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal
 
 import ep_context
+from ep_context.compile.backends import VENDORS
+from ep_context.compile.messages import Route, Target
 from epcache.config.settings import Settings
-from epcache.worker.toolchains import Toolchain
+from epcache.worker.toolchains import Toolchain, Toolchains
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 
-Kind = Literal["prepare", "native", "runtime"]
-# Apart, since whatever a launcher has imported is in each of its steps, and counts against the memory goal.
-_IMPORTS: dict[Kind, tuple[str, ...]] = {
-    "prepare": ("prepare.pipeline",),
-    "native": ("build", "backends.openvino.native", "backends.openvino.runtime"),
-    "runtime": ("build", "backends.plugin.provider", "verify.proof", "verify.screening"),
+# By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
+_IMPORTS = {
+    "prepare": ["prepare.pipeline"],
+    "runtime": ["build", "backends.plugin.provider", "verify.proof", "verify.screening"],
+} | {
+    f"{vendor.provider} {route}": ["build", *(f"backends.{vendor.folder}.{module}" for module in modules)]
+    for vendor in VENDORS
+    for route, modules in vendor.route_imports.items()
 }
+_IMPORTS["native"] = next(modules for kind, modules in _IMPORTS.items() if kind.endswith(" native"))  # UNTIL WIRED
 _ENTRY = Path(ep_context.__file__).parent / "compile" / "__main__.py"
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_REPLY_MILLISECONDS = 1000
 
@@ -41,12 +45,13 @@ class Launcher:
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log = log = tempfile.TemporaryFile()  # noqa: SIM115
         self._closing = threading.Lock()
         self._waiters: set[object] = set()
-        streams = {"stdin": theirs.fileno(), "stdout": self._log.fileno(), "stderr": self._log.fileno()}
         try:
-            self._process = subprocess.Popen(command, cwd="/", env=environment, start_new_session=True, **streams)  # type: ignore[call-overload]
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stdout=log, stderr=log, cwd="/", env=environment, start_new_session=True
+            )
         except OSError:
             self._requests.close()
             self._log.close()
@@ -62,22 +67,21 @@ class Launcher:
     def is_awaited(self) -> bool:
         return bool(self._waiters)
 
-    def launch(self, order: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
-        """Returns the id of a new child of this process, which leads its own group and prints to `output`."""
-        self._waiters.add(waiter := object())
+    def launch(self, request: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
+        """Fork a step that prints to `output`, and return its id. It is our child, and leads its own group."""
+        waiter = object()
+        self._waiters.add(waiter)
         try:
-            return self._launch(order, output, while_waiting)
+            return self._launch(request, output, while_waiting)
         finally:
             self._waiters.discard(waiter)
 
-    def _launch(self, order: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
+    def _launch(self, request: Mapping[str, object], output: int, while_waiting: Callable[[], None]) -> int:
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as reply:
             try:
-                with self._closing:
-                    socket.send_fds(self._requests, [json.dumps(order).encode()], [output, writing])
-            except OSError:
-                pass  # the reply then ends at once
+                with contextlib.suppress(OSError), self._closing:  # the reply then ends at once
+                    socket.send_fds(self._requests, [json.dumps(request).encode()], [output, writing])
             finally:
                 os.close(writing)
             waiting = select.poll()
@@ -88,15 +92,17 @@ class Launcher:
             except BaseException:
                 self.close()  # it may be hanging
                 # Or it has forked meanwhile, and nobody would watch that step.
-                if waiting.poll(_LAST_REPLY_MILLISECONDS) and (pid := reply.read(32)):
+                pid = reply.read(32) if waiting.poll(_LAST_REPLY_MILLISECONDS) else b""
+                if pid:
                     end_step(int(pid))
                 raise
-            if pid := reply.read(32):
-                return int(pid)
-        raise LaunchError(self.close())
+            pid = reply.read(32)
+        if not pid:
+            raise LaunchError(self.close())
+        return int(pid)
 
     def close(self) -> str:
-        """Steps that are running go on. Returns the end of what it printed."""
+        """End the launcher, and return the end of what it printed. Steps that are running go on."""
         with self._closing:
             if self._log.closed:
                 return ""
@@ -122,8 +128,21 @@ _launchers: dict[object, Launcher] = {}
 _starting = threading.Lock()
 
 
-def launcher_for(settings: Settings, toolchain: Toolchain, kind: Kind) -> Launcher:
-    """It is started if need be, and ends by itself after a quarter of an hour without work."""
+def compile_kind(target: Target, route: Route) -> str:
+    """Return the kind of launcher that compiles for `target` by `route`."""
+    kind = f"{target['provider']} {route}"
+    return kind if kind in _IMPORTS else "runtime"
+
+
+def start_default_launchers(settings: Settings) -> None:
+    """Start every kind of launcher for the default toolchain, so that the first job does not wait for imports."""
+    for kind in _IMPORTS:
+        with contextlib.suppress(OSError):  # the step will say why
+            launcher_for(settings, Toolchains(settings.data_dir).get(DEFAULT_TOOLCHAIN), kind)
+
+
+def launcher_for(settings: Settings, toolchain: Toolchain, kind: str) -> Launcher:
+    """Return a launcher of that kind, started if need be. It ends after a quarter of an hour without work."""
     emulator = [] if kind == "prepare" else settings.emulator
     command = [*emulator, str(toolchain.python), "-P", "-u", str(_ENTRY), str(os.getpid()), *_IMPORTS[kind]]
     key = (*command, toolchain.created_at)
@@ -136,7 +155,7 @@ def launcher_for(settings: Settings, toolchain: Toolchain, kind: Kind) -> Launch
 
 
 def close_idle() -> None:
-    """One that another job is waiting for stays, or that job could lose every try to start its step."""
+    """End the launchers that no job waits for. A job that lost its launcher could run out of tries."""
     with _starting:
         for idle in [each for each, launcher in _launchers.items() if not launcher.is_awaited]:
             _launchers.pop(idle).close()
@@ -144,18 +163,19 @@ def close_idle() -> None:
 
 @atexit.register
 def close_all() -> None:
+    """End every launcher."""
     with _starting:
         while _launchers:
             _launchers.popitem()[1].close()
 
 
 def _environment(settings: Settings, toolchain: Toolchain) -> dict[str, str]:
-    """Only what is named here reaches a compiler, and so none of the server's secrets."""
+    """Return a launcher's environment. Only what is named here reaches a compiler, and so no secret does."""
     # NumPy's threads are never used here, and a fork would lose them.
     environment = {"HOME": "/nonexistent", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1"}
     if toolchain.name == DEFAULT_TOOLCHAIN:
         environment["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or str(Path("~/.local").expanduser())
         if search := os.environ.get("PYTHONPATH"):
             environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).absolute()) for p in search.split(os.pathsep))
-    inherited = [*_INHERITED, *settings.pass_environment]
+    inherited = {*_INHERITED, *settings.pass_environment}.union(*(each.inherited_variables for each in VENDORS))
     return environment | {name: os.environ[name] for name in inherited if name in os.environ}

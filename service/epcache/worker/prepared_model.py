@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.compile.messages import Prepared, PrepareRequest
+from ep_context.compile.messages import ModelPlan, Prepared, PrepareRequest, Repair
 from epcache.domain.targets import Plan
 from epcache.store.cache import missing_uploads
 from epcache.store.stored_files import StoredFiles
@@ -21,10 +21,11 @@ class PreparedModel:
 
     @classmethod
     def prepare(cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles) -> "PreparedModel":
-        """Files are named by digest, so no name that a user chose reaches the disk or a compiler."""
+        """Fetch the source into `folder` and prepare it. Files are named by digest, never by what a user chose."""
         build = plan.build
         folder.mkdir()
-        if missing := sorted(digest for digest in build.digests() if not contents.fetch(digest, folder / digest)):
+        missing = sorted(digest for digest in build.digests() if not contents.fetch(digest, folder / digest))
+        if missing:
             raise missing_uploads(missing)
         request: PrepareRequest = {
             "folder": str(folder),
@@ -34,7 +35,7 @@ class PreparedModel:
             "dims": build.dims,
             "shapes": build.shapes,
             "cpu": build.cpu,
-            "static_shapes": plan.recipe["target"]["static_shapes"],
+            "static_shapes": plan.target["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
         }
         return cls(plan, folder, steps.run("prepare", request), steps.phases[-1:])
@@ -46,6 +47,10 @@ class PreparedModel:
     @property
     def source_bytes(self) -> int:
         return sum((self.folder / each).stat().st_size for each in {self.plan.build.model, *self.files_read.values()})
+
+    def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
+        """Return the model as a step's request names it."""
+        return {"folder": str(self.folder), "key": key, "cpu": self.prepared["cpu"], "repairs": repairs}
 
     def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
         """Put more held files into the folder. Returns whether all are there."""

@@ -5,7 +5,7 @@ import time
 from ep_context.compile.messages import Cuts, Failure, Repair, Route
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
-from epcache.worker.checks import Checks
+from epcache.worker.checks import Checks, as_sentence
 
 MAX_ROUNDS = 12
 _GROSS_ERROR = 0.5
@@ -29,24 +29,21 @@ class Repairs:
         if self._rounds > MAX_ROUNDS:
             first = searched["repairs"][0]
             outcome = f"After {MAX_ROUNDS} rounds of repairs, the next node at fault is {_name(first)}."
-            raise _refusal(
-                failure, outcome, [each for each in checks.repairs if each not in searched["repairs"]], first
-            )
+            done = [each for each in checks.repairs if each not in searched["repairs"]]
+            raise _refusal(failure, outcome, done, first)
 
 
 def _refusal(failure: Failure, outcome: str, done: list[Repair], culprit: Repair | None = None) -> Problem:
-    description = failure["description"].rstrip(".")
-    sentences = [f"{description[0].upper()}{description[1:]}.", outcome]
+    sentences = [as_sentence(failure["description"]), outcome]
     if done:
         sentences.append(f"{len(done)} nodes were repaired before that, the last being {_name(done[-1])}.")
     way_out = "Keep the operators at fault on the CPU (cpu), or choose another target"
-    is_slight = failure["output"] and failure["error"] < _GROSS_ERROR
-    sentences.append(
-        f"{way_out}; or, if that error is acceptable, allow it (tolerance)." if is_slight else f"{way_out}."
-    )
+    if failure["output"] and failure["error"] < _GROSS_ERROR:
+        way_out += "; or, if that error is acceptable, allow it (tolerance)"
     extra = {"output": failure["output"], "error": failure["error"]} if failure["output"] else {}
-    node = culprit or (done[-1] if done else None)
-    return Problem(failure["code"], " ".join(sentences), **extra, **({"node": node["node"]} if node else {}))
+    if culprit or done:
+        extra["node"] = (culprit or done[-1])["node"]
+    return Problem(failure["code"], " ".join([*sentences, f"{way_out}."]), **extra)
 
 
 def _name(repair: Repair) -> str:

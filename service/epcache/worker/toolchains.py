@@ -10,7 +10,7 @@ from pathlib import Path
 
 import uv
 
-from ep_context.compile.backends.openvino.versions import bundled_openvino, newest_runtime_for
+from ep_context.compile.backends import VENDORS
 from epcache.config.settings import NAME_PATTERN
 from epcache.domain.errors import Problem, listing
 from epcache.store.store import make_data_dir
@@ -18,8 +18,7 @@ from epcache_client.spec import DEFAULT_TOOLCHAIN
 from epcache_client.wire import OpenModel
 
 _RECORD = "toolchain.json"
-_NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime", "pymongo")
-_VENDOR = ("onnxruntime", "openvino")
+_NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime")
 
 
 class Toolchain(OpenModel):
@@ -36,21 +35,22 @@ class Toolchains:
         self._root = data_dir / "toolchains"
 
     def names(self) -> list[str]:
+        """Return the toolchains' names, the default first."""
         return [DEFAULT_TOOLCHAIN, *sorted(record.parent.name for record in self._root.glob(f"*/{_RECORD}"))]
 
     def get(self, name: str) -> Toolchain:
+        """Return the toolchain of that name, or raise `unknown_toolchain`."""
         if name == DEFAULT_TOOLCHAIN:
             return Toolchain(name=name, python=Path(sys.executable), packages={})
         if name not in self.names():
-            raise Problem(
-                "unknown_toolchain",
-                f"There is no toolchain {name!r}, only {listing(self.names())}. Add it with `epcache toolchain add`.",
-            )
+            detail = f"There is no toolchain {name!r}, only {listing(self.names())}."
+            raise Problem("unknown_toolchain", f"{detail} Add it with `epcache toolchain add`.")
         stored = Toolchain.model_validate_json((self._root / name / _RECORD).read_bytes())
         # The data folder may have been moved since.
         return stored.model_copy(update={"python": self._root / name / "bin" / "python"})
 
     def describe_all(self) -> list[Toolchain]:
+        """Return every toolchain, with the default one's packages filled in too."""
         own, *others = map(self.get, self.names())
         return [own.model_copy(update={"packages": _vendor_packages(sys.path)}), *others]
 
@@ -69,6 +69,7 @@ class Toolchains:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def remove(self, name: str) -> None:
+        """Delete a toolchain. Raises `invalid_request` for the default one."""
         if self.get(name).name == DEFAULT_TOOLCHAIN:
             raise Problem("invalid_request", "The default toolchain is epcache's own environment, and stays.")
         with make_data_dir(self._data_dir).hold(f"toolchain:{name}"):
@@ -82,16 +83,13 @@ def _install(name: str, folder: Path, requirements: list[str]) -> Toolchain:
     install = ("pip", "install", "--compile-bytecode", "--python", str(python), "--")
     named = {re.split(r"[^\w.-]", each.strip())[0].lower().replace("_", "-") for each in requirements}
     _uv("venv", "--no-project", "--python", sys.executable, str(folder))
-    _uv(*install, *requirements, *(f"{each}=={metadata.version(each)}" for each in set(_NEEDED_BY_STEPS) - named))
+    needed = set(_NEEDED_BY_STEPS).union(*(vendor.step_packages for vendor in VENDORS)) - named
+    _uv(*install, *requirements, *(f"{package}=={metadata.version(package)}" for package in needed))
     (site,) = folder.glob("lib/python*/site-packages")
-    if plugin := _vendor_packages([str(site)]).get("onnxruntime-ep-openvino"):
-        matching = {
-            "openvino": bundled_openvino(site / "onnxruntime_ep_openvino"),
-            "onnxruntime": newest_runtime_for(plugin),
-        }
-        if pins := [
-            f"{package}=={version}" for package, version in matching.items() if version and package not in named
-        ]:
+    for vendor in VENDORS:
+        matching = vendor.matching_versions(site, _vendor_packages([str(site)]))
+        pins = [f"{package}=={version}" for package, version in matching.items() if package not in named]
+        if pins:
             _uv(*install, *pins)
     toolchain = Toolchain(name=name, python=python, packages=_vendor_packages([str(site)]), created_at=time.time())
     (folder / "partial.json").write_text(toolchain.model_dump_json())
@@ -101,7 +99,8 @@ def _install(name: str, folder: Path, requirements: list[str]) -> Toolchain:
 
 def _vendor_packages(path: list[str]) -> dict[str, str]:
     found = {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=path)}
-    return {name: found[name] for name in sorted(found) if name.startswith(_VENDOR) and "telemetry" not in name}
+    owned = {name for name in found for vendor in VENDORS if vendor.owns_package(name)}
+    return {name: found[name] for name in sorted(found) if name in owned or name.startswith("onnxruntime")}
 
 
 def _uv(*arguments: str) -> None:

@@ -16,7 +16,7 @@ _MAX_BYTES = 4 << 20
 
 class SoundKinds:
     def __init__(self, settings: Settings, namespace: str, recipe: Recipe, route: Route) -> None:
-        """No namespace sees another's, since the time of a compile would tell what models it has."""
+        """Find the compiler's file. Each namespace has its own, or compile times would tell what models others have."""
         target = recipe["target"]
         compiler = [target["name"], target["fingerprint"], recipe["precision"], recipe["options"], route]
         name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator])

@@ -15,7 +15,7 @@ from ep_context.compile.messages import Probed, Target
 _VIRTUAL = f"{PROVIDER}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
 
 
-def add_targets(found: Probed, instruction_set: str) -> None:
+def add_targets(found: Probed, default: Probed | None) -> None:
     if not importlib.util.find_spec("onnxruntime_ep_openvino"):
         found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
         return
@@ -33,7 +33,7 @@ def add_targets(found: Probed, instruction_set: str) -> None:
     registration = _VIRTUAL if has_npu_compiler else PROVIDER
     devices = [each for each in plugin_devices(registration, str(library)) if each.ep_name == PROVIDER]
     cpu = next((device for device in devices if device.ep_metadata.get("ov_device") == "CPU"), None)
-    _add_cpu_targets(found, cpu, own_instruction_set() or instruction_set)
+    _add_cpu_targets(found, cpu, own_instruction_set() or _instruction_set_in(default))
     for kind in ("gpu", "npu"):
         present = [d for d in devices if d.ep_metadata.get("ov_device", "").startswith(kind.upper())]
         real = [device for device in present if device.device.metadata.get("is_virtual") != "1"]
@@ -46,6 +46,14 @@ def add_targets(found: Probed, instruction_set: str) -> None:
             found["targets"].append(_accelerator(name, kind, device, _VIRTUAL))
     if not has_npu_compiler:
         found["unavailable"]["openvino-npu-PLATFORM"] = "the plugin has no NPU compiler library to cross-compile with"
+
+
+def _instruction_set_in(default: Probed | None) -> str:
+    """Return this CPU's instruction set as the default toolchain found it, for an OpenVINO that is too old to tell."""
+    if default is None:
+        return ""
+    own = default["aliases"].get("openvino-cpu")
+    return next((target["fingerprint"]["isa"] for target in default["targets"] if target["name"] == own), "")
 
 
 def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:

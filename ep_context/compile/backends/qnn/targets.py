@@ -7,8 +7,8 @@ from importlib import metadata
 from pathlib import Path
 
 from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
-from ep_context.compile.backends.qnn import PROVIDER
-from ep_context.compile.messages import QNN_ANY_SOC, Probed, Target
+from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
+from ep_context.compile.messages import Probed, Target
 
 # On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
 _SOCS = {68: 30, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87, 85: 103}
@@ -20,9 +20,9 @@ _ALLOWED_OPTIONS = {
 }
 
 
-def add_targets(found: Probed, _instruction_set: str) -> None:
+def add_targets(found: Probed, _default: Probed | None) -> None:
     if obstacle := _obstacle():
-        names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), QNN_ANY_SOC]
+        names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), ANY_SOC]
         found["unavailable"] |= dict.fromkeys(names, obstacle)
     else:
         found["targets"] += _targets()
@@ -53,7 +53,7 @@ def _targets() -> Iterator[Target]:
         | ({"htp_arch": str(generation)} if generation <= _NEWEST_NAMED_ARCH else {})
         for generation, soc in _SOCS.items()
     }
-    for name, options in {**hardware, QNN_ANY_SOC: {"soc_model": "N"}}.items():
+    for name, options in {**hardware, ANY_SOC: {"soc_model": "N"}}.items():
         yield {
             "name": name,
             "provider": PROVIDER,
