@@ -27,6 +27,7 @@ class HashingWriter:
         self._handed_over = 0
 
     def write(self, data: bytes | memoryview) -> None:
+        """Append `data` to the file, and hash it meanwhile."""
         if len(data) < _WORTH_A_THREAD_BYTES:
             self._digest.update(data)
             self._store(data)
@@ -36,9 +37,11 @@ class HashingWriter:
             hashing.result()
 
     def digest(self) -> str:
+        """Return the SHA-256 of all that was written."""
         return self._digest.hexdigest()
 
     def close(self) -> None:
+        """Close the file. This does not wait for the disk."""
         self._file.close()
 
     def _store(self, data: bytes | memoryview) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def temporary_name(folder: Path) -> Iterator[Path]:
-    """A free name in `folder`. Whatever is still under it on leaving is removed."""
+    """Yield a free name in `folder`. Whatever is still under it on leaving is removed."""
     path = folder / f".{secrets.token_hex(8)}.partial"
     try:
         yield path
@@ -31,6 +31,7 @@ def write_chunks(path: Path, chunks: Iterable[bytes]) -> str:
 
 
 def sha256_of(chunks: Iterable[bytes]) -> str:
+    """Return the SHA-256 of the chunks, in hexadecimal."""
     digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)

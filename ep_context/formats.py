@@ -26,7 +26,7 @@ _BY_FLATBUFFER_ID = {
 
 
 def other_format(head: bytes) -> str | None:
-    """What a file that starts with `head` is and what to do about it, if it is a known other format."""
+    """Return what a file that starts with `head` is and what to do about it, if it is a known other format."""
     if head[4:8] in _BY_FLATBUFFER_ID:
         return _BY_FLATBUFFER_ID[head[4:8]]
     if head[4:10] == b'\0\0\0\0{"':

@@ -46,7 +46,7 @@ def extract(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> li
 
 
 def read_embedded(model: Path) -> ContextGraph:
-    """The embedded form of `model`, as a graph whose payloads point into its files."""
+    """Return the embedded form of `model`, as a graph whose payloads point into its files."""
     graph = _read_compiled(model)
     find_file = functools.partial(file_beside, model)
     embedded: set[Path] = set()
@@ -124,6 +124,7 @@ def write_separate(
 
 
 def is_embedded(node: onnx.NodeProto) -> bool:
+    """Return whether a context node holds its blob, instead of naming a file."""
     return bool(attributes.integer(node, "embed_mode", default=1))
 
 
@@ -156,7 +157,7 @@ def _name_shared_blob(nodes: list[onnx.NodeProto]) -> None:
 
 
 def _aligned(payloads: Iterable[Payload], offsets: list[int]) -> Iterator[bytes]:
-    """The payloads' bytes, each on a page boundary so that it can be mapped; fills `offsets`."""
+    """Yield the payloads' bytes, each on a page boundary so that it can be mapped, and fill `offsets`."""
     position = 0
     for payload in payloads:
         padding = -position % _WEIGHT_ALIGNMENT

@@ -66,7 +66,7 @@ class ContextGraph:
         return None if self._held(value) is None else self._payloads.pop(value).move()
 
     def size_of(self, value: bytes) -> int:
-        """How many bytes a field's `value` stands for, placeholder or not. Changes nothing."""
+        """Return how many bytes a field's `value` stands for, placeholder or not. Changes nothing."""
         payload = self._held(value)
         return len(value) if payload is None else payload.size
 

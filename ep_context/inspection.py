@@ -38,10 +38,10 @@ class ModelInfo(TypedDict):
 
 
 def inspect_model(path: str | os.PathLike[str]) -> ModelInfo:
-    """A JSON-ready description of the model at `path`. No blob or large tensor is read.
+    """Return a JSON-ready description of the model at `path`. No blob or large tensor is read.
 
-    `compatibility` maps each execution provider to the string by which it decides whether it can load
-    the blob. A node's `blob_size` is None if another node carries its blob, or its file is missing.
+    `compatibility` maps each execution provider to the string by which it decides whether it can load the blob. A
+    node's `blob_size` is None if another node carries its blob, or its file is missing.
     """
     graph = read_graph(path)
     model = graph.skeleton
@@ -79,5 +79,5 @@ def _describe(node: onnx.NodeProto, graph: ContextGraph, model: Path) -> Context
 
 
 def _text(value: str | bytes) -> str:
-    """Protobuf hands back bytes for a string field that is not UTF-8."""
+    """Return a string field as text. Protobuf hands back bytes for a string field that is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="replace")

@@ -19,6 +19,7 @@ class Variant(NamedTuple):
 
 
 def manifest(variants: Iterable[Variant]) -> bytes:
+    """Return the bytes of `manifest.json` for a package of these variants."""
     components: dict[str, dict[str, Any]] = {}
     for variant in variants:
         components.setdefault(variant.component, {"variants": {}})["variants"][variant.name] = {

@@ -11,7 +11,10 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 def relative_path(path: str) -> str:
-    """The one spelling of `path` that Linux, macOS and Windows agree on. Refuses one that leaves its folder."""
+    """Return the one spelling of `path` that Linux, macOS and Windows agree on.
+
+    Raises `ModelError` (`unsafe_path`) if it leaves its folder.
+    """
     spelled = unicodedata.normalize("NFC", path).replace("\\", "/")
     normal = posixpath.normpath(spelled)
     if _ABSOLUTE.match(spelled) or normal.split("/")[0] == ".." or "\0" in normal:
@@ -23,10 +26,10 @@ def relative_path(path: str) -> str:
 
 
 def file_beside(model: Path, location: str) -> Path | None:
-    """The file that `location` names in the folder of a local `model`; None if there is none.
+    """Return the file that `location` names in the folder of a local `model`; None if there is none.
 
-    As in ONNX Runtime, a link may lead only into the model's folder or, where the model is itself a
-    link (the Hugging Face cache), into the folder of its target.
+    Raises `ModelError` (`unsafe_path`) if it lies elsewhere. As in ONNX Runtime, a link may lead only into the model's
+    folder or, where the model is itself a link (the Hugging Face cache), into the folder of its target.
     """
     for spelling in (relative_path(location), location):
         path = model.parent / spelling

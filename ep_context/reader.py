@@ -39,7 +39,7 @@ def read_graph(path: str | os.PathLike[str], *, max_graph_bytes: int = MAX_MODEL
     # So that the payloads are of the very file that is scanned.
     with opened(Payload(path)) as file:
         size = os.fstat(file.fileno()).st_size
-        _refuse_at_a_glance(file.read(HEAD_BYTES), size)
+        _check_head_and_size(file.read(HEAD_BYTES), size)
         graph = ContextGraph(onnx.ModelProto())
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
@@ -55,7 +55,7 @@ def read_graph(path: str | os.PathLike[str], *, max_graph_bytes: int = MAX_MODEL
     return graph
 
 
-def _refuse_at_a_glance(head: bytes, size: int) -> None:
+def _check_head_and_size(head: bytes, size: int) -> None:
     if not size:
         raise _invalid("The model file is empty.")
     if description := other_format(head):
@@ -94,7 +94,7 @@ class _Scanner:
             if field is not None and field.message_type is not None:
                 rewritten += _field(record.number, self.message(field.message_type, record.body, record.end, depth + 1))
             elif field is not None and field.full_name == "onnx.AttributeProto.s":
-                rewritten += _field(record.number, self._leave(Payload, record.body, record.end))
+                rewritten += _field(record.number, self._placeholder_for(Payload, record.body, record.end))
             else:
                 rewritten += self._keep(record.start, record.end)
         return bytes(rewritten)
@@ -112,13 +112,13 @@ class _Scanner:
         if last.end - first.body <= LARGE_BYTES or (is_raw and first.kind != wire.LENGTH):
             return self._keep(start, end)
         if is_raw:
-            placeholder = self._leave(Payload, first.body, last.end)
+            placeholder = self._placeholder_for(Payload, first.body, last.end)
         else:
-            placeholder = self._leave(TypedPayload, first.start, last.end)
+            placeholder = self._placeholder_for(TypedPayload, first.start, last.end)
         data = _field(_TENSOR.RAW_DATA_FIELD_NUMBER, placeholder)
         return self._keep(start, first.start) + data + self._keep(last.end, end)
 
-    def _leave(self, kind: type[Payload], start: int, end: int) -> bytes:
+    def _placeholder_for(self, kind: type[Payload], start: int, end: int) -> bytes:
         return self._graph.attach(kind(self._path, start, end - start))
 
     def _keep(self, start: int, end: int) -> bytes:

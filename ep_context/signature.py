@@ -8,19 +8,20 @@ Shape = list[int | str | None]
 
 
 def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """The inputs that a caller must feed: old exporters list the weights as inputs too."""
+    """Return the inputs that a caller must feed. Old exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     weights.update(tensor.values.name for tensor in graph.sparse_initializer)
     return [value for value in graph.input if value.name not in weights]
 
 
 def value_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    """Return the type of each value for which `graph` states one, by name."""
     values = (*graph.value_info, *graph.output, *graph.input)
     return {value.name: value.type for value in values if value.type.WhichOneof("value")}
 
 
 def shape_of(value_type: onnx.TypeProto) -> Shape | None:
-    """None unless this is a tensor of known rank."""
+    """Return the shape of a tensor of known rank; None for any other type."""
     if not value_type.tensor_type.HasField("shape"):
         return None
     return [
@@ -30,12 +31,13 @@ def shape_of(value_type: onnx.TypeProto) -> Shape | None:
 
 
 def is_static(value_type: onnx.TypeProto) -> bool:
+    """Return whether the type is a tensor with every size fixed."""
     shape = shape_of(value_type)
     return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def describe_type(value_type: onnx.TypeProto) -> str:
-    """For people: `float[batch,3,?]`."""
+    """Return a type as messages show it: `float[batch,3,?]`."""
     if not value_type.HasField("tensor_type"):
         return (value_type.WhichOneof("value") or "unknown").removesuffix("_type")
     code = value_type.tensor_type.elem_type

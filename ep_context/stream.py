@@ -25,18 +25,22 @@ Part = bytes | Payload
 
 
 def new_placeholder() -> bytes:
+    """Return bytes to stand for a payload, which no other payload in this process has."""
     return b"%b%d>" % (_PLACEHOLDER_PREFIX, next(_serial_numbers))
 
 
 def is_placeholder(value: bytes) -> bool:
+    """Return whether a field's value stands for a payload."""
     return _PLACEHOLDER.fullmatch(value) is not None
 
 
 def size_of(part: Part) -> int:
+    """Return a part's length in bytes."""
     return len(part) if isinstance(part, bytes) else part.size
 
 
 def chunks_of(part: Part) -> Iterator[bytes]:
+    """Yield a part's bytes, at most 1 MiB at a time."""
     if isinstance(part, Payload):
         return part.chunks()
     return (part[start : start + CHUNK_BYTES] for start in range(0, len(part), CHUNK_BYTES))

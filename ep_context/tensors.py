@@ -24,7 +24,7 @@ FindFile = Callable[[str], Path | None]
 
 
 def byte_size(tensor: TensorProto) -> int:
-    """How many bytes of raw data the tensor's type and shape call for."""
+    """Return how many bytes of raw data the tensor's type and shape call for. Raises `ModelError` for bad ones."""
     if tensor.data_type not in helper.get_all_tensor_dtypes() or any(size < 0 for size in tensor.dims):
         raise ModelError("invalid_model", f"Tensor {tensor.name!r} has an unknown type or a negative size.")
     kind = TensorProto.DataType.Name(tensor.data_type)
@@ -33,10 +33,12 @@ def byte_size(tensor: TensorProto) -> int:
 
 
 def is_external(tensor: TensorProto) -> bool:
+    """Return whether the tensor's values lie in another file."""
     return tensor.data_location == TensorProto.EXTERNAL
 
 
 def location_of(tensor: TensorProto) -> str:
+    """Return the path that an external tensor names. Raises `ModelError` if it has none."""
     location = _external_entries(tensor).get("location")
     if not location or not isinstance(location, str):
         raise ModelError("invalid_model", f"Tensor {tensor.name!r} is external but has no readable location.")
@@ -44,7 +46,11 @@ def location_of(tensor: TensorProto) -> str:
 
 
 def external_payload(tensor: TensorProto, find_file: FindFile) -> Payload:
-    """The span that an external tensor points at, checked against its shape and its file."""
+    """Return the span that an external tensor points at.
+
+    Raises `ModelError`: `missing_weights` if there is no such file, and `invalid_weights` if the span does not fit the
+    tensor's shape or the file.
+    """
     location, entries, size = location_of(tensor), _external_entries(tensor), byte_size(tensor)
     path = find_file(location)
     if path is None:
@@ -79,12 +85,13 @@ def point_at(tensor: TensorProto, location: str, offset: int, size: int) -> None
 
 
 def hold_inline(tensor: TensorProto, raw: bytes) -> None:
+    """Make `raw` the tensor's values, wherever they were before."""
     _clear_values(tensor)
     tensor.raw_data = raw
 
 
 def raw_values(tensor: TensorProto, payload: Payload | None) -> Payload | Iterator[bytes]:
-    """An inline tensor's values as raw little-endian bytes: in place where they lie so, else converted."""
+    """Return an inline tensor's values as raw little-endian bytes: in place where they lie so, else converted."""
     if payload is None:
         return iter([tensor.raw_data or _typed_to_raw(tensor, _item_size(tensor))])
     if not isinstance(payload, TypedPayload):

@@ -8,6 +8,7 @@ from ep_context.graph import CONTEXT_DOMAIN, CONTEXT_OP
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the graphs among a node's attributes, but not those nested in them."""
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g
@@ -15,7 +16,7 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
 
 
 def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """Each of `nodes`, followed by the nodes of its subgraphs."""
+    """Yield each of `nodes`, followed by the nodes of its subgraphs."""
     for node in nodes:
         yield node
         for graph in subgraphs(node):
@@ -23,18 +24,21 @@ def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Yield every node of the main graph, the functions and their subgraphs."""
     yield from nested_nodes(model.graph.node)
     for function in model.functions:
         yield from nested_nodes(function.node)
 
 
 def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    """Yield the main graph and every subgraph, each before those nested in it."""
     yield model.graph
     for node in all_nodes(model):
         yield from subgraphs(node)
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield every tensor: initializers, attributes, and the parts of sparse ones."""
     attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     attributes += [attribute for function in model.functions for attribute in function.attribute_proto]
     sparse: list[onnx.SparseTensorProto] = []
@@ -54,15 +58,17 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def is_context(node: onnx.NodeProto) -> bool:
+    """Return whether `node` is an `EPContext` node."""
     return node.op_type == CONTEXT_OP and node.domain == CONTEXT_DOMAIN
 
 
 def context_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Return the model's `EPContext` nodes, nested ones included."""
     return [node for node in all_nodes(model) if is_context(node)]
 
 
 def values_read(node: onnx.NodeProto) -> list[str]:
-    """The values that `node` needs: its inputs, then what its subgraphs take from outside."""
+    """Return the values that `node` needs: its inputs, then what its subgraphs take from outside."""
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         names += outer_values(graph)
@@ -70,7 +76,7 @@ def values_read(node: onnx.NodeProto) -> list[str]:
 
 
 def outer_values(graph: onnx.GraphProto) -> list[str]:
-    """The values that a subgraph takes from the graphs around it."""
+    """Return the values that a subgraph takes from the graphs around it."""
     own = {value.name for value in (*graph.input, *graph.initializer)}  # type: ignore[attr-defined]
     own.update(name for node in graph.node for name in node.output)
     used = [name for node in graph.node for name in values_read(node)]
@@ -78,4 +84,5 @@ def outer_values(graph: onnx.GraphProto) -> list[str]:
 
 
 def operator_name(node: onnx.NodeProto) -> str:
+    """Return the node's operator, after its domain if it has one."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type

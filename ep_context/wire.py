@@ -45,7 +45,7 @@ def records(data: Data, start: int, end: int) -> Iterator[Record]:
 
 
 def length_prefix(number: int, size: int) -> bytes:
-    """The tag and length that stand before `size` bytes of field `number`."""
+    """Return the tag and length that stand before `size` bytes of field `number`."""
     return _encode_varint(number << 3 | LENGTH) + _encode_varint(size)
 
 
@@ -61,14 +61,15 @@ def _record_at(data: Data, start: int, end: int) -> Record:
         return Record(number, kind, start, body, body + size)
     if kind in (GROUP_START, GROUP_END):
         return Record(number, kind, start, body, body)
-    if kind == VARINT:
-        stop = _decode_varint(data, body, end)[1]
-    elif (stop := body + (8 if kind == FIXED64 else 4)) > end:
+    fixed_size = 8 if kind == FIXED64 else 4
+    stop = _decode_varint(data, body, end)[1] if kind == VARINT else body + fixed_size
+    if stop > end:
         raise OverrunError(f"the number at byte {start:,} is incomplete")
     # Unpacked repeated fields run to millions of values; the regex engine skips them at C speed.
     prefix = data[start:body]
-    if data[stop : stop + len(prefix)] == prefix and (run := _run_of(prefix, kind).match(data, stop, end)):
-        stop = run.end()
+    if data[stop : stop + len(prefix)] == prefix:
+        run = _run_of(prefix, kind).match(data, stop, end)
+        stop = run.end() if run else stop
     return Record(number, kind, start, body, stop)
 
 
@@ -76,7 +77,10 @@ def _group_end(data: Data, position: int, end: int) -> int:
     depth = 1
     while depth:
         record = _record_at(data, position, end)
-        depth += (record.kind == GROUP_START) - (record.kind == GROUP_END)
+        if record.kind == GROUP_START:
+            depth += 1
+        elif record.kind == GROUP_END:
+            depth -= 1
         position = record.end
     return position
 

@@ -42,15 +42,15 @@ def _import_own_package() -> None:
     spec.loader.exec_module(package)
 
 
-def _become_step(parent: int, between: int, order: dict[str, Any], output: int, reply: int) -> None:
-    """`between` ends at once, which makes this the child of `parent`: to watch, to kill, and to die with."""
-    while os.getppid() == between:
+def _become_step(parent: int, intermediate: int, request: dict[str, Any], output: int, reply: int) -> None:
+    """Become a child of `parent`, which watches this step, and die with it. `intermediate` ends at once."""
+    while os.getppid() == intermediate:
         time.sleep(0.0005)
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         raise ProcessLookupError("the service has gone, or this system cannot give it an orphan")
-    prctl(_PR_SET_NAME, f"epcache-{order['step']}".encode())
+    prctl(_PR_SET_NAME, f"epcache-{request['step']}".encode())
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (1, 2):
@@ -58,8 +58,8 @@ def _become_step(parent: int, between: int, order: dict[str, Any], output: int, 
     os.write(reply, str(os.getpid()).encode())
     for descriptor in (output, reply):
         os.close(descriptor)
-    os.chdir(order["folder"])
-    os.environ.update(order["environment"])
+    os.chdir(request["folder"])
+    os.environ.update(request["environment"])
 
 
 def _run(step: str) -> NoReturn:
@@ -77,15 +77,16 @@ def _run(step: str) -> NoReturn:
     os._exit(0)
 
 
-def _fork(parent: int, order: dict[str, Any], output: int, reply: int) -> None:
-    if between := os.fork():
-        os.waitpid(between, 0)
+def _fork(parent: int, request: dict[str, Any], output: int, reply: int) -> None:
+    intermediate = os.fork()
+    if intermediate:
+        os.waitpid(intermediate, 0)
         return
-    status, between = 1, os.getpid()
+    status, intermediate = 1, os.getpid()
     try:
         if not os.fork():
-            _become_step(parent, between, order, output, reply)
-            _run(order["step"])
+            _become_step(parent, intermediate, request, output, reply)
+            _run(request["step"])
     except BaseException as error:
         traceback.print_exc()
         status = errno.ENOSPC if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) else 1
@@ -94,6 +95,7 @@ def _fork(parent: int, order: dict[str, Any], output: int, reply: int) -> None:
 
 
 def main(parent: str, *modules: str) -> None:
+    """Import `modules`, then fork a step for each request until the service goes or no more come."""
     # A core dump would hold the user's weights, and be as large.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
@@ -105,9 +107,12 @@ def main(parent: str, *modules: str) -> None:
     requests = socket.socket(fileno=0)
     requests.settimeout(_IDLE_SECONDS)
     with contextlib.suppress(TimeoutError):
-        while (received := socket.recv_fds(requests, 1 << 16, 2))[0]:
-            _fork(int(parent), json.loads(received[0]), *received[1])
-            for descriptor in received[1]:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+            if not message:  # the service has gone
+                break
+            _fork(int(parent), json.loads(message), *descriptors)
+            for descriptor in descriptors:
                 os.close(descriptor)
     os._exit(0)
 

@@ -9,16 +9,16 @@ import onnx
 from onnx import helper
 
 from ep_context.compile.backends.interface import Backend
-from ep_context.compile.builder import Draft
+from ep_context.compile.builder import AssembledModel
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
     EMBEDDED_FRAME,
     PREPARED_MODEL,
+    ArtifactFile,
     Built,
     CpuOperator,
     Embedded,
-    File,
     Target,
 )
 from ep_context.errors import ModelError
@@ -29,13 +29,13 @@ from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
 
-def finish(draft: Draft, backend: Backend) -> Built:
-    """Consume the draft's graph into the artifact folder."""
-    model, folder, target = draft.graph.skeleton, backend.folder, backend.recipe["target"]
+def finish(assembled: AssembledModel, backend: Backend) -> Built:
+    """Write the artifact folder and describe it. Consumes the graph; raises `ModelError` if nothing compiled."""
+    model, folder, target = assembled.graph.skeleton, backend.folder, backend.recipe["target"]
     partitions = len(context_nodes(model))
     left = Counter(operator_name(node) for node in all_nodes(model) if not is_context(node))
     cpu_operators: list[CpuOperator] = [
-        {"operator": operator, "count": count, "reason": draft.reasons.get(operator)}
+        {"operator": operator, "count": count, "reason": assembled.reasons.get(operator)}
         for operator, count in left.most_common()
     ]
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
@@ -48,7 +48,7 @@ def finish(draft: Draft, backend: Backend) -> Built:
     backend.check_compatibility(compatibility)
 
     output = folder / ARTIFACT_FOLDER / ARTIFACT_MODEL
-    digests = write_draft(draft, folder, output)
+    digests = write_assembled(assembled, folder, output)
     embedded, refusal = None, None
     try:
         if partitions > 1 and not target["embeds_partitions"]:
@@ -68,15 +68,15 @@ def finish(draft: Draft, backend: Backend) -> Built:
         "provider_options": backend.provider_options(),
         "partitions": partitions,
         "cpu_operators": cpu_operators,
-        "compile_seconds": draft.compile_seconds,
+        "compile_seconds": assembled.compile_seconds,
     }
 
 
-def write_draft(draft: Draft, folder: Path, output: Path) -> dict[str, str]:
-    """Consume the draft's graph into the separate form, alone in a new folder. Returns each file's SHA-256."""
+def write_assembled(assembled: AssembledModel, folder: Path, output: Path) -> dict[str, str]:
+    """Consume the assembled graph into the separate form, alone in a new folder. Returns each file's SHA-256."""
     shutil.rmtree(output.parent, ignore_errors=True)
     output.parent.mkdir()
-    return write_separate(draft.graph, output, folder.joinpath, link=True, known=draft.digests)
+    return write_separate(assembled.graph, output, folder.joinpath, link=True, known=assembled.digests)
 
 
 def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:
@@ -112,7 +112,7 @@ def _plan_embedded(model: Path, digests: Mapping[str, str], frame: Path) -> Embe
     return {"size": size, "sha256": digest, "frame": _file(frame, frame_digest), "spans": spans}
 
 
-def _file(path: Path, digest: str) -> File:
+def _file(path: Path, digest: str) -> ArtifactFile:
     return {"name": path.name, "size": path.stat().st_size, "sha256": digest}
 
 

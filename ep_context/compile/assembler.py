@@ -14,6 +14,7 @@ Piece = CompiledPiece | list[int]
 
 
 def contexts_of(pieces: Sequence[Piece]) -> list[ContextNode]:
+    """Return the context nodes of the compiled pieces, in order."""
     compiled = (piece for piece in pieces if isinstance(piece, CompiledPiece))
     return [node for piece in compiled for node in piece.nodes if isinstance(node, ContextNode)]
 

@@ -14,6 +14,7 @@ from ep_context.compile.repairs import apply_plan
 
 
 def run(request: CompileRequest) -> list[Built]:
+    """Compile each model into its artifact folder, and describe the results."""
     plans = request["models"]
     backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
     builders = []

@@ -19,7 +19,7 @@ from ep_context.graph import ContextGraph
 from ep_context.walk import operator_name
 
 
-class Draft(NamedTuple):
+class AssembledModel(NamedTuple):
     graph: ContextGraph
     reasons: Mapping[str, str]
     """Why an operator was left on the CPU, where that is known."""
@@ -34,7 +34,7 @@ class Builder:
     def __init__(
         self, model: onnx.ModelProto, backend: Backend, name: str, on_cpu: Mapping[str, str], cuts: Cuts = NO_CUTS
     ) -> None:
-        """`on_cpu` has the reason for each node, by its id, that the backend must not get."""
+        """Plan the build. `on_cpu` has the reason for each node, by its id, that the backend must not get."""
         self.rejections: list[RejectedError] = []
         self._backend = backend
         self._name = name
@@ -49,20 +49,23 @@ class Builder:
     def compile(self) -> None:
         """Compile all that the backend takes."""
         self._refuse_oversized_nodes()
-        finished = False
-        while not finished:
-            # A run that fails moves nodes to the CPU, and what is left is cut afresh.
-            runs = self._cutter.runs(self._done, self._placement.on_cpu, self._cuts["partition_bytes"])
-            finished = all(self._place(run) for run in runs)
+        while True:
+            for run in self._cutter.runs(self._done, self._placement.on_cpu, self._cuts["partition_bytes"]):
+                if not self._place(run):
+                    break  # some of its nodes moved to the CPU, so what is left is cut afresh
+            else:
+                return
 
-    def assemble(self) -> Draft:
+    def assemble(self) -> AssembledModel:
         """Move the compiled pieces into a context graph. In a group, call it once all models are compiled."""
         contexts = contexts_of(self._pieces)
         digests = self._backend.link(contexts) if contexts else {}
         reasons = dict.fromkeys(self._handed_back, f"{self._backend.vendor} does not take it")
         for index, reason in reversed(self._placement.on_cpu.items()):
             reasons[operator_name(self._cutter.nodes[index])] = reason
-        return Draft(assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests)
+        return AssembledModel(
+            assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests
+        )
 
     def _place(self, run: Run) -> bool:
         """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
@@ -85,7 +88,7 @@ class Builder:
         except RejectedError as rejection:
             print(f"{self._backend.vendor} rejected it: {rejection}")
             self.rejections.append(rejection.with_traceback(None))
-            placement.blame(run, rejection)
+            placement.move_rejected(run, rejection)
             return False
         self._seconds += time.perf_counter() - started
         placement.learn_types(piece.types)

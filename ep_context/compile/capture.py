@@ -11,7 +11,7 @@ from onnx import helper
 
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.cutting import Cutter
-from ep_context.compile.inputs.generation import Generator, RejectedInputsError
+from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, run_session
 
 _SEARCH_SECONDS = 5
@@ -42,7 +42,7 @@ def open_on_cpu(model: onnx.ModelProto, folder: Path) -> Runner:
 
 def run_on_generated_inputs(probe: onnx.ModelProto, folder: Path) -> list[dict[str, Any]]:
     """Return the outputs for each of two generated cases that the model accepts."""
-    generator, runs = Generator(probe), list[Values]()
+    generator, runs = InputGenerator(probe), list[Values]()
     if not generator.unranked:
         with contextlib.suppress(*RUNTIME_ERRORS):
             run = open_on_cpu(probe, folder)

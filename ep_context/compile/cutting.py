@@ -41,6 +41,7 @@ class Cutter:
         self.find_constants(excluding=())
 
     def find_constants(self, excluding: Collection[int]) -> None:
+        """Set `constant` to the nodes that depend on weights alone, apart from those in `excluding`."""
         self.constant = set()
         for index, node in enumerate(self.nodes):
             from_weights = all(
@@ -50,7 +51,10 @@ class Cutter:
                 self.constant.add(index)
 
     def runs(self, done: Collection[int], on_cpu: Collection[int], max_bytes: int | None) -> Iterator[Run]:
-        """The nodes that are not `done`, in as few runs as a greedy order gives."""
+        """Yield the nodes that are not `done`, in as few runs as a greedy order gives.
+
+        A run is all on the CPU or all compiled. A compiled one ends before its weights pass `max_bytes`.
+        """
         waiting = {index: 0 for index in range(len(self.nodes)) if index not in done and index not in self.constant}
         for index in waiting:
             waiting[index] = sum(self.maker.get(name) in waiting for name in self.reads[index])
@@ -68,7 +72,8 @@ class Cutter:
                     if added and run.nodes and cost > max_bytes:
                         break
                     held |= added
-                run.nodes.append(index := heapq.heappop(queue))
+                index = heapq.heappop(queue)
+                run.nodes.append(index)
                 for reader in (r for name in self.nodes[index].output for r in self.readers.get(name, ())):
                     waiting[reader] -= 1
                     if not waiting[reader]:
@@ -76,7 +81,7 @@ class Cutter:
             yield run
 
     def with_constants(self, run: Iterable[int]) -> list[int]:
-        """`run` and the constant nodes behind it, in the graph's order."""
+        """Return `run` and the constant nodes behind it, in the graph's order."""
         found, unvisited = set(run), list(run)
         while unvisited:
             for name in self.reads[unvisited.pop()]:
@@ -95,11 +100,12 @@ class Cutter:
         return sorted(found)
 
     def weights_of(self, run: Sequence[int]) -> list[str]:
+        """Return the names of the weights that `run` reads, directly or through constant nodes."""
         names = (name for index in self.with_constants(run) for name in self.reads[index])
         return list(dict.fromkeys(name for name in names if name in self.weights))
 
     def boundary(self, run: Sequence[int]) -> tuple[list[str], list[str]]:
-        """The values that `run` takes from outside, and those that it hands out."""
+        """Return the values that `run` takes from outside, and those that it hands out."""
         inside = set(self.with_constants(run))
         read = (name for index in run for name in self.reads[index])
         inputs = [name for name in read if name not in self.weights and self.maker.get(name) not in inside]
@@ -112,7 +118,7 @@ class Cutter:
         return list(dict.fromkeys(inputs)), outputs
 
     def submodel(self, run: Sequence[int], types: Mapping[str, onnx.TypeProto]) -> onnx.ModelProto:
-        """`run` as a model of its own. Its large weights still point into the same folder."""
+        """Return `run` as a model of its own. Its large weights still point into the same folder."""
         inputs, outputs = (
             [helper.make_value_info(name, types.get(name, onnx.TypeProto())) for name in names]
             for names in self.boundary(run)
@@ -126,6 +132,6 @@ class Cutter:
         return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph)
 
     def _compiled_bytes(self, weight: str) -> int:
-        """A compiler may widen narrow weights to float32."""
+        """Return a weight's size once it is compiled. A compiler may widen narrow weights to float32."""
         tensor = self.weights[weight]
         return max(tensors.byte_size(tensor), 4 * math.prod(tensor.dims))

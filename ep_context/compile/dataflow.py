@@ -22,6 +22,7 @@ _CARRIERS = {
 
 
 def carried_inputs(node: onnx.NodeProto) -> list[str]:
+    """Return the node's inputs whose values can show in its output."""
     positions = _CARRIERS.get(node.op_type, range(len(node.input)))
     return [name for position, name in enumerate(node.input) if name and position in positions]
 
@@ -43,11 +44,11 @@ class Dataflow:
                 self._link((source, name) for source in sources for name in made)
 
     def downstream(self, names: Iterable[str], through: Callable[[str], bool]) -> set[str]:
-        """`names` and what is made from them, as far as `through` holds for each value on the way."""
+        """Return `names` and what is made from them, as far as `through` holds for each value on the way."""
         return _reach(self._after, names, through)
 
     def upstream(self, names: Iterable[str], through: Callable[[str], bool]) -> set[str]:
-        """`names` and what they are made from, as far as `through` holds for each value on the way."""
+        """Return `names` and what they are made from, as far as `through` holds for each value on the way."""
         return _reach(self._before, names, through)
 
     def _link_body(self, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
@@ -67,7 +68,8 @@ class Dataflow:
 def _reach(edges: Mapping[str, list[str]], names: Iterable[str], through: Callable[[str], bool]) -> set[str]:
     found, unvisited = set[str](), list(names)
     while unvisited:
-        if (name := unvisited.pop()) not in found and through(name):
+        name = unvisited.pop()
+        if name not in found and through(name):
             found.add(name)
             unvisited += edges.get(name, ())
     return found

@@ -25,7 +25,7 @@ class Unfinished(NamedTuple):
 
 class Journal:
     def __init__(self, folder: Path, deadline: float) -> None:
-        """`deadline` is by the clock of `time.monotonic`, which all processes of a machine share."""
+        """Read the journal in `folder`. `deadline` is by `time.monotonic`, which a machine's processes share."""
         self.deadline = deadline
         self._folder = folder
         self._outcomes = {entry["name"]: entry for entry in _read(folder) if "result" in entry or "cause" in entry}
@@ -44,7 +44,7 @@ class Journal:
             if left <= 0:
                 return Unfinished("no_time")
             limit = min(left, seconds or left)
-            _append(self._folder, {"name": name, "fresh": self._is_fresh, "hurried": limit == left})
+            _append(self._folder, {"name": name, "fresh": self._is_fresh, "ends_at_deadline": limit == left})
             self._is_fresh = False
             signal.setitimer(signal.ITIMER_REAL, min(limit, 1e8))
             try:
@@ -64,7 +64,7 @@ def record_interruption(folder: Path, cause: Cause, detail: str) -> bool:
     if not entries or "fresh" not in entries[-1]:
         return False
     last = entries[-1]
-    if cause == "timeout" and last["hurried"]:
+    if cause == "timeout" and last["ends_at_deadline"]:
         cause = "no_time"
     # Earlier work may have damaged or filled the memory, so the blame needs a process that did nothing else.
     is_certain = last["fresh"] or cause in ("timeout", "no_time")

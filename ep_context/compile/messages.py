@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 Route = Literal["native", "provider"]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
+FailureCode = Literal["output_mismatch", "load_failed", "compiler_crashed"]
 
 # Inside the folder of one model. The source's own files lie beside these under neutral names.
 SOURCE_MODEL = "source.onnx"
@@ -146,7 +147,7 @@ class CompileRequest(TypedDict):
     cuts: Cuts
 
 
-class File(TypedDict):
+class ArtifactFile(TypedDict):
     name: str
     size: int
     sha256: str
@@ -155,7 +156,7 @@ class File(TypedDict):
 class Embedded(TypedDict):
     size: int
     sha256: str
-    frame: File
+    frame: ArtifactFile
     spans: list[tuple[str, int, int]]
     """The SHA-256 of a file, an offset and a size; one after the other they are the embedded model."""
 
@@ -167,7 +168,7 @@ class CpuOperator(TypedDict):
 
 
 class Built(TypedDict):
-    files: list[File]
+    files: list[ArtifactFile]
     embedded: Embedded | None
     embed_refusal: tuple[str, str] | None
     compatibility: str | None
@@ -227,7 +228,7 @@ class Difference(TypedDict):
 
 
 class Failure(TypedDict):
-    code: Literal["output_mismatch", "load_failed", "compiler_crashed"]
+    code: FailureCode
     description: str
     case: str | None
     """The name of the inputs that show it; None if none are needed."""
@@ -235,6 +236,11 @@ class Failure(TypedDict):
     """Which set of samples those are from."""
     output: str | None
     error: float
+
+
+def failure_of(code: FailureCode, description: str) -> Failure:
+    """Return a failure that needs no inputs to show, and names no output."""
+    return Failure(code=code, description=description, case=None, samples=None, output=None, error=INCOMPARABLE)
 
 
 class ProofCase(TypedDict):

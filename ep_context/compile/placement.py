@@ -29,7 +29,7 @@ class Placement:
         self._move({index: kept[name] for index, name in enumerate(map(node_id, cutter.nodes)) if name in kept})
 
     def check_boundary(self, run: Sequence[int]) -> bool:
-        """Whether every value into and out of `run` can cross a cut. If not, moves the nodes at fault."""
+        """Return whether every value into and out of `run` can cross a cut. If not, move the nodes at fault."""
         inputs, outputs = self._cutter.boundary(run)
         moved = dict.fromkeys(() if inputs else run, "it does not depend on the model's inputs")
         for name in outputs:
@@ -54,7 +54,7 @@ class Placement:
             elif shape_of(self.types[name]) is None and shape_of(found) is not None:
                 self.types[name].tensor_type.shape.CopyFrom(found.tensor_type.shape)
 
-    def blame(self, run: Sequence[int], rejection: RejectedError) -> None:
+    def move_rejected(self, run: Sequence[int], rejection: RejectedError) -> None:
         """Move at least one node of the rejected `run` to the CPU."""
         nodes, vendor = self._cutter.nodes, self._backend.vendor
         lacking = {
@@ -69,7 +69,8 @@ class Placement:
         # The message names no node, so find the shortest start of the run that fails in the same way.
         position = bisect.bisect_left(range(len(run) - 1), True, key=lambda n: bool(self._try(run[: n + 1], rejection)))
         culprit = run[position]
-        self._searches += not rejection.while_reading
+        if not rejection.while_reading:
+            self._searches += 1
         if self._searches > _MAX_SEARCHES:
             raise ModelError(
                 "compile_failed",
@@ -78,11 +79,14 @@ class Placement:
                 "Keep those operators on the CPU (cpu).",
             )
         moved = {culprit: f"{vendor} refuses it: {self._try(run[: position + 1], rejection) or rejection}"}
-        # Its like probably fail too, and one trial each is far cheaper than one search each.
+        # Nodes of the same operator probably fail too, and one trial each is far cheaper than one search each.
         for index in run[position + 1 :]:
             alike = nodes[index].op_type == nodes[culprit].op_type
             fed = set(self._cutter.boundary([index])[0]) if alike else set()
-            if fed and not self._unfit_input(index, fed) and (error := self._try([index], rejection)):
+            if not fed or self._unfit_input(index, fed):
+                continue
+            error = self._try([index], rejection)
+            if error:
                 moved[index] = f"{vendor} refuses it: {error}"
         self._move(moved)
 
@@ -109,7 +113,7 @@ class Placement:
 
 
 def _obstacle(value_type: onnx.TypeProto) -> str | None:
-    """Why a value cannot cross a cut."""
+    """Return why a value cannot cross a cut, if it cannot."""
     element = value_type.tensor_type.elem_type
     if not value_type.HasField("tensor_type") or element == TensorProto.STRING:
         return "is not a tensor of numbers"

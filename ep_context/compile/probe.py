@@ -13,6 +13,7 @@ _PLUGIN_ERRORS: tuple[type[Exception], ...] = (*RUNTIME_ERRORS, ImportError, Att
 
 
 def run(request: ProbeRequest) -> Probed:
+    """Return the built-in targets, or the one that is declared, and why any are unavailable."""
     system = f"{platform.system()}-{platform.machine()}".lower()
     found: Probed = {"targets": [], "unavailable": {}, "aliases": {}}
     if request["declared"] is None:

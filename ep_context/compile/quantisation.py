@@ -6,4 +6,5 @@ _MARKS = ("quantize", "qlinear", "integer", "nbits", "qattention", "qgemm", "bnb
 
 
 def is_quantised(node: onnx.NodeProto) -> bool:
+    """Return whether the node's operator makes or reads quantised numbers."""
     return any(mark in node.op_type.lower() for mark in _MARKS)

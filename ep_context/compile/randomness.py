@@ -15,7 +15,10 @@ RANDOM_OPERATORS = {
 
 
 def draws_random_numbers(node: onnx.NodeProto) -> bool:
-    """Dropout counts if it has a `training_mode` input; preparation removes those that are switched off."""
+    """Return whether `node`, or one nested in it, is random.
+
+    Dropout counts if it has a `training_mode` input; preparation removes those that are switched off.
+    """
     return any(
         inner.op_type in RANDOM_OPERATORS or (inner.op_type == "Dropout" and any(inner.input[2:]))
         for inner in nested_nodes([node])
@@ -23,13 +26,13 @@ def draws_random_numbers(node: onnx.NodeProto) -> bool:
 
 
 def active_dropouts(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Those whose `training_mode` is anything but an initializer that is false."""
+    """Return the Dropout nodes whose `training_mode` is anything but an initializer that is false."""
     off = {"", *(tensor.name for tensor in model.graph.initializer if tensor.raw_data == b"\0")}
     return [node for node in all_nodes(model) if node.op_type == "Dropout" and not off.issuperset(node.input[2:])]
 
 
 def random_outputs(graph: onnx.GraphProto) -> list[str]:
-    """The outputs of a sorted graph that depend on random numbers."""
+    """Return the outputs of a sorted graph that depend on random numbers."""
     random: set[str] = set()
     for node in graph.node:
         if draws_random_numbers(node) or (random and not random.isdisjoint(values_read(node))):

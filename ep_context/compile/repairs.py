@@ -10,6 +10,7 @@ from ep_context.walk import operator_name
 
 
 def repair_for(node: onnx.NodeProto, error: str, *, rewritten: bool) -> Repair:
+    """Return the record that `node` is rewritten, or else kept on the CPU, because of `error`."""
     return {
         "node": node_label(node),
         "output": node_id(node),

@@ -51,7 +51,7 @@ def failed_node(error: Exception) -> tuple[str, str]:
 
 
 def explain(error: Exception) -> str:
-    """ONNX Runtime's message without its status code and source positions."""
+    """Return ONNX Runtime's message without its status code and source positions."""
     return " ".join(_NOISE.sub("", str(error)).split())
 
 
@@ -83,7 +83,7 @@ def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:
 
 
 def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
-    """A session on the CPU provider that maps the weights and never copies them."""
+    """Return a session on the CPU provider that maps the weights and never copies them."""
     entries = {"session.disable_prepacking": "1"}
     if weights_folder is not None:
         entries["session.model_external_initializers_file_folder_path"] = str(weights_folder)
@@ -91,19 +91,19 @@ def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    options.execution_order = (
-        ort.ExecutionOrder.PRIORITY_BASED
-    )  # the graph's own, so that an error tells how far it got
+    # The graph's own order, so that an error tells how far the run got.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.log_severity_level = 4  # every error is raised too, and many are expected
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def run_session(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
-    """Every output, by name."""
+    """Run a session, and return every output by name."""
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
 
 
 def session_options(entries: Mapping[str, str]) -> Any:
+    """Return session options with these configuration entries."""
     options = ort.SessionOptions()
     for key, value in entries.items():
         options.add_session_config_entry(key, value)

@@ -12,6 +12,7 @@ FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOU
 
 
 def type_of(array: NDArray[Any]) -> onnx.TypeProto:
+    """Return an array's element type and shape as an ONNX type."""
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ep_context.compile.verify.compare import INCOMPARABLE, Standard, difference
+from ep_context.compile.verify.compare import INCOMPARABLE, Comparison, difference
 
 LOWEST = np.finfo(np.float32).min
 
@@ -36,20 +36,20 @@ def test_one_wrong_value_shows_in_a_node_though_not_in_a_model():
     expected = np.ones(10_000, np.float32)
     actual = np.append(expected[1:], np.float32(0))
     assert difference(actual, expected)["error"] == pytest.approx(0.01)
-    assert difference(actual, expected, Standard(each_value=True)) == {"error": 0.5, "description": "it has 0 for 1"}
+    assert difference(actual, expected, Comparison(each_value=True)) == {"error": 0.5, "description": "it has 0 for 1"}
 
 
 @pytest.mark.parametrize(
     ("actual", "expected", "standard", "is_right"),
     [
-        (floats(0, 1), floats(np.nan, 1), Standard(is_generated=True), True),
-        (floats(np.nan, 1), floats(0, 1), Standard(is_generated=True), False),
-        (floats(np.inf, 1), floats(1e6, 1), Standard(is_generated=True, is_half=True), True),
-        (floats(np.inf, 1), floats(1e6, 1), Standard(is_half=True), False),
-        (floats(-65504, 1), floats(LOWEST, 1), Standard(is_half=True), True),
-        (floats(-65504, 1), floats(LOWEST, 1), Standard(), False),
-        (np.uint8([200]), np.uint8([201]), Standard(each_value=True), False),
-        (np.uint8([200]), np.uint8([201]), Standard(each_value=True, is_quantised=True), True),
+        (floats(0, 1), floats(np.nan, 1), Comparison(is_generated=True), True),
+        (floats(np.nan, 1), floats(0, 1), Comparison(is_generated=True), False),
+        (floats(np.inf, 1), floats(1e6, 1), Comparison(is_generated=True, is_half=True), True),
+        (floats(np.inf, 1), floats(1e6, 1), Comparison(is_half=True), False),
+        (floats(-65504, 1), floats(LOWEST, 1), Comparison(is_half=True), True),
+        (floats(-65504, 1), floats(LOWEST, 1), Comparison(), False),
+        (np.uint8([200]), np.uint8([201]), Comparison(each_value=True), False),
+        (np.uint8([200]), np.uint8([201]), Comparison(each_value=True, is_quantised=True), True),
     ],
 )
 def test_what_is_excused(actual, expected, standard, is_right):

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, shape_inference
 
 from ep_context.compile.capture import open_on_cpu
-from ep_context.compile.inputs.generation import Generator, RejectedInputsError
+from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
 from support import models
 from support.models import constant, model, node, value, weight
 
@@ -17,7 +17,7 @@ def cases(tmp_path):
     def generate(source):
         for position, each in enumerate(source.graph.node):
             each.name = f"n{position}"
-        generator, run = Generator(shape_inference.infer_shapes(source)), open_on_cpu(source, tmp_path)
+        generator, run = InputGenerator(shape_inference.infer_shapes(source)), open_on_cpu(source, tmp_path)
         return [generator.generate(number, run, 60) for number in range(len(generator.profiles()))]
 
     return generate

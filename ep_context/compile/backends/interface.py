@@ -19,7 +19,7 @@ class RejectedError(Exception):
     """The vendor cannot take some node of a piece."""
 
     def __init__(self, reason: str, *, while_reading: bool = False, lacking: Collection[str] = ()) -> None:
-        """`while_reading` says that no compile was needed to find out. `lacking` has operators that it names."""
+        """Record the refusal: `while_reading` if it took no compile, and in `lacking` the operators that it names."""
         super().__init__(reason or "no reason given")
         self.while_reading = while_reading
         self.lacking = lacking

@@ -10,11 +10,13 @@ from ep_context.compile.inputs.values import Array, Slot
 
 
 def axes(slot: Slot) -> Array:
+    """Return the axes that the node works on, in some cases counted from the end."""
     chosen, rank = np.array(_axes(slot, slot.count)), _rank(slot)
     return chosen if slot.is_plain else chosen - rank * slot.random.integers(0, 2)
 
 
 def shape(slot: Slot) -> Array:
+    """Return the shape that a `Reshape`, `Expand`, `Resize` or similar node is to make."""
     node, before = slot.use.node, slot.input_shape()
     if node.op_type in ("Resize", "CenterCropPad"):
         sizes = np.array([_sizes(slot, axis)[1] for axis in _axes(slot, slot.count)])
@@ -48,10 +50,12 @@ def factors(slot: Slot) -> Array:
 
 
 def pads(slot: Slot) -> Array:
+    """Return what a `Pad` adds before and after each axis."""
     added = np.array([after - before for before, after in (_sizes(slot, a) for a in _axes(slot, slot.count // 2))])
     first = np.rint(added * slot.random.random(added.shape))
     if not slot.is_plain:
-        first += slot.random.integers(-1, 2, added.shape) * (added != 0)  # cut at one end, and add at the other
+        shifts = slot.random.integers(-1, 2, added.shape)  # cut at one end, and add at the other
+        first += np.where(added != 0, shifts, 0)
     return np.concatenate([first, added - first])
 
 
@@ -92,6 +96,7 @@ def output_size(slot: Slot) -> Array:
 
 
 def range_bound(slot: Slot) -> Array:
+    """Return the start, the limit or the step of a `Range`."""
     random, node = np.random.default_rng(slot.node_seed), slot.use.node
     number = (slot.shape_of(node.output[0]) or [None])[0] or 5
     start = 0 if slot.is_weight(node.input[0]) else random.integers(0, 9)
@@ -102,7 +107,7 @@ def range_bound(slot: Slot) -> Array:
 def region(slot: Slot) -> Array:
     """Return the part of an image that a `Resize` crops."""
     is_spatial = np.arange(slot.count // 2)[::-1] < 2
-    starts, ends = slot.random.integers(0, 4, (2, slot.count // 2)) / 8 * is_spatial
+    starts, ends = np.where(is_spatial, slot.random.integers(0, 4, (2, slot.count // 2)) / 8, 0)
     return np.concatenate([starts, 1 - ends if slot.is_plain else 1 + ends])
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ep_context.compile.inputs.roles import Roles
 from ep_context.signature import Shape
 
-Rule = tuple[int | str, ...]
+SizeRule = tuple[int | str, ...]
 """A size as a sum of numbers and of other dimensions."""
-Rules = dict[str, Rule]
+SizeRules = dict[str, SizeRule]
 
 # Head sizes, and sizes of images that can be halved many times.
 _USUAL_SIZES = (64, 128, 32, 224, 1, 256, 80, 96, 3)
@@ -20,7 +20,7 @@ _MAX_SINGLES = 12
 
 
 class Sizes(NamedTuple):
-    """What a case would like. Successive dimensions are `step` apart, so that a swap of two shows."""
+    """The sizes that a case tries first. Successive dimensions are `step` apart, so that a swap of two shows."""
 
     batch: int
     past: int
@@ -49,7 +49,7 @@ class Dimensions:
         self._new = min(steps, key=lambda shape: (isinstance(shape[1], int), len(shape)))[1] if steps else 1
         unmasked = {size for name, shape in self._shapes.items() if name not in masks for size in shape}
         self._totals = {self._shapes[name][-1] for name in masks if self._past and shapes[name]} - unmasked
-        self._learnt: Rules = {}
+        self._learnt: SizeRules = {}
 
     @property
     def has_cache(self) -> bool:
@@ -61,13 +61,14 @@ class Dimensions:
         return SizeSearch(guess, self._learnt)
 
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, list[int]]:
+        """Return each input's shape, given the sizes of the free dimensions."""
         return {name: [_size(size, sizes) for size in shape] for name, shape in self._shapes.items()}
 
     def steps(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         """Return how many steps of a sequence are in the cache, and how many are new."""
         return _size(self._past[0], sizes) if self._past else 0, _size(self._new, sizes)
 
-    def _guess(self, name: str, wanted: Sizes, position: int) -> Rule:
+    def _guess(self, name: str, wanted: Sizes, position: int) -> SizeRule:
         terms = [int(term) if term.isdecimal() else term for term in map(str.strip, name.split("+"))]
         if name in self._past:
             return (wanted.past,)
@@ -83,14 +84,14 @@ class Dimensions:
 class SizeSearch:
     """A best-first search, in which the sizes that got the model furthest are varied next."""
 
-    def __init__(self, guess: Rules, learnt: Rules) -> None:
+    def __init__(self, guess: SizeRules, learnt: SizeRules) -> None:
         self._guess = guess
         self._learnt = learnt
-        self._order = itertools.count()
-        self._queue: list[tuple[int, int, Rules]] = []
+        self._serial_numbers = itertools.count()
+        self._queue: list[tuple[int, int, SizeRules]] = []
         self._tried: set[tuple[int, ...]] = set()
         self._furthest = -1
-        self._complaints: set[tuple[int, str]] = set()
+        self._errors_seen: set[tuple[int, str]] = set()
         self._rules = self._best = guess | learnt if _resolve(guess | learnt) is not None else guess
 
     @property
@@ -98,28 +99,32 @@ class SizeSearch:
         return _resolve(self._rules) or dict.fromkeys(self._rules, 1)
 
     def succeed(self) -> None:
+        """Remember the sizes that worked, so that later searches start from them."""
         self._learnt.update((name, rule) for name, rule in self._rules.items() if rule != self._guess[name])
 
     def fail(self, progress: int, message: str) -> bool:
         """Go on to other sizes, given how many nodes ran and what the error said. Returns whether any are left."""
         self._tried.add(tuple(self.sizes.values()))
-        # One node can have several complaints, each of which shows only once the one before is met.
-        complaint = (progress, re.sub(r"\d+", "", message))
-        if progress >= self._furthest and complaint not in self._complaints:
-            self._complaints.add(complaint)
+        # One node can have several errors, each of which shows only once the one before is met.
+        error = (progress, re.sub(r"\d+", "", message))
+        if progress >= self._furthest and error not in self._errors_seen:
+            self._errors_seen.add(error)
             self._furthest, self._best = progress, self._rules
             for change in _changes(self.sizes, message):
-                heapq.heappush(self._queue, (-len(self._complaints), next(self._order), {**self._rules, **change}))
+                heapq.heappush(
+                    self._queue, (-len(self._errors_seen), next(self._serial_numbers), {**self._rules, **change})
+                )
         while self._queue:
             rules = heapq.heappop(self._queue)[2]
-            if (sizes := _resolve(rules)) is not None and tuple(sizes.values()) not in self._tried:
+            sizes = _resolve(rules)
+            if sizes is not None and tuple(sizes.values()) not in self._tried:
                 self._rules = rules
                 return True
         self._rules = self._best
         return False
 
 
-def _changes(sizes: Mapping[str, int], message: str) -> Iterator[Mapping[str, Rule]]:
+def _changes(sizes: Mapping[str, int], message: str) -> Iterator[Mapping[str, SizeRule]]:
     """Yield changes that may get past an error, the likeliest first."""
     numbers = list(dict.fromkeys(int(each) for each in re.findall(r"\b\d{1,9}\b", message)))[:8]
     guesses = [number for number in (*reversed(numbers), *_USUAL_SIZES) if 0 < number <= _LARGEST_GUESS]
@@ -141,7 +146,7 @@ def _changes(sizes: Mapping[str, int], message: str) -> Iterator[Mapping[str, Ru
         yield from ({name: tuple(terms)}, {name: (terms[0],)})
 
 
-def _resolve(rules: Rules) -> dict[str, int] | None:
+def _resolve(rules: SizeRules) -> dict[str, int] | None:
     """Return each dimension's size; None if the rules go round in a circle."""
     sizes: dict[str, int] = {}
     while len(sizes) < len(rules):

@@ -69,11 +69,11 @@ class RejectedInputsError(Exception):
     """The model accepted none of the inputs that were tried. The message is its first error."""
 
 
-class Generator:
+class InputGenerator:
     """Everything is seeded, so one model always gets the same inputs."""
 
     def __init__(self, model: onnx.ModelProto, ran: onnx.ModelProto | None = None) -> None:
-        """`ran` is the model whose errors the search reads, if that is not `model`."""
+        """Read the roles and dimensions of `model`. `ran` is the model whose errors are read, if that is another."""
         self._model = model
         self._ran = ran or model
         self._inputs = {value.name: value.type for value in true_inputs(model.graph)}
@@ -86,6 +86,7 @@ class Generator:
         self._has_arguments = any(role.name in _ARGUMENTS for role in self.roles.of_inputs.values())
 
     def profiles(self) -> list[Profile]:
+        """Return the kinds of case that suit this model, the plainest first."""
         found = [_PLAIN, _PADDED]
         if self._dimensions.has_cache:
             found.append(_UNEVEN._replace(is_plain=True, flags=True))
@@ -126,14 +127,16 @@ class Generator:
         return {node.name: position for position, node in enumerate(all_nodes(self._ran)) if node.name}
 
     def _require_declared_shapes(self, outputs: Mapping[str, Any]) -> None:
-        """The CPU provider lets an argument give an output another shape than its declared one. No user would."""
-        for value in self._model.graph.output if self._has_arguments else ():
+        """Raise ValueError if a generated argument gave an output another shape than its declared one."""
+        if not self._has_arguments:
+            return
+        for value in self._model.graph.output:
             made = outputs.get(value.name)
             if isinstance(made, np.ndarray) and not shapes_agree(type_of(made), value.type):
                 raise ValueError(f"they do not give {value.name!r} the shape that the model declares")
 
     def _feed(self, profile: Profile, sizes: Mapping[str, int], seed: int, *, is_last: bool) -> Feed:
-        """With `is_last`, every integer is 1, in case a role was misread."""
+        """Return one set of inputs. With `is_last`, every integer is 1, in case a role was misread."""
         shapes, (past, new) = self._dimensions.shapes(sizes), self._dimensions.steps(sizes)
 
         def known_shape(name: str) -> list[int | None]:

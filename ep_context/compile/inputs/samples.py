@@ -59,7 +59,7 @@ def _feed(label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.
 
 
 def _converts(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
-    """NumPy's default types stand in for a model's narrower ones, as long as no value is changed by it."""
+    """Return whether `array` can stand in for `dtype`. NumPy's default types can, if no value is changed."""
     if "O" in (dtype.kind, array.dtype.kind) or array.dtype.kind in "US":
         return dtype.kind == "O" and array.dtype.kind in "OUS"
     if dtype.kind in "biu":

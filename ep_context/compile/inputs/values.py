@@ -49,10 +49,13 @@ class Slot:
 
 
 def data(slot: Slot) -> Array:
+    """Return values for an input that has no special role."""
     if slot.dtype.kind == "O":
         return np.asarray(slot.random.integers(0, 3, slot.shape)).astype(str)
     if slot.dtype.kind == "b":
-        return flag(slot) if slot.count == 1 else mask(slot) if slot.is_plain else slot.random.random(slot.shape) < 0.7
+        if slot.count == 1:
+            return flag(slot)
+        return mask(slot) if slot.is_plain else slot.random.random(slot.shape) < 0.7
     if slot.dtype.kind in "iu":
         # Bytes are pixels or quantised values. Large integers are tried on each node alone.
         return slot.random.integers(1, np.iinfo(slot.dtype).max if slot.dtype.itemsize == 1 else 10, slot.shape)
@@ -60,24 +63,28 @@ def data(slot: Slot) -> Array:
 
 
 def positive(slot: Slot) -> Array:
+    """Return small values above zero."""
     return _as_half(slot.random.uniform(0.1, 1, slot.shape)) if slot.dtype.kind == "f" else count(slot)
 
 
 def flag(slot: Slot) -> Array:
+    """Return the state that the case gives this flag."""
     return np.full(slot.shape, slot.flag)
 
 
 def count(slot: Slot) -> Array:
+    """Return small counts. The offset of a `Trilu` may be negative too."""
     is_offset = bool(slot.role.uses) and slot.use.node.op_type == "Trilu"
     return slot.random.integers(-3 if is_offset else 1, 5, slot.shape)
 
 
 def zero_point(slot: Slot) -> Array:
+    """Return zero points: in the lower half of a narrow integer's range, and otherwise zeros."""
     return data(slot) // 2 if slot.dtype.kind in "iu" and slot.dtype.itemsize <= 2 else np.zeros(slot.shape)
 
 
 def mask(slot: Slot) -> Array:
-    """Pad the end of the last row. Where there is a row for each query, the first query sees nothing at all."""
+    """Return a mask that pads the end of the last row. With a row for each query, the first query sees nothing."""
     values = np.ones(slot.shape)
     if not slot.is_plain and values.ndim and values.size:
         width = slot.shape[-1]
@@ -89,7 +96,8 @@ def mask(slot: Slot) -> Array:
 
 
 def position(slot: Slot) -> Array:
-    limit = min((size for use in slot.role.uses if (size := _index_limit(slot, use))), default=None)
+    """Return successive positions that follow the cached steps and stay within their table."""
+    limit = _smallest_table(slot)
     width = slot.shape[-1] if slot.shape else 1
     room = 0 if slot.is_plain or slot.past or limit is None else max(limit - width - 2, 0)
     start = slot.past + slot.random.integers(0, room + 1)
@@ -97,6 +105,7 @@ def position(slot: Slot) -> Array:
 
 
 def length(slot: Slot) -> Array:
+    """Return sequence lengths that agree with the case's sizes."""
     formal, longest = slot.use.formal if slot.role.uses else "", slot.past + slot.new
     known = {"seqlens_k": longest - 1, "total_sequence_length": longest, "past_sequence_length": slot.past}
     if formal in known:
@@ -107,18 +116,19 @@ def length(slot: Slot) -> Array:
     elif formal == "nonpad_kv_seqlen":
         longest = slot.input_shape(1)[-2]
     values = np.asarray(slot.random.integers(longest if slot.is_plain else 1, longest + 1, slot.shape))
-    values.reshape(-1)[: int(values.size > 1)] = longest
+    if values.size > 1:
+        values.reshape(-1)[0] = longest
     return values
 
 
 def index(slot: Slot) -> Array:
-    """Reach across the table, to its first and its last row."""
+    """Return indices that reach across the table, to its first and its last row."""
     node = slot.use.node
     if node.op_type in ("GatherND", "ScatterND") and slot.shape:
         sizes = slot.input_shape()[attributes.integer(node, "batch_dims", 0) :][: slot.shape[-1]]
         rows = _distinct(slot, math.prod(sizes), math.prod(slot.shape[:-1]))
         return np.stack(np.unravel_index(rows, sizes), axis=-1).reshape(slot.shape)
-    limit = min((size for use in slot.role.uses if (size := _index_limit(slot, use))), default=2)
+    limit = _smallest_table(slot) or 2
     if node.op_type in ("Scatter", "ScatterElements"):
         axis = attributes.integer(node, "axis", 0)
         values = np.apply_along_axis(lambda row: _distinct(slot, limit, row.size), axis, np.empty(slot.shape))
@@ -132,7 +142,9 @@ def index(slot: Slot) -> Array:
         return np.asarray(values - slot.use.offset)
     # Nobody counts a vocabulary from its end.
     may_be_negative = slot.use.formal == "indices" and not slot.is_weight(node.input[0]) and slot.dtype.kind != "u"
-    return values - limit * (slot.random.random(slot.shape) < 0.5) if may_be_negative and not slot.is_plain else values
+    if may_be_negative and not slot.is_plain:
+        return np.where(slot.random.random(slot.shape) < 0.5, values - limit, values)
+    return values
 
 
 def boxes(slot: Slot) -> Array:
@@ -144,6 +156,11 @@ def boxes(slot: Slot) -> Array:
     corners = np.sort(slot.random.uniform(0, extent, [*slot.shape[:-1], 2, 2]), axis=-2).reshape(*slot.shape[:-1], 4)
     # MaxRoiPool has the image's number first.
     return _as_half(np.concatenate([np.zeros([*slot.shape[:-1], slot.shape[-1] - 4]), corners], axis=-1))
+
+
+def _smallest_table(slot: Slot) -> int | None:
+    limits = (_index_limit(slot, use) for use in slot.role.uses)
+    return min(filter(None, limits), default=None)
 
 
 def _index_limit(slot: Slot, use: Use) -> int | None:
@@ -168,7 +185,7 @@ def _index_limit(slot: Slot, use: Use) -> int | None:
 
 
 def _distinct(slot: Slot, limit: int, number: int) -> Array:
-    """Which of two writes to one place wins is undefined, unless they are reduced."""
+    """Return indices that differ, unless the node reduces. Which of two writes to one place wins is undefined."""
     may_repeat = attributes.text(slot.use.node, "reduction") not in ("", "none")
     return slot.random.choice(limit, number, replace=may_repeat or number > limit)
 

@@ -30,7 +30,7 @@ def drop_documentation(model: onnx.ModelProto) -> int:
 
 
 def drop_inferable_types(model: onnx.ModelProto) -> None:
-    """Types of inner values go stale when a model is edited, so keep only those that cannot be inferred."""
+    """Drop the types of inner values that can be inferred again, since they go stale when a model is edited."""
     graph = model.graph
     opaque = {name for node in graph.node if node.domain not in ("", "ai.onnx") for name in node.output}
     kept = [value for value in graph.value_info if value.name in opaque]

@@ -13,7 +13,7 @@ from ep_context.payload import Payload
 from ep_context.walk import all_tensors
 
 
-class Contents:
+class WeightDigests:
     """The SHA-256 of each span of weights in a folder, computed once."""
 
     def __init__(self, folder: Path) -> None:
@@ -22,6 +22,7 @@ class Contents:
         )
 
     def of_tensor(self, tensor: ir.TensorProtocol) -> object:
+        """Return a value that is equal for tensors with equal contents: a digest, or a small tensor's data."""
         if isinstance(tensor, ir.ExternalTensor):
             return self.of_span(str(tensor.location), tensor.offset or 0, tensor.length)
         if tensor.dtype.is_string():
@@ -29,13 +30,13 @@ class Contents:
         return tensor.tobytes()
 
 
-def content_digest(model: onnx.ModelProto, contents: Contents) -> str:
-    """A SHA-256 over the graph and the values of its weights, but not over where they are kept."""
+def content_digest(model: onnx.ModelProto, digests: WeightDigests) -> str:
+    """Return a SHA-256 over the graph and the values of its weights, but not over where they are kept."""
     canonical = onnx.ModelProto()
     canonical.CopyFrom(model)
     for tensor in filter(tensors.is_external, all_tensors(canonical)):
         location, offset, size = (entry.value for entry in tensor.external_data)
-        tensors.point_at(tensor, contents.of_span(location, int(offset), int(size)), 0, int(size))
+        tensors.point_at(tensor, digests.of_span(location, int(offset), int(size)), 0, int(size))
     canonical.graph.initializer.sort(key=lambda tensor: tensor.name)
     canonical.graph.value_info.sort(key=lambda value: value.name)
     canonical.metadata_props.sort(key=lambda entry: entry.key)

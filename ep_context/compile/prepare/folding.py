@@ -22,25 +22,25 @@ _UNCORRECTED = "/epcache.uncorrected"
 def fold(
     model: onnx.ModelProto, folder: Path, corrections: Mapping[str, onnx.TypeProto] | None = None
 ) -> onnx.ModelProto:
-    """A copy of `model` after the basic optimisations, with a type for every value that has a known one.
+    """Return a copy of `model` after the basic optimisations, with a type for every value that has a known one.
 
-    Large weights pose as inputs meanwhile, or folding a Transpose or a Cast of one would copy it.
-    `corrections` has the true types of values for which inference gives wrong ones.
+    `corrections` has the true types of values for which inference gives wrong ones. Large weights are declared as
+    inputs meanwhile, or folding a Transpose or a Cast of one would copy it.
     """
-    posed = onnx.ModelProto()
-    posed.CopyFrom(model)
+    stripped = onnx.ModelProto()
+    stripped.CopyFrom(model)
     weights = {tensor.name: tensor for tensor in model.graph.initializer if tensors.is_external(tensor)}
-    posed.graph.ClearField("initializer")
-    posed.graph.initializer.extend(t for t in model.graph.initializer if t.name not in weights)
-    posed.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in weights.values())
-    _add_barriers(posed.graph, corrections or {})
+    stripped.graph.ClearField("initializer")
+    stripped.graph.initializer.extend(t for t in model.graph.initializer if t.name not in weights)
+    stripped.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in weights.values())
+    _add_barriers(stripped.graph, corrections or {})
     # ONNX Runtime writes back the types of only those values that were listed.
-    listed = {value.name for value in (*posed.graph.value_info, *posed.graph.output)}
-    for node in posed.graph.node:
-        posed.graph.value_info.extend(onnx.ValueInfoProto(name=n) for n in node.output if n and n not in listed)
+    listed = {value.name for value in (*stripped.graph.value_info, *stripped.graph.output)}
+    for node in stripped.graph.node:
+        stripped.graph.value_info.extend(onnx.ValueInfoProto(name=n) for n in node.output if n and n not in listed)
 
     before, after = (folder / f"{stage}-{secrets.token_hex(4)}.onnx" for stage in ("unfolded", "folded"))
-    before.write_bytes(posed.SerializeToString())
+    before.write_bytes(stripped.SerializeToString())
     # ONNX Runtime does not know that these are random: it would merge both kinds, and remove Dropout.
     skipped = ["EliminateDropout"] if active_dropouts(model) else []
     if skipped or any(node.op_type == "Bernoulli" for node in all_nodes(model)):
@@ -91,6 +91,8 @@ def _remove_barriers(graph: onnx.GraphProto) -> None:
     names = {node.input[0]: node.output[0] for node in barriers}
     for node in barriers:
         graph.node.remove(node)
-    for node in graph.node if names else ():
+    if not names:
+        return
+    for node in graph.node:
         node.output[:] = [names.get(name, name) for name in node.output]
         rename_inputs(node, names)

@@ -24,23 +24,29 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mo
     """
     folded, corrections = _fold_and_type(model, folder), Corrections()
     pairs = zip(model.graph.output, folded.graph.output, strict=True)
-    disputed = [old.name for old, new in pairs if _lost_sizes(old, new)]
-    doubted = disputed + [node.output[0] for node in model.graph.node if _rounds_sizes(node)]
-    if not doubted:
+    conflicting = [old.name for old, new in pairs if _lost_sizes(old, new)]
+    suspects = conflicting + [node.output[0] for node in model.graph.node if _rounds_sizes(node)]
+    if not suspects:
         return folded, corrections
-    for value in (each for each in model.graph.output if each.name in disputed):
+    for value in (each for each in model.graph.output if each.name in conflicting):
         value.type.tensor_type.ClearField("shape")
     folded = fold(model, folder)
-    real = _real_shapes(model, doubted, value_types(folded.graph), folder)
+    real = _real_shapes(model, suspects, value_types(folded.graph), folder)
     # Each wrong shape makes those after it wrong, so only the first is corrected at a time.
-    while len(corrections) < _MAX_CORRECTIONS and (found := _first_wrong(value_types(folded.graph), real, corrections)):
+    while len(corrections) < _MAX_CORRECTIONS:
+        found = _first_wrong(value_types(folded.graph), real, corrections)
+        if not found:
+            break
         corrections |= found
         folded = fold(model, folder, corrections)
     return folded, corrections
 
 
 def _fold_and_type(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
-    """ONNX Runtime replaces an operator that it has no kernel for by its definition, and lists no types for that."""
+    """Fold, and fold again if that left values without a type.
+
+    ONNX Runtime replaces an operator that it has no kernel for by its definition, and lists no types for that.
+    """
     folded = fold(model, folder)
     known = {name for node in model.graph.node for name in node.output} | value_types(folded.graph).keys()
     has_untyped = any(node.output[0] not in known for node in folded.graph.node if node.output)
@@ -48,7 +54,10 @@ def _fold_and_type(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
 
 
 def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> bool:
-    """Where the two shapes conflict, ONNX Runtime keeps only what they have in common."""
+    """Return whether folding dropped a declared size.
+
+    Where the two shapes conflict, ONNX Runtime keeps only what they have in common.
+    """
     before, after = shape_of(declared.type), shape_of(merged.type)
     if before is None or after is None or len(before) != len(after):
         return before is not None
@@ -56,16 +65,16 @@ def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> b
 
 
 def _rounds_sizes(node: onnx.NodeProto) -> bool:
-    """ONNX's inference and the CPU's kernels can round a window's last position differently."""
+    """Return whether the node has a window whose last position inference and the CPU's kernels may round apart."""
     return bool(attributes.integer(node, "ceil_mode", 0)) or attributes.text(node, "auto_pad").startswith("SAME")
 
 
 def _real_shapes(
-    model: onnx.ModelProto, doubted: list[str], types: dict[str, onnx.TypeProto], folder: Path
+    model: onnx.ModelProto, suspects: list[str], types: dict[str, onnx.TypeProto], folder: Path
 ) -> dict[str, list[list[int]]]:
-    """Return the shapes, in each run, of the tensors that lead up to `doubted`, in the graph's order."""
+    """Return the shapes, in each run, of the tensors that lead up to `suspects`, in the graph's order."""
     cutter = Cutter(model)
-    nodes = cutter.with_ancestors([cutter.maker[name] for name in doubted if name in cutter.maker])
+    nodes = cutter.with_ancestors([cutter.maker[name] for name in suspects if name in cutter.maker])
     made = (name for index in nodes for name in cutter.nodes[index].output)
     names = [name for name in made if name in types and shape_of(types[name]) is not None]
     runs = run_on_generated_inputs(probe_of(cutter, (), names), folder) if names else []

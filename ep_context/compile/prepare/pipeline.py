@@ -11,7 +11,7 @@ from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
 from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
-from ep_context.compile.prepare.digest import Contents, content_digest
+from ep_context.compile.prepare.digest import WeightDigests, content_digest
 from ep_context.compile.prepare.folding import fold
 from ep_context.compile.prepare.inference import fold_with_true_shapes
 from ep_context.compile.prepare.ranks import observe_ranks
@@ -27,6 +27,10 @@ from ep_context.walk import all_nodes
 
 
 def run(request: PrepareRequest) -> Prepared:
+    """Write the source and its prepared form into the request's folder, and return the digest and what changed.
+
+    Raises `ModelError` if the model, its weights, the shapes or the samples are at fault.
+    """
     folder = Path(request["folder"])
     model, files_read = read_source(folder, request["model"], request["files"], request["max_graph_bytes"])
     documentation_bytes = drop_documentation(model)
@@ -43,17 +47,17 @@ def run(request: PrepareRequest) -> Prepared:
         require_static_inputs(model)
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
-    contents = Contents(folder)
+    digests = WeightDigests(folder)
     respell(model)
     flat = flatten(model)
-    constants_shared = share_constants(flat, contents)
+    constants_shared = share_constants(flat, digests)
     nodes_merged = merge_duplicate_nodes(flat)
     model = ir.to_proto(flat)
     del flat
     restore(model)
     drop_inferable_types(model)
     # Taken before folding, whose order of nodes differs from one process to the next.
-    digest = content_digest(model, contents)
+    digest = content_digest(model, digests)
 
     model, corrections = fold_with_true_shapes(model, folder)
     if observe_ranks(model, folder):

@@ -13,7 +13,7 @@ from ep_context.walk import all_nodes, nested_nodes, operator_name, values_read
 
 class Selection:
     def __init__(self, source: onnx.ModelProto, names: Sequence[str]) -> None:
-        """Raises `ModelError` for a name that is neither. An operator that this model lacks is no error."""
+        """Look `names` up in the source. An operator that this model lacks is no error."""
         self._names = set(names)
         known = {name for node in all_nodes(source) for name in _names_of(node)} if names else set()
         self._unknown = self._names - known - operator_names()
@@ -22,7 +22,10 @@ class Selection:
         self._results = {name for node in source.graph.node if self._is_named(node) for name in node.output}
 
     def ids_in(self, prepared: onnx.GraphProto) -> list[str]:
-        """Return the nodes that are named, that hold a named one, or that took the place of one."""
+        """Return the nodes that are named, that hold a named one, or that took the place of one.
+
+        Raises `ModelError` (`unknown_node`) for a name that is neither an operator nor a node.
+        """
         # A report names nodes as they are prepared, so those names count too.
         known = {name for node in nested_nodes(prepared.node) for name in _names_of(node)} if self._unknown else set()
         if unknown := sorted(self._unknown - known):

@@ -42,7 +42,7 @@ def fix_shapes(
 
 
 def require_static_inputs(model: onnx.ModelProto) -> None:
-    """For a target that would otherwise compile nothing and call it success."""
+    """Raise `dynamic_shape` unless all inputs are fixed. Some targets would compile nothing and call it success."""
     free = [value for value in true_inputs(model.graph) if not is_static(value.type)]
     if not free:
         return

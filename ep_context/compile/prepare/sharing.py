@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ep_context.compile.prepare.digest import Contents
+from ep_context.compile.prepare.digest import WeightDigests
 from ep_context.compile.randomness import RANDOM_OPERATORS
 
 _DRAW = "epcache.draw"
 _HASHERS = 4
 
 
-def share_constants(model: ir.Model, contents: Contents) -> int:
+def share_constants(model: ir.Model, digests: WeightDigests) -> int:
     """Keep one of each set of initializers with equal type, shape and content. Returns how many went.
 
     onnx-ir's passes for this would read large weights into memory to compare them.
@@ -24,12 +24,12 @@ def share_constants(model: ir.Model, contents: Contents) -> int:
         each.const_value for each in graph.initializers.values() if isinstance(each.const_value, ir.ExternalTensor)
     ]
     with ThreadPoolExecutor(_HASHERS) as threads:
-        list(threads.map(contents.of_tensor, large))
+        list(threads.map(digests.of_tensor, large))
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
         if tensor is None or value.is_graph_output():
             continue
-        twin = first.setdefault((tensor.dtype, tuple(tensor.shape), contents.of_tensor(tensor)), value)
+        twin = first.setdefault((tensor.dtype, tuple(tensor.shape), digests.of_tensor(tensor)), value)
         if twin is not value:
             value.replace_all_uses_with(twin)
             del graph.initializers[name]
@@ -37,6 +37,7 @@ def share_constants(model: ir.Model, contents: Contents) -> int:
 
 
 def merge_duplicate_nodes(model: ir.Model) -> int:
+    """Keep one of each set of nodes that compute the same, except random ones. Returns how many went."""
     before = len(model.graph)
     # onnx-ir does not know every random operator, so each draw gets an attribute that no other has.
     draws = [node for node in model.graph if node.op_type in RANDOM_OPERATORS]

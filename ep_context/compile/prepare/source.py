@@ -19,8 +19,8 @@ from ep_context.payload import Payload
 from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.walk import all_graphs, all_nodes, all_tensors, context_nodes
 
-_SPILL = "converted.data"
-_SPILL_ALIGNMENT = 64
+_CONVERTED_FILE = "converted.data"
+_CONVERTED_ALIGNMENT = 64
 _MAX_SPLIT_BYTES = 1 << 16
 
 
@@ -36,6 +36,7 @@ class UploadedWeights:
         self._names = Counter(map(posixpath.basename, locations))
 
     def __call__(self, location: str) -> Path | None:
+        """Return the uploaded file for `location`, or None if there is none or the name is ambiguous."""
         path = relative_path(location)
         if path not in self._files:
             # Browsers and `curl -F` send a file's name without its folder.
@@ -53,7 +54,10 @@ class UploadedWeights:
 def read_source(
     folder: Path, model_file: str, files: Mapping[str, str], max_graph_bytes: int
 ) -> tuple[onnx.ModelProto, list[str]]:
-    """The uploaded model with its weights referenced from `folder`, and which of `files` it reads."""
+    """Return the uploaded model with its weights referenced from `folder`, and which of `files` it reads.
+
+    Raises `ModelError` if it is damaged, already compiled, or lacks a weight file.
+    """
     graph = read_graph(folder / model_file, max_graph_bytes=max_graph_bytes)
     model = graph.skeleton
     if compiled := context_nodes(model):
@@ -80,7 +84,8 @@ def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.Fin
     weights = [(tensor.name, tensor) for each in all_graphs(model) for tensor in each.initializer]
     for node in all_nodes(model):
         for attribute in node.attribute:
-            if payload := graph.detach(attribute.s):
+            payload = graph.detach(attribute.s)
+            if payload:
                 attribute.s = payload.read()
             if node.op_type == "Constant" and attribute.HasField("t"):
                 weights += [(name, attribute.t) for name in node.output]
@@ -100,7 +105,7 @@ def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.Fin
         else:
             values = tensors.raw_values(tensor, graph.detach(tensor.raw_data))
         if size > LARGE_BYTES and id(tensor) in may_be_external:
-            if isinstance(values, Payload) and id(tensor) not in may_stay and values.path.name != _SPILL:
+            if isinstance(values, Payload) and id(tensor) not in may_stay and values.path.name != _CONVERTED_FILE:
                 values = values.chunks()
             span = values if isinstance(values, Payload) else _spill(folder, values)
             tensors.point_at(tensor, span.path.name, span.offset, span.size)
@@ -118,15 +123,15 @@ def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.Fin
 
 
 def _spill(folder: Path, chunks: Iterable[bytes]) -> Payload:
-    with (folder / _SPILL).open("ab") as file:
-        file.write(bytes(-file.tell() % _SPILL_ALIGNMENT))
+    with (folder / _CONVERTED_FILE).open("ab") as file:
+        file.write(bytes(-file.tell() % _CONVERTED_ALIGNMENT))
         offset = file.tell()
         file.writelines(chunks)
-    return Payload(folder / _SPILL, offset)
+    return Payload(folder / _CONVERTED_FILE, offset)
 
 
 def _densify(model: onnx.ModelProto, folder: Path) -> None:
-    """Neither onnx-ir nor the compilers take sparse constants, and ONNX Runtime would expand them anyway."""
+    """Expand sparse constants, which neither onnx-ir nor the compilers take."""
     for graph in all_graphs(model):
         graph.initializer.extend(_dense(sparse, folder) for sparse in graph.sparse_initializer)
         graph.ClearField("sparse_initializer")

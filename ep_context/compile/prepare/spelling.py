@@ -11,7 +11,7 @@ _HIDDEN_MAP = "epcache.map"
 
 
 def respell(model: onnx.ModelProto) -> None:
-    """Change nothing that the model computes. Call `restore` on what onnx-ir makes of it."""
+    """Rewrite `model` in place so that onnx-ir can read it. Call `restore` on what onnx-ir makes of it."""
     _shorten_default_domain(model)
     _align_function_opsets(model)
     _make_string_constants_tensors(model)
@@ -29,7 +29,10 @@ def restore(model: onnx.ModelProto) -> None:
 
 
 def _hide_maps(model: onnx.ModelProto) -> None:
-    """onnx-ir has no map type, but carries an opaque type's name through every pass."""
+    """Disguise map types as opaque ones.
+
+    onnx-ir has no map type, but carries an opaque type's name through every pass.
+    """
     for each in _innermost_types(model):
         if each.HasField("map_type"):
             name = each.SerializeToString(deterministic=True).hex()
@@ -37,7 +40,7 @@ def _hide_maps(model: onnx.ModelProto) -> None:
 
 
 def _innermost_types(model: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
-    """Every type that the model states, without the sequences and optionals around it."""
+    """Yield every type that the model states, without the sequences and optionals around it."""
     types = [value.type for graph in all_graphs(model) for value in (*graph.input, *graph.output, *graph.value_info)]
     types += [value.type for function in model.functions for value in function.value_info]
     types += [attribute.tp for node in all_nodes(model) for attribute in node.attribute if attribute.HasField("tp")]
@@ -60,7 +63,7 @@ def _shorten_default_domain(model: onnx.ModelProto) -> None:
 
 
 def _align_function_opsets(model: onnx.ModelProto) -> None:
-    """A function may name another version than the model, as long as its operators are the same in both."""
+    """Give each function the model's operator sets, where its operators are the same in both."""
     versions = {opset.domain: opset.version for opset in model.opset_import}
     for function in model.functions:
         for opset in function.opset_import:
@@ -78,7 +81,7 @@ def _defined_in(node: onnx.NodeProto, opset: int) -> int | None:
 
 
 def _make_string_constants_tensors(model: onnx.ModelProto) -> None:
-    """onnx-ir would encode them as ASCII."""
+    """Turn string constants into tensors, since onnx-ir would encode them as ASCII."""
     constants = (node for node in all_nodes(model) if node.op_type == "Constant" and not node.domain)
     for attribute in (attribute for node in constants for attribute in node.attribute):
         if attribute.name in ("value_string", "value_strings") and not attribute.ref_attr_name:

@@ -7,6 +7,7 @@ from ep_context.compile.rewrites.replacement import Replacement
 
 
 def dynamic_quantize_linear(new: Replacement) -> bool:
+    """Spell DynamicQuantizeLinear in plain operators, which is always possible."""
     (x,), (y, scale, zero_point) = new.node.input, new.node.output
     zero, one, top = np.float32(0), np.float32(1), np.float32(255)
     low = new.add("Min", new.add("ReduceMin", x, keepdims=0), zero)

@@ -9,6 +9,7 @@ from ep_context.walk import subgraphs
 
 
 def expand_function(new: Replacement) -> bool:
+    """Spell the node as ONNX defines it. Returns False if there is no definition in flat, standard operators."""
     node = new.node
     try:
         called = [(node.domain, node.op_type)]

@@ -28,9 +28,11 @@ class Replacement:
         return shape_of(self._types.get(name, onnx.TypeProto())) or []
 
     def dtype(self, name: str) -> np.dtype[Any]:
+        """Return the element type of a value of the model."""
         return helper.tensor_dtype_to_np_dtype(self._types[name].tensor_type.elem_type)
 
     def new_name(self) -> str:
+        """Return an unused name for a node or a value."""
         return f"{node_id(self.node)}/rewritten/{next(self._numbers)}"
 
     def add(self, operator: str, *inputs: Any, output: str = "", **attributes: Any) -> str:
@@ -41,6 +43,7 @@ class Replacement:
         return output
 
     def slice(self, value: str, axis: int, start: int, end: int, step: int = 1) -> str:
+        """Add a `Slice` along one axis, and return its output."""
         return self.add("Slice", value, [start], [end], [axis], [step])
 
     def size(self, value: str, axis: int) -> str:

@@ -14,8 +14,8 @@ _LIMITLESS = 1e30
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-class Standard(NamedTuple):
-    """What an output is held to."""
+class Comparison(NamedTuple):
+    """How an output is compared with the reference."""
 
     is_generated: bool = False
     """No user would send inputs that make NaN or pass the target's range, so those places are not compared."""
@@ -27,69 +27,72 @@ class Standard(NamedTuple):
     """With `each_value`: integers are rounded results, which may be one step off."""
 
 
-_WHOLE_MODEL = Standard()
+_WHOLE_MODEL = Comparison()
 
 
-def difference(actual: Any, expected: Any, standard: Standard = _WHOLE_MODEL) -> Difference:
-    """For numbers, the RMS of the difference over the RMS of `expected`; for labels, the share that differ."""
+def difference(actual: Any, expected: Any, comparison: Comparison = _WHOLE_MODEL) -> Difference:
+    """Return how far `actual` is from `expected`.
+
+    For numbers, that is the RMS of the difference over the RMS of `expected`; for labels, the share that differ.
+    """
     if isinstance(expected, dict):
         if actual.keys() != expected.keys():
             return _incomparable("its keys differ")
-        return difference(np.array([actual[key] for key in expected]), np.array(list(expected.values())), standard)
+        return difference(np.array([actual[key] for key in expected]), np.array(list(expected.values())), comparison)
     if isinstance(expected, list):
         if len(actual) != len(expected):
             return _incomparable(f"it has {len(actual)} items instead of {len(expected)}")
         empty: Difference = {"error": 0.0, "description": "it is empty"}
-        items = (difference(found, wanted, standard) for found, wanted in zip(actual, expected, strict=True))
+        items = (difference(found, wanted, comparison) for found, wanted in zip(actual, expected, strict=True))
         return max([empty, *items], key=lambda found: found["error"])
     actual, expected = np.asarray(actual), np.asarray(expected)
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         found, wanted = (f"{array.dtype}{list(array.shape)}" for array in (actual, expected))
         return _incomparable(f"it is {found} instead of {wanted}")
     # Narrow integers are quantised numbers; wide ones are indices, where near is as wrong as far.
-    are_numbers = standard.is_quantised if standard.each_value else expected.dtype.itemsize <= 2
+    are_numbers = comparison.is_quantised if comparison.each_value else expected.dtype.itemsize <= 2
     if expected.dtype.kind in "bOUS" or (expected.dtype.kind in "iu" and not are_numbers):
-        return _label_difference(actual, expected, standard)
-    return _numeric_difference(actual, expected, standard)
+        return _label_difference(actual, expected, comparison)
+    return _numeric_difference(actual, expected, comparison)
 
 
 def has_finite_values(expected: Any) -> bool:
-    """An output that is NaN throughout would match any other that is."""
+    """Return False for floats with no finite value, which would match any others that have none."""
     is_float = isinstance(expected, np.ndarray) and expected.dtype.kind == "f" and expected.size
     return not is_float or bool(np.isfinite(expected).any())
 
 
-def _label_difference(actual: Any, expected: Any, standard: Standard) -> Difference:
+def _label_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
     differs = np.asarray(actual != expected)
     share = int(np.count_nonzero(differs)) / max(expected.size, 1)
-    if share and standard.each_value:
+    if share and comparison.each_value:
         return _incomparable(f"it has {actual[differs].flat[0]} for {expected[differs].flat[0]}")
     return {"error": share, "description": f"a share of {share:.3g} of its values differ"}
 
 
-def _numeric_difference(actual: Any, expected: Any, standard: Standard) -> Difference:
+def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
     squared_error = squared_size = largest = 0.0
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
-        ordinary = _is_ordinary(wanted, standard)
-        if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], standard)):
+        ordinary = _is_ordinary(wanted, comparison)
+        if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], comparison)):
             return _incomparable("it has NaN or infinity in other places")
         error = np.abs(found[ordinary] - wanted[ordinary])
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())
         largest = max(largest, float(error.max(initial=0)))
     size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR)
-    if standard.each_value:
-        return _worst_value(actual, expected, standard, size)
+    if comparison.each_value:
+        return _worst_value(actual, expected, comparison, size)
     relative = min((squared_error / max(expected.size, 1)) ** 0.5 / size, INCOMPARABLE)
     return {"error": relative, "description": f"its relative error is {relative:.3g} (largest {largest:.3g})"}
 
 
-def _worst_value(actual: Any, expected: Any, standard: Standard, size: float) -> Difference:
-    """Each value's error is relative to that value plus `size`, so that neither a large nor a tiny one misleads."""
+def _worst_value(actual: Any, expected: Any, comparison: Comparison, size: float) -> Difference:
+    """Return the worst error, relative to its value plus `size`, so that neither a large nor a tiny one misleads."""
     worst: Difference = {"error": 0.0, "description": "it is equal"}
-    step = expected.dtype.kind in "iu"
+    step = 1 if expected.dtype.kind in "iu" else 0  # a rounded result may be one off
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
-        ordinary = _is_ordinary(wanted, standard)
+        ordinary = _is_ordinary(wanted, comparison)
         errors = (np.abs(found[ordinary] - wanted[ordinary]) - step) / (np.abs(wanted[ordinary]) + size)
         if errors.max(initial=0) > worst["error"]:
             place = errors.argmax()
@@ -98,17 +101,17 @@ def _worst_value(actual: Any, expected: Any, standard: Standard, size: float) ->
     return worst
 
 
-def _is_ordinary(wanted: Any, standard: Standard) -> Any:
-    return np.abs(wanted) < (0.9 * _LARGEST_HALF if standard.is_half and standard.is_generated else _LIMITLESS)
+def _is_ordinary(wanted: Any, comparison: Comparison) -> Any:
+    return np.abs(wanted) < (0.9 * _LARGEST_HALF if comparison.is_half and comparison.is_generated else _LIMITLESS)
 
 
-def _agree_beyond(found: Any, wanted: Any, standard: Standard) -> bool:
+def _agree_beyond(found: Any, wanted: Any, comparison: Comparison) -> bool:
     """Return whether the values that stand for "no limit", or are NaN, do so in both."""
     agree = np.isclose(found, wanted, rtol=1e-2, equal_nan=True)
-    if standard.is_half:
+    if comparison.is_half:
         agree |= (np.sign(found) == np.sign(wanted)) & (np.abs(found) > _LARGEST_HALF / 2)
-    if standard.is_generated:
-        agree |= standard.is_half | (np.isnan(wanted) if standard.each_value else ~np.isfinite(wanted))
+    if comparison.is_generated:
+        agree |= comparison.is_half | (np.isnan(wanted) if comparison.each_value else ~np.isfinite(wanted))
     return bool(agree.all())
 
 

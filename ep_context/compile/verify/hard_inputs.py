@@ -12,7 +12,7 @@ from ep_context.compile.shapes import FLOATS
 STYLES = 3
 
 
-def invent(
+def hard_values(
     random: np.random.Generator, dtype: np.dtype[Any], shape: list[int], style: int, node: onnx.NodeProto
 ) -> NDArray[Any]:
     """Return data in one of the styles, for an input of `node`."""
@@ -39,7 +39,8 @@ def attention_mask(random: np.random.Generator, dtype: np.dtype[Any], shape: lis
     visible = np.asarray(random.random(shape) < 0.8)
     if shape:
         visible[..., 0] = True
-        visible.reshape(-1, shape[-1] or 1)[: int(style == 1)] = False
+        if style == 1:
+            visible.reshape(-1, shape[-1] or 1)[:1] = False
     return visible if dtype.kind == "b" else np.where(visible, random.random(shape), -np.inf).astype(dtype)
 
 

@@ -12,12 +12,13 @@ from ep_context.compile.backends.interface import Runner
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, PREPARED_MODEL, CheckRequest, Failure, Proved
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.judging import Judged, describe_end, failure_on, judge, load_failure, patience
+from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, judge, load_failure
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.errors import ModelError
 
 
 def run(request: CheckRequest) -> Proved:
+    """Load the artifact and compare it on each case, up to the first failure. Returns what was shown."""
     folder = Path(request["model"]["folder"])
     journal = Journal(folder, request["deadline"])
     reference = Reference(request, onnx.load(folder / PREPARED_MODEL, load_external_data=False), journal)
@@ -36,7 +37,8 @@ def run(request: CheckRequest) -> Proved:
         return {**proved, "failure": loaded}
     proved["load_seconds"], finished = loaded, []
     for case in cases:
-        if (judged := artifact.judge(case)) is None:
+        judged = artifact.judge(case)
+        if judged is None:
             proved["left_out"].append(f"{case.label}: the proof's time ran out (proof_timeout)")
             continue
         if judged["failure"]:
@@ -70,7 +72,7 @@ class _Artifact:
         """Return None if the time ran out."""
         request = self._request
         for turn in ("first", "second"):  # a busy machine can look like a hang once, and a disproof is for good
-            name, seconds = f"{request['round']} {case.name} {turn}", patience(case, request)
+            name, seconds = f"{request['round']} {case.name} {turn}", hang_timeout(case, request)
             outcome = self._journal.attempt(name, lambda: judge(self._run, case, request), seconds=seconds)
             if not (isinstance(outcome, Unfinished) and outcome.cause == "timeout"):
                 break

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.inputs.generation import Generator, RejectedInputsError
+from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
 from ep_context.compile.inputs.samples import Feed, read_samples
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
@@ -47,6 +47,7 @@ class Case(NamedTuple):
     """How long the source took."""
 
     def read(self) -> tuple[Feed, Values]:
+        """Return the inputs, and the source's outputs for them."""
         stored: tuple[Feed, Values] = pickle.loads((self.folder / f"{self.name}.case").read_bytes())
         return stored
 
@@ -102,8 +103,9 @@ class Reference:
         found = []
         for number in range(len(self._generator.profiles())):
             work = functools.partial(self._run_generated, number)
-            found.append(self._attempt(f"generated-{number}", work, f"set {number + 1} of generated inputs", None))
-            if isinstance(last := found[-1], Unfinished) and last.cause in ("timeout", "no_time"):
+            outcome = self._attempt(f"generated-{number}", work, f"set {number + 1} of generated inputs", None)
+            found.append(outcome)
+            if isinstance(outcome, Unfinished) and outcome.cause in ("timeout", "no_time"):
                 break
         return [case for case in found if isinstance(case, Case)]
 
@@ -128,7 +130,8 @@ class Reference:
         return outcome if isinstance(outcome, Unfinished) else None
 
     def _run_generated(self, number: int) -> list[Any] | str:
-        if isinstance(run := self._open(), str):
+        run = self._open()
+        if isinstance(run, str):
             return run
         started = time.monotonic()
         try:
@@ -138,7 +141,8 @@ class Reference:
         return self._store(f"generated-{number}", description, feed, outputs, self._random, started)
 
     def _run_samples(self, name: str, label: str, feed: Feed) -> list[Any] | str:
-        if isinstance(run := self._open(), str):
+        run = self._open()
+        if isinstance(run, str):
             return run
         started = time.monotonic()
         try:
@@ -184,8 +188,8 @@ class Reference:
         return source
 
     @functools.cached_property
-    def _generator(self) -> Generator:
-        return Generator(self._prepared, self._source)
+    def _generator(self) -> InputGenerator:
+        return InputGenerator(self._prepared, self._source)
 
 
 def _describe(feed: Feed) -> dict[str, str]:

@@ -29,6 +29,7 @@ _NO_INPUTS = "no inputs could be made for them"
 
 
 def run(request: ScreenRequest) -> Screened:
+    """Try each kind of node that is not known to be sound, and return a repair for every node of a wrong kind."""
     return _Screening(request).run()
 
 
@@ -39,13 +40,13 @@ class _Screening:
         self._journal = Journal(self._trials.folder, request["deadline"])
         self._model = onnx.load(self._trials.folder / PREPARED_MODEL, load_external_data=False)
         plan = request["model"]
-        settled = {*apply_plan(self._model, {**plan, "repairs": []}, self._trials.backend)}
-        self._settled = settled | {repair["output"] for repair in plan["repairs"]}
+        on_cpu = {*apply_plan(self._model, {**plan, "repairs": []}, self._trials.backend)}
+        self._skipped = on_cpu | {repair["output"] for repair in plan["repairs"]}
         self._units = Units(self._model)
 
     def run(self) -> Screened:
         nodes, kinds = self._units.cutter.nodes, dict[str, list[Unit]]()
-        for unit in self._units.on_data(self._settled):
+        for unit in self._units.on_data(self._skipped):
             kinds.setdefault(self._units.kind(unit), []).append(unit)
         file = Path(self._request["sound_kinds"])
         known = kinds.keys() & (file.read_bytes().decode("latin-1").split() if file.exists() else ())
@@ -97,7 +98,8 @@ class _Screening:
 
     def _try(self, kind: str, unit: Unit, captures: list[Values]) -> Verdict | str:
         """Return the verdict, or why there is none."""
-        if not (settings := settings_for(self._units, unit, captures)):
+        settings = settings_for(self._units, unit, captures)
+        if not settings:
             return _NO_INPUTS
         cutter = self._units.cutter
         node, size = cutter.nodes[unit.index], size_of(unit, settings)

@@ -14,7 +14,7 @@ from ep_context.compile.messages import PREPARED_MODEL, Failure, ModelPlan, Repa
 from ep_context.compile.repairs import apply_plan, repair_for
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.judging import describe_end, judge, load_failure, patience
+from ep_context.compile.verify.judging import describe_end, hang_timeout, judge, load_failure
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
@@ -25,12 +25,13 @@ class _GiveUpError(Exception):
 
 
 def run(request: SearchRequest) -> Searched:
+    """Return repairs for the first node at fault and for similar ones, or the reason why none was found."""
     search = _Search(request)
     try:
         index, repair = search.first_fault()
     except _GiveUpError as error:
         return {"repairs": [], "reason": str(error)}
-    return {"repairs": [repair, *search.like_faults(index)], "reason": None}
+    return {"repairs": [repair, *search.similar_faults(index)], "reason": None}
 
 
 class _Search:
@@ -57,7 +58,8 @@ class _Search:
         """
         total = len(self._compiled)
         count = bisect.bisect_left(range(total), True, lo=min(1, total), key=lambda n: bool(self._fails(n)))
-        if not total or not (error := self._fails(count)):
+        error = self._fails(count) if total else None
+        if not error:
             raise _GiveUpError("it did not happen again")
         if count == 1 and self._fails(0):
             raise _GiveUpError("it happens with no node compiled, so it comes from the preparation or the CPU provider")
@@ -69,7 +71,7 @@ class _Search:
             return index, rewrite
         return index, repair_for(node, error, rewritten=False)
 
-    def like_faults(self, culprit: int) -> list[Repair]:
+    def similar_faults(self, culprit: int) -> list[Repair]:
         """Try the nodes of the same operator, and those that read a wrong one, alone on what they really get.
 
         A model with the same fault in each of its layers would otherwise take a round for each.
@@ -82,13 +84,14 @@ class _Search:
         alike = [index for index in untried if nodes[index].op_type == nodes[culprit].op_type]
         suspects, repairs = [culprit, *self._readers(culprit)], []
         for index in suspects:
-            if (unit := untried.pop(index, None)) is None:
+            unit = untried.pop(index, None)
+            if unit is None:
                 continue
             work = functools.partial(self._replay, units, unit, self._case)
             verdict = self._journal.attempt(f"{self._request['round']} replay {index}", work)
             if not (isinstance(verdict, dict) and verdict["error"]):
                 continue
-            if index == culprit:  # if it is right by itself, trying its like alone would show nothing either
+            if index == culprit:  # if it is right by itself, trying similar nodes alone would show nothing either
                 suspects += alike
             else:
                 repairs.append(repair_for(nodes[index], verdict["error"], rewritten=verdict["rewritten"]))
@@ -109,7 +112,7 @@ class _Search:
     def _fails(self, count: int, *more: Repair) -> str | None:
         """Return how a build fails in which only the first `count` nodes are compiled, if it is the sought failure."""
         request, sought = self._request, self._request["failure"]
-        limit = patience(self._case, request) if self._case else None
+        limit = hang_timeout(self._case, request) if self._case else None
         outcome = self._journal.attempt(
             f"{request['round']} first {count} {len(more)}",
             functools.partial(self._build_and_run, count, more),

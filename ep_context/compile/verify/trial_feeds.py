@@ -11,7 +11,7 @@ from ep_context.compile.backends.interface import Values
 from ep_context.compile.capture import shape_name
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.verify.hard_inputs import STYLES, attention_mask, invent
+from ep_context.compile.verify.hard_inputs import STYLES, attention_mask, hard_values
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.signature import shape_of
 from ep_context.walk import nested_nodes
@@ -65,7 +65,7 @@ def feeds_for(units: Units, unit: Unit, settings: list[Values]) -> list[Feed]:
         for name, origin in unit.inputs.items():
             dtype, shape = helper.tensor_dtype_to_np_dtype(units.element(name)), list(setting[shape_name(name)])
             if origin == "invented":
-                feed[name] = invent(random, dtype, shape, style, node)
+                feed[name] = hard_values(random, dtype, shape, style, node)
             elif origin == "mask":
                 feed[name] = attention_mask(random, dtype, shape, style)
             else:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ep_context.compile.artifact import write_draft
+from ep_context.compile.artifact import write_assembled
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values, WrongShapeError
 from ep_context.compile.builder import Builder
@@ -23,12 +23,12 @@ from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.shapes import all_types
-from ep_context.compile.verify.compare import Standard, difference
+from ep_context.compile.verify.compare import Comparison, difference
 from ep_context.walk import all_nodes, context_nodes
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
 _TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}
-_SCRAPS = (1, 32, 32, 64)
+_FILLER_SHAPE = (1, 32, 32, 64)
 
 
 class Trial(NamedTuple):
@@ -53,35 +53,39 @@ class Trials:
             builder = Builder(model, self.backend, name, on_cpu, cuts)
             with contextlib.redirect_stdout(io.StringIO()):
                 builder.compile()
-            draft, path = builder.assemble(), (self.folder / name / ARTIFACT_MODEL).absolute()
-            partitions = len(context_nodes(draft.graph.skeleton))
-            write_draft(draft, self.folder, path)
+            assembled, path = builder.assemble(), (self.folder / name / ARTIFACT_MODEL).absolute()
+            partitions = len(context_nodes(assembled.graph.skeleton))
+            write_assembled(assembled, self.folder, path)
             wrong_shapes = (str(each) for each in builder.rejections if isinstance(each, WrongShapeError))
             yield Trial(path, partitions, next(wrong_shapes, None))
         finally:
             for left in self.folder.glob("trial_*"):
-                shutil.rmtree(left) if left.is_dir() else left.unlink()
+                if left.is_dir():
+                    shutil.rmtree(left)
+                else:
+                    left.unlink()
 
     def verdict(self, alone: onnx.ModelProto, node: str, feeds: Sequence[Feed], *, generated: bool) -> Verdict | None:
         """Judge the node with that id, which `alone` has by itself. Returns None if `feeds` give nothing to judge."""
-        if not (cases := self._on_cpu(alone, feeds)):
+        cases = self._on_cpu(alone, feeds)
+        if not cases:
             return None
         quantised = any(map(is_quantised, all_nodes(alone)))
         is_half = any(each.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in all_types(alone).values())
         arithmetic = (self._precision, "f16" if is_half else "f32", "quantised" if quantised else "f32")
-        standard = Standard(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
+        comparison = Comparison(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
         tolerance = max(_TOLERANCES[each] for each in arithmetic)
 
-        self._leave_scraps()
+        self._dirty_device_memory()
         with self.build(alone, {}) as trial:
             # A node that the vendor refuses stays on the CPU anyway, but a wrong shape can hide inside a partition.
-            error = self._fault(trial, cases, standard, tolerance) if trial.partitions else trial.wrong_shape
+            error = self._fault(trial, cases, comparison, tolerance) if trial.partitions else trial.wrong_shape
         if error is None and trial.partitions and not any(np.size(a) for _, out in cases for a in out.values()):
             return None
         if error is None or not rewrite_nodes(alone, {node}):
             return {"error": error, "rewritten": False}
         with self.build(alone, {}) as trial:
-            is_right = trial.partitions == 1 and not self._fault(trial, cases, standard, tolerance)
+            is_right = trial.partitions == 1 and not self._fault(trial, cases, comparison, tolerance)
         return {"error": error, "rewritten": is_right}
 
     def _on_cpu(self, model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[tuple[Feed, Values]]:
@@ -94,20 +98,20 @@ class Trials:
                     cases.append((feed, run(feed)))
         return cases
 
-    def _leave_scraps(self) -> None:
+    def _dirty_device_memory(self) -> None:
         """Fill an accelerator's own memory, as other models would. A node may count on zeros there."""
         if self.backend.recipe["target"]["device"] == "cpu":
             return
         if self._filler is None:
-            x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, _SCRAPS) for name in "xy")
+            x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, _FILLER_SHAPE) for name in "xy")
             graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "filler", [x], [y])
             model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
             with self.build(model, {}) as trial:
                 self._filler = self.backend.opener(self._prover)(trial.model) if trial.partitions else dict
-        self._filler({"x": np.full(_SCRAPS, 77, np.float32)})
+        self._filler({"x": np.full(_FILLER_SHAPE, 77, np.float32)})
 
     def _fault(
-        self, trial: Trial, cases: Sequence[tuple[Feed, Values]], standard: Standard, tolerance: float
+        self, trial: Trial, cases: Sequence[tuple[Feed, Values]], comparison: Comparison, tolerance: float
     ) -> str | None:
         try:
             run = self.backend.opener(self._prover)(trial.model)
@@ -119,7 +123,8 @@ class Trials:
             except RUNTIME_ERRORS as error:
                 return f"it fails on inputs that the CPU provider accepts: {explain(error)}"
             for number, (name, wanted) in enumerate(expected.items(), 1):
-                if (found := difference(actual[name], wanted, standard))["error"] > tolerance:
+                found = difference(actual[name], wanted, comparison)
+                if found["error"] > tolerance:
                     which = f"output number {number}" if len(expected) > 1 else "output"
                     return f"its {which} is wrong: {found['description']}"
         return None

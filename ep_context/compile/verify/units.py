@@ -60,9 +60,11 @@ class Units:
         return [unit for unit in units if unit.index not in fused and all(map(self._can_be_fed, unit.inputs))]
 
     def element(self, name: str) -> int:
+        """Return a value's element type, which is `UNDEFINED` if the graph states none."""
         return self.types[name].tensor_type.elem_type if name in self.types else TensorProto.UNDEFINED
 
     def needs_capture(self, unit: Unit) -> bool:
+        """Return whether a trial of `unit` needs shapes or values from a run of the whole model."""
         return any(origin == "captured" or not is_static(self.types[name]) for name, origin in unit.inputs.items())
 
     def model_of(self, unit: Unit, feed: dict[str, Any]) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.messages import INCOMPARABLE, NO_CUTS, Built, CompileRequest, Cuts, Failure, Proved, Route
+from ep_context.compile.messages import NO_CUTS, Built, CompileRequest, Cuts, Proved, Route, failure_of
 from epcache.domain import proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Problem
@@ -89,14 +89,7 @@ class _Attempt:
         if crash.cause is None:
             raise crash
         _require_disk(self.group, blobs=2)
-        failure: Failure = {
-            "code": "compiler_crashed",
-            "description": crash.detail,
-            "case": None,
-            "samples": None,
-            "output": None,
-            "error": INCOMPARABLE,
-        }
+        failure = failure_of("compiler_crashed", crash.detail)
         for checks in self.group:
             try:
                 self.repairs.repair(checks, self.route, self.cuts, failure, self.steps.phases[-1].seconds)

@@ -28,20 +28,24 @@ class OpenVinoBackend(Backend):
         return {"INFERENCE_PRECISION_HINT": self.recipe["precision"]}
 
     def provider_options(self) -> dict[str, str]:
+        """Return the target's options, with `properties` as the plugin's `load_config`."""
         options = super().provider_options()
         options.setdefault("load_config", json.dumps({self.recipe["target"]["device"].upper(): self.properties}))
         return options
 
     def known_faults(self, model: onnx.ModelProto) -> dict[int, str]:
+        """Return the nodes that OpenVINO accepts and then computes wrongly."""
         return known_faults(model, self.folder)
 
     def check_compatibility(self, compatibility: str | None) -> None:
+        """Raise `compile_failed` if the blob is for another instruction set than the target's."""
         # The proof runs under the same limit as the compiler, so it would not notice a limit that was ignored.
         built, target = re.search(r'isa=([^;"]+)', compatibility or ""), self.recipe["target"]
         if built and built[1] != target["fingerprint"].get("isa", built[1]):
             raise ModelError("compile_failed", f"OpenVINO built for {built[1]!r}, which is not {target['name']}.")
 
     def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+        """Return what loads an artifact with the `openvino` package if that is the prover, or else with the plugin."""
         # Imported here, since a compile by the native route loads no ONNX Runtime.
         if prover == "openvino":
             from ep_context.compile.backends.openvino.piecewise import Piecewise

@@ -39,6 +39,7 @@ def write_container(path: Path, blobs: Mapping[str, Payload], version: str, *, d
 
 
 def read_container(path: Path) -> dict[str, Payload]:
+    """Return a container's blobs by partition name. Raises ValueError if the file is not one."""
     with path.open("rb") as file:
         magic, _, _, offset, size = _HEADER.unpack(file.read(_HEADER.size))
     if magic != _MAGIC:
@@ -48,7 +49,7 @@ def read_container(path: Path) -> dict[str, Payload]:
 
 
 def _drain(blob: Payload) -> Iterator[bytes]:
-    """The blob's file is emptied as it is read, so that the kernel reuses its pages and never writes them out."""
+    """Yield a blob's bytes and empty its file meanwhile, so that the kernel reuses its pages and never writes them."""
     position = blob.offset
     with blob.path.open("r+b") as file:
         for count, chunk in enumerate(blob.chunks(), 1):

@@ -42,10 +42,12 @@ INSTRUCTION_SETS = {
 
 
 def at_or_below(name: str) -> set[str]:
+    """Return an instruction set and all that it extends."""
     return {name}.union(*map(at_or_below, INSTRUCTION_SETS[name].extends))
 
 
 def precisions(name: str) -> list[Precision]:
+    """Return the precisions that an instruction set computes in, the default first."""
     found = {precision for lower in at_or_below(name) for precision in INSTRUCTION_SETS[lower].adds}
     order: tuple[Precision, ...] = ("f32", "bf16", "f16")
     return [precision for precision in order if precision in found]

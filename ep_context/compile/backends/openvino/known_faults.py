@@ -27,7 +27,7 @@ _NARROWED: dict[int, tuple[float, float]] = {
 
 
 def known_faults(model: onnx.ModelProto, folder: Path) -> dict[int, str]:
-    """Why each such node must stay on the CPU, by its index. A fault in a subgraph counts for the node around it."""
+    """Return why each such node must stay on the CPU, by its index. A fault in a subgraph counts for its node."""
     values = _Values(model, folder)
     dropped = {node.output[0] for node in active_dropouts(model)}
     faults: dict[str, Callable[[onnx.NodeProto], bool]] = {
@@ -93,7 +93,7 @@ class _Values:
 
 
 def _all_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
-    """Preparation infers types in the main graph only."""
+    """Return the types of the values of every graph. Preparation infers types in the main graph only."""
     nested = len(list(all_graphs(model))) > 1
     graphs = [*all_graphs(shape_inference.infer_shapes(model))] if nested else []
     return {name: each for graph in (*graphs, model.graph) for name, each in value_types(graph).items()}
@@ -104,7 +104,7 @@ def _is_too_large(tensor: TensorProto, folder: Path) -> bool:
 
 
 def _has_size(tensor: TensorProto, folder: Path, least: float, below: float) -> bool:
-    """Whether some value's magnitude lies between the two. A large tensor is read a chunk at a time."""
+    """Return whether some value's magnitude lies between the two. A large tensor is read a chunk at a time."""
     dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if tensors.is_external(tensor):
         chunks = tensors.external_payload(tensor, folder.joinpath).chunks()

@@ -20,6 +20,7 @@ class NativeOpenVino(OpenVinoBackend):
     # `runtime` is imported when it is needed, which a step that finds all its verdicts cached never does.
 
     def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
+        """Compile `piece` into one context node, with the attributes and metadata that the plugin would write."""
         from ep_context.compile.backends.openvino import runtime
 
         fingerprint = self.recipe["target"]["fingerprint"]
@@ -44,6 +45,7 @@ class NativeOpenVino(OpenVinoBackend):
         return CompiledPiece([ContextNode(name, inputs, outputs, attributes)], [], compiled.output_types, metadata)
 
     def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
+        """Try `piece` as the earlier one was tried: only convert it, if that is where it failed."""
         from ep_context.compile.backends.openvino import runtime
 
         if like.while_reading:
@@ -52,7 +54,9 @@ class NativeOpenVino(OpenVinoBackend):
             super().check(piece, like)
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
-        blobs = {node.name: blob for node in contexts if isinstance(blob := node.attributes[BLOB], Payload)}
+        """Move the pieces' blobs into one container, which uses up their files."""
+        values = {node.name: node.attributes[BLOB] for node in contexts}
+        blobs = {name: value for name, value in values.items() if isinstance(value, Payload)}
         return self.link_container(contexts, blobs, drain=True)
 
 

@@ -42,6 +42,7 @@ class Piecewise:
                 self._loaded.clear()
 
     def run(self, feed: Mapping[str, Any]) -> Values:
+        """Run the partitions and the CPU's nodes in turn, and return values that include every output."""
         cutter, values = self._cutter, {**feed, **self._constant_outputs()}
         for run in self._runs:
             inputs = {name: values[name] for name in cutter.boundary(run)[0]}
@@ -55,9 +56,12 @@ class Piecewise:
         return values
 
     def _check_types(self, outputs: Values) -> None:
-        """The plugin holds what a partition returns against the graph."""
+        """Raise RuntimeError if a partition returns another type than the graph states, as the plugin would."""
         for name, array in outputs.items():
-            if name in self._types and not types_agree(found := type_of(array), self._types[name]):
+            if name not in self._types:
+                continue
+            found = type_of(array)
+            if not types_agree(found, self._types[name]):
                 declared = describe_type(self._types[name])
                 raise RuntimeError(f"a partition makes {name!r} {describe_type(found)} instead of {declared}")
 

@@ -20,6 +20,7 @@ class OpenVinoPlugin(OpenVinoBackend, PluginBackend):
         return super().properties | (EXACT_ACTIVATIONS if self.recipe["target"]["device"] == "cpu" else {})
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        """Give the nodes their one blob, after merging the containers if there are several."""
         files = dict.fromkeys(filter(None, map(blob_file, contexts)))
         if len(files) == 1:
             return super().link(contexts)

@@ -45,7 +45,8 @@ def read_piece(piece: onnx.ModelProto, folder: Path) -> Any:
         raise _rejection(error, while_reading=True) from None
     # The plugin refuses such a partition, though `openvino` itself would run it.
     for value, port in zip(piece.graph.output, converted.outputs, strict=True):
-        if not types_agree(found := _onnx_type(port), value.type):
+        found = _onnx_type(port)
+        if not types_agree(found, value.type):
             reason = f"it makes {value.name!r} {describe_type(found)} instead of {describe_type(value.type)}"
             raise (RejectedError if shapes_agree(found, value.type) else WrongShapeError)(reason, while_reading=True)
     return converted

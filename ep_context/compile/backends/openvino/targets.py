@@ -16,6 +16,7 @@ _VIRTUAL = f"{PROVIDER}.virtual"  # under this name the plugin also lists the NP
 
 
 def add_targets(found: Probed, default: Probed | None) -> None:
+    """Add OpenVINO's targets to `found`, and why others are unavailable. `default` is the default toolchain's."""
     if not importlib.util.find_spec("onnxruntime_ep_openvino"):
         found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
         return

@@ -44,7 +44,8 @@ def lift_weights(model: onnx.ModelProto) -> None:
     for body in list(all_graphs(model))[1:]:
         renamed = {}
         for index in reversed(range(len(body.initializer))):
-            if tensors.is_external(tensor := body.initializer[index]):
+            tensor = body.initializer[index]
+            if tensors.is_external(tensor):
                 model.graph.initializer.append(tensor)
                 renamed[tensor.name] = model.graph.initializer[-1].name = next(names)
                 del body.initializer[index]

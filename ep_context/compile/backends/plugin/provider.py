@@ -31,6 +31,7 @@ class PluginBackend(Backend):
     compiles_subgraphs = False
 
     def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
+        """Have the provider compile `piece` into a folder, and move the nodes out of what it wrote."""
         # Providers derive partition names from both file names.
         source, output = self.folder / f"{name}.onnx", self.output_folder(name) / f"{name}_ctx.onnx"
         if not self.compiles_subgraphs:
@@ -56,9 +57,11 @@ class PluginBackend(Backend):
         return self.folder / name
 
     def session_entries(self, *, last: bool) -> dict[str, str]:
+        """Return the session's configuration entries for one piece. `last` marks a model's last piece."""
         return {}
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        """Give each node the file that it names as a payload, and return the files' digests."""
         digests: dict[Path, str] = {}
         for node in contexts:
             if path := blob_file(node):
@@ -68,6 +71,7 @@ class PluginBackend(Backend):
         return digests
 
     def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+        """Return what loads an artifact with the plugin, which always loads all partitions at once."""
         return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
 
 
@@ -85,11 +89,14 @@ def _take_apart(graph: ContextGraph, folder: Path, name: str) -> CompiledPiece:
         if tensors.is_external(tensor):
             span = tensors.external_payload(tensor, folder.joinpath)
             tensors.point_at(tensor, str(span.path), span.offset, span.size)
-        elif payload := graph.detach(tensor.raw_data):
+            continue
+        payload = graph.detach(tensor.raw_data)
+        if payload:
             values = tensors.raw_values(tensor, payload)
             tensors.hold_inline(tensor, values.read() if isinstance(values, Payload) else b"".join(values))
     for attribute in (each for node in all_nodes(model) if not is_context(node) for each in node.attribute):
-        if payload := graph.detach(attribute.s):
+        payload = graph.detach(attribute.s)
+        if payload:
             attribute.s = payload.read()
 
     # Other pieces may have weights and values of the same names. Those that a blob knows must keep theirs.

@@ -23,14 +23,15 @@ def plugin_devices(registration: str, library: str) -> list[Any]:
 def plugin_options(target: Target, provider_options: Mapping[str, str], entries: Mapping[str, str]) -> Any:
     """Return session options that put the target's device first."""
     plugin = target["plugin"]
-    devices = [
-        device
-        for device in (plugin_devices(plugin["registration"], plugin["library"]) if plugin else [])
-        if plugin
-        and device.ep_name == target["provider"]
-        and plugin["device_metadata"].items() <= device.ep_metadata.items()
-        and plugin["device_type"] == device_type(device)
-    ]
+    devices = []
+    if plugin:
+        devices = [
+            device
+            for device in plugin_devices(plugin["registration"], plugin["library"])
+            if device.ep_name == target["provider"]
+            and plugin["device_metadata"].items() <= device.ep_metadata.items()
+            and plugin["device_type"] == device_type(device)
+        ]
     if not devices:
         raise ModelError("target_unavailable", f"The provider offers no device for {target['name']} here.")
     options = session_options(entries)
@@ -47,6 +48,7 @@ def open_with_plugin(model: Path, target: Target, provider_options: Mapping[str,
 
 
 def plugin_of(device: Any, registration: str, match: tuple[str, ...] = ()) -> Plugin:
+    """Return how another process finds `device` again. `match` has the metadata keys that tell it from others."""
     return {
         "library": device.ep_metadata["library_path"],
         "registration": registration,
@@ -56,4 +58,5 @@ def plugin_of(device: Any, registration: str, match: tuple[str, ...] = ()) -> Pl
 
 
 def device_type(device: Any) -> str:
+    """Return `cpu`, `gpu` or `npu`."""
     return str(device.device.type.name).lower()

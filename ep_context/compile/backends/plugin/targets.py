@@ -14,6 +14,7 @@ _PROVERS: dict[str, Prover | None] = {"hardware": "provider", "emulator": "emula
 
 
 def declared_target(name: str, declared: DeclaredTarget) -> Target:
+    """Load a declared plugin and return its target. Raises RuntimeError if it offers no such device."""
     provider = declared["provider"]
     library = declared["library"] or importlib.import_module(declared["package"] or "").get_library_path()
     # Some plugins call themselves by whatever name they are registered under.

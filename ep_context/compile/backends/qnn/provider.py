@@ -15,18 +15,22 @@ class QnnBackend(PluginBackend):
     _closes_group = False
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
+        """Compile into the group's one blob in `folder` from now on."""
         folder.mkdir(exist_ok=True)
         self._group_folder, self._closes_group = folder, closes_group
 
     def output_folder(self, name: str) -> Path:
+        """Return the group's folder, or else an empty one for the piece."""
         return self._group_folder or super().output_folder(name)
 
     def session_entries(self, *, last: bool) -> dict[str, str]:
+        """Return the entries that keep a group's blob open until its last piece."""
         if self._group_folder is None:
             return {}
         return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(last and self._closes_group))}
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
+        """Give the nodes their blobs. Only the first node carries a shared one."""
         if self._group_folder:
             carrier, *others = (node for node in contexts if blob_file(node))
             _require_partitions(blob_file(carrier), contexts)
@@ -38,7 +42,7 @@ class QnnBackend(PluginBackend):
 
 
 def _require_partitions(path: Path | None, contexts: Sequence[ContextNode]) -> None:
-    """No emulator loads a shared blob, so check at least that it names each of the model's partitions."""
+    """Raise `ModelError` unless a shared blob names each of the model's partitions. No emulator can check more."""
     names = [node.attributes["partition_name"] for node in contexts]
     if path and path.is_file():
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blob:

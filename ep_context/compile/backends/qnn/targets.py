@@ -21,7 +21,9 @@ _ALLOWED_OPTIONS = {
 
 
 def add_targets(found: Probed, _default: Probed | None) -> None:
-    if obstacle := _obstacle():
+    """Add QNN's targets to `found`, or why they are unavailable."""
+    obstacle = _obstacle()
+    if obstacle:
         names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), ANY_SOC]
         found["unavailable"] |= dict.fromkeys(names, obstacle)
     else:
