@@ -9,12 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
-import onnx
-from onnx import TensorProto, helper, numpy_helper
-
 from ep_context import ModelError
 from ep_context.compile.backends import vendor_for
+from ep_context.compile.tiny_model import tiny_model
 from ep_context.files import sha256_of
 from epcache.app.backend import CacheBackend, open_backend
 from epcache.config.settings import Settings
@@ -83,7 +80,7 @@ def _store(settings: Settings) -> str:
 
 
 def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
-    data = _tiny_model(quantised=info is not None and vendor_for(info.provider).may_lack_floats).SerializeToString()
+    data = tiny_model(quantised=info is not None and vendor_for(info.provider).may_lack_floats)
     file = folder / "tiny.onnx"
     file.write_bytes(data)
     build = Build(model=sha256_of([data]), target=name, toolchain=toolchain)
@@ -91,26 +88,3 @@ def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchai
     backend.delete(result.key)
     proof = result.report.proof
     return f"compiles; proven: {proof.verified}" + (f", by {proof.by}" if proof.by else f" ({proof.reason})")
-
-
-def _tiny_model(quantised: bool) -> onnx.ModelProto:
-    levels = np.random.default_rng(0).integers(96, 160, (16, 16), np.uint8)
-    constants = {"w": (levels.astype(np.float32) - 128) / 32}
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
-    if quantised:
-        constants = {"levels": levels, "scale": np.array(1 / 32, np.float32), "zero": np.array(128, np.uint8)}
-        constants["wide"] = np.array(1 / 8, np.float32)
-        nodes = [
-            helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["xq"]),
-            helper.make_node("DequantizeLinear", ["xq", "scale", "zero"], ["xf"]),
-            helper.make_node("DequantizeLinear", ["levels", "scale", "zero"], ["w"]),
-            helper.make_node("MatMul", ["xf", "w"], ["product"]),
-            helper.make_node("QuantizeLinear", ["product", "wide", "zero"], ["yq"]),
-            helper.make_node("DequantizeLinear", ["yq", "wide", "zero"], ["y"]),
-        ]
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 16]) for name in "xy")
-    weights = [numpy_helper.from_array(values, name) for name, values in constants.items()]
-    graph = helper.make_graph(nodes, "tiny", [x], [y], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-    model.metadata_props.add(key="run", value=secrets.token_hex(8))  # so that each run has an artifact of its own
-    return model

@@ -46,7 +46,7 @@ def _proof(proof: Proof) -> str:
 
 
 def _repairs(repairs: list[Repair]) -> list[str]:
-    """One line stands for the like nodes of all layers."""
+    """Describe the repairs, with one line for all nodes of an operator that were treated alike."""
     groups: dict[tuple[str, str], list[Repair]] = {}
     for repair in repairs:
         groups.setdefault((repair.operator, repair.action), []).append(repair)

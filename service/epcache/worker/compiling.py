@@ -100,7 +100,7 @@ class _Attempt:
                     raise
 
     def _prove(self, checks: Checks, built: Built) -> Proved | None:
-        """Return None if nothing here can load the result. A failure is recorded, and a repair found for it."""
+        """Prove one result; None if nothing here can load it. A failure is recorded, and a repair found for it."""
         if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
             return None
         proved = checks.prove(self.route, self.cuts)
@@ -124,25 +124,24 @@ class _Attempt:
         }
         # A library's place on this machine means nothing on the one that opens the result.
         options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
-        return Manifest.model_validate(
-            {
-                **built,
-                "pipeline": PIPELINE_VERSION,
-                "key": checks.key,
-                "created_at": datetime.now(UTC),
-                "target": target["name"],
-                "fingerprint": target["fingerprint"],
-                "platform": target["fingerprint"]["platform"],
-                "toolchain": plan.build.toolchain,
-                "route": self.route,
-                "provider": target["provider"],
-                "device": target["device"],
-                "precision": plan.recipe["precision"],
-                "provider_options": options,
-                "source_arithmetic": model.prepared["arithmetic"],
-                "group": [other.key for other in self.group if other is not checks],
-                "report": report,
-                "proofs": records,
-                "disproofs": checks.disproofs,
-            }
-        )
+        fields = {
+            **built,
+            "pipeline": PIPELINE_VERSION,
+            "key": checks.key,
+            "created_at": datetime.now(UTC),
+            "target": target["name"],
+            "fingerprint": target["fingerprint"],
+            "platform": target["fingerprint"]["platform"],
+            "toolchain": plan.build.toolchain,
+            "route": self.route,
+            "provider": target["provider"],
+            "device": target["device"],
+            "precision": plan.recipe["precision"],
+            "provider_options": options,
+            "source_arithmetic": model.prepared["arithmetic"],
+            "group": [other.key for other in self.group if other is not checks],
+            "report": report,
+            "proofs": records,
+            "disproofs": checks.disproofs,
+        }
+        return Manifest.model_validate(fields)

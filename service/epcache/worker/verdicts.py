@@ -5,7 +5,6 @@ one model's weights may have been the cause.
 """
 
 from collections.abc import Collection
-from pathlib import Path
 
 from ep_context.compile.messages import Recipe, Route
 from epcache.config.settings import Settings
@@ -20,7 +19,7 @@ class SoundKinds:
         target = recipe["target"]
         compiler = [target["name"], target["fingerprint"], recipe["precision"], recipe["options"], route]
         name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator])
-        self.path: Path = settings.data_dir / "verdicts" / name
+        self.path = settings.data_dir / "verdicts" / name
 
     def add(self, kinds: Collection[str]) -> None:
         """Append in one write, since other jobs do so too. A full file starts afresh."""
