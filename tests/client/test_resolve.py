@@ -4,9 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from epcache.domain.fitting import find_fits
-from epcache.domain.targets import Targets
-from epcache_client import Client, Machine, Problem
+from epcache_client import Client, Problem
 from epcache_client.builtin_targets import provider_for
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
@@ -76,52 +74,6 @@ def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_p
     source.graph.node.append(models.node("Add", ["m0", "noise"], ["y"]))
     epcache("model", "push", models.saved(source, tmp_path / "m.onnx"), "random:1", server=server.url)
     refused(resolve(server, "random", machine(CPU, NPU), require="outputs"), "unproven", AVX2)
-
-
-class Offers:
-    """Hardware that no test machine has."""
-
-    def __init__(self, **by_toolchain):
-        self._by_toolchain = by_toolchain
-
-    def toolchains(self):
-        return list(self._by_toolchain)
-
-    def offer(self, toolchain, wanted=None):
-        return {"targets": self._by_toolchain[toolchain], "aliases": {}, "unavailable": {}}
-
-
-def target(name, provider, device, **fingerprint):
-    common = {"plugin": "2", "onnxruntime": "1", "platform": "linux-x86_64", "provider": provider, "device": device}
-    return {"name": name, "provider": provider, "device": device, "fingerprint": common | fingerprint}
-
-
-def test_drivers_toolchains_and_socs_decide():
-    gpu = {"device_id": "56a0", "GPU_DRIVER_VERSION": "25.1"}
-    qnn = [target(f"qnn-{name}", stock.QNN, "npu", soc_model=soc) for name, soc in [("htp-v73", "43"), ("soc-N", "N")]]
-    offers = Offers(
-        default=[target("openvino-gpu", stock.OPENVINO, "gpu", **gpu), *qnn],
-        newer=[target("openvino-gpu", stock.OPENVINO, "gpu", **gpu | {"GPU_DRIVER_VERSION": "25.2"})],
-    )
-
-    def fits(device, **fields):
-        described = {"onnxruntime": "1", "providers": {device["provider"]: "2"}, "devices": [device]} | fields
-        found = find_fits(Targets(offers, {}), Machine(**described), None)
-        return [f"{fit.toolchain} {fit.target}" for fit in found.fits] or found.reasons[0]
-
-    def arc(driver):
-        return {
-            "provider": stock.OPENVINO,
-            "device": "gpu",
-            "device_id": "56a0",
-            "details": {"GPU_DRIVER_VERSION": driver},
-        }
-
-    assert (fits(arc("25.1")), fits(arc("25.2"))) == (["default openvino-gpu"], ["newer openvino-gpu"])
-    assert "25.2, and the machine 25.3" in fits(arc("25.3"))
-    assert "No target" in fits(arc("25.1") | {"device_id": "1"})
-    assert fits(NPU | {"soc_model": "60"}, platform="windows-arm64") == ["default qnn-soc-60", "default qnn-htp-v73"]
-    assert fits(NPU | {"soc_model": "43"})[0] == "default qnn-htp-v73"
 
 
 def test_the_client_knows_the_built_in_targets_as_the_server_does(server):

@@ -11,6 +11,7 @@ from epcache.worker import launchers
 from epcache.worker.child import Steps
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchains
+from support.catalogs import cpu, npu
 from support.servers import eventually
 
 QUICK_PROBE = {"declared": ["absent", {"provider": "Absent", "library": None, "package": "absent_plugin"}]}
@@ -56,3 +57,18 @@ def test_a_step_that_begins_just_as_its_job_gives_up_is_ended(steps_in):
     with (steps.folder / "log").open("wb") as log, pytest.raises(InterruptedError):
         launcher.launch({"step": "probe", "folder": str(steps.folder), "environment": {}}, log.fileno(), give_up)
     assert not begun[0].is_running()
+
+
+def test_launchers_are_started_ahead_of_need_but_not_under_a_budget(steps_in):
+    def imports():
+        return sorted(key[-2] for key in launchers._launchers)  # the last module of each
+
+    steps_in("budgeted", Progress(), has_budget=True).warm_for(cpu())
+    assert imports() == []
+    steps_in("npu", Progress()).warm_for(npu())
+    assert imports() == ["prepare.pipeline", "verify.screening"]
+    steps_in("cpu", Progress()).warm_for(cpu())
+    assert imports() == ["backends.openvino.runtime", "prepare.pipeline", "verify.screening"]
+    launchers.close_all()
+    launchers.start_default_launchers(Settings())
+    assert imports() == ["backends.openvino.runtime", "prepare.pipeline", "verify.screening"]

@@ -61,3 +61,13 @@ TARGETS = Targets(Catalog(default=[cpu(), npu()], older=[cpu(plugin="1")], twin=
 
 def plan(**fields):
     return TARGETS.plan(Build(**{"model": MODEL} | fields))
+
+
+def any_soc():
+    soc = {"soc_model": "N"}
+    return target("qnn-soc-N", QNN, "npu", soc, options=dict(soc), precisions=["f16"])
+
+
+def declared(provider="AcmeExecutionProvider"):
+    fingerprint = {"library": "abc", "device": "npu 1f:2e", "device.firmware": "7"}
+    return target("acme", provider, "npu", fingerprint)

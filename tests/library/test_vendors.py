@@ -1,0 +1,86 @@
+"""A vendor is one folder: nothing else names it, and the serving process can ask it without loading its libraries."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ep_context.compile.backends import VENDORS, vendor_for
+from epcache.worker import launchers
+from support.catalogs import cpu, declared, npu
+
+ROOT = Path(__file__).parents[2]
+BACKENDS = "ep_context/compile/backends/"
+# Each folder's name, and the other words that give its vendor away.
+WORDS = [vendor.folder for vendor in VENDORS] + [
+    r"intel\b",
+    r"onednn",
+    r"pymongo",
+    r"qualcomm",
+    r"snapdragon",
+    r"hexagon",
+    r"\bhtp",
+]
+VENDOR = re.compile("|".join(WORDS), re.IGNORECASE)
+
+LEFT_OUT = (BACKENDS, "service/epcache/config/settings.py")  # the setting `openvino_route` is released
+NOT_YET = tuple(
+    f"service/epcache/{path}"
+    for path in (
+        *("api/", "app/", "store/", "domain/routing.py"),
+        *(f"worker/{name}.py" for name in ("worker", "pipeline", "execution", "context", "admission", "progress")),
+    )
+)
+RELEASED = {
+    "ep_context/compile/messages.py": ['"emulator", "openvino"]'],  # a proof's `by`
+    "ep_context/formats.py": ["perhaps OpenVINO IR"],  # a file format, in a refusal
+    "service/epcache/cli/app.py": ["'qnn-*'"],  # this and the next are examples in the command's help
+    "service/epcache/cli/toolchain_commands.py": ["onnxruntime-ep-openvino==", "The matching `openvino`"],
+}
+
+
+def test_no_file_outside_the_backends_names_a_vendor():
+    found = []
+    for path in [*ROOT.glob("ep_context/**/*.py"), *ROOT.glob("service/epcache/**/*.py")]:
+        name, text = path.relative_to(ROOT).as_posix(), path.read_text()
+        for released in RELEASED.get(name, []):
+            assert released in text, f"{name} no longer needs its exception"
+            text = text.replace(released, "")
+        if not name.startswith(LEFT_OUT + NOT_YET):
+            found += [f"{name}: {line.strip()}" for line in text.splitlines() if VENDOR.search(line)]
+    assert not found
+
+
+def test_asking_the_vendors_loads_only_the_standard_library():
+    script = (
+        "import sys; before = set(sys.modules); import ep_context.compile.backends\n"
+        "print({name.partition('.')[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'ep_context'}\n"
+
+
+@pytest.mark.parametrize("vendor", VENDORS, ids=lambda vendor: vendor.folder)
+def test_a_vendor_names_modules_that_exist(vendor):
+    """A launcher passes over a module that it cannot import, so a wrong name would only make steps slow."""
+    modules = ["targets", *vendor.route_imports, *(name for each in vendor.route_imports.values() for name in each)]
+    assert vendor_for(vendor.provider) is vendor
+    assert [name for name in modules if not (ROOT / BACKENDS / vendor.folder / f"{name}.py").is_file()] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "route", "has_own_launcher", "screened_by", "proven_under_budget_by"),
+    [
+        (cpu(), "native", True, "openvino", "openvino"),
+        (cpu() | {"prover": None}, "provider", False, None, None),
+        (npu(), "provider", False, None, "emulator"),
+        (declared(), "provider", False, None, "provider"),
+    ],
+)
+def test_what_compiles_and_what_proves(target, route, has_own_launcher, screened_by, proven_under_budget_by):
+    vendor = vendor_for(target["provider"])
+    assert (launchers.compile_kind(target, route) != "runtime") == has_own_launcher
+    assert vendor.screening_prover(route) == screened_by
+    assert vendor.prover(target, has_budget=False) == target["prover"]
+    assert vendor.prover(target, has_budget=True) == proven_under_budget_by
