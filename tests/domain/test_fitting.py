@@ -127,12 +127,10 @@ def test_a_machine_is_told_what_differs(offered, device, fields, difference):
 
 
 def test_each_toolchain_is_named_and_none_is_advised_if_one_has_the_versions():
-    (reason,) = fit(CPU, **WINDOWS)[1]
-    assert [name for name in ("'default'", "'other'", "'twin'", "Add one") if name in reason] == [
-        "'default'",
-        "'other'",
-        "'twin'",
-    ]
+    (reason,) = fit(CPU, catalog=Catalog(default=[cpu()], other=[cpu(plugin="1")]), **WINDOWS)[1]
+    assert "the toolchain 'default' has the platform" in reason
+    assert f"; the toolchain 'other' has {OPENVINO} 1" in reason
+    assert "Add one" not in reason
 
 
 @pytest.mark.parametrize("provider", [OPENVINO, QNN])

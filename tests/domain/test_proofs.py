@@ -28,6 +28,7 @@ STORED = {
     "generated": compared(1e-4),
     "mine": compared(2e-4, MINE),
     "theirs": compared(3e-4, THEIRS),
+    "theirs, of more outputs": compared(0, THEIRS).model_copy(update={"errors": {"y": 0, "z": 0}}),
     "theirs, far off": compared(0.05, THEIRS),
 }
 
@@ -65,7 +66,7 @@ def with_prover(prover, **fields):
         (["generated", "theirs", "mine"], {"samples": MINE}, "mine"),
         # Somebody's samples stand in only where generated inputs were tried and allowed no comparison.
         (["theirs"], {}, None),
-        (["theirs", "generated"], {}, "generated"),
+        (["theirs, of more outputs", "generated"], {}, "generated"),
         (["incomparable"], {}, "incomparable"),
         (["incomparable", "theirs"], {}, "theirs"),
         (["mine, incomparable", "theirs"], {"samples": MINE}, "mine, incomparable"),

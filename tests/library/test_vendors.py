@@ -14,15 +14,7 @@ from support.catalogs import cpu, declared, npu
 ROOT = Path(__file__).parents[2]
 BACKENDS = "ep_context/compile/backends/"
 # Each folder's name, and the other words that give its vendor away.
-WORDS = [vendor.folder for vendor in VENDORS] + [
-    r"intel\b",
-    r"onednn",
-    r"pymongo",
-    r"qualcomm",
-    r"snapdragon",
-    r"hexagon",
-    r"\bhtp",
-]
+WORDS = [*(vendor.folder for vendor in VENDORS), r"intel\b|onednn|pymongo", r"qualcomm|snapdragon|hexagon|\bhtp"]
 VENDOR = re.compile("|".join(WORDS), re.IGNORECASE)
 
 LEFT_OUT = (BACKENDS, "service/epcache/config/settings.py")  # the setting `openvino_route` is released
