@@ -5,7 +5,6 @@ one model's weights may have been the cause.
 """
 
 from collections.abc import Collection
-from pathlib import Path
 
 from ep_context.compile.messages import Recipe, Route
 from epcache.config.settings import Settings
@@ -16,11 +15,11 @@ _MAX_BYTES = 4 << 20
 
 class SoundKinds:
     def __init__(self, settings: Settings, namespace: str, recipe: Recipe, route: Route) -> None:
-        """No namespace sees another's, since the time of a compile would tell what models it has."""
+        """Find the compiler's file. Each namespace has its own, or compile times would tell what models others have."""
         target = recipe["target"]
         compiler = [target["name"], target["fingerprint"], recipe["precision"], recipe["options"], route]
         name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator])
-        self.path: Path = settings.data_dir / "verdicts" / name
+        self.path = settings.data_dir / "verdicts" / name
 
     def add(self, kinds: Collection[str]) -> None:
         """Append in one write, since other jobs do so too. A full file starts afresh."""
