@@ -5,25 +5,6 @@ import contextlib
 import pytest
 
 from epcache.domain import admission
-from support.catalogs import MODEL, plan
-
-MIB = 1 << 20
-WEIGHTS = "b" * 64
-
-
-@pytest.mark.parametrize(
-    ("group", "mib"),
-    [
-        ([plan()], 256 + 11),
-        ([plan(files={"w": WEIGHTS, "again": WEIGHTS})], 256 + 121),
-        ([plan(samples={"s.npz": WEIGHTS})], 256 + 11),
-        ([plan(target="qnn-htp-v73")], 256 + 60),
-        ([plan(target="qnn-htp-v73")] * 2, 2 * (256 + 60)),
-        ([plan(files={"w": WEIGHTS}, memory_budget="300MiB")], 300),
-    ],
-)
-def test_the_expected_heap(group, mib):
-    assert round(admission.expected_heap(group, {MODEL: 10 * MIB, WEIGHTS: 100 * MIB}.get) / MIB) == mib
 
 
 class WouldWait(Exception):

@@ -4,9 +4,10 @@ import pytest
 
 from epcache.domain.budget import Budget, expected_heap
 from epcache.domain.errors import Problem
-from support.catalogs import OPENVINO, cpu, declared, npu, target
+from support.catalogs import MODEL, OPENVINO, cpu, declared, npu, plan, target
 
 MIB = 1 << 20
+WEIGHTS = "b" * 64
 
 
 # The cuts are not in the key, so one budget must give the same ones in every release.
@@ -39,4 +40,18 @@ def test_a_step_that_passes_the_budget_is_told_what_it_had():
     [(cpu(), 1356), (target("openvino-gpu", OPENVINO, "gpu"), 6256), (npu(), 6256), (declared(), 6256)],
 )
 def test_the_expected_heap(built_for, heap):
-    assert expected_heap(built_for, 1000 * MIB) == heap * MIB
+    assert expected_heap(built_for, plan().build, lambda _: 1000 * MIB) == heap * MIB
+
+
+@pytest.mark.parametrize(
+    ("planned", "mib"),
+    [
+        (plan(), 256 + 11),
+        (plan(files={"w": WEIGHTS, "again": WEIGHTS}), 256 + 121),
+        (plan(samples={"s.npz": WEIGHTS}), 256 + 11),
+        (plan(target="qnn-htp-v73"), 256 + 60),
+        (plan(files={"w": WEIGHTS}, memory_budget="300MiB"), 300),
+    ],
+)
+def test_which_files_count(planned, mib):
+    assert round(expected_heap(planned.target, planned.build, {MODEL: 10 * MIB, WEIGHTS: 100 * MIB}.get) / MIB) == mib

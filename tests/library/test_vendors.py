@@ -18,13 +18,6 @@ WORDS = [*(vendor.folder for vendor in VENDORS), r"intel\b|onednn|pymongo", r"qu
 VENDOR = re.compile("|".join(WORDS), re.IGNORECASE)
 
 LEFT_OUT = (BACKENDS, "service/epcache/config/settings.py")  # the setting `openvino_route` is released
-NOT_YET = tuple(
-    f"service/epcache/{path}"
-    for path in (
-        *("api/", "app/", "store/", "domain/routing.py"),
-        *(f"worker/{name}.py" for name in ("worker", "pipeline", "execution", "context", "admission", "progress")),
-    )
-)
 RELEASED = {
     "ep_context/compile/messages.py": ['"emulator", "openvino"]'],  # a proof's `by`
     "ep_context/formats.py": ["perhaps OpenVINO IR"],  # a file format, in a refusal
@@ -40,7 +33,7 @@ def test_no_file_outside_the_backends_names_a_vendor():
         for released in RELEASED.get(name, []):
             assert released in text, f"{name} no longer needs its exception"
             text = text.replace(released, "")
-        if not name.startswith(LEFT_OUT + NOT_YET):
+        if not name.startswith(LEFT_OUT):
             found += [f"{name}: {line.strip()}" for line in text.splitlines() if VENDOR.search(line)]
     assert not found
 

@@ -2,23 +2,9 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from epcache.domain.targets import Plan
-
-_STEP_BYTES = 256 << 20
 _ASK_SECONDS = 0.25
-
-
-def expected_heap(group: Sequence[Plan], size_of: Callable[[str], int | None]) -> int:
-    """Return the heap that compiling these plans together will take. `size_of` gives a file's size by its digest."""
-    total = 0
-    for plan in group:
-        build = plan.build
-        size = sum(size_of(digest) or 0 for digest in {build.model, *build.files.values()})
-        blobs = 1.1 if build.target.startswith("openvino-cpu-") else 6
-        total += build.memory_budget or int(size * blobs) + _STEP_BYTES
-    return total
 
 
 class Admission:

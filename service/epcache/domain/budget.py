@@ -1,10 +1,12 @@
 """How much memory a compile takes, and how a budget for the whole process tree is divided."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import Cuts, Target
 from epcache.domain.errors import Problem
+from epcache_client.wire import Build
 
 # Fixed, so that one budget gives the same cuts on every machine. benchmarks/ checks that they hold.
 _SERVICE_BYTES = 160 << 20
@@ -13,9 +15,11 @@ _SMALLEST_PARTITION = 8 << 20
 _STEP_BYTES = 256 << 20
 
 
-def expected_heap(target: Target, source_bytes: int) -> int:
-    """Return the bytes of heap that a compile without a budget is expected to take."""
-    return int(source_bytes * vendor_for(target["provider"]).heap_per_source_byte(target)) + _STEP_BYTES
+def expected_heap(target: Target, build: Build, size_of: Callable[[str], int | None]) -> int:
+    """Return the bytes of heap that a compile is expected to take. `size_of` gives a file's size by its digest."""
+    source_bytes = sum(size_of(digest) or 0 for digest in {build.model, *build.files.values()})
+    blobs = vendor_for(target["provider"]).heap_per_source_byte(target)
+    return build.memory_budget or int(source_bytes * blobs) + _STEP_BYTES
 
 
 @dataclass(frozen=True)

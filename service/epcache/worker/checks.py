@@ -25,7 +25,6 @@ class Checks:
     def __init__(self, model: PreparedModel, key: str, steps: Steps, cache: Cache, stored: Manifest | None) -> None:
         """Load what is known against `key`. `stored` is the artifact that the key has now."""
         self.model = model
-        self.member = model  # UNTIL WIRED
         self.key = key
         self.phases: list[wire.Phase] = []
         self._steps = steps

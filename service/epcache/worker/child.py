@@ -63,14 +63,12 @@ class Steps:
 
     def warm_for(self, target: Target) -> None:
         """Start the launchers that a build for `target` needs, so that their imports overlap its first steps."""
-        self.warm("prepare", *(launchers.compile_kind(target, route) for route in target["routes"]), "runtime")
-
-    def warm(self, *kinds: str) -> None:
-        """Start these kinds of launcher, unless there is a budget."""
-        if not self.has_budget:
-            with contextlib.suppress(OSError):  # the step will say why
-                for kind in kinds:
-                    launchers.launcher_for(self.settings, self.toolchain, kind)
+        if self.has_budget:
+            return
+        compilers = [launchers.compile_kind(target, route) for route in target["routes"]]
+        with contextlib.suppress(OSError):  # the step will say why
+            for kind in ("prepare", *compilers, "runtime"):
+                launchers.launcher_for(self.settings, self.toolchain, kind)
 
     def run(self, step: str, request: Mapping[str, Any], journal: Path | None = None) -> Any:
         """Run a step and return its result, or raise a `Problem`. With a `journal` folder, it resumes after a crash."""

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from datetime import UTC, datetime
 
-from epcache.domain.admission import expected_heap
+from epcache.domain.budget import expected_heap
 from epcache.domain.errors import Outage, as_problem
 from epcache.domain.results import Outcomes
 from epcache.domain.targets import Plan, Targets
@@ -68,7 +68,8 @@ def _compile(worker: WorkerContext, task: TaskId, row: TaskRow) -> Outcomes:
         if worker.draining.is_set() or _read(worker, task) is None:
             raise PutOff
 
-    with worker.admission.admit(expected_heap(list(plans.values()), cache.contents.size), require_wanted):
+    heap = sum(expected_heap(plan.target, plan.build, cache.contents.size) for plan in plans.values())
+    with worker.admission.admit(heap, require_wanted):
         require_wanted()
         with database.write() as connection:
             if tasks.is_with_earlier_release(connection, task.job):

@@ -30,7 +30,6 @@ _IMPORTS = {
     for vendor in VENDORS
     for route, modules in vendor.route_imports.items()
 }
-_IMPORTS["native"] = next(modules for kind, modules in _IMPORTS.items() if kind.endswith(" native"))  # UNTIL WIRED
 _ENTRY = Path(ep_context.__file__).parent / "compile" / "__main__.py"
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _PR_SET_CHILD_SUBREAPER = 36

@@ -62,7 +62,7 @@ class Pipeline:
         with self._cache.store.scratch() as scratch:
             toolchain = Toolchains(settings.data_dir).get(build.toolchain)
             steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, has_budget=bool(budget))
-            steps.warm("prepare", "native" if "native" in group[0].recipe["target"]["routes"] else "runtime", "runtime")
+            steps.warm_for(group[0].target)
             try:
                 return self._build(group, steps, budget)
             except Problem as problem:
@@ -71,12 +71,12 @@ class Pipeline:
                 raise
 
     def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[CompileResult]:
-        members = [
+        models = [
             PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.contents)
             for position, plan in enumerate(group)
         ]
-        artifact_keys = keys.artifact_keys(group, [member.prepared["digest"] for member in members])
-        distinct = dict(sorted(zip(artifact_keys, members, strict=True), key=lambda pair: pair[0]))
+        artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
+        distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))
 
         # Requests whose models differ only in how they were saved meet here, and the later ones find the result.
         lock = f"key:{self._cache.namespace}:{min(distinct)}"
@@ -89,7 +89,9 @@ class Pipeline:
                 manifests, miss_reason = {}, "The request forced a compile."
             elif len(stored) < len(distinct):
                 manifests = {}
-            elif not all(self._holds(checks[key], manifest, budget, repairs) for key, manifest in stored.items()):
+            elif not all(
+                self._passes_proof(checks[key], manifest, budget, repairs) for key, manifest in stored.items()
+            ):
                 manifests, miss_reason = {}, "The cached result was disproved."
             cache: CacheState = (
                 "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
@@ -99,7 +101,7 @@ class Pipeline:
                 manifests, cache = self._publish(distinct, built, steps), "miss"
             for each in checks.values():
                 each.settle()
-            steps.progress.persist(lambda: self._remember(members, artifact_keys))
+            steps.progress.persist(lambda: self._remember(models, artifact_keys))
         return [
             result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
             for plan, key in zip(group, artifact_keys, strict=True)
@@ -120,19 +122,19 @@ class Pipeline:
         return found, None
 
     def _publish(
-        self, members: Mapping[str, PreparedModel], manifests: list[Manifest], steps: Steps
+        self, models: Mapping[str, PreparedModel], manifests: list[Manifest], steps: Steps
     ) -> dict[str, Manifest]:
         steps.progress.enter("publish")
         files: dict[str, Path] = {}
         for manifest in manifests:
-            folder = members[manifest.key].folder
+            folder = models[manifest.key].folder
             files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
             if manifest.embedded:
                 files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
 
         def store() -> None:
             self._cache.contents.put(steps.folder.name, files, replace=True)
-            self._artifacts.publish(manifests, {key: self._title_of(each.plan.build) for key, each in members.items()})
+            self._artifacts.publish(manifests, {key: self._title_of(each.plan.build) for key, each in models.items()})
 
         steps.progress.persist(store)
         compiling = [phase for phase in steps.phases if phase.name == "compile"][-1]
@@ -146,8 +148,8 @@ class Pipeline:
     def _title_of(self, build: Build) -> str | None:
         return self._title if build.name in (None, DEFAULT_MODEL_NAME) else build.name
 
-    def _remember(self, members: Sequence[PreparedModel], artifact_keys: list[str]) -> None:
-        group, read = [member.plan for member in members], [member.files_read for member in members]
+    def _remember(self, models: Sequence[PreparedModel], artifact_keys: list[str]) -> None:
+        group, read = [model.plan for model in models], [model.files_read for model in models]
         # Also under the files that were read, which is all that the command sends.
         request_keys = keys.request_keys(group) + keys.request_keys(group, read)
         sources = ([plan.build.model, *files.values()] for plan, files in zip(group, read, strict=True))
@@ -155,18 +157,18 @@ class Pipeline:
             dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
         )
 
-    def _holds(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
+    def _passes_proof(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
         """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""
-        member, digests = checks.member, [file.sha256 for file in manifest.files]
-        if proofs.matching_proof(manifest, member.plan):
+        model, digests = checks.model, [file.sha256 for file in manifest.files]
+        if proofs.matching_proof(manifest, model.plan):
             return True
         cuts: Cuts = budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
         if found := checks.screen(manifest.route, cuts):
             checks.disprove(f"when {found[0]['node']!r} is compiled, {found[0]['error']}", None, digests)
             return False
-        folder = member.folder / ARTIFACT_FOLDER
+        folder = model.folder / ARTIFACT_FOLDER
         folder.mkdir()
-        self._cache.store.hold(self._cache.namespace, member.folder.parent.name, digests)
+        self._cache.store.hold(self._cache.namespace, model.folder.parent.name, digests)
         if not all(self._cache.contents.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
         proved = checks.prove(manifest.route, cuts)
@@ -175,7 +177,7 @@ class Pipeline:
             repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)
             return False
         # What is left of a doubt that this proof did not confirm would have every request prove again.
-        doubtful = proofs.doubtful(manifest, member.plan)
+        doubtful = proofs.doubtful(manifest, model.plan)
         manifest.proofs = [*(each for each in manifest.proofs if each not in doubtful), *checks.accept(proved)]
         manifest.report.proof = proofs.strongest(manifest.proofs)
         manifest.report.startup.with_artifact_seconds = proved["load_seconds"]

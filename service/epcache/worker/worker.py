@@ -24,11 +24,10 @@ from epcache.store.store import Store
 from epcache.store.tasks import TaskId
 from epcache.worker.catalog import LocalCatalog
 from epcache.worker.execution import run_task
-from epcache.worker.launchers import launcher_for
+from epcache.worker.launchers import start_default_launchers
 from epcache.worker.queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, workflow_id
 from epcache.worker.reporting import PutOff, WorkerContext
 from epcache.worker.supervisor import MAX_ATTEMPTS, Supervisor
-from epcache.worker.toolchains import Toolchains
 from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
 
 _POLL_SECONDS = 0.25
@@ -88,9 +87,7 @@ class Worker:
     def start(self) -> None:
         """Join the fleet and take tasks. Raises `Outage` if the object store cannot be reached."""
         self._store.blobs.ping()
-        for kind in ("prepare", "native"):  # the probe has started the third
-            with contextlib.suppress(OSError):
-                launcher_for(self._settings, Toolchains(self._settings.data_dir).get(DEFAULT_TOOLCHAIN), kind)
+        start_default_launchers(self._settings)
         DBOS(config=self._config())
         DBOS.listen_queues([self._pool])
         DBOS.launch()
