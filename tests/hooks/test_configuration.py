@@ -2,11 +2,11 @@
 
 import pytest
 
-from epcache.config.hooks import reveal
+from epcache.config.hooks import read_secret
 from epcache.config.settings import load_settings
 from epcache.domain.errors import Problem
 from epcache.hooks.names import model_name
-from epcache.hooks.oci import Oci
+from epcache.hooks.oci import OciRegistry
 from epcache_client.names import is_reference
 
 HOOK = """
@@ -53,21 +53,21 @@ def test_a_mistake_is_named_and_no_secret_is(tmp_path, old, new, said):
 def test_a_secret_file_is_read_at_each_use(tmp_path):
     secret = load(tmp_path, HOOK).hooks["h"].secret
     with pytest.raises(Problem, match="cannot be read"):
-        reveal(secret)
+        read_secret(secret)
     for text in ("old", "new"):
         (tmp_path / "secret").write_text(f"{text}\n")
-        assert reveal(secret) == text
+        assert read_secret(secret) == text
     (tmp_path / "secret").write_text("\n")
     with pytest.raises(Problem, match="empty"):
-        reveal(secret)
+        read_secret(secret)
 
 
 @pytest.mark.parametrize("secret", ["word", "Bearer word"])
 def test_an_oci_secret_may_be_the_whole_header(secret):
-    assert Oci.events(secret, {"authorization": "Bearer word"}, b"{}") == []
+    assert OciRegistry.events(secret, {"authorization": "Bearer word"}, b"{}") == []
     for wrong in ("Bearer other", "Bearer ", ""):
         with pytest.raises(Problem, match="Authorization"):
-            Oci.events(secret, {"authorization": wrong}, b"{}")
+            OciRegistry.events(secret, {"authorization": wrong}, b"{}")
 
 
 def test_no_two_names_collide():

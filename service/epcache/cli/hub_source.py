@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ep_context import read_graph, tensors
+from ep_context import tensors
 from ep_context.paths import relative_path
-from ep_context.walk import all_tensors
 from epcache.domain.errors import Code, Problem
+from epcache.uploads.weights import external_tensors
 from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.
@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?/(?P<p
 
 
 def fetch(url: str, show: Show) -> Path:
-    """The model's path in huggingface_hub's cache, with the weight files that it names beside it."""
+    """Download a model and the weight files that it names into huggingface_hub's cache, and return its path."""
     address = _ADDRESS.fullmatch(url)
     if not address or (address["early"] and address["late"]):
         raise Problem("invalid_request", f"{url!r} is not hf://OWNER/REPO/PATH, with @REVISION after it if need be.")
@@ -26,8 +26,7 @@ def fetch(url: str, show: Show) -> Path:
     model = _download(repository, path, address["early"] or address["late"], show)
     # The cache has a folder for each commit. Asking for that commit keeps a moving branch from mixing two.
     commit = model.parents[path.count("/")].name
-    external = filter(tensors.is_external, all_tensors(read_graph(model).skeleton))
-    for location in sorted({relative_path(tensors.location_of(each)) for each in external}):
+    for location in sorted({relative_path(tensors.location_of(each)) for each in external_tensors(model)}):
         try:
             _download(repository, posixpath.join(posixpath.dirname(path), location), commit, show)
         except Problem as problem:
@@ -66,7 +65,9 @@ def _as_problems(repository: str, path: str, revision: str) -> Iterator[None]:
         raise Problem("not_found", f"{repository} has no file {path!r} at {revision}.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        code: Code = "unavailable" if status >= 500 or status == 429 else "not_found" if status == 404 else "forbidden"
+        code: Code = "not_found" if status == 404 else "forbidden"
+        if status >= 500 or status == 429:
+            code = "unavailable"
         detail = f"The Hub answered {status} for {path!r} of {repository}. Check the name and HF_TOKEN, or try again."
         raise Problem(code, detail) from None
     except Exception as error:

@@ -8,19 +8,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx import TensorProto
-
-from ep_context import Payload, read_graph, tensors
+from ep_context import Payload, tensors
 from ep_context.files import sha256_of
 from ep_context.formats import HEAD_BYTES
 from ep_context.paths import file_beside, relative_path
-from ep_context.walk import all_tensors, context_nodes
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
 from epcache.uploads.selection import ReceivedSource, is_sample, require_samples, select_source
-from epcache.uploads.spool import Received, Spools
+from epcache.uploads.spool import SpooledFile, Spools
+from epcache.uploads.weights import external_tensors
 from epcache_client.terminal import Show, counted
 
 
@@ -31,18 +29,19 @@ class LocalFiles:
         self._settings = settings
         self._show = show
         self._stack = contextlib.ExitStack()
-        self._described: dict[Path, Received] = {}
+        self._described: dict[Path, SpooledFile] = {}
 
     @property
     def originals(self) -> Collection[Path]:
         return self._described.keys()
 
     def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> ReceivedSource:
+        """Return the model at `path` with its weights and `samples`. `choice` picks a model of an archive."""
         parts = [Part("samples", name, self._describe(file)) for name, file in _sample_files(samples)]
         parts.append(Part("model", "model.onnx", self._describe(path)))
         archive = is_archive(parts[-1].file.head)
         found = select_source(parts, self._spools, self._settings, choice if archive else None, None)
-        external = self._external_tensors(found.model.path)
+        external = external_tensors(found.model.path, self._settings.max_graph_size)
         if archive:
             # Others, such as the same weights as safetensors, would be uploaded for nothing.
             named = {posixpath.basename(relative_path(tensors.location_of(each))) for each in external}
@@ -53,31 +52,29 @@ class LocalFiles:
         return replace(found, name=path.name, files=weights)
 
     def close(self) -> None:
+        """Delete what was unpacked."""
         self._stack.close()
 
     @functools.cached_property
     def _spools(self) -> Spools:
-        return self._stack.enter_context(Spools.within(Path(self._stack.enter_context(tempfile.TemporaryDirectory()))))
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+        return self._stack.enter_context(Spools.within(Path(folder)))
 
-    def _external_tensors(self, model: Path) -> list[TensorProto]:
-        skeleton = read_graph(model, max_graph_bytes=self._settings.max_graph_size).skeleton
-        # A compiled model is refused as such later, whatever else it lacks.
-        return [] if context_nodes(skeleton) else list(filter(tensors.is_external, all_tensors(skeleton)))
-
-    def _describe(self, path: Path) -> Received:
+    def _describe(self, path: Path) -> SpooledFile:
         if not path.is_file():
             state = "is not a regular file" if path.exists() else "does not exist"
             raise Problem("not_found", f"{path} {state}.")
-        if (real := path.resolve()) not in self._described:
+        real = path.resolve()
+        if real not in self._described:
             payload = Payload(real)
             digest = sha256_of(counted(payload.chunks(), self._show, f"hashing {path.name}", payload.size))
             head = Payload(real, 0, min(HEAD_BYTES, payload.size)).read()
-            self._described[real] = Received(real, digest, payload.size, head)
+            self._described[real] = SpooledFile(real, digest, payload.size, head)
         return self._described[real]
 
 
 def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Numbered, since several may have one name."""
+    """Yield each sample file with a name. Several paths are numbered, since their files may share a name."""
     for number, path in enumerate(paths):
         prefix = f"{number}/" if len(paths) > 1 else ""
         found = {path.name: path}

@@ -42,7 +42,8 @@ def _base(url: str) -> str:
 
 
 def _origin(url: str) -> str:
-    if urlsplit(url := _base(url)).path or "*" in url.replace("://*.", "", 1):
+    url = _base(url)
+    if urlsplit(url).path or "*" in url.replace("://*.", "", 1):
         raise ValueError("an origin has no path, as in https://cdn.example.com or https://*.example.com")
     return url
 
@@ -66,7 +67,8 @@ class SecretRef(StrictModel):
 Secret = SecretStr | SecretRef
 
 
-def reveal(secret: Secret) -> str:
+def read_secret(secret: Secret) -> str:
+    """Return a secret's text as it is now. Raises `invalid_settings` if it is unreadable, empty or not one line."""
     if isinstance(secret, SecretStr):
         place, text = "the configuration", secret.get_secret_value()
     elif secret.file:
@@ -77,12 +79,13 @@ def reveal(secret: Secret) -> str:
             raise Problem("invalid_settings", f"A hook's secret in {place} cannot be read: {error.strerror}.") from None
     else:
         place, text = f"the variable {secret.env}", os.environ.get(secret.env or "", "")
-    if not ((text := text.strip()) and text.isprintable()):
+    text = text.strip()
+    if not (text and text.isprintable()):
         raise Problem("invalid_settings", f"A hook's secret in {place} is empty, or is not one line of text. Set it.")
     return text
 
 
-class Shapes(StrictModel):
+class VariantShapes(StrictModel):
     dims: dict[str, Size] = {}
     shapes: dict[str, list[Size]] = {}
 
@@ -99,7 +102,7 @@ class Rule(BuildSpec, ProofOptions):
     model: str | None = None
     samples: str | None = None
     targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
-    variants: dict[_Label, Shapes] = {}
+    variants: dict[_Label, VariantShapes] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -111,21 +114,22 @@ class Rule(BuildSpec, ProofOptions):
             raise ValueError(f"a rule has at most {MAX_BUILDS} builds")
         return self
 
-    def covers(self, model: str, tag: str | None) -> bool:
-        wanted = tag is None or any(fnmatch.fnmatchcase(tag, pattern) for pattern in self.tags)
-        return wanted and fnmatch.fnmatchcase(model, self.match)
+    def matches(self, model: str, tag: str | None) -> bool:
+        """Return whether the rule applies to a model. An event with no tag matches any `tags`."""
+        tag_matches = tag is None or any(fnmatch.fnmatchcase(tag, pattern) for pattern in self.tags)
+        return tag_matches and fnmatch.fnmatchcase(model, self.match)
 
     def builds(self) -> list[tuple[str, Options]]:
         """Return the options of each variant for each target, with the variant's label."""
         common: dict[str, Any] = self.values_of(BuildSpec, ProofOptions) | {"name": DEFAULT_MODEL_NAME}
         builds = []
-        for label, own in (self.variants or {"": Shapes()}).items():
+        for label, own in (self.variants or {"": VariantShapes()}).items():
             shapes: dict[str, Any] = {"dims": self.dims | own.dims, "shapes": self.shapes | own.shapes}
             builds += [(label, Options(**common | shapes, target=target)) for target in dict.fromkeys(self.targets)]
         return builds
 
 
-class Incoming(StrictModel):
+class RegistryHook(StrictModel):
     kind: Literal["mlflow", "oci", "huggingface", "generic"]
     url: BaseUrl
     secret: Secret
@@ -143,18 +147,20 @@ class Incoming(StrictModel):
         return self
 
     def rule_for(self, model: str, tag: str | None) -> Rule | None:
-        return next((rule for rule in self.rules if rule.covers(model, tag)), None)
+        """Return the first rule that matches, if any does."""
+        return next((rule for rule in self.rules if rule.matches(model, tag)), None)
 
 
-class Callback(StrictModel):
+class CallbackHook(StrictModel):
     kind: Literal["callback"]
     url: Annotated[str, AfterValidator(_address)]
     secret: Secret
     namespace: Namespace | None = None
 
 
-Hook = Annotated[Incoming | Callback, Field(discriminator="kind")]
+Hook = Annotated[RegistryHook | CallbackHook, Field(discriminator="kind")]
 
 
-def secrets_of(hook: Incoming | Callback) -> list[Secret]:
+def secrets_of(hook: RegistryHook | CallbackHook) -> list[Secret]:
+    """Return the hook's secret and credentials."""
     return [value for _, value in hook if isinstance(value, Secret)]

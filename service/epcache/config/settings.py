@@ -106,12 +106,13 @@ class Settings(BaseSettings):
         return self
 
     def callbacks_of(self, namespace: str) -> list[str]:
-        calls = {name: hook for name, hook in self.hooks.items() if hook.kind == "callback"}
-        return [name for name, hook in calls.items() if (hook.namespace or self.namespace) == namespace]
+        """Return the names of the hooks to call when a job of `namespace` ends."""
+        callbacks = {name: hook for name, hook in self.hooks.items() if hook.kind == "callback"}
+        return [name for name, hook in callbacks.items() if (hook.namespace or self.namespace) == namespace]
 
 
 def load_settings(config: Path | None, **flags: Any) -> Settings:
-    """A flag of None was not given."""
+    """Return the settings from `flags` that are not None, the environment and `config`. Raises `invalid_settings`."""
     from_file = read_toml(config, "invalid_settings") if config else {}
     try:
         variables = EnvSettingsSource(Settings)()

@@ -1,1 +1,1 @@
-"""Compile what a registry announces, and call out when a job ends."""
+"""Compile what a registry announces, and send callbacks when a job ends."""

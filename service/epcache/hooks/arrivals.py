@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from epcache.app.service import Service
-from epcache.config.hooks import Incoming, reveal
+from epcache.config.hooks import RegistryHook, read_secret
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import names
-from epcache.hooks.registry import Event, kind_of
+from epcache.hooks.kinds import registry_class
+from epcache.hooks.records import RegistryEvent
 from epcache_client.hook_wire import Delivery
 
 # For a time that no signature covers. It is long, since a registry keeps its events through an outage.
@@ -17,29 +18,32 @@ _STALE_SECONDS = 24 * 3600
 
 
 def receive(service: Service, name: str, headers: Mapping[str, str], body: bytes) -> list[Delivery]:
+    """Authenticate a request to the hook `name`, and record and return a delivery for each of its events."""
     hook = service.settings.hooks.get(name)
-    if not isinstance(hook, Incoming):
+    if not isinstance(hook, RegistryHook):
         raise Problem("not_found", f"There is no hook {name!r}. Add it to the server's `hooks`.")
     try:
-        secret = reveal(hook.secret)
+        secret = read_secret(hook.secret)
     except Problem:
         raise Problem("unavailable", "The server cannot read the hook's secret. Restore it, and try again.") from None
-    events = kind_of(hook).events(secret, headers, body)
+    events = registry_class(hook).events(secret, headers, body)
     rows = [(_row(name, hook, event, service.settings.namespace), event.may_recur) for event in events]
     return service.deliveries.record(rows) if rows else []
 
 
-def _row(name: str, hook: Incoming, event: Event, default_namespace: str) -> dict[str, Any]:
+def _row(name: str, hook: RegistryHook, event: RegistryEvent, default_namespace: str) -> dict[str, Any]:
     rule = hook.rule_for(event.model, event.tag)
     namespace = (rule and rule.namespace) or hook.namespace or default_namespace
+    version = f":{event.version}" if event.version else ""
+    tag = f"@{event.tag}" if event.tag else ""
     row = {
         "hook": name,
         "namespace": namespace,
         "direction": "in",
         "identity": digest_of(event.id),
-        "subject": event.model + f":{event.version}" * bool(event.version) + f"@{event.tag}" * bool(event.tag),
+        "subject": event.model + version + tag,
         "lane": digest_of([namespace, names.model_name(rule.name, event.model) if rule else event.model]),
-        "event": event.model_dump(mode="json", exclude_defaults=True),
+        "event": event.to_column(),
     }
     if rule is None:
         return row | {"status": "ignored", "reason": "No rule of the hook matches."}

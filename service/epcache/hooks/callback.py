@@ -1,19 +1,22 @@
-"""The call out when a job ends."""
+"""The callback that is sent when a job ends."""
 
 import contextlib
 import json
 
-from epcache.config.hooks import Callback, reveal
+from epcache.config.hooks import CallbackHook, read_secret
 from epcache.hooks import signing
-from epcache.hooks.remote import Remote
+from epcache.hooks.remote import RemoteClient
 from epcache.store.cache import Cache
 from epcache.store.deliveries import DeliveryRow
 
 
-def call(row: DeliveryRow, hook: Callback, cache: Cache) -> None:
-    """Every try has the delivery's id, by which the receiver knows a repeat, and a fresh timestamp."""
+def send_callback(row: DeliveryRow, hook: CallbackHook, cache: Cache) -> None:
+    """Post the delivery's job to the hook. Every attempt has the same id, so the receiver can detect a repeat."""
     job = cache.jobs.get(row.job).model_dump(mode="json")
     body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()
-    headers = {"Content-Type": "application/json", **signing.OWN.sign(reveal(hook.secret), row.id, body)}
-    with contextlib.closing(Remote(hook.url)) as remote:
+    headers = {
+        "Content-Type": "application/json",
+        **signing.STANDARD_SCHEME.sign(read_secret(hook.secret), row.id, body),
+    }
+    with contextlib.closing(RemoteClient(hook.url)) as remote:
         remote.call("POST", hook.url, content=body, headers=headers)

@@ -4,17 +4,19 @@ import functools
 from collections.abc import Mapping
 
 from pydantic import Field
+from typing_extensions import override
 
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import signing
-from epcache.hooks.registry import Event, Registry, RemoteFile, Text, Version, parse
+from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
+from epcache.hooks.registry import Registry, RemoteFile, parse
 from epcache.hooks.remote import quoted
 from epcache_client.spec import StrictModel
 from epcache_client.wire import Digest
 
 
-class _Delivery(StrictModel):
+class _GenericPayload(StrictModel):
     name: Text
     version: Text
     files: dict[Text, Digest] = Field(min_length=1)
@@ -23,30 +25,33 @@ class _Delivery(StrictModel):
     time: float | None = Field(None, allow_inf_nan=False)
 
 
-class Generic(Registry):
+class GenericRegistry(Registry):
     @staticmethod
-    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[Event]:
-        delivery, signed_at = signing.OWN.verify(secret, headers, body)
-        said = parse(_Delivery, body)
-        folder = said.folder or f"{said.name}/{said.version}"
-        for path in said.files:
+    @override
+    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
+        delivery, signed_at = signing.STANDARD_SCHEME.verify(secret, headers, body)
+        payload = parse(_GenericPayload, body)
+        folder = payload.folder or f"{payload.name}/{payload.version}"
+        for path in payload.files:  # refuses one that leaves the folder
             quoted(f"{folder}/{path}")
-        rest = said.model_dump(include={"version", "files", "aliases"})
-        time = signed_at if said.time is None else said.time
+        rest = payload.model_dump(include={"version", "files", "aliases"})
+        time = signed_at if payload.time is None else payload.time
         if time > signed_at + signing.WINDOW_SECONDS:  # no later delivery could move its aliases
             raise Problem("invalid_request", "The delivery's time is in the future. Give it in seconds since 1970.")
-        return [Event(id=delivery, model=said.name, folder=folder, time=time, **rest)]
+        return [RegistryEvent(id=delivery, model=payload.name, folder=folder, time=time, **rest)]
 
-    def find(self) -> Version:
-        return Version(id=self.event.version or "", place=digest_of(self.event.files))
+    @override
+    def find(self) -> RegistryVersion:
+        return RegistryVersion(id=self.event.version or "", place=digest_of(self.event.files))
 
-    def files(self, version: Version, limit: int) -> dict[str, RemoteFile]:
+    @override
+    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
         folder = f"{self.remote.url}/{quoted(self.event.folder or '')}"
         return {
             path: RemoteFile(functools.partial(self.remote.chunks, f"{folder}/{quoted(path)}"), digest)
             for path, digest in self.event.files.items()
         }
 
-    def aliases(self, version: Version) -> list[str]:
-        """There is nobody to ask, so the events' times decide between them."""
+    def aliases(self, version: RegistryVersion) -> list[str]:
+        """Return the event's aliases. The registry cannot be asked, so the events' times decide between them."""
         return self.event.aliases

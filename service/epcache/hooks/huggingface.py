@@ -7,10 +7,12 @@ from urllib.parse import quote
 
 from huggingface_hub import hf_hub_url
 from huggingface_hub.errors import HFValidationError
-from pydantic import BaseModel, Field
+from pydantic import AliasPath, BaseModel, Field
+from typing_extensions import override
 
 from epcache.domain.errors import Problem
-from epcache.hooks.registry import Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
+from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
+from epcache.hooks.registry import NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.remote import quoted
 from epcache.hooks.signing import check_secret
 from epcache_client.wire import Digest
@@ -19,71 +21,65 @@ from epcache_client.wire import Digest
 _BRANCH_OR_TAG = re.compile("refs/(?:heads|tags)/(.+)")
 
 
-class _Kind(BaseModel):
-    scope: str
-
-
-class _Repository(BaseModel):
-    type: str
-    name: Text
-
-
 class _Ref(BaseModel):
     ref: Text
     old: str | None = Field(None, alias="oldSha")
     new: str | None = Field(None, alias="newSha")
 
 
-class _Delivery(BaseModel):
-    event: _Kind
-    repo: _Repository
+class _HubPayload(BaseModel):
+    scope: str = Field(validation_alias=AliasPath("event", "scope"))
+    repo_type: str = Field(validation_alias=AliasPath("repo", "type"))
+    model: Text = Field(validation_alias=AliasPath("repo", "name"))
     refs: list[_Ref] | None = Field(None, alias="updatedRefs")
 
 
-class _Large(BaseModel):
-    sha256: Digest
-
-
-class _File(BaseModel):
+class _Sibling(BaseModel):
     rfilename: str
-    lfs: _Large | None = None
+    sha256: Digest | None = Field(None, validation_alias=AliasPath("lfs", "sha256"))
 
 
 class _Commit(BaseModel):
     sha: str = Field(pattern="^[0-9a-f]{40,64}$")
-    siblings: list[_File] = []
+    siblings: list[_Sibling] = []
 
 
-class Hub(Registry):
+class HubRegistry(Registry):
     """huggingface_hub gives the addresses. Its own client would follow a redirect to any origin."""
 
     @staticmethod
-    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[Event]:
+    @override
+    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
         check_secret(secret, headers.get("x-webhook-secret", ""), "X-Webhook-Secret")
-        said = parse(_Delivery, body)
-        if said.repo.type != "model" or said.event.scope != "repo.content":
+        payload = parse(_HubPayload, body)
+        if payload.repo_type != "model" or payload.scope != "repo.content":
             return []
-        # A delivery has no id, and a forced push can repeat an earlier move.
-        return [
-            Event(id=f"{said.repo.name} {ref.ref} {ref.old} {ref.new}", may_recur=True, model=said.repo.name, tag=at[1])
-            for ref in said.refs or []
-            if ref.new and (at := _BRANCH_OR_TAG.fullmatch(ref.ref))
-        ]
+        events = []
+        for ref in payload.refs or []:
+            branch_or_tag = _BRANCH_OR_TAG.fullmatch(ref.ref)
+            if ref.new and branch_or_tag:
+                # A delivery has no id, and a forced push can repeat an earlier move.
+                move = f"{payload.model} {ref.ref} {ref.old} {ref.new}"
+                events.append(RegistryEvent(id=move, may_recur=True, model=payload.model, tag=branch_or_tag[1]))
+        return events
 
-    def find(self) -> Version:
+    @override
+    def find(self) -> RegistryVersion:
         try:
             commit = self._commit(self.event.tag or "").sha
         except Problem as problem:
             if problem.code == "not_found":
-                raise NoWorkError(f"The Hub has no {self.event.tag!r} there, or the token cannot see it.") from None
+                raise NothingToImportError(
+                    f"The Hub has no {self.event.tag!r} there, or the token cannot see it."
+                ) from None
             raise
-        return Version(id=commit, place=commit)
+        return RegistryVersion(id=commit, place=commit)
 
-    def files(self, version: Version, limit: int) -> dict[str, RemoteFile]:
+    @override
+    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
         return {
             file.rfilename: RemoteFile(
-                functools.partial(self.remote.chunks, self._address(file.rfilename, version.id)),
-                file.lfs.sha256 if file.lfs else None,
+                functools.partial(self.remote.chunks, self._address(file.rfilename, version.id)), file.sha256
             )
             for file in self._commit(version.id, blobs="true").siblings
         }
@@ -93,7 +89,7 @@ class Hub(Registry):
         return self.remote.get(_Commit, f"{self.remote.url}/{path}", params=query)
 
     def _address(self, path: str, commit: str) -> str:
-        quoted(path)
+        quoted(path)  # refuses one that leaves the repository
         try:
             return hf_hub_url(self.event.model, path, revision=commit, endpoint=self.remote.url)
         except HFValidationError as error:

@@ -4,59 +4,71 @@ from pathlib import Path
 
 from ep_context import ModelError
 from epcache.app.submission import Submitter
-from epcache.config.hooks import Incoming
+from epcache.config.hooks import RegistryHook
 from epcache.domain.errors import Problem, as_problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import names
-from epcache.hooks.gathering import gather
+from epcache.hooks.downloading import download_source
 from epcache.hooks.publishing import Publisher
-from epcache.hooks.registry import CompiledVersion, NoWorkError, Registry, Version
-from epcache.hooks.remote import is_transient
+from epcache.hooks.records import DownloadedSource, RegistryVersion, SourceDigests
+from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry
+from epcache.hooks.remote import should_retry
 from epcache.store.cache import Cache
-from epcache.store.deliveries import Deliveries, DeliveryRow
+from epcache.store.deliveries import Deliveries, DeliveryOutcome, DeliveryRow
 from epcache.uploads.spool import Spools
 from epcache_client.model_wire import Defaults, Publication
 from epcache_client.spec import DEFAULT_TARGET, Options
-from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult, Source
+from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult, Job, Source
 
 
-class Import:
-    """Picks up from the row, so any process may run it, any number of times."""
+class VersionImport:
+    """Resumes from the delivery's row, so any process may run it, any number of times."""
 
-    def __init__(self, row: DeliveryRow, hook: Incoming, registry: Registry, cache: Cache) -> None:
+    def __init__(self, row: DeliveryRow, hook: RegistryHook, registry: Registry, cache: Cache) -> None:
         rule = hook.rule_for(registry.event.model, registry.event.tag)
         if rule is None:
-            raise NoWorkError("No rule of the hook matches any more.")
+            raise NothingToImportError("No rule of the hook matches any more.")
         self._row, self._rule, self._registry, self._cache = row, rule, registry, cache
         self._deliveries = Deliveries(cache.store.database)
         self._name = names.model_name(rule.name, registry.event.model)
+        self._rule_digest = digest_of(rule.model_dump(mode="json"))
 
-    def advance(self, submitter: Submitter) -> CompiledVersion | Problem | None:
-        """The outcome, once the registry has been told; None while a job runs. Raises for a fault that may pass."""
+    def advance(self, submitter: Submitter) -> DeliveryOutcome:
+        """Do what can be done now, and tell the registry once the version has succeeded or failed.
+
+        The outcome is `pending` while a job runs. A transient error is raised, for the caller to retry.
+        """
         row = self._row
-        version = Version.model_validate(row.version) if row.version else self._registry.find()
+        version = RegistryVersion.model_validate(row.version) if row.version else self._registry.find()
         try:
-            outcome = self._compile(version, submitter)
+            job = self._cache.jobs.get(row.job) if row.job else None
+            if job and job.problem:
+                return self._fail(version, Problem.from_document(job.problem.model_dump(exclude={"log"})))
+            compiled = self._compile(version, job, submitter)
         except (Problem, ModelError) as error:
-            if is_transient(outcome := as_problem(error)):
+            if should_retry(as_problem(error)):
                 raise
-        try:
-            if outcome:
-                self._registry.report(version, outcome)
-        except Problem as problem:
-            # The first cause is the one to keep.
-            if is_transient(problem) or not isinstance(outcome, Problem):
-                raise
-        return outcome
+            return self._fail(version, as_problem(error))
+        if compiled is None:
+            return DeliveryOutcome("pending")
+        self._registry.report_success(version, compiled)
+        return DeliveryOutcome("succeeded")
 
-    def _compile(self, version: Version, submitter: Submitter) -> CompiledVersion | Problem | None:
+    def _fail(self, version: RegistryVersion, problem: Problem) -> DeliveryOutcome:
+        try:
+            self._registry.report_failure(version, problem)
+        except Problem as reporting_problem:
+            if should_retry(reporting_problem):  # otherwise the first cause is the one to keep
+                raise
+        return DeliveryOutcome("failed", problem)
+
+    def _compile(self, version: RegistryVersion, job: Job | None, submitter: Submitter) -> CompiledVersion | None:
+        """Publish the results of the finished `job`, or those in the cache. Otherwise start a job, and return None."""
         row, cache = self._row, self._cache
-        if row.job:
-            job = cache.jobs.get(row.job)
-            if job.problem:
-                return Problem.from_document(job.problem.model_dump(exclude={"log"}))
-            if row.source["rule"] == self._rule_digest() and not any(each.disproved for each in job.results):
-                return self._publish(version, Source.model_validate(row.source["files"]), job.results)
+        if job:
+            downloaded = DownloadedSource.model_validate(row.source)
+            if downloaded.rule == self._rule_digest and not any(each.disproved for each in job.results):
+                return self._publish(version, Source(**dict(downloaded.files)), job.results)
         builds = [options for _, options in self._rule.builds()]
         for options in builds:  # before a download that would be for nothing
             submitter.targets.resolve(options)
@@ -64,53 +76,46 @@ class Import:
         order = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
         found = submitter.submit(cache, order, {}, title=self._reference(version))
         if isinstance(found, AcceptedJob):
-            self._deliveries.note(row, job=found.id, problem=None)
+            self._deliveries.save_progress(row, job=found.id, problem=None)
             return None
         return self._publish(version, source, found)
 
-    def _reference(self, version: Version) -> str:
+    def _reference(self, version: RegistryVersion) -> str:
         return f"{self._name}:{names.segment(version.id)}"
 
-    def _rule_digest(self) -> str:
-        """Tells whether the rule has been edited while a job ran."""
-        return digest_of(self._rule.model_dump(mode="json"))
-
-    def _source(self, version: Version) -> Source:
-        """Stored and held. A version that was fetched before, as when only an alias moves, is not fetched again."""
+    def _source(self, version: RegistryVersion) -> Source:
+        """Store and hold the version's files. Those that an earlier delivery downloaded are used again."""
         cache, rule = self._cache, self._rule
         origin = digest_of([version.place, rule.model, rule.samples])
-        for earlier in self._deliveries.of_lane(self._row):
-            if earlier.source["origin"] == origin:
+        for earlier in self._deliveries.lane_history(self._row):
+            downloaded = DownloadedSource.model_validate(earlier.source)
+            if downloaded.origin == origin:
                 try:
-                    return self._keep(version, origin, Source.model_validate(earlier.source["files"]), {})
+                    return self._hold(version, origin, Source(**dict(downloaded.files)), {})
                 except Problem as problem:
                     if problem.code != "missing_uploads":
                         raise
                     break
         files = self._registry.files(version, cache.settings.max_upload_files)
         with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
-            found = gather(files, rule, spools, cache.settings)
+            found = download_source(files, rule, spools, cache.settings)
             source = Source(**found.build(Options()).model_dump(include=set(Source.model_fields)))
-            return self._keep(version, origin, source, found.by_digest())
+            return self._hold(version, origin, source, found.by_digest())
 
-    def _keep(self, version: Version, origin: str, source: Source, received: dict[str, Path]) -> Source:
+    def _hold(self, version: RegistryVersion, origin: str, source: Source, received: dict[str, Path]) -> Source:
+        record = DownloadedSource(origin=origin, rule=self._rule_digest, files=SourceDigests(**dict(source)))
+        columns = {"version": version.to_column(), "source": record.to_column(), "model": self._reference(version)}
         with self._cache.sources_of(source, received):
-            self._deliveries.note(
-                self._row,
-                source.digests(),
-                version=version.model_dump(),
-                model=self._reference(version),
-                source={"origin": origin, "rule": self._rule_digest(), "files": source.model_dump()},
-            )
+            self._deliveries.save_progress(self._row, source.digests(), **columns)
         return source
 
-    def _publish(self, version: Version, source: Source, answers: list[CompileResult]) -> CompiledVersion:
-        """Only now, so that no name or alias ever leads to a version that does not compile."""
-        cells = self._rule.builds()
-        publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.of_lane(self._row))
+    def _publish(self, version: RegistryVersion, source: Source, results: list[CompileResult]) -> CompiledVersion:
+        """Name the version. This comes last, so that no name or alias leads to one that does not compile."""
+        variants = self._rule.builds()
+        publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.lane_history(self._row))
         # The first build's options, so that a machine which names the version gets what was built here.
-        defaults = cells[0][1].model_copy(update={"target": DEFAULT_TARGET}).values_of(Defaults)
+        defaults = variants[0][1].model_copy(update={"target": DEFAULT_TARGET}).values_of(Defaults)
         with self._cache.sources_of(source, {}):
             aliases = publisher.publish(self._name, version, Publication.model_validate(dict(source) | defaults))
-        builds = [(label, answer) for (label, _), answer in zip(cells, answers, strict=True)]
+        builds = [(label, result) for (label, _), result in zip(variants, results, strict=True)]
         return CompiledVersion(self._reference(version), aliases, builds, self._cache)

@@ -7,14 +7,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import AliasChoices, AwareDatetime, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
+from typing_extensions import override
 
-from epcache.config.hooks import Incoming
+from epcache.config.hooks import RegistryHook
 from epcache.domain.downloads import file_download
 from epcache.domain.errors import Problem
 from epcache.hooks import names
-from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, Repository
-from epcache.hooks.registry import CompiledVersion, Event, NoWorkError, Registry, RemoteFile, Text, Version, parse
+from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, OciRepository
+from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
+from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.signing import check_secret
 from epcache.store import reading
 from epcache.store.cache import Cache
@@ -42,13 +44,9 @@ class _Resource(BaseModel):
     tag: str = Field("", pattern=r"^[\w.:-]{0,128}$")
 
 
-class _Name(BaseModel):
-    repo_full_name: Text
-
-
 class _Push(BaseModel):
     resources: list[_Resource]
-    repository: _Name
+    model: Text = Field(validation_alias=AliasPath("repository", "repo_full_name"))
 
 
 class _Envelope(BaseModel):
@@ -56,7 +54,7 @@ class _Envelope(BaseModel):
     type: str = ""
 
 
-class _Harbor(BaseModel):
+class _HarborPayload(BaseModel):
     time: AwareDatetime = Field(validation_alias=AliasChoices("occur_at", "time"))
     push: _Push = Field(validation_alias=AliasChoices("event_data", "data"))
 
@@ -72,45 +70,51 @@ class _Manifest(BaseModel):
     layers: list[_Descriptor] | None = None
 
 
-class Oci(Registry):
-    def __init__(self, hook: Incoming, event: Event) -> None:
+class OciRegistry(Registry):
+    def __init__(self, hook: RegistryHook, event: RegistryEvent) -> None:
         super().__init__(hook, event)
-        self._repository = Repository(self.remote, event.model)
+        self._repository = OciRepository(self.remote, event.model)
 
     @staticmethod
-    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[Event]:
+    @override
+    def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
         given = headers.get("authorization", "")
         check_secret(secret.removeprefix("Bearer "), given.removeprefix("Bearer "), "Authorization")
         envelope = parse(_Envelope, body)
         if envelope.type in ("PUSH_ARTIFACT", "harbor.artifact.pushed"):
-            said = parse(_Harbor, body)
-            model, time = said.push.repository.repo_full_name, said.time.timestamp()
+            harbor = parse(_HarborPayload, body)
+            model, time = harbor.push.model, harbor.time.timestamp()
             # Harbor gives the digest as the tag of a push that has none.
-            tagged = [each for each in said.push.resources if each.tag and ":" not in each.tag]
-            return [Event(id=f"{model} {each} {time}", model=model, tag=each.tag, time=time) for each in tagged]
+            tagged = [each for each in harbor.push.resources if each.tag and ":" not in each.tag]
+            return [RegistryEvent(id=f"{model} {each} {time}", model=model, tag=each.tag, time=time) for each in tagged]
         return [
-            Event(id=each.id, model=each.target.repository, tag=each.target.tag, time=each.timestamp.timestamp())
+            RegistryEvent(
+                id=each.id, model=each.target.repository, tag=each.target.tag, time=each.timestamp.timestamp()
+            )
             for each in envelope.events
             if each.action == "push" and each.target.tag and each.target.media_type in (*MANIFESTS, *INDEXES)
         ]
 
-    def find(self) -> Version:
+    @override
+    def find(self) -> RegistryVersion:
         try:
             body = self._repository.manifest(self.event.tag or "")
         except Problem as problem:
             if problem.code == "not_found":
-                raise NoWorkError(f"The registry has no tag {self.event.tag!r} there any more.") from None
+                raise NothingToImportError(f"The registry has no tag {self.event.tag!r} there any more.") from None
             raise
         manifest = self.remote.parse(_Manifest, body)
         if manifest.config and manifest.config.media_type == _COMPILED:
-            raise NoWorkError("This is a compiled model that epcache pushed.")
+            raise NothingToImportError("This is a compiled model that epcache pushed.")
         if not any(_TITLE in layer.annotations for layer in manifest.layers or []):
-            raise NoWorkError("This is an image or an index, not named files. Push the model with `oras push`.")
+            raise NothingToImportError(
+                "This is an image or an index, not named files. Push the model with `oras push`."
+            )
         digest = hashlib.sha256(body).hexdigest()
-        return Version(id=f"sha256-{digest}", place=f"sha256:{digest}")
+        return RegistryVersion(id=f"sha256-{digest}", place=f"sha256:{digest}")
 
-    def files(self, version: Version, limit: int) -> dict[str, RemoteFile]:
-        """A layer's own `urls` are never used."""
+    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+        """Return the manifest's named layers. A layer's own `urls` are never used."""
         return {
             layer.annotations[_TITLE]: RemoteFile(
                 functools.partial(self._repository.blob, layer.digest),
@@ -121,24 +125,25 @@ class Oci(Registry):
             if _TITLE in layer.annotations
         }
 
-    def report(self, version: Version, outcome: CompiledVersion | Problem) -> None:
-        if isinstance(outcome, Problem) or not outcome.aliases:
+    def report_success(self, version: RegistryVersion, compiled: CompiledVersion) -> None:
+        """Push each result as `TAG-TARGET` or `TAG-TARGET-VARIANT`."""
+        if not compiled.aliases:  # the tag has moved on
             return
-        for label, answer in outcome.builds:
-            tag = "-".join(filter(None, (self.event.tag, answer.target, label)))
-            manifest = self._push_files(outcome.cache, answer, version)
+        for label, result in compiled.builds:
+            tag = "-".join(filter(None, (self.event.tag, result.target, label)))
+            manifest = self._push_files(compiled.cache, result, version)
             self._repository.put_manifest(tag if len(tag) <= 128 else names.renamed(tag), _json(manifest))
 
-    def _push_files(self, cache: Cache, answer: CompileResult, version: Version) -> dict[str, Any]:
-        """One layer for each file, under its name, which is what ORAS saves. The same result gives the same digest."""
-        stored, layers = cache.servable(answer.key), []
-        for file in answer.files:
+    def _push_files(self, cache: Cache, result: CompileResult, version: RegistryVersion) -> dict[str, Any]:
+        """Push each file as a named layer, and return the manifest. The same result gives the same digest."""
+        stored, layers = cache.servable(result.key), []
+        for file in result.files:
             download = file_download(stored, file.name, embed=False)
             content = functools.partial(reading.read, cache, download, range(download.size))
             pushed = self._repository.put_blob(download.etag, download.size, content)
             layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: file.name}})
         facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
-        config = _json(answer.model_dump(include=facts) | {"source": version.place})
+        config = _json(result.model_dump(include=facts) | {"source": version.place})
         digest = hashlib.sha256(config).hexdigest()
         pushed = self._repository.put_blob(digest, len(config), lambda: contextlib.nullcontext(iter([config])))
         return {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from epcache.hooks.remote import Remote, quoted
+from epcache.hooks.remote import RemoteClient, quoted
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 MANIFESTS = (MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
@@ -19,38 +19,41 @@ class _Grant(BaseModel):
     token: str = Field(validation_alias=AliasChoices("token", "access_token"), pattern="^[!-~]+$")
 
 
-class Repository:
-    def __init__(self, remote: Remote, name: str) -> None:
+class OciRepository:
+    def __init__(self, remote: RemoteClient, name: str) -> None:
         self._remote = remote
         self._name = name
         self._credentials = remote.authorization
         self._renew_at = 0.0
 
     def manifest(self, reference: str) -> bytes:
+        """Return the manifest that a tag or digest refers to."""
         accept = {"Accept": ", ".join((*MANIFESTS, *INDEXES))}
         return self._remote.read(self._address(f"manifests/{reference}"), headers=accept)
 
     def blob(self, digest: str) -> Iterator[bytes]:
+        """Stream the blob with this digest."""
         return self._remote.chunks(self._address(f"blobs/{digest}"))
 
     def put_manifest(self, tag: str, body: bytes) -> None:
+        """Upload a manifest under `tag`."""
         self._remote.call("PUT", self._address(f"manifests/{tag}"), content=body, headers={"Content-Type": MANIFEST})
 
     def put_blob(
         self, sha256: str, size: int, content: Callable[[], contextlib.AbstractContextManager[Iterator[bytes]]]
     ) -> dict[str, str | int]:
-        """Streams the blob, unless the registry has it. Returns its descriptor's digest and size."""
+        """Upload a blob unless the registry has it, and return its descriptor's digest and size."""
         digest = f"sha256:{sha256}"
         if self._remote.call("HEAD", self._address(f"blobs/{digest}"), allow=[404]).status_code == 404:
             started = self._remote.call("POST", self._address("blobs/uploads") + "/")
-            place = started.url.join(started.headers.get("location", "")).copy_add_param("digest", digest)
+            location = started.url.join(started.headers.get("location", "")).copy_add_param("digest", digest)
             headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
             with content() as chunks:
-                self._remote.call("PUT", str(place), content=chunks, headers=headers)
+                self._remote.call("PUT", str(location), content=chunks, headers=headers)
         return {"digest": digest, "size": size}
 
     def _address(self, path: str) -> str:
-        """Also logs in, ahead of the request, since a streamed body cannot be sent again after a 401."""
+        """Log in if that is due, and return the URL of `path`. A streamed body cannot be sent again after a 401."""
         if time.monotonic() >= self._renew_at:
             self._log_in()
             self._renew_at = time.monotonic() + _TOKEN_SECONDS

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from epcache.domain.errors import Problem
 from epcache.hooks import names
-from epcache.hooks.registry import Event, Registry, Version
+from epcache.hooks.records import RegistryEvent, RegistryVersion
+from epcache.hooks.registry import Registry
 from epcache.store.deliveries import DeliveryRow
 from epcache.store.models import Models
 from epcache_client.model_wire import ModelVersion, Publication
@@ -14,7 +15,7 @@ _Time = tuple[float, float]
 
 
 class Publisher:
-    """Deliveries of one model take turns, so nothing comes between asking the registry and moving an alias."""
+    """Deliveries of one model run one at a time, so none comes between asking the registry and moving an alias."""
 
     def __init__(self, models: Models, registry: Registry, row: DeliveryRow, lane: Sequence[DeliveryRow]) -> None:
         self._models = models
@@ -22,8 +23,8 @@ class Publisher:
         self._time = _time_of(row)
         self._earlier = [each for each in lane if each.status == "succeeded"]
 
-    def publish(self, name: str, version: Version, publication: Publication) -> list[str]:
-        """Returns the registry's aliases that now lead to the version."""
+    def publish(self, name: str, version: RegistryVersion, publication: Publication) -> list[str]:
+        """Publish the version under `name`, and return the registry's aliases that now point to it."""
         overtaken = {alias for each in self._earlier if _time_of(each) > self._time for alias in _event(each).aliases}
         aliases = [alias for alias in self._registry.aliases(version) if alias not in overtaken]
         publication = publication.model_copy(update={"aliases": [names.segment(alias) for alias in aliases]})
@@ -37,7 +38,7 @@ class Publisher:
         return aliases
 
     def _latest_to_follow(self, name: str) -> ModelVersion | None:
-        """None for a new model, and where the registry has a `latest` of its own."""
+        """Return what `latest` points to; None for a new model, or if the registry has a `latest` of its own."""
         if any(LATEST in (event.tag, *event.aliases) for event in map(_event, self._earlier)):
             return None
         try:
@@ -56,10 +57,11 @@ class Publisher:
         return min((_time_of(each) for each in self._earlier if each.model == f"{name}:{version}"), default=default)
 
 
-def _event(row: DeliveryRow) -> Event:
-    return Event.model_validate(row.event)
+def _event(row: DeliveryRow) -> RegistryEvent:
+    return RegistryEvent.model_validate(row.event)
 
 
 def _time_of(row: DeliveryRow) -> _Time:
-    """Timestamps are often whole seconds, so the order of arrival breaks a tie."""
-    return row.event.get("time", row.created_at), row.created_at
+    """Return the event's time, and then its arrival, which breaks ties between timestamps in whole seconds."""
+    announced = _event(row).time
+    return row.created_at if announced is None else announced, row.created_at

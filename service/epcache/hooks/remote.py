@@ -1,4 +1,4 @@
-"""The only way by which a hook reaches the network: to origins that the operator configured."""
+"""The HTTP client of all hooks. It reaches only the origins that the operator configured."""
 
 import base64
 import contextlib
@@ -11,17 +11,18 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.config.hooks import Incoming, reveal
+from epcache.config.hooks import RegistryHook, read_secret
 from epcache.domain.errors import Problem
 
 _MAX_REDIRECTS = 5
 _MAX_DOCUMENT_BYTES = 16 << 20
 _TIMEOUT = httpx.Timeout(120, connect=10)
-_PASSING = (408, 425, 429)
+_TRANSIENT_STATUSES = (408, 425, 429)
 Document = TypeVar("Document", bound=BaseModel)
 
 
 def origin_of(url: str) -> str:
+    """Return the scheme, host and port of `url`, without a default port."""
     parts = urlsplit(url)
     host = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
     port = "" if parts.port in (None, {"http": 80, "https": 443}.get(parts.scheme)) else f":{parts.port}"
@@ -29,38 +30,44 @@ def origin_of(url: str) -> str:
 
 
 def quoted(path: str) -> str:
-    """A path from a registry or a delivery, as part of an address that it must not climb out of."""
+    """Return an untrusted path quoted for a URL. Raises `unsafe_path` if it could leave its folder."""
     if {"", ".", ".."} & set(path.replace("\\", "/").split("/")):
         raise Problem("unsafe_path", f"The path {path!r} has an empty part, '.' or '..'. Use a plain relative path.")
     return quote(path)
 
 
-def is_transient(problem: Problem) -> bool:
+def should_retry(problem: Problem) -> bool:
+    """Return whether a delivery is retried by itself after `problem`. Its user may retry any other."""
     return problem.status in (429, 503, 507) or problem.code == "invalid_settings"  # a secret's file, in rotation
 
 
-def authorization_of(hook: Incoming) -> str | None:
+def authorization_of(hook: RegistryHook) -> str | None:
+    """Return the Authorization header for the hook's credentials, if it has any."""
     if hook.password:
-        return "Basic " + base64.b64encode(f"{hook.username}:{reveal(hook.password)}".encode()).decode()
-    return f"Bearer {reveal(hook.token)}" if hook.token else None
+        return "Basic " + base64.b64encode(f"{hook.username}:{read_secret(hook.password)}".encode()).decode()
+    return f"Bearer {read_secret(hook.token)}" if hook.token else None
 
 
-class Remote:
-    """Credentials go to the origin of `url` alone. A fault that may pass is the problem `unavailable`."""
+class RemoteClient:
+    """Sends credentials only to the origin of `url`. A transient error is raised as `unavailable`."""
 
-    def __init__(self, url: str, authorization: str | None = None, others: Sequence[str] = ()) -> None:
+    def __init__(self, url: str, authorization: str | None = None, other_origins: Sequence[str] = ()) -> None:
         self.url = url
         self.authorization = authorization
         self._origin = origin_of(str(httpx.URL(url)))
-        self._others = [origin_of(each).replace("[", "[[]") for each in others]
+        self._other_origins = [origin_of(each).replace("[", "[[]") for each in other_origins]
         self._client = httpx.Client(timeout=_TIMEOUT, headers={"User-Agent": "epcache", "Accept-Encoding": "identity"})
 
     def close(self) -> None:
+        """Close the connections."""
         self._client.close()
 
     @contextlib.contextmanager
     def open(self, method: str, url: str, *, allow: Collection[int] = (), **parts: Any) -> Iterator[httpx.Response]:
-        """A response that has succeeded or whose status is in `allow`, with its body unread."""
+        """Send a request, and yield the response with its body unread. `parts` are httpx's arguments.
+
+        An error status that is not in `allow` raises a `Problem`. Only GET and HEAD follow redirects.
+        """
         where = self._origin
         try:
             for _ in range(_MAX_REDIRECTS + 1):
@@ -69,7 +76,7 @@ class Remote:
                 with contextlib.closing(self._client.send(request, stream=True)) as response:
                     if not (response.has_redirect_location and method in ("GET", "HEAD")):
                         if not (response.is_success or response.status_code in allow):
-                            raise self._refusal(response, where)
+                            raise self._problem_for(response, where)
                         yield response
                         return
                 url, parts = str(request.url.join(response.headers["location"])), parts | {"params": None}
@@ -82,15 +89,17 @@ class Remote:
         raise Problem("upstream_refused", f"{self._origin} redirected more than {_MAX_REDIRECTS} times.")
 
     def call(self, method: str, url: str, **parts: Any) -> httpx.Response:
-        """For its status and headers."""
+        """Send a request, and return the response for its status and headers."""
         with self.open(method, url, **parts) as response:
             return response
 
     def chunks(self, url: str, **parts: Any) -> Iterator[bytes]:
+        """Stream the body at `url`."""
         with self.open("GET", url, **parts) as response:
             yield from response.iter_bytes(CHUNK_BYTES)
 
     def read(self, url: str, **parts: Any) -> bytes:
+        """Return the body at `url`. Raises `too_large` past 16 MiB."""
         body = bytearray()
         for chunk in self.chunks(url, **parts):
             body += chunk
@@ -99,9 +108,11 @@ class Remote:
         return bytes(body)
 
     def get(self, kind: type[Document], url: str, **parts: Any) -> Document:
+        """Return the JSON at `url` as a `kind`."""
         return self.parse(kind, self.read(url, **parts))
 
     def parse(self, kind: type[Document], body: bytes) -> Document:
+        """Return a response's JSON body as a `kind`. Raises `upstream_refused` if it is not one."""
         try:
             return kind.model_validate_json(body)
         except ValidationError:
@@ -114,7 +125,7 @@ class Remote:
             origin = origin_of(str(request.url))
         except ValueError:
             raise httpx.InvalidURL(url) from None
-        if origin != self._origin and not any(fnmatch.fnmatchcase(origin, each) for each in self._others):
+        if origin != self._origin and not any(fnmatch.fnmatchcase(origin, each) for each in self._other_origins):
             detail = f"{self._origin} points to {origin}. If that is to be trusted, add it to the hook's origins."
             raise Problem("forbidden_origin", detail)
         request.headers.pop("cookie", None)  # a cookie ignores the port
@@ -122,14 +133,14 @@ class Remote:
             request.headers["authorization"] = self.authorization
         return request
 
-    def _refusal(self, response: httpx.Response, where: str) -> Problem:
-        """Without the body or the query, nor the path of a configured address: any of them may hold a secret."""
+    def _problem_for(self, response: httpx.Response, where: str) -> Problem:
+        """Describe an error status, without the body, the query or a configured path: any may hold a secret."""
         status, request = response.status_code, response.request
         path = "" if request.url == httpx.URL(self.url) else f" {request.url.path}"
-        said = f"{where} answered {status} to {request.method}{path}."
-        if status >= 500 or status in _PASSING:
-            return Problem("unavailable", said)
+        detail = f"{where} answered {status} to {request.method}{path}."
+        if status >= 500 or status in _TRANSIENT_STATUSES:
+            return Problem("unavailable", detail)
         if status == 404:
-            return Problem("not_found", f"{said} Check the hook's url, and that the model is still there.")
+            return Problem("not_found", f"{detail} Check the hook's url, and that the model is still there.")
         advice = "credentials" if status in (401, 403) else "url"
-        return Problem("upstream_refused", f"{said} Check the hook's {advice}.")
+        return Problem("upstream_refused", f"{detail} Check the hook's {advice}.")

@@ -1,4 +1,4 @@
-"""Work off the recorded deliveries, in any number of serving processes."""
+"""Process the recorded deliveries, in any number of serving processes."""
 
 import contextlib
 import logging
@@ -9,19 +9,21 @@ from collections.abc import Iterator
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
 from epcache.config import logs
-from epcache.config.hooks import Callback, Incoming, reveal, secrets_of
-from epcache.domain.errors import Outage, Problem, as_problem
-from epcache.hooks.callback import call
-from epcache.hooks.importing import Import
-from epcache.hooks.registry import Event, NoWorkError, kind_of
-from epcache.hooks.remote import is_transient
-from epcache.store.deliveries import DeliveryRow
+from epcache.config.hooks import CallbackHook, RegistryHook, read_secret, secrets_of
+from epcache.domain.errors import Outage, as_problem
+from epcache.hooks.callback import send_callback
+from epcache.hooks.importing import VersionImport
+from epcache.hooks.kinds import registry_class
+from epcache.hooks.records import RegistryEvent
+from epcache.hooks.registry import NothingToImportError
+from epcache.hooks.remote import should_retry
+from epcache.store.deliveries import DeliveryOutcome, DeliveryRow
 
-_THREADS_A_HOOK = 3
+_THREADS_PER_HOOK = 3
 _POLL_SECONDS = 0.5
 _BATCH = 100
 _MAX_PAUSE_SECONDS = 1800
-_MAX_FAULTS = 60  # about a day
+_MAX_ATTEMPTS = 60  # about a day
 
 logger = logging.getLogger("epcache")
 
@@ -41,84 +43,84 @@ class Runner:
         self._woken = threading.Event()
         for hook in self._hooks.values():  # better to fail at the start than at the first delivery
             for secret in secrets_of(hook):
-                reveal(secret)
-            if isinstance(hook, Incoming):
-                kind_of(hook)
+                read_secret(secret)
+            if isinstance(hook, RegistryHook):
+                registry_class(hook)
         threading.Thread(target=self._dispatch, daemon=True).start()
 
     def wake(self) -> None:
+        """Look for due deliveries now, instead of at the next poll."""
         self._woken.set()
 
     def _dispatch(self) -> None:
         while not self._draining.is_set():
             self._woken.clear()
-            with self._surviving():
-                free = [name for name, lanes in self._busy.items() if len(lanes) < _THREADS_A_HOOK]
+            with self._pause_on_error():
+                free = [name for name, lanes in self._busy.items() if len(lanes) < _THREADS_PER_HOOK]
                 busy = set[str]().union(*self._busy.values())  # or one lane's backlog would fill the batch
                 for row in self._service.deliveries.due(free, _BATCH, busy=busy):
                     lanes = self._busy[row.hook]
-                    if row.lane not in lanes and len(lanes) < _THREADS_A_HOOK:
+                    if row.lane not in lanes and len(lanes) < _THREADS_PER_HOOK:
                         lanes.add(row.lane)
-                        threading.Thread(target=self._take, args=[row], daemon=True).start()
+                        threading.Thread(target=self._run, args=[row], daemon=True).start()
             self._woken.wait(_POLL_SECONDS)
 
-    def _take(self, seen: DeliveryRow) -> None:
-        logs.about(delivery_id=seen.id, hook=seen.hook)
+    def _run(self, listed: DeliveryRow) -> None:
+        logs.about(delivery_id=listed.id, hook=listed.hook)
         advanced = False
         try:
-            with self._surviving(), self._service.store.locks.attempt(f"lane:{seen.lane}") as mine:
+            with self._pause_on_error(), self._service.store.locks.attempt(f"lane:{listed.lane}") as locked:
+                if not locked:
+                    return
                 # Another process may have dealt with it since it was listed.
-                for row in self._service.deliveries.due([seen.hook], 1, seen.id) if mine else []:
+                for row in self._service.deliveries.due([listed.hook], 1, listed.id):
                     self._step(row)
                     advanced = True
         finally:
-            self._busy[seen.hook].discard(seen.lane)
+            self._busy[listed.hook].discard(listed.lane)
             if advanced:
                 self.wake()
 
     def _step(self, row: DeliveryRow) -> None:
-        deliveries = self._service.deliveries
-        outcome: Problem | str | None
         try:
-            ended, outcome = self._try(row)
-            if not ended:
-                return
-        except NoWorkError as reason:
-            outcome = str(reason)
+            outcome = self._attempt(row)
+        except NothingToImportError as reason:
+            outcome = DeliveryOutcome("ignored", reason=str(reason))
         except Exception as error:
             if self._draining.is_set():  # the store may have closed under it; the next start tries again
                 return
-            outcome = as_problem(error)
-            if outcome.code == "internal_error":
+            problem = as_problem(error)
+            if problem.code == "internal_error":
                 logger.exception("Delivery failed")
-            if is_transient(outcome) and row.faults + 1 < _MAX_FAULTS:
+            if should_retry(problem) and row.faults + 1 < _MAX_ATTEMPTS:
                 pause = min(2**row.faults, _MAX_PAUSE_SECONDS) * random.uniform(0.8, 1.2)
-                logger.warning("A delivery is tried again in %.0f s: %s", pause, outcome.detail)
-                deliveries.put_off(row, outcome, pause)
+                logger.warning("A delivery is tried again in %.0f s: %s", pause, problem.detail)
+                self._service.deliveries.schedule_retry(row, problem, pause)
                 return
-        deliveries.finish(row, outcome)
-        said = outcome.code if isinstance(outcome, Problem) else "ignored" if outcome else "succeeded"
-        logger.info("Delivery ended", extra={"outcome": said})
+            outcome = DeliveryOutcome("failed", problem)
+        if outcome.status != "pending":
+            self._service.deliveries.finish(row, outcome)
+            logger.info(
+                "Delivery ended", extra={"outcome": outcome.problem.code if outcome.problem else outcome.status}
+            )
 
-    def _try(self, row: DeliveryRow) -> tuple[bool, Problem | None]:
-        """Whether the delivery has ended, and its problem."""
+    def _attempt(self, row: DeliveryRow) -> DeliveryOutcome:
         hook, cache = self._hooks[row.hook], self._service.cache(row.namespace)
-        if isinstance(hook, Callback) != (row.direction == "out"):
-            raise NoWorkError("The hook is of another kind now.")
-        if isinstance(hook, Callback):
-            call(row, hook, cache)
-            return True, None
-        with contextlib.closing(kind_of(hook)(hook, Event.model_validate(row.event))) as registry:
-            outcome = Import(row, hook, registry, cache).advance(self._submitter)
-        return outcome is not None, outcome if isinstance(outcome, Problem) else None
+        if isinstance(hook, CallbackHook) != (row.direction == "out"):
+            raise NothingToImportError("The hook is of another kind now.")
+        if isinstance(hook, CallbackHook):
+            send_callback(row, hook, cache)
+            return DeliveryOutcome("succeeded")
+        with contextlib.closing(registry_class(hook)(hook, RegistryEvent.model_validate(row.event))) as registry:
+            return VersionImport(row, hook, registry, cache).advance(self._submitter)
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _pause_on_error(self) -> Iterator[None]:
         try:
             yield
         except (Outage, OSError):
             self._draining.wait(1)
         except Exception:
             if not self._draining.is_set():
-                logger.exception("Deliveries cannot be worked off")
+                logger.exception("Deliveries cannot be processed")
                 self._draining.wait(1)

@@ -13,7 +13,7 @@ from epcache.domain.errors import Problem
 WINDOW_SECONDS = 300
 
 
-class Scheme(NamedTuple):
+class SignatureScheme(NamedTuple):
     """The names of the headers."""
 
     id: str
@@ -21,11 +21,12 @@ class Scheme(NamedTuple):
     signature: str
 
     def sign(self, secret: str, delivery: str, body: bytes) -> dict[str, str]:
+        """Return the headers that sign `body` as the delivery with this id, at the present time."""
         timestamp = str(int(time.time()))
         return dict(zip(self, (delivery, timestamp, _signature(secret, delivery, timestamp, body)), strict=True))
 
     def verify(self, secret: str, headers: Mapping[str, str], body: bytes) -> tuple[str, int]:
-        """The delivery's id and time."""
+        """Return the delivery's id and time. Raises `unauthorized` for a missing, wrong or stale signature."""
         delivery, timestamp, signatures = (headers.get(name, "") for name in self)
         if not (delivery and re.fullmatch("[0-9]{1,15}", timestamp)):
             raise Problem("unauthorized", f"Sign the delivery, with the headers {', '.join(self)}.")
@@ -39,11 +40,12 @@ class Scheme(NamedTuple):
         return delivery, int(timestamp)
 
 
-OWN = Scheme("webhook-id", "webhook-timestamp", "webhook-signature")
+STANDARD_SCHEME = SignatureScheme("webhook-id", "webhook-timestamp", "webhook-signature")
 
 
 def check_secret(secret: str, given: str, header: str) -> None:
-    """Compares digests, so that the time does not tell the length either. Headers arrive decoded as Latin-1."""
+    """Raise `unauthorized` unless `given`, the Latin-1 text of `header`, is the secret."""
+    # Digests are compared, so that the time taken does not reveal the length either.
     digests = (hashlib.sha256(each).digest() for each in (secret.encode(), given.encode("latin-1", "replace")))
     if not hmac.compare_digest(*digests):
         raise Problem("unauthorized", f"Send the hook's secret in the header {header}.")

@@ -1,11 +1,14 @@
-"""The hooks' work, in and out. A row is written before a delivery is answered, and holds all that a retry needs."""
+"""Webhooks received and callbacks to send. A row is written before the response, and has all that a retry needs.
+
+A lane is the deliveries of one model, which run one at a time.
+"""
 
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, delete, func, insert, or_, select
+from sqlalchemy import Connection, Row, delete, func, insert, or_, select, tuple_
 
 from epcache.domain.errors import Problem
 from epcache.store import holds
@@ -20,7 +23,15 @@ _ID = re.compile("[0-9a-f]{32}")
 _NEWEST_FIRST = (deliveries.c.created_at.desc(), deliveries.c.id.desc())
 
 
-def add(connection: Connection, now: float, values: Mapping[str, Any]) -> str:
+class DeliveryOutcome(NamedTuple):
+    """A delivery's status after an attempt, with the problem if it failed, or the reason if it is ignored."""
+
+    status: Literal["pending", "succeeded", "failed", "ignored"]
+    problem: Problem | None = None
+    reason: str | None = None
+
+
+def _insert(connection: Connection, now: float, values: Mapping[str, Any]) -> str:
     blank = {"id": secrets.token_hex(16), "status": "pending", "faults": 0, "created_at": now, "due_at": now}
     ended = {"finished_at": now} if values.get("status", "pending") != "pending" else {}
     connection.execute(insert(deliveries), {**blank, **values, **ended})
@@ -28,13 +39,14 @@ def add(connection: Connection, now: float, values: Mapping[str, Any]) -> str:
 
 
 def add_calls(connection: Connection, now: float, hooks: Iterable[str], namespace: str, job_id: str) -> None:
+    """Record a callback to each of `hooks`, for a job that has ended."""
     for hook in hooks:
         about = {"hook": hook, "namespace": namespace, "direction": "out", "subject": "job.ended", "job": job_id}
-        add(connection, now, about | {"identity": job_id, "lane": f"{hook} {job_id}", "event": {}})
+        _insert(connection, now, about | {"identity": job_id, "lane": f"{hook} {job_id}", "event": {}})
 
 
 def forget(connection: Connection, before: float) -> None:
-    """Also those that still wait, for a hook that is no longer configured."""
+    """Delete the deliveries that ended before this time, or have been due since then because their hook is gone."""
     old = func.coalesce(deliveries.c.finished_at, deliveries.c.due_at) < before
     for row in connection.execute(select(deliveries).filter_by(status="pending").where(old)).all():
         holds.release(connection, row.namespace, f"delivery:{row.id}")
@@ -45,45 +57,45 @@ class Deliveries:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def record(self, arrivals: Sequence[tuple[Mapping[str, Any], bool]]) -> list[Delivery]:
-        """Each comes with whether its identity may recur. A repeat gives the delivery that it repeats."""
+    def record(self, received: Sequence[tuple[Mapping[str, Any], bool]]) -> list[Delivery]:
+        """Insert rows, each given with whether its identity may recur. A repeat returns the earlier delivery."""
         found = []
         with self._database.write() as connection:
-            for values, may_recur in arrivals:
-                same = {name: values[name] for name in ("hook", *(("lane", "subject") if may_recur else ("identity",)))}
-                last = connection.execute(
-                    select(deliveries).filter_by(**same).order_by(*_NEWEST_FIRST).limit(1)
-                ).first()
+            for values, may_recur in received:
+                columns = ("hook", "lane", "subject") if may_recur else ("hook", "identity")
+                similar = select(deliveries).filter_by(**{name: values[name] for name in columns})
+                last = connection.execute(similar.order_by(*_NEWEST_FIRST).limit(1)).first()
                 if not (last and last.identity == values["identity"]):
-                    last = _row(connection, values["namespace"], add(connection, self._database.now(), values))
-                found.append(_described(last))
+                    last = _row(connection, values["namespace"], _insert(connection, self._database.now(), values))
+                found.append(_to_delivery(last))
         return found
 
     def newest(self, namespace: str, limit: int, before: str | None, search: str = "") -> list[Delivery]:
+        """Return a page of deliveries, newest first, starting after the one whose id is `before`."""
         query = select(deliveries).filter_by(namespace=namespace).order_by(*_NEWEST_FIRST).limit(limit)
         query = query.where(matching(search, *(deliveries.c[name] for name in ("hook", "subject", "model", "status"))))
         with self._database.read() as connection:
             if before:
                 last = _row(connection, namespace, before)
-                tie = (deliveries.c.created_at == last.created_at) & (deliveries.c.id < last.id)
-                query = query.where((deliveries.c.created_at < last.created_at) | tie)
-            return [_described(row) for row in connection.execute(query)]
+                query = query.where(tuple_(deliveries.c.created_at, deliveries.c.id) < (last.created_at, last.id))
+            return [_to_delivery(row) for row in connection.execute(query)]
 
     def retry(self, namespace: str, delivery_id: str) -> Delivery:
+        """Make a failed delivery pending again. Raises `not_found`, or `invalid_request` if it has not failed."""
         with self._database.write() as connection:
             row = _row(connection, namespace, delivery_id)
             if row.status != "failed":
                 raise Problem("invalid_request", f"Only a failed delivery can be retried. This one is {row.status}.")
-            fresh = {"status": "pending", "faults": 0, "problem": None, "finished_at": None}
-            anew = {"job": None, "version": None} if row.direction == "in" else {}
-            values = {**fresh, **anew, "due_at": self._database.now()}
-            connection.execute(deliveries.update().filter_by(id=row.id).values(values))
-            return _described(_row(connection, namespace, row.id))
+            values = {"status": "pending", "faults": 0, "problem": None, "finished_at": None}
+            if row.direction == "in":
+                values |= {"job": None, "version": None}
+            connection.execute(deliveries.update().filter_by(id=row.id).values(**values, due_at=self._database.now()))
+            return _to_delivery(_row(connection, namespace, row.id))
 
     def due(
         self, hooks: Collection[str], limit: int, only: str | None = None, busy: Collection[str] = ()
     ) -> Sequence[DeliveryRow]:
-        """Those that wait neither for a job, nor for their next try, nor in a `busy` lane, oldest first."""
+        """Return the deliveries that can run now, oldest first: none in a `busy` lane, or `only` the one with that id."""
         query = (
             select(deliveries)
             .outerjoin(jobs, jobs.c.id == deliveries.c.job)
@@ -95,26 +107,29 @@ class Deliveries:
         with self._database.read() as connection:
             return connection.execute(query.where(deliveries.c.id == only) if only else query.limit(limit)).all()
 
-    def of_lane(self, row: DeliveryRow) -> Sequence[DeliveryRow]:
-        """The deliveries of the same hook and model that have got as far as a version, newest first."""
+    def lane_history(self, row: DeliveryRow) -> Sequence[DeliveryRow]:
+        """Return the deliveries of the same hook and model that have downloaded a version, newest first."""
         query = select(deliveries).filter_by(hook=row.hook, lane=row.lane).where(deliveries.c.model.is_not(None))
         with self._database.read() as connection:
             return connection.execute(query.order_by(*_NEWEST_FIRST)).all()
 
-    def note(self, row: DeliveryRow, holding: Collection[str] = (), **values: Any) -> None:
+    def save_progress(self, row: DeliveryRow, holding: Collection[str] = (), **values: Any) -> None:
         """Record progress. The delivery holds the blobs in `holding` until it ends."""
         with self._database.write() as connection:
             if connection.execute(_while_pending(row).values(values)).rowcount:
                 holds.hold(connection, row.namespace, f"delivery:{row.id}", holding)
 
-    def put_off(self, row: DeliveryRow, problem: Problem, seconds: float) -> None:
-        self.note(row, problem=problem.document(), faults=row.faults + 1, due_at=self._database.now() + seconds)
+    def schedule_retry(self, row: DeliveryRow, problem: Problem, seconds: float) -> None:
+        """Record a transient error, and make the delivery due again after `seconds`."""
+        self.save_progress(
+            row, problem=problem.document(), faults=row.faults + 1, due_at=self._database.now() + seconds
+        )
 
-    def finish(self, row: DeliveryRow, outcome: Problem | str | None) -> None:
-        """With its problem, with the reason for ignoring it, or with None for success."""
-        values: dict[str, Any] = {"status": "ignored" if outcome else "succeeded", "problem": None, "reason": outcome}
-        if isinstance(outcome, Problem):
-            values = {"status": "failed", "problem": outcome.document(), "faults": row.faults + 1}
+    def finish(self, row: DeliveryRow, outcome: DeliveryOutcome) -> None:
+        """End a pending delivery, and release its blobs."""
+        values: dict[str, Any] = outcome._asdict()
+        if outcome.problem:
+            values |= {"problem": outcome.problem.document(), "faults": row.faults + 1}
         with self._database.write() as connection:
             connection.execute(_while_pending(row).values(values | {"finished_at": self._database.now()}))
             holds.release(connection, row.namespace, f"delivery:{row.id}")
@@ -131,5 +146,5 @@ def _row(connection: Connection, namespace: str, delivery_id: str) -> DeliveryRo
     raise Problem("not_found", f"There is no delivery {delivery_id!r}. /v1/deliveries lists those of the last 30 days.")
 
 
-def _described(row: DeliveryRow) -> Delivery:
+def _to_delivery(row: DeliveryRow) -> Delivery:
     return Delivery.model_validate(row._asdict())

@@ -19,11 +19,11 @@ from ep_context.formats import PYTORCH
 from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Problem
-from epcache.uploads.spool import Received, Spools, UploadLimits
+from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
-_LITTER = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
+_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
 _MAX_PATH = 1024
 _MAX_TAR_HEADER = 256 << 10
 _ZIP_UTF8 = 0x800
@@ -43,31 +43,35 @@ Entry = tuple[str, int, IO[bytes] | None]
 
 
 def is_archive(head: bytes) -> bool:
+    """Return whether a file that starts with these bytes is a zip or a tar."""
     return head.startswith((*_ZIP, *_COMPRESSED_TAR)) or head[257:262] == b"ustar"
 
 
-def is_litter(path: str) -> bool:
-    return any(
-        part in _LITTER or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/")
-    )
+def is_junk(path: str) -> bool:
+    """Return whether `path` is metadata that an operating system or Git left, such as `.DS_Store`."""
+    return any(part in _JUNK or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
 
 
-def add_file(files: dict[str, Received], path: str, file: Received) -> None:
+def add_file(files: dict[str, SpooledFile], path: str, file: SpooledFile) -> None:
+    """Add `file` to `files`. Raises `invalid_archive` if a different file already has that path."""
     if files.setdefault(path, file).digest != file.digest:
         raise Problem("invalid_archive", f"The upload has two different files named {path!r}. Send each once.")
 
 
-def unpack(archive: Path, head: bytes, spools: Spools, limits: UploadLimits) -> dict[str, Received]:
-    files: dict[str, Received] = {}
+def unpack(archive: SpooledFile, spools: Spools, limits: UploadLimits) -> dict[str, SpooledFile]:
+    """Return an archive's files by path. Raises `invalid_archive`, `unsafe_path`, or `too_large` past the `limits`."""
+    files: dict[str, SpooledFile] = {}
+    is_zip = archive.head.startswith(_ZIP)
     try:
-        entries = _zip_entries(archive, limits.max_files) if head.startswith(_ZIP) else _tar_entries(archive, head)
+        entries = _zip_entries(archive.path, limits.max_files) if is_zip else _tar_entries(archive.path, archive.head)
         for name, size, content in entries:
             # Both formats stop at the declared size, so a bomb is refused before it is inflated.
             limits.charge(size, files=1)
             if len(name) > _MAX_PATH:
                 raise ValueError(f"a path is longer than {_MAX_PATH} characters")
-            if content and not is_litter(path := relative_path(name)):
-                add_file(files, path, spools.copy(iter(functools.partial(content.read, CHUNK_BYTES), b"")))
+            if content and not is_junk(relative_path(name)):
+                chunks = iter(functools.partial(content.read, CHUNK_BYTES), b"")
+                add_file(files, relative_path(name), spools.copy(chunks))
     except (*_UNREADABLE, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # bz2's, and a bad offset
             raise
@@ -101,7 +105,7 @@ def _zip_entries(path: Path, max_files: int) -> Iterator[Entry]:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so. Older code pages lose their accents, which only weight files mind."""
+    """Decode a name as UTF-8, which macOS writes without marking it. Names in older code pages lose their accents."""
     marked = entry.flag_bits & _ZIP_UTF8
     return entry.orig_filename if marked else entry.orig_filename.encode("latin-1").decode(errors="replace")
 
@@ -113,8 +117,9 @@ def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
             archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="replace")
         while True:
             with file.at_most(_MAX_TAR_HEADER):
-                if (entry := archive.next()) is None:
-                    break
+                entry = archive.next()
+            if entry is None:
+                break
             # tarfile would keep every header.
             archive.members, archive.pax_headers = [], {}  # type: ignore[attr-defined]
             if entry.size < 0:
@@ -128,7 +133,7 @@ def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
 
 
 def _refuse_link(name: str) -> None:
-    if not is_litter(name):
+    if not is_junk(name):
         raise Problem(
             "unsafe_path",
             f"The archive's entry {name!r} is a link or a device. Pack the files themselves: "

@@ -9,14 +9,18 @@ from epcache.uploads.spool import Spools, UploadLimits, check_digest
 
 
 def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
-    """Returns the file's size."""
+    """Store the joined `parts` as the upload `digest`, and return its size.
+
+    Raises `missing_uploads`, `too_large` or `digest_mismatch`. The parts are released on success and on a mismatch.
+    """
     store, contents = cache.store, cache.contents
     with store.scratch() as scratch, Spools.within(scratch) as spools:
         store.hold(cache.namespace, scratch.name, {digest, *parts})
-        # The answer to an earlier try may have been lost.
+        # The response to an earlier attempt may have been lost.
         if contents.fault(digest) is None:
             return contents.size(digest) or 0
-        if missing := list(filter(contents.fault, dict.fromkeys(parts))):
+        missing = [part for part in dict.fromkeys(parts) if contents.fault(part)]
+        if missing:
             raise missing_uploads(missing)
         UploadLimits(cache.settings, "The file").charge(sum(contents.size(part) or 0 for part in parts))
         try:

@@ -8,50 +8,54 @@ from typing import NamedTuple, Protocol
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
+from typing_extensions import override
 
 from ep_context.formats import HEAD_BYTES, other_format
 from epcache.domain.errors import Problem
 from epcache.uploads.archives import is_archive
-from epcache.uploads.spool import Received, Spool, Spools, UploadLimits
+from epcache.uploads.spool import Spool, SpooledFile, Spools, UploadLimits
 
 
 class Part(NamedTuple):
     field: str
     filename: str
-    file: Received
+    file: SpooledFile
 
 
 class Body(Protocol):
-    def feed(self, data: bytes) -> None: ...
+    def feed(self, data: bytes) -> None:
+        """Take the next chunk. Raises `too_large`, or another problem as soon as the body is known to be wrong."""
 
     def finish(self) -> tuple[list[Part], str]:
-        """The files, and the SHA-256 of the body as it was sent."""
+        """Return the files, and the SHA-256 of the body as it was sent."""
 
 
-class BareBody:
+class BareBody(Body):
     def __init__(self, spools: Spools, limits: UploadLimits, *, expect_model: bool) -> None:
         self._spool = spools.new()
-        self._allowance = limits
-        self._unchecked = expect_model
+        self._limits = limits
+        self._must_check_format = expect_model
 
+    @override
     def feed(self, data: bytes) -> None:
-        self._allowance.charge(len(data))
+        self._limits.charge(len(data))
         self._spool.write(data)
-        if self._unchecked and len(head := self._spool.head) == HEAD_BYTES:
-            self._unchecked = False
-            refuse_other_format(head)
+        if self._must_check_format and len(self._spool.head) == HEAD_BYTES:
+            self._must_check_format = False
+            refuse_other_format(self._spool.head)
 
+    @override
     def finish(self) -> tuple[list[Part], str]:
         file = self._spool.finish()
         return [Part("", "", file)], file.digest
 
 
-class MultipartBody:
+class MultipartBody(Body):
     """Streams each part to its own file. Starlette's form parser would spool them all a second time."""
 
     def __init__(self, spools: Spools, limits: UploadLimits, boundary: bytes, *, hashed: bool) -> None:
         self._spools = spools
-        self._allowance = limits
+        self._limits = limits
         self._digest = hashlib.sha256() if hashed else None
         self._parts: list[Part] = []
         self._header, self._value, self._disposition = bytearray(), bytearray(), b""
@@ -71,13 +75,15 @@ class MultipartBody:
                 },
             )
 
+    @override
     def feed(self, data: bytes) -> None:
-        self._allowance.charge(len(data))
+        self._limits.charge(len(data))
         if self._digest:
             self._digest.update(data)
         with _parsing():
             self._parser.write(data)
 
+    @override
     def finish(self) -> tuple[list[Part], str]:
         if not self._ended:
             raise Problem("incomplete_upload", "The multipart body ends before its last boundary. Send it again.")
@@ -90,7 +96,7 @@ class MultipartBody:
         self._value.clear()
 
     def _begin_part(self) -> None:
-        self._allowance.charge(files=1)
+        self._limits.charge(files=1)
         parameters = parse_options_header(self._disposition)[1]
         self._disposition = b""
         field = parameters.get(b"name", b"").decode(errors="replace")
@@ -119,7 +125,9 @@ class MultipartBody:
 
 
 def refuse_other_format(head: bytes) -> None:
-    if not is_archive(head) and (description := other_format(head)):
+    """Raise `invalid_model` if a file starts like a known format that is neither ONNX nor an archive."""
+    description = other_format(head)
+    if description and not is_archive(head):
         raise Problem("invalid_model", f"The file is not an ONNX model: it is {description}.")
 
 

@@ -10,13 +10,13 @@ from typing import TypeVar
 from ep_context.paths import relative_path
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
-from epcache.uploads.archives import add_file, is_archive, is_litter, unpack
+from epcache.uploads.archives import add_file, is_archive, is_junk, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
-from epcache.uploads.spool import Received, Spools, UploadLimits
+from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_client.spec import Options, default_name
 from epcache_client.wire import Build
 
-_File = TypeVar("_File")
+_T = TypeVar("_T")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")
 _TEST_DATA = re.compile(r"test_data_set_\d+/input_\d+\.pb")
 
@@ -24,11 +24,12 @@ _TEST_DATA = re.compile(r"test_data_set_\d+/input_\d+\.pb")
 @dataclass(frozen=True)
 class ReceivedSource:
     name: str
-    model: Received
-    files: Mapping[str, Received]
-    samples: Mapping[str, Received]
+    model: SpooledFile
+    files: Mapping[str, SpooledFile]
+    samples: Mapping[str, SpooledFile]
 
     def build(self, options: Options) -> Build:
+        """Return the request to build these files with `options`."""
         return Build(
             **options.model_dump(exclude={"name"}),
             name=options.name or default_name(self.name),
@@ -38,31 +39,36 @@ class ReceivedSource:
         )
 
     def by_digest(self) -> dict[str, Path]:
+        """Return where each file is on disk, by its SHA-256."""
         return {file.digest: file.path for file in (self.model, *self.files.values(), *self.samples.values())}
 
 
 def is_sample(path: str) -> bool:
-    return bool(_SAMPLE.fullmatch(path)) and not is_litter(path)
+    """Return whether `path` is named like a file of sample inputs."""
+    return bool(_SAMPLE.fullmatch(path)) and not is_junk(path)
 
 
 def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
-    """The models among `paths`; with `choice`, the file of that path, or else the models whose path ends so."""
-    models = sorted(path for path in paths if path.lower().endswith(".onnx") and not is_litter(path))
+    """Return the models among `paths`; with `choice`, the file at that path, or else the models whose path ends so."""
+    models = sorted(path for path in paths if path.lower().endswith(".onnx") and not is_junk(path))
     if not choice:
         return models
-    wanted = relative_path(choice)
-    return [wanted] if wanted in paths else [path for path in models if path.endswith(f"/{wanted}")]
+    chosen_path = relative_path(choice)
+    return [chosen_path] if chosen_path in paths else [path for path in models if path.endswith(f"/{chosen_path}")]
 
 
 def select_source(
     parts: Sequence[Part], spools: Spools, settings: Settings, model: str | None, samples: str | None
 ) -> ReceivedSource:
-    """`model` and `samples` are the user's choices among the paths; `samples` of "" means none."""
+    """Unpack `parts`, and return the model with its weights and samples. Raises `no_model` or `ambiguous_model`.
+
+    `model` and `samples` are the user's choices among the paths; `samples` of "" means none.
+    """
     unpacking = UploadLimits(settings, "Unpacked, the upload")
-    sent = [part for part in parts if not _brings_samples(part)]
-    files: dict[str, Received] = {}
+    sent = [part for part in parts if not _is_sample_part(part)]
+    files: dict[str, SpooledFile] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
-        files = unpack(sent[0].file.path, sent[0].file.head, spools, unpacking)
+        files = unpack(sent[0].file, spools, unpacking)
     else:
         named = [part for part in sent if part.field == "model" or len(sent) == 1]
         for part in sent:
@@ -74,7 +80,7 @@ def select_source(
     beside = _within(files, posixpath.dirname(model))
     del beside[posixpath.basename(model)]
 
-    chosen = _sample_parts(filter(_brings_samples, parts), spools, unpacking)
+    chosen = _sample_parts(filter(_is_sample_part, parts), spools, unpacking)
     if samples:
         chosen |= require_samples(_samples_at(samples, files) or _samples_at(samples, beside), samples)
     elif samples is None and not chosen:
@@ -83,22 +89,23 @@ def select_source(
     return ReceivedSource(model, files[model], weights, chosen)
 
 
-def require_samples(found: dict[str, _File], where: str) -> dict[str, _File]:
+def require_samples(found: dict[str, _T], where: str) -> dict[str, _T]:
+    """Return `found`. Raises `invalid_samples`, which names `where`, if it is empty."""
     if not found:
         raise Problem("invalid_samples", f"There is no .npz file and no input_N.pb file at {where!r}.")
     return found
 
 
-def _brings_samples(part: Part) -> bool:
+def _is_sample_part(part: Part) -> bool:
     return part.field == "samples" or is_sample(part.filename)
 
 
-def _samples_at(place: str, files: Mapping[str, Received]) -> dict[str, Received]:
-    wanted = relative_path(place)
+def _samples_at(place: str, files: Mapping[str, SpooledFile]) -> dict[str, SpooledFile]:
+    chosen_path = relative_path(place)
     return {
         path: file
         for path, file in files.items()
-        if path == wanted or (path.startswith(f"{wanted}/") and is_sample(path))
+        if path == chosen_path or (path.startswith(f"{chosen_path}/") and is_sample(path))
     }
 
 
@@ -106,7 +113,7 @@ def _path_of(part: Part) -> str:
     return relative_path(part.filename or "model.onnx")
 
 
-def _choose_model(files: Mapping[str, Received], choice: str | None) -> str:
+def _choose_model(files: Mapping[str, SpooledFile], choice: str | None) -> str:
     models = find_models(files, choice)
     if choice and not models:
         raise Problem("no_model", f"The upload has no file {choice!r}. Its models are: {listing(find_models(files))}.")
@@ -120,17 +127,17 @@ def _choose_model(files: Mapping[str, Received], choice: str | None) -> str:
     return models[0]
 
 
-def _within(files: Mapping[str, Received], folder: str) -> dict[str, Received]:
+def _within(files: Mapping[str, SpooledFile], folder: str) -> dict[str, SpooledFile]:
     prefix = f"{folder}/" if folder else ""
     return {path.removeprefix(prefix): file for path, file in files.items() if path.startswith(prefix)}
 
 
-def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits) -> dict[str, Received]:
-    samples: dict[str, Received] = {}
+def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits) -> dict[str, SpooledFile]:
+    samples: dict[str, SpooledFile] = {}
     for part in parts:
         found = {_path_of(part): part.file}
         if is_archive(part.file.head) and not is_sample(part.filename):
-            unpacked = unpack(part.file.path, part.file.head, spools, unpacking)
+            unpacked = unpack(part.file, spools, unpacking)
             found = require_samples({p: file for p, file in unpacked.items() if is_sample(p)}, part.filename)
         for path, file in found.items():
             add_file(samples, path, file)

@@ -12,7 +12,7 @@ from epcache.domain.errors import Problem
 
 
 @dataclass(frozen=True)
-class Received:
+class SpooledFile:
     path: Path
     digest: str
     size: int
@@ -20,7 +20,7 @@ class Received:
 
 
 class UploadLimits:
-    """What one upload may still bring. The contents of its archives get a second allowance."""
+    """Counts the bytes and files of one upload. The contents of its archives are counted apart."""
 
     def __init__(self, settings: Settings, what: str = "The upload") -> None:
         self._settings = settings
@@ -29,14 +29,15 @@ class UploadLimits:
         self._bytes = self._files = 0
 
     def charge(self, size: int = 0, files: int = 0) -> None:
+        """Count more bytes and files. Raises `too_large` past a limit."""
         self._bytes += size
         self._files += files
         if self._bytes > self._settings.max_upload_size:
-            raise self._past(f"{self._settings.max_upload_size:,} bytes (max_upload_size)")
+            raise self._too_large(f"{self._settings.max_upload_size:,} bytes (max_upload_size)")
         if self._files > self._settings.max_upload_files:
-            raise self._past(f"{self._settings.max_upload_files:,} files (max_upload_files)")
+            raise self._too_large(f"{self._settings.max_upload_files:,} files (max_upload_files)")
 
-    def _past(self, limit: str) -> Problem:
+    def _too_large(self, limit: str) -> Problem:
         return Problem("too_large", f"{self._what} is past the limit of {limit}. Send less, or raise the limit.")
 
 
@@ -47,14 +48,17 @@ class Spool:
         self._file = HashingWriter(path)
 
     def write(self, data: bytes | memoryview) -> None:
+        """Append `data` to the file."""
         self.head += data[: HEAD_BYTES - len(self.head)]
         self._file.write(data)
 
-    def finish(self) -> Received:
+    def finish(self) -> SpooledFile:
+        """Close the file, and return its description."""
         self._file.close()
-        return Received(self._path, self._file.digest(), self._file.size, self.head)
+        return SpooledFile(self._path, self._file.digest(), self._file.size, self.head)
 
     def abandon(self) -> None:
+        """Close the file, ignoring errors."""
         with contextlib.suppress(OSError):
             self._file.close()
 
@@ -68,11 +72,13 @@ class Spools:
         self._last: Spool | None = None
 
     def new(self) -> Spool:
+        """Open the next spool. The one before must be finished."""
         self._count += 1
         self._last = Spool(self._folder / f"received-{self._count}")
         return self._last
 
-    def copy(self, chunks: Iterable[bytes]) -> Received:
+    def copy(self, chunks: Iterable[bytes]) -> SpooledFile:
+        """Write `chunks` to a new file."""
         spool = self.new()
         for chunk in chunks:
             spool.write(chunk)
@@ -81,6 +87,7 @@ class Spools:
     @classmethod
     @contextlib.contextmanager
     def within(cls, folder: Path) -> Iterator["Spools"]:
+        """Yield the spools of `folder`, and close the last one afterwards."""
         spools = cls(folder)
         try:
             yield spools
@@ -90,5 +97,6 @@ class Spools:
 
 
 def check_digest(expected: str | None, found: str) -> None:
+    """Raise `digest_mismatch` if a SHA-256 is expected and `found` is another."""
     if expected not in (None, found):
         raise Problem("digest_mismatch", f"The bytes have the SHA-256 {found}, not {expected}. Send them again.")
