@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Exits with 0 if the container's epcache is well, whichever command and settings it was started with."""
+"""Exits with 0 if the container's epcache is healthy, whichever command and settings it was started with."""
 
 import argparse
 import contextlib
@@ -15,7 +15,7 @@ _LISTEN = "0A"
 
 
 def find_epcache(pid: str) -> tuple[Path, list[str]]:
-    """The process's folder in /proc, and its arguments. It is `pid`, or the child of an init or a shell there."""
+    """Return epcache's folder in /proc, and its arguments. It is `pid`, or the child of an init or a shell there."""
     for process in (Path("/proc", each) for each in [pid, *_children(pid)]):
         words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
         if Path(words[0]).name.startswith("python") and Path(words[1]).name == "epcache":
@@ -33,7 +33,7 @@ def _children(pid: str) -> list[str]:
 
 
 def listening_address(process: Path) -> tuple[str, int]:
-    """Asked of the kernel, since a flag, a variable or a file may have set it."""
+    """Return the host and port to probe. The kernel is asked, since a flag, a variable or a file may have set them."""
     own = set()
     for descriptor in (process / "fd").iterdir():
         with contextlib.suppress(OSError):
@@ -50,14 +50,16 @@ def listening_address(process: Path) -> tuple[str, int]:
 
 
 def check_http(process: Path) -> None:
+    """Exit with an error unless /healthz answers 200."""
     with contextlib.closing(http.client.HTTPConnection(*listening_address(process), timeout=10)) as connection:
         connection.request("GET", "/healthz")
-        if (status := connection.getresponse().status) != 200:
+        status = connection.getresponse().status
+        if status != 200:
             sys.exit(f"/healthz answers {status}")
 
 
 def check_worker(arguments: list[str], *, live: bool) -> None:
-    """A worker has no port. It is well while it renews its lease."""
+    """Exit with an error unless a worker on this host has a lease. With `live`, a database outage passes."""
     from sqlalchemy import NullPool, create_engine, exc, extract, func, select
 
     from epcache.config.settings import load_settings
@@ -66,12 +68,13 @@ def check_worker(arguments: list[str], *, live: bool) -> None:
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--config", type=Path, default=os.environ.get("EPCACHE_CONFIG") or None)
-    if not (url := load_settings(parser.parse_known_args(arguments)[0].config).database_url):
+    url = load_settings(parser.parse_known_args(arguments)[0].config).database_url
+    if not url:
         sys.exit("the worker has no database_url")
-    mine = select(workers.c.id).filter_by(host=socket.gethostname())
+    on_this_host = select(workers.c.id).filter_by(host=socket.gethostname())
     try:
         with create_engine(postgres_url(url.get_secret_value()), poolclass=NullPool).connect() as connection:
-            if not connection.scalar(mine.where(workers.c.expires_at > extract("epoch", func.now()))):
+            if not connection.scalar(on_this_host.where(workers.c.expires_at > extract("epoch", func.now()))):
                 sys.exit("the worker has no lease")
     except exc.DBAPIError:
         if not live:
@@ -79,6 +82,7 @@ def check_worker(arguments: list[str], *, live: bool) -> None:
 
 
 def main() -> None:
+    """Run the check that suits the container's command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pid", default="1", help="The container's first process. Default: 1.")
     parser.add_argument("--live", action="store_true", help="Pass while the database is down: no restart mends that.")

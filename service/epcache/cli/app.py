@@ -3,7 +3,7 @@
 import io
 import signal
 import sys
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,7 +20,8 @@ from epcache.cli.parameters import (
     ServerUrl,
     Toolchain,
     backend_for,
-    place_of_work,
+    read_settings,
+    settings_and_server,
     with_options,
 )
 from epcache.domain.errors import Problem, as_problem
@@ -37,8 +38,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib import metadata
 
         print(f"epcache {metadata.version('epcache')}")
@@ -62,9 +63,7 @@ def serve(
     jobs: Annotated[int | None, typer.Option(help="Jobs at once. Default: 2. With 0, workers do them all.")] = None,
 ) -> None:
     """Run the HTTP service, with its console at /."""
-    from epcache.config.settings import load_settings
-
-    settings = load_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
+    settings = read_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
     from epcache.cli import serving
 
     serving.serve(settings)
@@ -84,9 +83,7 @@ def worker(
 
     It takes those for the targets that this machine can build.
     """
-    from epcache.config.settings import load_settings
-
-    settings = load_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
+    settings = read_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
     from epcache.cli import serving
 
     serving.work(settings)
@@ -107,17 +104,10 @@ def compile_command(
 ) -> None:
     """Compile a model, or find it in the cache, and save the result."""
     from epcache.cli.building import compile_model
-    from epcache.cli.reports import show_answer
-    from epcache.cli.saving import open_destination
 
+    paths = (model, inside, samples or [])
     options = validated(Options, given)
-    settings, server = place_of_work(config, data_dir, server)
-    destination = open_destination(output, settings)
-    answer = compile_model(settings, server, (model, inside, samples or []), options, destination)
-    if as_json:
-        print(answer.model_dump_json(indent=2))
-    else:
-        show_answer(answer, destination.name_of(PurePosixPath(answer.model)))
+    compile_model(*settings_and_server(config, data_dir, server), paths, options, output, as_json)
 
 
 @app.command()
@@ -136,18 +126,8 @@ def matrix(
     The results go into DIR/TARGET/.
     """
     from epcache.cli.building import compile_matrix
-    from epcache.cli.reports import show_answer
-    from epcache.cli.saving import open_destination
-    from epcache_client.wire import BatchResult
 
-    settings, server = place_of_work(config, data_dir, server)
-    destination = open_destination(output, settings)
-    saved = compile_matrix(settings, server, file, destination, package=package, force=force)
-    if as_json:
-        print(BatchResult(results=[answer for _, answer in saved.values()]).model_dump_json(indent=2))
-        return
-    for model, (_, answer) in saved.items():
-        show_answer(answer, destination.name_of(model))
+    compile_matrix(*settings_and_server(config, data_dir, server), file, output, as_json, package=package, force=force)
 
 
 @app.command()
@@ -163,7 +143,10 @@ def targets(
 
     with backend_for(config, data_dir, server) as backend:
         found = backend.targets(toolchain)
-    print(found.model_dump_json(indent=2)) if as_json else show_targets(found)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        show_targets(found)
 
 
 app.add_typer(model_commands.app)
@@ -174,6 +157,7 @@ app.add_typer(toolchain_commands.app, name="toolchain")
 
 
 def main() -> None:
+    """Run the command, and turn a failure into a message and an exit status."""
     # As an exception, so that partial files and scratch folders are removed.
     is_service = sys.argv[1:2] in (["serve"], ["worker"], ["sidecar"]) and "--once" not in sys.argv
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if is_service else 128 + signal.SIGTERM))

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from ep_context import package as model_package
-from epcache.app.backend import open_backend
+from epcache.app.backend import CacheBackend, open_backend
+from epcache.cli import hub_source
 from epcache.cli.local_files import LocalFiles
-from epcache.cli.matrix_file import Cell, read_matrix
-from epcache.cli.saving import Destination, save
+from epcache.cli.matrix_file import MatrixBuild, read_matrix
+from epcache.cli.reports import show_answer
+from epcache.cli.saving import Destination, open_destination, save
 from epcache.cli.terminal import progress
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
@@ -20,93 +22,86 @@ from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.pulling import pull_request
 from epcache_client.spec import DEFAULT_TOOLCHAIN, MachineOptions, Options, validated
 from epcache_client.terminal import Show
-from epcache_client.wire import BatchRequest, CompileResult
+from epcache_client.wire import BatchRequest, BatchResult, CompileResult
 
-Paths = tuple[str, str | None, Sequence[Path]]
+SourcePaths = tuple[str, str | None, Sequence[Path]]
 """The model or archive, the choice of a model inside the archive, and the samples."""
-Saved = dict[PurePosixPath, tuple[str, CompileResult]]
-"""By the model's place in the destination, the name of its build and its answer."""
+_SavedResults = dict[PurePosixPath, tuple[str, CompileResult]]
+"""By the model's path in the destination, the name of its build and its result."""
 
 
 def compile_model(
-    settings: Settings,
-    server: str | None,
-    paths: Paths,
-    options: Options,
-    destination: Destination,
-) -> CompileResult:
+    settings: Settings, server: str | None, paths: SourcePaths, options: Options, output: str, as_json: bool
+) -> None:
+    """Compile one model or find it in the cache, save it in `output`, and print the result."""
+    destination = open_destination(output, settings)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
-        build = source.build(options)
-        destination.check(PurePosixPath(str(build.name)), files.originals)
+        batch = BatchRequest(builds=[source.build(options)])
+        destination.check(PurePosixPath(str(batch.builds[0].name)), files.originals)
         with open_backend(settings, server, show) as backend:
-
-            def attempt() -> CompileResult:
-                (answer,) = backend.build(BatchRequest(builds=[build]), source.by_digest())
-                save(backend, answer, destination, PurePosixPath(), show)
-                return answer
-
-            answer = again_if_lost(attempt)
-    warn_of_gap(answer, options.require)
-    return answer
+            result = _get_and_save(backend, lambda: backend.build(batch, source.by_digest())[0], destination, show)
+    _report(result, options, destination, as_json)
 
 
 def compile_matrix(
-    settings: Settings, server: str | None, matrix: Path, destination: Destination, *, package: bool, force: bool
-) -> Saved:
-    cells, share_weights = read_matrix(matrix)
+    settings: Settings, server: str | None, matrix: Path, output: str, as_json: bool, *, package: bool, force: bool
+) -> None:
+    """Compile every build of a matrix file, save each in `output`/TARGET, and print the results."""
+    destination = open_destination(output, settings)
+    entries, share_weights = read_matrix(matrix)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
-        source_of = functools.cache(files.source)  # cells share models, which are unpacked and parsed once
-        sources = [source_of(cell.model, None, tuple(cell.samples)) for cell in cells]
-        builds = [source.build(cell.options) for source, cell in zip(sources, cells, strict=True)]
+        source_of = functools.cache(files.source)  # entries share models, which are unpacked and parsed once
+        sources = [source_of(entry.model, None, tuple(entry.samples)) for entry in entries]
+        builds = [source.build(entry.options) for source, entry in zip(sources, entries, strict=True)]
         for build in builds:
             build.force |= force
+        batch = BatchRequest(builds=builds, share_weights=share_weights)
         by_digest = {digest: path for source in sources for digest, path in source.by_digest().items()}
         with open_backend(settings, server, show) as backend:
 
-            def attempt() -> Saved:
-                placed = _place(
-                    cells, backend.build(BatchRequest(builds=builds, share_weights=share_weights), by_digest)
-                )
-                for model in placed:
+            def attempt() -> _SavedResults:
+                by_path = _by_path(entries, backend.build(batch, by_digest))
+                for model in by_path:
                     destination.check(model, files.originals)
-                for model, (_, answer) in placed.items():
-                    save(backend, answer, destination, model.parent, show)
-                return placed
+                for model, (_, result) in by_path.items():
+                    save(backend, result, destination, model.parent, show)
+                return by_path
 
             saved = again_if_lost(attempt)
-    required = {cell.build: cell.options.require for cell in cells}
-    for name, answer in saved.values():
-        warn_of_gap(answer, required[name])
+    required = {entry.build: entry.options.require for entry in entries}
+    for name, result in saved.values():
+        warn_of_gap(result, required[name])
     if package:
         manifest = model_package.manifest(
-            model_package.Variant(build, model.parent.name, model, answer.provider, answer.device, answer.compatibility)
-            for model, (build, answer) in saved.items()
+            model_package.Variant(build, model.parent.name, model, result.provider, result.device, result.compatibility)
+            for model, (build, result) in saved.items()
         )
         destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
-    return saved
+    if as_json:
+        print(BatchResult(results=[result for _, result in saved.values()]).model_dump_json(indent=2))
+        return
+    for model, (_, result) in saved.items():
+        show_answer(result, destination.name_of(model))
 
 
 def pull_model(
-    settings: Settings, server: str | None, model: str, options: MachineOptions, destination: Destination
-) -> CompileResult:
+    settings: Settings, server: str | None, model: str, options: MachineOptions, output: str, as_json: bool
+) -> None:
+    """Save the artifact of `model` that fits this machine or the target in `output`, and print the result."""
+    destination = open_destination(output, settings)
     with progress() as show:
-        wish, files = pull_request(model, options)
-        destination.check(PurePosixPath(str(wish.name)), [path.resolve() for path in files.values()])
+        request, files = pull_request(model, options)
+        destination.check(PurePosixPath(str(request.name)), [path.resolve() for path in files.values()])
         with open_backend(settings, server, show) as backend:
-
-            def attempt() -> CompileResult:
-                save(backend, answer := backend.resolve(wish, files), destination, PurePosixPath(), show)
-                return answer
-
-            answer = again_if_lost(attempt)
-    warn_of_gap(answer, options.require)
-    return answer
+            result = _get_and_save(backend, lambda: backend.resolve(request, files), destination, show)
+    _report(result, options, destination, as_json)
 
 
 def push_model(
-    settings: Settings, server: str | None, paths: Paths, reference: str, options: Options, aliases: list[str]
+    settings: Settings, server: str | None, paths: SourcePaths, reference: str, options: Options, aliases: list[str]
 ) -> ModelVersion:
+    """Upload a model as the version `reference`, with `options` as its defaults, and move `aliases` to it."""
     split_reference(reference)
     with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
@@ -115,20 +110,35 @@ def push_model(
             return backend.publish(reference, validated(Publication, fields), source.by_digest())
 
 
+def _get_and_save(
+    backend: CacheBackend, get: Callable[[], CompileResult], destination: Destination, show: Show
+) -> CompileResult:
+    def attempt() -> CompileResult:
+        result = get()
+        save(backend, result, destination, PurePosixPath(), show)
+        return result
+
+    return again_if_lost(attempt)
+
+
+def _report(result: CompileResult, options: Options, destination: Destination, as_json: bool) -> None:
+    warn_of_gap(result, options.require)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        show_answer(result, destination.name_of(PurePosixPath(result.model)))
+
+
 def _local_path(model: str, show: Show) -> Path:
-    if not model.startswith("hf://"):
-        return Path(model)
-    from epcache.cli import hub_source
-
-    return hub_source.fetch(model, show)
+    return hub_source.fetch(model, show) if model.startswith("hf://") else Path(model)
 
 
-def _place(cells: Sequence[Cell], answers: Sequence[CompileResult]) -> Saved:
-    placed: Saved = {}
-    for cell, answer in zip(cells, answers, strict=True):
-        toolchain = "" if cell.options.toolchain == DEFAULT_TOOLCHAIN else f"@{cell.options.toolchain}"
-        model = PurePosixPath(PurePosixPath(answer.target + toolchain).name, answer.model)
+def _by_path(entries: Sequence[MatrixBuild], results: Sequence[CompileResult]) -> _SavedResults:
+    by_path: _SavedResults = {}
+    for entry, result in zip(entries, results, strict=True):
+        toolchain = "" if entry.options.toolchain == DEFAULT_TOOLCHAIN else f"@{entry.options.toolchain}"
+        model = PurePosixPath(PurePosixPath(result.target + toolchain).name, result.model)
         # An alias and its target may both be listed.
-        if placed.setdefault(model, (cell.build, answer))[1].files != answer.files:
+        if by_path.setdefault(model, (entry.build, result))[1].files != result.files:
             raise Problem("invalid_matrix", f"Two builds would both be saved as {model}. Rename one.")
-    return placed
+    return by_path

@@ -8,18 +8,19 @@ import typer
 
 import ep_context
 from epcache.cli.parameters import Json
-from epcache_client.terminal import say, size
+from epcache.cli.terminal import table_or_json
+from epcache_client.terminal import size
 
 app = typer.Typer()
 
 Model = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="An .onnx file.")]
-Written = Annotated[
+OutputFile = Annotated[
     Path, typer.Option("--output", "-o", help="The .onnx to write, which may be MODEL itself, or a folder for it.")
 ]
 
 
 @app.command()
-def embed(model: Model, output: Written, as_json: Json = False) -> None:
+def embed(model: Model, output: OutputFile, as_json: Json = False) -> None:
     """Write an EPContext model as one file that holds its blobs."""
     output = _output_file(model, output)
     ep_context.embed(model, output)
@@ -27,7 +28,7 @@ def embed(model: Model, output: Written, as_json: Json = False) -> None:
 
 
 @app.command()
-def extract(model: Model, output: Written, as_json: Json = False) -> None:
+def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
     """Write an EPContext model with its blobs in files beside it."""
     _report(ep_context.extract(model, _output_file(model, output)), as_json)
 
@@ -38,7 +39,10 @@ def inspect(model: Model, as_json: Json = False) -> None:
     from epcache.cli.reports import show_model
 
     info = ep_context.inspect_model(model)
-    print(json.dumps(info, indent=2)) if as_json else show_model(info)
+    if as_json:
+        print(json.dumps(info, indent=2))
+    else:
+        show_model(info)
 
 
 def _output_file(model: Path, output: Path) -> Path:
@@ -47,9 +51,7 @@ def _output_file(model: Path, output: Path) -> Path:
     return file
 
 
-def _report(files: list[Path], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"files": [{"path": str(file), "size": file.stat().st_size} for file in files]}, indent=2))
-        return
-    for file in files:
-        say(f"Wrote {file} ({size(file.stat().st_size)})")
+def _report(paths: list[Path], as_json: bool) -> None:
+    sizes = {str(path): path.stat().st_size for path in paths}
+    rows = [(f"Wrote {path} ({size(length)})",) for path, length in sizes.items()]
+    table_or_json(rows, {"files": [{"path": path, "size": length} for path, length in sizes.items()]}, as_json)

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,13 +15,13 @@ from epcache.cli.parameters import (
     Samples,
     ServerUrl,
     backend_for,
-    place_of_work,
+    settings_and_server,
     with_options,
 )
-from epcache.cli.terminal import table
+from epcache.cli.terminal import table_or_json
 from epcache_client.flags import flags_of
 from epcache_client.spec import BuildSpec, MachineOptions, Options, ProofOptions, validated
-from epcache_client.terminal import say, size
+from epcache_client.terminal import size
 
 if TYPE_CHECKING:
     from epcache_client.model_wire import ModelVersion
@@ -48,8 +48,8 @@ def push(
     from epcache.cli.building import push_model
 
     options = validated(Options, given)
-    place = place_of_work(config, data_dir, server)
-    _show([push_model(*place, (model, None, samples or []), reference, options, alias or [])], as_json, single=True)
+    settings, server = settings_and_server(config, data_dir, server)
+    _show(push_model(settings, server, (model, None, samples or []), reference, options, alias or []), as_json)
 
 
 @model_app.command("alias")
@@ -63,7 +63,7 @@ def point(
 ) -> None:
     """Make or move an alias, such as minilm:prod."""
     with backend_for(config, data_dir, server) as backend:
-        _show([backend.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:"))], as_json, single=True)
+        _show(backend.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:")), as_json)
 
 
 @model_app.command("list")
@@ -76,7 +76,12 @@ def list_models(
 ) -> None:
     """List the versions of your namespace's models."""
     with backend_for(config, data_dir, server) as backend:
-        _show(list(backend.models(name)), as_json, single=False)
+        found = list(backend.models(name))
+    rows = [("VERSION", "ALIASES", "SIZE", "ADDED (UTC)")]
+    for each in found:
+        total = size(sum(file.size for file in each.files))
+        rows.append((f"{each.name}:{each.version}", ", ".join(each.aliases), total, f"{each.created_at:%F %T}"))
+    table_or_json(rows, {"models": found}, as_json)
 
 
 @model_app.command()
@@ -104,17 +109,9 @@ def pull(
 ) -> None:
     """Save a model's artifact for this machine, or for a target. It is compiled if it has to be."""
     from epcache.cli.building import pull_model
-    from epcache.cli.reports import show_answer
-    from epcache.cli.saving import open_destination
 
     options = validated(MachineOptions, given)
-    settings, server = place_of_work(config, data_dir, server)
-    destination = open_destination(output, settings)
-    answer = pull_model(settings, server, model, options, destination)
-    if as_json:
-        print(answer.model_dump_json(indent=2))
-    else:
-        show_answer(answer, destination.name_of(PurePosixPath(answer.model)))
+    pull_model(*settings_and_server(config, data_dir, server), model, options, output, as_json)
 
 
 @app.command()
@@ -126,7 +123,7 @@ def sidecar(
     models: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file that lists models.")] = None,
     once: Annotated[bool, typer.Option("--once", help="End when all are in place, as an init container.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Never put a source in place of an artifact.")] = False,
-    interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between looks at the source.")] = 30,
+    interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between checks for a new version.")] = 30,
     host: Annotated[str, typer.Option(help="Where /readyz and /healthz listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
     data_dir: DataDir = None,
@@ -140,28 +137,20 @@ def sidecar(
     from epcache.sidecar.running import Sidecar
 
     if given and not model:
-        raise typer.BadParameter(
-            "--target, --dim and the like are for the models among the arguments, and there is none"
-        )
+        raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
     validated(MachineOptions, given)  # so that a mistake is named as in any other command
     listed = read_model_list(models, model or [], given)
-    settings, server = place_of_work(config, data_dir, server)
+    settings, server = settings_and_server(config, data_dir, server)
     logs.configure(settings.log_format)
     with contextlib.closing(Sidecar(settings, server, output, listed, strict=strict)) as running:
-        running.once() if once else running.run(host, port, interval)
+        if once:
+            running.run_once()
+        else:
+            running.run(host, port, interval)
         if as_json:
             print(json.dumps(running.status(), indent=2))
 
 
-def _show(versions: list["ModelVersion"], as_json: bool, *, single: bool) -> None:
-    if as_json:
-        dumped = [each.model_dump(mode="json") for each in versions]
-        print(json.dumps(dumped[0] if single else {"models": dumped}, indent=2))
-    elif single:
-        say(f"{versions[0].name}:{versions[0].version}" + "".join(f", {alias}" for alias in versions[0].aliases))
-    else:
-        rows = [
-            (f"{v.name}:{v.version}", ", ".join(v.aliases), size(sum(f.size for f in v.files)), f"{v.created_at:%F %T}")
-            for v in versions
-        ]
-        table([("VERSION", "ALIASES", "SIZE", "ADDED (UTC)"), *rows])
+def _show(version: "ModelVersion", as_json: bool) -> None:
+    names = ", ".join([f"{version.name}:{version.version}", *version.aliases])
+    table_or_json([(names,)], version, as_json)

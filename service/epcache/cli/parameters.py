@@ -49,8 +49,10 @@ def with_options(flags: list[Flag]) -> Callable[[Callable[..., None]], Callable[
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:
-    kind: Any = Literal[flag.choices] if flag.choices else list[str] if flag.is_repeatable else str
+    kind: Any = list[str] if flag.is_repeatable else str
     spelling = flag.spelling
+    if flag.choices:
+        kind = Literal[flag.choices]
     if flag.is_switch:
         kind = bool
         spelling += f"/--no-{spelling[2:]}" if flag.field.default else ""
@@ -58,15 +60,24 @@ def _parameter(flag: Flag) -> inspect.Parameter:
     return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def place_of_work(config: Path | None, data_dir: Path | None, server: str | None) -> tuple["Settings", str | None]:
+def read_settings(config: Path | None, **flags: Any) -> "Settings":
+    """Call `load_settings`, which is imported only now so that `--help` is quick."""
     from epcache.config.settings import load_settings
 
+    return load_settings(config, **flags)
+
+
+def settings_and_server(config: Config, data_dir: DataDir, server: ServerUrl) -> tuple["Settings", str | None]:
+    """Return the settings, and the URL of the server to use, or None to work in this process."""
     if data_dir and server:
         raise typer.BadParameter("give --data-dir or --server, not both")
-    return load_settings(config, data_dir=data_dir), server or (None if data_dir else os.environ.get("EPCACHE_SERVER"))
+    if not (data_dir or server):
+        server = os.environ.get("EPCACHE_SERVER")
+    return read_settings(config, data_dir=data_dir), server
 
 
-def backend_for(config: Path | None, data_dir: Path | None, server: str | None) -> "contextlib.closing[CacheBackend]":
+def backend_for(config: Config, data_dir: DataDir, server: ServerUrl) -> "contextlib.closing[CacheBackend]":
+    """Open the server or the local cache that the flags name."""
     from epcache.app.backend import open_backend
 
-    return open_backend(*place_of_work(config, data_dir, server), lambda _: None)
+    return open_backend(*settings_and_server(config, data_dir, server), lambda _: None)

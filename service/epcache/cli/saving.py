@@ -1,4 +1,4 @@
-"""Write an answer's files into a folder or a bucket. Each appears whole and checked, or not at all."""
+"""Write a result's files into a folder or a bucket. Each appears whole and checked, or not at all."""
 
 import hashlib
 import os
@@ -16,14 +16,17 @@ from epcache_client.wire import CompileResult, File
 
 class Destination(Protocol):
     def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
-        """Refuse a place that cannot be written. Where it can be known, that is before the compile."""
+        """Raise `invalid_request` if `path` is known not to be writable, or is one of the source's `originals`."""
 
-    def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None: ...
+    def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
+        """Write a file, whole or not at all."""
 
-    def name_of(self, path: PurePosixPath) -> str: ...
+    def name_of(self, path: PurePosixPath) -> str:
+        """Return `path` as it is shown to the user."""
 
 
 def open_destination(output: str, settings: Settings) -> Destination:
+    """Return the bucket or the folder that `output` names."""
     return _Bucket(output, settings) if "://" in output else _Folder(Path(output))
 
 
@@ -34,14 +37,12 @@ class _Folder:
     def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
         file = self._root / path
         if Path(os.path.realpath(file)) in originals:
-            raise Problem(
-                "invalid_request", f"The result would replace its own source, {file}. Choose another -o or name."
-            )
+            detail = f"The result would replace its own source, {file}. Choose another -o or name."
+            raise Problem("invalid_request", detail)
         existing = next(folder for folder in file.absolute().parents if folder.exists())
         if file.is_dir() or not existing.is_dir():
-            raise Problem(
-                "invalid_request", f"{file} cannot be written: {file if file.is_dir() else existing} is in the way."
-            )
+            obstacle = file if file.is_dir() else existing
+            raise Problem("invalid_request", f"{file} cannot be written: {obstacle} is in the way.")
 
     def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
         file = self._root / path
@@ -63,10 +64,10 @@ class _Bucket:
         self._bucket = buckets.open_bucket(self._url, instance_credentials=settings.instance_credentials)
 
     def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
-        """The right to write need not come with a right to look, so only the write can tell."""
+        """Do nothing: the right to write need not come with a right to read, so only the write can tell."""
 
     def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
-        with self._buckets.reaching():
+        with self._buckets.as_outage():
             self._buckets.put_stream(self._bucket, str(path), chunks, size)
 
     def name_of(self, path: PurePosixPath) -> str:
@@ -74,18 +75,18 @@ class _Bucket:
 
 
 def save(
-    backend: CacheBackend, answer: CompileResult, destination: Destination, folder: PurePosixPath, show: Show
+    backend: CacheBackend, result: CompileResult, destination: Destination, folder: PurePosixPath, show: Show
 ) -> None:
-    """The model goes last, so a failure leaves an earlier result usable."""
-    for file in reversed(answer.files):
+    """Download and verify a result's files. The model goes last, so a failure leaves an earlier result usable."""
+    for file in reversed(result.files):
         if PurePosixPath(file.name).name != file.name or file.name == "..":
-            raise Problem("unsafe_path", f"The answer names a file {file.name!r}, which is outside the folder.")
+            raise Problem("unsafe_path", f"The result names a file {file.name!r}, which is outside the folder.")
         chunks = counted(backend.download(file), show, f"saving {file.name}", file.size)
         try:
             destination.write(folder / file.name, _checked(chunks, file), file.size)
         except Problem as problem:
             if problem.code == "digest_mismatch":
-                backend.check(answer.key)
+                backend.check(result.key)
             raise
 
 

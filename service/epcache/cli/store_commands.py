@@ -2,14 +2,13 @@
 
 import contextlib
 import itertools
-import json
 import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for
-from epcache.cli.terminal import progress, table
+from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for, read_settings
+from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ def _key(text: str) -> str:
     return text
 
 
-Key = Annotated[str, typer.Argument(callback=_key, help="From an answer, or from `epcache artifact list`.")]
+Key = Annotated[str, typer.Argument(callback=_key, help="From a result, or from `epcache artifact list`.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 
 
@@ -37,11 +36,8 @@ def list_artifacts(
     """List the artifacts of your namespace."""
     with backend_for(config, data_dir, server) as backend:
         found = list(backend.artifacts())
-    if as_json:
-        print(json.dumps({"artifacts": [each.model_dump(mode="json") for each in found]}, indent=2))
-        return
     rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", _marks(a), a.title or "") for a in found]
-    table([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows])
+    table_or_json([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows], {"artifacts": found}, as_json)
 
 
 def _marks(artifact: "ArtifactSummary") -> str:
@@ -82,42 +78,32 @@ def deliveries(
 
     with Client(server) as client:
         found = [client.retry(retry)] if retry else list(itertools.islice(client.deliveries(), limit))
-    if as_json:
-        print(json.dumps({"deliveries": [each.model_dump(mode="json") for each in found]}, indent=2))
-        return
     rows = [("ID", "HOOK", "AT (UTC)", "SUBJECT", "STATUS", "")]
     for each in found:
         why = each.problem.detail if each.problem else each.reason or ""
         rows.append((each.id, each.hook, f"{each.created_at:%F %T}", each.subject, each.status, why))
-    table(rows)
+    table_or_json(rows, {"deliveries": found}, as_json)
 
 
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
     """Evict down to max_store_size and max_age_days. What dead processes left is swept too."""
-    from epcache.config.settings import load_settings
     from epcache.store.eviction import evict
     from epcache.store.store import Store
 
-    settings = load_settings(config, data_dir=data_dir)
+    settings = read_settings(config, data_dir=data_dir)
     with contextlib.closing(Store(settings)) as store:
         evicted = evict(store, settings, store.database.now(), dry_run=dry_run)
         if not dry_run:
             store.sweep()
             store.collector.abort_unfinished(always=True)
     freed = sum(each.freed_bytes for each in evicted)
-    if as_json:
-        print(
-            json.dumps(
-                {"dry_run": dry_run, "freed_bytes": freed, "evicted": [e.model_dump() for e in evicted]}, indent=2
-            )
-        )
-        return
-    table([(each.namespace, each.key, each.reason, size(each.freed_bytes)) for each in evicted])
-    limits = (
-        "" if settings.max_store_size or settings.max_age_days else " Neither max_store_size nor max_age_days is set."
-    )
-    say(f"{'Would evict' if dry_run else 'Evicted'} {len(evicted)} artifacts, {size(freed)}.{limits}")
+    rows = [(each.namespace, each.key, each.reason, size(each.freed_bytes)) for each in evicted]
+    table_or_json(rows, {"dry_run": dry_run, "freed_bytes": freed, "evicted": evicted}, as_json)
+    if not as_json:
+        has_limit = settings.max_store_size or settings.max_age_days
+        hint = "" if has_limit else " Neither max_store_size nor max_age_days is set."
+        say(f"{'Would evict' if dry_run else 'Evicted'} {len(evicted)} artifacts, {size(freed)}.{hint}")
 
 
 @app.command()
@@ -126,21 +112,17 @@ def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = Non
 
     The next request rebuilds it. With --dry-run, damage exits with 1.
     """
-    from epcache.config.settings import load_settings
     from epcache.store.checking import check_store
     from epcache.store.store import Store
 
-    with progress() as show, contextlib.closing(Store(load_settings(config, data_dir=data_dir))) as store:
+    with progress() as show, contextlib.closing(Store(read_settings(config, data_dir=data_dir))) as store:
         checked = check_store(store, show, repair=not dry_run)
-    if as_json:
-        print(checked.model_dump_json(indent=2))
-    else:
-        table([(each.namespace, each.what, each.fault) for each in checked.damage])
-        outcome = (
-            f"{len(checked.damage)} damaged{'' if dry_run else ', and dropped'}" if checked.damage else "all sound"
-        )
+    table_or_json([(each.namespace, each.what, each.fault) for each in checked.damage], checked, as_json)
+    if not as_json:
+        dropped = "" if dry_run else ", and dropped"
+        outcome = f"{len(checked.damage)} damaged{dropped}" if checked.damage else "all sound"
         say(f"Checked {checked.blobs} blobs and {checked.artifacts} artifacts: {outcome}.")
-    raise typer.Exit(dry_run and bool(checked.damage))
+    raise typer.Exit(1 if dry_run and checked.damage else 0)
 
 
 @app.command()
@@ -153,12 +135,9 @@ def doctor(
 ) -> None:
     """Check the database, the store and the compilers. A tiny model is built for each of this machine's targets."""
     from epcache.cli.doctor import examine
-    from epcache.config.settings import load_settings
 
     with progress() as show:
-        findings = list(examine(load_settings(config, data_dir=data_dir), toolchain, target or [], show))
-    if as_json:
-        print(json.dumps({"checks": [each.model_dump() for each in findings]}, indent=2))
-    else:
-        table([("ok" if each.ok else "FAILED", each.what, f"{each.seconds:.1f} s", each.detail) for each in findings])
+        findings = list(examine(read_settings(config, data_dir=data_dir), toolchain, target or [], show))
+    rows = [("ok" if each.ok else "FAILED", each.what, f"{each.seconds:.1f} s", each.detail) for each in findings]
+    table_or_json(rows, {"checks": findings}, as_json)
     raise typer.Exit(0 if all(each.ok for each in findings) else 3)

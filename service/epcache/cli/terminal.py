@@ -1,22 +1,34 @@
-"""Tables and progress on a terminal. A stranger's text is never taken as markup."""
+"""Tables and progress on a terminal. Untrusted text is never taken as markup."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator, Sequence
+
+from pydantic_core import to_jsonable_python
 
 from epcache_client.terminal import Show, plain, say, silent
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Print `rows` in aligned columns."""
     rows = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def table_or_json(rows: Sequence[Sequence[str]], document: object, as_json: bool) -> None:
+    """Print `rows` as a table or, with `as_json`, the `document`, which may contain pydantic models."""
+    if as_json:
+        print(json.dumps(to_jsonable_python(document), indent=2))
+    else:
+        table(rows)
+
+
 @contextlib.contextmanager
 def progress() -> Iterator[Show]:
-    """A spinner with the time so far on a terminal, and nothing elsewhere."""
+    """Yield a function that shows the current step: beside a spinner on a terminal, and not at all elsewhere."""
     if not sys.stderr.isatty():
         yield silent
         return

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from epcache.cli.parameters import Config, DataDir, Json
-from epcache.cli.terminal import table
+from epcache.cli.parameters import Config, DataDir, Json, read_settings
+from epcache.cli.terminal import table_or_json
 from epcache_client.terminal import say
 
 if TYPE_CHECKING:
@@ -37,14 +37,14 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Print a new token. It is stored hashed, and cannot be shown again."""
-    if not ((span := re.fullmatch("([1-9][0-9]{0,4})([smhd])", expires)) or expires == "never"):
+    span = re.fullmatch("([1-9][0-9]{0,4})([smhd])", expires)
+    if not span and expires != "never":
         raise typer.BadParameter("give a number with s, m, h or d, or `never`", param_hint="--expires")
     if not name.isprintable():
         raise typer.BadParameter("it must be printable text", param_hint="NAME")
     with _tokens(config, data_dir, namespace) as (tokens, checked_namespace):
-        token, secret = tokens.create(
-            name, checked_namespace, scope, int(span[1]) * _SECONDS[span[2]] if span else None
-        )
+        seconds = int(span[1]) * _SECONDS[span[2]] if span else None
+        token, secret = tokens.create(name, checked_namespace, scope, seconds)
     print(json.dumps({**token.model_dump(mode="json"), "token": secret}, indent=2) if as_json else secret)
 
 
@@ -53,14 +53,11 @@ def list_all(data_dir: DataDir = None, config: Config = None, as_json: Json = Fa
     """List the tokens of all namespaces."""
     with _tokens(config, data_dir) as (tokens, _):
         found = tokens.all()
-    if as_json:
-        print(json.dumps({"tokens": [each.model_dump(mode="json") for each in found]}, indent=2))
-        return
     rows = [("ID", "NAMESPACE", "SCOPE", "EXPIRES (UTC)", "NAME")]
     for each in found:
-        ends = "revoked" if each.revoked else f"{each.expires_at:%F %T}" if each.expires_at else "never"
-        rows.append((each.id, each.namespace, each.scope, ends, each.name))
-    table(rows)
+        expiry = f"{each.expires_at:%F %T}" if each.expires_at else "never"
+        rows.append((each.id, each.namespace, each.scope, "revoked" if each.revoked else expiry, each.name))
+    table_or_json(rows, {"tokens": found}, as_json)
 
 
 @app.command()
@@ -70,7 +67,8 @@ def revoke(
     config: Config = None,
 ) -> None:
     """Make a token useless at once."""
-    token_id = found[1] if (found := re.match("(?:epc_)?([0-9a-f]{12})(_|$)", token_id)) else ""
+    found = re.match("(?:epc_)?([0-9a-f]{12})(_|$)", token_id)
+    token_id = found[1] if found else ""
     with _tokens(config, data_dir) as (tokens, _):
         tokens.revoke(token_id)
     say(f"Revoked {token_id}.")
@@ -78,10 +76,9 @@ def revoke(
 
 @contextlib.contextmanager
 def _tokens(config: Path | None, data_dir: Path | None, namespace: str | None = None) -> Iterator[tuple["Tokens", str]]:
-    from epcache.config.settings import load_settings
     from epcache.store.store import open_database
     from epcache.store.tokens import Tokens
 
-    settings = load_settings(config, data_dir=data_dir, namespace=namespace)
+    settings = read_settings(config, data_dir=data_dir, namespace=namespace)
     with contextlib.closing(open_database(settings)) as database:
         yield Tokens(database), settings.namespace

@@ -1,13 +1,12 @@
 """`epcache toolchain`."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epcache.cli.parameters import Config, DataDir, Json
-from epcache.cli.terminal import progress, table
+from epcache.cli.parameters import Config, DataDir, Json, read_settings
+from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say
 
 if TYPE_CHECKING:
@@ -28,17 +27,14 @@ def add(
     with progress() as show:
         show("installing")
         toolchain = _toolchains(config, data_dir).add(name, packages)
-    print(toolchain.model_dump_json(indent=2)) if as_json else _show([toolchain])
+    table_or_json([_row(toolchain)], toolchain, as_json)
 
 
 @app.command("list")
 def list_all(config: Config = None, data_dir: DataDir = None, as_json: Json = False) -> None:
     """List the toolchains and their vendor packages."""
     found = _toolchains(config, data_dir).describe_all()
-    if as_json:
-        print(json.dumps({"toolchains": [each.model_dump(mode="json") for each in found]}, indent=2))
-    else:
-        _show(found)
+    table_or_json([_row(each) for each in found], {"toolchains": found}, as_json)
 
 
 @app.command()
@@ -53,11 +49,10 @@ def remove(
 
 
 def _toolchains(config: Path | None, data_dir: Path | None) -> "Toolchains":
-    from epcache.config.settings import load_settings
     from epcache.worker.toolchains import Toolchains
 
-    return Toolchains(load_settings(config, data_dir=data_dir).data_dir)
+    return Toolchains(read_settings(config, data_dir=data_dir).data_dir)
 
 
-def _show(toolchains: list["Toolchain"]) -> None:
-    table([(each.name, " ".join(map("==".join, each.packages.items()))) for each in toolchains])
+def _row(toolchain: "Toolchain") -> tuple[str, str]:
+    return toolchain.name, " ".join(f"{package}=={version}" for package, version in toolchain.packages.items())

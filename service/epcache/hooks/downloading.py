@@ -6,17 +6,24 @@ import posixpath
 import subprocess
 import sys
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ep_context.paths import relative_path
 from epcache.config.hooks import Rule
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem, listing
+from epcache.domain.errors import Problem
 from epcache.hooks.registry import RemoteFile
 from epcache.uploads.archives import unpack
 from epcache.uploads.bodies import Part
-from epcache.uploads.selection import ReceivedSource, find_models, is_sample, require_samples, select_source
+from epcache.uploads.selection import (
+    ReceivedSource,
+    choose_model,
+    find_models,
+    is_sample,
+    require_samples,
+    select_source,
+)
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
@@ -43,7 +50,7 @@ def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
         else:
             available[relative_path(path)] = file
 
-    model = _choose_model(available, rule.model)
+    model = choose_model(available, rule.model, "The version")
     parts = [Part("model", model, fetch(model, available[model]))]
     folder = model.removesuffix(posixpath.basename(model))
     beside = [path for path in available if path.startswith(folder) and path != model]
@@ -51,9 +58,8 @@ def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
     parts += [Part("files", path, fetch(path, available[path])) for path in beside if _file_name(path) in named]
     if rule.samples:
         at = relative_path(rule.samples)
-        samples = {
-            path: file for path, file in available.items() if f"{path}/".startswith(f"{at}/") and is_sample(path)
-        }
+        within = [path for path in available if path == at or path.startswith(f"{at}/")]
+        samples = {path: available[path] for path in within if is_sample(path)}
         parts += [Part("samples", path, fetch(path, file)) for path, file in require_samples(samples, at).items()]
     return select_source(parts, spools, settings, model, None)
 
@@ -62,17 +68,6 @@ def _charged(chunks: Iterator[bytes], limits: UploadLimits) -> Iterator[bytes]:
     for chunk in chunks:
         limits.charge(len(chunk))
         yield chunk
-
-
-def _choose_model(paths: Collection[str], choice: str | None) -> str:
-    found = find_models(paths, choice)
-    if len(found) > 1:
-        raise Problem("ambiguous_model", f"The version has several models: {listing(found)}. Set the rule's `model`.")
-    if not found:
-        lacking = repr(choice) if choice else ".onnx file"
-        held = find_models(paths) or sorted(paths)
-        raise Problem("no_model", f"The version has no {lacking}. It holds: {listing(held)}.")
-    return found[0]
 
 
 def _file_name(path: str) -> str:

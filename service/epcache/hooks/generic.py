@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 
 from pydantic import Field
-from typing_extensions import override
 
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
@@ -27,8 +26,8 @@ class _GenericPayload(StrictModel):
 
 class GenericRegistry(Registry):
     @staticmethod
-    @override
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
+        """Verify the signature, and return the one version that the body describes."""
         delivery, signed_at = signing.STANDARD_SCHEME.verify(secret, headers, body)
         payload = parse(_GenericPayload, body)
         folder = payload.folder or f"{payload.name}/{payload.version}"
@@ -40,12 +39,12 @@ class GenericRegistry(Registry):
             raise Problem("invalid_request", "The delivery's time is in the future. Give it in seconds since 1970.")
         return [RegistryEvent(id=delivery, model=payload.name, folder=folder, time=time, **rest)]
 
-    @override
     def find(self) -> RegistryVersion:
+        """Return the event's version, whose place is a digest of its list of files."""
         return RegistryVersion(id=self.event.version or "", place=digest_of(self.event.files))
 
-    @override
     def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+        """Return the files that the event lists, each with its SHA-256."""
         folder = f"{self.remote.url}/{quoted(self.event.folder or '')}"
         return {
             path: RemoteFile(functools.partial(self.remote.chunks, f"{folder}/{quoted(path)}"), digest)

@@ -8,7 +8,6 @@ from urllib.parse import quote
 from huggingface_hub import hf_hub_url
 from huggingface_hub.errors import HFValidationError
 from pydantic import AliasPath, BaseModel, Field
-from typing_extensions import override
 
 from epcache.domain.errors import Problem
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
@@ -48,8 +47,8 @@ class HubRegistry(Registry):
     """huggingface_hub gives the addresses. Its own client would follow a redirect to any origin."""
 
     @staticmethod
-    @override
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
+        """Check the secret, and return an event for each branch or tag of a model that was created or moved."""
         check_secret(secret, headers.get("x-webhook-secret", ""), "X-Webhook-Secret")
         payload = parse(_HubPayload, body)
         if payload.repo_type != "model" or payload.scope != "repo.content":
@@ -63,8 +62,8 @@ class HubRegistry(Registry):
                 events.append(RegistryEvent(id=move, may_recur=True, model=payload.model, tag=branch_or_tag[1]))
         return events
 
-    @override
     def find(self) -> RegistryVersion:
+        """Return the commit that the event's branch or tag points to now."""
         try:
             commit = self._commit(self.event.tag or "").sha
         except Problem as problem:
@@ -75,8 +74,8 @@ class HubRegistry(Registry):
             raise
         return RegistryVersion(id=commit, place=commit)
 
-    @override
     def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+        """Return the commit's files. The Hub gives a SHA-256 only for those in Git LFS."""
         return {
             file.rfilename: RemoteFile(
                 functools.partial(self.remote.chunks, self._address(file.rfilename, version.id)), file.sha256

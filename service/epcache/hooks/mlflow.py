@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from pydantic import AliasPath, BaseModel, Field
-from typing_extensions import override
 
 from epcache.domain.errors import Problem
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
@@ -67,22 +66,21 @@ class MLflowRegistry(Registry):
     counts_versions = True
 
     @staticmethod
-    @override
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
+        """Verify the signature, and return the event if it is a new version or alias."""
         delivery, _ = _SCHEME.verify(secret, headers, body)
         header = parse(_Header, body)
         # Tags are not among these, so those that epcache sets start nothing.
         if header.action != "created" or header.entity not in ("model_version", "model_version_alias"):
             return []
         if header.workspace not in (None, "default"):  # every call would reach the default one's model of that name
-            raise Problem(
-                "invalid_request", f"The workspace {header.workspace!r} is not supported. Use the default one."
-            )
+            detail = f"The workspace {header.workspace!r} is not supported. Use the default one."
+            raise Problem("invalid_request", detail)
         subject = parse(_Subject, body)
         return [RegistryEvent(id=delivery, model=subject.name, version=subject.version, tag=subject.alias)]
 
-    @override
     def find(self) -> RegistryVersion:
+        """Return the event's version, unless its alias has moved on since."""
         event = self.event
         found = self._version(event.version or "")
         if event.tag and event.tag not in found.aliases:
@@ -91,8 +89,8 @@ class MLflowRegistry(Registry):
         # A model that was deleted and made again counts its versions from 1.
         return RegistryVersion(id=found.version, place=f"{found.creation_timestamp} {uri.artifact_uri}")
 
-    @override
     def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+        """List the version's artifacts, folder by folder. Raises `too_large` past `limit`."""
         root = self._path_on_server(version.place.partition(" ")[2])
         paths: list[str] = []
         folders = [""]
@@ -110,12 +108,12 @@ class MLflowRegistry(Registry):
             for path, place in places.items()
         }
 
-    @override
     def aliases(self, version: RegistryVersion) -> list[str]:
+        """Return the aliases that MLflow has on the version now."""
         return self._version(version.id).aliases
 
-    @override
     def report_success(self, version: RegistryVersion, compiled: CompiledVersion) -> None:
+        """Tag the version with its name in epcache and the address of each result."""
         if _Tag(key="epcache.error") in self._version(version.id).tags:
             self._change_tag("DELETE", "delete-tag", version, "error")
         base = compiled.cache.settings.public_url or ""
@@ -124,8 +122,8 @@ class MLflowRegistry(Registry):
         for key, value in (tags | {"model": compiled.name, "status": "succeeded"}).items():
             self._change_tag("POST", "set-tag", version, key, value=value)
 
-    @override
     def report_failure(self, version: RegistryVersion, problem: Problem) -> None:
+        """Tag the version with the problem's code and detail."""
         self._change_tag("POST", "set-tag", version, "error", value=f"{problem.code}: {problem.detail}"[:_MAX_TAG])
         self._change_tag("POST", "set-tag", version, "status", value="failed")
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
-from typing_extensions import override
 
 from epcache.config.hooks import RegistryHook
 from epcache.domain.downloads import file_download
@@ -26,17 +25,13 @@ _COMPILED = "application/vnd.epcache.context.v1+json"
 _TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
 
 
-class _Target(BaseModel):
-    media_type: str = Field("", alias="mediaType")
-    repository: Text
-    tag: Text | None = None
-
-
 class _Notification(BaseModel):
     id: str
     action: str
     timestamp: AwareDatetime
-    target: _Target
+    media_type: str = Field("", validation_alias=AliasPath("target", "mediaType"))
+    repository: Text = Field(validation_alias=AliasPath("target", "repository"))
+    tag: Text | None = Field(None, validation_alias=AliasPath("target", "tag"))
 
 
 class _Resource(BaseModel):
@@ -76,8 +71,8 @@ class OciRegistry(Registry):
         self._repository = OciRepository(self.remote, event.model)
 
     @staticmethod
-    @override
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
+        """Check the secret, and return an event for each tagged push in Distribution's or Harbor's format."""
         given = headers.get("authorization", "")
         check_secret(secret.removeprefix("Bearer "), given.removeprefix("Bearer "), "Authorization")
         envelope = parse(_Envelope, body)
@@ -88,15 +83,13 @@ class OciRegistry(Registry):
             tagged = [each for each in harbor.push.resources if each.tag and ":" not in each.tag]
             return [RegistryEvent(id=f"{model} {each} {time}", model=model, tag=each.tag, time=time) for each in tagged]
         return [
-            RegistryEvent(
-                id=each.id, model=each.target.repository, tag=each.target.tag, time=each.timestamp.timestamp()
-            )
+            RegistryEvent(id=each.id, model=each.repository, tag=each.tag, time=each.timestamp.timestamp())
             for each in envelope.events
-            if each.action == "push" and each.target.tag and each.target.media_type in (*MANIFESTS, *INDEXES)
+            if each.action == "push" and each.tag and each.media_type in (*MANIFESTS, *INDEXES)
         ]
 
-    @override
     def find(self) -> RegistryVersion:
+        """Return the manifest that the tag points to now, unless it is an image, an index or a result."""
         try:
             body = self._repository.manifest(self.event.tag or "")
         except Problem as problem:
@@ -146,12 +139,8 @@ class OciRegistry(Registry):
         config = _json(result.model_dump(include=facts) | {"source": version.place})
         digest = hashlib.sha256(config).hexdigest()
         pushed = self._repository.put_blob(digest, len(config), lambda: contextlib.nullcontext(iter([config])))
-        return {
-            "schemaVersion": 2,
-            "mediaType": MANIFEST,
-            "config": {"mediaType": _COMPILED, **pushed},
-            "layers": layers,
-        }
+        descriptor = {"mediaType": _COMPILED, **pushed}
+        return {"schemaVersion": 2, "mediaType": MANIFEST, "config": descriptor, "layers": layers}
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

@@ -14,15 +14,15 @@ from epcache_client.names import short_name
 from epcache_client.spec import MachineOptions, StrictModel
 
 
-class Wanted(MachineOptions):
+class ModelEntry(MachineOptions):
     """One model that the sidecar keeps."""
 
-    # The folder records a digest of this, so it must be written as that release wrote it.
+    # The folder records a digest of this, so it must be written as the last release wrote it.
     released_options = MachineOptions.released_options - {"toolchain", "name"}
     unsupported_options = {
         "toolchain": "the machine's versions decide",
         "name": "the model is always model.onnx",
-        "force": "it would compile again at every look",
+        "force": "it would compile again at every update",
     }
 
     model: str = Field(min_length=1)
@@ -31,22 +31,21 @@ class Wanted(MachineOptions):
 class SidecarConfig(StrictModel):
     versions: dict[str, str] = {}
     """Of the application's `onnxruntime` and providers, where they are not the sidecar's own."""
-    models: dict[Name, Annotated[Wanted, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]] = {}
+    models: dict[Name, Annotated[ModelEntry, BeforeValidator(lambda v: {"model": v} if isinstance(v, str) else v)]] = {}
 
 
 def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> SidecarConfig:
-    """`flags` apply to the models among the `arguments`."""
+    """Return the models of `file` and `arguments`; `flags` apply to the latter. Raises `invalid_settings`."""
     try:
         listed = SidecarConfig.model_validate(read_toml(file, "invalid_settings") if file else {})
-        for wanted in listed.models.values():
-            if file and is_path(wanted.model):
-                wanted.model = str(beside(file, wanted.model))
+        for entry in listed.models.values():
+            if file and is_path(entry.model):
+                entry.model = str(beside(file, entry.model))
         for argument in arguments:
             name = Path(argument).stem if is_path(argument) else short_name(argument)
             if name in listed.models:
-                raise Problem(
-                    "invalid_settings", f"Two models would be kept as {name!r}. Name them in a --models file."
-                )
+                detail = f"Two models would be kept as {name!r}. Name them in a --models file."
+                raise Problem("invalid_settings", detail)
             listed.models |= SidecarConfig.model_validate({"models": {name: flags | {"model": argument}}}).models
     except ValidationError as error:
         raise invalid(error.errors(), "list of models", "invalid_settings") from None

@@ -10,6 +10,8 @@ from epcache.domain.errors import Problem
 
 
 def status_server(read_status: Callable[[], Mapping[str, Any]], host: str, port: int) -> ThreadingHTTPServer:
+    """Return a bound server for /healthz and /readyz. Raises `invalid_settings` if it cannot listen."""
+
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 

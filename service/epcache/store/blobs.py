@@ -18,9 +18,10 @@ class BlobReader(Protocol):
     stat: Stat
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
-        """Raises EOFError if the blob is shorter."""
+        """Stream `size` bytes from `offset`. Raises EOFError if the blob is shorter."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the file or the connection."""
 
 
 class Blobs(Protocol):
@@ -32,26 +33,30 @@ class Blobs(Protocol):
     def put(self, namespace: str, digest: str, file: Path) -> None:
         """Store `file` durably, in place of any blob of that digest. It may be moved."""
 
-    def stat(self, namespace: str, digest: str) -> Stat | None: ...
+    def stat(self, namespace: str, digest: str) -> Stat | None:
+        """Return the blob's size and stamp, or None if it is missing."""
 
-    def open(self, namespace: str, digest: str) -> BlobReader: ...
+    def open(self, namespace: str, digest: str) -> BlobReader:
+        """Open the blob for reading."""
 
     def link(self, namespace: str, digest: str, file: Path) -> bool:
-        """Give the blob the further name `file`, if this store can. The caller must not change it."""
+        """Make `file` a hard link to the blob, and return whether this store can. The caller must not change it."""
 
     def address(self, namespace: str, digest: str, seconds: int) -> str | None:
-        """A URL from which anyone can read the blob for a while, if this store has such."""
+        """Return a URL from which anyone can read the blob for `seconds`, or None if this store has none."""
 
-    def delete(self, namespace: str, digest: str) -> None: ...
+    def delete(self, namespace: str, digest: str) -> None:
+        """Delete the blob, if it exists."""
 
     def ping(self) -> None:
-        """Raises `Outage` if the store cannot be reached."""
+        """Raise `Outage` if the store cannot be reached."""
 
     def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
         """Drop what dead processes had begun to put. Returns False if some had to be left for now."""
 
 
 def blob_path(namespace: str, digest: str) -> str:
+    """Return a blob's path relative to the store's root."""
     return f"{namespace}/{digest[:2]}/{digest}"
 
 
@@ -65,6 +70,7 @@ class DiskBlobs:
         root.mkdir(exist_ok=True)
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
+        """Flush `file` and rename it into place, then flush the folders above it."""
         path = self._root / blob_path(namespace, digest)
         path.parent.mkdir(parents=True, exist_ok=True)
         _sync(file)
@@ -73,29 +79,35 @@ class DiskBlobs:
             _sync(folder)
 
     def stat(self, namespace: str, digest: str) -> Stat | None:
+        """Return the file's size, with its time of modification as the stamp."""
         try:
             return _stat(os.stat(f"{self._root}/{blob_path(namespace, digest)}"))  # noqa: PTH116 (on a hit's path)
         except FileNotFoundError:
             return None
 
     def open(self, namespace: str, digest: str) -> BlobReader:
+        """Open the file, which stays readable even if it is deleted."""
         return _FileReader(self._root / blob_path(namespace, digest))
 
     def link(self, namespace: str, digest: str, file: Path) -> bool:
+        """Hard-link the file, which a disk always can."""
         file.hardlink_to(self._root / blob_path(namespace, digest))
         return True
 
     def address(self, namespace: str, digest: str, seconds: int) -> str | None:
+        """Return None: a disk has no URLs."""
         return None
 
     def delete(self, namespace: str, digest: str) -> None:
+        """Unlink the file. Its folder stays."""
         (self._root / blob_path(namespace, digest)).unlink(missing_ok=True)
 
     def ping(self) -> None:
+        """Create the root folder again if it is gone."""
         self._root.mkdir(exist_ok=True)
 
     def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
-        """A rename is never unfinished."""
+        """Do nothing: a rename is never unfinished."""
         return True
 
 

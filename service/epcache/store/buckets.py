@@ -39,11 +39,13 @@ logger = logging.getLogger("epcache")
 
 
 def s3_endpoint() -> str | None:
+    """Return the S3 endpoint that the environment sets, if it sets one."""
     return next(filter(None, map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))), None)
 
 
-def require_credentials(url: str, *, instance_credentials: bool) -> None:
-    if not (address := re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)):
+def _require_credentials(url: str, *, instance_credentials: bool) -> None:
+    address = re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)
+    if not address:
         raise Problem("invalid_settings", "An object store's address is s3://, gs:// or az://, then BUCKET/PREFIX.")
     choices = [(name, *_COMPANIONS.get(name, ())) for name in _CREDENTIALS[address[1]]]
     if not (instance_credentials or any(all(map(os.environ.get, names)) for names in choices)):
@@ -55,8 +57,8 @@ def require_credentials(url: str, *, instance_credentials: bool) -> None:
 
 
 def open_bucket(url: str, *, instance_credentials: bool) -> Any:
-    """Contacts nothing yet."""
-    require_credentials(url, instance_credentials=instance_credentials)
+    """Return obstore's store for `url`, without contacting it. Raises `invalid_settings`."""
+    _require_credentials(url, instance_credentials=instance_credentials)
     client: Any = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": timedelta(days=1)}
     if url.startswith("s3:") and (endpoint := s3_endpoint()):
         # obstore panics on any other.
@@ -71,13 +73,13 @@ def open_bucket(url: str, *, instance_credentials: bool) -> Any:
 
 
 def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> None:
-    """The object appears whole or not at all. An error from `chunks` is raised as it is."""
+    """Upload an object, whole or not at all. An error from `chunks` is raised unchanged."""
     if size <= _PART_BYTES:
         bucket.put(path, b"".join(chunks))
         return
     failures: list[BaseException] = []
 
-    def watched() -> Iterator[bytes]:
+    def recording_failures() -> Iterator[bytes]:
         try:
             yield from chunks
         except BaseException as error:
@@ -86,7 +88,9 @@ def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> No
 
     part = max(_PART_BYTES, size // _MAX_PARTS + 1)
     try:
-        bucket.put(path, watched(), chunk_size=part, max_concurrency=max(1, _PARTS_IN_FLIGHT * _PART_BYTES // part))
+        bucket.put(
+            path, recording_failures(), chunk_size=part, max_concurrency=max(1, _PARTS_IN_FLIGHT * _PART_BYTES // part)
+        )
     except Exception:
         if failures:
             raise failures[0] from None
@@ -94,8 +98,8 @@ def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> No
 
 
 @contextlib.contextmanager
-def reaching(*, reading: bool = False) -> Iterator[None]:
-    """A failure is an outage, whose cause is logged; but in `reading`, a missing object stays a FileNotFoundError."""
+def as_outage(*, reading: bool = False) -> Iterator[None]:
+    """Log the store's errors and raise them as `Outage`. With `reading`, a FileNotFoundError stays one."""
     try:
         yield
     except FileNotFoundError:

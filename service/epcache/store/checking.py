@@ -23,15 +23,18 @@ class Damage(OpenModel):
     fault: str
 
 
-class Checked(OpenModel):
+class StoreCheck(OpenModel):
     blobs: int
     artifacts: int
     damage: list[Damage]
     repaired: bool
 
 
-def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> Checked:
-    """It is safe beside running servers. A pin is kept for the artifact's next build."""
+def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> StoreCheck:
+    """Check every blob, artifact and disproof. With `repair`, drop what is damaged, except pinned artifacts' rows.
+
+    It is safe beside running servers. Raises `invalid_settings` if the object store has none of the blobs.
+    """
     with store.database.read() as connection:
         listed = connection.execute(select(blobs.c.namespace, blobs.c.digest)).all()
         keys = connection.execute(select(artifacts.c.namespace, artifacts.c.key)).all()
@@ -41,7 +44,8 @@ def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> C
     for number, (namespace, digest) in enumerate(listed, 1):
         show(f"hashing blob {number:,} of {len(listed):,}")
         contents = StoredFiles(store, namespace)
-        if (fault := contents.fault(digest, rehash=True, mark=repair)) and contents.size(digest) is not None:
+        fault = contents.fault(digest, rehash=True, mark=repair)
+        if fault and contents.size(digest) is not None:
             damage.append(Damage(namespace=namespace, what=f"blob {digest}", fault=fault))
             bad.add((namespace, digest))
             if repair:
@@ -53,7 +57,7 @@ def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> C
     if repair:
         store.sweep()
         store.collector.abort_unfinished(always=True)
-    return Checked(blobs=len(listed), artifacts=len(keys), damage=damage, repaired=repair)
+    return StoreCheck(blobs=len(listed), artifacts=len(keys), damage=damage, repaired=repair)
 
 
 def _check_disproofs(store: Store, repair: bool) -> list[Damage]:
@@ -72,7 +76,7 @@ def _check_disproofs(store: Store, repair: bool) -> list[Damage]:
 
 
 def _release(store: Store, namespace: str, digest: str) -> None:
-    """From all but running work, which will find out by itself."""
+    """Release every hold on a blob except those of running work, which will find the damage by itself."""
     lasting = ~(hold_rows.c.owner.startswith(holds.TASK) | hold_rows.c.owner.startswith("job:"))
     ended = hold_rows.update().filter_by(namespace=namespace, digest=digest).where(lasting)
     with store.database.write() as connection:

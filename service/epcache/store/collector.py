@@ -29,35 +29,37 @@ class Collector:
         self.may_have_unfinished = False
 
     def wait_for(self, namespace: str, digests: Collection[str]) -> None:
+        """Wait until no deletion of these blobs is under way. The caller must hold them first."""
         # A blob's row goes before its bytes, so one that still has a row is not being deleted.
         listed = select(blobs.c.digest).filter_by(namespace=namespace).where(blobs.c.digest.in_(digests))
         with self._database.read() as connection:
-            in_doubt = set(digests).difference(connection.scalars(listed))
-        for digest in in_doubt:
+            unlisted = set(digests).difference(connection.scalars(listed))
+        for digest in unlisted:
             with self._locks.hold(f"blob:{namespace}:{digest}"):
                 pass
 
     def collect(self) -> None:
+        """Delete the blobs whose holds have all ended. Just after an outage, a hold that only expired still counts."""
         at = self._database.now() if self._database.steady_for(LEASE_SECONDS) else RELEASED
         with self._database.read() as connection:
             ended = connection.execute(select(holds).where(holds.c.expires_at <= at)).all()
         self.may_have_unfinished |= any(row.owner.startswith(TASK) and row.expires_at != RELEASED for row in ended)
-        # What cannot be deleted now waits for a later sweep, and in another order holds up nothing else.
+        # What cannot be deleted now waits for a later sweep. The order is random, so it does not block the rest.
         candidates = list({(row.namespace, row.digest) for row in ended})
         with contextlib.suppress(Outage):
             for namespace, digest in random.sample(candidates, len(candidates)):
                 self._collect(namespace, digest, at)
 
     def abort_unfinished(self, *, always: bool = False) -> None:
-        """By default, only after a put has failed, or a process has died while it held blobs."""
+        """Abort abandoned uploads to the store: `always`, or only after a put has failed or a process has died."""
         if always or self.may_have_unfinished:
             self.may_have_unfinished = not self._blobs.abort_unfinished(self._is_being_written)
 
     def _collect(self, namespace: str, digest: str, at: float) -> None:
         blob = {"namespace": namespace, "digest": digest}
         forget = delete(holds).filter_by(**blob).where(~in_force(at))
-        with self._locks.attempt(f"blob:{namespace}:{digest}") as mine:
-            if not mine:
+        with self._locks.attempt(f"blob:{namespace}:{digest}") as locked:
+            if not locked:
                 return
             with self._database.write() as connection:
                 if _has_hold(connection, blob, in_force(at)) or not _has_hold(connection, blob, ~in_force(at)):

@@ -95,7 +95,7 @@ class Deliveries:
     def due(
         self, hooks: Collection[str], limit: int, only: str | None = None, busy: Collection[str] = ()
     ) -> Sequence[DeliveryRow]:
-        """Return the deliveries that can run now, oldest first: none in a `busy` lane, or `only` the one with that id."""
+        """Return those that can run now, oldest first, outside the `busy` lanes. `only` limits it to one id."""
         query = (
             select(deliveries)
             .outerjoin(jobs, jobs.c.id == deliveries.c.job)

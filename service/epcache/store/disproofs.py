@@ -29,7 +29,7 @@ class Findings(NamedTuple):
     """Oldest first."""
     repairs: list[Repair]
     samples: list[Samples]
-    """The sets on which the key's artifact was off, and that no repair has answered yet."""
+    """The sets on which the key's artifact was wrong, and that no repair has fixed yet."""
 
 
 class _Withdrawal(OpenModel):
@@ -50,6 +50,7 @@ class DisproofRecord(OpenModel):
     withdrawals: list[_Withdrawal] = []
 
     def withdrawal_of(self, digests: Collection[str]) -> Disproof | None:
+        """Return the disproof that withdrew the files with these digests, in either form, if one did."""
         found = (each for each in self.withdrawals if _covers(each.disproof, digests) or each.embedded in digests)
         return next((each.disproof for each in found), None)
 
@@ -68,10 +69,10 @@ class Disproofs:
 
     def disprove(self, key: str, disproof: Disproof, samples: Samples) -> None:
         """Record a failed proof, and withdraw the stored artifact if it has those files. `samples` must be held."""
-        with self._changing(key) as (connection, record):
+        with self._updating(key) as (connection, record):
             if disproof not in record.disproofs:  # an outage may have swallowed only the reply to an earlier try
                 record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
-            self._open_samples(connection, key, record, samples)
+            self._keep_samples(connection, key, record, samples)
             manifest = self._manifest(connection, key)
             if manifest and _covers(disproof, [file.sha256 for file in manifest.files]):
                 if not manifest.disproved:
@@ -82,12 +83,12 @@ class Disproofs:
     def suspect(self, key: str, samples: Samples) -> None:
         """Keep sample inputs on which a lax tolerance let a large error pass. They must be held."""
         if samples:
-            with self._changing(key) as (connection, record):
-                self._open_samples(connection, key, record, samples)
+            with self._updating(key) as (connection, record):
+                self._keep_samples(connection, key, record, samples)
 
     def settle(self, key: str, repairs: list[Repair], answered: list[Samples]) -> None:
         """Replace the key's repairs, and let go of the sample sets that they answer."""
-        with self._changing(key) as (connection, record):
+        with self._updating(key) as (connection, record):
             record.repairs = repairs
             record.samples = [each for each in record.samples if each not in answered]
             unneeded = _digests(answered) - _digests(record.samples)
@@ -108,16 +109,17 @@ class Disproofs:
                 "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
             )
 
-    def mark(self, answers: Collection[CompileResult]) -> None:
-        """Take the proof out of each stored answer whose files have been disproved since."""
-        if not answers:
+    def mark(self, results: Collection[CompileResult]) -> None:
+        """Take the proof out of each stored result whose files have been disproved since."""
+        if not results:
             return
         with self._database.read() as connection:
             known = select(disproofs.c.key).filter_by(namespace=self._namespace)
-            keys = set(connection.scalars(known.where(disproofs.c.key.in_({each.key for each in answers}))))
-            for answer in (each for each in answers if each.key in keys):
-                if disproof := self._of_copy(connection, answer.key, [file.sha256 for file in answer.files]):
-                    answer.disproved, answer.report.proof = True, _withdrawn(answer.report.proof, disproof)
+            keys = set(connection.scalars(known.where(disproofs.c.key.in_({each.key for each in results}))))
+            for result in (each for each in results if each.key in keys):
+                if disproof := self._of_copy(connection, result.key, [file.sha256 for file in result.files]):
+                    result.disproved = True
+                    result.report.proof = _withdrawn(result.report.proof, disproof)
 
     def _of_copy(self, connection: Connection, key: str, digests: Collection[str]) -> Disproof | None:
         record = self._read(connection, key)
@@ -135,7 +137,7 @@ class Disproofs:
         return next((each for each in record.disproofs if _covers(each, digests)), None)
 
     @contextlib.contextmanager
-    def _changing(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
+    def _updating(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
         row = {"namespace": self._namespace, "key": key}
         with self._database.write() as connection:
             record = self._read(connection, key)
@@ -167,7 +169,7 @@ class Disproofs:
         row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
         connection.execute(row.values(manifest=manifest.model_dump_json()))
 
-    def _open_samples(self, connection: Connection, key: str, record: DisproofRecord, samples: Samples) -> None:
+    def _keep_samples(self, connection: Connection, key: str, record: DisproofRecord, samples: Samples) -> None:
         if samples and samples not in record.samples:
             record.samples.append(samples)
         holds.hold(connection, self._namespace, _owner(key), samples.values(), self._database.now() + _SAMPLES_SECONDS)
@@ -189,7 +191,7 @@ def _digests(sets: list[Samples]) -> set[str]:
 
 
 def _covers(disproof: Disproof, digests: Collection[str]) -> bool:
-    """One file in common is not enough: a repair may keep a blob, and change only the model around it."""
+    """Return whether the disproof names all these files. A repair may keep a blob and change only its model."""
     return bool(digests) and set(disproof.files).issuperset(digests)
 
 

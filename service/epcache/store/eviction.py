@@ -23,13 +23,18 @@ class Evicted(OpenModel):
 
 
 def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> int:
+    """Return the total size of the blobs that meet the conditions."""
     return int(connection.scalar(select(func.sum(blobs.c.size)).where(*conditions)) or 0)
 
 
 def evict(
     store: Store, settings: Settings, spare_since: float, spare: Collection[str] = (), *, dry_run: bool = False
 ) -> list[Evicted]:
-    """Pinned artifacts stay. So do the keys in `spare` and those used since `spare_since`: downloads may be due."""
+    """Remove artifacts until the limits are met, and return them. With `dry_run`, only return them.
+
+    Pinned artifacts stay. So do the keys in `spare` and those used since `spare_since`, which may be about to be
+    downloaded.
+    """
     if not (settings.max_store_size or settings.max_age_days):
         return []
     with store.database.read() as connection:
@@ -38,11 +43,9 @@ def evict(
         return [each for each, _ in plan]
     done = []
     for each, used_at in plan:
-        untouched = select(artifacts.c.key).filter_by(
-            namespace=each.namespace, key=each.key, used_at=used_at, pinned=False
-        )
+        row = select(artifacts.c.key).filter_by(namespace=each.namespace, key=each.key)
         with store.database.write() as connection:
-            if connection.scalar(untouched):
+            if connection.scalar(row.filter_by(used_at=used_at, pinned=False)):  # not used or pinned since the plan
                 remove_artifact(connection, each.namespace, each.key)
                 done.append(each)
     store.collector.collect()
@@ -58,21 +61,19 @@ def _plan(
     quota = settings.max_store_size
     excess = stored_bytes(connection, exists().where(of_blob, lasting)) - quota if quota else 0
     too_old = now - settings.max_age_days * 86400 if settings.max_age_days else 0
-    gone: set[tuple[str, str]] = set()
+    released: set[tuple[str, str]] = set()
     for row in _least_recently_used(connection, spare_since):
         if excess <= 0 and row.used_at >= too_old:
             return
         if row.key in spare:
             continue
         owners = owners_of(row.key)
-        gone.update((row.namespace, owner) for owner in owners)
-        its_holds = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
+        released.update((row.namespace, owner) for owner in owners)
+        held = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
         freed = 0
-        for digest in set(connection.scalars(its_holds)):
-            others = connection.scalars(
-                select(holds.c.owner).filter_by(namespace=row.namespace, digest=digest).where(lasting)
-            )
-            if gone.issuperset([(row.namespace, owner) for owner in others]):
+        for digest in set(connection.scalars(held)):
+            holders = select(holds.c.namespace, holds.c.owner).filter_by(namespace=row.namespace, digest=digest)
+            if released.issuperset(connection.execute(holders.where(lasting)).all()):
                 freed += stored_bytes(connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
         excess -= freed
         reason = "age" if row.used_at < too_old else "quota"

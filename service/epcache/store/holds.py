@@ -13,30 +13,32 @@ from epcache.store.schema import holds
 UPLOAD, RETRY, REDIRECT, TASK = "upload", "retry", "redirect", "task:"
 UPLOAD_SECONDS = 24 * 3600
 RELEASED = 0
-"""The expiry of a hold that was given up. The row stays until its blob is dealt with."""
+"""The expiry of a hold that was given up. The row stays until the collector has seen it."""
 
 
 def hold(
     connection: Connection, namespace: str, owner: str, digests: Iterable[str], until: float | None = None
 ) -> None:
-    if rows := [{"namespace": namespace, "digest": digest, "owner": owner} for digest in set(digests)]:
-        same = delete(holds).filter_by(namespace=namespace, owner=owner)
-        connection.execute(same.where(holds.c.digest.in_([row["digest"] for row in rows])))
-        connection.execute(insert(holds), [{**row, "expires_at": until} for row in rows])
+    """Hold blobs for `owner` until the given time, or else until released. Its earlier holds on them are replaced."""
+    own, distinct = {"namespace": namespace, "owner": owner}, set(digests)
+    if distinct:
+        connection.execute(delete(holds).filter_by(**own).where(holds.c.digest.in_(distinct)))
+        connection.execute(insert(holds), [{**own, "digest": digest, "expires_at": until} for digest in distinct])
 
 
 def prolong(connection: Connection, namespace: str, owner: str, digests: Collection[str], until: float) -> None:
-    """As `hold`, but one that already lasts longer stays as it is."""
+    """Hold blobs as `hold` does, but leave a hold that already expires later."""
     own = select(holds.c.digest).filter_by(namespace=namespace, owner=owner).where(holds.c.digest.in_(digests))
     longer = connection.scalars(own.where(holds.c.expires_at > until))
     hold(connection, namespace, owner, set(digests).difference(longer), until)
 
 
 def release(connection: Connection, namespace: str, owner: str, digests: Iterable[str] | None = None) -> None:
-    """Their blobs go with the next collection, so a transaction that fails loses no bytes."""
+    """End the owner's holds on `digests`, or all. Only the next collection deletes, so a rollback loses no bytes."""
     ended = holds.update().filter_by(namespace=namespace, owner=owner).values(expires_at=RELEASED)
     connection.execute(ended if digests is None else ended.where(holds.c.digest.in_(list(digests))))
 
 
 def in_force(at: float) -> ColumnElement[bool]:
+    """Return the condition that a hold has neither expired by `at` nor been released."""
     return or_(holds.c.expires_at.is_(None), holds.c.expires_at > at)

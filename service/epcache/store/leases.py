@@ -28,13 +28,15 @@ class Heartbeat:
         self._thread.start()
 
     def keep(self, name: str, renewal: Renewal) -> None:
+        """Call `renewal` every few seconds, until `name` is dropped."""
         self._renewals[name] = renewal
 
     def drop(self, name: str) -> bool:
-        """Returns whether `name` was being kept."""
+        """Stop renewing `name`, and return whether it was being renewed."""
         return self._renewals.pop(name, None) is not None
 
     def close(self) -> None:
+        """Stop all renewals, and wait for the thread to end."""
         self._closed.set()
         self._thread.join()
 
@@ -55,16 +57,18 @@ class Claims(Locks):
 
     @contextlib.contextmanager
     def attempt(self, name: str) -> Iterator[bool]:
+        """Try to insert the lock's row, and renew it until the block ends."""
         row = {"name": name, "owner": secrets.token_hex(12)}
         with self._database.write() as connection:
             connection.execute(delete(claims).where(claims.c.expires_at < self._database.now()))
-            if free := not connection.scalar(select(claims.c.owner).filter_by(name=name)):
+            free = not connection.scalar(select(claims.c.owner).filter_by(name=name))
+            if free:
                 connection.execute(insert(claims), {**row, "expires_at": self._database.now() + LEASE_SECONDS})
         if not free:
             yield False
             return
-        mine = claims.update().filter_by(**row)
-        self._heartbeat.keep(row["owner"], lambda each, until: each.execute(mine.values(expires_at=until)))
+        own_row = claims.update().filter_by(**row)
+        self._heartbeat.keep(row["owner"], lambda each, until: each.execute(own_row.values(expires_at=until)))
         try:
             yield True
         finally:

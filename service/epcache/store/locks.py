@@ -18,11 +18,11 @@ class Locks(abc.ABC):
 
     @abc.abstractmethod
     def attempt(self, name: str) -> contextlib.AbstractContextManager[bool]:
-        """Yields whether the lock was free and is now held."""
+        """Try to take the lock for a block, without waiting. The block gets whether it was taken."""
 
     @contextlib.contextmanager
     def hold(self, name: str, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """`while_waiting` may raise to give up."""
+        """Wait for the lock, and hold it for the block. `while_waiting` is called between attempts, and may raise."""
         while True:
             with self.attempt(name) as held:
                 if held:
@@ -40,6 +40,7 @@ class FileLocks(Locks):
 
     @contextlib.contextmanager
     def attempt(self, name: str) -> Iterator[bool]:
+        """Try to lock the byte that the name hashes to."""
         offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
         descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -14,6 +14,7 @@ POWERS = {COMPILE_SECONDS: range(-1, 14), COMPILE_PEAK_BYTES: range(25, 39)}
 
 
 def record(database: Database, target: str, values: Mapping[str, float]) -> None:
+    """Add each value to the target's histogram of that name."""
     with database.write() as connection:
         for name, value in values.items():
             power = math.ceil(math.log2(max(value, 2.0 ** POWERS[name][0])))

@@ -14,10 +14,12 @@ from ep_context import Payload
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Outage
 from epcache.store.blobs import BlobReader, Stat, blob_path
-from epcache.store.buckets import open_bucket, put_stream, reaching, s3_endpoint
+from epcache.store.buckets import as_outage, open_bucket, put_stream, s3_endpoint
 
 
 class ObjectBlobs:
+    """The `Blobs` of an S3, Google or Azure bucket. Every method may raise `Outage`."""
+
     is_local = False
 
     def __init__(self, url: str, *, instance_credentials: bool) -> None:
@@ -25,40 +27,47 @@ class ObjectBlobs:
         self._address = urlsplit(url)
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
-        with reaching():
+        """Upload `file`, in parts if it is large."""
+        with as_outage():
             put_stream(self._bucket, _path(namespace, digest), Payload(file).chunks(), file.stat().st_size)
 
     def stat(self, namespace: str, digest: str) -> Stat | None:
+        """Return the object's size, with its time and ETag as the stamp."""
         try:
-            with reaching(reading=True):
+            with as_outage(reading=True):
                 found = self._bucket.head(_path(namespace, digest))
         except FileNotFoundError:
             return None
         return Stat(found["size"], f"{found['last_modified'].timestamp():.0f} {found['e_tag']}")
 
     def open(self, namespace: str, digest: str) -> BlobReader:
-        if (stat := self.stat(namespace, digest)) is None:
+        """Return a reader that requests each span when it is read."""
+        stat = self.stat(namespace, digest)
+        if stat is None:
             raise FileNotFoundError(digest)
         return _ObjectReader(self._bucket, _path(namespace, digest), stat)
 
     def link(self, namespace: str, digest: str, file: Path) -> bool:
+        """Return False: an object cannot be linked."""
         return False
 
     def address(self, namespace: str, digest: str, seconds: int) -> str | None:
-        with reaching():
+        """Return a presigned URL."""
+        with as_outage():
             return str(obstore.sign(self._bucket, "GET", _path(namespace, digest), timedelta(seconds=seconds)))
 
     def delete(self, namespace: str, digest: str) -> None:
-        with contextlib.suppress(FileNotFoundError), reaching(reading=True):
+        """Delete the object, if it exists."""
+        with contextlib.suppress(FileNotFoundError), as_outage(reading=True):
             self._bucket.delete(_path(namespace, digest))
 
     def ping(self) -> None:
-        # A listing, since HEAD cannot tell a missing object from a missing bucket.
-        with reaching():
+        """List a prefix, since HEAD cannot tell a missing object from a missing bucket."""
+        with as_outage():
             self._bucket.list_with_delimiter("ping")
 
     def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
-        """Only S3 keeps them for ever. Google and Azure are left to their own lifecycle rules."""
+        """Abort abandoned multipart uploads on S3. Google and Azure expire them by their own lifecycle rules."""
         if self._address.scheme != "s3":
             return True
         # Here, since it costs tens of megabytes and is needed only after a process has died.
@@ -70,7 +79,8 @@ class ObjectBlobs:
         client = botocore.session.get_session().create_client(
             "s3", os.environ.get("AWS_REGION"), endpoint_url=s3_endpoint(), config=config
         )
-        bucket, prefix, clean = self._address.netloc, f"{self._address.path.strip('/')}/blobs/".lstrip("/"), True
+        bucket, prefix = self._address.netloc, f"{self._address.path.strip('/')}/blobs/".lstrip("/")
+        clean = True
         try:
             for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=prefix):
                 for upload in page.get("Uploads", []):
@@ -96,7 +106,7 @@ class _ObjectReader:
         if offset + size > self.stat.size:
             raise EOFError(f"the stored blob {self._path} is cut short")
         if size:
-            with reaching(reading=True):
+            with as_outage(reading=True):
                 result = self._bucket.get(self._path, options={"range": (offset, offset + size)})
                 yield from map(bytes, result.stream(min_chunk_size=CHUNK_BYTES))
 

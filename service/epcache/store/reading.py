@@ -17,7 +17,10 @@ _REDIRECT_HOLD_SECONDS = 3600
 
 @contextlib.contextmanager
 def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[bytes]]:
-    """Every blob is opened or held first, so that no deletion can take one away half way."""
+    """Yield the chunks of the byte range `part` of a download. Raises `not_found` if it is gone or damaged.
+
+    Every blob is opened or held first, so that no deletion can take one away half way.
+    """
     store = cache.store
     with contextlib.ExitStack() as stack:
         if not store.blobs.is_local:
@@ -33,6 +36,7 @@ def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[byt
 
 
 def presigned_address(cache: Cache, download: Download) -> str | None:
+    """Return an object store's URL to redirect a download to, and hold its blob; None if it must be streamed."""
     if not (cache.settings.redirect_downloads and download.is_one_blob):
         return None
     cache.contents.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
@@ -47,7 +51,8 @@ def _chunks(
         within = _overlap(part, position, len(piece))
         position += len(piece)
         if isinstance(piece, bytes):
-            yield from [piece[within.start : within.stop]] if within else []
+            if within:
+                yield piece[within.start : within.stop]
             continue
         state = (piece.sha256, tuple(readers[digest].stat for digest in piece.digests()))
         try:
@@ -71,12 +76,13 @@ def _spans(piece: StoredPiece, readers: Mapping[str, BlobReader], part: range) -
 
 
 def _checked(chunks: Iterator[bytes], expected: str) -> Iterator[bytes]:
-    """Keeps the last chunk back until the digest is known."""
+    """Pass the chunks on, but the last only once the digest is known to be right."""
     digest, last = hashlib.sha256(), b""
     for chunk in chunks:
         if last:
             yield last
-        digest.update(last := chunk)
+        digest.update(chunk)
+        last = chunk
     if digest.hexdigest() != expected:
         raise DamagedError
     yield last

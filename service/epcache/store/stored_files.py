@@ -33,7 +33,8 @@ class StoredFiles:
             except Outage:
                 self._store.collector.may_have_unfinished = True
                 raise
-            if (stat := self._store.blobs.stat(self._namespace, digest)) is None:
+            stat = self._store.blobs.stat(self._namespace, digest)
+            if stat is None:
                 raise Outage("A blob that was just stored")
             row = {"namespace": self._namespace, "digest": digest}
             with self._store.database.write() as connection:
@@ -47,25 +48,22 @@ class StoredFiles:
         self.hold_for(owner, digest, holds.UPLOAD_SECONDS)
 
     def release_uploads(self, digests: Iterable[str]) -> None:
+        """End the holds that keep these uploads for a later build."""
         with self._store.database.write() as connection:
             holds.release(connection, self._namespace, holds.UPLOAD, digests)
 
     def hold_for(self, owner: str, digest: str, seconds: float) -> None:
+        """Hold a blob for at least `seconds` from now."""
         with self._store.database.write() as connection:
             holds.prolong(connection, self._namespace, owner, [digest], self._store.database.now() + seconds)
 
     def size(self, digest: str) -> int | None:
-        """As the index has it."""
+        """Return the blob's size according to the index, or None if it is not there."""
         recorded = self._recorded(digest)
         return recorded[0] if recorded else None
 
-    def is_untouched(self, digest: str) -> bool:
-        """Whether the blob is as it was put. Unlike `fault`, it never reads the bytes."""
-        recorded = self._recorded(digest)
-        return recorded is not None and recorded == self._store.blobs.stat(self._namespace, digest)
-
     def fault(self, digest: str, *, rehash: bool = False, mark: bool = True) -> str | None:
-        """What is wrong with the blob, if anything. It is hashed on request, or if it was written since it was put.
+        """Return what is wrong with the blob, or None. It is hashed with `rehash`, or if its stamp has changed.
 
         With `mark`, a blob found wrong counts as wrong until it is put again.
         """
@@ -108,11 +106,13 @@ class StoredFiles:
         return False
 
     def remember(self, verified: Hashable) -> None:
+        """Record that this process has verified something, so that it need not hash it again."""
         if len(self._store.verified) > _MAX_REMEMBERED:
             self._store.verified.clear()
         self._store.verified.add((self._namespace, verified))
 
     def remembers(self, verified: Hashable) -> bool:
+        """Return whether this process has verified it."""
         return (self._namespace, verified) in self._store.verified
 
     def _recorded(self, digest: str) -> tuple[int, str | None] | None:

@@ -36,7 +36,7 @@ class Tokens:
         self._database = database
 
     def create(self, name: str, namespace: str, scope: Scope, seconds: float | None) -> tuple[Token, str]:
-        """Also returns the secret, which cannot be had again."""
+        """Create a token that lasts `seconds`, or for ever. Return it with its secret, which is not stored."""
         token_id, now = secrets.token_hex(6), self._database.now()
         secret = f"epc_{token_id}_{secrets.token_hex(32)}"
         row = {"id": token_id, "name": name, "namespace": namespace, "scope": scope, "revoked": False}
@@ -47,23 +47,26 @@ class Tokens:
         return token, secret
 
     def all(self) -> list[Token]:
+        """Return the tokens of every namespace, oldest first."""
         with self._database.read() as connection:
             rows = connection.execute(select(tokens).order_by(tokens.c.created_at))
             return [Token.model_validate(row._asdict()) for row in rows]
 
     def revoke(self, token_id: str) -> None:
-        """The row stays, so that revoking the last token does not open the server."""
+        """Revoke a token, or raise `not_found`. The row stays, so revoking the last one does not open the server."""
         with self._database.write() as connection:
             if not connection.execute(tokens.update().filter_by(id=token_id).values(revoked=True)).rowcount:
                 raise Problem("not_found", "No token has that id. `epcache token list` shows the ids.")
 
     def are_in_use(self) -> bool:
+        """Return whether any token was ever created."""
         return self._database.row("SELECT id FROM tokens LIMIT 1") is not None
 
     def check(self, secret: str) -> tuple[str, Scope, str]:
-        """The token's namespace, scope and id."""
+        """Return a token's namespace, scope and id. Raises `unauthorized` if it is unknown, revoked or expired."""
         query = "SELECT digest, revoked, expires_at, namespace, scope, id FROM tokens WHERE id = :id"
-        row = self._database.row(query, id=shaped[1]) if (shaped := _TOKEN.fullmatch(secret)) else None
+        parsed = _TOKEN.fullmatch(secret)
+        row = self._database.row(query, id=parsed[1]) if parsed else None
         if row is None or not hmac.compare_digest(row[0], _digest(secret)):
             raise Problem("unauthorized", "The token is not known here. Make one with `epcache token create`.")
         _, revoked, expires_at, namespace, scope, token_id = row

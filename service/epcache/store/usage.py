@@ -19,9 +19,11 @@ class UsageCounters:
         self._counting = threading.Lock()
 
     def add(self, namespace: str, result: CacheState, saved_seconds: float) -> None:
+        """Count one request, and the compile time that it saved."""
         self._add({(namespace, result): 1, (namespace, SAVED_SECONDS): saved_seconds})
 
     def write(self) -> None:
+        """Add the counts to the database. If that fails, they are kept for the next call."""
         with self._counting:
             batch, self._unwritten = self._unwritten, defaultdict(float)
         if not batch:
@@ -37,7 +39,7 @@ class UsageCounters:
             raise
 
     def totals(self, namespace: str) -> dict[str, float]:
-        """By `hit`, `miss`, `joined` and `saved_seconds`."""
+        """Return the namespace's written totals: `hit`, `miss`, `joined` and `saved_seconds`."""
         with self._database.read() as connection:
             rows = connection.execute(select(tallies).filter_by(namespace=namespace))
             return defaultdict(float, {row.name: row.total for row in rows})

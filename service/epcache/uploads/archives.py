@@ -27,16 +27,7 @@ _JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".
 _MAX_PATH = 1024
 _MAX_TAR_HEADER = 256 << 10
 _ZIP_UTF8 = 0x800
-_UNREADABLE = (
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    gzip.BadGzipFile,
-    zlib.error,
-    EOFError,
-    ValueError,
-    RuntimeError,
-    LookupError,
-)
+_UNREADABLE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, LookupError)
 
 Entry = tuple[str, int, IO[bytes] | None]
 """A path, a size and the content, which a folder lacks."""
@@ -73,13 +64,10 @@ def unpack(archive: SpooledFile, spools: Spools, limits: UploadLimits) -> dict[s
                 chunks = iter(functools.partial(content.read, CHUNK_BYTES), b"")
                 add_file(files, relative_path(name), spools.copy(chunks))
     except (*_UNREADABLE, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # bz2's, and a bad offset
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # damage or a bad offset
             raise
-        raise Problem(
-            "invalid_archive",
-            f"The archive is damaged, cut short, or not a tar or zip: {error}. Send a bare .onnx, a tar, a tar.gz "
-            "or a zip.",
-        ) from None
+        cause = f"The archive is damaged, cut short, or not a tar or zip: {error}."
+        raise Problem("invalid_archive", f"{cause} Send a bare .onnx, a tar, a tar.gz or a zip.") from None
     return files
 
 
@@ -134,11 +122,8 @@ def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
 
 def _refuse_link(name: str) -> None:
     if not is_junk(name):
-        raise Problem(
-            "unsafe_path",
-            f"The archive's entry {name!r} is a link or a device. Pack the files themselves: "
-            "tar --dereference --hard-dereference.",
-        )
+        advice = "Pack the files themselves: tar --dereference --hard-dereference."
+        raise Problem("unsafe_path", f"The archive's entry {name!r} is a link or a device. {advice}")
 
 
 class _BoundedReads(io.BufferedReader):

@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-from typing_extensions import override
 
 from ep_context.formats import HEAD_BYTES, other_format
 from epcache.domain.errors import Problem
@@ -30,27 +29,27 @@ class Body(Protocol):
         """Return the files, and the SHA-256 of the body as it was sent."""
 
 
-class BareBody(Body):
+class BareBody:
     def __init__(self, spools: Spools, limits: UploadLimits, *, expect_model: bool) -> None:
         self._spool = spools.new()
         self._limits = limits
         self._must_check_format = expect_model
 
-    @override
     def feed(self, data: bytes) -> None:
+        """Write the next chunk. A file that should be a model is refused as soon as its head shows that it is not."""
         self._limits.charge(len(data))
         self._spool.write(data)
         if self._must_check_format and len(self._spool.head) == HEAD_BYTES:
             self._must_check_format = False
             refuse_other_format(self._spool.head)
 
-    @override
     def finish(self) -> tuple[list[Part], str]:
+        """Return the body as one nameless part, and its SHA-256."""
         file = self._spool.finish()
         return [Part("", "", file)], file.digest
 
 
-class MultipartBody(Body):
+class MultipartBody:
     """Streams each part to its own file. Starlette's form parser would spool them all a second time."""
 
     def __init__(self, spools: Spools, limits: UploadLimits, boundary: bytes, *, hashed: bool) -> None:
@@ -75,16 +74,16 @@ class MultipartBody(Body):
                 },
             )
 
-    @override
     def feed(self, data: bytes) -> None:
+        """Parse the next chunk. Raises `invalid_request` if it is not valid form data."""
         self._limits.charge(len(data))
         if self._digest:
             self._digest.update(data)
         with _parsing():
             self._parser.write(data)
 
-    @override
     def finish(self) -> tuple[list[Part], str]:
+        """Return the parts, and the body's SHA-256 if it was `hashed`. Raises `incomplete_upload`."""
         if not self._ended:
             raise Problem("incomplete_upload", "The multipart body ends before its last boundary. Send it again.")
         return self._parts, self._digest.hexdigest() if self._digest else ""
@@ -101,10 +100,8 @@ class MultipartBody(Body):
         self._disposition = b""
         field = parameters.get(b"name", b"").decode(errors="replace")
         if b"filename" not in parameters:
-            raise Problem(
-                "invalid_request",
-                f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query.",
-            )
+            detail = f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query."
+            raise Problem("invalid_request", detail)
         self._open = (field, parameters[b"filename"].decode(errors="replace"), self._spools.new())
 
     def _write(self, data: bytes, start: int, end: int) -> None:

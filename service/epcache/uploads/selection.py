@@ -75,7 +75,7 @@ def select_source(
             add_file(files, _path_of(part), part.file)
         if len(named) == 1 and not (model and named[0].filename):
             model = _path_of(named[0])
-    model = _choose_model(files, model)
+    model = choose_model(files, model)
     refuse_other_format(files[model].head)
     beside = _within(files, posixpath.dirname(model))
     del beside[posixpath.basename(model)]
@@ -113,17 +113,16 @@ def _path_of(part: Part) -> str:
     return relative_path(part.filename or "model.onnx")
 
 
-def _choose_model(files: Mapping[str, SpooledFile], choice: str | None) -> str:
-    models = find_models(files, choice)
+def choose_model(paths: Collection[str], choice: str | None, what: str = "The upload") -> str:
+    """Return the one model among `paths` that fits `choice`. Raises `no_model` or `ambiguous_model` about `what`."""
+    models = find_models(paths, choice)
     if choice and not models:
-        raise Problem("no_model", f"The upload has no file {choice!r}. Its models are: {listing(find_models(files))}.")
+        raise Problem("no_model", f"{what} has no file {choice!r}. Its models are: {listing(find_models(paths))}.")
     if not models:
-        raise Problem(
-            "no_model",
-            f"The upload has no .onnx file. It holds: {listing(sorted(files))}. Add one, or name it with `model`.",
-        )
+        detail = f"{what} has no .onnx file. It holds: {listing(sorted(paths))}. Add one, or name it with `model`."
+        raise Problem("no_model", detail)
     if len(models) > 1:
-        raise Problem("ambiguous_model", f"The upload has several models: {listing(models)}. Choose one with `model`.")
+        raise Problem("ambiguous_model", f"{what} has several models: {listing(models)}. Choose one with `model`.")
     return models[0]
 
 

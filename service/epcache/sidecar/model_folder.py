@@ -1,4 +1,4 @@
-"""One model's place in the shared folder: a link that only ever points to a whole, checked version."""
+"""One model in the shared folder: a link that only ever points to a complete, verified version."""
 
 import contextlib
 import os
@@ -15,11 +15,11 @@ from epcache_client.terminal import silent
 from epcache_client.transfers import Download, save_files
 from epcache_client.wire import File, OpenModel
 
-MODEL, RECORD = "model.onnx", "epcache.json"
+MODEL_FILE, _RECORD_FILE = "model.onnx", "epcache.json"
 
 
-class Placed(OpenModel):
-    """What `epcache.json` says."""
+class InstalledModel(OpenModel):
+    """The contents of `epcache.json`."""
 
     request: str
     """A digest of what was asked for, the machine included."""
@@ -37,55 +37,55 @@ class Placed(OpenModel):
     files: list[File]
 
 
-class Shelf:
+class ModelFolder:
     def __init__(self, root: Path, name: str) -> None:
         self._link = root / name
         self._versions = root / ".versions" / name
-        self._found_right: object = None
+        self._verified_stamps: object = None
 
-    def current(self) -> Placed | None:
-        """None unless its files are right. They are hashed the first time, and after any write to them."""
+    def current(self) -> InstalledModel | None:
+        """Return what is installed, or None if a file is missing or wrong. Files are hashed again after a write."""
         folder = self._link.resolve()
         try:
-            placed = Placed.model_validate_json((folder / RECORD).read_bytes())
-            files = {folder / relative_path(file.name): file.sha256 for file in placed.files}
+            installed = InstalledModel.model_validate_json((folder / _RECORD_FILE).read_bytes())
+            files = {folder / relative_path(file.name): file.sha256 for file in installed.files}
             stamps = list(map(stamp_of, files))
-            if stamps != self._found_right and any(sha256_of(path) != digest for path, digest in files.items()):
+            if stamps != self._verified_stamps and any(sha256_of(path) != digest for path, digest in files.items()):
                 return None
         except (OSError, ValidationError):
             return None
-        self._found_right = stamps
-        return placed
+        self._verified_stamps = stamps
+        return installed
 
-    def put(self, placed: Placed, fetch: Download) -> None:
-        """The version before stays, for an application that is just opening it. Older ones go."""
+    def install(self, installed: InstalledModel, fetch: Download) -> None:
+        """Download a version, and move the link to it. The previous one stays, since it may be in use."""
         if self._link.exists() and not self._link.is_symlink():
             raise FileExistsError(f"{self._link} is in the way, and is not the sidecar's. Move it")
-        before, old = self._link.resolve(), self.current()
-        folder = self._versions.resolve() / digest_of(placed.model_dump())[:32]
-        if folder != before:
-            self._drop_all_but(folder, before)
+        previous, old = self._link.resolve(), self.current()
+        folder = self._versions.resolve() / digest_of(installed.model_dump())[:32]
+        if folder != previous:
+            self._delete_versions_except(folder, previous)
         folder.mkdir(parents=True, exist_ok=True)
         # Whoever read the old model through the link then looks for the old blob through it.
         for file in old.files[1:] if old and old.key else []:
             with contextlib.suppress(OSError):
-                (folder / file.name).hardlink_to(before / file.name)
-        save_files(placed.files, folder, fetch, silent)
+                (folder / file.name).hardlink_to(previous / file.name)
+        save_files(installed.files, folder, fetch, silent)
         with temporary_name(folder) as record:
-            write_chunks(record, [placed.model_dump_json(indent=2).encode()])
-            record.replace(folder / RECORD)
+            write_chunks(record, [installed.model_dump_json(indent=2).encode()])
+            record.replace(folder / _RECORD_FILE)
         with temporary_name(self._link.parent) as link:
             # Relative, since containers mount the folder in different places.
             link.symlink_to(os.path.relpath(folder, self._link.parent.resolve()))
             link.replace(self._link)
 
     def clear(self) -> None:
-        """Take away the link and every version."""
+        """Delete the link and every version."""
         if self._link.is_symlink():
             self._link.unlink()
-        self._drop_all_but()
+        self._delete_versions_except()
 
-    def _drop_all_but(self, *kept: Path) -> None:
+    def _delete_versions_except(self, *kept: Path) -> None:
         for folder in self._versions.resolve().glob("*"):
             if folder not in kept:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,182 @@
+"""Keep one model up to date."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from epcache.app.backend import CacheBackend
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
+from epcache.sidecar.model_folder import MODEL_FILE, InstalledModel, ModelFolder
+from epcache.sidecar.model_list import ModelEntry
+from epcache.store.locks import FileLocks
+from epcache_client.api import again_if_lost, why_disproved
+from epcache_client.files import chunks_of
+from epcache_client.local_model import LocalModel, is_path
+from epcache_client.model_wire import Machine, Resolved, ResolveRequest
+from epcache_client.paths import source_layout
+from epcache_client.proof_gaps import warning_for
+from epcache_client.pulling import resolve_request
+from epcache_client.transfers import Download
+from epcache_client.wire import File, OpenModel
+
+_COMPILE_FAILURES = ("nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch")
+_UNTIL_REPAIRED = "Its source is in place until there is a repair. Run it on the CPU provider."
+
+logger = logging.getLogger("epcache")
+
+
+class ModelStatus(OpenModel):
+    ready: bool
+    placed: InstalledModel | None
+    problem: dict[str, object] | None
+    """Why the last update installed nothing."""
+
+
+class ModelUpdater:
+    """Calls `on_change` after each update, and during one as soon as a disproved artifact is withdrawn."""
+
+    def __init__(
+        self, root: Path, name: str, entry: ModelEntry, machine: Machine, on_change: Callable[[], None], *, strict: bool
+    ) -> None:
+        self._name = name
+        self._entry = entry
+        self._machine = machine
+        self._on_change = on_change
+        self._strict = strict
+        self._folder = ModelFolder(root, name)
+        self._locks = FileLocks(root / ".lock")
+        self._request_digest = digest_of([entry.model_dump(), machine.model_dump()])
+        self._local: LocalModel | None = None
+        self._last_warning: str | None = None
+        self.problem: Problem | None = None
+        self.installed = self._current()
+
+    def status(self) -> ModelStatus:
+        """Return what is installed now, and the problem of the last update."""
+        problem = self.problem.document() if self.problem else None
+        installed = self._current()
+        return ModelStatus(ready=bool(installed), placed=installed, problem=problem)
+
+    def update(self, connect: Callable[[], AbstractContextManager[CacheBackend]]) -> None:
+        """Install the current artifact. After an error, kept in `problem`, the old one stays unless disproved."""
+        self.installed, problem = self._current(), None
+        try:
+            with self._locks.hold(self._name), connect() as backend:
+                again_if_lost(lambda: self._update(backend))
+        except Problem as error:
+            problem = error
+        except OSError as error:
+            problem = Problem("unavailable", f"A file cannot be used: {error}.")
+        self.installed, self.problem = self._current(), problem
+        state = "What is in place stays" if self.installed else "It is not in place"
+        warning = f"{state}. {problem.detail}" if problem else None
+        if problem and warning != self._last_warning:
+            logger.warning("%s", warning, extra={"model": self._name, "code": problem.code})
+        self._last_warning = warning
+        self._on_change()
+
+    @property
+    def _digests(self) -> dict[str, Any]:
+        source = digest_of([self._local.model, self._local.files]) if self._local else None
+        return {"request": self._request_digest, "source": source}
+
+    def _current(self) -> InstalledModel | None:
+        installed = self._folder.current()
+        matches = installed and installed.request == self._request_digest and (installed.key or not self._strict)
+        return installed if matches else None
+
+    def _resolve_request(self) -> tuple[ResolveRequest, dict[str, Path]]:
+        """Return the request, and the files that the server may ask for."""
+        if is_path(self._entry.model) and not (self._local and self._local.is_unchanged()):
+            self._local = LocalModel.read(Path(self._entry.model))
+        options = self._entry.model_dump(exclude={"model"}) | {"name": MODEL_FILE}
+        request = resolve_request(self._local or self._entry.model, self._machine, options)
+        return request, self._local.by_digest() if self._local else {}
+
+    def _update(self, backend: CacheBackend) -> None:
+        # First, since the wait for a repair can be long.
+        self._withdraw_if_disproved(backend)
+        try:
+            result = backend.resolve(*self._resolve_request())
+        except Problem as problem:
+            if problem.is_rejection:  # the job that failed may have disproved it
+                self._withdraw_if_disproved(backend)
+            self._fall_back_on_source(backend, problem)
+        else:
+            self._install_artifact(backend, result)
+
+    def _fall_back_on_source(self, backend: CacheBackend, problem: Problem) -> None:
+        """Install the source if no target fits or the first compile failed. Otherwise raise `problem`."""
+        artifact = self.installed if self.installed and self.installed.key else None
+        if self._strict or not (problem.code == "no_fit" or (problem.code in _COMPILE_FAILURES and not artifact)):
+            raise problem
+        source, fetch = self._source(backend)
+        was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
+        source.disproved = was_disproved or problem.code == "output_mismatch"
+        # An artifact of the same version stays, though the server may have moved on to another runtime.
+        if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
+            use = "run on the CPU provider" if source.disproved else "compile"
+            self._install(source, fetch, f"Its source is in place, for the application to {use}. {problem.detail}")
+
+    def _withdraw_if_disproved(self, backend: CacheBackend) -> None:
+        # Also one that was installed for another request, since the application would open it all the same.
+        installed = self._folder.current()
+        if not (installed and installed.key):
+            return
+        reason = why_disproved(backend.check_copy, installed.key, [file.sha256 for file in installed.files])
+        if not reason:
+            return
+        logger.warning("It is withdrawn. %s", reason, extra={"model": self._name, "code": "disproved"})
+        try:
+            self._install_replacement(backend)
+        finally:
+            if self._folder.current() == installed:
+                self._folder.clear()
+            self.installed = self._current()
+            self._on_change()
+
+    def _install_replacement(self, backend: CacheBackend) -> None:
+        """Install the repair if it is cached, or else the source. If neither can be had, do nothing."""
+        with contextlib.suppress(Problem):
+            result = backend.request(*self._resolve_request())
+            if isinstance(result, Resolved):
+                self._install_artifact(backend, result)
+                return
+        if not self._strict:
+            with contextlib.suppress(Problem):
+                source, fetch = self._source(backend)
+                source.disproved = True
+                self._install(source, fetch, _UNTIL_REPAIRED)
+
+    def _install_artifact(self, backend: CacheBackend, result: Resolved) -> None:
+        installed = InstalledModel.model_validate(dict(result) | self._digests)
+        warning = warning_for(result, self._entry.require)
+        if warning and installed != self._folder.current():
+            logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
+        try:
+            self._install(installed, backend.download, "In place")
+        except Problem as problem:
+            if problem.code == "digest_mismatch":
+                backend.check(result.key)
+            raise
+
+    def _source(self, backend: CacheBackend) -> tuple[InstalledModel, Download]:
+        if not self._local:
+            named = backend.model(self._entry.model)
+            version = f"{named.name}:{named.version}"
+            return InstalledModel(version=version, files=named.files, **self._digests), backend.download
+        paths = self._local.by_digest()
+        layout = source_layout(self._local.model, self._local.files)
+        files = [File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in layout.items()]
+        source = InstalledModel(version=None, files=files, **self._digests)
+        return source, lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset)
+
+    def _install(self, installed: InstalledModel, fetch: Download, message: str) -> None:
+        if installed != self._folder.current():
+            self._folder.install(installed, fetch)
+            fields = {"model": self._name, "version": installed.version, "target": installed.target}
+            logger.info("%s", message, extra=fields)
