@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["ep_context", "epcache.intake", "tarfile", "zipfile"]):
+with atheris.instrument_imports(include=["ep_context", "epcache.uploads", "tarfile", "zipfile"]):
     for name in ("tarfile", "zipfile"):
         sys.modules.pop(name, None)
     from ep_context import ModelError

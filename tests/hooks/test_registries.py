@@ -5,10 +5,12 @@ import io
 import json
 import os
 import re
+import sqlite3
 import subprocess
 import tarfile
 import time
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +46,13 @@ username = "robot"
 password = "{password}"
 rules = [{{ match = "team/*", targets = ["{target}"], dims = {{ batch = 2 }} }}]
 """
+BUDGETED = """
+[hooks.budgeted]
+kind = "generic"
+url = "{url}/files"
+secret = "{secret}"
+rules = [{{ match = "*", targets = ["{target}"], dims = {{ batch = 2 }}, memory_budget = "1GiB", verify = "load" }}]
+"""
 # The same bytes serve most tests, so that few of them wait for a compile.
 SOURCE = models.dense()
 GRAPH, WEIGHTS = models.split(SOURCE)
@@ -64,8 +73,8 @@ def site(tmp_path_factory):
         page = page.replace("http://127.0.0.1:5000", mlflow.url).replace("http://127.0.0.1:5002", mock.url)
         page = page.replace("https://huggingface.co", mock.url).replace("https://*.hf.co", storage.url)
         blocks = {kind: re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("toml", "yaml", "sh")}
-        harbor = HARBOR.format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
-        config = "\n".join([*blocks["toml"], harbor]).replace("\ntargets =", '\nverify = "load"\ntargets =')
+        others = (HARBOR + BUDGETED).format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
+        config = "\n".join([*blocks["toml"], others]).replace("\ntargets =", '\nverify = "load"\ntargets =')
         (folder / "epcache.toml").write_text(config)
         (folder / "hub-token").write_text(HUB_TOKEN + "\n")
         mock.routes["/ended"] = b""
@@ -123,6 +132,49 @@ def test_a_generic_delivery_is_compiled_named_and_called_back(site, tmp_path):
     assert ok(server.http.get("/v1/deliveries", params={"before": call["id"], "limit": 1}))["deliveries"] == [done]
 
 
+def test_a_version_built_within_a_memory_budget_is_a_hit_for_whoever_names_it(site):
+    server, files = site.server, {"model.onnx": models.dense().SerializeToString()}
+    site.mock.offer("/files/budgeted/1", files)
+    done = ended(server, id=announce(server, "budgeted", "1", files, hook="budgeted")["id"])
+    job = ok(server.http.get(f"/v1/jobs/{done['job']}"))
+    assert job["order"]["builds"][0]["memory_budget"] == 1 << 30
+    jobs = ok(server.http.get("/v1/jobs"))
+    machine = {
+        "onnxruntime": metadata.version("onnxruntime"),
+        "providers": {stock.OPENVINO: metadata.version("onnxruntime-ep-openvino")},
+        "devices": [{"provider": stock.OPENVINO, "device": "cpu", "isa": "avx2"}],
+    }
+    for fields in ({"machine": machine}, {"target": AVX2}):
+        result = ok(server.http.post("/v1/resolve", params={"wait": False}, json={"model": "budgeted:1", **fields}))
+        assert (result["cache"], result["key"]) == ("hit", job["results"][0]["key"])
+    assert ok(server.http.get("/v1/jobs")) == jobs
+
+
+def test_a_delivery_that_a_newer_release_left_half_done_is_finished(site):
+    server, files = site.server, {"model.onnx": models.dense().SerializeToString()}
+    site.mock.offer("/files/newer", files)
+    done = ended(server, id=announce(server, "newer", "1", files, folder="newer")["id"])
+    with contextlib.closing(sqlite3.connect(server.data / "index.sqlite", timeout=30)) as index, index:
+        index.execute(
+            """UPDATE deliveries SET status = 'pending', finished_at = NULL,
+                event = json_set(event, '$.added', 1), version = json_set(version, '$.added', 1),
+                source = json_set(source, '$.added', 1, '$.files.added', 1)
+            WHERE id = ?""",
+            [done["id"]],
+        )
+    assert ended(server, id=done["id"])["job"] == done["job"]
+    # The next delivery of the model reads that row too, and takes the files from it.
+    ended(server, id=announce(server, "newer", "2", files, folder="newer")["id"])
+    assert (version_of(server, "inhouse/newer:latest"), len(site.mock.asked("/files/newer"))) == ("2", 1)
+
+
+def test_a_file_that_is_no_model_fails_in_its_job(site):
+    files = {"model.onnx": GRAPH[:-9], "weights.bin": WEIGHTS}
+    site.mock.offer("/files/cut/1", files)
+    failed = ended(site.server, "failed", id=announce(site.server, "cut", "1", files)["id"])
+    assert (failed["problem"]["code"], bool(failed["job"])) == ("invalid_model", True)
+
+
 def test_a_late_delivery_moves_nothing_back(site):
     server, now = site.server, time.time()
     site.mock.offer("/files/shared", FIRST)
@@ -160,7 +212,7 @@ def test_an_mlflow_workspace_is_not_taken_for_the_default_one(site):
     assert only(send("default"))["status"] == "ignored"
 
 
-def test_a_passing_fault_is_retried_and_a_failure_can_be(site):
+def test_a_transient_error_is_retried_and_a_failure_can_be(site):
     server, answers = site.server, iter([500, 404])
     site.mock.routes["/files/flaky/1/model.onnx"] = lambda _: (next(answers, 200), {}, FIRST["model.onnx"])
     failed = ended(server, "failed", id=announce(server, "flaky", "1", FIRST)["id"])

@@ -1,0 +1,153 @@
+"""Which artifacts eviction removes, and which blobs go with them."""
+
+import contextlib
+from typing import NamedTuple
+
+import pytest
+from sqlalchemy import insert, select, update
+
+from epcache.config.settings import Settings
+from epcache.store import eviction, holds, schema
+from epcache.store.eviction import evict
+from epcache.store.store import Store
+
+DAY, SIZE = 86400, 100
+
+
+class Artifact(NamedTuple):
+    key: str
+    days_unused: float
+    blobs: str
+    """One letter for each blob, of SIZE bytes."""
+    source: str = ""
+    pinned: bool = False
+    namespace: str = "default"
+
+
+class Case(NamedTuple):
+    artifacts: list[Artifact]
+    limits: dict
+    evicted: list[tuple[str, str, int]]
+    """Key, reason and bytes freed, in order."""
+    blobs_left: str
+    other_holds: dict = {}
+    """By owner, the blobs that it holds for another day."""
+    spare: tuple = ()
+    spare_days: float = 0
+
+
+# Neither the keys nor the rows are in the order of use.
+OLD, MIDDLE, NEW = Artifact("old", 30, "a"), Artifact("middle", 20, "b"), Artifact("new", 10, "c")
+THREE = [MIDDLE, NEW, OLD]
+OLDEST, TWO_OLDEST = [("old", "quota", 100)], [("old", "quota", 100), ("middle", "quota", 100)]
+
+
+def quota(size):
+    return {"max_store_size": size}
+
+
+CASES = {
+    "no limits": Case(THREE, {}, [], "abc"),
+    "exactly at the quota": Case(THREE, quota(300), [], "abc"),
+    "one byte over the quota": Case(THREE, quota(299), OLDEST, "bc"),
+    "down to the quota and no further": Case(THREE, quota(100), TWO_OLDEST, "c"),
+    "age": Case(THREE, {"max_age_days": 15}, [("old", "age", 100), ("middle", "age", 100)], "c"),
+    "age within the quota": Case(THREE, quota(1000) | {"max_age_days": 25}, [("old", "age", 100)], "bc"),
+    "age and then quota": Case(
+        THREE, quota(100) | {"max_age_days": 25}, [("old", "age", 100), ("middle", "quota", 100)], "c"
+    ),
+    "a pin stays and counts": Case(
+        [OLD._replace(pinned=True), MIDDLE, NEW], quota(200), [("middle", "quota", 100)], "ac"
+    ),
+    "a pin outlasts the age limit": Case([OLD._replace(pinned=True)], {"max_age_days": 1}, [], "a"),
+    "the source goes too": Case([OLD._replace(source="s"), MIDDLE, NEW], quota(200), [("old", "quota", 200)], "bc"),
+    "a shared blob counts once": Case([OLD, MIDDLE._replace(blobs="a"), NEW], quota(200), [], "ac"),
+    "a shared blob goes with its last holder": Case(
+        [OLD, MIDDLE._replace(blobs="a"), NEW], quota(100), [("old", "quota", 0), ("middle", "quota", 100)], "c"
+    ),
+    "a blob shared with a survivor stays": Case([OLD._replace(blobs="ac"), MIDDLE, NEW], quota(200), OLDEST, "bc"),
+    "namespaces share the quota and no blob": Case(
+        [OLD, NEW._replace(blobs="a", namespace="other")], quota(100), OLDEST, "a"
+    ),
+    "a spared key": Case(THREE, quota(200), [("middle", "quota", 100)], "ac", spare=("old",)),
+    "recent use spares": Case(THREE, quota(1), OLDEST, "bc", spare_days=25),
+    "a named model's blob is not freed": Case(
+        THREE, quota(200), [("old", "quota", 0), ("middle", "quota", 100)], "ac", {"model:m:1": "a"}
+    ),
+    "a job's blob counts": Case(THREE, quota(300), OLDEST, "bcx", {"job:1": "x"}),
+    **{
+        f"{owner} ends by itself": Case(THREE, quota(200), OLDEST, "abcx", {owner: "ax"})
+        for owner in ("upload", "retry", "redirect", "task:1")
+    },
+}
+
+
+@pytest.fixture
+def store(tmp_path):
+    with contextlib.closing(Store(Settings(data_dir=tmp_path))) as opened:
+        yield opened
+
+
+def fill(store, folder, artifacts, other_holds=None):
+    now = store.database.now()
+    held = [("default", owner, letters, now + DAY) for owner, letters in (other_holds or {}).items()]
+    for each in artifacts:
+        held += [(each.namespace, f"artifact:{each.key}", each.blobs, None)]
+        held += [(each.namespace, f"source:{each.key}", each.source, None)]
+    with store.database.write() as connection:
+        for each in artifacts:
+            row = {"namespace": each.namespace, "key": each.key}
+            state = {"manifest": "{}", "used_at": now - each.days_unused * DAY, "pinned": each.pinned}
+            connection.execute(insert(schema.artifacts), row | state)
+            connection.execute(insert(schema.aliases), row | {"request_key": f"request for {each.key}"})
+        for namespace, owner, letters, until in held:
+            holds.hold(connection, namespace, owner, [letter * 64 for letter in letters], until)
+        for namespace, letter in {(namespace, letter) for namespace, _, letters, _ in held for letter in letters}:
+            (folder / "new").write_bytes(bytes(SIZE))
+            store.blobs.put(namespace, letter * 64, folder / "new")
+            connection.execute(insert(schema.blobs), {"namespace": namespace, "digest": letter * 64, "size": SIZE})
+
+
+def keys_in(store, table):
+    with store.database.read() as connection:
+        return set(connection.scalars(select(table.c.key)))
+
+
+def blobs_on_disk(folder):
+    return "".join(sorted(path.name[0] for path in folder.glob("blobs/*/*/*")))
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_dry_run_names_what_eviction_then_removes(store, tmp_path, case):
+    fill(store, tmp_path, case.artifacts, case.other_holds)
+    keys, blobs = keys_in(store, schema.artifacts), blobs_on_disk(tmp_path)
+    arguments = (store, Settings(**case.limits), store.database.now() - case.spare_days * DAY, case.spare)
+
+    planned = evict(*arguments, dry_run=True)
+    assert [(each.key, each.reason, each.freed_bytes) for each in planned] == case.evicted
+    assert (keys_in(store, schema.artifacts), blobs_on_disk(tmp_path)) == (keys, blobs)
+
+    assert evict(*arguments) == planned
+    assert keys_in(store, schema.artifacts) == keys_in(store, schema.aliases) == keys - {each.key for each in planned}
+    assert blobs_on_disk(tmp_path) == case.blobs_left
+
+
+def test_artifacts_last_used_at_one_time_are_all_found_across_pages(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(eviction, "_PAGE", 2)
+    fill(store, tmp_path, [Artifact(letter, 5, letter) for letter in "abcde"])
+    assert [each.key for each in evict(store, Settings(max_age_days=1), store.database.now())] == list("abcde")
+
+
+@pytest.mark.parametrize("change", [{"pinned": True}, {"used_at": 2e10}], ids=["pinned", "used"])
+def test_an_artifact_that_changes_after_the_plan_stays(store, tmp_path, monkeypatch, change):
+    fill(store, tmp_path, THREE)
+    write = store.database.write
+
+    def write_after_another_process():
+        with write() as connection:
+            connection.execute(update(schema.artifacts).filter_by(key="old").values(change))
+        return write()
+
+    monkeypatch.setattr(store.database, "write", write_after_another_process)
+    assert [each.key for each in evict(store, Settings(**quota(100)), store.database.now())] == ["middle"]
+    assert blobs_on_disk(tmp_path) == "ac"
