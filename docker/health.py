@@ -85,7 +85,7 @@ def main() -> None:
     """Run the check that suits the container's command."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pid", default="1", help="The container's first process. Default: 1.")
-    parser.add_argument("--live", action="store_true", help="Pass while the database is down: no restart mends that.")
+    parser.add_argument("--live", action="store_true", help="Pass while the database is down: no restart fixes that.")
     flags = parser.parse_args()
     try:
         process, arguments = find_epcache(flags.pid)

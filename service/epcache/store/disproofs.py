@@ -87,7 +87,7 @@ class Disproofs:
                 self._keep_samples(connection, key, record, samples)
 
     def settle(self, key: str, repairs: list[Repair], answered: list[Samples]) -> None:
-        """Replace the key's repairs, and let go of the sample sets that they answer."""
+        """Replace the key's repairs, and release the `answered` sample sets, on which the repairs were proven."""
         with self._updating(key) as (connection, record):
             record.repairs = repairs
             record.samples = [each for each in record.samples if each not in answered]
