@@ -12,36 +12,39 @@ from python_multipart.multipart import parse_options_header
 from ep_context.formats import HEAD_BYTES, other_format
 from epcache.domain.errors import Problem
 from epcache.uploads.archives import is_archive
-from epcache.uploads.spool import Received, Spool, Spools, UploadLimits
+from epcache.uploads.spool import Spool, SpooledFile, Spools, UploadLimits
 
 
 class Part(NamedTuple):
     field: str
     filename: str
-    file: Received
+    file: SpooledFile
 
 
 class Body(Protocol):
-    def feed(self, data: bytes) -> None: ...
+    def feed(self, data: bytes) -> None:
+        """Take the next chunk. Raises `too_large`, or another problem as soon as the body is known to be wrong."""
 
     def finish(self) -> tuple[list[Part], str]:
-        """The files, and the SHA-256 of the body as it was sent."""
+        """Return the files, and the SHA-256 of the body as it was sent."""
 
 
 class BareBody:
     def __init__(self, spools: Spools, limits: UploadLimits, *, expect_model: bool) -> None:
         self._spool = spools.new()
-        self._allowance = limits
-        self._unchecked = expect_model
+        self._limits = limits
+        self._must_check_format = expect_model
 
     def feed(self, data: bytes) -> None:
-        self._allowance.charge(len(data))
+        """Write the next chunk. A file that should be a model is refused as soon as its head shows that it is not."""
+        self._limits.charge(len(data))
         self._spool.write(data)
-        if self._unchecked and len(head := self._spool.head) == HEAD_BYTES:
-            self._unchecked = False
-            refuse_other_format(head)
+        if self._must_check_format and len(self._spool.head) == HEAD_BYTES:
+            self._must_check_format = False
+            refuse_other_format(self._spool.head)
 
     def finish(self) -> tuple[list[Part], str]:
+        """Return the body as one nameless part, and its SHA-256."""
         file = self._spool.finish()
         return [Part("", "", file)], file.digest
 
@@ -51,7 +54,7 @@ class MultipartBody:
 
     def __init__(self, spools: Spools, limits: UploadLimits, boundary: bytes, *, hashed: bool) -> None:
         self._spools = spools
-        self._allowance = limits
+        self._limits = limits
         self._digest = hashlib.sha256() if hashed else None
         self._parts: list[Part] = []
         self._header, self._value, self._disposition = bytearray(), bytearray(), b""
@@ -72,13 +75,15 @@ class MultipartBody:
             )
 
     def feed(self, data: bytes) -> None:
-        self._allowance.charge(len(data))
+        """Parse the next chunk. Raises `invalid_request` if it is not valid form data."""
+        self._limits.charge(len(data))
         if self._digest:
             self._digest.update(data)
         with _parsing():
             self._parser.write(data)
 
     def finish(self) -> tuple[list[Part], str]:
+        """Return the parts, and the body's SHA-256 if it was `hashed`. Raises `incomplete_upload`."""
         if not self._ended:
             raise Problem("incomplete_upload", "The multipart body ends before its last boundary. Send it again.")
         return self._parts, self._digest.hexdigest() if self._digest else ""
@@ -90,15 +95,13 @@ class MultipartBody:
         self._value.clear()
 
     def _begin_part(self) -> None:
-        self._allowance.charge(files=1)
+        self._limits.charge(files=1)
         parameters = parse_options_header(self._disposition)[1]
         self._disposition = b""
         field = parameters.get(b"name", b"").decode(errors="replace")
         if b"filename" not in parameters:
-            raise Problem(
-                "invalid_request",
-                f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query.",
-            )
+            detail = f"The form field {field!r} is not a file. Send files as -F NAME=@PATH, and options in the query."
+            raise Problem("invalid_request", detail)
         self._open = (field, parameters[b"filename"].decode(errors="replace"), self._spools.new())
 
     def _write(self, data: bytes, start: int, end: int) -> None:
@@ -119,7 +122,9 @@ class MultipartBody:
 
 
 def refuse_other_format(head: bytes) -> None:
-    if not is_archive(head) and (description := other_format(head)):
+    """Raise `invalid_model` if a file starts like a known format that is neither ONNX nor an archive."""
+    description = other_format(head)
+    if description and not is_archive(head):
         raise Problem("invalid_model", f"The file is not an ONNX model: it is {description}.")
 
 
