@@ -26,8 +26,8 @@ LIBRARY = {
     "read_graph": "path max_graph_bytes | ",
 }
 CLIENT = {
-    "session": "model server target dims cache_dir token shapes precision options verify tolerance cpu require "
-    "strict wait refresh timeout max_cache_bytes configure",
+    "session": "model server target dims cache_dir token shapes precision options verify tolerance "
+    "strict wait refresh timeout max_cache_bytes configure more",
     "this_machine": "",
     "Problem": "code detail extra",
     "Client": "server token patience progress",

@@ -40,13 +40,13 @@ from epcache_client.wire import (
 
 _PAGE = 500
 _Done = TypeVar("_Done", bound=BaseModel)
-_Waiting = TypeVar("_Waiting", bound=BaseModel)
+_Pending = TypeVar("_Pending", bound=BaseModel)
 _Result = TypeVar("_Result")
 Place = str | os.PathLike[str]
 
 
 class Client:
-    """Every method raises `Problem`. Passing faults are retried until `patience` seconds have brought no progress.
+    """Every method raises `Problem`. Transient errors are retried until `patience` seconds have brought no progress.
 
     `server` and `token` default to EPCACHE_SERVER and EPCACHE_TOKEN. `progress` is told what is going on.
     """
@@ -71,16 +71,19 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Close the connections."""
         self._server.close()
 
     def ping(self, timeout: float = 5) -> None:
-        """Raises unless the server can take work."""
-        self._server.tell("GET", "/readyz", timeout=timeout)
+        """Raise `Problem` unless the server can take work."""
+        self._server.send("GET", "/readyz", timeout=timeout)
 
     def targets(self, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
+        """Return the targets of a toolchain, and why the others cannot be built."""
         return self._server.get(TargetList, "/v1/targets", toolchain=toolchain)
 
     def workers(self) -> list[WorkerInfo]:
+        """Return the workers."""
         return self._server.get(WorkerList, "/v1/workers").workers
 
     def compile(self, model: Place, *, samples: Place | None = None, **options: Any) -> CompileResult:
@@ -90,38 +93,41 @@ class Client:
         return self.build(BatchRequest(builds=[validated(Build, fields | options)]), files)[0]
 
     def build(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult]:
-        """Wait for the results. `files` are by digest, and only those that the server lacks are read."""
+        """Run a batch and return its results. `files` are by digest, and only those that the server lacks are read."""
 
         def attempt() -> list[CompileResult]:
             reply = self.submit(order, files)
             return reply.adopt(self.wait(reply.id)) if isinstance(reply, AcceptedJob) else reply
 
         # A job, too, can find that a stored file is damaged.
-        return transfers.supplying(self._server, attempt, files or {})
+        return transfers.with_uploads(self._server, attempt, files or {})
 
     def submit(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult] | AcceptedJob:
-        """The results if all are cached, or else the job."""
+        """Return a batch's results if all are cached, or else the job that builds them."""
         reply = self._post("/v1/matrix", order, files, BatchResult, AcceptedJob)
         return reply.results if isinstance(reply, BatchResult) else reply
 
     def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved:
-        """Wait for the best artifact that the wish's machine can load."""
-        return transfers.supplying(self._server, lambda: self._resolve(wish, files), files or {})
+        """Wait for the best artifact that the request's machine can load, and return it."""
+        return transfers.with_uploads(self._server, lambda: self._resolve(wish, files), files or {})
 
-    def _resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved:
+    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved:
         tried = set()
-        while isinstance(reply := self.request(wish, files), PendingResolve):
+        while True:
+            reply = self.request(request, files)
+            if isinstance(reply, Resolved):
+                return reply
             try:
                 return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
             except Problem as problem:
-                # The server remembers the failure, and goes on to the next best target.
+                # The server remembers a rejection, and goes on to the next best target. A `timeout` is none, so asking
+                # again would only start the same job.
                 if not problem.is_rejection or reply.order.builds[0].target in tried:
                     raise
                 tried.add(reply.order.builds[0].target)
-        return reply
 
     def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved | PendingResolve:
-        """As `resolve`, but a miss gives the job."""
+        """Return the best artifact for the request's machine if it is cached, or else the job that builds it."""
         return self._post("/v1/resolve", wish, files, Resolved, PendingResolve)
 
     def save(self, answer: CompileResult | ModelVersion, folder: Place) -> Path:
@@ -140,7 +146,7 @@ class Client:
         return Path(folder, answer.files[0].name)
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
-        """The bytes from `offset` on. Checking the digest is left to the caller."""
+        """Yield a file's bytes from `offset` on. The caller checks the digest."""
         return transfers.download(self._server, file, offset)
 
     def push(self, model: Place, reference: str, *, samples: Place | None = None, **fields: Any) -> ModelVersion:
@@ -150,93 +156,110 @@ class Client:
         return self.publish(reference, validated(Publication, source | fields), files)
 
     def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
-        """As `push`, by digest."""
-        path, body = f"/v1/models/{_named(reference)}", publication.model_dump(mode="json", exclude_defaults=True)
-        return transfers.supplying(self._server, lambda: self._server.ask(ModelVersion, "PUT", path, json=body), files)
+        """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
+        path, body = (
+            f"/v1/models/{_checked_reference(reference)}",
+            publication.model_dump(mode="json", exclude_defaults=True),
+        )
+        return transfers.with_uploads(
+            self._server, lambda: self._server.request(ModelVersion, "PUT", path, json=body), files
+        )
 
     def point(self, alias: str, version: str) -> ModelVersion:
         """Make `NAME:ALIAS` stand for `version`."""
-        return self._server.ask(ModelVersion, "PUT", f"/v1/aliases/{_named(alias)}", json={"version": version})
+        return self._server.request(
+            ModelVersion, "PUT", f"/v1/aliases/{_checked_reference(alias)}", json={"version": version}
+        )
 
     def model(self, reference: str) -> ModelVersion:
-        return self._server.get(ModelVersion, f"/v1/models/{_named(reference)}")
+        """Return the version that `NAME:TAG` stands for."""
+        return self._server.get(ModelVersion, f"/v1/models/{_checked_reference(reference)}")
 
     def models(self, name: str | None = None) -> Iterator[ModelVersion]:
+        """Yield the versions of one model, or of all."""
         after = None
         while page := self._server.get(ModelList, "/v1/models", name=name, limit=_PAGE, after=after).models:
             yield from page
             after = f"{page[-1].name}:{page[-1].version}"
 
     def delete_model(self, reference: str) -> None:
-        """An alias, or a version that no alias points to."""
-        self._server.tell("DELETE", f"/v1/models/{_named(reference)}")
+        """Delete an alias, or a version that no alias points to."""
+        self._server.send("DELETE", f"/v1/models/{_checked_reference(reference)}")
 
     def jobs(self, status: Status | None = None) -> Iterator[Job]:
-        """Newest first."""
+        """Yield the jobs, newest first."""
         before = None
         while page := self._server.get(JobList, "/v1/jobs", status=status, before=before).jobs:
             yield from page
             before = page[-1].id
 
     def job(self, job_id: str) -> Job:
-        return self._server.get(Job, f"/v1/jobs/{_part(job_id)}")
+        """Return a job as it is now."""
+        return self._server.get(Job, f"/v1/jobs/{_path_segment(job_id)}")
 
     def wait(self, job_id: str) -> Job:
-        """The job once it has ended, in whichever way."""
-        return self._server.retry(lambda: self._follow(_part(job_id)))
+        """Wait until a job has ended, and return it. A failed job is returned, not raised."""
+        return self._server.retry(lambda: self._follow(_path_segment(job_id)))
 
     def log(self, job_id: str) -> str:
-        return self._server.call("GET", f"/v1/jobs/{_part(job_id)}/log", lambda response: response.text)
+        """Return a job's log."""
+        return self._server.call("GET", f"/v1/jobs/{_path_segment(job_id)}/log", lambda response: response.text)
 
     def cancel(self, job_id: str) -> Job:
-        return self._server.ask(Job, "POST", f"/v1/jobs/{_part(job_id)}/cancel")
+        """Cancel a job and return it."""
+        return self._server.request(Job, "POST", f"/v1/jobs/{_path_segment(job_id)}/cancel")
 
     def deliveries(self) -> Iterator[Delivery]:
-        """Of the hooks, newest first."""
+        """Yield the hooks' deliveries, newest first."""
         before = None
         while page := self._server.get(DeliveryList, "/v1/deliveries", before=before).deliveries:
             yield from page
             before = page[-1].id
 
     def retry(self, delivery_id: str) -> Delivery:
-        return self._server.ask(Delivery, "POST", f"/v1/deliveries/{_part(delivery_id)}/retry")
+        """Have a delivery tried again, and return it."""
+        return self._server.request(Delivery, "POST", f"/v1/deliveries/{_path_segment(delivery_id)}/retry")
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
+        """Yield the artifacts, in the order of their keys."""
         after = None
         while page := self._server.get(ArtifactList, "/v1/artifacts", limit=_PAGE, after=after).artifacts:
             yield from page
             after = page[-1].key
 
     def manifest(self, key: str) -> Manifest:
-        return self._server.get(Manifest, f"/v1/artifacts/{_part(key)}")
+        """Return an artifact's manifest."""
+        return self._server.get(Manifest, f"/v1/artifacts/{_path_segment(key)}")
 
     def check(self, key: str) -> None:
         """Have the stored files hashed again, so that a damaged artifact is rebuilt when it is next asked for."""
-        self._server.tell("POST", f"/v1/artifacts/{_part(key)}/check")
+        self._server.send("POST", f"/v1/artifacts/{_path_segment(key)}/check")
 
     def check_copy(self, key: str, digests: Iterable[str]) -> None:
         """Raise `disproved` if a copy of an artifact, given by the SHA-256 of each file, was shown to be wrong."""
-        self._server.tell("GET", f"/v1/artifacts/{_part(key)}/copy", params={"sha256": list(digests)})
+        self._server.send("GET", f"/v1/artifacts/{_path_segment(key)}/copy", params={"sha256": list(digests)})
 
     def pin(self, key: str, pinned: bool = True) -> None:
-        self._server.tell("PUT" if pinned else "DELETE", f"/v1/artifacts/{_part(key)}/pin")
+        """Keep an artifact from eviction, or with `pinned=False` allow it again."""
+        self._server.send("PUT" if pinned else "DELETE", f"/v1/artifacts/{_path_segment(key)}/pin")
 
     def delete(self, key: str) -> None:
-        self._server.tell("DELETE", f"/v1/artifacts/{_part(key)}")
+        """Delete an artifact."""
+        self._server.send("DELETE", f"/v1/artifacts/{_path_segment(key)}")
 
     def _post(
-        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, done: type[_Done], waiting: type[_Waiting]
-    ) -> _Done | _Waiting:
-        def read(response: httpx.Response) -> _Done | _Waiting:
-            return parse(waiting, response.content) if response.status_code == 202 else parse(done, response.content)
+        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, done: type[_Done], pending: type[_Pending]
+    ) -> _Done | _Pending:
+        def read(response: httpx.Response) -> _Done | _Pending:
+            return parse(pending, response.content) if response.status_code == 202 else parse(done, response.content)
 
-        def post() -> _Done | _Waiting:
+        def post() -> _Done | _Pending:
             self._server.show("looking in the cache")
             return self._server.call("POST", path, read, params={"wait": False}, json=fields)
 
         # Without the defaults, so that an older server is asked for nothing that it does not know.
         fields = body.model_dump(mode="json", exclude_defaults=True)
-        return transfers.supplying(self._server, post, files or {})
+        return transfers.with_uploads(self._server, post, files or {})
 
     def _follow(self, job_id: str) -> Job:
         # The server speaks every ten seconds, so a longer silence is a dead connection.
@@ -248,11 +271,11 @@ class Client:
                     self._server.show(job.phase or job.status)
                     if job.status not in ACTIVE:
                         return job
-        raise Problem("unavailable", f"The server stopped telling of the job, which is kept: /v1/jobs/{job_id}.")
+        raise Problem("unavailable", f"The server stopped reporting on the job, which is kept: /v1/jobs/{job_id}.")
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
-    """A result can turn out damaged or wrong, or be evicted or replaced, between its answer and its download."""
+    """Call `attempt`, and once more if its result was damaged, disproved, evicted or replaced before the download."""
     try:
         return attempt()
     except Problem as problem:
@@ -278,22 +301,23 @@ def _source(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[s
     fields, files = {"model": local.model, "files": local.files}, local.by_digest()
     if samples:
         require_file(Path(samples))
-        files[digest := sha256_of(Path(samples))] = Path(samples)
+        digest = sha256_of(Path(samples))
+        files[digest] = Path(samples)
         fields["samples"] = {Path(samples).name: digest}
     return fields, files
 
 
-def _named(reference: str) -> str:
+def _checked_reference(reference: str) -> str:
     split_reference(reference)
     return reference
 
 
-def _part(text: str) -> str:
+def _path_segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E")
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own would also break at U+2028, which a name may hold, and yield a line that was cut off."""
+    """Yield whole lines. httpx's own would also break at U+2028, which a name may hold, and yield a cut-off line."""
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

@@ -20,13 +20,14 @@ class ProviderChoice(NamedTuple):
 
 
 def provider_for(target: str, precision: str | None) -> ProviderChoice | None:
-    """None for a name that only the server knows."""
+    """Return the provider, device and options of a target; None for a name that only the server knows."""
     if found := re.fullmatch(r"openvino-(cpu|gpu|npu)(-.+)?", target):
         hint = {"INFERENCE_PRECISION_HINT": precision or ("f16" if found[1] == "npu" else "f32")}
         return ProviderChoice(OPENVINO, found[1], {"load_config": json.dumps({found[1].upper(): hint})})
     if found := re.fullmatch(r"qnn-soc-([0-9]+)", target):
         return ProviderChoice(QNN, "npu", {"soc_model": found[1]})
-    if (arch := target.removeprefix("qnn-htp-v")) != target and arch in _QNN_SOCS:
+    arch = target.removeprefix("qnn-htp-v")
+    if arch != target and arch in _QNN_SOCS:
         named = {} if arch in _UNNAMED_ARCHS else {"htp_arch": arch}
         return ProviderChoice(QNN, "npu", {"soc_model": _QNN_SOCS[arch], **named})
     return None

@@ -1,27 +1,26 @@
-"""HTTP to an epcache server: problems become exceptions, and passing faults are retried with backoff."""
+"""HTTP to an epcache server: problems become exceptions, and transient errors are retried with backoff."""
 
 import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from epcache_client.forks import waiting
 from epcache_client.problems import Code, Problem
 from epcache_client.terminal import Show
 
-_PASSING = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
-_PROXY_FAULTS = (408, 429, 500, 502, 503, 504)
+# Not every transient code: to repeat a job's `timeout`, for one, would cost a whole compile.
+_RETRIED_CODES = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
+_PROXY_ERRORS = (408, 429, 500, 502, 503, 504)
 _Result = TypeVar("_Result")
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
 
 def parse(kind: type[_Reply], content: bytes) -> _Reply:
-    # A job repeats its order, to which a newer server may have added.
+    """Return JSON as a `kind`. Unknown fields pass, even in the request that a newer server's job repeats."""
     return kind.model_validate_json(content, extra="allow")
 
 
@@ -39,7 +38,7 @@ class Connection:
             raise Problem("invalid_request", "The server's address is http://HOST:PORT or https://HOST.")
         if not (token.isascii() and token.isprintable()):
             raise Problem("unauthorized", "EPCACHE_TOKEN holds characters that no token has. Copy it again.")
-        self._where = base.copy_with(userinfo=b"")
+        self._address = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10, write=60))
@@ -49,20 +48,21 @@ class Connection:
             raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
 
     def made_progress(self) -> None:
+        """Restart the time limit and the backoff of retries."""
         self._progress_at, self._failures = time.monotonic(), 0
 
     def pause_after(self, problem: Problem) -> None:
-        """Raises `problem` if it will not pass, or if `patience` seconds have gone by without progress."""
-        passes = problem.code in _PASSING and (self.waits_when_busy or problem.status != 429)
-        if not passes or time.monotonic() - self._progress_at >= self.patience:
+        """Sleep before a retry. Raises `problem` if it is not retried, or after `patience` seconds without progress."""
+        is_retried = problem.code in _RETRIED_CODES and (self.waits_when_busy or problem.status != 429)
+        if not is_retried or time.monotonic() - self._progress_at >= self.patience:
             raise problem
         self.show(f"trying again: {problem.detail}")
         backoff = min(0.25 * 2 ** min(self._failures, 6) + random.uniform(0, 0.5), 10)
         self._failures += 1
-        with waiting():
-            time.sleep(max(backoff, float(problem.extra.get("retry_after", 0))))
+        time.sleep(max(backoff, float(problem.extra.get("retry_after", 0))))
 
     def retry(self, action: Callable[[], _Result]) -> _Result:
+        """Return the result of `action`, which is called again after a transient error."""
         self.made_progress()
         while True:
             try:
@@ -71,7 +71,7 @@ class Connection:
                 self.pause_after(problem)
 
     def call(self, method: str, path: str, read: Callable[[httpx.Response], _Result], **arguments: Any) -> _Result:
-        """For a request that may be repeated."""
+        """Make a request that is safe to repeat, and return what `read` makes of the response."""
 
         def once() -> _Result:
             with self.stream(method, path, **arguments) as response:
@@ -81,51 +81,46 @@ class Connection:
         return self.retry(once)
 
     def get(self, kind: type[_Reply], path: str, **query: Any) -> _Reply:
-        return self.ask(kind, "GET", path, params={name: value for name, value in query.items() if value is not None})
+        """Return the response to a GET as a `kind`. Query values of None are left out."""
+        return self.request(
+            kind, "GET", path, params={name: value for name, value in query.items() if value is not None}
+        )
 
-    def ask(self, kind: type[_Reply], method: str, path: str, **arguments: Any) -> _Reply:
+    def request(self, kind: type[_Reply], method: str, path: str, **arguments: Any) -> _Reply:
+        """Make a request that is safe to repeat, and return the response as a `kind`."""
         return self.call(method, path, lambda response: parse(kind, response.content), **arguments)
 
-    def tell(self, method: str, path: str, **arguments: Any) -> None:
+    def send(self, method: str, path: str, **arguments: Any) -> None:
+        """Make a request that is safe to repeat, and ignore the response's body."""
         self.call(method, path, lambda _: None, **arguments)
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
+        """Make a request once, and yield the response unread. Raises `Problem` for any failure."""
         try:
-            with self._http.stream(method, path, extensions={"trace": _mark_waits}, **arguments) as response:
+            with self._http.stream(method, path, **arguments) as response:
                 if not response.is_success:
-                    raise _refusal(response)
+                    raise _problem_of(response)
                 yield response
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                detail = f"The certificate of {self._where} is not trusted: {error}. Name its CA in SSL_CERT_FILE."
+                detail = f"The certificate of {self._address} is not trusted: {error}. Name its CA in SSL_CERT_FILE."
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
-            raise Problem("unavailable", f"No answer from {self._where}: {cause}.") from None
+            raise Problem("unavailable", f"No answer from {self._address}: {cause}.") from None
         except ValidationError:
-            raise Problem("not_epcache", f"{self._where} does not answer as epcache would.") from None
+            raise Problem("not_epcache", f"{self._address} does not answer as epcache would.") from None
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
 
-def _mark_waits(event: str, details: dict[str, Any]) -> None:
-    """Only a socket's reads and writes. The resolver, a TLS handshake and httpcore's logging all take locks."""
-    if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
-        stream = details["return_value"]
-        stream.read, stream.write = partial(_wait_in, stream.read), partial(_wait_in, stream.write)
-
-
-def _wait_in(transfer: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
-    with waiting():
-        return transfer(*arguments, **keywords)
-
-
-def _refusal(response: httpx.Response) -> Problem:
+def _problem_of(response: httpx.Response) -> Problem:
     if response.headers.get("content-type") == "application/problem+json":
         response.read()
         with contextlib.suppress(ValueError, TypeError, AttributeError):  # a gateway's own problem document
             return Problem.from_document(response.json())
-    code: Code = "unavailable" if response.status_code in _PROXY_FAULTS else "not_epcache"
+    code: Code = "unavailable" if response.status_code in _PROXY_ERRORS else "not_epcache"
     where = response.url.copy_with(userinfo=b"", query=None)
     return Problem(code, f"{where} answers {response.status_code} {response.reason_phrase}.")

@@ -1,89 +1,122 @@
-"""Bring an artifact, or a named model's source, from the server into the local cache."""
+"""Bring an artifact, or a named model's source, from the server into the local cache. This runs in the helper."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from epcache_client.api import Client, again_if_lost, why_disproved
-from epcache_client.background import BackgroundFetch
-from epcache_client.local_cache import LocalCache, digest_of
+from epcache_client.builtin_targets import ANY_CPU
+from epcache_client.local_cache import CacheRecord, digest_of
+from epcache_client.local_model import LocalModel
+from epcache_client.model_request import refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.problems import Problem
 from epcache_client.spec import validated
 
-_PATIENCE_SECONDS = 30
-_KEPT = {"key", "target", "version", "provider", "device", "provider_options", "compatibility"}
+if TYPE_CHECKING:
+    from epcache_client.helper_main import Helper
+
+_RETRY_SECONDS = 30
+_RECORDED_FIELDS = {"key", "target", "version", "provider", "device", "provider_options", "compatibility"}
 _Result = TypeVar("_Result")
-Refusal = Callable[[str, str, str | None], str | None]
 
 
 class Fetcher:
     """A server that is down or busy when it is asked is not waited for. A transfer that it has begun is resumed."""
 
-    def __init__(self, server: str, token: str, cache: LocalCache, errand: BackgroundFetch) -> None:
-        self._address = (server, token)
-        self._cache = cache
-        self._errand = errand
+    def __init__(self, helper: "Helper") -> None:
+        self._helper = helper
+        self._task = helper.task
+        self._request = helper.task.request
+        self._cache = helper.cache
 
-    def artifact(self, fields: Mapping[str, Any], files: Mapping[str, Path], refusal: Refusal) -> dict[str, Any]:
-        wish = validated(ResolveRequest, fields)
+    def fetch(self) -> CacheRecord:
+        """Download what the task asks for, and write and return its record."""
+        if self._task.kind == "source":
+            key, record = self._request.key("source"), self._source()
+        else:
+            local = self._task.local or self._request.digests(self._cache)
+            key, record = self._request.artifact_key(local, self._task.runtime), self._artifact(local)
+            self._cache.write(["slow", self._request.server], {})
+        record["checked_at"] = time.time()
+        self._cache.write(key, record)
+        return record
 
-        def attempt() -> dict[str, Any]:
-            answer = self._resolve(wish, files)
-            while reason := refusal(answer.provider, answer.device, answer.compatibility):
-                if wish.target or answer.target in wish.refused:
-                    raise Problem("no_fit", f"The artifact for {answer.target} does not fit: {reason}.")
-                wish.refused.append(answer.target)
-                answer = self._resolve(wish, files)
-            return answer.model_dump(include=_KEPT) | self._add(answer)
+    def _source(self) -> CacheRecord:
+        version = self._call_once(lambda client: client.model(self._request.model))
+        record = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump(mode="json")}
+        return record | self._download(version)
 
-        return again_if_lost(attempt)
-
-    def withdraw_if_disproved(self, key: str, entry: str) -> str | None:
-        """Ask the server about a copy in the local cache. If it is wrong, drop it and return why."""
-        digests = self._cache.digests_of(entry)
-        reason = self._ask(lambda client: why_disproved(client.check_copy, key, digests)) if digests else None
-        if reason:
-            self._cache.withdraw(entry, reason)
-        return reason
-
-    def source(self, reference: str) -> dict[str, Any]:
-        version = self._ask(lambda client: client.model(reference))
-        described = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump()}
-        return described | self._add(version)
-
-    def _resolve(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
+    def _artifact(self, local: LocalModel | None) -> CacheRecord:
+        source = {"model": local.model, "files": local.files} if local else {"model": self._request.model}
+        target = None if self._request.target == ANY_CPU else self._request.target
+        fields = {**self._request.options, **source, "machine": self._task.machine, "target": target}
+        request = validated(ResolveRequest, fields)
+        self._withdraw_if_disproved()  # first, since a repair may take long
         try:
-            reply = self._ask(lambda client: client.request(wish))
+            return again_if_lost(lambda: self._best_fit(request, local.by_digest() if local else {}))
+        except Problem as problem:
+            if problem.is_rejection or problem.code == "timeout":  # the job may have disproved it before it failed
+                self._withdraw_if_disproved()
+            raise
+
+    def _best_fit(self, request: ResolveRequest, files: Mapping[str, Path]) -> CacheRecord:
+        """Download the best artifact that the provider accepts. Its refusals are kept for helpers that cannot ask."""
+        refusals = dict(self._task.cached.get("refusals", {}))
+        while True:
+            found = self._resolve(request, files)
+            record = found.model_dump(include=_RECORDED_FIELDS)
+            reason = refusals.get(refusal_key(record))
+            reason = reason or self._helper.refusal(found.provider, found.device, found.compatibility)
+            if not reason:
+                return record | self._download(found) | {"refusals": refusals}
+            if request.target or found.target in request.refused:
+                raise Problem("no_fit", f"The artifact for {found.target} does not fit: {reason}.")
+            refusals[refusal_key(record)] = reason
+            request.refused.append(found.target)
+
+    def _withdraw_if_disproved(self) -> None:
+        cached = self._task.cached
+        digests = self._cache.digests_of(cached["entry"]) if "key" in cached else []
+        if not digests:
+            return
+        reason = self._call_once(lambda client: why_disproved(client.check_copy, cached["key"], digests))
+        if reason:
+            detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
+            self._helper.warn("disproved", f"{detail} {reason}")
+            self._cache.withdraw(cached["entry"], reason)
+            self._helper.send("withdrawn", [cached["entry"], reason])  # the cache may be read-only
+
+    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
+        try:
+            reply = self._call_once(lambda client: client.request(request))
         except Problem as problem:
             if problem.code != "missing_uploads" or not files:
                 raise
             # Of the processes that start together, one uploads.
-            with self._cache.lock(f"upload:{digest_of(sorted(files))}"), self._patient() as client:
-                reply = client.request(wish, files)
+            with self._cache.lock(f"upload:{digest_of(sorted(files))}"), self._retrying_client() as client:
+                reply = client.request(request, files)
         if isinstance(reply, Resolved):
             return reply
-        self._errand.handed_over.set()
-        with self._patient() as client:
-            return client.resolve(wish, files)
+        with self._retrying_client() as client:
+            return client.resolve(request, files)
 
-    def _ask(self, question: Callable[[Client], _Result]) -> _Result:
-        with Client(*self._address, patience=0) as client:
-            self._errand.asking.set()
-            try:
-                return question(client)
-            finally:
-                self._errand.answered.set()
-
-    @contextlib.contextmanager
-    def _patient(self) -> Iterator[Client]:
-        with Client(*self._address, patience=_PATIENCE_SECONDS) as client:
-            client._server.waits_when_busy = False
-            yield client
-
-    def _add(self, found: Resolved | ModelVersion) -> dict[str, Any]:
+    def _download(self, found: Resolved | ModelVersion) -> CacheRecord:
         files = {file.name: (file.sha256, file.size) for file in found.files}
-        with self._patient() as client:
+        with self._retrying_client() as client:
             entry = self._cache.add(files, lambda folder: client.save(found, folder))
         return {"entry": entry, "model": found.files[0].name}
+
+    def _call_once(self, call: Callable[[Client], _Result]) -> _Result:
+        with Client(self._request.server, self._request.token, patience=0) as client:
+            self._helper.send("connecting")
+            try:
+                return call(client)
+            finally:
+                self._helper.send("responded")
+
+    def _retrying_client(self) -> Client:
+        client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS)
+        client._server.waits_when_busy = False
+        return client

@@ -1,7 +1,7 @@
 """The bounded cache on an application's machine, which any number of processes share.
 
-`entries/ID/` holds one model's files, and is whole once it has a record. `notes/` holds small JSON files by the
-digest of what they are about. Reading takes no lock and needs no right to write.
+`entries/ID/` holds one model's files, and is whole once it has its `.record`. `notes/` holds the other records, as
+JSON by the digest of their key. Reading takes no lock and needs no right to write.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from epcache_client.problems import Problem
 from epcache_client.terminal import size
 
 _RECORD, _RESERVED = ".record", ".reserved"
-_MAX_NOTES = 2000
+_MAX_RECORDS = 2000
 _FOR_EVER = 10**6
 _withdrawn: dict[str, str] = {}
 """Why entries were withdrawn, for a cache that cannot be written."""
@@ -28,26 +28,43 @@ Files = Mapping[str, tuple[str, int]]
 
 
 def digest_of(value: object) -> str:
+    """Return the SHA-256 of a value's JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class LocalCache:
     def __init__(self, folder: Path, max_bytes: int) -> None:
+        self.folder = folder
+        self.max_bytes = max_bytes
         self._root = folder / "v1"
-        self._max_bytes = max_bytes
 
-    def note(self, about: object) -> CacheRecord:
-        return _read(self._root / "notes" / digest_of(about))
+    def read(self, key: object) -> CacheRecord:
+        """Return the record under `key`; {} if it is missing or damaged."""
+        return _read(self._root / "notes" / digest_of(key))
 
-    def write_note(self, about: object, content: Mapping[str, Any]) -> None:
-        with contextlib.suppress(OSError):  # a note only saves work
-            _write(self._root / "notes" / digest_of(about), content)
+    def write(self, key: object, record: Mapping[str, Any]) -> bool:
+        """Store a record, and return whether that worked. A record only saves work, so a failure is no error."""
+        with contextlib.suppress(OSError):
+            _write(self._root / "notes" / digest_of(key), record)
+            return True
+        return False
+
+    def take(self, key: object) -> CacheRecord:
+        """Return the record under `key`, and empty it."""
+        record = self.read(key)
+        if record:
+            self.write(key, {})
+        return record
 
     def folder_of(self, entry: str) -> Path:
+        """Return the folder of an entry's files."""
         return self._root / "entries" / entry
 
     def is_whole(self, entry: str, *, rehash: bool = False) -> bool:
-        """Counts as a use. A file is hashed on request, or if it was written or copied since its last check."""
+        """Return whether an entry's files are intact, and count that as a use.
+
+        A file is hashed with `rehash`, or if it was written or copied since its last check.
+        """
         if self.why_withdrawn(entry):
             return False
         folder = self.folder_of(entry)
@@ -68,7 +85,10 @@ class LocalCache:
         return True
 
     def add(self, files: Files, save: Callable[[Path], object]) -> str:
-        """`save` writes the files into a folder, and checks them. Of several processes, only one does that."""
+        """Return the entry that holds `files`. If it is missing, one process calls `save` to fill and check its folder.
+
+        Raises `too_large` if there is no room, and `disproved` for files that were withdrawn.
+        """
         entry = digest_of(files)
         if reason := self.why_withdrawn(entry):
             raise Problem("disproved", reason)
@@ -89,16 +109,17 @@ class LocalCache:
         import shutil
 
         _withdrawn[entry] = reason
-        self.write_note(["withdrawn", entry], {"reason": reason})
+        self.write(["withdrawn", entry], {"reason": reason})
         with contextlib.suppress(OSError):
             (self.folder_of(entry) / _RECORD).unlink()
             shutil.rmtree(self.folder_of(entry))
 
     def why_withdrawn(self, entry: str) -> str | None:
-        return _withdrawn.get(entry) or self.note(["withdrawn", entry]).get("reason")
+        """Return why an entry was withdrawn; None if it was not."""
+        return _withdrawn.get(entry) or self.read(["withdrawn", entry]).get("reason")
 
     def lock(self, name: str, seconds: float = _FOR_EVER) -> contextlib.AbstractContextManager[None]:
-        """Raises TimeoutError."""
+        """Return a lock between processes, for `KIND:NAME` or an entry. It raises TimeoutError after `seconds`."""
         from epcache_client.locks import locked
 
         (self._root / "locks").mkdir(parents=True, exist_ok=True)
@@ -109,14 +130,14 @@ class LocalCache:
         """Drop the entries that were used least recently, until `needed` bytes fit."""
         import shutil
 
-        if needed > self._max_bytes:
-            detail = f"The model takes {size(needed)}, and the local cache holds {size(self._max_bytes)}"
+        if needed > self.max_bytes:
+            detail = f"The model takes {size(needed)}, and the local cache holds {size(self.max_bytes)}"
             raise Problem("too_large", f"{detail} (max_cache_bytes).")
         with self.lock("room:"):
             own.mkdir(parents=True, exist_ok=True)
             others = sorted((each for each in own.parent.iterdir() if each != own), key=_used_at)
             sizes = {each: _read(each / _RESERVED).get("bytes", 0) for each in others}
-            excess = sum(sizes.values()) + needed - self._max_bytes
+            excess = sum(sizes.values()) + needed - self.max_bytes
             for folder in others:
                 # One that is being written is locked; on Windows, one that is in use cannot be deleted.
                 with contextlib.suppress(OSError):
@@ -128,8 +149,8 @@ class LocalCache:
             if excess > 0:
                 raise Problem("too_large", "The local cache is full of models that are in use (max_cache_bytes).")
             _write(own / _RESERVED, {"bytes": needed})
-            for note in sorted(self._root.glob("notes/*"), key=_used_at)[:-_MAX_NOTES]:
-                note.unlink(missing_ok=True)
+            for file in sorted(self._root.glob("notes/*"), key=_used_at)[:-_MAX_RECORDS]:
+                file.unlink(missing_ok=True)
 
 
 def _used_at(path: Path) -> float:

@@ -19,6 +19,7 @@ class LocalModel(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> "LocalModel":
+        """Hash a model and its weight files. Raises `not_found`, `missing_weights` and `unsafe_path`."""
         from epcache_client.weight_files import weight_files
 
         require_file(path)
@@ -30,21 +31,24 @@ class LocalModel(NamedTuple):
         return cls(digests[str(path)], files, {digest: file for file, digest in digests.items()}, stamps)
 
     def is_unchanged(self) -> bool:
+        """Return whether no file was written or replaced since it was hashed."""
         try:
             return all(stamp_of(path) == stamp for path, stamp in self.stamps.items())
         except OSError:
             return False
 
     def by_digest(self) -> dict[str, Path]:
+        """Return each file's path by its SHA-256."""
         return {digest: Path(path) for digest, path in self.paths.items()}
 
 
 def require_file(path: Path) -> None:
+    """Raise `not_found` unless `path` is a regular file."""
     if not path.is_file():
         raise Problem("not_found", f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
 
 
 def is_path(model: str | os.PathLike[str]) -> bool:
-    """Otherwise it is a name or a digest."""
+    """Return whether `model` is a path, and not a name or a digest."""
     could_be_name = isinstance(model, str) and is_reference(model) and not model.lower().endswith(".onnx")
     return not could_be_name or Path(model).is_file()

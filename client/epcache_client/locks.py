@@ -7,30 +7,26 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from epcache_client.forks import waiting, working
-
 _POLL_SECONDS = 0.02
 _held: set[sqlite3.Connection] = set()
 
 
 @contextlib.contextmanager
 def locked(file: Path, seconds: float) -> Iterator[None]:
-    """Raises TimeoutError. It polls, so that a fork never finds a thread waiting inside SQLite."""
+    """Hold the lock on `file`. Raises TimeoutError after `seconds`, and OSError if the file cannot be used."""
     deadline = time.monotonic() + seconds
     while not (holder := _take(file)):
         if time.monotonic() >= deadline:
             raise TimeoutError(f"{file} is locked")
-        with waiting():
-            time.sleep(_POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)
     try:
         yield
     finally:
-        with working():
-            _release(holder)
+        _release(holder)
 
 
 def _take(file: Path) -> sqlite3.Connection | None:
-    with working(), contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo:
         try:
             holder = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
             undo.callback(holder.close)
@@ -50,7 +46,7 @@ def _release(holder: sqlite3.Connection) -> None:
 
 
 def _forget_in_child() -> None:
-    """The system leaves the locks with the parent, but the child's copy of SQLite would think them its own."""
+    """Drop the parent's locks, which a forked child's copy of SQLite would take for its own."""
     for holder in list(_held):
         _release(holder)
 

@@ -66,4 +66,5 @@ class Manifest(OpenModel):
     """These files were shown to be wrong, and are no longer served."""
 
     def stored_files(self) -> list[StoredFile]:
+        """Return every file that the store keeps for the artifact."""
         return [*self.files, *([self.embedded.frame] if self.embedded else [])]

@@ -11,14 +11,17 @@ _MAX_NAME = 255
 
 
 def is_digest(text: str) -> bool:
+    """Return whether `text` is a SHA-256 in hexadecimal."""
     return bool(re.fullmatch("[0-9a-fA-F]{64}", text))
 
 
 def is_reference(text: str) -> bool:
+    """Return whether `text` is `NAME` or `NAME:TAG`."""
     return bool(re.fullmatch(f"{NAME}(:{TAG})?", text)) and len(text.partition(":")[0]) <= _MAX_NAME
 
 
 def split_reference(reference: str) -> tuple[str, str]:
+    """Return the name and the tag, which is `latest` by default. Raises `invalid_request`."""
     name, _, tag = reference.partition(":")
     if not is_reference(reference) or is_digest(name):
         raise Problem(
@@ -30,5 +33,5 @@ def split_reference(reference: str) -> tuple[str, str]:
 
 
 def short_name(reference: str) -> str:
-    """`team/model:3` is `model`."""
+    """Return the last part of the name: `model` for `team/model:3`."""
     return reference.partition(":")[0].rpartition("/")[2]

@@ -27,5 +27,6 @@ def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
 
 
 def warn_of_gap(answer: CompileResult, require: Verify | None) -> None:
+    """Print the warning of `warning_for`, if there is one."""
     if warning := warning_for(answer, require):
         say(f"epcache: warning: {warning}", error=True)

@@ -38,8 +38,10 @@ def resolve_request(model: LocalModel | str, machine: Machine | None, options: M
     source = {"model": model} if isinstance(model, str) else {"model": model.model, "files": model.files}
     request = validated(ResolveRequest, {**options, **source, "machine": machine})
     # Beside a machine, that alias means its CPU and not the server's.
-    if request.target == ANY_CPU and machine and (own := [each for each in machine.devices if each.device == "cpu"]):
-        request.target, request.machine = None, machine.model_copy(update={"devices": own})
+    if request.target == ANY_CPU and machine:
+        cpus = [each for each in machine.devices if each.device == "cpu"]
+        if cpus:
+            request.target, request.machine = None, machine.model_copy(update={"devices": cpus})
     return request
 
 
@@ -49,7 +51,9 @@ def pull_request(model: str, options: MachineOptions) -> tuple[ResolveRequest, d
     It is for this machine, unless a target is named. That is for any machine, and gets the toolchain's versions.
     """
     local = LocalModel.read(Path(model)) if is_path(model) else None
-    stem = Path(model).stem if local else "model" if is_digest(model) else short_name(model)
+    stem = Path(model).stem if local else short_name(model)
+    if not local and is_digest(model):
+        stem = "model"
     fields = options.values_of(MachineOptions) | {"name": options.name or default_name(f"{stem}.onnx")}
     if not options.target and options.toolchain == DEFAULT_TOOLCHAIN:
         del fields["toolchain"]  # the machine's versions decide

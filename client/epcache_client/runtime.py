@@ -31,7 +31,7 @@ _registering = threading.Lock()
 
 
 def this_machine() -> "Machine":
-    """The fingerprint of this process's runtime, for a `ResolveRequest`. It registers the installed plugins."""
+    """Register the installed plugins, and return this process's fingerprint for a `ResolveRequest`."""
     from epcache_client.model_wire import Machine
 
     return Machine.model_validate(Runtime(None).describe())
@@ -39,7 +39,7 @@ def this_machine() -> "Machine":
 
 class Runtime:
     def __init__(self, provider: str | None) -> None:
-        """With `provider`, no other plugin is registered or looked at."""
+        """Import ONNX Runtime, and register the plugin of `provider`, or all. Raises `target_unavailable`."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
         try:
@@ -48,7 +48,8 @@ class Runtime:
             raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
         self._ort = onnxruntime
         self._plugins = [name for name in PLUGINS if provider in (None, name)]
-        self.faults = [fault for name in self._plugins if (fault := self._register(name))]
+        faults = [self._register(name) for name in self._plugins]
+        self.faults = [fault for fault in faults if fault]
         devices = [each for each in self._all_devices() if each.ep_name != CPU and provider in (None, each.ep_name)]
         # OpenVINO also lists its AUTO device, and NPUs that it can only compile for.
         real = [
@@ -57,13 +58,13 @@ class Runtime:
         self._devices = sorted(real, key=lambda each: _PREFERENCE.index(_kind(each)))
 
     def identity(self) -> list[object]:
-        """Changes with any runtime, plugin, device or driver, and is quick."""
+        """Return a value that is quick to get, and changes with any runtime, plugin, device or driver."""
         devices = [
             [
                 each.ep_name,
                 [_kind(each), each.device.vendor_id, each.device.device_id],
                 {k: v for k, v in each.ep_metadata.items() if k != "library_path" and not k.startswith("RANGE_FOR")},
-                (library := each.ep_metadata.get("library_path")) and Path(library).stat().st_size,
+                _library_size(each),
                 getattr(_package(each.ep_name), "__version__", None),
             ]
             for each in self._devices
@@ -71,7 +72,7 @@ class Runtime:
         return [self._ort.__version__, _platform(), os.environ.get("ONEDNN_MAX_CPU_ISA"), devices]
 
     def describe(self, kind: str | None = None) -> dict[str, Any]:
-        """As a `Machine`; with `kind`, with only that kind of device."""
+        """Return the fields of a `Machine`; with `kind`, with only that kind of device."""
         from importlib import metadata
 
         providers = {each.ep_name: each.ep_metadata.get("version", "").partition("+")[0] for each in self._devices}
@@ -87,18 +88,22 @@ class Runtime:
         }
 
     def best(self, precision: str | None) -> ProviderChoice | None:
-        for device in self._hardware():
-            known = provider_for(f"openvino-{_kind(device)}", precision) if device.ep_name == OPENVINO else None
-            return known or ProviderChoice(device.ep_name, _kind(device), {})
-        return None
+        """Return the provider for the best real device; None if there is none."""
+        if not (hardware := self._hardware()):
+            return None
+        provider, kind = hardware[0].ep_name, _kind(hardware[0])
+        return (
+            provider_for(f"openvino-{kind}", precision) if provider == OPENVINO else ProviderChoice(provider, kind, {})
+        )
 
     def device_for(self, provider: str, kind: str) -> Any:
+        """Return a provider's device of this kind; None if it has none."""
         own = [each for each in self._devices if each.ep_name == provider]
         # Where QNN has no NPU, its emulator is listed as a CPU.
         return next((each for each in own if _kind(each) == kind), own[0] if own and provider == QNN else None)
 
     def refusal(self, provider: str, kind: str, compatibility: str | None) -> str | None:
-        """Why a blob will not load here, by the provider's own check where it has one."""
+        """Return why a blob will not load here, by the provider's own check where it has one; None if it will."""
         if (device := self.device_for(provider, kind)) is None:
             return f"{provider} has no {kind} device here"
         if provider == QNN:
@@ -110,31 +115,31 @@ class Runtime:
         return None
 
     def open(
-        self, model: Path, where: ProviderChoice | None, dims: Mapping[str, int], configure: Configure | None
+        self, model: Path, choice: ProviderChoice | None, dims: Mapping[str, int], configure: Configure | None
     ) -> Any:
-        """With `where`, a failure raises, and is not hidden by a fallback to the CPU provider."""
+        """Open a session with `choice`, or on the CPU provider. A failure raises, with no fallback to the CPU."""
         options = self._ort.SessionOptions()
         if configure:
             configure(options)
         for name, size in dims.items():
             options.add_free_dimension_override_by_name(name, size)
-        if where is None:
+        if choice is None:
             return self._ort.InferenceSession(str(model), options, providers=[CPU])
-        self._place(options, where)
+        self._add_provider(options, choice)
         session = self._ort.InferenceSession(str(model), options, enable_fallback=False)
-        if where.provider not in session.get_providers():
-            raise RuntimeError(f"{where.provider} took no part of the model")
+        if choice.provider not in session.get_providers():
+            raise RuntimeError(f"{choice.provider} took no part of the model")
         return session
 
-    def _place(self, options: Any, where: ProviderChoice) -> None:
-        if (device := self.device_for(where.provider, where.device)) is None:
-            raise RuntimeError(f"{where.provider} has no {where.device} device here")
-        qnn = where.provider == QNN and _package(QNN)
+    def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
+        if (device := self.device_for(choice.provider, choice.device)) is None:
+            raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
+        qnn = choice.provider == QNN and _package(QNN)
         backend = {"backend_path": qnn.get_qnn_htp_path()} if qnn else {}
-        options.add_provider_for_devices([device], where.options | backend)
+        options.add_provider_for_devices([device], choice.options | backend)
 
     def _hardware(self) -> list[Any]:
-        """An emulator is slower than the CPU provider, so only a named target gets it."""
+        """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
         return [each for each in self._devices if each.ep_name != QNN or _kind(each) == "npu"]
 
     def _all_devices(self) -> list[Any]:
@@ -163,14 +168,14 @@ class Runtime:
 
     def _sample_compatibility(self, device: Any) -> str:
         options = self._ort.SessionOptions()
-        self._place(options, ProviderChoice(device.ep_name, _kind(device), {}))
+        self._add_provider(options, ProviderChoice(device.ep_name, _kind(device), {}))
         compiled = self._ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
         return str(self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name))
 
 
 @functools.cache
 def _register_once(ort: Any, provider: str, package: Any) -> str | None:
-    """Once, since a plugin with no device leaves no trace of being registered."""
+    """Register a plugin, and return why that failed. Cached, since a plugin with no device leaves no trace."""
     try:
         ort.register_execution_provider_library(provider, package.get_library_path())
     except Exception as error:
@@ -184,6 +189,11 @@ def _package(provider: str) -> Any:
         return importlib.import_module(PLUGINS[provider])
     except (KeyError, ImportError):
         return None
+
+
+def _library_size(device: Any) -> Any:
+    library = device.ep_metadata.get("library_path")
+    return library and Path(library).stat().st_size
 
 
 def _kind(device: Any) -> str:

@@ -1,5 +1,8 @@
 """`session`: an InferenceSession that starts from a compiled model where it can."""
 
+import contextlib
+import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +11,12 @@ from typing import Any, NamedTuple
 
 from epcache_client.local_cache import LocalCache
 from epcache_client.local_model import is_path, require_file
+from epcache_client.model_request import ModelRequest
 from epcache_client.problems import Problem, as_problem
-from epcache_client.start import Request, SessionLoader
+from epcache_client.session_loader import SessionLoader
 from epcache_client.terminal import plain
 
-_said: set[tuple[str, str]] = set()
+_logged: set[tuple[str, str, bool]] = set()
 
 
 class Origin(NamedTuple):
@@ -38,68 +42,96 @@ def session(
     options: Mapping[str, str] | None = None,
     verify: str | None = None,
     tolerance: float | None = None,
-    cpu: Sequence[str] | None = None,
-    require: str | None = None,
     strict: bool = False,
     wait: bool = True,
     refresh: bool = False,
     timeout: float | None = 120,
     max_cache_bytes: int = 10 << 30,
     configure: Callable[[Any], object] | None = None,
+    **more: Any,
 ) -> Any:
     """Open `model`, a path or a `NAME:TAG` on the server, as an `onnxruntime.InferenceSession`.
 
     If no artifact can be had within `timeout` seconds, or at once without `wait`, the source is opened instead and
-    the reason is logged. `strict` raises that `Problem`. With `refresh`, the server is asked before the local cache
-    is used, and not after. `cpu` names operator types and nodes that stay on the CPU, and `require` the least proof
-    that will do. `configure` gets each `SessionOptions` that is tried. The session's `epcache` attribute says where it
-    came from.
+    the reason is logged. With `refresh`, the server is asked before the local cache is used, and not after.
+    `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
+    `cpu`, `require` and `memory_budget`. The session's `epcache` attribute says where it came from.
+
+    Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` in place of a fallback.
+    Raises TypeError for an unknown keyword.
     """
-    if strict and not wait:
-        raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
-    if (verify, require) == ("load", "outputs"):
-        raise Problem("invalid_request", "require='outputs' cannot be met with verify='load'. Drop one.")
-    if is_path(model):
-        require_file(model := Path(model).absolute())
-    choices = {
+    folder = Path(os.path.expanduser(cache_dir or os.environ.get("EPCACHE_CACHE_DIR") or _user_cache())).absolute()
+    cache = LocalCache(folder, max_cache_bytes)
+    named = {
         "dims": {name: int(size) for name, size in (dims or {}).items()} or None,
         "shapes": {name: list(map(int, shape)) for name, shape in (shapes or {}).items()} or None,
         "options": dict(options or {}) or None,
-        "cpu": sorted({cpu} if isinstance(cpu, str) else set(cpu or ())) or None,
-        **{"precision": precision, "verify": verify, "require": require, "tolerance": tolerance},  # noqa: PIE800
+        "precision": precision,
+        "verify": verify,
+        "tolerance": tolerance,
     }
-    request = Request(
-        model=model if isinstance(model, Path) else str(model),
-        server=(server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/"),
-        token=(os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip(),
-        target=target,
-        choices={name: value for name, value in choices.items() if value is not None},
-        strict=strict,
-        wait=wait,
-        refresh=refresh,
-        timeout=timeout,
-    )
-    folder = Path(os.path.expanduser(cache_dir or os.environ.get("EPCACHE_CACHE_DIR") or _user_cache())).absolute()
-    start, problem = (
-        SessionLoader(request, LocalCache(folder, max_cache_bytes), lambda each: _warn(str(model), each)),
-        None,
-    )
+    build_options = _without_none(named)
+    if more:
+        build_options |= _checked(more, build_options, cache)
+    if strict and not wait:
+        raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
+    if is_local := is_path(model):
+        model = Path(model).absolute()
+        require_file(model)
+    server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
+    token = (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
+    request = ModelRequest(str(model), is_local, server, token, target, build_options)
+    warn = functools.partial(_warn, request.model)
+    for code, detail in cache.take(request.key("warnings")).items():
+        warn(code, detail, is_earlier=True)
+
+    loader = SessionLoader(request, cache, warn, strict=strict, refresh=refresh, timeout=timeout)
+    problem = None
     try:
-        opened, note = start.from_artifact(configure)
+        opened, record = loader.from_artifact(configure, wait=wait)
     except Exception as error:
         if strict and isinstance(error, Problem):
             raise
         problem = as_problem(error)
         if strict:
             raise problem from error
-        _warn(str(model), Problem(problem.code, f"It is opened from its source. {problem.detail}"))
+        warn(problem.code, f"It is opened from its source. {problem.detail}")
         try:
-            opened, note = start.from_source(configure, problem)
+            opened, record = loader.from_source(configure, problem)
         except OSError as failure:
             raise as_problem(failure) from failure
-    start.recheck_in_background()
-    opened.epcache = Origin(note["origin"], note.get("key"), note.get("target"), note.get("version"), problem)
+    with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the session is good
+        loader.recheck_in_background()
+    opened.epcache = Origin(record["origin"], record.get("key"), record.get("target"), record.get("version"), problem)
     return opened
+
+
+def _checked(more: dict[str, Any], named: dict[str, Any], cache: LocalCache) -> dict[str, Any]:
+    """Validate `more`, and return it in its normal form. That is cached, since importing pydantic is slow."""
+    more, named = json.loads(json.dumps([more, named], default=_as_json))
+    key = ["options", more, named]
+    record = cache.read(key)
+    if "values" not in record:
+        from epcache_client.spec import BuildSpec, MachineOptions, ProofOptions, validated
+
+        known = {*BuildSpec.model_fields, *ProofOptions.model_fields} - {"toolchain"}
+        if unknown := more.keys() - known:
+            raise TypeError(f"session() got an unexpected keyword argument {min(unknown)!r}")
+        valid = validated(MachineOptions, named | _without_none(more))
+        record = {"values": valid.model_dump(mode="json", include=set(more), exclude_defaults=True)}
+        cache.write(key, record)
+    return dict(record["values"])
+
+
+def _as_json(value: Any) -> object:
+    """Convert a mapping, another collection or a NumPy value. Raises TypeError for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else sorted(value)
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _user_cache() -> Path:
@@ -107,12 +139,12 @@ def _user_cache() -> Path:
     return Path(base or "~/.cache", "epcache-client")
 
 
-def _warn(model: str, problem: Problem) -> None:
-    """Once for each model and kind of problem."""
+def _warn(model: str, code: str, detail: str, *, is_earlier: bool = False) -> None:
+    """Log a problem, once for each model and code. One of an earlier fetch does not silence this start's own."""
     import logging
 
-    if (model, problem.code) not in _said:
-        _said.add((model, problem.code))
-        level = logging.INFO if problem.code == "not_waited_for" else logging.WARNING
-        text = plain(f"epcache: {model}: {problem.detail} ({problem.code})").replace("\n", " ")
+    if (model, code, is_earlier) not in _logged:
+        _logged.add((model, code, is_earlier))
+        level = logging.INFO if code == "not_waited_for" else logging.WARNING
+        text = plain(f"epcache: {model}: {detail} ({code})").replace("\n", " ")
         logging.getLogger("epcache_client").log(level, "%s", text)

@@ -15,22 +15,26 @@ Show = Callable[[str], None]
 
 
 def silent(_: str) -> None:
-    pass
+    """Show nothing."""
 
 
 def plain(text: str) -> str:
+    """Return `text` with its control characters escaped."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str, *, error: bool = False) -> None:
+    """Print `text` with its control characters escaped, to standard error with `error`."""
     print(plain(text), file=sys.stderr if error else sys.stdout)
 
 
 def size(count: int) -> str:
+    """Return a number of bytes as text."""
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"
 
 
 def counted(chunks: Iterable[bytes], show: Show, what: str, total: int, done: int = 0) -> Iterator[bytes]:
+    """Yield `chunks`, and show how many of `total` bytes have passed, counting from `done`."""
     for chunk in chunks:
         done += len(chunk)
         show(f"{what}: {size(done)} of {size(total)}")
@@ -41,7 +45,7 @@ EXIT_CODES = "Exit codes: 0 done; 1 the model or request is at fault; 2 wrong us
 
 
 def report_failure(error: Problem | OSError, as_json: bool) -> int:
-    """Returns the exit code."""
+    """Print an error, also as JSON with `as_json`, and return the exit code."""
     if isinstance(error, OSError):
         codes: dict[int, Code] = {errno.ENOENT: "not_found", errno.ENOSPC: "disk_full", errno.EDQUOT: "disk_full"}
         error = Problem(codes.get(error.errno or 0, "invalid_request"), f"{error}.")

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from epcache_client.connection import Connection
 from epcache_client.files import chunks_of, sha256_of
-from epcache_client.forks import waiting
 from epcache_client.paths import relative_path
 from epcache_client.problems import Problem
 from epcache_client.terminal import Show, counted, size
@@ -23,13 +22,13 @@ Download = Callable[[File, int], Iterator[bytes]]
 """A file's bytes from an offset on."""
 
 
-def supplying(server: Connection, request: Callable[[], _Result], files: Mapping[str, Path]) -> _Result:
+def with_uploads(server: Connection, request: Callable[[], _Result], files: Mapping[str, Path]) -> _Result:
     """Make a request, and upload what it says is missing. `files` are by digest."""
-    return _supplying(request, files, lambda digest: _upload(server, digest, files[digest]))
+    return _upload_missing(request, files, lambda digest: _upload(server, digest, files[digest]))
 
 
 def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
-    """Resumes where it was cut off. The digest, which the caller checks, shows a file that changed."""
+    """Yield a file's bytes from the offset `done` on, and resume when cut off. The caller checks the digest."""
     if not file.url.startswith("/v1/"):
         raise Problem("not_epcache", f"The server points to {file.url!r}, which is not one of its own routes.")
     server.made_progress()
@@ -53,7 +52,10 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
 
 
 def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show) -> None:
-    """The model comes first in `files`, and is written last, so a failure leaves an earlier result usable."""
+    """Write into `folder` the files that it lacks. Raises `digest_mismatch` and `unsafe_path`.
+
+    The model comes first in `files`, and is written last, so a failure leaves an earlier result usable.
+    """
     for file in reversed(files):
         path = folder / relative_path(file.name)
         if not (path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256):
@@ -62,19 +64,16 @@ def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show)
 
 
 def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
-    """What has arrived stays under a name of its own, where a later process finds it."""
-    partial, digest = path.with_name(f".{hashlib.sha256(file.sha256.encode()).hexdigest()}.partial"), hashlib.sha256()
+    """Download one file. What has arrived stays under a name of its own, where a later process finds it."""
+    partial = path.with_name(f".{hashlib.sha256(file.sha256.encode()).hexdigest()}.partial")
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
-        with waiting():
-            while chunk := output.read(1 << 20):
-                digest.update(chunk)
+        digest = hashlib.file_digest(output, "sha256")
         for chunk in counted(fetch(file, output.tell()), show, f"saving {file.name}", file.size, output.tell()):
             digest.update(chunk)
             output.write(chunk)
         output.flush()
-        with waiting():
-            os.fsync(output.fileno())
+        os.fsync(output.fileno())
     if digest.hexdigest() != file.sha256:
         partial.unlink(missing_ok=True)
         raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")
@@ -86,7 +85,7 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
 
 
 def _upload(server: Connection, digest: str, path: Path) -> None:
-    """A large file goes in parts, of which a later try, or a later run, sends only those that did not arrive."""
+    """Upload one file. A large one goes in parts, of which a later try sends only those that did not arrive."""
     total = path.stat().st_size
     step = max(PART_BYTES, total // MAX_PARTS + 1)
 
@@ -108,19 +107,21 @@ def _upload(server: Connection, digest: str, path: Path) -> None:
     starts = range(0, total, step)
     parts = [sha256_of(path, start, min(step, total - start)) for start in starts]
     by_digest = dict(zip(parts, starts, strict=True))
-    _supplying(
-        lambda: server.tell("POST", f"/v1/uploads/{digest}", json={"parts": parts}),
+    _upload_missing(
+        lambda: server.send("POST", f"/v1/uploads/{digest}", json={"parts": parts}),
         by_digest,
         lambda part: put(part, by_digest[part]),
     )
 
 
-def _supplying(request: Callable[[], _Result], here: Mapping[str, object], upload: Callable[[str], None]) -> _Result:
+def _upload_missing(
+    request: Callable[[], _Result], available: Mapping[str, object], upload: Callable[[str], None]
+) -> _Result:
     for _ in range(_UPLOAD_ROUNDS):
         try:
             return request()
         except Problem as problem:
-            if problem.code != "missing_uploads" or not here.keys() >= set(problem.extra["missing"]):
+            if problem.code != "missing_uploads" or not available.keys() >= set(problem.extra["missing"]):
                 raise
             for digest in problem.extra["missing"]:
                 upload(digest)

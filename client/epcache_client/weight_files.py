@@ -22,7 +22,10 @@ _MARK = b"\x0a\x08location"
 
 
 def weight_files(model: Path) -> dict[str, Path]:
-    """By the path in the model. A file that is no model has none, and the server says what is wrong with it."""
+    """Return a model's weight files, by the path that it has for each. Raises `missing_weights` and `unsafe_path`.
+
+    A file that is no model has none, and the server says what is wrong with it.
+    """
     try:
         with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             locations = set(_locations(data, "model", 0, len(data)))
@@ -32,7 +35,7 @@ def weight_files(model: Path) -> dict[str, Path]:
 
 
 def _beside(model: Path, location: str) -> Path:
-    """A link may lead only where ONNX Runtime lets it, or a model could have any file of this machine uploaded."""
+    """Find a weight file. A link may lead only where ONNX Runtime lets it, or any file could be uploaded."""
     for path in (model.parent / relative_path(location), model.parent / location):
         if path.is_file():
             if not any(map(path.resolve().is_relative_to, (model.parent.resolve(), model.resolve().parent))):
@@ -51,7 +54,9 @@ def _locations(data: mmap.mmap, kind: str, start: int, end: int) -> Iterator[str
                 yield from _locations(data, _FIELDS[kind][number], body.start, body.stop)
         return
     fields = [each for each in _fields(data, start, end) if each[0] in (_EXTERNAL_DATA, _DATA_LOCATION)]
-    for _, entry in fields if (_DATA_LOCATION, _EXTERNAL) in fields else []:
+    if (_DATA_LOCATION, _EXTERNAL) not in fields:
+        return
+    for _, entry in fields:
         if isinstance(entry, range):
             pair = {
                 n: data[b.start : b.stop] for n, b in _fields(data, entry.start, entry.stop) if isinstance(b, range)
@@ -61,7 +66,7 @@ def _locations(data: mmap.mmap, kind: str, start: int, end: int) -> Iterator[str
 
 
 def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int | range]]:
-    """Each field's number, and its value or the place of its bytes."""
+    """Yield each field's number, and its value or the range of its bytes."""
     while position < end:
         tag, position = _varint(data, position)
         if tag & 7 not in (0, 2):
@@ -73,7 +78,8 @@ def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int
             continue
         if position + value > end:
             raise ValueError("a field runs past its message")
-        yield tag >> 3, range(position, position := position + value)
+        yield tag >> 3, range(position, position + value)
+        position += value
 
 
 def _varint(data: mmap.mmap, start: int) -> tuple[int, int]:

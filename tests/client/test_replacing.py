@@ -24,8 +24,8 @@ FEED = models.feed()
 def compiled(server, path):
     source = models.dense()
     place = ("--data-dir", server.data, "-o", path.with_suffix(""))
-    answer = epcache_json("compile", models.saved(source, path), "--target", AVX2, *place)
-    return types.SimpleNamespace(path=path, answer=answer, expected=stock.reference(source, FEED))
+    result = epcache_json("compile", models.saved(source, path), "--target", AVX2, *place)
+    return types.SimpleNamespace(path=path, result=result, expected=stock.reference(source, FEED))
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +44,16 @@ def start(stuck, tmp_path):
 
     def run(model, **arguments):
         with Application() as app:
-            return app.session(model, FEED, **{"server": stuck.url, "cache_dir": tmp_path / "cache"} | arguments)
+            facts = app.session(model, FEED, **{"server": stuck.url, "cache_dir": tmp_path / "cache"} | arguments)
+        eventually(lambda: not app.helpers(), "its helpers have ended")
+        return facts
 
     return run
 
 
 def age(cache):
-    for note in cache.glob("v1/notes/*"):
-        note.write_text(note.read_text().replace('"checked_at": ', '"checked_at": -'))
+    for file in cache.glob("v1/notes/*"):
+        file.write_text(file.read_text().replace('"checked_at": ', '"checked_at": -'))
 
 
 @contextlib.contextmanager
@@ -79,7 +81,7 @@ def digests(files):
 
 def test_a_session_of_a_path_runs_on_the_cpu_until_there_is_a_repair(start, stuck, wrong, fixed, tmp_path):
     assert start(wrong.path)["origin"] == "server"
-    disprove(stuck.data, wrong.answer)
+    disprove(stuck.data, wrong.result)
     with contextlib.closing(Proxy(stuck.url)) as proxy, proxy.outage(), repairs_fail(stuck):
         age(tmp_path / "cache")
         offline = start(wrong.path, server=proxy.url)
@@ -89,15 +91,17 @@ def test_a_session_of_a_path_runs_on_the_cpu_until_there_is_a_repair(start, stuc
         with Application() as app:
             assert app.session(wrong.path, FEED, server=stuck.url, cache_dir=tmp_path / "cache")["origin"] == "cache"
             eventually(lambda: not list(tmp_path.glob("cache/v1/entries/*")), "the copy is dropped")
+            eventually(lambda: not app.helpers(), "its helper has heard that the repair failed")
         for url, problem in ((proxy.url, "unavailable"), (stuck.url, "output_mismatch")):
             facts = start(wrong.path, server=url)
             assert (facts["origin"], facts["problem"]) == ("cpu", problem)
             stock.assert_close(facts["values"], wrong.expected)
+        assert DETAIL in facts["log"][0]
         assert start(wrong.path, cache_dir=tmp_path / "never held it")["origin"] == "cpu"
 
-    repair(stuck.data, wrong.answer, fixed.answer)
+    repair(stuck.data, wrong.result, fixed.result)
     facts = start(wrong.path)
-    assert (facts["origin"], facts["key"], facts["log"]) == ("server", wrong.answer["key"], [])
+    assert (facts["origin"], facts["key"], facts["log"]) == ("server", wrong.result["key"], [])
     stock.assert_close(facts["values"], fixed.expected)
 
 
@@ -105,14 +109,14 @@ def test_a_session_that_asks_first_never_loads_it(start, stuck, wrong, fixed):
     with Client(stuck.url) as client:
         client.push(wrong.path, "asked:1")
     assert [start(model)["origin"] for model in ("asked:1", wrong.path)] == ["server"] * 2
-    disprove(stuck.data, wrong.answer)
+    disprove(stuck.data, wrong.result)
     with repairs_fail(stuck):
         facts = start("asked:1", refresh=True, strict=True)
     assert (facts["raised"], DETAIL in facts["detail"]) == ("disproved", True)
     # The path had the same files.
     assert start(wrong.path, server="")["origin"] == "cpu"
 
-    repair(stuck.data, wrong.answer, fixed.answer)
+    repair(stuck.data, wrong.result, fixed.result)
     stock.assert_close(start("asked:1", strict=True)["values"], fixed.expected)
 
 
@@ -120,14 +124,14 @@ def test_a_session_and_a_pull_that_missed_the_disproof_take_the_repair(start, st
     pull = ("pull", wrong.path, "--target", AVX2, "-o", tmp_path / "pulled", "--server", stuck.url)
     epcache(*pull)
     start(wrong.path)
-    disprove(stuck.data, wrong.answer)
-    repair(stuck.data, wrong.answer, fixed.answer)
+    disprove(stuck.data, wrong.result)
+    repair(stuck.data, wrong.result, fixed.result)
 
     facts = start(wrong.path, refresh=True)
-    assert (facts["key"], DETAIL in facts["log"][0]) == (wrong.answer["key"], True)
+    assert (facts["key"], DETAIL in facts["log"][0]) == (wrong.result["key"], True)
     stock.assert_close(facts["values"], fixed.expected)
     assert len(list(tmp_path.glob("cache/v1/entries/*"))) == 1
-    assert epcache_json(*pull)["key"] == wrong.answer["key"]
+    assert epcache_json(*pull)["key"] == wrong.result["key"]
     (seen,) = stock.run([stock.Case(tmp_path / "pulled" / "m_ctx.onnx", FEED)])
     stock.assert_close(seen["values"], fixed.expected)
 
@@ -147,7 +151,7 @@ def test_a_sidecar_gives_it_up_while_the_repair_runs_or_has_failed(stuck, wrong,
 
     with Sidecar(tmp_path / "sidecar", *arguments) as sidecar:
         eventually(sidecar.is_ready, "it is in place")
-        disprove(stuck.data, wrong.answer)
+        disprove(stuck.data, wrong.result)
         eventually(is_given_up, "it is given up while the repair runs")
         assert DETAIL in sidecar.log.read_text()
         with repairs_fail(stuck):
@@ -158,15 +162,15 @@ def test_a_sidecar_gives_it_up_while_the_repair_runs_or_has_failed(stuck, wrong,
             assert record(shared / "m")["disproved"]
             stock.assert_close(stock.reference(shared / "m" / "model.onnx", FEED), wrong.expected)
 
-        repair(stuck.data, wrong.answer, fixed.answer)
+        repair(stuck.data, wrong.result, fixed.result)
         eventually(lambda: sidecar.is_ready() and record(shared / "m")["key"], "the repair is in place")
     placed = record(shared / "m")
-    assert (digests(placed["files"]), placed["disproved"]) == (digests(fixed.answer["files"]), False)
-    assert sha256((shared / "m" / "model.onnx").read_bytes()) == fixed.answer["files"][0]["sha256"]
+    assert (digests(placed["files"]), placed["disproved"]) == (digests(fixed.result["files"]), False)
+    assert sha256((shared / "m" / "model.onnx").read_bytes()) == fixed.result["files"][0]["sha256"]
 
 
 def test_a_sidecar_that_never_held_it_is_told_to_use_the_cpu(stuck, wrong, tmp_path):
-    disprove(stuck.data, wrong.answer)
+    disprove(stuck.data, wrong.result)
     with repairs_fail(stuck):
         said = epcache("sidecar", "--once", wrong.path, "--target", AVX2, "-o", tmp_path / "shared", server=stuck.url)
     assert ("on the CPU provider" in said.stderr, record(tmp_path / "shared" / "m")["disproved"]) == (True, True)
@@ -181,8 +185,8 @@ def test_a_sidecar_with_no_upstream_goes_straight_to_a_repair_that_is_there(stuc
     (tmp_path / "shared" / "m" / "epcache.json").write_text(json.dumps(placed))
     assert "In place" not in epcache(*arguments).stderr
 
-    disprove(stuck.data, wrong.answer)
-    repair(stuck.data, wrong.answer, fixed.answer)
+    disprove(stuck.data, wrong.result)
+    repair(stuck.data, wrong.result, fixed.result)
     said = epcache(*arguments).stderr
     assert ("It is withdrawn" in said, "Its source" in said) == (True, False)
-    assert digests(record(tmp_path / "shared" / "m")["files"]) == digests(fixed.answer["files"])
+    assert digests(record(tmp_path / "shared" / "m")["files"]) == digests(fixed.result["files"])

@@ -71,8 +71,8 @@ def test_cpu_is_in_the_key_and_require_is_not(server, kept):
 @pytest.mark.parametrize("program", [EPCACHE, SLIM], ids=["epcache", "slim"])
 @pytest.mark.parametrize("command", ["compile", "pull"])
 def test_a_command_passes_both_on_or_warns(run, kept, noisy, program, command):
-    answer, said = run(program, command, kept.path, "--target", AVX2, *FLAGS)
-    assert (answer["key"], said) == (kept.key, "")
+    result, said = run(program, command, kept.path, "--target", AVX2, *FLAGS)
+    assert (result["key"], said) == (kept.key, "")
 
     arguments = (program, command, noisy, "--target", AVX2)
     _, said = run(*arguments)
@@ -120,8 +120,8 @@ def test_loading_alone_is_warned_of_and_a_machine_may_require_more(server, run, 
         "model", "push", models.saved(models.dense(), tmp_path / "m.onnx"), "lax:1", "--verify=load", server=server.url
     )
     assert "verify=load" in run(EPCACHE, "pull", "lax:1", "--target", AVX2)[1]
-    answer, said = run(EPCACHE, "pull", "lax:1", "--target", AVX2, "--require", "outputs")
-    assert (answer["report"]["proof"]["verified"], said) == ("outputs", "")
+    result, said = run(EPCACHE, "pull", "lax:1", "--target", AVX2, "--require", "outputs")
+    assert (result["report"]["proof"]["verified"], said) == ("outputs", "")
 
 
 def test_a_session_that_gets_no_artifact_keeps_to_the_cpu(server, kept, noisy, tmp_path):

@@ -35,9 +35,9 @@ def known(server, tmp_path_factory):
     models.saved(data, folder / "sub" / "w.bin")
     path, feed = models.saved(graph, folder / "m.onnx"), models.feed(width=512)
     with Client(server.url) as client:
-        answer = client.compile(path, target=AVX2)
+        result = client.compile(path, target=AVX2)
         client.push(path, "known:1", aliases=["prod"])
-    return types.SimpleNamespace(path=path, feed=feed, answer=answer, expected=stock.reference(source, feed))
+    return types.SimpleNamespace(path=path, feed=feed, result=result, expected=stock.reference(source, feed))
 
 
 @pytest.fixture
@@ -77,8 +77,8 @@ def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
         log.count(f"PUT /v1/uploads/{ok(server.http.get('/v1/jobs'))['jobs'][0]['order']['builds'][0]['model']}") == 1
     )
 
-    for note in tmp_path.glob("c/v1/notes/*"):  # however long that took, the server was asked just now
-        note.write_text(re.sub(r'(?<="checked_at": )[\d.]+', str(time.time()), note.read_text()))
+    for record in tmp_path.glob("c/v1/notes/*"):  # however long that took, the server was asked just now
+        record.write_text(re.sub(r'(?<="checked_at": )[\d.]+', str(time.time()), record.read_text()))
     with Application() as later:
         warm = later.session(path, FEED, server=nobody, **arguments)
     assert (warm["origin"], warm["imported"], warm["log"]) == ("cache", [], [])
@@ -120,7 +120,7 @@ def test_a_download_resumes_and_a_wrong_one_is_repeated(start, server, known, tm
     with contextlib.closing(Proxy(server.url)) as proxy:
         proxy.faults = {"down": (600_000, "cut")}
         start("server", server=proxy.url, strict=True)
-        assert (proxy.faults, proxy.passed["down"] < 1.2 * known.answer.files[1].size) == ({}, True)
+        assert (proxy.faults, proxy.passed["down"] < 1.2 * known.result.files[1].size) == ({}, True)
         proxy.faults = {"down": (proxy.passed["down"] + 600_000, "flip")}
         start("server", server=proxy.url, strict=True, cache_dir=tmp_path / "other")
         assert proxy.faults == {}
@@ -136,8 +136,8 @@ def test_a_damaged_local_copy(start, tmp_path, nobody, damage):
         blob.write_bytes({"cut": content[:1000], "notes": content}.get(damage, bytes(len(content))))
     if damage == "changed in secret":
         os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
-    for note in tmp_path.glob("v1/notes/*") if damage == "notes" else []:
-        note.write_bytes(b'{"entry": 1, "files": ')
+    for record in tmp_path.glob("v1/notes/*") if damage == "notes" else []:
+        record.write_bytes(b'{"entry": 1, "files": ')
     start("source", server=nobody)
     start("server")
     start("cache", server=nobody)
@@ -156,13 +156,35 @@ def test_the_providers_own_check_turns_down_another_instruction_set(start, tmp_p
     assert not list(tmp_path.glob("v1/entries/*"))
 
 
+def test_a_refusal_holds_for_a_helper_that_cannot_ask_the_provider(start, app, tmp_path):
+    arguments = {"target": "openvino-cpu-sse41", "verify": "load", "wait": False}
+    for _ in range(2):  # the first helper downloads it unchecked, and the second is told of the refusal
+        start("source", **arguments)
+        eventually(lambda: not app.helpers(), "the helper has ended")
+    assert "in the background failed" in start("source", **arguments)["log"][0]
+
+
+def test_any_option_of_a_build_reaches_its_artifact(start, known, server, tmp_path):
+    with Client(server.url) as client:
+        budgeted = client.compile(known.path, target=AVX2, memory_budget=4 << 30)
+    assert start("server", memory_budget="4GiB", cpu=None)["key"] == budgeted.key != known.result.key
+    with Application() as later:
+        cached = start("cache", application=later, memory_budget="4GiB", cpu=None)
+    assert (cached["key"], cached["imported"]) == (budgeted.key, [])
+    assert start("cache", memory_budget=4 << 30, allow_cpu=True)["key"] == budgeted.key
+    start("invalid_request", memory_budget="much")
+    for unknown in ({"memory_buget": 1}, {"memory_buget": None}, {"toolchain": "default"}, {"embed": True}):
+        assert next(iter(unknown)) in start("TypeError", server="", **unknown)["detail"]
+
+
 def test_the_cache_is_bounded_and_need_not_work(start, known, tmp_path):
-    room = sum(file.size for file in known.answer.files) + 10_000
+    room = sum(file.size for file in known.result.files) + 10_000
     assert start("source", max_cache_bytes=1000)["problem"] == "too_large"
     start("server", max_cache_bytes=room)
     start("source", "known:1", target="qnn-htp-v0", max_cache_bytes=room)
     assert [path.name for path in tmp_path.glob("v1/entries/*/**/*.bin")] == ["w.bin"]
     assert start("source", cache_dir=known.path / "inside")["problem"] == "local_cache_failed"
+    assert start("source", cache_dir=known.path / "inside", wait=False)["problem"] == "local_cache_failed"
 
 
 def test_without_waiting_the_next_start_has_it(app, server, tmp_path):
@@ -171,10 +193,9 @@ def test_without_waiting_the_next_start_has_it(app, server, tmp_path):
     with Application() as brief:
         first = brief.session(path, FEED, wait=False, verify="load", **arguments)
     assert (first["origin"], first["problem"], first["log"]) == ("source", "not_waited_for", [])
+    eventually(lambda: not brief.helpers(), "its helper has ended")
     assert server.finished(ok(server.http.get("/v1/jobs"))["jobs"][0])["result"]["report"]["proof"]["asked"] == "load"
-    eventually(
-        lambda: app.session(path, FEED, wait=False, verify="load", **arguments)["origin"] == "cache", "it is here"
-    )
+    assert app.session(path, FEED, wait=False, verify="load", **arguments)["origin"] == "cache"
 
 
 def test_a_name_needs_no_source_and_an_alias_moves(start, known, server, tmp_path, nobody):
@@ -184,8 +205,8 @@ def test_a_name_needs_no_source_and_an_alias_moves(start, known, server, tmp_pat
         with proxy.outage():
             assert start("cache", "known:prod", server=proxy.url, refresh=True)["version"] == "known:1"
         assert start("cache", "known:prod", server=proxy.url)["version"] == "known:1"
-        for note in tmp_path.glob("v1/notes/*"):
-            note.write_text(note.read_text().replace('"checked_at": ', '"checked_at": -'))
+        for record in tmp_path.glob("v1/notes/*"):
+            record.write_text(record.read_text().replace('"checked_at": ', '"checked_at": -'))
         assert start("cache", "known:prod", server=proxy.url, owned=True)["version"] == "known:1"
         eventually(lambda: start("cache", "known:prod", server=proxy.url)["version"] == "known:2", "it moves")
         client.point("known:prod", "1")
@@ -200,7 +221,7 @@ def test_a_fallback_never_goes_back_to_an_older_version(start, known, server, tm
         assert start("source", "moving", wait=False)["version"] == "moving:1"
         client.push(known.path, "moving:2")
     eventually(
-        lambda: any('"key"' in note.read_text() for note in tmp_path.glob("v1/notes/[0-9a-f]*")), "it is fetched"
+        lambda: any('"key"' in record.read_text() for record in tmp_path.glob("v1/notes/[0-9a-f]*")), "it is fetched"
     )
     assert start("cache", "moving", refresh=True)["version"] == "moving:2"
     own_fault = start("source", "moving", fails_once=True)

@@ -1,11 +1,13 @@
 """An application that uses the client, in a process of its own: a line of arguments in, a line of facts out."""
 
+import contextlib
 import gc
 import json
 import logging
 import os
 import subprocess
 import sys
+import uuid
 import weakref
 
 import numpy as np
@@ -21,7 +23,20 @@ class Application:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         # Freed memory is overwritten, so that a call that makes a plugin read it crashes every time.
         environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "MALLOC_PERTURB_": "165"} | variables
+        self._mark = environment["TEST_APPLICATION"] = uuid.uuid4().hex
         self.process = subprocess.Popen([*launcher, python, "-P", __file__], env=environment, **pipes)
+
+    def helpers(self):
+        """The helper processes that this application started, and that still run."""
+        import psutil
+
+        found = []
+        for each in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_helper = "epcache_client's helper" in " ".join(each.cmdline())
+                if is_helper and each.environ().get("TEST_APPLICATION") == self._mark:
+                    found.append(each)
+        return found
 
     def ask(self, model, feed, **arguments):
         self.process.stdin.write(json.dumps([str(model), feed["x"].tolist(), arguments], default=str) + "\n")
@@ -68,6 +83,7 @@ def main():
         model, x, arguments = json.loads(line)
         records.clear()
         opened.clear()
+        exec(arguments.pop("first", ""), {"os": os, "sys": sys})
         if arguments.pop("crash", False):
             arguments["configure"] = lambda _: os._exit(1)
         if arguments.pop("fails_once", False):
@@ -77,6 +93,8 @@ def main():
             facts["outlives_its_user"] = dropped() is not None
         except epcache_client.Problem as problem:
             facts = {"raised": problem.code, "detail": problem.detail}
+        except (TypeError, KeyboardInterrupt) as error:
+            facts = {"raised": type(error).__name__, "detail": str(error)}
         imported = sorted({"httpx", "pydantic"} & sys.modules.keys())
         print("\nFACTS", json.dumps(facts | {"log": records, "imported": imported}), flush=True)
 

@@ -1,0 +1,64 @@
+"""What an application asks for, and the keys of its records in the local cache. Released caches have these keys."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from epcache_client.local_cache import CacheRecord, LocalCache
+from epcache_client.local_model import LocalModel
+
+
+class ModelRequest(NamedTuple):
+    model: str
+    """An absolute path, a name or a digest."""
+    is_path: bool
+    server: str
+    token: str
+    target: str | None
+    options: dict[str, Any]
+    """The other fields of `BuildSpec` and `ProofOptions` that are set."""
+
+    def key(self, kind: str) -> list[object]:
+        """Return the key of a record about this model. A name means something only for one server and token."""
+        return [kind, self.server, self.token, self.model]
+
+    def artifact_key(self, local: LocalModel | None, runtime: list[object]) -> list[object]:
+        """Return the key of the artifact's record, given the model's digests and the runtime's identity."""
+        model = [local.model, local.files] if local else self.key("source")
+        return ["artifact", model, runtime, self.target, self.options]
+
+    def digests(self, cache: LocalCache) -> LocalModel | None:
+        """Return the digests of a path's files, which are hashed only if they have changed; None for a name."""
+        if not self.is_path:
+            return None
+        with contextlib.suppress(TypeError):  # no record, or a damaged one
+            known = LocalModel(**cache.read(["files", self.model]))
+            if known.is_unchanged():
+                return known
+        local = LocalModel.read(Path(self.model))
+        cache.write(["files", self.model], local._asdict())
+        return local
+
+
+class FetchTask(NamedTuple):
+    """All that a helper is told."""
+
+    kind: str
+    """`artifact` or `source`."""
+    request: ModelRequest
+    cache_dir: str
+    max_cache_bytes: int
+    runtime: list[object]
+    machine: dict[str, Any]
+    local: LocalModel | None
+    """The digests of a path, if the application has them."""
+    cached: CacheRecord
+    """The artifact's record when the application started."""
+    is_awaited: bool = True
+    may_be_offline: bool = False
+    """An unreachable server is worth no warning."""
+
+
+def refusal_key(record: CacheRecord) -> str:
+    """Return the key under which a record's `refusals` has the provider's reason against an artifact."""
+    return f"{record['target']} {record['compatibility']}"
