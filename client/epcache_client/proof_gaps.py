@@ -20,7 +20,8 @@ def gap_in(proof: Proof, level: Verify) -> str | None:
 
 def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
     """Return the warning for a result whose outputs are not proven, unless the user has said what is required."""
-    if require or not (gap := gap_in(answer.report.proof, "outputs")):
+    gap = gap_in(answer.report.proof, "outputs")
+    if require or not gap:
         return None
     accept = "" if answer.report.proof.verified == "none" else ", and --require load accepts this"
     return f"{answer.model} for {answer.target}: {gap} --require outputs insists on a full proof{accept}."

@@ -48,8 +48,8 @@ class Runtime:
             raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
         self._ort = onnxruntime
         self._plugins = [name for name in PLUGINS if provider in (None, name)]
-        faults = [self._register(name) for name in self._plugins]
-        self.faults = [fault for fault in faults if fault]
+        errors = [self._register(name) for name in self._plugins]
+        self.plugin_errors = [error for error in errors if error]
         devices = [each for each in self._all_devices() if each.ep_name != CPU and provider in (None, each.ep_name)]
         # OpenVINO also lists its AUTO device, and NPUs that it can only compile for.
         real = [

@@ -110,7 +110,7 @@ class SessionLoader:
             detail = "No plugin provider has a device here."
         else:
             return
-        hint = self._runtime.faults or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
+        hint = self._runtime.plugin_errors or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
         raise Problem("target_unavailable", " ".join([detail, *hint]))
 
     def _fits(self, record: CacheRecord) -> bool:

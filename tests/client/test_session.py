@@ -110,9 +110,11 @@ def test_a_server_that_is_down_or_refuses(start, nobody):
 def test_a_silent_server_is_not_waited_for_twice(start):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        assert "has not answered" in start("source", server=url, timeout=None)["log"][0]
-        with Application() as later:
-            assert "slow a moment ago" in start("source", application=later, server=url, timeout=None)["log"][0]
+        with Application() as earlier:
+            sooner = "from epcache_client import session_loader; session_loader._SILENCE_SECONDS = 0.1"
+            facts = start("source", application=earlier, server=url, timeout=None, first=sooner)
+        assert "has not answered" in facts["log"][0]
+        assert "slow a moment ago" in start("source", server=url, timeout=None)["log"][0]
         start("slow_server", "known:1", server=url, timeout=0.2)
 
 
