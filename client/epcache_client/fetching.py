@@ -30,6 +30,12 @@ class Fetcher:
         self._task = helper.task
         self._request = helper.task.request
         self._cache = helper.cache
+        self._client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS)
+        self._client._server.waits_when_busy = False
+
+    def close(self) -> None:
+        """Close the connections."""
+        self._client.close()
 
     def fetch(self) -> CacheRecord:
         """Download what the task asks for, and write and return its record."""
@@ -44,7 +50,7 @@ class Fetcher:
         return record
 
     def _source(self) -> CacheRecord:
-        version = self._call_once(lambda client: client.model(self._request.model))
+        version = self._call_once(lambda: self._client.model(self._request.model))
         record = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump(mode="json")}
         return record | self._download(version)
 
@@ -81,7 +87,7 @@ class Fetcher:
         digests = self._cache.digests_of(cached["entry"]) if "key" in cached else []
         if not digests:
             return
-        reason = self._call_once(lambda client: why_disproved(client.check_copy, cached["key"], digests))
+        reason = self._call_once(lambda: why_disproved(self._client.check_copy, cached["key"], digests))
         if reason:
             detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
             self._helper.warn("disproved", f"{detail} {reason}")
@@ -90,33 +96,25 @@ class Fetcher:
 
     def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
         try:
-            reply = self._call_once(lambda client: client.request(request))
+            reply = self._call_once(lambda: self._client.request(request))
         except Problem as problem:
             if problem.code != "missing_uploads" or not files:
                 raise
             # Of the processes that start together, one uploads.
-            with self._cache.lock(f"upload:{digest_of(sorted(files))}"), self._retrying_client() as client:
-                reply = client.request(request, files)
-        if isinstance(reply, Resolved):
-            return reply
-        with self._retrying_client() as client:
-            return client.resolve(request, files)
+            with self._cache.lock(f"upload:{digest_of(sorted(files))}"):
+                reply = self._client.request(request, files)
+        return reply if isinstance(reply, Resolved) else self._client.resolve(request, files)
 
     def _download(self, found: Resolved | ModelVersion) -> CacheRecord:
         files = {file.name: (file.sha256, file.size) for file in found.files}
-        with self._retrying_client() as client:
-            entry = self._cache.add(files, lambda folder: client.save(found, folder))
+        entry = self._cache.add(files, lambda folder: self._client.save(found, folder))
         return {"entry": entry, "model": found.files[0].name}
 
-    def _call_once(self, call: Callable[[Client], _Result]) -> _Result:
-        with Client(self._request.server, self._request.token, patience=0) as client:
-            self._helper.send("connecting")
-            try:
-                return call(client)
-            finally:
-                self._helper.send("responded")
-
-    def _retrying_client(self) -> Client:
-        client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS)
-        client._server.waits_when_busy = False
-        return client
+    def _call_once(self, call: Callable[[], _Result]) -> _Result:
+        self._helper.send("connecting")
+        self._client._server.patience = 0
+        try:
+            return call()
+        finally:
+            self._client._server.patience = _RETRY_SECONDS
+            self._helper.send("responded")

@@ -82,7 +82,8 @@ class Helper:
         try:
             from epcache_client.fetching import Fetcher  # slow, and a duplicate helper ends without it
 
-            self.send("record", Fetcher(self).fetch())
+            with contextlib.closing(Fetcher(self)) as fetcher:
+                self.send("record", fetcher.fetch())
         except Exception as error:
             problem = as_problem(error)
             is_expected = self.task.may_be_offline and problem.code == "unavailable"

@@ -107,5 +107,7 @@ def test_the_helper_has_the_applications_import_path_but_not_its_folder(app, pat
 def test_without_an_interpreter_a_thread_fetches(app, path, arguments, change):
     facts = app.session(path, FEED, first=change, **arguments)
     assert (facts["origin"], facts["imported"]) == ("server", ["httpx", "pydantic"])
-    arguments |= {"cache_dir": arguments["cache_dir"] + "2", "wait": False}
-    eventually(lambda: app.session(path, FEED, **arguments)["origin"] == "cache", "it is fetched in the background")
+    arguments |= {"cache_dir": arguments["cache_dir"] + "2"}
+    assert app.session(path, FEED, wait=False, **arguments)["problem"] == "not_waited_for"
+    join = "import threading; [each.join() for each in threading.enumerate() if each.name == 'epcache']"
+    assert app.session(path, FEED, first=join, **arguments)["origin"] == "cache"
