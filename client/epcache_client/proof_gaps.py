@@ -20,12 +20,14 @@ def gap_in(proof: Proof, level: Verify) -> str | None:
 
 def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
     """Return the warning for a result whose outputs are not proven, unless the user has said what is required."""
-    if require or not (gap := gap_in(answer.report.proof, "outputs")):
+    gap = gap_in(answer.report.proof, "outputs")
+    if require or not gap:
         return None
     accept = "" if answer.report.proof.verified == "none" else ", and --require load accepts this"
     return f"{answer.model} for {answer.target}: {gap} --require outputs insists on a full proof{accept}."
 
 
 def warn_of_gap(answer: CompileResult, require: Verify | None) -> None:
+    """Print the warning of `warning_for`, if there is one."""
     if warning := warning_for(answer, require):
         say(f"epcache: warning: {warning}", error=True)
