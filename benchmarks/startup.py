@@ -54,7 +54,7 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     server_import, helping, importing = in_turn(
         2 * rounds,
         # As `epcache serve` does.
-        lambda: _seconds(sys.executable, "-c", "import epcache.cli.serving, epcache.jobs.worker"),
+        lambda: _seconds(sys.executable, "-c", "import epcache.cli.serving"),
         lambda: _seconds(EPCACHE, "--help"),
         lambda: _seconds(sys.executable, "-c", "from epcache_client import Client, session"),
     )

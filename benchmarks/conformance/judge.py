@@ -23,7 +23,7 @@ class Judge:
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
 
-    def fault(self, test: OperatorTest, model: Path, answer: dict[str, Any]) -> str | None:
+    def find_damage(self, test: OperatorTest, model: Path, answer: dict[str, Any]) -> str | None:
         """Return how the artifact is wrong on the test's own inputs."""
         values = model.with_name("values.pickle")
         values.write_bytes(pickle.dumps(test.feed))

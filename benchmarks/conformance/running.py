@@ -30,7 +30,7 @@ def run(server: Any, target: str, tests: Iterable[OperatorTest], folder: Path) -
             if "code" in answer:
                 yield Outcome(test.name, "refused", "none", False, f"{answer['code']}: {answer['detail']}")
                 continue
-            report, fault = answer["report"], judge.fault(test, server.save(answer, folder / test.name), answer)
+            report, fault = answer["report"], judge.find_damage(test, server.save(answer, folder / test.name), answer)
             shutil.rmtree(folder / test.name)
             reasons = "; ".join(f"{each['operator']}: {each['reason']}" for each in report["cpu_operators"])
             yield Outcome(

@@ -275,11 +275,11 @@ class Client:
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
-    """Call `attempt`, and once more if its result was damaged, disproved, evicted or replaced before the download."""
+    """Call `attempt`, and once more if its job lost its workers, or its result was lost before the download."""
     try:
         return attempt()
     except Problem as problem:
-        if problem.code not in ("not_found", "digest_mismatch", "disproved"):
+        if problem.code not in ("not_found", "digest_mismatch", "disproved", "workers_changed"):
             raise
     return attempt()
 

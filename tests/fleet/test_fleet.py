@@ -257,13 +257,13 @@ def test_a_new_process_judges_no_hold(fleet, monkeypatch):
     settings = Settings(data_dir=fleet.data, **{name: url for name, url in fleet.settings.items() if name.islower()})
     with contextlib.closing(Service(settings)) as service, service.store.scratch() as scratch:
         cache, digest = service.cache("default"), sha256(b"held")
-        cache.contents.put(scratch.name, {digest: models.saved(b"held", scratch / "file")})
+        cache.files.put(scratch.name, {digest: models.saved(b"held", scratch / "file")})
         # As after an outage, before its owner could renew it.
         service.store.heartbeat.keep(scratch.name, lambda *_: None)
         with service.store.database.write() as connection:
             connection.execute(schema.holds.update().values(expires_at=1))
         Service(settings).close()
-        assert cache.contents.fault(digest) is None
+        assert cache.files.find_damage(digest) is None
 
 
 @pytest.mark.parametrize(

@@ -29,4 +29,4 @@ def test_the_judge_sees_what_a_proof_of_loading_lets_through(server, tmp_path, t
     test = test._replace(feed=feed, expected=stock.reference(test.model, feed))
     answer = server.compile(test.model, verify="load")
     with contextlib.closing(Judge()) as judge:
-        assert "255 instead of" in judge.fault(test, server.save(answer, tmp_path / "result"), answer)
+        assert "255 instead of" in judge.find_damage(test, server.save(answer, tmp_path / "result"), answer)

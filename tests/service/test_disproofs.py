@@ -19,7 +19,7 @@ REPAIR = Repair(node="n", output="y", operator="Tanh", error="NaN", action="kept
 def stored(cache, tmp_path, content):
     """Returns the digest of a new blob that only an upload holds."""
     with cache.store.task() as task:
-        cache.contents.put_upload(task, sha256(content), models.saved(content, tmp_path / sha256(content)))
+        cache.files.put_upload(task, sha256(content), models.saved(content, tmp_path / sha256(content)))
     return sha256(content)
 
 
@@ -107,15 +107,15 @@ def test_open_samples_are_held_until_a_repair_answers_them(tmp_path):
         first, second = {"a.npz": shared, "b.npz": own}, {"a.npz": shared}
         cache.disproofs.disprove(KEY, disproof := disproof_of([KEY]), first)
         for samples in (second, first, {}):
-            cache.disproofs.suspect(KEY, samples)
-        cache.contents.release_uploads([shared, own])
+            cache.disproofs.keep_samples(KEY, samples)
+        cache.files.release_uploads([shared, own])
         epcache("gc", "--data-dir", tmp_path / "data")
         assert cache.disproofs.get(KEY) == ([disproof], [], [first, second])
-        assert (cache.contents.fault(shared), cache.contents.fault(own)) == (None, None)
+        assert (cache.files.find_damage(shared), cache.files.find_damage(own)) == (None, None)
 
-        cache.disproofs.settle(KEY, [REPAIR], [first])
+        cache.disproofs.save_repairs(KEY, [REPAIR], [first])
         assert cache.disproofs.get(KEY) == ([disproof], [REPAIR], [second])
-        assert (cache.contents.fault(shared), cache.contents.fault(own)) == (None, "is missing")
+        assert (cache.files.find_damage(shared), cache.files.find_damage(own)) == (None, "is missing")
 
 
 def test_fsck_drops_damaged_samples_and_records(tmp_path):

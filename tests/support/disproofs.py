@@ -39,7 +39,7 @@ def repair(data, answer, other):
             requests = connection.scalars(select(aliases.c.request_key).filter_by(key=answer["key"])).all()
         key, manifest = answer["key"], cache.manifest(other["key"])
         cache.artifacts.publish([manifest.model_copy(update={"key": key})], {key: None})
-        cache.artifacts.remember(dict.fromkeys(requests, key), {key: []})
+        cache.artifacts.link_requests(dict.fromkeys(requests, key), {key: []})
 
 
 def check_copy(server, answer):

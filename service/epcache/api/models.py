@@ -97,6 +97,6 @@ def point_alias(reference: Named, target: AliasTarget, server: MayCompile) -> Mo
 def download_source(sha256: Digest, model: str, request: Request, server: MayRead) -> Response:
     """Download a file of a named model, at the address that its version gives."""
     file = next((each for each in server.cache.models.get(model).files if each.sha256 == sha256), None)
-    if file is None or server.cache.contents.fault(sha256):
+    if file is None or server.cache.files.find_damage(sha256):
         raise Problem("not_found", f"{model} has no such file, or has lost it. Push the version again.")
     return download_response(request, server, blob_download(file), file.name.rpartition("/")[2], OCTETS)

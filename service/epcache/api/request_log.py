@@ -33,7 +33,7 @@ class RequestLog:
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
             await send(message)
 
-        logs.about(request_id=request_id)
+        logs.set_context(request_id=request_id)
         try:
             await self._app(scope, receive, send_with_id)
         finally:

@@ -26,8 +26,8 @@ _FILE = {"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
 @router.head("/{sha256}", operation_id="has_upload")
 def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
     """Ask whether a file is here: 200 or 404. Its bytes are not given back."""
-    contents = server.cache.contents
-    if contents.fault(sha256) or (size := contents.size(sha256)) is None:
+    contents = server.cache.files
+    if contents.find_damage(sha256) or (size := contents.size(sha256)) is None:
         raise Problem("not_found", "No file with this digest is here. PUT it to this address.")
     return Uploaded(sha256=sha256, size=size)
 
@@ -54,5 +54,5 @@ async def _store(request: Request, cache: Cache, expected: str | None, owner: st
     async with upload_space(request, cache) as (scratch, spools):
         (part,), digest = await receive(request, BareBody(spools, UploadLimits(cache.settings), expect_model=False))
         check_digest(expected, digest)
-        await run_in_threadpool(cache.contents.put_upload, scratch.name, digest, part.file.path, owner)
+        await run_in_threadpool(cache.files.put_upload, scratch.name, digest, part.file.path, owner)
     return Uploaded(sha256=digest, size=part.file.size)

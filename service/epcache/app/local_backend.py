@@ -52,20 +52,20 @@ class LocalBackend:
     def targets(self, toolchain: str) -> TargetList:
         return self._targets.describe(toolchain)
 
-    def build(self, order: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
+    def build(self, batch: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
         cache, store = self._cache, self._cache.store
         asked_at = datetime.fromtimestamp(store.database.now(), UTC)
         self._show("looking in the cache")
-        found = cache.look_up(order, self._targets)
+        found = cache.look_up(batch, self._targets)
         if isinstance(found, Hit):
             return found.results
         plans = {position: plan for group in found.groups for position, plan in group.items()}
-        with self._holding(order, files):
+        with self._holding(batch, files):
             pipeline = Pipeline(cache, _ShownProgress(self._show), asked_at)
-            outcomes = pipeline.run(plans, order.share_weights, [each.key for each in found.cached.values()])
+            outcomes = pipeline.run(plans, batch.share_weights, [each.key for each in found.cached.values()])
         return all_or_raise([plan.build for plan in found.plans], {**found.cached, **outcomes})
 
-    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
+    def resolve(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
         def attempt(build: Build) -> CompileResult:
             # A sidecar asks again and again.
             failure, until = self._failures.get(asked := build.model_dump_json(), (None, 0))
@@ -78,11 +78,12 @@ class LocalBackend:
                     self._failures[asked] = (problem, time.monotonic() + REMEMBER_REJECTION_SECONDS)
                 raise
 
-        candidates = self._candidates(wish)
+        candidates = self._candidates(wanted)
         return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
 
-    def request(self, wish: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
-        candidates = self._candidates(wish)
+    def request(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
+        """Return the result if it is cached, and never compile."""
+        candidates = self._candidates(wanted)
         found = candidates.first(lambda build: self._cache.look_up(BatchRequest(builds=[build]), self._targets))
         return Resolved(**dict(found.results[0]), version=candidates.version) if isinstance(found, Hit) else None
 
@@ -143,9 +144,9 @@ class LocalBackend:
         with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
             cache.store.hold(cache.namespace, scratch.name, wanted.digests())
             # Copies, since a link would change along with the user's file.
-            for digest in filter(functools.partial(cache.contents.fault, rehash=True), files):
+            for digest in filter(functools.partial(cache.files.find_damage, rehash=True), files):
                 payload = Payload(files[digest])
                 copy = spools.copy(counted(payload.chunks(), self._show, "storing", payload.size))
                 check_digest(digest, copy.digest)
-                cache.contents.put(scratch.name, {digest: copy.path})
+                cache.files.put(scratch.name, {digest: copy.path})
             yield

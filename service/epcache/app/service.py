@@ -43,8 +43,8 @@ class Service:
         for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
             logger.info("Evicted", extra=each.model_dump())
         with self.store.database.write() as connection:
-            jobs.forget(connection, now - _JOB_SECONDS)
-            deliveries.forget(connection, now - _JOB_SECONDS)
+            jobs.delete_older_than(connection, now - _JOB_SECONDS)
+            deliveries.delete_older_than(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:
         """Write the figures that are still in memory, and close the store."""

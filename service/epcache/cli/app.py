@@ -16,13 +16,11 @@ from epcache.cli.parameters import (
     Force,
     Json,
     Output,
+    Place,
     Samples,
-    ServerUrl,
     Toolchain,
-    backend_for,
     read_settings,
-    settings_and_server,
-    with_options,
+    with_flags,
 )
 from epcache.domain.errors import Problem, as_problem
 from epcache_client.flags import flags_of
@@ -90,16 +88,14 @@ def worker(
 
 
 @app.command("compile")
-@with_options(flags_of(Options))
+@with_flags(flags_of(Options))
 def compile_command(
+    place: Place,
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip with its weights, or hf://OWNER/REPO/PATH.")],
     output: Output = ".",
     samples: Samples = None,
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Compile a model, or find it in the cache, and save the result."""
@@ -107,18 +103,17 @@ def compile_command(
 
     paths = (model, inside, samples or [])
     options = validated(Options, given)
-    compile_model(*settings_and_server(config, data_dir, server), paths, options, output, as_json)
+    compile_model(place, paths, options, output, as_json)
 
 
 @app.command()
+@with_flags()
 def matrix(
+    place: Place,
     file: Annotated[Path, typer.Argument(help="A TOML file of builds and targets.")],
     output: Output = ".",
     package: Annotated[bool, typer.Option("--package", help="Make DIR an ONNX Runtime model package.")] = False,
     force: Force = False,
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Compile several models or shapes for several targets.
@@ -127,21 +122,16 @@ def matrix(
     """
     from epcache.cli.building import compile_matrix
 
-    compile_matrix(*settings_and_server(config, data_dir, server), file, output, as_json, package=package, force=force)
+    compile_matrix(place, file, output, as_json, package=package, force=force)
 
 
 @app.command()
-def targets(
-    toolchain: Toolchain = "default",
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
-    as_json: Json = False,
-) -> None:
+@with_flags()
+def targets(place: Place, toolchain: Toolchain = "default", as_json: Json = False) -> None:
     """List what can be built, and why the rest cannot."""
     from epcache.cli.reports import show_targets
 
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         found = backend.targets(toolchain)
     if as_json:
         print(found.model_dump_json(indent=2))

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from ep_context import package as model_package
-from epcache.app.backend import CacheBackend, open_backend
+from epcache.app.backend import CacheBackend
 from epcache.cli import hub_source
 from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import MatrixBuild, read_matrix
-from epcache.cli.reports import show_answer
+from epcache.cli.parameters import Place
+from epcache.cli.reports import show_result
 from epcache.cli.saving import Destination, open_destination, save
 from epcache.cli.terminal import progress
-from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache_client.api import again_if_lost
 from epcache_client.model_wire import ModelVersion, Publication
@@ -30,27 +30,23 @@ _SavedResults = dict[PurePosixPath, tuple[str, CompileResult]]
 """By the model's path in the destination, the name of its build and its result."""
 
 
-def compile_model(
-    settings: Settings, server: str | None, paths: SourcePaths, options: Options, output: str, as_json: bool
-) -> None:
+def compile_model(place: Place, paths: SourcePaths, options: Options, output: str, as_json: bool) -> None:
     """Compile one model or find it in the cache, save it in `output`, and print the result."""
-    destination = open_destination(output, settings)
-    with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
+    destination = open_destination(output, place.settings)
+    with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
         batch = BatchRequest(builds=[source.build(options)])
         destination.check(PurePosixPath(str(batch.builds[0].name)), files.originals)
-        with open_backend(settings, server, show) as backend:
+        with place.open(show) as backend:
             result = _get_and_save(backend, lambda: backend.build(batch, source.by_digest())[0], destination, show)
     _report(result, options, destination, as_json)
 
 
-def compile_matrix(
-    settings: Settings, server: str | None, matrix: Path, output: str, as_json: bool, *, package: bool, force: bool
-) -> None:
+def compile_matrix(place: Place, matrix: Path, output: str, as_json: bool, *, package: bool, force: bool) -> None:
     """Compile every build of a matrix file, save each in `output`/TARGET, and print the results."""
-    destination = open_destination(output, settings)
+    destination = open_destination(output, place.settings)
     entries, share_weights = read_matrix(matrix)
-    with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
+    with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         source_of = functools.cache(files.source)  # entries share models, which are unpacked and parsed once
         sources = [source_of(entry.model, None, tuple(entry.samples)) for entry in entries]
         builds = [source.build(entry.options) for source, entry in zip(sources, entries, strict=True)]
@@ -58,7 +54,7 @@ def compile_matrix(
             build.force |= force
         batch = BatchRequest(builds=builds, share_weights=share_weights)
         by_digest = {digest: path for source in sources for digest, path in source.by_digest().items()}
-        with open_backend(settings, server, show) as backend:
+        with place.open(show) as backend:
 
             def attempt() -> _SavedResults:
                 by_path = _by_path(entries, backend.build(batch, by_digest))
@@ -82,31 +78,27 @@ def compile_matrix(
         print(BatchResult(results=[result for _, result in saved.values()]).model_dump_json(indent=2))
         return
     for model, (_, result) in saved.items():
-        show_answer(result, destination.name_of(model))
+        show_result(result, destination.name_of(model))
 
 
-def pull_model(
-    settings: Settings, server: str | None, model: str, options: MachineOptions, output: str, as_json: bool
-) -> None:
+def pull_model(place: Place, model: str, options: MachineOptions, output: str, as_json: bool) -> None:
     """Save the artifact of `model` that fits this machine or the target in `output`, and print the result."""
-    destination = open_destination(output, settings)
+    destination = open_destination(output, place.settings)
     with progress() as show:
         request, files = pull_request(model, options)
         destination.check(PurePosixPath(str(request.name)), [path.resolve() for path in files.values()])
-        with open_backend(settings, server, show) as backend:
+        with place.open(show) as backend:
             result = _get_and_save(backend, lambda: backend.resolve(request, files), destination, show)
     _report(result, options, destination, as_json)
 
 
-def push_model(
-    settings: Settings, server: str | None, paths: SourcePaths, reference: str, options: Options, aliases: list[str]
-) -> ModelVersion:
+def push_model(place: Place, paths: SourcePaths, reference: str, options: Options, aliases: list[str]) -> ModelVersion:
     """Upload a model as the version `reference`, with `options` as its defaults, and move `aliases` to it."""
     split_reference(reference)
-    with progress() as show, contextlib.closing(LocalFiles(settings, show)) as files:
+    with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
         fields = source.build(options).values_of(Publication) | {"aliases": aliases}
-        with open_backend(settings, server, show) as backend:
+        with place.open(show) as backend:
             return backend.publish(reference, validated(Publication, fields), source.by_digest())
 
 
@@ -126,7 +118,7 @@ def _report(result: CompileResult, options: Options, destination: Destination, a
     if as_json:
         print(result.model_dump_json(indent=2))
     else:
-        show_answer(result, destination.name_of(PurePosixPath(result.model)))
+        show_result(result, destination.name_of(PurePosixPath(result.model)))
 
 
 def _local_path(model: str, show: Show) -> Path:

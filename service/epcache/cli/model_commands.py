@@ -7,17 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from epcache.cli.parameters import (
-    Config,
-    DataDir,
-    Json,
-    Output,
-    Samples,
-    ServerUrl,
-    backend_for,
-    settings_and_server,
-    with_options,
-)
+from epcache.cli.parameters import Json, Output, Place, Samples, with_flags
 from epcache.cli.terminal import table_or_json
 from epcache_client.flags import flags_of
 from epcache_client.spec import BuildSpec, MachineOptions, Options, ProofOptions, validated
@@ -32,50 +22,43 @@ app.add_typer(model_app, name="model")
 
 
 @model_app.command()
-@with_options(flags_of(BuildSpec, ProofOptions, without=["target"]))
+@with_flags(flags_of(BuildSpec, ProofOptions, without=["target"]))
 def push(
+    place: Place,
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
     samples: Samples = None,
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Upload a model as a version. Its options are the defaults for machines that ask for it."""
     from epcache.cli.building import push_model
 
     options = validated(Options, given)
-    settings, server = settings_and_server(config, data_dir, server)
-    _show(push_model(settings, server, (model, None, samples or []), reference, options, alias or []), as_json)
+    _show(push_model(place, (model, None, samples or []), reference, options, alias or []), as_json)
 
 
 @model_app.command("alias")
+@with_flags()
 def point(
+    place: Place,
     alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS", help="The alias.")],
     version: Annotated[str, typer.Argument(help="The version that it stands for.")],
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Make or move an alias, such as minilm:prod."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         _show(backend.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:")), as_json)
 
 
 @model_app.command("list")
+@with_flags()
 def list_models(
-    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
-    as_json: Json = False,
+    place: Place, name: Annotated[str | None, typer.Argument(help="Only this model.")] = None, as_json: Json = False
 ) -> None:
     """List the versions of your namespace's models."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         found = list(backend.models(name))
     rows = [("VERSION", "ALIASES", "SIZE", "ADDED (UTC)")]
     for each in found:
@@ -85,38 +68,35 @@ def list_models(
 
 
 @model_app.command()
+@with_flags()
 def delete(
-    reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")],
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
+    place: Place, reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")]
 ) -> None:
     """Drop an alias, or a version that no alias points to."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         backend.delete_model(reference)
 
 
 @app.command()
-@with_options(flags_of(MachineOptions))
+@with_flags(flags_of(MachineOptions))
 def pull(
+    place: Place,
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path.")],
     output: Output = ".",
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Save a model's artifact for this machine, or for a target. It is compiled if it has to be."""
     from epcache.cli.building import pull_model
 
     options = validated(MachineOptions, given)
-    pull_model(*settings_and_server(config, data_dir, server), model, options, output, as_json)
+    pull_model(place, model, options, output, as_json)
 
 
 @app.command()
-@with_options(flags_of(MachineOptions, without=["toolchain", "name", "force"]))
+@with_flags(flags_of(MachineOptions, without=["toolchain", "name", "force"]))
 def sidecar(
+    place: Place,
     given: dict[str, Any],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shared folder.")],
     model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx.")] = None,
@@ -126,9 +106,6 @@ def sidecar(
     interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between checks for a new version.")] = 30,
     host: Annotated[str, typer.Option(help="Where /readyz and /healthz listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
-    data_dir: DataDir = None,
-    server: ServerUrl = None,
-    config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Keep models ready for this machine as DIR/NAME/model.onnx. With no server, it compiles them itself."""
@@ -140,9 +117,8 @@ def sidecar(
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
     validated(MachineOptions, given)  # so that a mistake is named as in any other command
     listed = read_model_list(models, model or [], given)
-    settings, server = settings_and_server(config, data_dir, server)
-    logs.configure(settings.log_format)
-    with contextlib.closing(Sidecar(settings, server, output, listed, strict=strict)) as running:
+    logs.configure(place.settings.log_format)
+    with contextlib.closing(Sidecar(*place, output, listed, strict=strict)) as running:
         if once:
             running.run_once()
         else:

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
 from epcache_client.flags import Flag, read_flags
+from epcache_client.terminal import Show, silent
 
 if TYPE_CHECKING:
     from epcache.app.backend import CacheBackend
@@ -30,19 +31,35 @@ Samples = Annotated[
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
 
 
-def with_options(flags: list[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command `flags` in place of its first parameter, which gets the options that were given, as a dict."""
+class Place(NamedTuple):
+    """Where a command does its work: on a server, or with `server` None, in this process."""
+
+    settings: "Settings"
+    server: str | None
+
+    def open(self, show: Show = silent) -> "contextlib.closing[CacheBackend]":
+        """Open the server or the local cache. `show` is told what is going on."""
+        from epcache.app.backend import open_backend
+
+        return open_backend(self.settings, self.server, show)
+
+
+def with_flags(flags: Sequence[Flag] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the flags that stand for two of its parameters.
+
+    `given` gets those of `flags` that were typed, as a dict of options. `place` gets --data-dir, --server and --config.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
-        def run(**typed: Any) -> None:
-            command(read_flags(flags, typed), **{each.name: typed[each.name] for each in own})
+        def run(data_dir: DataDir, server: ServerUrl, config: Config, **typed: Any) -> None:
+            given = {"given": read_flags(flags, typed)} if flags else {}
+            command(**given, place=_place(data_dir, server, config), **{each.name: typed[each.name] for each in own})
 
-        _, *own = inspect.signature(command).parameters.values()
-        keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
-        parameters = [keywords[0], *map(_parameter, flags), *keywords[1:]]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        own = [each for each in inspect.signature(command).parameters.values() if each.name not in ("given", "place")]
+        every = [*map(_parameter, flags), *own, *inspect.signature(_place).parameters.values()]
+        run.__signature__ = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in every])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in every}
         return run
 
     return decorate
@@ -67,17 +84,9 @@ def read_settings(config: Path | None, **flags: Any) -> "Settings":
     return load_settings(config, **flags)
 
 
-def settings_and_server(config: Config, data_dir: DataDir, server: ServerUrl) -> tuple["Settings", str | None]:
-    """Return the settings, and the URL of the server to use, or None to work in this process."""
+def _place(data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> Place:
     if data_dir and server:
         raise typer.BadParameter("give --data-dir or --server, not both")
     if not (data_dir or server):
         server = os.environ.get("EPCACHE_SERVER")
-    return read_settings(config, data_dir=data_dir), server
-
-
-def backend_for(config: Config, data_dir: DataDir, server: ServerUrl) -> "contextlib.closing[CacheBackend]":
-    """Open the server or the local cache that the flags name."""
-    from epcache.app.backend import open_backend
-
-    return open_backend(*settings_and_server(config, data_dir, server), lambda _: None)
+    return Place(read_settings(config, data_dir=data_dir), server)

@@ -10,7 +10,7 @@ _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator"}
 
 
-def show_answer(result: CompileResult, model_path: str) -> None:
+def show_result(result: CompileResult, model_path: str) -> None:
     """Print a result: its files, which were saved beside `model_path`, its proof and its costs."""
     say(f"{_CACHE[result.cache]} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
     report, folder = result.report, model_path.removesuffix(result.model)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epcache.cli.parameters import Config, DataDir, Json, ServerUrl, Toolchain, backend_for, read_settings
+from epcache.cli.parameters import Config, DataDir, Json, Place, ServerUrl, Toolchain, read_settings, with_flags
 from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
@@ -30,11 +30,10 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be 
 
 
 @artifact_app.command("list")
-def list_artifacts(
-    data_dir: DataDir = None, server: ServerUrl = None, config: Config = None, as_json: Json = False
-) -> None:
+@with_flags()
+def list_artifacts(place: Place, as_json: Json = False) -> None:
     """List the artifacts of your namespace."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         found = list(backend.artifacts())
     rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", _marks(a), a.title or "") for a in found]
     table_or_json([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows], {"artifacts": found}, as_json)
@@ -46,23 +45,26 @@ def _marks(artifact: "ArtifactSummary") -> str:
 
 
 @artifact_app.command()
-def pin(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+@with_flags()
+def pin(place: Place, key: Key) -> None:
     """Keep an artifact from eviction and deletion."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         backend.pin(key, True)
 
 
 @artifact_app.command()
-def unpin(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+@with_flags()
+def unpin(place: Place, key: Key) -> None:
     """Let an artifact be evicted again."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         backend.pin(key, False)
 
 
 @artifact_app.command()
-def delete(key: Key, data_dir: DataDir = None, server: ServerUrl = None, config: Config = None) -> None:
+@with_flags()
+def delete(place: Place, key: Key) -> None:
     """Drop an artifact and its source."""
-    with backend_for(config, data_dir, server) as backend:
+    with place.open() as backend:
         backend.delete(key)
 
 

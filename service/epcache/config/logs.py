@@ -12,7 +12,7 @@ _context_ids: ContextVar[Mapping[str, str]] = ContextVar("about", default=Mappin
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 
 
-def about(**ids: str) -> None:
+def set_context(**ids: str) -> None:
     """Add `ids` to every later record of this task or thread, including an error that the caller logs."""
     _context_ids.set(ids)
 

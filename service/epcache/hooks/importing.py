@@ -42,6 +42,8 @@ class VersionImport:
         version = RegistryVersion.model_validate(row.version) if row.version else self._registry.find()
         try:
             job = self._cache.jobs.get(row.job) if row.job else None
+            if job and job.problem and job.problem.code == "workers_changed":  # as in an upgrade: submit it again
+                job = None
             if job and job.problem:
                 return self._fail(version, Problem.from_document(job.problem.model_dump(exclude={"log"})))
             compiled = self._compile(version, job, submitter)
@@ -73,8 +75,8 @@ class VersionImport:
         for options in builds:  # before a download that would be for nothing
             submitter.targets.resolve(options)
         source = self._source(version)
-        order = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
-        found = submitter.submit(cache, order, {}, title=self._reference(version))
+        batch = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
+        found = submitter.submit(cache, batch, {}, title=self._reference(version))
         if isinstance(found, AcceptedJob):
             self._deliveries.save_progress(row, job=found.id, problem=None)
             return None

@@ -67,7 +67,7 @@ class Artifacts:
         except ValidationError:
             raise DamagedError("its manifest is unreadable") from None
         for file in manifest.stored_files():
-            if fault := self._contents.fault(file.sha256, rehash=rehash):
+            if fault := self._contents.find_damage(file.sha256, rehash=rehash):
                 raise DamagedError(f"its stored file {file.name} {fault}")
         if used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
             row = update(artifacts).filter_by(namespace=self._namespace, key=key)
@@ -122,7 +122,7 @@ class Artifacts:
             if stored and not Manifest.model_validate_json(stored).disproved:
                 connection.execute(update(artifacts).filter_by(**row).values(manifest=manifest.model_dump_json()))
 
-    def remember(self, keys_by_request: Mapping[str, str], sources_by_key: Mapping[str, Iterable[str]]) -> None:
+    def link_requests(self, keys_by_request: Mapping[str, str], sources_by_key: Mapping[str, Iterable[str]]) -> None:
         """Map request keys to their artifacts, and hold each one's latest source for other shapes and proofs."""
         with self._database.write() as connection:
             present = {key for key in sources_by_key if self._pinned(connection, key) is not None}

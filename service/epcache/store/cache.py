@@ -33,7 +33,7 @@ class Cache:
         self.settings = settings
         self.store = store
         self.namespace = namespace
-        self.contents = StoredFiles(store, namespace)
+        self.files = StoredFiles(store, namespace)
         self.artifacts = Artifacts(store, namespace)
         self.disproofs = Disproofs(store, namespace)
         self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
@@ -99,9 +99,9 @@ class Cache:
         with self.store.task() as task:
             if stored := digests - received.keys():
                 self.store.hold(self.namespace, task, stored)
-            if missing := sorted(filter(self.contents.fault, stored)):
+            if missing := sorted(filter(self.files.find_damage, stored)):
                 raise missing_uploads(missing)
-            self.contents.put(task, {digest: received[digest] for digest in digests - stored})
+            self.files.put(task, {digest: received[digest] for digest in digests - stored})
             yield
 
     def manifest(self, key: str, *, rehash: bool = False) -> Manifest:

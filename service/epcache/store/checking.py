@@ -44,7 +44,7 @@ def check_store(store: Store, show: Callable[[str], None], *, repair: bool) -> S
     for number, (namespace, digest) in enumerate(listed, 1):
         show(f"hashing blob {number:,} of {len(listed):,}")
         contents = StoredFiles(store, namespace)
-        fault = contents.fault(digest, rehash=True, mark=repair)
+        fault = contents.find_damage(digest, rehash=True, mark=repair)
         if fault and contents.size(digest) is not None:
             damage.append(Damage(namespace=namespace, what=f"blob {digest}", fault=fault))
             bad.add((namespace, digest))

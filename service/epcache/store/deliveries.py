@@ -38,14 +38,14 @@ def _insert(connection: Connection, now: float, values: Mapping[str, Any]) -> st
     return str(blank["id"])
 
 
-def add_calls(connection: Connection, now: float, hooks: Iterable[str], namespace: str, job_id: str) -> None:
+def add_callbacks(connection: Connection, now: float, hooks: Iterable[str], namespace: str, job_id: str) -> None:
     """Record a callback to each of `hooks`, for a job that has ended."""
     for hook in hooks:
         about = {"hook": hook, "namespace": namespace, "direction": "out", "subject": "job.ended", "job": job_id}
         _insert(connection, now, about | {"identity": job_id, "lane": f"{hook} {job_id}", "event": {}})
 
 
-def forget(connection: Connection, before: float) -> None:
+def delete_older_than(connection: Connection, before: float) -> None:
     """Delete the deliveries that ended before this time, or have been due since then because their hook is gone."""
     old = func.coalesce(deliveries.c.finished_at, deliveries.c.due_at) < before
     for row in connection.execute(select(deliveries).filter_by(status="pending").where(old)).all():

@@ -80,13 +80,13 @@ class Disproofs:
                     record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
                 self._withdraw(connection, manifest, disproof)
 
-    def suspect(self, key: str, samples: Samples) -> None:
+    def keep_samples(self, key: str, samples: Samples) -> None:
         """Keep sample inputs on which a lax tolerance let a large error pass. They must be held."""
         if samples:
             with self._updating(key) as (connection, record):
                 self._keep_samples(connection, key, record, samples)
 
-    def settle(self, key: str, repairs: list[Repair], answered: list[Samples]) -> None:
+    def save_repairs(self, key: str, repairs: list[Repair], answered: list[Samples]) -> None:
         """Replace the key's repairs, and release the `answered` sample sets, on which the repairs were proven."""
         with self._updating(key) as (connection, record):
             record.repairs = repairs
@@ -109,7 +109,7 @@ class Disproofs:
                 "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
             )
 
-    def mark(self, results: Collection[CompileResult]) -> None:
+    def mark_disproved(self, results: Collection[CompileResult]) -> None:
         """Take the proof out of each stored result whose files have been disproved since."""
         if not results:
             return
@@ -129,7 +129,7 @@ class Disproofs:
             return disproof
         manifest = self._manifest(connection, key)
         if manifest and manifest.disproved:
-            # An earlier build under the key was made in the same way, though QNN's bytes differ each time.
+            # An earlier build under the key was made in the same way, though its bytes may differ.
             return manifest.disproofs[-1]
         if manifest and {file.sha256 for file in manifest.files} == set(digests):
             return None

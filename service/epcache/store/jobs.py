@@ -39,7 +39,7 @@ def states_of(database: Database, job_ids: Collection[str]) -> dict[str, JobStat
         return {job_id: JobState(status, phase) for job_id, status, phase in rows}
 
 
-def forget(connection: Connection, before: float) -> None:
+def delete_older_than(connection: Connection, before: float) -> None:
     """Delete the jobs that ended before that time, and the tasks of those that an earlier release ended."""
     connection.execute(delete(jobs).where(jobs.c.finished_at < before))
     connection.execute(delete(tasks).where(tasks.c.job.not_in(select(jobs.c.id).where(IS_ACTIVE))))
@@ -158,7 +158,7 @@ class Jobs:
             holds.release(connection, self._namespace, holds.RETRY, sources)
         elif self._keep_failed_seconds:
             holds.prolong(connection, self._namespace, holds.RETRY, sources, now + self._keep_failed_seconds)
-        deliveries.add_calls(connection, now, self._callbacks, self._namespace, job_id)
+        deliveries.add_callbacks(connection, now, self._callbacks, self._namespace, job_id)
 
     def _log(self, connection: Connection, job_id: str) -> str:
         ended = self._row(connection, select(jobs.c.log), job_id).log
@@ -167,7 +167,7 @@ class Jobs:
 
     def _describe(self, rows: Sequence[Any]) -> list[Job]:
         found = [_job(row._asdict()) for row in rows]
-        self._disproofs.mark([result for job in found for result in job.results])
+        self._disproofs.mark_disproved([result for job in found for result in job.results])
         for job in found:
             job.result = next(iter(job.results), None)
         return found

@@ -39,7 +39,7 @@ def presigned_address(cache: Cache, download: Download) -> str | None:
     """Return an object store's URL to redirect a download to, and hold its blob; None if it must be streamed."""
     if not (cache.settings.redirect_downloads and download.is_one_blob):
         return None
-    cache.contents.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
+    cache.files.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
     return cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS)
 
 
@@ -56,14 +56,14 @@ def _chunks(
             continue
         state = (piece.sha256, tuple(readers[digest].stat for digest in piece.digests()))
         try:
-            if len(within) == len(piece) and not cache.contents.remembers(("sent", state)):
+            if len(within) == len(piece) and not cache.files.remembers(("sent", state)):
                 yield from _checked(_spans(piece, readers, within), piece.sha256)
-                cache.contents.remember(("sent", state))
+                cache.files.remember(("sent", state))
             else:
                 yield from _spans(piece, readers, within)
         except (EOFError, FileNotFoundError, DamagedError):
             for digest in piece.digests():
-                cache.contents.fault(digest, rehash=True)
+                cache.files.find_damage(digest, rehash=True)
             raise damaged("a stored file is no longer what it was") from None
 
 

@@ -25,7 +25,7 @@ class StoredFiles:
         """Take `files` over, by digest. They go when `task` ends, unless something else holds them by then."""
         self._store.hold(self._namespace, task, list(files))
         for digest, file in files.items():
-            if not replace and self.fault(digest) is None:
+            if not replace and self.find_damage(digest) is None:
                 continue
             try:
                 if file.exists():  # or an earlier try has taken it over
@@ -62,7 +62,7 @@ class StoredFiles:
         recorded = self._recorded(digest)
         return recorded[0] if recorded else None
 
-    def fault(self, digest: str, *, rehash: bool = False, mark: bool = True) -> str | None:
+    def find_damage(self, digest: str, *, rehash: bool = False, mark: bool = True) -> str | None:
         """Return what is wrong with the blob, or None. It is hashed with `rehash`, or if its stamp has changed.
 
         With `mark`, a blob found wrong counts as wrong until it is put again.
@@ -97,12 +97,12 @@ class StoredFiles:
         try:
             with contextlib.closing(self._store.blobs.open(self._namespace, digest)) as reader:
                 if self._store.blobs.link(self._namespace, digest, file):
-                    return self.fault(digest, rehash=not self.remembers((digest, reader.stat))) is None
+                    return self.find_damage(digest, rehash=not self.remembers((digest, reader.stat))) is None
                 if write_chunks(file, reader.chunks(0, reader.stat.size)) == digest:
                     return True
         except FileNotFoundError:
             return False
-        self.fault(digest, rehash=True)
+        self.find_damage(digest, rehash=True)
         return False
 
     def remember(self, verified: Hashable) -> None:

@@ -13,13 +13,13 @@ def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
 
     Raises `missing_uploads`, `too_large` or `digest_mismatch`. The parts are released on success and on a mismatch.
     """
-    store, contents = cache.store, cache.contents
+    store, contents = cache.store, cache.files
     with store.scratch() as scratch, Spools.within(scratch) as spools:
         store.hold(cache.namespace, scratch.name, {digest, *parts})
         # The response to an earlier attempt may have been lost.
-        if contents.fault(digest) is None:
+        if contents.find_damage(digest) is None:
             return contents.size(digest) or 0
-        missing = [part for part in dict.fromkeys(parts) if contents.fault(part)]
+        missing = [part for part in dict.fromkeys(parts) if contents.find_damage(part)]
         if missing:
             raise missing_uploads(missing)
         UploadLimits(cache.settings, "The file").charge(sum(contents.size(part) or 0 for part in parts))

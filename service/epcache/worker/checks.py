@@ -41,7 +41,7 @@ class Checks:
         # A worker may have died between publishing an artifact and settling its repairs.
         published = map(_as_message, stored.report.repairs if stored else [])
         self._repairs = {repair["output"]: repair for repair in (*self._saved_repairs, *published)}
-        self._suspect_samples = [each for each in findings.samples if model.fetch(each.values(), cache.contents)]
+        self._suspect_samples = [each for each in findings.samples if model.fetch(each.values(), cache.files)]
         self._own_samples = build.samples if build.verify == "outputs" else {}
         self._passed_samples: list[Samples] = []
         # Where something was wrong before, no request can have less proven than what showed it.
@@ -82,7 +82,7 @@ class Checks:
         if all(error <= proofs.default_tolerance(plan, source) for error in proof.errors.values()):
             self._passed_samples = self._sample_sets
         else:
-            self._steps.progress.persist(lambda: self._cache.disproofs.suspect(self.key, self._own_samples))
+            self._steps.progress.persist(lambda: self._cache.disproofs.keep_samples(self.key, self._own_samples))
         if self._generates and (proof.samples or proof.asked == "load"):
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
@@ -107,7 +107,9 @@ class Checks:
         """Keep the repairs of an artifact that is published, so that no rebuild is without them."""
         if self.repairs != self._saved_repairs or (self._is_doubted and self._passed_samples):
             repairs = [wire.Repair(**repair) for repair in self.repairs]
-            self._steps.progress.persist(lambda: self._cache.disproofs.settle(self.key, repairs, self._passed_samples))
+            self._steps.progress.persist(
+                lambda: self._cache.disproofs.save_repairs(self.key, repairs, self._passed_samples)
+            )
 
     @property
     def _sample_sets(self) -> list[Samples]:

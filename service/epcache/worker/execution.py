@@ -68,7 +68,7 @@ def _compile(worker: WorkerContext, task: TaskId, row: TaskRow) -> Outcomes:
         if worker.draining.is_set() or _read(worker, task) is None:
             raise PutOff
 
-    heap = sum(expected_heap(plan.target, plan.build, cache.contents.size) for plan in plans.values())
+    heap = sum(expected_heap(plan.target, plan.build, cache.files.size) for plan in plans.values())
     with worker.admission.admit(heap, require_wanted):
         require_wanted()
         with database.write() as connection:

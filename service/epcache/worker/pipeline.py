@@ -72,7 +72,7 @@ class Pipeline:
 
     def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[CompileResult]:
         models = [
-            PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.contents)
+            PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files)
             for position, plan in enumerate(group)
         ]
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
@@ -133,7 +133,7 @@ class Pipeline:
                 files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
 
         def store() -> None:
-            self._cache.contents.put(steps.folder.name, files, replace=True)
+            self._cache.files.put(steps.folder.name, files, replace=True)
             self._artifacts.publish(manifests, {key: self._title_of(each.plan.build) for key, each in models.items()})
 
         steps.progress.persist(store)
@@ -153,7 +153,7 @@ class Pipeline:
         # Also under the files that were read, which is all that the command sends.
         request_keys = keys.request_keys(group) + keys.request_keys(group, read)
         sources = ([plan.build.model, *files.values()] for plan, files in zip(group, read, strict=True))
-        self._artifacts.remember(
+        self._artifacts.link_requests(
             dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
         )
 
@@ -169,7 +169,7 @@ class Pipeline:
         folder = model.folder / ARTIFACT_FOLDER
         folder.mkdir()
         self._cache.store.hold(self._cache.namespace, model.folder.parent.name, digests)
-        if not all(self._cache.contents.fetch(file.sha256, folder / file.name) for file in manifest.files):
+        if not all(self._cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
         proved = checks.prove(manifest.route, cuts)
         if failure := proved["failure"]:

@@ -78,7 +78,7 @@ class Worker:
         self._running: set[object] = set()
         self._task_has_ended = threading.Event()
         self.on_task_end: Callable[[], None] = lambda: None
-        self._workflow = self._register_workflow()
+        self._register_workflow()
 
     @property
     def is_busy(self) -> bool:
@@ -116,13 +116,13 @@ class Worker:
         with contextlib.suppress(Outage, OSError):
             self._fleet.leave(self._context.id)
 
-    def _register_workflow(self) -> Callable[[str, int, int, str | None], None]:
+    def _register_workflow(self) -> None:
         @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=MAX_ATTEMPTS - 1)
         def build(job_id: str, position: int, number: int, awaited_lock: str | None) -> None:
             self._running.add(marker := object())
             task = TaskId(job_id, position)
             try:
-                logs.about(job_id=job_id)
+                logs.set_context(job_id=job_id)
                 if again := DBOS.run_step({"name": "compile"}, self._attempt, task, awaited_lock):
                     # A workflow that waited would keep its slot, so this one ends, and a child takes its turn.
                     delay = min(1 + number / 4, _MAX_DELAY_SECONDS) if again["lock"] or number else None
@@ -133,8 +133,6 @@ class Worker:
                 self._running.discard(marker)
                 self.on_task_end()
                 self._task_has_ended.set()
-
-        return build
 
     def _attempt(self, task: TaskId, awaited_lock: str | None) -> _NextAttempt | None:
         """Run a task. Returns where it is to be tried again; None if it has ended."""
