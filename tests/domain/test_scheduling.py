@@ -1,11 +1,16 @@
 """Which pool gets a task, in which turn, and which pools can go."""
 
+import contextlib
 import heapq
 
 import pytest
 
+from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.domain.scheduling import FleetCatalog, Need, Pool, match, next_turn, require_worker, superseded
+from epcache.store import schema
+from epcache.store.fleet import Fleet
+from epcache.store.store import Store
 from epcache_client.spec import Options
 from support.catalogs import cpu, npu, offer
 
@@ -107,3 +112,19 @@ def test_the_last_pool_decides_what_a_target_is():
         with pytest.raises(Problem) as raised:
             FleetCatalog(pools.copy).offer(toolchain)
         assert raised.value.code == code
+
+
+def test_a_lapsed_lease_kills_neither_the_worker_that_looks_nor_anyone_just_after_an_outage(tmp_path, monkeypatch):
+    with contextlib.closing(Store(Settings(data_dir=tmp_path))) as store:
+        fleet = Fleet(store)
+        for name in ("own", "other"):
+            row = {"id": name, "pool": name, "host": "h", "jobs": 1, "memory": 1, "draining": False}
+            fleet.join(row, {"default": offer(cpu())})
+            store.heartbeat.drop(name)
+        with store.database.write() as connection:
+            connection.execute(schema.workers.update().values(expires_at=1))
+        for is_steady, alive, slots in [(False, {"own", "other"}, [1, 1]), (True, {"own"}, [0, 1])]:
+            monkeypatch.setattr(store.database, "steady_for", lambda _, is_steady=is_steady: is_steady)
+            assert fleet.remove_dead("own") == alive
+            assert [each.slots for each in fleet.pools(count_lapsed=True)] == slots
+        assert [each.slots for each in fleet.pools()] == [0, 0]

@@ -45,16 +45,15 @@ class Fleet:
         """Delete every worker's row, as a lone server does when it starts."""
         self._remove(true())
 
-    def remove_dead(self) -> set[str]:
-        """Delete the rows of the workers whose lease has lapsed, and return the ids of the others."""
+    def remove_dead(self, own: str) -> set[str]:
+        """Delete the rows of the workers whose lease has lapsed, and return the ids of the others and of the caller."""
+        lapsed = (workers.c.expires_at < self._database.now()) & (workers.c.id != own)
         with self._database.read() as connection:
-            leases = connection.execute(select(workers.c.id, workers.c.expires_at)).all()
-        now = self._database.now()
-        lapsed = {worker for worker, expires_at in leases if expires_at < now}
-        if not (lapsed and self._database.steady_for(LEASE_SECONDS)):
-            return {worker for worker, _ in leases}
-        self._remove(workers.c.expires_at < now)
-        return self.remove_dead()
+            rows = connection.execute(select(workers.c.id, lapsed)).all()
+        if any(is_lapsed for _, is_lapsed in rows) and self._database.steady_for(LEASE_SECONDS):
+            self._remove(lapsed)
+            return self.remove_dead(own)
+        return {own, *(worker for worker, _ in rows)}
 
     def remove_pool(self, name: str) -> bool:
         """Delete a pool, unless it has a worker. Returns whether it did."""
@@ -62,9 +61,12 @@ class Fleet:
         with self._database.write() as connection:
             return bool(connection.execute(unused).rowcount)
 
-    def pools(self) -> list[Pool]:
-        """Return every pool, also those without a live worker. The live ones come last, and the newest last of all."""
-        taking = (workers.c.expires_at > self._database.now()) & ~workers.c.draining
+    def pools(self, *, count_lapsed: bool = False) -> list[Pool]:
+        """Return every pool, also those without a live worker. The live ones come last, and the newest last of all.
+
+        With `count_lapsed`, a worker is live until `remove_dead` has judged it, which waits after an outage.
+        """
+        taking = ~workers.c.draining & (workers.c.expires_at > (0 if count_lapsed else self._database.now()))
         slots = select(func.sum(workers.c.jobs)).where(workers.c.pool == pools.c.name, taking).scalar_subquery()
         with self._database.read() as connection:
             rows = connection.execute(select(pools.c.name, slots, pools.c.options).order_by(pools.c.announced_at)).all()

@@ -35,14 +35,14 @@ class Supervisor:
         self._queue = queue
         self._cache_of = cache_of
 
-    def recover(self) -> None:
+    def recover(self, own_id: str) -> None:
         """Have DBOS run dead workers' tasks again, in the turn that they had, and fail those that it has given up."""
         with self._database.read() as connection:
             running = tasks.running(connection)
         statuses = ["PENDING", "ERROR", _DEAD_LETTER]
         with self._database.reaching():
             found = self._queue.dbos.list_workflows(name=WORKFLOW, status=statuses, load_input=False, load_output=False)
-            alive = self._fleet.remove_dead()  # read last, so that one that has just joined is not taken for dead
+            alive = self._fleet.remove_dead(own_id)  # last, so that one that has just joined is not taken for dead
             if dead := {str(each.executor_id) for each in found if each.status == "PENDING"} - alive:
                 DBOS.recover_workflows(list(dead))
             for each in found:

@@ -94,7 +94,7 @@ class Worker:
         if self._pool == LONE_POOL:
             self._fleet.remove_all()
         self._announce()
-        self._supervisor.recover()
+        self._supervisor.recover(self._context.id)
         self._queue.on_change = self._wake
         threading.Thread(target=self._supervise, daemon=True).start()
         logger.info("The worker takes jobs", extra={"worker": self._context.id, "pool": self._pool})
@@ -172,10 +172,10 @@ class Worker:
         prune_at = 0.0
         while not self._context.draining.is_set():
             try:
-                pools = self._fleet.pools()
+                self._supervisor.recover(self._context.id)
+                pools = self._fleet.pools(count_lapsed=True)
                 if all(pool.name != self._pool for pool in pools):  # it was pruned while this worker stalled
                     self._announce()
-                self._supervisor.recover()
                 self._supervisor.adopt(pools)
                 self._supervisor.dispatch(pools)
                 self._wake()
