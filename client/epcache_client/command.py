@@ -38,12 +38,12 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_flag(command: argparse.ArgumentParser, flag: Flag) -> None:
-    form: dict[str, Any] = {"metavar": flag.metavar, "choices": flag.choices or None}
+    form: dict[str, Any] = {"metavar": flag.metavar, "choices": flag.choices or None, "type": flag.value_type}
     if flag.is_switch:
-        form = {"action": argparse.BooleanOptionalAction if flag.field.default else "store_true", "default": None}
+        form = {"action": argparse.BooleanOptionalAction if flag.has_negation else "store_true", "default": None}
     elif flag.is_repeatable:
         form["action"] = "append"
-    command.add_argument(flag.spelling, help=flag.help, **form)
+    command.add_argument(flag.spelling, help=flag.help.replace("%", "%%"), **form)
 
 
 def _run(flags: argparse.Namespace) -> "CompileResult":

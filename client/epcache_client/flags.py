@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -27,7 +28,22 @@ class Flag(NamedTuple):
 
     @property
     def is_switch(self) -> bool:
-        return self.field.annotation is bool
+        return bool in self._types
+
+    @property
+    def has_negation(self) -> bool:
+        return self.is_switch and self.field.default is not False
+
+    @property
+    def value_type(self) -> type:
+        """What the command's parser makes of the text."""
+        return next((kind for kind in (int, float) if kind in self._types), str)
+
+    @property
+    def _types(self) -> list[Any]:
+        annotation = self.field.annotation
+        kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+        return [get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in kinds]
 
     @property
     def spelling(self) -> str:
@@ -35,8 +51,7 @@ class Flag(NamedTuple):
 
     @property
     def choices(self) -> tuple[str, ...]:
-        kinds = (self.field.annotation, *get_args(self.field.annotation))
-        return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+        return next((get_args(kind) for kind in self._types if get_origin(kind) is Literal), ())
 
     @property
     def metavar(self) -> str | None:

@@ -136,7 +136,8 @@ def _interpreter() -> str:
 
 def _import_path() -> list[str]:
     """Return `sys.path` with this package's folder, and without the entries that stand for the current folder."""
-    folders = [folder for folder in sys.path if isinstance(folder, str) and Path(folder).is_absolute()]
+    entries = [Path(entry) for entry in sys.path if isinstance(entry, str)]
+    folders = [str(entry.absolute()) for entry in entries if entry != Path()]
     own = str(Path(__file__).parents[1])
     return folders if own in folders else [own, *folders]
 

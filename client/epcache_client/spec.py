@@ -183,3 +183,5 @@ class MachineOptions(Options):
     """For a target with no machine, whose versions would decide."""
     verify: Verify | None = None  # type: ignore[assignment]
     """What to prove. By default, what the model's version says, or else the outputs."""
+    allow_cpu: bool | None = None  # type: ignore[assignment]
+    """Whether the result may leave nodes on the CPU. By default, what the model's version says, or else it may."""

@@ -7,6 +7,7 @@ import pytest
 from epcache.domain.candidates import Candidates, candidates_for
 from epcache.domain.errors import Problem
 from epcache_client import Build, ModelVersion, ResolveRequest
+from epcache_client.model_wire import Defaults
 from support.catalogs import MODEL, TARGETS
 
 CPU, NPU, GIB = "openvino-cpu-avx2", "qnn-htp-v73", 1 << 30
@@ -25,6 +26,8 @@ SAMPLES = {"s.npz": "b" * 64}
         ({"memory_budget": GIB, "precision": "bf16", "options": {"threads": "1"}}, {"target": NPU}, {"target": NPU}),
         ({"options": {"vtcm_mb": "8"}}, {"target": NPU}, {"target": NPU, "options": {"vtcm_mb": "8"}}),
         ({"cpu": ["Tanh"]}, {"cpu": ["Erf"]}, {"cpu": ["Erf", "Tanh"]}),
+        ({"allow_cpu": False}, {}, {"allow_cpu": False}),
+        ({"allow_cpu": False}, {"allow_cpu": True}, {}),
         ({"verify": "load"}, {}, {"verify": "load"}),
         ({"verify": "load"}, {"verify": "outputs"}, {}),
         ({"verify": "load"}, {"require": "outputs"}, {"require": "outputs"}),
@@ -71,3 +74,8 @@ def test_only_a_rejection_or_a_lack_leads_on_to_the_next_target(outcomes, expect
     except Problem as problem:
         found = problem.code
     assert found == expected
+
+
+@pytest.mark.parametrize("name", Defaults.model_fields)
+def test_a_machine_can_say_nothing_of_each_default(name):
+    assert ResolveRequest.model_fields[name].default in (None, [], {})

@@ -157,8 +157,7 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
         # As if the first job had brought down two servers before this one.
         with contextlib.closing(sqlite3.connect(site.data / "index.sqlite")) as index, index:
             assert index.execute("SELECT count(*) FROM artifacts").fetchone() == (0,)
-            poison = "UPDATE workflow_status SET recovery_attempts = 3 WHERE workflow_uuid LIKE ?"
-            index.execute(poison, [f"{jobs[0]['id']}%"])
+            index.execute("UPDATE tasks SET deaths = 2 WHERE job = ?", [jobs[0]["id"]])
 
         again = site.server()
 
@@ -282,7 +281,8 @@ def test_a_mistyped_address_is_explained(fleet, setting, change, named):
 
 @pytest.mark.usefixtures("slow_steps")
 def test_a_matrix_spreads_a_dead_workers_build_goes_first_and_its_rows_are_pruned(fleet):
-    doomed, survivor, api = fleet.worker("--jobs", 1, "--memory", "8GiB"), fleet.worker("--jobs", 1), fleet.server()
+    doomed = fleet.worker("--jobs", 1, "--memory", "8GiB")
+    survivor, api = fleet.worker("--jobs", 1), fleet.server()
     doomed.ready(), survivor.ready()
     digest = ok(api.http.post("/v1/uploads", content=models.dense().SerializeToString()), 201)["sha256"]
     builds = [{"model": digest, "target": AVX2, "verify": "load", "dims": {"batch": n}} for n in (1, 2)]

@@ -76,9 +76,12 @@ def test_a_matrix_runs_in_parallel_and_its_builds_count_against_the_limit(two_sl
     assert server.http.get(f"{job['url']}/log").text.count("== compile") == 3
 
     with occupied(server, "prepare", "compile"):
-        waiting_job = ok(matrix(1, 2, 3, 4, 5, 6), 202)  # three are cached
-        refused(matrix(7, 8, 9), "queue_full", "3 builds", status=429)
-        ok(server.http.post(f"{waiting_job['url']}/cancel"))
+        waiting_job = ok(matrix(1, 2, 3, 4), 202)  # three are cached
+        refused(matrix(5, 6, 7, 8, 9), "queue_full", "1 builds", status=429)
+        evicted = server.finished(job)["results"][0]
+        server.http.delete(evicted["manifest"])
+    results = server.finished(waiting_job)["results"]
+    assert ([each["cache"] for each in results], results[0]["key"]) == (["miss", "hit", "hit", "miss"], evicted["key"])
 
 
 def test_one_model_under_two_names_takes_one_slot(two_slots):
@@ -133,6 +136,19 @@ def test_what_another_release_stored_in_a_job_strands_nothing(two_slots):
     assert harmless is None
     for problem, named in zip(refusals, ["'sparsity'", "in place of 0.1", "format 99", "'sparsity'"], strict=True):
         assert (problem["code"], problem["transient"], named in problem["detail"]) == ("workers_changed", True, True)
+
+
+@pytest.mark.parametrize("status", ["PENDING", "ERROR"])
+def test_a_workflow_that_dbos_dropped_is_run_again(two_slots, status):
+    """As when the disk was full just as DBOS wrote the workflow's state."""
+    server = two_slots
+    (worker,) = ok(server.http.get("/v1/workers"))["workers"]
+    with occupied(server, "prepare", "compile"):
+        job = quick(server)
+        with contextlib.closing(sqlite3.connect(server.data / "index.sqlite", timeout=60)) as index, index:
+            dropped = "UPDATE workflow_status SET status = ?, executor_id = ? WHERE workflow_uuid LIKE ?"
+            assert index.execute(dropped, [status, worker["id"], f"{job['id']}%"]).rowcount == 1
+    assert server.finished(job)["problem"]["code"] == "unknown_dimension"
 
 
 def test_any_number_of_waiters_share_one_query(monkeypatch):

@@ -66,13 +66,13 @@ def with_flags(flags: Sequence[Flag] = ()) -> Callable[[Callable[..., None]], Ca
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:
-    kind: Any = list[str] if flag.is_repeatable else str
+    kind: Any = list[str] if flag.is_repeatable else flag.value_type
     spelling = flag.spelling
     if flag.choices:
         kind = Literal[flag.choices]
     if flag.is_switch:
         kind = bool
-        spelling += f"/--no-{spelling[2:]}" if flag.field.default else ""
+        spelling += f"/--no-{spelling[2:]}" if flag.has_negation else ""
     annotation = Annotated[kind | None, typer.Option(spelling, metavar=flag.metavar, help=flag.help)]
     return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +21,8 @@ from epcache.app.service import Service
 from epcache.config import logs
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+
+_EXIT_SECONDS = 15
 
 logger = logging.getLogger("epcache")
 
@@ -84,7 +88,13 @@ def _service(settings: Settings) -> Iterator[Service]:
     with contextlib.closing(Service(settings)) as service, service.store.local_locks.attempt("server") as alone:
         if not (alone or settings.database_url):
             raise Problem("invalid_settings", f"Another server uses {settings.data_dir}. Choose another --data-dir.")
-        yield service
+        try:
+            yield service
+        finally:
+            # A thread of DBOS's that waits, as for the database in an outage, would keep the interpreter from ending.
+            watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+            watchdog.daemon = True
+            watchdog.start()
 
 
 def _listen(host: str, port: int) -> socket.socket:

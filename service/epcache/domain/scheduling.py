@@ -113,7 +113,7 @@ def next_turn(last_running: int | None, first_waiting: int | None, own_last: int
     """Return the priority of a namespace's next task in a queue, given the turns that are there. Lower goes first.
 
     Each namespace has one task in each turn, starting from the turn that the queue has reached. So a newcomer waits
-    for at most one task of each other namespace, and a task that is run again keeps a turn that has already come.
+    for the rest of that turn and for its own, and a task that is run again keeps a turn that has already come.
     """
     reached = max(last_running or 0, (first_waiting or 1) - 1)
     return max(reached, own_last or 0) + 1

@@ -78,12 +78,15 @@ class Cache:
             results.append(result_for(manifest, plan.build, proof, "joined" if is_new else "hit"))
         return results
 
-    def settle(self, task: TaskId, outcomes: Outcomes) -> None:
-        """Record the outcomes of a task's builds. With its last task, the job ends."""
+    def settle(self, task: TaskId, worker: str | None, outcomes: Outcomes) -> bool:
+        """End a task with its outcomes, if it is that worker's, or for None nobody's. Returns whether it was."""
         with self.store.database.write() as connection:
-            self.jobs.settle(connection, task.job, task.position, outcomes)
+            if (log := tasks.remove(connection, task, worker)) is None:
+                return False
+            self.jobs.settle(connection, task.job, outcomes, log)
             tasks.summarise(connection, task.job, self.store.database.now())
         self.store.collector.collect()
+        return True
 
     @contextlib.contextmanager
     def sources_of(self, request: BatchRequest | Source, received: Mapping[str, Path]) -> Iterator[None]:

@@ -15,7 +15,7 @@ from epcache.store import deliveries, holds
 from epcache.store.database import Database
 from epcache.store.disproofs import Disproofs
 from epcache.store.records import JobRecord
-from epcache.store.schema import jobs, tasks
+from epcache.store.schema import artifacts, jobs, tasks
 from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache_client.wire import ACTIVE, CompileResult, Job, Status
@@ -111,16 +111,20 @@ class Jobs:
         with self._database.read() as connection:
             return self._log(connection, job_id)
 
-    def settle(self, connection: Connection, job_id: str, position: int, outcomes: Outcomes) -> None:
-        """Replace the job's task at `position` by its builds' outcomes. The last task ends the job."""
-        log = connection.scalar(delete(tasks).filter_by(job=job_id, position=position).returning(tasks.c.log))
+    def settle(self, connection: Connection, job_id: str, outcomes: Outcomes, log: str) -> None:
+        """Add the outcomes and the log of a task that has been deleted. With its last task, the job ends."""
         job = self._row(connection, select(jobs), job_id)
-        if log is None or job.status not in ACTIVE:
+        if job.status not in ACTIVE:
             return
-        stored = job.outcomes | _dump(outcomes)
-        log = (job.log + log)[-MAX_LOG_CHARACTERS:]
-        connection.execute(update(jobs).filter_by(id=job_id).values(outcomes=stored, log=log))
-        if connection.scalar(select(tasks.c.job).filter_by(job=job_id).limit(1)) is None:
+        done = job.outcomes | _dump(outcomes)
+        # What was a hit when the job was accepted may have been evicted since. It is then given a task.
+        hits = {each["key"] for each in job.outcomes.values() if each.get("cache") == "hit"}
+        stored = select(artifacts.c.key).filter_by(namespace=self._namespace).where(artifacts.c.key.in_(hits))
+        gone = hits.difference(connection.scalars(stored))
+        done = {position: each for position, each in done.items() if each.get("key") not in gone}
+        values = {"outcomes": done, "log": (job.log + log)[-MAX_LOG_CHARACTERS:]}
+        connection.execute(update(jobs).filter_by(id=job_id).values(values))
+        if len(done) >= len(job.request["builds"]):
             self.finish_with_outcomes(connection, job_id)
 
     def finish_with_outcomes(self, connection: Connection, job_id: str) -> None:

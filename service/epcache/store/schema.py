@@ -116,6 +116,7 @@ tasks = Table(
     Column("need", Text, nullable=False),
     Column("turn", Integer, nullable=False),
     Column("pool", String),
+    Column("deaths", Integer, nullable=False),
     Column("is_enqueued", Boolean, nullable=False),
     Column("worker", String),
     Column("phase", String),

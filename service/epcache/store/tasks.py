@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, insert, select, update
 
 from epcache.domain.scheduling import Need, next_turn
 from epcache.store.jobs import IS_ACTIVE
@@ -52,6 +52,7 @@ def add(connection: Connection, namespace: str, job_id: str, task: NewTask, pool
         "key": task.key,
         "need": task.need.model_dump_json(),
         "turn": leaders_turn or _next_turn(connection, namespace, pool),
+        "deaths": 0,
         "is_enqueued": False,
         "phase": WAIT if leaders_turn else None,
         "pool": pool,
@@ -84,6 +85,11 @@ def change(connection: Connection, task: TaskId, now: float, *conditions: Column
     """Set columns of a task, if the conditions hold, and bring its job up to date."""
     if connection.execute(update(tasks).where(task.row, *conditions).values(values)).rowcount:
         summarise(connection, task.job, now)
+
+
+def remove(connection: Connection, task: TaskId, worker: str | None) -> str | None:
+    """Delete a task if it is that worker's, and return its log; otherwise None."""
+    return connection.scalars(delete(tasks).where(task.row, tasks.c.worker == worker).returning(tasks.c.log)).first()
 
 
 def summarise(connection: Connection, job_id: str, now: float) -> None:
@@ -136,7 +142,7 @@ def without_queue(connection: Connection, deserted: Collection[TaskId]) -> list[
 
 
 def jobs_without_tasks(connection: Connection) -> Sequence[TaskRow]:
-    """Return the active jobs that the release of store format 2 accepted, and that have no tasks yet."""
+    """Return the active jobs that have no task: the release of store format 2 accepted them, or a hit has gone."""
     query = select(jobs).where(IS_ACTIVE, ~exists().where(tasks.c.job == jobs.c.id)).order_by(jobs.c.created_at)
     return connection.execute(query).all()
 

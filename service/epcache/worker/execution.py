@@ -27,10 +27,9 @@ def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> N
     row = worker.retry(lambda: _read(worker, task))
     if row is None:
         return
-    cache = worker.cache_of(row.namespace)
+    execution = _Execution(worker, task, row)
     try:
-        _require_ready(worker, task, awaited_lock)
-        outcomes = _compile(worker, task, row)
+        outcomes = execution.run(awaited_lock)
     except (Outage, IndexFullError):
         worker.pause()
         raise PutOff from None
@@ -41,7 +40,9 @@ def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> N
         if problem.code == "internal_error":
             logger.exception("Job failed")
         outcomes = dict.fromkeys(row.positions, problem)
-    worker.retry(lambda: cache.settle(task, outcomes))
+    # A worker that stalled may have lost the task, and its timeout must not fail another's attempt.
+    if not worker.retry(lambda: execution.cache.settle(task, execution.owner, outcomes)):
+        raise PutOff
     codes = [getattr(each, "code", "succeeded") for each in outcomes.values()]
     logger.info("Job ended", extra={"build": task.position, "outcome": codes[0]})
 
@@ -51,38 +52,46 @@ def _read(worker: WorkerContext, task: TaskId) -> TaskRow | None:
         return tasks.get(connection, task)
 
 
-def _require_ready(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> None:
-    if awaited_lock:  # looked at first, since the way to it is a whole preparation
-        with worker.store.locks.attempt(awaited_lock) as is_free:
-            if not is_free:
-                raise PutOff(awaited_lock)
-    worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
+class _Execution:
+    def __init__(self, worker: WorkerContext, task: TaskId, row: TaskRow) -> None:
+        self._worker, self._task, self._row = worker, task, row
+        self.cache = worker.cache_of(row.namespace)
+        self.owner: str | None = None
+        """This worker's id, once it has started the task."""
 
+    def run(self, awaited_lock: str | None) -> Outcomes:
+        worker, row = self._worker, self._row
+        if awaited_lock:  # looked at first, since the way to it is a whole preparation
+            with worker.store.locks.attempt(awaited_lock) as is_free:
+                if not is_free:
+                    raise PutOff(awaited_lock)
+        worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
+        record = JobRecord.load(row.record, row.request)
+        plans = {position: _plan(worker, record, position) for position in row.positions}
+        heap = sum(expected_heap(plan.target, plan.build, self.cache.files.size) for plan in plans.values())
+        with worker.admission.admit(heap, self._require_wanted):
+            self._start()
+            progress = TaskProgress(self._task, worker, row.log)
+            pipeline = Pipeline(self.cache, progress, datetime.fromtimestamp(row.created_at, UTC), row.title)
+            try:
+                return pipeline.run(plans, record.share_weights, [each.get("key") for each in row.outcomes.values()])
+            finally:
+                with contextlib.suppress(Outage, OSError):
+                    progress.save()
 
-def _compile(worker: WorkerContext, task: TaskId, row: TaskRow) -> Outcomes:
-    cache, database = worker.cache_of(row.namespace), worker.store.database
-    record = JobRecord.load(row.record, row.request)
-    plans = {position: _plan(worker, record, position) for position in row.positions}
-
-    def require_wanted() -> None:
-        if worker.draining.is_set() or _read(worker, task) is None:
+    def _require_wanted(self) -> None:
+        if self._worker.draining.is_set() or _read(self._worker, self._task) is None:
             raise PutOff
 
-    heap = sum(expected_heap(plan.target, plan.build, cache.files.size) for plan in plans.values())
-    with worker.admission.admit(heap, require_wanted):
-        require_wanted()
+    def _start(self) -> None:
+        self._require_wanted()
+        database = self._worker.store.database
         with database.write() as connection:
-            if tasks.is_with_earlier_release(connection, task.job):
+            if tasks.is_with_earlier_release(connection, self._task.job):
                 raise PutOff
-            tasks.change(connection, task, database.now(), worker=worker.id, phase=None)
-        logger.info("Job started", extra={"build": task.position})
-        progress = TaskProgress(task, worker, row.log)
-        pipeline = Pipeline(cache, progress, datetime.fromtimestamp(row.created_at, UTC), row.title)
-        try:
-            return pipeline.run(plans, record.share_weights, [each.get("key") for each in row.outcomes.values()])
-        finally:
-            with contextlib.suppress(Outage, OSError):
-                progress.save()
+            tasks.change(connection, self._task, database.now(), worker=self._worker.id, phase=None)
+        self.owner = self._worker.id
+        logger.info("Job started", extra={"build": self._task.position})
 
 
 def _plan(worker: WorkerContext, record: JobRecord, position: int) -> Plan:

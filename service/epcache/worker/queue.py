@@ -1,5 +1,6 @@
 """Put jobs into DBOS's queues, and take them out. Every pool has one, in which each task is a workflow."""
 
+import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,15 +20,17 @@ from epcache.store.tasks import NewTask, TaskId, TaskRow
 from epcache_client.wire import AcceptedJob
 
 APPLICATION, WORKFLOW = "epcache", "build"
+FORMAT_2_WORKFLOW = "job"
+"""What the workers of store format 2 put into the queue of a pool that they route a job to."""
 APPLICATION_VERSION = "1"
 """Fixed, or an upgrade would strand the queued tasks."""
 LONE_POOL = "lone"
 """The only pool of a server on SQLite. It has whichever toolchains are there when a task starts."""
 
 
-def workflow_id(task: TaskId, number: int) -> str:
-    """Return the id of a task's workflow. Each time that the task is put off, a child with the next number follows."""
-    return f"{task.job}-{task.position}-{number}"
+def new_workflow_id(task: TaskId) -> str:
+    """Return an id for a workflow that runs `task`. A task has another each time that it is put off."""
+    return f"{task.job}-{task.position}-{secrets.token_hex(6)}"
 
 
 def task_of(workflow: str) -> TaskId:
@@ -104,11 +107,11 @@ class Queue:
         return match(need, pools).choose(load) if self._database.is_shared else LONE_POOL
 
     def enqueue(self, connection: Connection, row: TaskRow, pool: str) -> None:
-        """Start a task's first workflow in the queue of `pool`, with its turn as its priority."""
+        """Start a workflow for a task in the queue of `pool`, with its turn as its priority."""
         task = TaskId(row.job, row.position)
         options: EnqueueOptions = {
             "workflow_name": WORKFLOW,
-            "workflow_id": workflow_id(task, 0),
+            "workflow_id": new_workflow_id(task),
             "queue_name": pool,
             "priority": row.turn,
             "app_version": APPLICATION_VERSION,

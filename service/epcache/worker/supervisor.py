@@ -6,10 +6,11 @@ Each worker does this, and any number may do it at once.
 import functools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 
 from dbos import DBOS
+from sqlalchemy import ColumnElement, true
 
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
@@ -20,11 +21,11 @@ from epcache.store.fleet import Fleet
 from epcache.store.records import JobRecord
 from epcache.store.store import Store
 from epcache.store.tasks import NewTask, TaskId, TaskRow
-from epcache.worker.queue import LONE_POOL, WORKFLOW, Queue, task_of
+from epcache.worker.queue import FORMAT_2_WORKFLOW, LONE_POOL, WORKFLOW, Queue, task_of
 
-MAX_ATTEMPTS = 3
+_MAX_DEATHS = 3
+_DROPPED_SECONDS = 5
 _KEEP_WORKFLOWS_SECONDS = 600
-_DEAD_LETTER = "MAX_RECOVERY_ATTEMPTS_EXCEEDED"
 
 
 class Supervisor:
@@ -34,29 +35,32 @@ class Supervisor:
         self._fleet = fleet
         self._queue = queue
         self._cache_of = cache_of
+        self._not_running_since: dict[str, float] = {}
 
-    def recover(self, own_id: str) -> None:
-        """Have DBOS run dead workers' tasks again, in the turn that they had, and fail those that it has given up."""
+    def recover(self, own_id: str, own_workflows: Collection[str]) -> None:
+        """Have DBOS run again, in the turn that they had, the tasks whose worker or workflow has died.
+
+        `own_workflows` are those that the calling worker is running.
+        """
         with self._database.read() as connection:
             running = tasks.running(connection)
-        statuses = ["PENDING", "ERROR", _DEAD_LETTER]
+        statuses = ["PENDING", "ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
         with self._database.reaching():
             found = self._queue.dbos.list_workflows(name=WORKFLOW, status=statuses, load_input=False, load_output=False)
             alive = self._fleet.remove_dead(own_id)  # last, so that one that has just joined is not taken for dead
-            if dead := {str(each.executor_id) for each in found if each.status == "PENDING"} - alive:
+            for task, worker in running.items():
+                if worker not in alive:
+                    self._count_death(task, schema.tasks.c.worker == worker)
+            pending = {each.workflow_id: str(each.executor_id) for each in found if each.status == "PENDING"}
+            if dead := set(pending.values()) - alive:
                 DBOS.recover_workflows(list(dead))
-            for each in found:
-                if each.status != "PENDING":
-                    self._fail(task_of(each.workflow_id), _given_up(each.status))
-                    self._queue.dbos.delete_workflows([each.workflow_id])
-        for task, worker in running.items():
-            if worker not in alive:
-                with self._database.write() as connection:
-                    is_still_its = schema.tasks.c.worker == worker
-                    tasks.change(connection, task, self._database.now(), is_still_its, worker=None, phase=None)
+            self._resume_dropped([each for each in pending if pending[each] == own_id and each not in own_workflows])
+            for failed in (each.workflow_id for each in found if each.workflow_id not in pending):
+                self._count_death(task_of(failed), true(), is_enqueued=False)
+                self._queue.dbos.delete_workflows([failed])
 
     def adopt(self, pools: Sequence[Pool]) -> None:
-        """Make tasks for the jobs that the release of store format 2 accepted."""
+        """Make tasks for the active jobs that have none, as for those that the release of store format 2 accepted."""
         with self._database.read() as connection:
             if not tasks.jobs_without_tasks(connection):
                 return
@@ -104,9 +108,29 @@ class Supervisor:
             over = queue.find_workflows(status=["SUCCESS", "CANCELLED"], completed_before=before, limit=10_000)
             queue.dbos.delete_workflows(over)
             for name in superseded(pools):
-                if not queue.waiting_workflows(queue_name=name) and self._fleet.remove_pool(name):
-                    queue.dbos.delete_workflows(queue.find_workflows(queue_name=name))
+                is_used = queue.find_workflows(
+                    queue_name=name, name=WORKFLOW, status=["ENQUEUED", "DELAYED", "PENDING"]
+                )
+                if not is_used and self._fleet.remove_pool(name):
+                    queue.dbos.delete_workflows(queue.find_workflows(queue_name=name, name=FORMAT_2_WORKFLOW))
                     queue.dbos.delete_queue(name)
+
+    def _count_death(self, task: TaskId, condition: ColumnElement[bool], **values: bool) -> None:
+        """DBOS has a count of its own, but resets it when a workflow moves to another queue."""
+        lost = {"worker": None, "phase": None, "deaths": schema.tasks.c.deaths + 1}
+        with self._database.write() as connection:
+            tasks.change(connection, task, self._database.now(), condition, **lost, **values)
+            row = tasks.get(connection, task)
+        if row and row.deaths >= _MAX_DEATHS:
+            self._fail(task, Problem("compiler_crashed", f"{_MAX_DEATHS} workers died while they ran this job."))
+
+    def _resume_dropped(self, not_running: list[str]) -> None:
+        """DBOS drops a workflow whose state it cannot write, as on a full disk, and leaves it pending for ever."""
+        now = time.monotonic()
+        self._not_running_since = {each: self._not_running_since.get(each, now) for each in not_running}
+        if dropped := [each for each, since in self._not_running_since.items() if now - since > _DROPPED_SECONDS]:
+            self._queue.dbos.resume_workflows(dropped)
+            self._not_running_since = {}
 
     def _place(self, task: TaskId, workflow: str | None, pool: str) -> None:
         if workflow:
@@ -121,13 +145,7 @@ class Supervisor:
         with self._database.read() as connection:
             row = tasks.get(connection, task)
         if row:
-            self._cache_of(row.namespace).settle(task, dict.fromkeys(row.positions, problem))
-
-
-def _given_up(status: str) -> Problem:
-    if status == _DEAD_LETTER:
-        return Problem("compiler_crashed", f"{MAX_ATTEMPTS} workers died while they ran this job.")
-    return Problem("internal_error", "The job's workflow failed in a way that epcache did not expect. See the log.")
+            self._cache_of(row.namespace).settle(task, None, dict.fromkeys(row.positions, problem))
 
 
 def _tasks_of(job: TaskRow) -> list[NewTask]:

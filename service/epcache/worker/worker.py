@@ -25,9 +25,17 @@ from epcache.store.tasks import TaskId
 from epcache.worker.catalog import LocalCatalog
 from epcache.worker.execution import run_task
 from epcache.worker.launchers import start_default_launchers
-from epcache.worker.queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, workflow_id
+from epcache.worker.queue import (
+    APPLICATION,
+    APPLICATION_VERSION,
+    FORMAT_2_WORKFLOW,
+    LONE_POOL,
+    WORKFLOW,
+    Queue,
+    new_workflow_id,
+)
 from epcache.worker.reporting import PutOff, WorkerContext
-from epcache.worker.supervisor import MAX_ATTEMPTS, Supervisor
+from epcache.worker.supervisor import Supervisor
 from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
 
 _POLL_SECONDS = 0.25
@@ -41,6 +49,7 @@ logger = logging.getLogger("epcache")
 
 
 class _NextAttempt(TypedDict):
+    workflow: str
     pool: str
     turn: int
     lock: str | None
@@ -75,10 +84,10 @@ class Worker:
         self._supervisor = Supervisor(store, self._fleet, queue, self._context.cache_of)
         limits = {"jobs": settings.jobs, "memory": settings.worker_memory, "draining": False}
         self._row = {"id": self._context.id, "pool": self._pool, "host": socket.gethostname(), **limits}
-        self._running: set[object] = set()
-        self._task_has_ended = threading.Event()
+        self._running: list[str] = []
+        self._has_news = threading.Event()
         self.on_task_end: Callable[[], None] = lambda: None
-        self._register_workflow()
+        self._register_workflows()
 
     @property
     def is_busy(self) -> bool:
@@ -94,7 +103,7 @@ class Worker:
         if self._pool == LONE_POOL:
             self._fleet.remove_all()
         self._announce()
-        self._supervisor.recover(self._context.id)
+        self._supervisor.recover(self._context.id, self._running)
         self._queue.on_change = self._wake
         threading.Thread(target=self._supervise, daemon=True).start()
         logger.info("The worker takes jobs", extra={"worker": self._context.id, "pool": self._pool})
@@ -116,23 +125,27 @@ class Worker:
         with contextlib.suppress(Outage, OSError):
             self._fleet.leave(self._context.id)
 
-    def _register_workflow(self) -> None:
-        @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=MAX_ATTEMPTS - 1)
+    def _register_workflows(self) -> None:
+        @DBOS.workflow(name=WORKFLOW)
         def build(job_id: str, position: int, number: int, awaited_lock: str | None) -> None:
-            self._running.add(marker := object())
-            task = TaskId(job_id, position)
+            task, workflow = TaskId(job_id, position), str(DBOS.workflow_id)
+            self._running.append(workflow)
             try:
                 logs.set_context(job_id=job_id)
                 if again := DBOS.run_step({"name": "compile"}, self._attempt, task, awaited_lock):
                     # A workflow that waited would keep its slot, so this one ends, and a child takes its turn.
                     delay = min(1 + number / 4, _MAX_DELAY_SECONDS) if again["lock"] or number else None
                     options = SetEnqueueOptions(priority=again["turn"], delay_seconds=delay)
-                    with SetWorkflowID(workflow_id(task, number + 1)), options:
+                    with SetWorkflowID(again["workflow"]), options:
                         DBOS.enqueue_workflow(again["pool"], build, job_id, position, number + 1, again["lock"])
             finally:
-                self._running.discard(marker)
+                self._running.remove(workflow)
                 self.on_task_end()
-                self._task_has_ended.set()
+                self._has_news.set()
+
+        @DBOS.workflow(name=FORMAT_2_WORKFLOW)
+        def job(namespace: str, job_id: str) -> None:
+            self._has_news.set()  # the supervisor adopts the job
 
     def _attempt(self, task: TaskId, awaited_lock: str | None) -> _NextAttempt | None:
         """Run a task. Returns where it is to be tried again; None if it has ended."""
@@ -143,7 +156,7 @@ class Worker:
             try:
                 return self._context.retry(lambda: self._hand_back(task, lock))
             except PutOff:
-                return {"pool": self._pool, "turn": 1, "lock": lock}
+                return {"workflow": new_workflow_id(task), "pool": self._pool, "turn": 1, "lock": lock}
         return None
 
     def _hand_back(self, task: TaskId, lock: str | None) -> _NextAttempt | None:
@@ -157,7 +170,7 @@ class Worker:
             is_own = (schema.tasks.c.worker == self._context.id) | schema.tasks.c.worker.is_(None)
             phase = tasks.WAIT if lock else None
             tasks.change(connection, task, database.now(), is_own, worker=None, phase=phase, pool=pool)
-        return {"pool": pool, "turn": row.turn, "lock": lock}
+        return {"workflow": new_workflow_id(task), "pool": pool, "turn": row.turn, "lock": lock}
 
     def _wake(self) -> None:
         if not self._context.draining.is_set():
@@ -172,23 +185,25 @@ class Worker:
         prune_at = 0.0
         while not self._context.draining.is_set():
             try:
-                self._supervisor.recover(self._context.id)
+                self._supervisor.recover(self._context.id, self._running)
                 pools = self._fleet.pools(count_lapsed=True)
-                if all(pool.name != self._pool for pool in pools):  # it was pruned while this worker stalled
-                    self._announce()
                 self._supervisor.adopt(pools)
                 self._supervisor.dispatch(pools)
                 self._wake()
                 if time.monotonic() >= prune_at:
                     prune_at = time.monotonic() + _PRUNE_SECONDS
                     self._supervisor.prune(pools)
+                    with self._store.database.reaching():
+                        # Another worker may have pruned this pool while it had no live worker.
+                        if all(pool.name != self._pool for pool in pools) or not DBOS.retrieve_queue(self._pool):
+                            self._announce()
             except (Outage, OSError):
                 pass  # the store has logged it
             except Exception:
                 if not self._context.draining.is_set():
                     logger.exception("The queue cannot be supervised")
-            if self._task_has_ended.wait(_SUPERVISE_SECONDS):
-                self._task_has_ended.clear()
+            if self._has_news.wait(_SUPERVISE_SECONDS):
+                self._has_news.clear()
                 time.sleep(_SLOT_RELEASE_SECONDS)  # DBOS frees the slot once it has recorded the workflow's end
 
     def _config(self) -> DBOSConfig:

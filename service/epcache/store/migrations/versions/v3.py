@@ -29,6 +29,7 @@ def upgrade() -> None:
         Column("need", Text, nullable=False),
         Column("turn", Integer, nullable=False),
         Column("pool", String),
+        Column("deaths", Integer, nullable=False),
         Column("is_enqueued", Boolean, nullable=False),
         Column("worker", String),
         Column("phase", String),
