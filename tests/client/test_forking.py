@@ -99,7 +99,7 @@ def test_the_helper_has_the_applications_import_path_but_not_its_folder(app, pat
         models.saved(b"raise RuntimeError('the wrong copy')", tmp_path / "here" / name)
     inside = f"os.chdir({str(tmp_path / 'here')!r}); sys.path.insert(0, ''); os.environ['PYTHONPATH'] = '.'"
     assert app.session(path, FEED, first=inside, **arguments)["origin"] == "server"
-    vendored = "sys.path.insert(0, os.getcwd())"
+    vendored = "os.chdir('..'); sys.path.insert(0, 'here')"
     assert "the wrong copy" in app.session(path, FEED, first=vendored, refresh=True, **arguments)["log"][0]
 
 

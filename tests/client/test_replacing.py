@@ -64,7 +64,8 @@ def repairs_fail(server):
         with cache_in(server.data) as cache:
             while not done.wait(0.1):
                 for job in cache.jobs.newest(10, "queued", None):
-                    cache.jobs.finish(job.id, Problem("output_mismatch", "No node is at fault."))
+                    with cache.store.database.write() as connection:
+                        cache.jobs.finish(connection, job.id, Problem("output_mismatch", "No node is at fault."))
 
     done, thread = threading.Event(), threading.Thread(target=fail)
     thread.start()

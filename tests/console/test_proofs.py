@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from epcache.store import tasks
 from epcache_client.wire import ProofCase, Repair
 from support import models
 from support.browser import button, chromium, drop, go, visit
@@ -79,8 +80,9 @@ def test_the_form_keeps_nodes_on_the_cpu_and_a_job_shows_the_steps_of_a_repair(b
         assert (build["cpu"], build["require"]) == (["/a b/Add", "Tanh"], "outputs")
 
         with cache_in(stuck.data) as cache:
-            cache.jobs.start(job["id"], "worker", again=False)
+            (worker,) = ok(stuck.http.get("/v1/workers"))["workers"]
             for phase, done in (("screen", ["prepare"]), ("search", ["prepare", "compile"])):
-                cache.jobs.report(job["id"], "worker", phase, "")
+                with cache.store.database.write() as connection:
+                    tasks.change(connection, tasks.TaskId(job["id"], 0), 1, worker=worker["id"], phase=phase)
                 expect(page.locator("[aria-current=step]")).to_have_text(phase)
                 expect(page.locator(".phases .done")).to_have_text(done)
