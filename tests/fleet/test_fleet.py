@@ -173,7 +173,7 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
 def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path):
     proxy = fleet.proxy(fleet.s3.url)
     fleet.settings["AWS_ENDPOINT_URL"] = proxy.url
-    worker, api, cached = fleet.worker(), fleet.server(), models.dense()
+    worker, api, cached = fleet.worker(shutdown_timeout=0), fleet.server(), models.dense()
     worker.ready()
     api.compile(cached, verify="load")
     for outage in (postgres.outage, proxy.outage):
@@ -198,6 +198,12 @@ def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path
         assert api.finished(job)["status"] == "succeeded"
         assert api.http.get(f"{job['url']}/log").text.count("== compile") == 1
     assert api.compile(models.dense(), verify="load")["cache"] == "miss"
+
+    api.submit(models.dense(), verify="load")
+    worker.frozen()
+    with postgres.outage():
+        worker.process.terminate()
+        eventually(lambda: worker.process.poll() == 0, "a worker stops though it cannot hand its task back", 90)
 
 
 def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fleet, s3, tmp_path):

@@ -60,7 +60,7 @@ def serve(settings: Settings) -> None:
             )
         if settings.open and service.tokens.are_in_use():
             logger.warning("The server is open: in spite of the tokens, a request without one is let in")
-        with _listen(settings.host, settings.port) as listener, contextlib.closing(Lifecycle(service)) as lifecycle:
+        with _listen(settings.host, settings.port) as listener, _lifecycle(service) as lifecycle:
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             logger.info("epcache is at http://%s:%d", host, listener.getsockname()[1])
             _DrainingServer(service, lifecycle).run([listener])
@@ -70,7 +70,7 @@ def work(settings: Settings) -> None:
     """Run a fleet's worker until a signal stops it. Raises `invalid_settings` outside a fleet."""
     if not (settings.database_url and settings.jobs):
         raise Problem("invalid_settings", "A worker needs a database_url, a store_url, and jobs above 0.")
-    with _service(settings) as service, contextlib.closing(Lifecycle(service)) as lifecycle:
+    with _service(settings) as service, _lifecycle(service) as lifecycle:
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, _: signals.append(received))
@@ -88,13 +88,20 @@ def _service(settings: Settings) -> Iterator[Service]:
     with contextlib.closing(Service(settings)) as service, service.store.local_locks.attempt("server") as alone:
         if not (alone or settings.database_url):
             raise Problem("invalid_settings", f"Another server uses {settings.data_dir}. Choose another --data-dir.")
-        try:
-            yield service
-        finally:
-            # A thread of DBOS's that waits, as for the database in an outage, would keep the interpreter from ending.
-            watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [0])
-            watchdog.daemon = True
-            watchdog.start()
+        yield service
+
+
+@contextlib.contextmanager
+def _lifecycle(service: Service) -> Iterator[Lifecycle]:
+    lifecycle = Lifecycle(service)
+    try:
+        yield lifecycle
+    finally:
+        # A thread of DBOS's that waits, as for the database in an outage, would keep the interpreter from ending.
+        watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+        watchdog.daemon = True
+        watchdog.start()
+        lifecycle.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -43,7 +43,6 @@ _SUPERVISE_SECONDS = 1
 _PRUNE_SECONDS = 10
 _MAX_DELAY_SECONDS = 5
 _SLOT_RELEASE_SECONDS = 0.03
-_CLOSE_SECONDS = 10
 
 logger = logging.getLogger("epcache")
 
@@ -114,11 +113,10 @@ class Worker:
         self._row["draining"] = True
 
     def close(self) -> None:
-        """Stop the running tasks, hand them back to the queue, and leave the fleet."""
+        """Stop the running tasks, hand them back to the queue, and leave the fleet. It can block in an outage."""
         self.drain()
         self._context.stopped.set()
-        deadline = time.monotonic() + _CLOSE_SECONDS  # in an outage, they are recovered as a dead worker's are
-        while self._running and time.monotonic() < deadline:
+        while self._running:
             time.sleep(0.01)
         time.sleep(_SLOT_RELEASE_SECONDS)
         DBOS.destroy()
