@@ -71,7 +71,8 @@ class Artifacts:
                 raise DamagedError(f"its stored file {file.name} {fault}")
         if used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
             row = update(artifacts).filter_by(namespace=self._namespace, key=key)
-            with contextlib.suppress(OSError), self._database.write() as connection:  # a full disk must not stop a hit
+            # Neither a full disk nor a busy one must hold up a hit.
+            with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
                 connection.execute(row.values(used_at=self._database.now()))
         return manifest
 

@@ -94,12 +94,16 @@ class Database:
             return connection.execute(text(query), values).first()
 
     @contextlib.contextmanager
-    def write(self) -> Iterator[Connection]:
-        """Yield a transaction that excludes every other writer from its start."""
+    def write(self, *, durable: bool = True) -> Iterator[Connection]:
+        """Yield a transaction that excludes every other writer from its start.
+
+        One that is not `durable` does not wait for SQLite's disk, and a power cut may lose it.
+        """
         with self.reaching(), self.engine.begin() as connection:
             if self.is_shared:
                 self._clock_offset = float(connection.exec_driver_sql(_BEGIN_POSTGRES).one()[2]) - time.time()
             else:
+                connection.exec_driver_sql("PRAGMA synchronous=FULL" if durable else "PRAGMA synchronous=NORMAL")
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
