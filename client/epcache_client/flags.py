@@ -92,7 +92,7 @@ def _table(flag: Flag, entries: Iterable[str]) -> dict[str, Any]:
         # A dimension's name may hold "=", and so may a value that is text.
         name, equals, value = entry.partition("=") if holds_text else entry.rpartition("=")
         if not (name and equals):
-            raise Problem("invalid_request", f"The {flag.name} {entry!r} is not {flag.metavar or 'NAME=VALUE'}.")
+            raise Problem("invalid_request", f"The {flag.name} {entry!r} is not NAME=VALUE.")
         if table.setdefault(name, value) != value:
             raise Problem("invalid_request", f"The {flag.name} {name!r} is given twice, with different values.")
     if get_origin(value_type) is list:

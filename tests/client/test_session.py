@@ -173,7 +173,7 @@ def test_any_option_of_a_build_reaches_its_artifact(start, known, server, tmp_pa
     with Application() as later:
         cached = start("cache", application=later, memory_budget="4GiB", cpu=None)
     assert (cached["key"], cached["imported"]) == (budgeted.key, [])
-    assert start("cache", memory_budget=4 << 30, allow_cpu=True)["key"] == budgeted.key
+    assert start("cache", memory_budget=4 << 30)["key"] == budgeted.key
     start("invalid_request", memory_budget="much")
     for unknown in ({"memory_buget": 1}, {"memory_buget": None}, {"toolchain": "default"}, {"embed": True}):
         assert next(iter(unknown)) in start("TypeError", server="", **unknown)["detail"]

@@ -99,6 +99,7 @@ def test_jobs_go_to_the_workers_that_have_their_target_and_the_memory(fleet, tmp
     assert "No live worker builds openvino-cpu-sse41" in failure.stderr
 
 
+@pytest.mark.usefixtures("slow_steps")
 def test_kill_9_of_workers_and_an_api_process_at_each_step(fleet, tmp_path):
     publishing, stalled_worker = stalling(fleet)
     storing, stalled_api = stalling(fleet)
