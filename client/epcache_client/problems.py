@@ -7,18 +7,18 @@ from typing import Any, Literal, NamedTuple
 
 # fmt: off
 Code = Literal[
-    "already_compiled", "ambiguous_model", "bad_range", "budget_too_small", "cancelled", "cannot_embed",
-    "cannot_partition", "cannot_share", "compile_failed", "compiler_crashed", "digest_mismatch", "disk_full",
-    "disproved", "dynamic_shape", "forbidden", "forbidden_origin", "incomplete_upload", "install_failed",
-    "internal_error", "interrupted", "invalid_archive", "invalid_matrix", "invalid_model", "invalid_request",
-    "invalid_samples", "invalid_settings", "invalid_shape", "invalid_weights", "job_finished", "load_failed",
-    "local_cache_failed", "matrix_failed", "method_not_allowed", "missing_blob", "missing_uploads", "missing_weights",
-    "newer_store", "no_fit", "no_model", "no_worker", "nodes_on_cpu", "not_compiled", "not_epcache", "not_found",
-    "not_waited_for", "nothing_compiled", "option_not_allowed", "out_of_memory", "output_mismatch", "pinned",
-    "queue_full", "rate_limited", "slow_server", "target_unavailable", "timeout", "too_large", "unauthorized",
-    "unavailable", "unknown_dimension", "unknown_input", "unknown_node", "unknown_operator", "unknown_target",
-    "unknown_toolchain", "unproven", "unsafe_path", "unsupported_precision", "upstream_refused", "version_exists",
-    "workers_changed",
+    "already_compiled", "ambiguous_model", "bad_range", "budget_too_small", "bundle_failed", "cancelled",
+    "cannot_embed", "cannot_partition", "cannot_share", "compile_failed", "compiler_crashed", "digest_mismatch",
+    "disk_full", "disproved", "dynamic_shape", "forbidden", "forbidden_origin", "incomplete_upload", "install_failed",
+    "internal_error", "interrupted", "invalid_archive", "invalid_bundle", "invalid_lock", "invalid_matrix",
+    "invalid_model", "invalid_request", "invalid_samples", "invalid_settings", "invalid_shape", "invalid_weights",
+    "job_finished", "load_failed", "local_cache_failed", "matrix_failed", "method_not_allowed", "missing_blob",
+    "missing_uploads", "missing_weights", "newer_store", "no_fit", "no_model", "no_worker", "nodes_on_cpu",
+    "not_compiled", "not_epcache", "not_found", "not_waited_for", "nothing_compiled", "option_not_allowed",
+    "out_of_memory", "output_mismatch", "pinned", "queue_full", "rate_limited", "slow_server", "target_unavailable",
+    "timeout", "too_large", "unauthorized", "unavailable", "unknown_dimension", "unknown_input", "unknown_node",
+    "unknown_operator", "unknown_target", "unknown_toolchain", "unproven", "unsafe_path", "unsupported_precision",
+    "upstream_refused", "version_exists", "workers_changed",
 ]
 # fmt: on
 
@@ -50,9 +50,10 @@ _CODES_BY_MEANING = {
         "invalid_weights missing_blob unsafe_path unknown_dimension unknown_input unknown_node invalid_shape "
         "dynamic_shape target_unavailable unsupported_precision option_not_allowed cannot_embed cannot_share "
         "cannot_partition budget_too_small nothing_compiled nodes_on_cpu compile_failed compiler_crashed "
-        "out_of_memory load_failed output_mismatch invalid_samples unproven no_fit matrix_failed"
+        "out_of_memory load_failed output_mismatch invalid_samples unproven no_fit matrix_failed invalid_bundle "
+        "bundle_failed"
     ),
-    Meaning(422): "invalid_settings invalid_matrix install_failed newer_store local_cache_failed",
+    Meaning(422): "invalid_settings invalid_matrix invalid_lock install_failed newer_store local_cache_failed",
     Meaning(422, is_transient=True): "timeout not_waited_for",
     Meaning(429, is_transient=True): "rate_limited queue_full",
     Meaning(500): "internal_error",

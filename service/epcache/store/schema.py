@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
-FORMAT = 3
+FORMAT = 4
 """The migration that gives these tables."""
 OLDEST_READER = 2
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
@@ -23,7 +23,41 @@ artifacts = Table(
     # For people to find it by. A process of format 1 that still runs leaves them null.
     Column("title", String),
     Column("target", String),
+    # These two and the title find an artifact's nearest relative. Releases before format 4 leave them null.
+    Column("source_digest", String),
+    Column("graph_digest", String),
     Index("artifacts_by_use", "used_at"),
+    Index("artifacts_by_source", "namespace", "source_digest"),
+    Index("artifacts_by_graph", "namespace", "graph_digest"),
+    Index("artifacts_by_title", "namespace", "title"),
+)
+
+bundles = Table(
+    "bundles",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    # `BundleLayout`, which never changes under a key.
+    Column("layout", Text, nullable=False),
+    # `BundleContents`; null until the bundle is first put together.
+    Column("contents", Text),
+    # The job whose results it has yet to take.
+    Column("job", String),
+    Column("title", String, nullable=False),
+    Column("target", String, nullable=False),
+    Column("used_at", Double, nullable=False),
+    Column("pinned", Boolean, nullable=False),
+    Index("bundles_by_use", "used_at"),
+    Index("bundles_by_job", "job"),
+)
+
+bundle_members = Table(
+    "bundle_members",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("bundle", String, primary_key=True),
+    Column("artifact", String, primary_key=True),
+    Index("bundle_members_by_artifact", "namespace", "artifact"),
 )
 
 aliases = Table(
@@ -52,6 +86,8 @@ blobs = Table(
     Column("size", BigInteger, nullable=False),
     # The store's stamp when the content was last known to be right; null once it is known to be wrong.
     Column("stamp", String),
+    # `Outline`, for a model of a folder.
+    Column("outline", Text),
 )
 
 # A blob exists for as long as something holds it.
@@ -136,6 +172,8 @@ model_versions = Table(
     Column("defaults", JSON, nullable=False),
     Column("record", JSON),
     Column("created_at", Double, nullable=False),
+    # For a bundle, its digests by path. Earlier releases read `source`, which then names no file.
+    Column("folder", JSON),
 )
 
 model_aliases = Table(
