@@ -86,9 +86,18 @@ class Client:
         """Return the workers."""
         return self._server.get(WorkerList, "/v1/workers").workers
 
-    def compile(self, model: Place, *, samples: Place | None = None, **options: Any) -> CompileResult:
-        """Compile an .onnx with its weight files. `samples` is an .npz, and `options` are the fields of `Build`."""
+    def compile(
+        self, model: Place, *, samples: Place | None = None, reference: Place | None = None, **options: Any
+    ) -> CompileResult:
+        """Compile an .onnx with its weight files.
+
+        `samples` is an .npz, `reference` is the float .onnx that the model was quantised from, and `options` are the
+        fields of `Build`.
+        """
         fields, files = _source(model, samples)
+        if reference:
+            fields["reference"], reference_files = _source(reference, None)
+            files |= reference_files
         options["name"] = options.get("name") or default_name(Path(model).name)
         return self.build(BatchRequest(builds=[validated(Build, fields | options)]), files)[0]
 

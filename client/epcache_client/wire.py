@@ -1,7 +1,7 @@
 """What clients send and get back."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
+    model_validator,
 )
 
 from epcache_client.paths import relative_path
@@ -54,8 +55,30 @@ class Source(StrictModel):
         return {self.model, *self.files.values(), *self.samples.values()}
 
 
+class ReferenceModel(StrictModel):
+    """The files of a model to compare with, as in `Source`."""
+
+    model: Digest
+    files: Files = {}
+
+
 class Build(Source, Options):
     """One model for one target."""
+
+    # Earlier releases refuse the field, even as null.
+    reference: ReferenceModel | None = Field(default=None, exclude_if=lambda reference: reference is None)
+    """The float model that this one was quantised from. The proof then says what quantising cost. It is in no key."""
+
+    def digests(self) -> set[str]:
+        """Return the SHA-256 of every file, those of the reference included."""
+        others = [self.reference.model, *self.reference.files.values()] if self.reference else []
+        return super().digests().union(others)
+
+    @model_validator(mode="after")
+    def _compares_outputs(self) -> Self:
+        if self.reference and self.verify == "load":
+            raise ValueError("a reference is of no use with verify=load, which compares nothing; drop one")
+        return self
 
 
 class BatchRequest(StrictModel):
@@ -202,6 +225,8 @@ class Job(OpenModel):
     """What a running job is doing. A queued job has `wait` while another compiles its model."""
     title: str | None = None
     """The named model, or the names of the results."""
+    bundle: str | None = None
+    """The address of the bundle that these builds are for."""
     order: BatchRequest
     created_at: datetime
     started_at: datetime | None
@@ -276,6 +301,8 @@ class ArtifactSummary(OpenModel):
     """An earlier pipeline built it, whose proof found less."""
     disproved: bool = False
     """Its files were shown to be wrong, and are no longer served."""
+    bundles: list[str] = []
+    """The keys of the bundles that it is part of."""
 
 
 class ArtifactList(OpenModel):

@@ -36,7 +36,7 @@ def both_keys(planned):
 
 
 def test_each_field_of_a_build_is_its_source_its_specification_or_its_delivery():
-    parts = [*Source.model_fields, *BuildSpec.model_fields, *DeliveryOptions.model_fields]
+    parts = [*Source.model_fields, *BuildSpec.model_fields, *DeliveryOptions.model_fields, "reference"]
     assert sorted(parts) == sorted(Build.model_fields)
 
 
@@ -75,6 +75,7 @@ def test_what_is_sent_changes_the_request_key(change):
         ({}, {"precision": "f32"}),
         ({}, {"toolchain": "twin"}),
         ({}, {"samples": {"s.npz": OTHER}}),
+        ({}, {"reference": {"model": OTHER}}),
         ({"memory_budget": "1GiB"}, {"memory_budget": 1 << 30}),
     ],
 )

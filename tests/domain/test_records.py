@@ -24,6 +24,7 @@ def record_of(**fields):
         ({}, "default"),
         ({"memory_budget": "1GiB", "dims": {"n": 1}}, "default"),
         ({"cpu": "Tanh"}, "of-a-later-epcache"),
+        ({"reference": {"model": "b" * 64, "files": {"w": "c" * 64}}}, "of-a-later-epcache"),
     ],
 )
 def test_a_job_is_read_back_whole_and_the_release_before_runs_only_what_it_knows(fields, toolchain):
@@ -55,6 +56,14 @@ def test_a_versions_defaults_are_split_so_that_each_release_reads_its_own():
 
 def test_an_option_that_is_not_set_is_not_sent_to_the_release_before():
     assert Options().model_dump().keys() == set(FORMAT_2.split()[3:])
+    assert Build(model=MODEL).model_dump().keys() == set(FORMAT_2.split())
+
+
+def test_a_reference_is_among_a_jobs_files_and_is_an_option_to_a_release_that_lacks_it():
+    record = record_of(reference={"model": "b" * 64, "files": {"w": "c" * 64}})
+    assert record.request().digests() == {MODEL, "b" * 64, "c" * 64}
+    assert "reference" in record.builds[0].options
+    assert "reference" not in record_of().model_dump_json()
 
 
 @pytest.mark.parametrize(

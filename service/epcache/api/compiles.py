@@ -50,7 +50,8 @@ class CompileQuery(_OptionQuery):  # type: ignore[misc]
 
 
 _FILES = {"type": "array", "items": BINARY["schema"]}
-_FORM = {"type": "object", "properties": {"model": BINARY["schema"], "files": _FILES, "samples": _FILES}}
+_FORM_FIELDS = {"model": BINARY["schema"], "files": _FILES, "samples": _FILES, "reference": _FILES}
+_FORM = {"type": "object", "properties": _FORM_FIELDS}
 _BODY = {OCTETS: BINARY, TAR: BINARY, "application/zip": BINARY, "multipart/form-data": {"schema": _FORM}}
 _ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": AcceptedJob, "description": "A job has the request."}}
 _RESULT_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"With `Accept: {TAR}`, the files."}}

@@ -22,6 +22,7 @@ from epcache.store.reading import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache.worker.pipeline import Pipeline
 from epcache.worker.progress import Progress
+from epcache_client.manifest import Manifest
 from epcache_client.model_wire import ModelVersion, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
 from epcache_client.terminal import Show, counted
@@ -93,6 +94,9 @@ class LocalBackend:
             download = file_download(self._cache.servable(artifact[1]), file.name, embed=artifact[2] == "embedded")
         with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
+
+    def manifest(self, key: str) -> Manifest:
+        return self._cache.manifest(key)
 
     def check(self, key: str) -> None:
         self._cache.servable(key, rehash=True)

@@ -95,6 +95,9 @@ def compile_command(
     model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip with its weights, or hf://OWNER/REPO/PATH.")],
     output: Output = ".",
     samples: Samples = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="FLOAT.onnx", help="The model before quantising, to report what that cost.")
+    ] = None,
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -103,7 +106,7 @@ def compile_command(
 
     paths = (model, inside, samples or [])
     options = validated(Options, given)
-    compile_model(place, paths, options, output, as_json)
+    compile_model(place, paths, options, output, as_json, reference=reference)
 
 
 @app.command()

@@ -30,11 +30,15 @@ _SavedResults = dict[PurePosixPath, tuple[str, CompileResult]]
 """By the model's path in the destination, the name of its build and its result."""
 
 
-def compile_model(place: Place, paths: SourcePaths, options: Options, output: str, as_json: bool) -> None:
+def compile_model(
+    place: Place, paths: SourcePaths, options: Options, output: str, as_json: bool, *, reference: str | None = None
+) -> None:
     """Compile one model or find it in the cache, save it in `output`, and print the result."""
     destination = open_destination(output, place.settings)
     with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
+        if reference:
+            source = source.with_reference(files.source(_local_path(reference, show), None, []))
         batch = BatchRequest(builds=[source.build(options)])
         destination.check(PurePosixPath(str(batch.builds[0].name)), files.originals)
         with place.open(show) as backend:

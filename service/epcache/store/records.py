@@ -15,6 +15,8 @@ from epcache_client.model_wire import Defaults
 from epcache_client.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, Options
 from epcache_client.wire import BatchRequest, Build, OpenModel, Source
 
+KNOWN_OPTIONS = [name for name in Build.model_fields if name not in Source.model_fields]
+"""What a job's record keeps as options. A reference is one, so that no worker runs the job without comparing."""
 _FORMAT = 1
 _NO_SUCH_TOOLCHAIN = "of-a-later-epcache"
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -53,7 +55,9 @@ class JobRecord(OpenModel):
         """Return the record of a job for `miss`."""
         builds = [
             StoredBuild(
-                **plan.build.values_of(Source), options=plan.build.values_of(Options), fingerprint=plan.fingerprint
+                **plan.build.values_of(Source),
+                options=plan.build.model_dump(include=set(KNOWN_OPTIONS), exclude_defaults=True),
+                fingerprint=plan.fingerprint,
             )
             for plan in miss.plans
         ]
@@ -94,7 +98,7 @@ class JobRecord(OpenModel):
             toolchain=first.options.get("toolchain", DEFAULT_TOOLCHAIN),
             target=first.options.get("target", DEFAULT_TARGET),
             fingerprint=first.fingerprint,
-            options=sorted({name for position in positions for name in self.builds[position].options}),
+            options=sorted({name for position in positions for name in self.builds[position].options} - {"reference"}),
         )
 
 

@@ -3,9 +3,9 @@
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 from ep_context.paths import relative_path
 from epcache.config.settings import Settings
@@ -13,7 +13,7 @@ from epcache.domain.errors import Problem, listing
 from epcache.uploads.archives import add_file, is_archive, is_junk, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.spec import Options, default_name
+from epcache_client.spec import Options, default_name, validated
 from epcache_client.wire import Build
 
 _T = TypeVar("_T")
@@ -27,20 +27,30 @@ class ReceivedSource:
     model: SpooledFile
     files: Mapping[str, SpooledFile]
     samples: Mapping[str, SpooledFile]
+    reference: "ReceivedSource | None" = None
+
+    def with_reference(self, reference: "ReceivedSource") -> Self:
+        """Return this source with a model to compare with. Test data that came along with that is left out."""
+        return replace(self, reference=replace(reference, samples={}))
 
     def build(self, options: Options) -> Build:
-        """Return the request to build these files with `options`."""
-        return Build(
-            **options.model_dump(exclude={"name"}),
-            name=options.name or default_name(self.name),
-            model=self.model.digest,
-            files={path: file.digest for path, file in self.files.items()},
-            samples={path: file.digest for path, file in self.samples.items()},
-        )
+        """Return the request to build these files with `options`. Raises `invalid_request` if they do not suit."""
+        fields = {
+            **options.model_dump(),
+            **self._digests(),
+            "name": options.name or default_name(self.name),
+            "samples": {path: file.digest for path, file in self.samples.items()},
+            "reference": self.reference._digests() if self.reference else None,
+        }
+        return validated(Build, fields)
 
     def by_digest(self) -> dict[str, Path]:
         """Return where each file is on disk, by its SHA-256."""
-        return {file.digest: file.path for file in (self.model, *self.files.values(), *self.samples.values())}
+        own = {file.digest: file.path for file in (self.model, *self.files.values(), *self.samples.values())}
+        return (self.reference.by_digest() if self.reference else {}) | own
+
+    def _digests(self) -> dict[str, Any]:
+        return {"model": self.model.digest, "files": {path: file.digest for path, file in self.files.items()}}
 
 
 def is_sample(path: str) -> bool:
@@ -60,11 +70,29 @@ def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
 def select_source(
     parts: Sequence[Part], spools: Spools, settings: Settings, model: str | None, samples: str | None
 ) -> ReceivedSource:
-    """Unpack `parts`, and return the model with its weights and samples. Raises `no_model` or `ambiguous_model`.
+    """Unpack `parts`, and return the model with its weights, samples and reference.
 
-    `model` and `samples` are the user's choices among the paths; `samples` of "" means none.
+    `model` and `samples` are the user's choices among the paths; `samples` of "" means none. Raises `no_model` or
+    `ambiguous_model`.
     """
     unpacking = UploadLimits(settings, "Unpacked, the upload")
+    source = _select([part for part in parts if part.field != "reference"], spools, unpacking, model, samples)
+    if reference := [part for part in parts if part.field == "reference"]:
+        try:
+            return source.with_reference(_select(reference, spools, unpacking, None, ""))
+        except Problem as problem:
+            if problem.code in ("no_model", "ambiguous_model"):
+                sent = listing(part.filename for part in reference)
+                problem.detail = f"The reference must be one .onnx with its weight files, or their archive: not {sent}."
+            else:
+                problem.detail = f"The reference cannot be used. {problem.detail}"
+            raise
+    return source
+
+
+def _select(
+    parts: Sequence[Part], spools: Spools, unpacking: UploadLimits, model: str | None, samples: str | None
+) -> ReceivedSource:
     sent = [part for part in parts if not _is_sample_part(part)]
     files: dict[str, SpooledFile] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
