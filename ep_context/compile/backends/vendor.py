@@ -145,6 +145,12 @@ class Vendor:
         """Return why the target's prover cannot load a blob that several models share, if it cannot."""
         return None
 
+    # How an application opens a result
+
+    def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
+        """Return the entry of `provider_options` with which onnxruntime-genai opens a result that has these facts."""
+        return {provider: {**options, "device_filtering_options": {"hardware_device_type": device.upper()}}}
+
 
 def is_declared(target: Target) -> bool:
     """Return whether `target` comes from the configuration, and so is known only by what its device says."""

@@ -74,5 +74,9 @@ class OpenVino(Vendor):
         """Let the library that compiles also judge, so that the verdicts are the same with the plugin and without."""
         return "openvino" if route == "native" else None
 
+    def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
+        """Choose the device by `device_type`, without which onnxruntime-genai takes the CPU."""
+        return {"OpenVINO": {**options, "device_type": device.upper()}}
+
 
 VENDOR = OpenVino()

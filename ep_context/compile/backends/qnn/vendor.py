@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Mapping
 
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
 from ep_context.compile.backends.vendor import DeviceFacts, Vendor
@@ -56,6 +57,11 @@ class Qnn(Vendor):
         if target["prover"] != "emulator":
             return None
         return "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
+
+    def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
+        """Name the backend by its type, since its file differs on Windows. A device filter would hide the emulator."""
+        portable = {name: value for name, value in options.items() if name != "backend_path"}
+        return {"QNN": {**portable, "backend_type": "htp" if device == "npu" else device}}
 
 
 VENDOR = Qnn()
