@@ -1,7 +1,7 @@
 """The record of one artifact. It is stored, so a field may be added but never changed or dropped."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from epcache_client.spec import Precision
 from epcache_client.wire import OpenModel, Proof, Report, StoredFile
@@ -29,6 +29,19 @@ class Disproof(OpenModel):
     """The SHA-256 of each file that was shown to be wrong."""
 
 
+class Origin(OpenModel):
+    """What an artifact was built from. Later requests that lead to it may have said the same in other ways."""
+
+    spec: dict[str, Any]
+    """The options of `BuildSpec` that were set."""
+    source_digest: str
+    """Over the files of the model, as they were sent."""
+    graph_digest: str
+    """Over the source's nodes, inputs and outputs, and the types and shapes of its weights."""
+    weights_digest: str
+    metadata_digest: str
+
+
 class Manifest(OpenModel):
     format: Literal[1] = 1
     pipeline: int = 1
@@ -47,6 +60,8 @@ class Manifest(OpenModel):
     precision: Precision
     provider_options: dict[str, str]
     compatibility: str | None
+    origin: Origin | None = None
+    """Earlier releases did not record it."""
     source_arithmetic: Arithmetic
     """The coarsest arithmetic that the source itself asks for."""
     group: list[str]

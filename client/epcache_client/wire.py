@@ -180,7 +180,7 @@ class CompileResult(OpenModel):
     cache: CacheState
     """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: the result was there."""
     miss_reason: str | None = None
-    """Why a result that had been cached was compiled again."""
+    """Why a cached result was compiled again; or else how this one differs from the model's nearest artifact."""
     target: str
     platform: str
     provider: str

@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 
 _STEPS = {
     "probe": "probe",
-    "prepare": "prepare.pipeline",
+    "prepare": "prepare.step",
     "screen": "verify.screening",
     "compile": "build",
     "prove": "verify.proof",

@@ -105,6 +105,18 @@ class Prepared(TypedDict):
     """The ids of the prepared nodes that the request's `cpu` means."""
 
 
+class Identity(TypedDict):
+    """Digests of the parts of a source, before any shape is fixed."""
+
+    graph_digest: str
+    weights_digest: str
+    metadata_digest: str
+
+
+class Identified(Prepared):
+    identity: Identity
+
+
 class Recipe(TypedDict):
     target: Target
     precision: Precision

@@ -1,4 +1,4 @@
-"""The commands that look after the store: `artifact`, `deliveries`, `gc`, `fsck` and `doctor`."""
+"""The commands that look after the store: `artifact`, `explain`, `deliveries`, `gc`, `fsck` and `doctor`."""
 
 import contextlib
 import itertools
@@ -66,6 +66,20 @@ def delete(place: Place, key: Key) -> None:
     """Drop an artifact and its source."""
     with place.open() as backend:
         backend.delete(key)
+
+
+@app.command()
+@with_flags()
+def explain(place: Place, first: Key, second: Key, as_json: Json = False) -> None:
+    """Say how two artifacts differ: in the model, the shapes, the toolchain or the options."""
+    from epcache.domain import differences
+
+    with place.open() as backend:
+        found = differences.explain(backend.manifest(first), backend.manifest(second))
+    rows = [(each.label, each.first, each.second) for each in found.differences]
+    table_or_json([("DIFFERS", "FIRST", "SECOND"), *rows] if rows else [], found, as_json)
+    if not as_json and (caveat := differences.caveat(found)):
+        say(caveat)
 
 
 @app.command()

@@ -14,10 +14,12 @@ from epcache.store.schema import aliases, artifacts
 from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
-from epcache_client.manifest import Manifest
+from epcache_client.manifest import Manifest, Origin
 from epcache_client.wire import ArtifactSummary
 
 _USE_RESOLUTION_SECONDS = 1
+_RELATIVES_LISTED, _RELATIVES_READ = 500, 24
+"""For each way of being related. They bound what a miss costs, however many artifacts a model has."""
 _SELECT = "SELECT key, manifest, used_at FROM artifacts WHERE namespace = :namespace AND key ="
 
 
@@ -100,6 +102,30 @@ class Artifacts:
                 summaries.append(ArtifactSummary.model_validate({**row._asdict(), **described, "size": size}))
         return summaries
 
+    def relatives(self, origin: Origin, title: str | None, target: str) -> list[Manifest]:
+        """Return some artifacts with the same source, graph or title, and record no use of them.
+
+        Within each of those kinds, the ones for `target` come first, and then the most recently used.
+        """
+        columns, keys = artifacts.c, list[str]()
+        kinds = {"source_digest": origin.source_digest, "graph_digest": origin.graph_digest, "title": title}
+        with self._database.read() as connection:
+            for column, value in kinds.items():
+                if value is None:
+                    continue
+                # Sorted here, since the database would have to read every match to sort them.
+                query = select(columns.key, columns.target, columns.used_at).limit(_RELATIVES_LISTED)
+                rows = connection.execute(query.filter_by(namespace=self._namespace, **{column: value}))
+                ranked = sorted(rows, key=lambda row: (row.target != target, -row.used_at))
+                keys += [row.key for row in ranked if row.key not in keys][:_RELATIVES_READ]
+            own = select(columns.key, columns.manifest).filter_by(namespace=self._namespace)
+            stored = {row.key: row.manifest for row in connection.execute(own.where(columns.key.in_(keys)))}
+        found = []
+        for key in keys:
+            with contextlib.suppress(ValidationError):  # fsck reports those
+                found.append(Manifest.model_validate_json(stored.get(key, "")))
+        return found
+
     def publish(self, manifests: Iterable[Manifest], titles: Mapping[str, str | None]) -> None:
         """Write the rows, all or none, that make artifacts visible. Their blobs must be stored and held."""
         with self._database.write() as connection:
@@ -111,6 +137,8 @@ class Artifacts:
                 pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))
                 content = {"manifest": manifest.model_dump_json(), "used_at": now, "pinned": bool(pinned)}
                 labels = {"title": titles[manifest.key], "target": manifest.target}
+                if manifest.origin:
+                    labels |= manifest.origin.model_dump(include={"source_digest", "graph_digest"})
                 connection.execute(insert(artifacts), row | content | labels)
                 holds.release(connection, self._namespace, owner)
                 holds.hold(connection, self._namespace, owner, (file.sha256 for file in manifest.stored_files()))

@@ -138,6 +138,7 @@ class _Attempt:
             "device": target["device"],
             "precision": plan.recipe["precision"],
             "provider_options": options,
+            "origin": model.origin,
             "source_arithmetic": model.prepared["arithmetic"],
             "group": [other.key for other in self.group if other is not checks],
             "report": report,

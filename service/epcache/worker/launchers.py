@@ -23,7 +23,7 @@ from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 # By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
 _IMPORTS = {
-    "prepare": ["prepare.pipeline"],
+    "prepare": ["prepare.step", "prepare.pipeline"],
     "runtime": ["build", "backends.plugin.provider", "verify.proof", "verify.screening"],
 } | {
     f"{vendor.provider} {route}": ["build", *(f"backends.{vendor.folder}.{module}" for module in modules)]

@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
-from epcache.domain import keys, proofs
+from epcache.domain import differences, keys, proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Outcomes, result_for
@@ -96,14 +96,18 @@ class Pipeline:
             cache: CacheState = (
                 "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
             )
+            reasons = dict.fromkeys(distinct, miss_reason)
             if not manifests:
+                relatives = {key: self._relatives_of(model) for key, model in distinct.items() if not miss_reason}
                 built = compile_group(list(checks.values()), steps, budget, repairs)
+                if not miss_reason:
+                    reasons = {each.key: differences.miss_reason(each, relatives[each.key]) for each in built}
                 manifests, cache = self._publish(distinct, built, steps), "miss"
             for each in checks.values():
                 each.settle()
             steps.progress.persist(lambda: self._remember(models, artifact_keys))
         return [
-            result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, miss_reason)
+            result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, reasons[key])
             for plan, key in zip(group, artifact_keys, strict=True)
         ]
 
@@ -120,6 +124,12 @@ class Pipeline:
         except DamagedError as damage:
             return {}, f"The cached result was damaged: {damage}."
         return found, None
+
+    def _relatives_of(self, model: PreparedModel) -> list[Manifest]:
+        title = self._title_of(model.plan.build)
+        if title and DEFAULT_MODEL_NAME in title.split(", "):  # every nameless upload has that one
+            title = None
+        return self._artifacts.relatives(model.origin, title, model.plan.target["name"])
 
     def _publish(
         self, models: Mapping[str, PreparedModel], manifests: list[Manifest], steps: Steps

@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.compile.messages import ModelPlan, Prepared, PrepareRequest, Repair
+from ep_context.compile.messages import Identified, ModelPlan, PrepareRequest, Repair
+from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache.store.cache import missing_uploads
 from epcache.store.stored_files import StoredFiles
 from epcache.worker.child import Steps
+from epcache_client.manifest import Origin
+from epcache_client.spec import BuildSpec
 from epcache_client.wire import Phase
 
 
@@ -16,7 +19,7 @@ from epcache_client.wire import Phase
 class PreparedModel:
     plan: Plan
     folder: Path
-    prepared: Prepared
+    prepared: Identified
     phases: list[Phase]
 
     @classmethod
@@ -43,6 +46,12 @@ class PreparedModel:
     @property
     def files_read(self) -> dict[str, str]:
         return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
+
+    @property
+    def origin(self) -> Origin:
+        build = self.plan.build
+        source_digest = digest_of([build.model, self.files_read])
+        return Origin(spec=build.values_of(BuildSpec), source_digest=source_digest, **self.prepared["identity"])
 
     @property
     def source_bytes(self) -> int:
