@@ -24,7 +24,8 @@ def run(request: CompileRequest) -> list[Built]:
         model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
         on_cpu = apply_plan(model, plan, backend)
         builders.append(Builder(model, backend, _name(plan), on_cpu, request["cuts"]))
-        builders[-1].compile()
+    for builder in builders:
+        builder.compile()
     return [finish(builder.assemble(), backend) for builder, backend in zip(builders, backends, strict=True)]
 
 

@@ -14,6 +14,7 @@ from ep_context.compile.cutting import Cutter, Run
 from ep_context.compile.editing import node_label
 from ep_context.compile.messages import NO_CUTS, Cuts
 from ep_context.compile.placement import Placement
+from ep_context.compile.unfusing import unfuse_refused
 from ep_context.errors import ModelError
 from ep_context.graph import ContextGraph
 from ep_context.walk import operator_name
@@ -39,7 +40,7 @@ class Builder:
         self._backend = backend
         self._name = name
         self._cuts = cuts
-        self._cutter = Cutter(model)
+        self._cutter = Cutter(unfuse_refused(model, backend, on_cpu))
         self._placement = Placement(self._cutter, backend, on_cpu)
         self._done: set[int] = set()
         self._pieces: list[Piece] = []

@@ -73,6 +73,15 @@ class Backend(abc.ABC):
         Providers find partitions by name across a whole process, so `name` differs between all pieces of all models.
         """
 
+    def takes(self, piece: onnx.ModelProto) -> bool:
+        """Return whether all of `piece` would be compiled."""
+        # A backend of its own keeps the piece out of a group's blob.
+        try:
+            nodes = type(self)(self.recipe, self.folder).compile(piece, "offered").nodes
+        except RejectedError:
+            return False
+        return all(isinstance(node, ContextNode) for node in nodes)
+
     def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
         """Raise `RejectedError` if `piece` fails as an earlier one did, with no more work than it takes to tell."""
         self.compile(piece, "rejected")

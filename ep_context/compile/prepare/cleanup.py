@@ -55,5 +55,18 @@ def flatten(model: onnx.ModelProto) -> ir.Model:
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError("invalid_model", f"The graph is not valid ONNX: {cause}") from error
+    _rename_shadowed_constants(flat)
     flat.ir_version = max(flat.ir_version, 4)  # before 4, every initializer had to be an input too
     return flat
+
+
+def _rename_shadowed_constants(model: ir.Model) -> None:
+    """Two branches may use one name. Once one's constant is in the main graph, that is no longer valid."""
+    graphs = list(model.graphs())
+    names = {value.name for graph in graphs for value in graph.inputs}
+    names.update(value.name for graph in graphs for node in graph for value in node.outputs)
+    names.update(name for graph in model.graph.subgraphs() for name in graph.initializers)
+    constants = model.graph.initializers
+    for name in [name for name in constants if name in names]:
+        others = (f"{name}/lifted_{number}" for number in itertools.count())
+        constants[name].name = next(other for other in others if other not in names and other not in constants)

@@ -1,10 +1,11 @@
-"""Spell a node that a vendor gets wrong in simpler operators. A trial decides whether it gets those right."""
+"""Spell a node that a vendor lacks or gets wrong in simpler operators. A trial decides whether that helps."""
 
 from collections.abc import Callable, Collection
 
 import onnx
 
 from ep_context.compile.editing import node_id
+from ep_context.compile.rewrites import fused_attention, fused_layers
 from ep_context.compile.rewrites.attention import group_query_attention, rotary_embedding
 from ep_context.compile.rewrites.dynamic_quantisation import dynamic_quantize_linear
 from ep_context.compile.rewrites.expansion import expand_function
@@ -16,9 +17,22 @@ from ep_context.walk import operator_name
 _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.GroupQueryAttention": group_query_attention,
     "com.microsoft.RotaryEmbedding": rotary_embedding,
+    "com.microsoft.Attention": fused_attention.packed_attention,
+    "com.microsoft.MultiHeadAttention": fused_attention.multi_head_attention,
+    "com.microsoft.BiasGelu": fused_layers.gelu,
+    "com.microsoft.EmbedLayerNormalization": fused_layers.embed_layer_norm,
+    "com.microsoft.FastGelu": fused_layers.fast_gelu,
+    "com.microsoft.FusedMatMul": fused_layers.fused_matmul,
+    "com.microsoft.Gelu": fused_layers.gelu,
+    "com.microsoft.QuickGelu": fused_layers.quick_gelu,
+    "com.microsoft.SkipLayerNormalization": fused_layers.skip_layer_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
     "RotaryEmbedding": rotary_embedding,
+    "SimplifiedLayerNormalization": fused_layers.simplified_layer_norm,
 }
+# A vendor may refuse a quantiser alone, and yet take it with the product that follows.
+FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear"}
 
 
 def rewrite_nodes(model: onnx.ModelProto, wanted: Collection[str]) -> bool:

@@ -21,7 +21,7 @@ _IDLE_ATTRIBUTES = {"causal": 1, "k_quant_type": b"NONE", "v_quant_type": b"NONE
 
 def rotary_embedding(new: Replacement) -> bool:
     """Spell ONNX's RotaryEmbedding, or Microsoft's, which has the same inputs in another order."""
-    x, *rest = [*new.node.input, ""][:4]
+    x, *rest = new.inputs(4)
     positions, cos, sin = rest if new.node.domain else (rest[2], rest[0], rest[1])
     shape, table = new.shape(x), new.shape(cos)
     if new.opset < _FIRST_OPSET or len(shape) not in (3, 4) or not table or new.attributes.get("is_packed_batching"):
@@ -38,14 +38,14 @@ def rotary_embedding(new: Replacement) -> bool:
         new.add("Identity", _rotate(new, x, cos, sin, width, half, "interleaved"), output=new.node.output[0])
     else:
         size = width // heads if heads else 2 * half
-        rotated = _rotate(new, _split_heads(new, x, width // size, size), cos, sin, size, half, "interleaved")
-        _join_heads(new, rotated, width)
+        rotated = _rotate(new, split_heads(new, x, width // size, size), cos, sin, size, half, "interleaved")
+        join_heads(new, rotated, width)
     return True
 
 
 def group_query_attention(new: Replacement) -> bool:
     """Spell GroupQueryAttention, for a cache that grows or one of a fixed size, and for rows of unequal lengths."""
-    query, key, value, past_key, past_value, last, total, cos, sin, given_positions = [*new.node.input, "", "", ""][:10]
+    query, key, value, past_key, past_value, last, total, cos, sin, given_positions = new.inputs(10)
     attributes, width = new.attributes, (new.shape(query) or [None])[-1]
     heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
     half = (new.shape(cos) or [None])[-1] if attributes.get("do_rotary") else 0
@@ -53,9 +53,9 @@ def group_query_attention(new: Replacement) -> bool:
         return False
     dtype, size = new.dtype(query), width // (heads if key else heads + 2 * kv_heads)
     if key:
-        q, k, v = (_split_heads(new, x, n, size) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads)))
+        q, k, v = (split_heads(new, x, n, size) for x, n in ((query, heads), (key, kv_heads), (value, kv_heads)))
     else:
-        packed = _split_heads(new, query, heads + 2 * kv_heads, size)
+        packed = split_heads(new, query, heads + 2 * kv_heads, size)
         q, k = new.slice(packed, 1, 0, heads), new.slice(packed, 1, heads, heads + kv_heads)
         v = new.slice(packed, 1, heads + kv_heads, heads + 2 * kv_heads)
 
@@ -71,7 +71,7 @@ def group_query_attention(new: Replacement) -> bool:
     length = new.add("Gather", new.add("Reshape", new.add("Cast", total, to=TensorProto.INT64), [1]), 0)
     slots = new.add("Range", 0, new.add("Max", length, new.size(past_key, 2)) if past_key else length, 1)
     rows = _cache_rows(new, k, new.size(past_key, 2) if past_key else 0, slots, cached, kv_heads)
-    outputs = [*new.node.output, "", ""]
+    outputs = new.outputs(3)
     k = _present(new, past_key, k, rows, size, dtype, outputs[1])
     v = _present(new, past_value, v, rows, size, dtype, outputs[2])
 
@@ -89,7 +89,7 @@ def group_query_attention(new: Replacement) -> bool:
         hidden = new.add("Or", hidden, new.add("Greater", behind, window - 1))
     weights = new.add("Softmax", new.add("Where", hidden, np.finfo(dtype).min, scores), axis=3)
     mixed = new.add("MatMul", new.add("Reshape", weights, [0, kv_heads, -1, 0]), v)
-    _join_heads(new, new.add("Reshape", mixed, [0, heads, -1, size]), heads * size)
+    join_heads(new, new.add("Reshape", mixed, [0, heads, -1, size]), heads * size)
     return True
 
 
@@ -102,11 +102,13 @@ def _is_plain(new: Replacement) -> bool:
     return new.opset >= _FIRST_OPSET and new.dtype(new.node.input[0]).kind == "f" and not (unusual or more)
 
 
-def _split_heads(new: Replacement, x: str, heads: int, size: int) -> str:
+def split_heads(new: Replacement, x: str, heads: int, size: int) -> str:
+    """Return [batch, step, heads * size] as [batch, head, step, size]."""
     return new.add("Transpose", new.add("Reshape", x, [0, 0, heads, size]), perm=[0, 2, 1, 3])
 
 
-def _join_heads(new: Replacement, x: str, width: int) -> None:
+def join_heads(new: Replacement, x: str, width: int) -> None:
+    """Make the node's first output, [batch, step, width], from [batch, head, step, size]."""
     new.add("Reshape", new.add("Transpose", x, perm=[0, 2, 1, 3]), [0, 0, width], output=new.node.output[0])
 
 

@@ -23,6 +23,14 @@ class Replacement:
         self._model = model
         self._numbers = itertools.count()
 
+    def inputs(self, count: int) -> list[str]:
+        """Return the node's first `count` inputs, with an empty name for each that it lacks."""
+        return [*self.node.input, *[""] * count][:count]
+
+    def outputs(self, count: int) -> list[str]:
+        """Return the node's first `count` outputs, with an empty name for each that it lacks."""
+        return [*self.node.output, *[""] * count][:count]
+
     def shape(self, name: str) -> Shape:
         """Return the shape of a value of the model; it is empty if the rank is unknown."""
         return shape_of(self._types.get(name, onnx.TypeProto())) or []

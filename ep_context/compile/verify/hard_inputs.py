@@ -8,8 +8,11 @@ from numpy.typing import NDArray
 
 from ep_context import attributes
 from ep_context.compile.shapes import FLOATS
+from ep_context.walk import operator_name
 
 STYLES = 3
+_WHOLE_ATTENTION = ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention")
+"""Their inputs are normalised. On larger ones, the softmax magnifies float16's rounding until it looks like a fault."""
 
 
 def hard_values(
@@ -26,6 +29,8 @@ def hard_values(
             values = np.where(random.random(shape) < 0.5, random.choice([np.nan, np.inf, -np.inf], shape), values)
         elif dtype == np.float64 and style == 1:  # narrowing makes a number of it
             values = np.where(random.random(shape) < 0.2, -np.inf, values)
+        elif operator_name(node) in _WHOLE_ATTENTION:
+            values = values / 4
         # Through float16, so that a target that computes in it starts from the same numbers.
         return values.astype(np.float16).astype(dtype)
     integers = np.asarray(_integers(random, dtype, shape, style))

@@ -44,6 +44,16 @@ class NativeOpenVino(OpenVinoBackend):
         }
         return CompiledPiece([ContextNode(name, inputs, outputs, attributes)], [], compiled.output_types, metadata)
 
+    def takes(self, piece: onnx.ModelProto) -> bool:
+        """Return whether `piece` can be converted, which tells without a compile."""
+        from ep_context.compile.backends.openvino import runtime
+
+        try:
+            runtime.read_piece(piece, self.folder)
+        except RejectedError:
+            return False
+        return True
+
     def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
         """Try `piece` as the earlier one was tried: only convert it, if that is where it failed."""
         from ep_context.compile.backends.openvino import runtime
