@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 
 from ep_context.compile.backends.interface import Backend
-from ep_context.compile.builder import AssembledModel
+from ep_context.compile.builder import AssembledModel, Builder
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -21,6 +21,7 @@ from ep_context.compile.messages import (
     Embedded,
     Target,
 )
+from ep_context.compile.wording import first_few, shortened
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of, write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
@@ -29,8 +30,9 @@ from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
 
-def finish(assembled: AssembledModel, backend: Backend) -> Built:
-    """Write the artifact folder and describe it. Consumes the graph; raises `ModelError` if nothing compiled."""
+def finish(builder: Builder, backend: Backend) -> Built:
+    """Write the artifact folder and describe it. Uses `builder` up; raises `ModelError` if nothing compiled."""
+    assembled = builder.assemble()
     model, folder, target = assembled.graph.skeleton, backend.folder, backend.recipe["target"]
     partitions = len(context_nodes(model))
     left = Counter(operator_name(node) for node in all_nodes(model) if not is_context(node))
@@ -40,7 +42,7 @@ def finish(assembled: AssembledModel, backend: Backend) -> Built:
     ]
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     if not partitions:
-        raise _nothing_compiled(target, cpu_operators, prepared.graph)
+        raise _nothing_compiled(target, cpu_operators, builder.vendor_reason(), prepared.graph)
     _restore_description(model, prepared)
     del prepared
     metadata = {entry.key: entry.value for entry in model.metadata_props}
@@ -116,12 +118,17 @@ def _file(path: Path, digest: str) -> ArtifactFile:
     return {"name": path.name, "size": path.stat().st_size, "sha256": digest}
 
 
-def _nothing_compiled(target: Target, left: list[CpuOperator], graph: onnx.GraphProto) -> ModelError:
-    listed = "; ".join(each["operator"] + (f" ({each['reason']})" if each["reason"] else "") for each in left[:10])
+def _nothing_compiled(target: Target, left: list[CpuOperator], cause: str | None, graph: onnx.GraphProto) -> ModelError:
+    by_reason: dict[str | None, list[str]] = {}
+    for each in sorted(left, key=lambda each: not each["reason"]):
+        by_reason.setdefault(each["reason"], []).append(each["operator"])
+    groups = (first_few(names, room=60) + (f" ({reason})" if reason else "") for reason, names in by_reason.items())
+    listed = first_few(groups, "; ", room=300)
+    said = f" The provider says: {shortened(cause).rstrip('.')}." if cause else ""
     free = any(value.type.HasField("tensor_type") and not is_static(value.type) for value in graph.input)
     advice = "Fix its shapes (dim, shape), choose another target," if free else "Choose another target,"
     return ModelError(
         "nothing_compiled",
-        f"No node of the model was compiled for {target['name']}. Left on the CPU: {listed or 'no node at all'}. "
+        f"No node of the model was compiled for {target['name']}.{said} Left on the CPU: {listed or 'no node at all'}. "
         f"{advice} or run the source as it is.",
     )

@@ -26,7 +26,7 @@ def run(request: CompileRequest) -> list[Built]:
         builders.append(Builder(model, backend, _name(plan), on_cpu, request["cuts"]))
     for builder in builders:
         builder.compile()
-    return [finish(builder.assemble(), backend) for builder, backend in zip(builders, backends, strict=True)]
+    return [finish(builder, backend) for builder, backend in zip(builders, backends, strict=True)]
 
 
 def _name(plan: ModelPlan) -> str:

@@ -45,6 +45,7 @@ class Builder:
         self._done: set[int] = set()
         self._pieces: list[Piece] = []
         self._handed_back: set[str] = set()
+        self._untaken: list[int] = []
         self._seconds = 0.0
 
     def compile(self) -> None:
@@ -67,6 +68,12 @@ class Builder:
         return AssembledModel(
             assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests
         )
+
+    def vendor_reason(self) -> str | None:
+        """Return why the vendor handed a whole run back, if it did and says why. This offers the run again."""
+        if not self._untaken:
+            return None
+        return self._backend.why_handed_back(self._cutter.submodel(self._untaken, self._placement.types))
 
     def _place(self, run: Run) -> bool:
         """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
@@ -97,6 +104,8 @@ class Builder:
         left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]
         self._handed_back.update(operator_name(node) for node in left if isinstance(node, onnx.NodeProto))
         self._pieces.append(piece if is_taken else run)
+        if not is_taken and len(run) > len(self._untaken):
+            self._untaken = run
         return True
 
     def _refuse_oversized_nodes(self) -> None:

@@ -6,6 +6,9 @@ import onnx
 
 from ep_context.walk import outer_values, subgraphs
 
+EMPTY_CHOICE = "/epcache.empty"
+"""Ends the name of an `If` that preparation has split off, and that only chooses an empty result."""
+
 
 def node_id(node: onnx.NodeProto) -> str:
     """Return the node's first output. Unlike its name, that is always there and is no other node's."""

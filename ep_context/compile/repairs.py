@@ -3,7 +3,7 @@
 import onnx
 
 from ep_context.compile.backends.interface import Backend
-from ep_context.compile.editing import node_id, node_label
+from ep_context.compile.editing import EMPTY_CHOICE, node_id, node_label
 from ep_context.compile.messages import ModelPlan, Repair
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.walk import operator_name
@@ -28,4 +28,6 @@ def apply_plan(model: onnx.ModelProto, plan: ModelPlan, backend: Backend) -> dic
             on_cpu[repair["output"]] = f"when {repair['node']!r} is compiled, {repair['error']}"
     rewrite_nodes(model, {repair["output"] for repair in plan["repairs"]} - on_cpu.keys())
     known = {node_id(model.graph.node[index]): reason for index, reason in backend.known_faults(model).items()}
+    choices = (node for node in model.graph.node if node.name.endswith(EMPTY_CHOICE))
+    known |= dict.fromkeys(map(node_id, choices), "it only chooses an empty result, which the plugin cannot return")
     return known | on_cpu

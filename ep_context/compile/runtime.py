@@ -9,6 +9,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
+from ep_context.compile.wording import shortened
 from ep_context.errors import ModelError
 
 # The bindings' exceptions share no base class.
@@ -23,6 +24,8 @@ _UNKNOWN_OPERATOR = re.compile(
     r"(?P<domain>[^\s:]*):(?P<op>\S+)\(-?\d+\) is not a registered function/op|No Op registered for (?P<plain>\S+)"
 )
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|/\S+\.(?:cc|h):\d+ .*?\) ")
+# The checker lists every input and output of the node that it blames.
+_NODE_SIGNATURE = re.compile(r'\(("[^"]*"), (\w+), "[^"]*", -?\d+\) : \(.*?\) -> \(.*?\) , Error')
 _FAILED_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")
 
 ort.set_default_logger_severity(3)
@@ -46,13 +49,17 @@ def formal_inputs(domain: str, operator: str, opset: int) -> list[str]:
 
 def failed_node(error: Exception) -> tuple[str, str]:
     """Return the name of the innermost node that an error of a run blames, and what it says of it."""
-    *before, message = _FAILED_NODE.split(explain(error))
+    *before, message = _FAILED_NODE.split(_without_noise(error))
     return before[-1] if before else "", message
 
 
 def explain(error: Exception) -> str:
-    """Return ONNX Runtime's message without its status code and source positions."""
-    return " ".join(_NOISE.sub("", str(error)).split())
+    """Return ONNX Runtime's message without its status code and source positions, and cut if it is long."""
+    return shortened(_without_noise(error))
+
+
+def _without_noise(error: Exception) -> str:
+    return _NODE_SIGNATURE.sub(r"\2 \1:", " ".join(_NOISE.sub("", str(error)).split()))
 
 
 def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:

@@ -182,3 +182,53 @@ def test_names_for_the_cpu_mean_the_nodes_of_the_source(prepare, names, kept):
     ]
     prepare(model(nodes, domains=["own"], functions=[function]), cpu=names)
     assert set(prepare.result["cpu"]) == kept
+
+
+def test_a_constant_of_one_branch_may_have_the_name_of_a_value_of_the_other(prepare):
+    two = node("Constant", [], ["same"], value=constant("two", 2, np.float32))
+    bodies = {"then_branch": [two], "else_branch": [node("Abs", ["x"], ["same"])]}
+    branches = {
+        side: helper.make_graph([*nodes, node("Mul", ["x", "same"], [side])], side, [], [value(side)])
+        for side, nodes in bodies.items()
+    }
+    source = model([node("If", ["flag"], ["y"], **branches)], inputs=[value("x"), value("flag", [], TensorProto.BOOL)])
+    prepared = prepare(source)
+    for flag in (False, True):
+        feed = models.feed() | {"flag": np.array(flag)}
+        np.testing.assert_array_equal(stock.reference(prepared, feed), stock.reference(source, feed))
+
+
+def decoder(cache=("batch", 3, "past", 64)):
+    caches = [value(f"past_key_values.{layer}.{part}", cache) for layer in range(30) for part in ("key", "value")]
+    inputs = [value("x", ("batch", "new")), value("mask", ("batch", "past + new")), *caches]
+    return model([node("Relu", ["x"], ["y"])], inputs=inputs, outputs=[value("y", ("batch", "new"))])
+
+
+@pytest.mark.parametrize(
+    ("source", "asked", "wanted"),
+    [
+        (decoder(), {}, ": --dim batch=N --dim new=N --dim past=N (dim"),
+        (decoder(), {"dims": {"batch": 1, "new": 1}}, "Not fixed: past in 'past_key_values.*.key', "),
+        (decoder((None, 3, None, 64)), {}, "--dim 'past + new=N' --shape past_key_values.0.key=Nx3xNx64"),
+        (decoder(), {"dims": {"bach": 1}}, "Its dimensions are 'batch', 'new', 'past', 'past + new'."),
+        (decoder(), {"shapes": {"z": [1]}}, "'mask', 'past_key_values.*.key', 'past_key_values.*.value'."),
+    ],
+)
+def test_a_message_about_many_inputs_is_short_and_has_the_way_out(prepare, source, asked, wanted):
+    with pytest.raises(ModelError) as raised:
+        prepare(source, static_shapes=True, **asked)
+    assert wanted in raised.value.detail
+    assert len(raised.value.detail) < 500
+
+
+def test_a_target_with_fixed_shapes_needs_no_size_for_a_sum(prepare):
+    prepared = prepare(decoder(), static_shapes=True, dims={"batch": 1, "new": 2, "past": 7})
+    assert shape_of(prepared.graph.input[1].type) == [1, 9]
+
+
+def test_an_invalid_node_with_many_inputs_gets_a_short_message(prepare):
+    source = decoder()
+    source.graph.node[0].input.extend(each.name for each in source.graph.input)
+    with pytest.raises(ModelError, match=r"Relu.*input size 63") as raised:
+        prepare(source)
+    assert len(raised.value.detail) < 300

@@ -127,6 +127,7 @@ def test_both_branches_of_a_merged_decoder_are_compiled(server, tmp_path):
     source = model([node("If", ["cached"], ["y", "present"], **branches)], [weight("w")], inputs, outputs)
     answer = server.compile(source, require="outputs")
     assert not {"MatMul", "Sigmoid"} & left_on_cpu(answer).keys()
+    assert "only chooses an empty result" in str(answer["report"]["cpu_operators"])
     result, feed = (
         server.save(answer, tmp_path / "result"),
         {"x": models.array(2, 3, WIDTH), "memory": models.array(2, 5, WIDTH)},

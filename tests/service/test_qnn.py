@@ -3,9 +3,12 @@
 import json
 import re
 
+import numpy as np
 import pytest
+from onnx import TensorProto
 
 from support import models, stock
+from support.models import node, value, weight
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
 pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
@@ -30,6 +33,25 @@ def test_several_partitions_load_in_both_forms(server, tmp_path):
     assert_runs_on_qnn(source, models.feed(), answer, *results)
 
 
+def test_a_model_that_onnx_runtime_has_fused_is_one_partition(server, tmp_path):
+    fused, shape = {"domain": "com.microsoft"}, (2, 8, 32)
+    nodes = [
+        node("Attention", ["x", "qkv", "qkv_bias", "lengths"], ["mixed"], num_heads=2, **fused),
+        node("SkipLayerNormalization", ["mixed", "x", "scale", "shift"], ["normal"], **fused),
+        node("BiasGelu", ["normal", "shift"], ["y"], **fused),
+    ]
+    weights = [weight("qkv", 32, 96), weight("qkv_bias", 96), weight("scale", 32), weight("shift", 32)]
+    inputs = [value("x", shape), value("lengths", (2,), TensorProto.INT32)]
+    source = models.model(nodes, weights, inputs, [value("y", shape)], ["com.microsoft"])
+    answer = server.compile(source, target=V73, require="outputs")
+    assert (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (1, 0)
+    feed = {"x": models.array(*shape), "lengths": np.array([8, 3], np.int32)}
+    assert_runs_on_qnn(source, feed, answer, server.save(answer, tmp_path / "result"))
+    # The rewrite needs no proof to find it, and leaves alone a node that the request keeps on the CPU.
+    report = server.compile(source, target=V73, verify="load", cpu="BiasGelu")["report"]
+    assert [each["operator"] for each in report["cpu_operators"]] == ["com.microsoft.BiasGelu"]
+
+
 @pytest.mark.parametrize(("target", "arch"), [("qnn-htp-v69", 69), ("qnn-htp-v85", 85), ("qnn-soc-57", 75)])
 def test_a_blob_is_for_the_generation_that_was_asked_for(server, target, arch):
     graph, data = models.split(models.dense(batch=1))
@@ -41,7 +63,10 @@ def test_a_blob_is_for_the_generation_that_was_asked_for(server, target, arch):
 def test_what_qnn_cannot_do_is_refused(server):
     refused(server.post(models.dense(batch=None), target=V73), "dynamic_shape", "'x'", "shape")
     refused(server.post(models.dense(), target=V73), "dynamic_shape", "'x'", "batch")
-    refused(server.post(models.dense(batch=1), target="qnn-soc-9999"), "nothing_compiled")
+    refused(server.post(models.dense(batch=1), target="qnn-soc-9999"), "nothing_compiled", "INVALID_CONFIG")
+    refused(server.post(models.dense(batch=1), target="qnn-soc-21", verify="load"), "nothing_compiled", "quantised")
+    determinant = models.model([node("Det", ["x"], ["y"])], [], [value("x", (2, 3, 3))], [value("y", (2,))])
+    refused(server.post(determinant, target=V73, verify="load"), "nothing_compiled", "`Det` are not supported")
     refused(server.post(b"", target=V73, memory_budget="1GiB"), "cannot_partition", V73)
     refused(server.post(b"", target=V73, option="backend_path=own.so"), "option_not_allowed", "vtcm_mb")
     refused(server.post(b"", target=V73, option="vtcm_mb=../x"), "option_not_allowed")
@@ -104,8 +129,8 @@ def test_a_provider_declared_in_the_configuration(start_server, tmp_path):
     assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("outputs", "emulator")
     assert answer["provider_options"]["vtcm_mb"] == "4"
     assert_runs_on_qnn(source, models.feed(), answer, server.save(answer, tmp_path / "result"))
-    for value in ("/lib/own", "own.so", "..\\own"):
-        refused(server.post(source, target="board", option=f"vtcm_mb={value}"), "option_not_allowed")
+    for path in ("/lib/own", "own.so", "..\\own"):
+        refused(server.post(source, target="board", option=f"vtcm_mb={path}"), "option_not_allowed")
 
     unproven = server.compile(source, target="far-away")["report"]["proof"]
     assert (unproven["verified"], unproven["by"]) == ("none", None)

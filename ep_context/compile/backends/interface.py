@@ -82,6 +82,10 @@ class Backend(abc.ABC):
             return False
         return all(isinstance(node, ContextNode) for node in nodes)
 
+    def why_handed_back(self, piece: onnx.ModelProto) -> str | None:
+        """Return the vendor's own reason for taking no node of `piece`, if it gives one."""
+        return None
+
     def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
         """Raise `RejectedError` if `piece` fails as an earlier one did, with no more work than it takes to tell."""
         self.compile(piece, "rejected")

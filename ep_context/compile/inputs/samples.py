@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from ep_context.compile.wording import listed
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, shape_of
 
@@ -45,7 +46,7 @@ def _feed(label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.
     for position, value in enumerate(inputs):
         array = arrays.get(value.name, arrays.get(f"arr_{position}"))
         if array is None:
-            raise _invalid(label, f"it has no array for input {value.name!r}, only {sorted(arrays)}")
+            raise _invalid(label, f"it has no array for input {value.name!r}, only {listed(arrays) or 'none'}")
         shape = shape_of(value.type)
         fits = shape is None or (
             len(shape) == array.ndim

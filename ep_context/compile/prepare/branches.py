@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ep_context import attributes
-from ep_context.compile.editing import node_id
+from ep_context.compile.editing import EMPTY_CHOICE, node_id
 from ep_context.signature import value_types
 
 _BRANCHES = ("then_branch", "else_branch")
@@ -48,7 +48,7 @@ def _separate(
     empty: Mapping[str, Mapping[int, onnx.TensorProto]],
 ) -> onnx.NodeProto:
     """Change `node` in place, and return the `If` that follows it."""
-    types, label = value_types(graph), f"{node.name or node_id(node)}/empty"
+    types, label = value_types(graph), f"{node.name or node_id(node)}{EMPTY_CHOICE}"
     choices = {side: onnx.GraphProto(name=f"{label}/{side}") for side in bodies}
     outputs = []
     for position in sorted({position for found in empty.values() for position in found}):

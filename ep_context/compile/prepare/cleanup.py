@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ep_context.compile.wording import shortened
 from ep_context.errors import ModelError
 from ep_context.walk import all_graphs, all_nodes, all_tensors
 
@@ -54,7 +55,7 @@ def flatten(model: onnx.ModelProto) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError("invalid_model", f"The graph is not valid ONNX: {cause}") from error
+        raise ModelError("invalid_model", f"The graph is not valid ONNX: {shortened(str(cause))}") from error
     _rename_shadowed_constants(flat)
     flat.ir_version = max(flat.ir_version, 4)  # before 4, every initializer had to be an input too
     return flat

@@ -16,7 +16,7 @@ from ep_context.compile.prepare.folding import fold
 from ep_context.compile.prepare.inference import fold_with_true_shapes
 from ep_context.compile.prepare.ranks import observe_ranks
 from ep_context.compile.prepare.selection import Selection
-from ep_context.compile.prepare.shapes import fix_shapes, require_static_inputs
+from ep_context.compile.prepare.shapes import fix_shapes
 from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.compile.prepare.source import read_source
 from ep_context.compile.prepare.spelling import respell, restore
@@ -42,9 +42,7 @@ def run(request: PrepareRequest) -> Prepared:
     fed = {value.name for value in true_inputs(model.graph)}
     made_constant = [value.name for value in model.graph.input if value.name not in fed]
     drop_inferable_types(model)
-    shapes_fixed = fix_shapes(model, request["dims"], request["shapes"])
-    if request["static_shapes"]:
-        require_static_inputs(model)
+    shapes_fixed = fix_shapes(model, request["dims"], request["shapes"], static=request["static_shapes"])
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
     digests = WeightDigests(folder)

@@ -1,35 +1,44 @@
 """Fix the sizes of a model's inputs."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
+from ep_context.compile.wording import described, first_few, listed
 from ep_context.errors import ModelError
-from ep_context.signature import Shape, describe_type, is_static, shape_of, true_inputs
+from ep_context.signature import Shape, is_static, shape_of, true_inputs
 from ep_context.walk import all_graphs
 
 
 def fix_shapes(
-    model: onnx.ModelProto, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+    model: onnx.ModelProto, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], *, static: bool = False
 ) -> dict[str, Shape]:
-    """Apply sizes by dimension name and by whole input. Returns the new shape of each input that changed."""
+    """Apply sizes by dimension name and by whole input. Returns the new shape of each input that changed.
+
+    With `static`, every input must end up fixed, and a dimension that is named as a sum follows from its terms.
+    """
     inputs = {value.name: value for value in true_inputs(model.graph)}
     before = {name: shape_of(value.type) for name, value in inputs.items()}
     names = sorted({size for shape in before.values() for size in shape or [] if isinstance(size, str)})
     if unknown := sorted(set(dims) - set(names)):
-        valid = f"Its dimensions are {_listed(names)}" if names else "It has no named dimensions"
+        valid = f"Its dimensions are {listed(names)}" if names else "It has no named dimensions"
+        unnamed = [value for name, value in inputs.items() if None in (before[name] or [])]
+        more = f" To fix the unnamed ones in {described(unnamed)}, give the whole shape: --shape INPUT=1x3."
         raise ModelError(
             "unknown_dimension",
-            f"The model has no dimension {_listed(unknown)}. {valid}; its inputs are "
-            f"{_described(list(inputs.values()))}. To fix an unnamed one, give the whole shape: shape=INPUT=1x3.",
+            f"The model has no dimension {listed(unknown)}. {valid}.{more if unnamed else ''}",
         )
     sizes = dict(dims)
     for name, shape in shapes.items():
         if name not in inputs:
             raise ModelError(
-                "unknown_input", f"The model has no input {name!r}. Its inputs are {_listed(list(inputs))}."
+                "unknown_input", f"The model has no input {name!r}. Its inputs are {listed(list(inputs))}."
             )
         _fix_whole(inputs[name], shape, sizes)
+    for name in names:
+        if static and _is_sum_of(name, sizes):
+            sizes.setdefault(name, sum(int(term) if term.isdecimal() else sizes[term] for term in _terms(name)))
     for graph in all_graphs(model):
         for value in (*graph.input, *graph.output, *graph.value_info):
             for dim in value.type.tensor_type.shape.dim:
@@ -37,11 +46,13 @@ def fix_shapes(
                     dim.dim_value = sizes[dim.dim_param]
                 elif dim.dim_value < 0:
                     dim.ClearField("dim_value")  # some exporters write -1 for a free dimension
+    if static:
+        _require_static_inputs(model, sizes)
     after = {name: shape_of(value.type) for name, value in inputs.items()}
     return {name: shape for name, shape in after.items() if shape is not None and shape != before[name]}
 
 
-def require_static_inputs(model: onnx.ModelProto) -> None:
+def _require_static_inputs(model: onnx.ModelProto, fixed: Collection[str]) -> None:
     """Raise `dynamic_shape` unless all inputs are fixed. Some targets would compile nothing and call it success."""
     free = [value for value in true_inputs(model.graph) if not is_static(value.type)]
     if not free:
@@ -50,21 +61,39 @@ def require_static_inputs(model: onnx.ModelProto) -> None:
         raise ModelError(
             "dynamic_shape",
             f"This target compiles fixed shapes only, and these inputs are not tensors, so they have none: "
-            f"{_described(others)}. Export the model with tensors as inputs, or choose another target.",
+            f"{described(others)}. Export the model with tensors as inputs, or choose another target.",
         )
-    fixes: list[str] = []
-    for value in free:
-        shape = shape_of(value.type)
-        if shape is not None and None not in shape:
-            fixes += [f"dim={size}=N" for size in shape if isinstance(size, str)]
-        else:
-            example = "x".join(str(size) if isinstance(size, int) else "N" for size in shape or ["N", "N"])
-            fixes.append(f"shape={value.name}={example}")
+    shapes = {value.name: shape_of(value.type) for value in free}
+    unnamed = {name: shape or [None, None] for name, shape in shapes.items() if shape is None or None in shape}
+    users: dict[str, list[str]] = {}
+    for name, shape in shapes.items():
+        for size in dict.fromkeys(shape or []):
+            if isinstance(size, str) and name not in unnamed:
+                users.setdefault(size, []).append(name)
+    known = {*users, *fixed}
+    users = {size: names for size, names in users.items() if not _is_sum_of(size, known)}
+    flags = [f"--dim {shlex.quote(f'{size}=N')}" for size in users]
+    flags += [f"--shape {shlex.quote(f'{name}={_template(shape)}')}" for name, shape in unnamed.items()]
+    places = [f"{size} in {listed(names, room=50)}" for size, names in users.items()]
+    places += [f"sizes without a name in {listed(unnamed, room=50)}"] if unnamed else []
     raise ModelError(
         "dynamic_shape",
-        f"This target compiles fixed shapes only, and these inputs are not fixed: {_described(free)}. "
-        f"Give sizes for N in: {', '.join(dict.fromkeys(fixes))} (--dim and --shape on the command line).",
+        f"This target compiles fixed shapes only. Give a size for each N: {first_few(flags, ' ', room=200)} "
+        f"(dim and shape over HTTP). Not fixed: {first_few(places, '; ', room=220)}.",
     )
+
+
+def _terms(name: str) -> list[str]:
+    return [term.strip() for term in name.split("+")]
+
+
+def _is_sum_of(name: str, known: Collection[str]) -> bool:
+    """Return whether a dimension is named as a sum, such as `past + new`, of numbers and of `known` dimensions."""
+    return "+" in name and all(term.isdecimal() or term in known for term in _terms(name))
+
+
+def _template(shape: Shape) -> str:
+    return "x".join(str(size) if isinstance(size, int) else "N" for size in shape)
 
 
 def _fix_whole(value: onnx.ValueInfoProto, shape: Sequence[int], sizes: dict[str, int]) -> None:
@@ -77,15 +106,7 @@ def _fix_whole(value: onnx.ValueInfoProto, shape: Sequence[int], sizes: dict[str
     if not fits:
         raise ModelError(
             "invalid_shape",
-            f"The shape {list(shape)} does not fit input {_described([value])}. Only free dimensions can be set.",
+            f"The shape {list(shape)} does not fit input {described([value])}. Only free dimensions can be set.",
         )
     dims = [onnx.TensorShapeProto.Dimension(dim_value=size) for size in shape]
     value.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=dims))
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
-
-
-def _described(values: Sequence[onnx.ValueInfoProto]) -> str:
-    return ", ".join(f"{value.name!r} {describe_type(value.type)}" for value in values)

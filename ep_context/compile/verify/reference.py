@@ -23,6 +23,7 @@ from ep_context.compile.randomness import random_outputs
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.shapes import FLOATS, all_types, type_of
 from ep_context.compile.verify.compare import difference, has_finite_values
+from ep_context.compile.wording import described, listed
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, is_static
 from ep_context.walk import all_nodes, subgraphs
@@ -80,12 +81,11 @@ class Reference:
         """Return why some or all outputs are in none of the cases."""
         skipped = [value.name for value in self._prepared.graph.output]
         skipped = [name for name in skipped if all(name not in case.compared for case in cases)]
-        listed = ", ".join(map(repr, skipped))
         if not skipped or (self._obstacle and not cases):
             return self._obstacle if skipped else None
         if set(skipped) <= set(self._random):
-            return f"the model draws random numbers, so {listed} cannot be compared"
-        return f"the source gives random, no finite or no values at all for {listed} on these inputs"
+            return f"the model draws random numbers, so {listed(skipped)} cannot be compared"
+        return f"the source gives random, no finite or no values at all for {listed(skipped)} on these inputs"
 
     def _sample_cases(self) -> list[Case]:
         found = []
@@ -198,14 +198,14 @@ def _describe(feed: Feed) -> dict[str, str]:
     for name, value in feed.items():
         kind = describe_type(type_of(value)) if isinstance(value, np.ndarray) else type(value).__name__
         groups.setdefault((re.sub(r"\d+", "*", name), kind), []).append(name)
-    described = {}
+    entries = {}
     for (pattern, kind), names in list(groups.items())[:_DESCRIBED_INPUTS]:
         arrays = [feed[name] for name in names if isinstance(feed[name], np.ndarray) and feed[name].size]
         ends = [end.item() for array in arrays if array.dtype.kind in "biuf" for end in (array.min(), array.max())]
         low, high = (f"{end:.3g}" if isinstance(end, float) else end for end in (min(ends or [0]), max(ends or [0])))
         span = "" if not ends else f" of {low}" if low == high else f" from {low} to {high}"
-        described[pattern if names[1:] and pattern not in described else names[0]] = kind + span
-    return described
+        entries[pattern if names[1:] and pattern not in entries else names[0]] = kind + span
+    return entries
 
 
 def _is_empty(value: Any) -> bool:
@@ -225,8 +225,8 @@ def _integer_outputs(model: onnx.ModelProto) -> list[str]:
 
 def _beyond_numpy(graph: onnx.GraphProto) -> str:
     """Describe the inputs and outputs of types such as bfloat16 and int4."""
-    return ", ".join(
-        f"{value.name!r} {describe_type(value.type)}"
+    return described(
+        value
         for value in (*graph.input, *graph.output)
         if value.type.HasField("tensor_type") and value.type.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16
     )

@@ -22,6 +22,7 @@ from ep_context.compile.verify.reference import Case, Reference
 from ep_context.compile.verify.trial_feeds import feeds_for, settings_for, size_of
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
+from ep_context.compile.wording import first_few
 from ep_context.walk import operator_name
 
 _SMALL_WORK = 1 << 20
@@ -70,7 +71,7 @@ class _Screening:
                 screened["repairs"] += [repair_for(node, error, rewritten=verdict["rewritten"]) for node in wrong]
             else:
                 screened["sound_kinds"].append(kind)
-        screened["left_out"] = [f"{', '.join(sorted(names))} nodes alone: {why}" for why, names in missed.items()]
+        screened["left_out"] = [f"{first_few(sorted(names))} nodes alone: {why}" for why, names in missed.items()]
         return screened
 
     def _capture(self, units: list[Unit]) -> list[Values]:

@@ -1,8 +1,10 @@
 """The provider route: ONNX Runtime's `ModelCompiler` compiles each piece with a plugin execution provider."""
 
+import contextlib
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -10,6 +12,7 @@ from onnx import helper
 
 from ep_context import attributes, tensors
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
+from ep_context.compile.backends.plugin.log import first_complaint, logging_to
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
 from ep_context.compile.editing import rename_values
@@ -32,12 +35,27 @@ class PluginBackend(Backend):
 
     def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
         """Have the provider compile `piece` into a folder, and move the nodes out of what it wrote."""
+        options = plugin_options(self.recipe["target"], self.provider_options(), self.session_entries(last=last))
+        return self._compile_with(options, piece, name)
+
+    def why_handed_back(self, piece: onnx.ModelProto) -> str | None:
+        """Offer `piece` again with a verbose log, and return the reason that is in it."""
+        options, log = plugin_options(self.recipe["target"], self.provider_options(), {}), self.folder / "offered.log"
+        options.log_severity_level = 0
+        with logging_to(log), contextlib.suppress(RejectedError):
+            self._compile_with(options, piece, "offered")
+        return self.reason_in(log.read_text(errors="replace"))
+
+    def reason_in(self, log: str) -> str | None:
+        """Return why the provider took no node, from its verbose log."""
+        return first_complaint(log)
+
+    def _compile_with(self, options: Any, piece: onnx.ModelProto, name: str) -> CompiledPiece:
         # Providers derive partition names from both file names.
         source, output = self.folder / f"{name}.onnx", self.output_folder(name) / f"{name}_ctx.onnx"
         if not self.compiles_subgraphs:
             sink_constants(piece, self.folder)
         source.write_bytes(piece.SerializeToString())
-        options = plugin_options(self.recipe["target"], self.provider_options(), self.session_entries(last=last))
         try:
             ort.ModelCompiler(
                 options,

@@ -1,6 +1,7 @@
 """QNN's plugin, which can also compile several models into one blob with shared weights."""
 
 import mmap
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
+
+_REASON = re.compile(r"REASON : (.+?)(?:\.(?=\w)|$)", re.M)
+_INVALID_NODE = "backendValidateOpConfig"
 
 
 class QnnBackend(PluginBackend):
@@ -28,6 +32,13 @@ class QnnBackend(PluginBackend):
         if self._group_folder is None:
             return {}
         return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(last and self._closes_group))}
+
+    def reason_in(self, log: str) -> str | None:
+        """Return the provider's complaint, or else the reason that it lists for the first node."""
+        complaint, listed = super().reason_in(log), _REASON.search(log)
+        if complaint and _INVALID_NODE in complaint:
+            return f"{complaint} (the NPU lacks its types or its rank; the oldest take only quantised models)"
+        return complaint or (listed[1] if listed else None)
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
         """Give the nodes their blobs. Only the first node carries a shared one."""
