@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
+from epcache_client.bundle_wire import FolderSource
 from epcache_client.names import NAME, TAG
 from epcache_client.spec import (
     BuildSpec,
-    MachineOptions,
     ProofOptions,
     StrictModel,
 )
@@ -30,6 +31,11 @@ class Publication(Defaults, Source):
     """These move to the version."""
 
 
+class BundlePublication(Defaults, FolderSource):
+    aliases: list[Tag] = Field(default=[], max_length=64)
+    """These move to the version."""
+
+
 class AliasTarget(StrictModel):
     version: Tag
 
@@ -43,6 +49,8 @@ class ModelVersion(OpenModel):
     files: list[File]
     """The source, for a machine that no artifact fits: the model, and its weight files under their paths."""
     defaults: Defaults
+    bundle: BundleOptions | None = None
+    """For a folder of models, its own defaults. `files` and `source.files` are then the whole folder."""
     created_at: datetime
 
 
@@ -75,19 +83,23 @@ class Machine(StrictModel):
     devices: list[Device] = Field(default=[], max_length=32)
 
 
-class ResolveRequest(MachineOptions):
-    """A request for the best artifact of a model that a machine can load."""
+class ResolveRequest(MachineBundleOptions):
+    """A request for the best artifact of a model, or bundle of a folder, that a machine can load."""
 
-    model: Reference
+    model: Reference | None = None
     """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
     files: Files = {}
     """With a digest, the weight files."""
+    folder: Files = {}
+    """In place of `model`, the files of a folder by path."""
     machine: Machine | None = None
     refused: list[str] = Field(default=[], max_length=64)
     """Targets whose artifact the provider's own check turned down."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
+        if bool(self.model) == bool(self.folder) or (self.folder and self.files):
+            raise ValueError("give a model, or else a folder with all its files")
         if not (self.machine or self.target) or (self.machine and self.toolchain):
             raise ValueError("give a machine, or a target; a toolchain only without a machine")
         return self

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from epcache_client.problems import Problem
 
 SOURCE_NAME = "model.onnx"
+INDEX_FILE = "epcache.json"
+_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
 
 
 def relative_path(path: str) -> str:
@@ -17,6 +19,16 @@ def relative_path(path: str) -> str:
         detail = f"The path {path!r} leaves the model's folder. Use a relative path inside that folder."
         raise Problem("unsafe_path", detail)
     return normal
+
+
+def is_junk(path: str) -> bool:
+    """Return whether `path` is metadata that an operating system or Git left, such as `.DS_Store`."""
+    return any(part in _JUNK or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
+
+
+def is_model(path: str) -> bool:
+    """Return whether `path` is named like a model."""
+    return path.lower().endswith(".onnx") and not is_junk(path)
 
 
 def source_layout(model: str, weights: Mapping[str, str]) -> dict[str, str]:

@@ -12,13 +12,13 @@ Code = Literal[
     "disk_full", "disproved", "dynamic_shape", "forbidden", "forbidden_origin", "incomplete_upload", "install_failed",
     "internal_error", "interrupted", "invalid_archive", "invalid_bundle", "invalid_lock", "invalid_matrix",
     "invalid_model", "invalid_request", "invalid_samples", "invalid_settings", "invalid_shape", "invalid_weights",
-    "job_finished", "load_failed", "local_cache_failed", "matrix_failed", "method_not_allowed", "missing_blob",
-    "missing_uploads", "missing_weights", "newer_store", "no_fit", "no_model", "no_worker", "nodes_on_cpu",
-    "not_compiled", "not_epcache", "not_found", "not_waited_for", "nothing_compiled", "option_not_allowed",
-    "out_of_memory", "output_mismatch", "pinned", "queue_full", "rate_limited", "slow_server", "target_unavailable",
-    "timeout", "too_large", "unauthorized", "unavailable", "unknown_dimension", "unknown_input", "unknown_node",
-    "unknown_operator", "unknown_target", "unknown_toolchain", "unproven", "unsafe_path", "unsupported_precision",
-    "upstream_refused", "version_exists", "workers_changed",
+    "job_finished", "load_failed", "local_cache_failed", "lock_unmet", "matrix_failed", "method_not_allowed",
+    "missing_blob", "missing_uploads", "missing_weights", "newer_store", "no_fit", "no_model", "no_worker",
+    "nodes_on_cpu", "not_compiled", "not_epcache", "not_found", "not_waited_for", "nothing_compiled",
+    "option_not_allowed", "out_of_memory", "output_mismatch", "pinned", "queue_full", "rate_limited", "slow_server",
+    "target_unavailable", "timeout", "too_large", "unauthorized", "unavailable", "unknown_dimension", "unknown_input",
+    "unknown_node", "unknown_operator", "unknown_target", "unknown_toolchain", "unproven", "unsafe_path",
+    "unsupported_precision", "upstream_refused", "version_exists", "workers_changed",
 ]
 # fmt: on
 
@@ -40,7 +40,7 @@ _CODES_BY_MEANING = {
     Meaning(403): "forbidden forbidden_origin",
     Meaning(404): "not_found",
     Meaning(405): "method_not_allowed",
-    Meaning(409): "missing_uploads cancelled job_finished pinned version_exists",
+    Meaning(409): "missing_uploads cancelled job_finished pinned version_exists lock_unmet",
     Meaning(409, is_transient=True): "workers_changed",
     Meaning(410): "disproved",
     Meaning(413): "too_large",
@@ -110,6 +110,12 @@ def as_problem(error: Exception) -> Problem:
     if isinstance(error, OSError):
         return Problem("local_cache_failed", f"A local file cannot be used: {error}.")
     return Problem("internal_error", f"The client failed in a way that it did not expect: {error!r}.")
+
+
+def causes_of(problem: Problem) -> set[str]:
+    """Return a problem's code or, for a bundle, the codes of the models that failed."""
+    failures = problem.extra.get("failures", []) if problem.code == "bundle_failed" else []
+    return {each["code"] for each in failures} or {problem.code}
 
 
 def invalid(errors: Iterable[Mapping[str, Any]], what: str = "request", code: Code = "invalid_request") -> Problem:

@@ -151,3 +151,56 @@ def test_an_artifact_that_changes_after_the_plan_stays(store, tmp_path, monkeypa
     monkeypatch.setattr(store.database, "write", write_after_another_process)
     assert [each.key for each in evict(store, Settings(**quota(100)), store.database.now())] == ["middle"]
     assert blobs_on_disk(tmp_path) == "ac"
+
+
+class Bundle(NamedTuple):
+    key: str
+    days_unused: float
+    artifacts: list[str]
+    pinned: bool = False
+    job: str | None = None
+
+
+PART, OTHER_PART = Artifact("part", 30, "p"), Artifact("other part", 30, "q")
+BUNDLE = Bundle("bundle", 30, ["part", "other part"])
+BUNDLE_CASES = {
+    "all goes, though less would do": ([PART, OTHER_PART, NEW], [BUNDLE], {"bundle", "part", "other part"}, "c"),
+    "a used bundle keeps its parts": ([PART, OTHER_PART, NEW], [BUNDLE._replace(days_unused=1)], {"new"}, "pqz"),
+    "a pinned one too": ([PART, OTHER_PART, NEW], [BUNDLE._replace(pinned=True)], {"new"}, "pqz"),
+    "and one that waits for a job": ([PART, OTHER_PART, NEW], [BUNDLE._replace(job="1")], {"new"}, "pqz"),
+    "a pinned part stays": ([PART._replace(pinned=True), OTHER_PART, NEW], [BUNDLE], {"bundle", "other part"}, "cp"),
+    "so does one in use by itself": (
+        [PART._replace(days_unused=5), OTHER_PART, NEW],
+        [BUNDLE],
+        {"bundle", "other part"},
+        "cp",
+    ),
+    "and one that another bundle has": (
+        [PART, OTHER_PART, NEW],
+        [BUNDLE, Bundle("later", 1, ["part"])],
+        {"bundle", "other part"},
+        "cpz",
+    ),
+}
+
+
+@pytest.mark.parametrize(("artifacts", "bundles", "evicted", "blobs_left"), BUNDLE_CASES.values(), ids=BUNDLE_CASES)
+def test_a_bundle_stays_or_goes_as_a_whole(store, tmp_path, artifacts, bundles, evicted, blobs_left):
+    fill(store, tmp_path, artifacts, {f"bundle:{each.key}": "z" for each in bundles})
+    with store.database.write() as connection:
+        for each in bundles:
+            row = {"namespace": "default", "key": each.key, "pinned": each.pinned, "job": each.job}
+            row |= dict.fromkeys(["layout", "contents", "title", "target"], "")
+            connection.execute(insert(schema.bundles), row | {"used_at": store.database.now() - each.days_unused * DAY})
+            members = [{"namespace": "default", "bundle": each.key, "artifact": part} for part in each.artifacts]
+            connection.execute(insert(schema.bundle_members), members)
+    before = keys_in(store, schema.artifacts) | keys_in(store, schema.bundles)
+    arguments = (store, Settings(**quota(399)), store.database.now())
+
+    planned = evict(*arguments, dry_run=True)
+
+    assert evict(*arguments) == planned
+    assert {each.key for each in planned} == evicted
+    assert sum(each.freed_bytes for each in planned) == SIZE * (4 - len(blobs_left))
+    assert keys_in(store, schema.artifacts) | keys_in(store, schema.bundles) == before - evicted
+    assert blobs_on_disk(tmp_path) == blobs_left

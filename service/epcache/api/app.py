@@ -5,7 +5,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import artifacts, compiles, console, errors, hooks, jobs, models, status, uploads
+from epcache.api import artifacts, bundles, compiles, console, errors, hooks, jobs, models, status, uploads
 from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
 from epcache.app.lifecycle import Lifecycle
@@ -26,7 +26,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.api = ApiState(service, lifecycle)
-    submitting = (compiles.router, compiles.json_router, uploads.router, uploads.json_router)
+    submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for router in (*submitting, *naming, jobs.router, artifacts.router, status.router, console.router):
         app.include_router(router)

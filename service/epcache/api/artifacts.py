@@ -41,8 +41,8 @@ def list_artifacts(
 
 @router.delete("/{key}", status_code=204)
 def delete_artifact(key: Digest, server: MayAdminister) -> None:
-    """Drop an artifact and its source. Downloads that are running complete."""
-    server.cache.artifacts.delete(key)
+    """Drop an artifact, its source, and the bundles that it is part of. Downloads that are running complete."""
+    server.cache.bundles.delete_artifact(key)
 
 
 @router.put("/{key}/pin", status_code=204)

@@ -13,6 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from epcache.api.access import Authenticator, Caller
 from epcache.api.metrics import Metrics
 from epcache.api.waiting import JobWatcher
+from epcache.app.bundling import Bundler
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
@@ -20,6 +21,7 @@ from epcache.domain.errors import Problem
 from epcache.store.cache import Cache
 from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
+from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
 from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
@@ -64,19 +66,40 @@ class Context:
         self.count(outcome)
         return outcome
 
-    def count(self, outcome: Sequence[CompileResult] | AcceptedJob) -> None:
+    def submit_bundle(self, request: BundleRequest, received: Mapping[str, Path]) -> BundleResult | PendingBundle:
+        """Return the cached bundle, or the job that builds it. A miss raises `forbidden` without `compile`."""
+        found = self.state.submitter.submit_bundle(
+            self.cache, request, received, lambda: self.caller.require("compile")
+        )
+        self.count(found)
+        return found
+
+    def count(self, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
         """Add a request to the metrics and the namespace's figures."""
         cache_state: CacheState = "hit"
         saved_seconds = 0.0
         if isinstance(outcome, AcceptedJob):
             cache_state = outcome.cache
         else:
-            saved_seconds = sum(each.report.startup.without_artifact_seconds for each in outcome)
+            results = outcome.models.values() if isinstance(outcome, BundleResult) else outcome
+            saved_seconds = sum(each.report.startup.without_artifact_seconds for each in results)
         self.state.metrics.lookups[cache_state].inc()
         self.state.service.usage.add(self.caller.namespace, cache_state, saved_seconds)
 
     async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
         """Return a job's results once it has ended, or raise its problem. If the client goes, only the waiting ends."""
+        await self._wait(job, request)
+        return job.adopt(await run_in_threadpool(self.cache.jobs.get, job.id))
+
+    async def wait_for_bundle(self, pending: PendingBundle, request: Request) -> BundleResult:
+        """Return a bundle once its job has ended, or raise the problem that says which models failed."""
+        found: BundleResult | PendingBundle = pending
+        while isinstance(found, PendingBundle):
+            await self._wait(found, request)
+            found = await run_in_threadpool(Bundler(self.cache).follow, found.key, found.id)
+        return pending.adopt_bundle(found)
+
+    async def _wait(self, job: AcceptedJob, request: Request) -> None:
         ended, gone = asyncio.ensure_future(self._end_of(job)), asyncio.ensure_future(_disconnection(request))
         try:
             await asyncio.wait([ended, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -86,7 +109,6 @@ class Context:
         finally:
             ended.cancel()
             gone.cancel()
-        return job.adopt(await run_in_threadpool(self.cache.jobs.get, job.id))
 
     async def _end_of(self, job: AcceptedJob) -> None:
         state = JobState(job.status, job.phase)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -39,9 +39,14 @@ def install(app: FastAPI) -> None:
         app.add_exception_handler(kind, _handle)
 
 
+def _field_of(location: Sequence[str | int]) -> Sequence[str | int]:
+    """Drop `body` or `query` from an error's location, and the tag of a body that is one of several kinds."""
+    return location[2:] if location[1:2] in (("(model)",), ("(bundle)",)) else location[1:]
+
+
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        return respond(invalid({**each, "loc": each["loc"][1:]} for each in error.errors()))
+        return respond(invalid({**each, "loc": _field_of(each["loc"])} for each in error.errors()))
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
         return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)

@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Body, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import Discriminator, Tag
 
 from epcache.api.artifacts import described_download
 from epcache.api.compiles import Waiting
@@ -12,8 +13,10 @@ from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
 from epcache.domain.downloads import blob_download
 from epcache.domain.errors import Problem
+from epcache_client.bundle_wire import BundleResult, PendingBundle
 from epcache_client.model_wire import (
     AliasTarget,
+    BundlePublication,
     ModelList,
     ModelVersion,
     PendingResolve,
@@ -22,31 +25,40 @@ from epcache_client.model_wire import (
     ResolveRequest,
 )
 from epcache_client.names import split_reference
-from epcache_client.wire import Digest
+from epcache_client.wire import AcceptedJob, Digest
 
 router = APIRouter(prefix="/v1", tags=["models"])
 json_router = APIRouter(prefix="/v1", tags=["models"], route_class=JsonRoute)
 Named = Annotated[str, Path(description="`NAME:VERSION` or `NAME:ALIAS`.")]
+AnyPublication = Annotated[
+    Annotated[Publication, Tag("(model)")] | Annotated[BundlePublication, Tag("(bundle)")],
+    Discriminator(lambda body: "(bundle)" if isinstance(body, dict) and "folder" in body else "(model)"),
+    Body(),
+]
 
 
 @json_router.post(
-    "/resolve", response_model=Resolved, responses={202: {"model": PendingResolve, "description": "A job builds it."}}
+    "/resolve",
+    response_model=Resolved | BundleResult,
+    responses={202: {"model": PendingResolve | PendingBundle, "description": "A job builds it."}},
 )
 async def resolve(
     request: Request, wanted: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
-    """Get the best artifact that a machine can load, or `no_fit` with the reasons. A miss needs `compile`."""
+    """Get the best artifact or bundle that a machine can load, or `no_fit` with the reasons. A miss needs `compile`."""
     state, tried = server.state, set()
     while True:
         found = await run_in_threadpool(
             state.submitter.resolve, server.cache, wanted, lambda: server.caller.require("compile")
         )
-        server.count(found if isinstance(found, PendingResolve) else [found])
-        if not isinstance(found, PendingResolve):
+        server.count([found] if isinstance(found, Resolved) else found)
+        if not isinstance(found, AcceptedJob):
             return json_response(found)
         if not query.wait:
             return accepted_response(found)
         try:
+            if isinstance(found, PendingBundle):
+                return json_response(await server.wait_for_bundle(found, request))
             (result,) = await server.wait_for(found, request)
             return json_response(Resolved(**dict(result), version=found.version))
         except Problem as problem:
@@ -74,8 +86,8 @@ def read_model(reference: Named, server: MayRead) -> ModelVersion:
 
 
 @json_router.put("/models/{reference:path}")
-def publish_model(reference: Named, publication: Publication, server: MayCompile) -> ModelVersion:
-    """Name uploaded files. A version's files never change."""
+def publish_model(reference: Named, publication: AnyPublication, server: MayCompile) -> ModelVersion:
+    """Name uploaded files: one model, or with `folder`, a bundle. A version's files never change."""
     name, version = split_reference(reference)
     with server.cache.sources_of(publication, {}):
         return server.cache.models.publish(name, version, publication)

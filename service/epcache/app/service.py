@@ -3,9 +3,10 @@
 import contextlib
 import logging
 
+from epcache.app.bundling import Bundler
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import deliveries, jobs
+from epcache.store import bundles, deliveries, jobs
 from epcache.store.cache import Cache
 from epcache.store.deliveries import Deliveries
 from epcache.store.eviction import evict
@@ -38,12 +39,17 @@ class Service:
         return Cache(self.settings, self.store, namespace)
 
     def tidy(self) -> None:
-        """Evict, and forget old jobs and deliveries."""
+        """Put together the bundles that nobody has come back for, evict, and forget old jobs and deliveries."""
+        with self.store.database.read() as connection:
+            waiting = bundles.with_ended_job(connection)
+        for namespace, key in waiting:
+            Bundler(self.cache(namespace)).catch_up(key)
         now = self.store.database.now()
         for each in evict(self.store, self.settings, now - _DOWNLOAD_GRACE_SECONDS):
             logger.info("Evicted", extra=each.model_dump())
         with self.store.database.write() as connection:
             jobs.delete_older_than(connection, now - _JOB_SECONDS)
+            bundles.delete_failed_before(connection, now - _JOB_SECONDS)
             deliveries.delete_older_than(connection, now - _JOB_SECONDS)
 
     def close(self) -> None:

@@ -4,14 +4,18 @@ import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from epcache.app.bundling import Bundler
 from epcache.app.service import Service
+from epcache.domain.bundle_results import failures_in, require_usable
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for
+from epcache.domain.errors import Problem
 from epcache.domain.results import Hit, Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
 from epcache.store.cache import Cache
 from epcache.store.records import JobRecord
 from epcache.worker.queue import Queue, identity_of
+from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
 from epcache_client.model_wire import PendingResolve, Resolved, ResolveRequest
 from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult
 
@@ -42,20 +46,51 @@ class Submitter:
         on_miss()
         return self._start(cache, found, received, title)
 
-    def resolve(self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]) -> Resolved | PendingResolve:
-        """Return the best artifact that a machine can load, or the job that builds it.
+    def submit_bundle(
+        self,
+        cache: Cache,
+        request: BundleRequest,
+        received: Mapping[str, Path],
+        on_miss: Callable[[], None] = lambda: None,
+        title: str | None = None,
+        *,
+        remember_rejection: bool = False,
+    ) -> BundleResult | PendingBundle:
+        """Return a folder's bundle if all its models are cached, or else the job that compiles the others.
+
+        A bundle makes its files readable, so `on_miss` is also called for a new one whose models are cached.
+        """
+        bundler = Bundler(cache)
+        if cached := bundler.look_up(request, self.targets):
+            return cached
+        on_miss()
+        with bundler.planning(request, received, self.targets) as plan:
+            found = cache.look_up(plan.batch, self.targets)
+            if isinstance(found, Hit):
+                return bundler.assemble(plan, dict(enumerate(found.results)), title)
+            if remember_rejection and (rejection := _recent_rejection(cache, found)):
+                require_usable(failures_in(rejection, plan.layout), plan.layout)
+            return bundler.wait_for(plan, self._start(cache, found, {}, title), title)
+
+    def resolve(
+        self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]
+    ) -> Resolved | PendingResolve | BundleResult | PendingBundle:
+        """Return the best artifact or bundle that a machine can load, or the job that builds it.
 
         For a while after a job has rejected the model, the same request goes on to the next best target.
         """
         candidates = candidates_for(request, cache.models.for_building(request.model), self.targets)
 
-        def attempt(build: Build) -> Resolved | PendingResolve:
+        def attempt(build: Build | BundleRequest) -> Resolved | PendingResolve | BundleResult | PendingBundle:
+            if isinstance(build, BundleRequest):
+                bundle = self.submit_bundle(cache, build, {}, on_miss, candidates.version, remember_rejection=True)
+                bundle.version = candidates.version
+                return bundle
             found = cache.look_up(BatchRequest(builds=[build]), self.targets)
             if isinstance(found, Hit):
                 return Resolved(**dict(found.results[0]), version=candidates.version)
-            failure = cache.jobs.last_failure(identity_of(found), REMEMBER_REJECTION_SECONDS)
-            if failure and failure.is_rejection:
-                raise failure
+            if rejection := _recent_rejection(cache, found):
+                raise rejection
             on_miss()
             return PendingResolve(**dict(self._start(cache, found, {}, candidates.version)), version=candidates.version)
 
@@ -71,3 +106,8 @@ class Submitter:
             job = self._queue.submit(cache, miss, title)
         logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
         return job
+
+
+def _recent_rejection(cache: Cache, miss: Miss) -> Problem | None:
+    failure = cache.jobs.last_failure(identity_of(miss), REMEMBER_REJECTION_SECONDS)
+    return failure if failure and failure.is_rejection else None

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 from epcache.domain.errors import Problem
 from epcache.domain.fitting import Fit, find_fits
 from epcache.domain.targets import Targets
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.bundle_wire import BundleRequest
 from epcache_client.model_wire import Defaults, ModelVersion, ResolveRequest
 from epcache_client.spec import BuildSpec, Options, validated
-from epcache_client.wire import Build, Source
+from epcache_client.wire import Build
 
 REMEMBER_REJECTION_SECONDS = 600
 _Result = TypeVar("_Result")
@@ -19,12 +21,12 @@ _Result = TypeVar("_Result")
 class Candidates:
     version: str | None
     """`NAME:VERSION`, for a named model."""
-    builds: list[Build]
+    builds: list[Build | BundleRequest]
     """Best first."""
     reasons: list[str]
     """Why there are no others."""
 
-    def first(self, attempt: Callable[[Build], _Result]) -> _Result:
+    def first(self, attempt: Callable[[Build | BundleRequest], _Result]) -> _Result:
         """Return what `attempt` gives for the best build that it does not refuse.
 
         Raises the refusal that says most, or `no_fit` with all of them. Any other error, such as a timeout, is raised
@@ -48,21 +50,35 @@ class Candidates:
 
 
 def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets: Targets) -> Candidates:
-    """Return the builds for each target that fits. `named` is the request's version, or None for a digest."""
+    """Return the builds for each target that fits. `named` is the request's version, or None for digests."""
     if named and request.files:
         raise Problem("invalid_request", "A named model has its own weight files. Leave `files` out.")
-    source = named.source if named else Source(model=request.model, files=request.files)
+    source = _source_of(request, named)
     defaults = named.defaults if named else Defaults()
     fits, reasons = [Fit(request.toolchain or defaults.toolchain, request.target or "")], list[str]()
     if request.machine:
         fits, reasons = find_fits(targets, request.machine, request.target)
     reasons += [f"The provider's own check refuses {each}." for each in request.refused]
-    builds = []
+    builds: list[Build | BundleRequest] = []
     for fit in fits:
         if fit.target not in request.refused:
-            inherited = source.model_dump() | _defaults_for(fit, defaults, targets)
-            builds.append(validated(Build, _overlay(inherited, request) | fit._asdict()))
+            fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit._asdict()
+            if "folder" in source:  # a machine names its result before it knows that the model is a bundle
+                builds.append(validated(BundleRequest, fields | {"name": None}))
+            else:
+                builds.append(validated(Build, fields))
     return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons)
+
+
+def _source_of(request: ResolveRequest, named: ModelVersion | None) -> dict[str, Any]:
+    """Return the fields that name the files: those of a `Source`, or of a `FolderSource`."""
+    own = request.values_of(BundleOptions)
+    if named and named.bundle:
+        return {"folder": named.source.files, "samples": named.source.samples, **dict(named.bundle), **own}
+    if request.folder:
+        return {"folder": request.folder, **own}
+    request.refuse_for_one_model(str(request.model))
+    return named.source.model_dump() if named else {"model": request.model, "files": request.files}
 
 
 def _defaults_for(fit: Fit, defaults: Defaults, targets: Targets) -> dict[str, Any]:

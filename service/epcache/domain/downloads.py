@@ -1,6 +1,7 @@
 """Each download is a list of spans of stored blobs, so every form has a size and ranges and is never built."""
 
 import tarfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from epcache.domain.errors import Problem, listing
@@ -65,13 +66,17 @@ def blob_download(file: StoredFile) -> Download:
 
 def tar_download(manifest: Manifest, name: str, embed: bool) -> Download:
     """Return a tar of all files of a form, with the model under `name`."""
-    files = files_of(manifest, name, embed)
-    modified = int(manifest.created_at.timestamp())
+    files = {file.name: file_download(manifest, file.name, embed) for file in files_of(manifest, name, embed)}
+    return tar_of(files, int(manifest.created_at.timestamp()))
+
+
+def tar_of(files: Mapping[str, Download], modified: int) -> Download:
+    """Return a tar of these files, by path."""
     pieces: list[StoredPiece | bytes] = []
-    for file in files:
-        entry = tarfile.TarInfo(file.name)
+    for path, file in files.items():
+        entry = tarfile.TarInfo(path)
         entry.size, entry.mtime = file.size, modified
-        pieces += [entry.tobuf(tarfile.PAX_FORMAT, "utf-8"), *file_download(manifest, file.name, embed).pieces]
+        pieces += [entry.tobuf(tarfile.PAX_FORMAT, "utf-8"), *file.pieces]
         pieces.append(bytes(-file.size % tarfile.BLOCKSIZE))
     pieces.append(bytes(2 * tarfile.BLOCKSIZE))
-    return Download(pieces, digest_of([modified, *((file.name, file.sha256) for file in files)]))
+    return Download(pieces, digest_of([modified, *((path, file.etag) for path, file in files.items())]))

@@ -12,12 +12,15 @@ from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Plan, Targets, groups_of
 from epcache.store import tasks
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
+from epcache.store.bundles import Bundles
 from epcache.store.disproofs import Disproofs
 from epcache.store.jobs import Jobs
 from epcache.store.models import Models
+from epcache.store.outlines import Outlines
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
 from epcache.store.tasks import TaskId
+from epcache_client.bundle_wire import FolderSource
 from epcache_client.manifest import Manifest
 from epcache_client.wire import ArtifactSummary, BatchRequest, CompileResult, Source
 
@@ -35,6 +38,8 @@ class Cache:
         self.namespace = namespace
         self.files = StoredFiles(store, namespace)
         self.artifacts = Artifacts(store, namespace)
+        self.bundles = Bundles(store, namespace, settings.keep_failed_hours * 3600)
+        self.outlines = Outlines(store.database, namespace)
         self.disproofs = Disproofs(store, namespace)
         self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
         self.models = Models(store, namespace)
@@ -89,7 +94,7 @@ class Cache:
         return True
 
     @contextlib.contextmanager
-    def sources_of(self, request: BatchRequest | Source, received: Mapping[str, Path]) -> Iterator[None]:
+    def sources_of(self, request: BatchRequest | Source | FolderSource, received: Mapping[str, Path]) -> Iterator[None]:
         """Hold a request's files for the block: those `received`, by digest, and the rest from the store.
 
         Raises `missing_uploads` or `too_large`.
@@ -133,7 +138,9 @@ class Cache:
     def summaries(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
         """Return a page of artifacts that follow the key `after`, by key or from the last used back."""
         page = self.artifacts.page(limit, after, search, by_use=by_use)
+        bundles = self.bundles.containing([each.key for each in page])
         for each in page:
+            each.bundles = bundles[each.key]
             each.predates_checks = each.pipeline < keys.PIPELINE_VERSION
         return page
 

@@ -1,18 +1,22 @@
-"""Keep the store within its quota and its age limit, by dropping the artifacts that were used least recently."""
+"""Keep the store within its quota and its age limit, by dropping what was used least recently."""
 
+import heapq
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Table, exists, func, select, tuple_
 
 from epcache.config.settings import Settings
 from epcache.store.artifacts import owners_of, remove_artifact
+from epcache.store.bundles import artifacts_of, bundles_with, owner_of, remove_bundle
 from epcache.store.holds import REDIRECT, RETRY, TASK, UPLOAD, in_force
-from epcache.store.schema import artifacts, blobs, holds
+from epcache.store.schema import artifacts, blobs, bundles, holds
 from epcache.store.store import Store
 from epcache_client.wire import OpenModel
 
 _PAGE = 200
+_DOWNLOAD_SECONDS = 3600
+"""An artifact that was used this long after its bundle has a use of its own, and outlives the bundle."""
 
 
 class Evicted(OpenModel):
@@ -20,6 +24,7 @@ class Evicted(OpenModel):
     key: str
     reason: str
     freed_bytes: int
+    kind: Literal["artifact", "bundle"] = "artifact"
 
 
 def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> int:
@@ -30,60 +35,96 @@ def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> in
 def evict(
     store: Store, settings: Settings, spare_since: float, spare: Collection[str] = (), *, dry_run: bool = False
 ) -> list[Evicted]:
-    """Remove artifacts until the limits are met, and return them. With `dry_run`, only return them.
+    """Remove artifacts and bundles until the limits are met, and return them. With `dry_run`, only return them.
 
-    Pinned artifacts stay. So do the keys in `spare` and those used since `spare_since`, which may be about to be
-    downloaded.
+    What is pinned stays. So do the keys in `spare` and those used since `spare_since`, which may be about to be
+    downloaded. An artifact stays for as long as any of its bundles does.
     """
     if not (settings.max_store_size or settings.max_age_days):
         return []
     with store.database.read() as connection:
-        plan = list(_plan(connection, settings, store.database.now(), spare_since, spare))
+        plan = _Planner(connection, settings, store.database.now(), spare_since, spare).plan()
     if dry_run:
         return [each for each, _ in plan]
     done = []
     for each, used_at in plan:
-        row = select(artifacts.c.key).filter_by(namespace=each.namespace, key=each.key)
+        table, remove = (bundles, remove_bundle) if each.kind == "bundle" else (artifacts, remove_artifact)
+        # Not if it was used, pinned or put into a bundle since the plan.
+        row = select(table.c.key).filter_by(namespace=each.namespace, key=each.key, used_at=used_at, pinned=False)
         with store.database.write() as connection:
-            if connection.scalar(row.filter_by(used_at=used_at, pinned=False)):  # not used or pinned since the plan
-                remove_artifact(connection, each.namespace, each.key)
+            if connection.scalar(row) and not bundles_with(connection, each.namespace, each.key):
+                remove(connection, each.namespace, each.key)
                 done.append(each)
     store.collector.collect()
     return done
 
 
-def _plan(
-    connection: Connection, settings: Settings, now: float, spare_since: float, spare: Collection[str]
-) -> Iterator[tuple[Evicted, float]]:
-    # The holds of downloads and of unused uploads end by themselves, so their blobs are as good as freed.
-    lasting = in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, RETRY, UPLOAD])
-    of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
-    quota = settings.max_store_size
-    excess = stored_bytes(connection, exists().where(of_blob, lasting)) - quota if quota else 0
-    too_old = now - settings.max_age_days * 86400 if settings.max_age_days else 0
-    released: set[tuple[str, str]] = set()
-    for row in _least_recently_used(connection, spare_since):
-        if excess <= 0 and row.used_at >= too_old:
+class _Planner:
+    def __init__(
+        self, connection: Connection, settings: Settings, now: float, spare_since: float, spare: Collection[str]
+    ) -> None:
+        self._connection = connection
+        self._spare_since, self._spare = spare_since, spare
+        # The holds of downloads and of unused uploads end by themselves, so their blobs are as good as freed.
+        self._lasting = (
+            in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, RETRY, UPLOAD])
+        )
+        of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
+        quota = settings.max_store_size
+        self._excess = stored_bytes(connection, exists().where(of_blob, self._lasting)) - quota if quota else 0
+        self._too_old = now - settings.max_age_days * 86400 if settings.max_age_days else 0
+        self._released: set[tuple[str, str]] = set()
+        self._planned: list[tuple[Evicted, float]] = []
+
+    def plan(self) -> list[tuple[Evicted, float]]:
+        """Return what should go, in order, each with the time of its last use."""
+        of_each_kind = (self._least_recently_used(table) for table in (bundles, artifacts))
+        for table, row in heapq.merge(*of_each_kind, key=lambda found: found[1].used_at):
+            if self._excess <= 0 and row.used_at >= self._too_old:
+                break
+            reason = "age" if row.used_at < self._too_old else "quota"
+            if table is bundles:
+                self._plan_bundle(row, reason)
+            else:
+                self._plan_artifact(row, reason)
+        return self._planned
+
+    def _plan_bundle(self, row: Any, reason: str) -> None:
+        parts = self._connection.execute(artifacts_of(row.namespace, row.key)).all()
+        if any(part.key in self._spare for part in parts):
             return
-        if row.key in spare:
-            continue
+        self._add("bundle", row, [owner_of(row.key)], reason)
+        for part in parts:
+            if not part.pinned and part.used_at < min(self._spare_since, row.used_at + _DOWNLOAD_SECONDS):
+                self._plan_artifact(part, reason)
+
+    def _plan_artifact(self, row: Any, reason: str) -> None:
         owners = owners_of(row.key)
-        released.update((row.namespace, owner) for owner in owners)
-        held = select(holds.c.digest).filter_by(namespace=row.namespace).where(holds.c.owner.in_(owners), lasting)
+        if row.key in self._spare or (row.namespace, owners[0]) in self._released:
+            return
+        containing = bundles_with(self._connection, row.namespace, row.key)
+        if all((row.namespace, owner_of(bundle)) in self._released for bundle in containing):
+            self._add("artifact", row, owners, reason)
+
+    def _add(self, kind: Literal["artifact", "bundle"], row: Any, owners: list[str], reason: str) -> None:
+        self._released.update((row.namespace, owner) for owner in owners)
+        lasting = select(holds.c.digest).filter_by(namespace=row.namespace).where(self._lasting)
         freed = 0
-        for digest in set(connection.scalars(held)):
-            holders = select(holds.c.namespace, holds.c.owner).filter_by(namespace=row.namespace, digest=digest)
-            if released.issuperset(connection.execute(holders.where(lasting)).all()):
-                freed += stored_bytes(connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
-        excess -= freed
-        reason = "age" if row.used_at < too_old else "quota"
-        yield Evicted(namespace=row.namespace, key=row.key, reason=reason, freed_bytes=freed), row.used_at
+        for digest in set(self._connection.scalars(lasting.where(holds.c.owner.in_(owners)))):
+            holders = lasting.filter_by(digest=digest).with_only_columns(holds.c.namespace, holds.c.owner)
+            if self._released.issuperset(self._connection.execute(holders).all()):
+                freed += stored_bytes(self._connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
+        self._excess -= freed
+        evicted = Evicted(namespace=row.namespace, key=row.key, reason=reason, freed_bytes=freed, kind=kind)
+        self._planned.append((evicted, row.used_at))
 
-
-def _least_recently_used(connection: Connection, before: float) -> Iterator[Any]:
-    order = (artifacts.c.used_at, artifacts.c.namespace, artifacts.c.key)
-    query = select(*order).filter_by(pinned=False).where(artifacts.c.used_at < before).order_by(*order).limit(_PAGE)
-    rows = connection.execute(query).all()
-    while rows:
-        yield from rows
-        rows = connection.execute(query.where(tuple_(*order) > tuple(rows[-1]))).all()
+    def _least_recently_used(self, table: Table) -> Iterator[tuple[Table, Any]]:
+        order = (table.c.used_at, table.c.namespace, table.c.key)
+        query = select(*order).filter_by(pinned=False).where(table.c.used_at < self._spare_since)
+        if table is bundles:  # one that waits for its job is in use
+            query = query.where(bundles.c.job.is_(None), bundles.c.contents.is_not(None))
+        query = query.order_by(*order).limit(_PAGE)
+        rows = self._connection.execute(query).all()
+        while rows:
+            yield from ((table, row) for row in rows)
+            rows = self._connection.execute(query.where(tuple_(*order) > tuple(rows[-1]))).all()

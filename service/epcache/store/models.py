@@ -4,7 +4,9 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, tuple_
 
+from epcache.domain.bundle_layout import models_of
 from epcache.domain.errors import Problem, listing
+from epcache.domain.keys import digest_of
 from epcache.store import holds
 from epcache.store.records import load_defaults, read_known, store_defaults
 from epcache.store.schema import blobs
@@ -12,7 +14,8 @@ from epcache.store.schema import model_aliases as aliases
 from epcache.store.schema import model_versions as versions
 from epcache.store.search import matching
 from epcache.store.store import Store
-from epcache_client.model_wire import ModelVersion, Publication
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.model_wire import BundlePublication, ModelVersion, Publication
 from epcache_client.names import LATEST, is_digest, split_reference
 from epcache_client.paths import source_layout
 from epcache_client.wire import File, Source
@@ -24,7 +27,7 @@ class Models:
         self._database = store.database
         self._namespace = namespace
 
-    def publish(self, name: str, version: str, publication: Publication) -> ModelVersion:
+    def publish(self, name: str, version: str, publication: Publication | BundlePublication) -> ModelVersion:
         """Name files that are stored and held. Publishing the same files again changes only defaults and aliases.
 
         Raises `version_exists` if the version has other files, or is an alias.
@@ -33,7 +36,8 @@ class Models:
         if version == LATEST:
             raise Problem("invalid_request", f"Give a version, as in {name}:1. {LATEST!r} is an alias.")
         row = {"namespace": self._namespace, "name": name, "version": version}
-        source, defaults = publication.model_dump(include=set(Source.model_fields)), store_defaults(publication)
+        source, folder = _stored_source(publication)
+        defaults = store_defaults(publication) | folder
         digests = publication.digests()
         with self._database.write() as connection:
             if self._is_alias(connection, name, version):
@@ -48,7 +52,7 @@ class Models:
                 connection.execute(versions.update().filter_by(**row).values(defaults))
             else:
                 stored = select(blobs).filter_by(namespace=self._namespace).where(blobs.c.digest.in_(digests))
-                sizes = {each.digest: each.size for each in connection.execute(stored)}
+                sizes = {source["model"]: 0} | {each.digest: each.size for each in connection.execute(stored)}
                 content = {"source": source, "sizes": sizes, **defaults, "created_at": self._database.now()}
                 connection.execute(insert(versions), row | content)
             holds.hold(connection, self._namespace, f"model:{name}:{version}", digests)
@@ -69,13 +73,14 @@ class Models:
         with self._database.read() as connection:
             return self._get(connection, *split_reference(reference))
 
-    def for_building(self, reference: str) -> ModelVersion | None:
-        """Return a version as `get` does, or None for a digest. Raises `newer_store` if it has unknown defaults."""
-        if is_digest(reference):
+    def for_building(self, reference: str | None) -> ModelVersion | None:
+        """Return a version as `get` does, or None for digests. Raises `newer_store` if it has unknown defaults."""
+        if not reference or is_digest(reference):
             return None
         with self._database.read() as connection:
             row, pointers = self._find(connection, *split_reference(reference))
-        if unknown := load_defaults(row.defaults, row.record)[1]:
+        unknown = read_known(BundleOptions, row.folder["options"])[1] if row.folder else []
+        if unknown := unknown + load_defaults(row.defaults, row.record)[1]:
             detail = f"A newer epcache gave {reference} the defaults {listing(unknown)}. Upgrade, or push it again."
             raise Problem("newer_store", detail)
         return _described(row, pointers)
@@ -142,12 +147,27 @@ class Models:
         raise Problem("not_found", f"{name} has no version or alias {tag!r}. It has {listing([*pointers, *recent])}.")
 
 
+def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the value of the column `source`, and for a bundle, the column `folder`."""
+    if isinstance(publication, Publication):
+        return publication.model_dump(include=set(Source.model_fields)), {}
+    models_of(publication)
+    files, options = publication.kept_files(), publication.values_of(BundleOptions)
+    options.pop("omit", None)
+    # An earlier release takes this digest for a model that it lacks, and builds nothing.
+    source = {"model": digest_of(files), "files": {}, "samples": publication.samples}
+    return source, {"folder": {"files": files, "options": options}}
+
+
 def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
     own = sorted(alias for alias, version in pointers.items() if version == row.version)
-    paths = source_layout(row.source["model"], row.source["files"])
+    paths = row.folder["files"] if row.folder else source_layout(row.source["model"], row.source["files"])
     files = [
         File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
         for path, each in paths.items()
     ]
     stored = {"source": read_known(Source, row.source)[0], "defaults": load_defaults(row.defaults, row.record)[0]}
+    if row.folder:
+        stored["source"] = read_known(Source, row.source | {"files": paths})[0]
+        stored["bundle"] = read_known(BundleOptions, row.folder["options"])[0]
     return ModelVersion.model_validate({**row._asdict(), **stored, "aliases": own, "files": files})

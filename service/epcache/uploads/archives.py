@@ -20,10 +20,10 @@ from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Problem
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
+from epcache_client.paths import is_junk as is_junk
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
-_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
 _MAX_PATH = 1024
 _MAX_TAR_HEADER = 256 << 10
 _ZIP_UTF8 = 0x800
@@ -36,11 +36,6 @@ Entry = tuple[str, int, IO[bytes] | None]
 def is_archive(head: bytes) -> bool:
     """Return whether a file that starts with these bytes is a zip or a tar."""
     return head.startswith((*_ZIP, *_COMPRESSED_TAR)) or head[257:262] == b"ustar"
-
-
-def is_junk(path: str) -> bool:
-    """Return whether `path` is metadata that an operating system or Git left, such as `.DS_Store`."""
-    return any(part in _JUNK or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
 
 
 def add_file(files: dict[str, SpooledFile], path: str, file: SpooledFile) -> None:

@@ -1,4 +1,4 @@
-"""List the weight files that a model names.
+"""Read the weight files that a model names, and its inputs.
 
 This parses the model and loads onnx, so a server never imports it: it runs `python -m` on it, in a child process.
 """
@@ -8,29 +8,42 @@ import json
 import sys
 from pathlib import Path
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from ep_context import MAX_MODEL_BYTES, ModelError, read_graph, tensors
+from ep_context.signature import shape_of, true_inputs
 from ep_context.walk import all_tensors, context_nodes
 
 
 def external_tensors(model: Path, max_graph_bytes: int = MAX_MODEL_BYTES) -> list[TensorProto]:
     """Return the tensors whose data is in other files. Raises `ModelError` for a file that is no model."""
-    skeleton = read_graph(model, max_graph_bytes=max_graph_bytes).skeleton
+    return _external(read_graph(model, max_graph_bytes=max_graph_bytes).skeleton)
+
+
+def main(max_graph_bytes: str, *models: str) -> None:
+    """Print the `Outline` of each model as a line of JSON."""
+    for model in models:
+        try:
+            print(json.dumps(_outline(read_graph(Path(model), max_graph_bytes=int(max_graph_bytes)).skeleton)))
+        except ModelError as error:
+            print(json.dumps({"error": [error.code, error.detail]}))
+
+
+def _external(skeleton: ModelProto) -> list[TensorProto]:
     # A compiled model is refused as such later, whatever else it lacks.
     return [] if context_nodes(skeleton) else list(filter(tensors.is_external, all_tensors(skeleton)))
 
 
-def main(model: str, max_graph_bytes: str) -> None:
-    """Print, as JSON, the `locations` of the model's weight files, or the `code` and `detail` of an error."""
+def _outline(skeleton: ModelProto) -> dict[str, list[str]]:
     locations = set()
-    try:
-        for tensor in external_tensors(Path(model), int(max_graph_bytes)):
-            with contextlib.suppress(ModelError):  # the compile reports a tensor that has no location
-                locations.add(tensors.location_of(tensor))
-        print(json.dumps({"locations": sorted(locations)}))
-    except ModelError as error:
-        print(json.dumps({"code": error.code, "detail": error.detail}))
+    for tensor in _external(skeleton):
+        with contextlib.suppress(ModelError):  # the compile reports a tensor that has no location
+            locations.add(tensors.location_of(tensor))
+    inputs = true_inputs(skeleton.graph)
+    dims = {size for value in inputs for size in shape_of(value.type) or [] if isinstance(size, str)}
+    # protobuf gives bytes for a name that is not UTF-8, which no request can spell.
+    names = [value.name for value in inputs if isinstance(value.name, str)]
+    return {"weights": sorted(locations), "inputs": names, "dims": sorted(dims)}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,125 @@
+"""What clients send and get back for a folder of models."""
+
+from datetime import datetime
+from typing import Self
+
+from pydantic import Field
+
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.patterns import without
+from epcache_client.spec import Options
+from epcache_client.wire import (
+    AcceptedJob,
+    CacheState,
+    CompileResult,
+    File,
+    Files,
+    OpenModel,
+    ProblemDocument,
+    StoredFile,
+)
+
+
+class FolderSource(BundleOptions):
+    """A folder's files, by the SHA-256 under which they were uploaded."""
+
+    folder: Files = Field(min_length=1)
+    """Every file, by its path."""
+    samples: Files = {}
+    """Inputs for the proofs. One that is named `PATTERN:NAME` is for some models only."""
+
+    def kept_files(self) -> dict[str, str]:
+        """Return the files that are not omitted."""
+        return without(self.folder, self.omit)
+
+    def digests(self) -> set[str]:
+        """Return the SHA-256 of every file that is needed."""
+        return {*self.kept_files().values(), *self.samples.values()}
+
+
+class BundleRequest(FolderSource, Options):
+    """One folder for one target. In `dims`, `shapes` and `cpu`, a name `PATTERN:NAME` is for some models only."""
+
+    unsupported_options = {"name": "the models of a folder keep their paths"}
+
+
+class IndexedModel(OpenModel):
+    key: str
+    provider_options: dict[str, str]
+    files: list[str]
+    """The paths of the model and its blobs."""
+
+
+class BundleIndex(OpenModel):
+    """The contents of `epcache.json`, which tells an application how to open the folder that it lies in."""
+
+    format: int = 1
+    key: str
+    target: str
+    provider: str
+    device: str
+    provider_options: dict[str, str]
+    models: dict[str, IndexedModel | None]
+    """By path. Null for one that is still its source."""
+    files: list[StoredFile]
+
+
+class BundleResult(OpenModel):
+    key: str
+    cache: CacheState
+    """`hit` only if every model was cached."""
+    target: str
+    platform: str
+    provider: str
+    device: str
+    provider_options: dict[str, str]
+    compatibility: str | None
+    models: dict[str, CompileResult]
+    """Those that are compiled, by path."""
+    excluded: list[str]
+    failed: dict[str, ProblemDocument]
+    """These and the excluded models are carried over as they are."""
+    files: list[File]
+    """Saved under their names, which are paths, these are the ready folder. `epcache.json` is the first."""
+    url: str
+    tar: str
+    version: str | None = None
+    """`NAME:VERSION`, for a named bundle."""
+
+    def copies(self) -> dict[str, list[str]]:
+        """Return the SHA-256 of each artifact's files, by its key."""
+        return {each.key: [file.sha256 for file in each.files] for each in self.models.values()}
+
+    def joined(self) -> Self:
+        """Return the result as it is for a request that waited on another's job."""
+        models = {
+            path: each.model_copy(update={"cache": "joined"}) if each.cache == "miss" else each
+            for path, each in self.models.items()
+        }
+        return self.model_copy(update={"models": models, "cache": "hit" if self.cache == "hit" else "joined"})
+
+
+class PendingBundle(AcceptedJob):
+    bundle: str
+    """Once the job has ended, this address has the bundle, or says which models failed."""
+    key: str
+    version: str | None = None
+
+    def adopt_bundle(self, result: BundleResult) -> BundleResult:
+        """Return what the address gave, as it is for this request."""
+        return (result.joined() if self.cache == "joined" else result).model_copy(update={"version": self.version})
+
+
+class BundleSummary(OpenModel):
+    key: str
+    title: str
+    """The named model, or the paths of the models."""
+    target: str
+    artifacts: list[str]
+    used_at: datetime
+    pinned: bool
+
+
+class BundleList(OpenModel):
+    bundles: list[BundleSummary]
+    """In the order of their keys."""

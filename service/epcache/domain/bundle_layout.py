@@ -1,0 +1,195 @@
+"""What a request for a folder means: a build for each chosen model, and the files that are carried over."""
+
+import contextlib
+import posixpath
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+from epcache.domain import keys
+from epcache.domain.errors import Code, Problem, listing
+from epcache.domain.targets import Targets, groups_of
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.bundle_wire import BundleRequest, FolderSource
+from epcache_client.paths import INDEX_FILE, is_model, relative_path
+from epcache_client.patterns import matches, split_scope
+from epcache_client.spec import DeliveryOptions, Options, validated
+from epcache_client.wire import MAX_BUILDS, BatchRequest, Build, OpenModel
+
+BUNDLE_VERSION = 1
+"""Raise it with any change that makes the same artifacts give another folder."""
+_Value = TypeVar("_Value")
+
+
+class Outline(OpenModel):
+    """What a bundle must know of a model before it is compiled. It is stored beside the model's blob."""
+
+    error: tuple[str, str] | None = None
+    """Why it could not be read, as a code and a detail."""
+    weights: list[str] = []
+    """The locations of its weight files, as it spells them."""
+    inputs: list[str] = []
+    dims: list[str] = []
+
+    @property
+    def is_final(self) -> bool:
+        """Whether reading the model again, with other limits, would give the same."""
+        return self.error is None or self.error[0] == "invalid_model"
+
+
+class LaidOutModel(OpenModel):
+    weights: list[str]
+    """Their paths in the folder."""
+    request_key: str | None = None
+    """Null for a model that is not to be compiled."""
+
+
+class BundleLayout(OpenModel):
+    """It is stored, so a field may be added but never changed or dropped."""
+
+    format: int = 1
+    folder: dict[str, str]
+    """The source's digests, by path."""
+    models: dict[str, LaidOutModel]
+    embed: bool
+    keep_failed: bool
+
+    @property
+    def chosen(self) -> list[str]:
+        """The models that are compiled, in the order of their job's builds."""
+        return sorted(path for path, model in self.models.items() if model.request_key)
+
+    def carried(self, compiled: Collection[str]) -> dict[str, str]:
+        """Return the digests of the files that stay as they are, when the models at these paths are compiled."""
+        replaced = {each for path in compiled for each in (path, *self.models[path].weights)}
+        needed = {each for path, model in self.models.items() if path not in compiled for each in model.weights}
+        return {path: digest for path, digest in self.folder.items() if path in needed or path not in replaced}
+
+
+class BundlePlan(NamedTuple):
+    key: str
+    target: str
+    layout: BundleLayout
+    batch: BatchRequest
+
+
+def models_of(source: FolderSource) -> dict[str, str]:
+    """Return the digest of each model of a folder, by path. Raises for a folder that cannot become a bundle."""
+    files = source.kept_files()
+    if INDEX_FILE in files:
+        detail = f"The folder has an {INDEX_FILE}, so it is a result of epcache. Give the folder that it was made from."
+        raise Problem("already_compiled", detail)
+    folders = {".", INDEX_FILE}.union(*map(_folders_of, files))
+    if clashes := sorted(folders & files.keys() | {path for path in files if path.startswith(f"{INDEX_FILE}/")}):
+        raise Problem("invalid_bundle", f"{listing(clashes)} would be both a file and a folder. Rename it.")
+    models = {path: files[path] for path in sorted(filter(is_model, files))}
+    if not models:
+        raise Problem("no_model", f"The folder has no .onnx file. It holds: {listing(sorted(files))}.")
+    if len(models) > MAX_BUILDS:
+        detail = f"The folder has {len(models):,} models, and the limit is {MAX_BUILDS}. Leave some out (omit)."
+        raise Problem("too_large", detail)
+    _chosen(source, models)
+    return models
+
+
+def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets: Targets) -> BundlePlan:
+    """Return the plan for a folder, given its models' outlines by digest.
+
+    Each build is the one that its model would have alone, so the two share their artifact.
+    """
+    files = request.kept_files()
+    models = {path: outlines[digest] for path, digest in models_of(request).items()}
+    _require_known(request.dims, models, "dimension", "unknown_dimension", lambda outline: outline.dims)
+    _require_known(request.shapes, models, "input", "unknown_input", lambda outline: outline.inputs)
+    _require_matches(filter(None, (split_scope(name)[0] for name in (*request.cpu, *request.samples))), models)
+
+    builds = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
+    plans = dict(enumerate(map(targets.plan, builds.values())))
+    share_weights = request.share_weights and plans[0].target["shares_weights"]
+    request_keys: dict[int, str] = {}
+    for group in groups_of(plans, share_weights):
+        request_keys |= dict(zip(group, keys.request_keys(list(group.values())), strict=True))
+    key_of = {path: request_keys[position] for position, path in enumerate(builds)}
+    layout = BundleLayout(
+        folder=files,
+        models={
+            path: LaidOutModel(weights=list(_weights(files, path, outline).values()), request_key=key_of.get(path))
+            for path, outline in models.items()
+        },
+        embed=request.embed,
+        keep_failed=request.keep_failed,
+    )
+    # What is demanded of a model decides whether it counts as failed.
+    demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name != "force"}
+    key = keys.digest_of(["bundle", BUNDLE_VERSION, files, key_of, demands, request.samples, request.keep_failed])
+    batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
+    return BundlePlan(key, plans[0].target["name"], layout, batch)
+
+
+def _folders_of(path: str) -> set[str]:
+    return {path[:position] for position, character in enumerate(path) if character == "/"}
+
+
+def _chosen(options: BundleOptions, models: Collection[str]) -> list[str]:
+    _require_matches((*options.include, *options.exclude), models)
+    chosen = [path for path in models if matches(path, options.include or ["*"]) and not matches(path, options.exclude)]
+    if not chosen:
+        raise Problem("no_model", f"`include` and `exclude` leave none of the models to compile: {listing(models)}.")
+    return chosen
+
+
+def _require_matches(patterns: Iterable[str], models: Collection[str]) -> None:
+    for pattern in patterns:
+        if not any(matches(path, [pattern]) for path in models):
+            raise Problem("no_model", f"{pattern!r} fits none of the folder's models: {listing(models)}.")
+
+
+def _require_known(
+    given: Iterable[str], models: Mapping[str, Outline], what: str, code: Code, names_of: Callable[[Outline], list[str]]
+) -> None:
+    """Raise for a name that none of the models it is meant for has. That some lack it is no error."""
+    for entry in given:
+        pattern, name = split_scope(entry)
+        _require_matches([pattern or "*"], models)
+        meant = [outline for path, outline in models.items() if matches(path, [pattern or "*"])]
+        known = sorted({each for outline in meant for each in names_of(outline)})
+        if name not in known and not any(outline.error for outline in meant):
+            subject = f"No model that {pattern!r} fits" if pattern else "No model of the folder"
+            valid = listing(known[:12]) + (f" and {len(known) - 12} more" if len(known) > 12 else "")
+            hint = " To name some models only, end their pattern in .onnx or *." if ":" in name else ""
+            raise Problem(code, f"{subject} has the {what} {name!r}. They have {valid}.{hint}")
+
+
+def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline: Outline) -> Build:
+    dims, shapes = _for_model(request.dims, path), _for_model(request.shapes, path)
+    own = {
+        "model": files[path],
+        "name": posixpath.basename(path),
+        "files": {location: files[each] for location, each in _weights(files, path, outline).items()},
+        "samples": _for_model(request.samples, path),
+        "dims": {name: size for name, size in dims.items() if name in outline.dims},
+        "shapes": {name: shape for name, shape in shapes.items() if name in outline.inputs},
+        "cpu": list(_for_model(dict.fromkeys(request.cpu), path)),
+    }
+    return validated(Build, request.values_of(Options) | own)
+
+
+def _weights(files: Collection[str], path: str, outline: Outline) -> dict[str, str]:
+    """Return the path in the folder for each location that the model names. The compile reports those that lack one."""
+    paths = {}
+    for location in outline.weights:
+        with contextlib.suppress(Problem):
+            paths[relative_path(location)] = posixpath.join(posixpath.dirname(path), relative_path(location))
+    return {location: each for location, each in paths.items() if each in files}
+
+
+def _for_model(table: Mapping[str, _Value], path: str) -> dict[str, _Value]:
+    """Return the entries that apply to a model. One with a pattern overrides one without."""
+    general: dict[str, _Value] = {}
+    own: dict[str, _Value] = {}
+    for entry, value in table.items():
+        pattern, name = split_scope(entry)
+        if pattern is None:
+            general[name] = value
+        elif matches(path, [pattern]) and own.setdefault(name, value) != value:
+            raise Problem("invalid_request", f"Two patterns fit {path!r}, and give {name!r} different values.")
+    return general | own

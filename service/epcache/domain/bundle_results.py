@@ -1,0 +1,117 @@
+"""From the outcomes of a folder's builds to its bundle, or to the problem that says which models failed."""
+
+import hashlib
+import posixpath
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from epcache.domain.bundle_layout import BundleLayout
+from epcache.domain.errors import Problem, listing
+from epcache_client.bundle_wire import BundleIndex, BundleResult, IndexedModel
+from epcache_client.paths import INDEX_FILE
+from epcache_client.wire import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
+
+_MAX_CAUSES = 4
+_COSTLIEST_FIRST: tuple[CacheState, ...] = ("miss", "joined", "hit")
+
+
+class BundleContents(OpenModel):
+    """It is stored, so a field may be added but never changed or dropped."""
+
+    format: int = 1
+    artifacts: dict[str, str]
+    """The key of each compiled model, by path."""
+    failed: dict[str, ProblemDocument]
+    files: list[StoredFile]
+    """All that is no artifact's."""
+
+
+def failures_in(job_problem: Problem, layout: BundleLayout) -> dict[str, Problem]:
+    """Return the problem of each model that failed, given that of their job. Raises one that is no model's fault."""
+    chosen = layout.chosen
+    if job_problem.code == "matrix_failed":
+        of_job = ("build", "target", "name")
+        return {
+            chosen[each["build"]]: Problem.from_document({key: each[key] for key in each if key not in of_job})
+            for each in job_problem.extra["failures"]
+            if each["build"] < len(chosen)
+        }
+    if len(chosen) == 1 and job_problem.is_rejection:
+        return {chosen[0]: job_problem}
+    raise job_problem
+
+
+def require_usable(failures: Mapping[str, Problem], layout: BundleLayout) -> None:
+    """Raise unless the bundle may be put together in spite of these failures."""
+    for path, problem in failures.items():
+        if not problem.is_rejection:  # it may well compile the next time
+            problem.detail = f"{path}: {problem.detail}"
+            raise problem
+    total = len(layout.chosen)
+    if not failures or (layout.keep_failed and len(failures) < total):
+        return
+    by_cause: dict[str, list[str]] = {}
+    for path, problem in failures.items():
+        by_cause.setdefault(problem.detail, []).append(path)
+    causes = [f"{listing(paths)}: {detail}" for detail, paths in by_cause.items()]
+    causes[_MAX_CAUSES:] = ["`failures` has the rest."] * (len(causes) > _MAX_CAUSES)
+    summary = "No model of the folder was compiled."
+    if len(failures) < total:
+        summary = f"{len(failures)} of {total} models failed; the others are cached."
+        causes.append("To carry a model over as it is, use exclude or keep_failed.")
+    documents = [{"path": path, **problem.document()} for path, problem in failures.items()]
+    raise Problem("bundle_failed", " ".join([summary, *causes]), failures=documents)
+
+
+def bundle_result(
+    key: str, layout: BundleLayout, contents: BundleContents, results: Mapping[str, CompileResult]
+) -> BundleResult:
+    """Return a bundle with the files that its artifacts have now. `results` are by path."""
+    url, first = f"/v1/bundles/{key}", results[min(results)]
+    own = [files_at(path, results[path]) for path in sorted(results)]
+    plain = [File(**dict(each), url=f"{url}/files/{quote(each.name)}") for each in contents.files]
+    # Models come before their blobs, as in any result. Those that share weights list the same blob.
+    listed = [*(files[0] for files in own), *plain, *(blob for files in own for blob in files[1:])]
+    by_path: dict[str, File] = {}
+    for file in listed:
+        if by_path.setdefault(file.name, file).sha256 != file.sha256:
+            raise Problem("invalid_bundle", f"The folder's {file.name!r} has the name of a blob. Rename it.")
+    result = BundleResult(
+        **first.model_dump(include={"target", "platform", "provider", "device", "provider_options", "compatibility"}),
+        key=key,
+        cache=min((each.cache for each in results.values()), key=_COSTLIEST_FIRST.index),
+        models=dict(sorted(results.items())),
+        excluded=sorted(layout.models.keys() - set(layout.chosen)),
+        failed=contents.failed,
+        files=list(by_path.values()),
+        url=url,
+        tar=f"{url}/tar",
+    )
+    index = index_file(result)
+    digest = hashlib.sha256(index).hexdigest()
+    result.files.insert(0, File(name=INDEX_FILE, size=len(index), sha256=digest, url=f"{url}/files/{INDEX_FILE}"))
+    return result
+
+
+def index_of(result: BundleResult) -> BundleIndex:
+    """Return what a bundle's `epcache.json` says."""
+    models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed])
+    for path, each in result.models.items():
+        paths = [file.name for file in files_at(path, each)]
+        models[path] = IndexedModel(key=each.key, provider_options=each.provider_options, files=paths)
+    return BundleIndex(
+        **result.model_dump(include={"key", "target", "provider", "device", "provider_options"}),
+        models=dict(sorted(models.items())),
+        files=[StoredFile(**file.model_dump(exclude={"url"})) for file in result.files if file.name != INDEX_FILE],
+    )
+
+
+def index_file(result: BundleResult) -> bytes:
+    """Return a bundle's `epcache.json`. It is never stored, since a repair changes the files that it lists."""
+    return index_of(result).model_dump_json(indent=2).encode() + b"\n"
+
+
+def files_at(path: str, result: CompileResult) -> list[File]:
+    """Return the files of the model at `path` under their paths in the bundle."""
+    folder = posixpath.dirname(path)
+    return [file.model_copy(update={"name": posixpath.join(folder, file.name)}) for file in result.files]

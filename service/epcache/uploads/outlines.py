@@ -1,0 +1,30 @@
+"""Outline models in a child process, so that a server never parses one."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from epcache.config.settings import Settings
+from epcache.domain.bundle_layout import Outline
+from epcache.domain.errors import Problem
+
+
+def read_outlines(models: Sequence[Path], settings: Settings) -> list[Outline]:
+    """Return the outline of each model. The child has none of the server's secrets. Raises `timeout`."""
+    command = [sys.executable, "-P", "-m", "epcache.uploads.weights", str(int(settings.max_graph_size))]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    try:
+        child = subprocess.run(
+            [*command, *models], env=environment, capture_output=True, timeout=settings.compile_timeout
+        )
+    except subprocess.TimeoutExpired:
+        raise Problem("timeout", "Reading the model took longer than compile_timeout. Raise that limit.") from None
+    if child.returncode:
+        raise RuntimeError(f"Reading the model ended with status {child.returncode}: {child.stderr[-2000:]!r}")
+    return [Outline.model_validate_json(line) for line in child.stdout.splitlines()]
