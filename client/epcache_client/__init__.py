@@ -1,4 +1,4 @@
-"""Start from a compiled model with `session`, and use an epcache server with `Client`.
+"""Start from a compiled model with `session` or from a folder with `bundle`, and use an epcache server with `Client`.
 
 The names in `__all__` are the public interface. Submodules are private and may change.
 """
@@ -10,6 +10,8 @@ from epcache_client.problems import Problem
 
 if TYPE_CHECKING:
     from epcache_client.api import Client
+    from epcache_client.bundle_wire import BundleRequest, BundleResult
+    from epcache_client.bundles import bundle
     from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
     from epcache_client.runtime import this_machine
     from epcache_client.sessions import session
@@ -21,6 +23,8 @@ __all__ = [
     "Answer",
     "BatchRequest",
     "Build",
+    "BundleRequest",
+    "BundleResult",
     "Client",
     "CompileResult",
     "Device",
@@ -33,6 +37,7 @@ __all__ = [
     "ResolveRequest",
     "Resolved",
     "Wish",
+    "bundle",
     "session",
     "this_machine",
 ]
@@ -40,8 +45,10 @@ __all__ = [
 # A start from the local cache would spend longer on importing httpx and pydantic than on the model.
 _MODULES = {
     "Client": "api",
+    "bundle": "bundles",
     "session": "sessions",
     "this_machine": "runtime",
+    **dict.fromkeys(["BundleRequest", "BundleResult"], "bundle_wire"),
     **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "wire"),
     **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "model_wire"),
 }

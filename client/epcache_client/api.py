@@ -1,7 +1,7 @@
 """The typed client for the HTTP API."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -10,16 +10,28 @@ import httpx
 from pydantic import BaseModel
 
 from epcache_client import transfers
+from epcache_client.bundle_saving import save_bundle
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.connection import Connection, parse
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_model import LocalModel, require_file
 from epcache_client.manifest import Manifest
-from epcache_client.model_wire import ModelList, ModelVersion, PendingResolve, Publication, Resolved, ResolveRequest
+from epcache_client.model_wire import (
+    BundlePublication,
+    ModelList,
+    ModelVersion,
+    PendingResolve,
+    Publication,
+    Resolved,
+    ResolveRequest,
+)
 from epcache_client.names import split_reference
+from epcache_client.patterns import split_scope
 from epcache_client.problems import Problem
 from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
-from epcache_client.terminal import silent
+from epcache_client.terminal import Show, silent
 from epcache_client.wire import (
     ACTIVE,
     AcceptedJob,
@@ -39,10 +51,10 @@ from epcache_client.wire import (
 )
 
 _PAGE = 500
-_Done = TypeVar("_Done", bound=BaseModel)
-_Pending = TypeVar("_Pending", bound=BaseModel)
 _Result = TypeVar("_Result")
 Place = str | os.PathLike[str]
+ResolveReply = Resolved | PendingResolve | BundleResult | PendingBundle
+_Write = Callable[[Sequence[File], Path, transfers.Download, Show], None]
 
 
 class Client:
@@ -113,20 +125,48 @@ class Client:
 
     def submit(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult] | AcceptedJob:
         """Return a batch's results if all are cached, or else the job that builds them."""
-        reply = self._post("/v1/matrix", order, files, BatchResult, AcceptedJob)
-        return reply.results if isinstance(reply, BatchResult) else reply
+        return self._post("/v1/matrix", order, files, _batch_reply)
 
-    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved:
-        """Wait for the best artifact that the request's machine can load, and return it."""
+    def compile_bundle(self, folder: Place, *, samples: Place | None = None, **options: Any) -> BundleResult:
+        """Compile every model of a folder. `samples` is an .npz, and `options` are the fields of `BundleRequest`."""
+        fields, files = _folder_source(folder, samples, options)
+        return self.build_bundle(validated(BundleRequest, fields | options), files)
+
+    def build_bundle(self, request: BundleRequest, files: Mapping[str, Path] | None = None) -> BundleResult:
+        """Wait for a folder's bundle, and return it. `files` are as for `build`."""
+        return transfers.with_uploads(
+            self._server, lambda: self.wait_for_bundle(self.submit_bundle(request, files)), files or {}
+        )
+
+    def submit_bundle(
+        self, request: BundleRequest, files: Mapping[str, Path] | None = None
+    ) -> BundleResult | PendingBundle:
+        """Return a folder's bundle if it is cached, or else the job that compiles its models."""
+        return self._post("/v1/bundles", request, files, _bundle_reply)
+
+    def wait_for_bundle(self, reply: BundleResult | PendingBundle) -> BundleResult:
+        """Return the bundle that `submit_bundle` replied with, once its job has ended."""
+        found = reply
+        while isinstance(found, PendingBundle):
+            ended = self.wait(found.id)
+            if ended.problem and ended.problem.status >= 500:  # asking for the bundle would be retried in vain
+                found.adopt(ended)
+            found = self._server.call("GET", _bundle_path(found.key), _bundle_reply, params={"job": found.id})
+        return reply.adopt_bundle(found) if isinstance(reply, PendingBundle) else found
+
+    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved | BundleResult:
+        """Wait for the best artifact that the request's machine can load, and return it. For a folder, its bundle."""
         return transfers.with_uploads(self._server, lambda: self._resolve(wish, files), files or {})
 
-    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved:
+    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved | BundleResult:
         tried = set()
         while True:
             reply = self.request(request, files)
-            if isinstance(reply, Resolved):
+            if not isinstance(reply, AcceptedJob):
                 return reply
             try:
+                if isinstance(reply, PendingBundle):
+                    return self.wait_for_bundle(reply)
                 return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
             except Problem as problem:
                 # The server remembers a rejection, and goes on to the next best target. A `timeout` is none, so asking
@@ -135,36 +175,54 @@ class Client:
                     raise
                 tried.add(reply.order.builds[0].target)
 
-    def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved | PendingResolve:
-        """Return the best artifact for the request's machine if it is cached, or else the job that builds it."""
-        return self._post("/v1/resolve", wish, files, Resolved, PendingResolve)
+    def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> ResolveReply:
+        """Return the best artifact or bundle for the request's machine if it is cached, or else its job."""
+        return self._post("/v1/resolve", wish, files, _resolve_reply)
 
-    def save(self, answer: CompileResult | ModelVersion, folder: Place) -> Path:
-        """Write an artifact, or a version's source, into `folder`, and return the model's path.
+    def save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Place) -> Path:
+        """Write an artifact, a bundle or a version's source into `folder`. Returns the path of the model or the folder.
 
-        Each file appears whole and checked, or not at all. A later call resumes one that was cut off.
+        Each file appears whole and checked, or not at all. A later call resumes a model's file that was cut off.
+        A bundle's files appear together, and never replace a file that is not an earlier bundle's.
         """
+        if isinstance(answer, BundleResult):
+            self._save(answer, Path(folder), save_bundle)
+            return Path(folder)
+        self._save_in_place(answer, Path(folder))
+        is_folder = isinstance(answer, ModelVersion) and answer.bundle is not None
+        return Path(folder) if is_folder else Path(folder, answer.files[0].name)
+
+    def _save_in_place(self, answer: CompileResult | BundleResult | ModelVersion, folder: Path) -> None:
+        self._save(answer, folder, transfers.save_files)
+
+    def _save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Path, write: _Write) -> None:
         try:
-            transfers.save_files(answer.files, Path(folder), self.download, self._server.show)
+            write(answer.files, folder, self.download, self._server.show)
         except Problem as problem:
             if problem.code != "digest_mismatch":
                 raise
             if isinstance(answer, CompileResult):
                 self.check(answer.key)
-            transfers.save_files(answer.files, Path(folder), self.download, self._server.show)
-        return Path(folder, answer.files[0].name)
+            elif isinstance(answer, BundleResult):
+                self.check_bundle(answer.key)
+            write(answer.files, folder, self.download, self._server.show)
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         """Yield a file's bytes from `offset` on. The caller checks the digest."""
         return transfers.download(self._server, file, offset)
 
     def push(self, model: Place, reference: str, *, samples: Place | None = None, **fields: Any) -> ModelVersion:
-        """Upload a model as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
+        """Upload a model or folder as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
         split_reference(reference)
+        if Path(model).is_dir():
+            source, files = _folder_source(model, samples, fields)
+            return self.publish(reference, validated(BundlePublication, source | fields), files)
         source, files = _source(model, samples)
         return self.publish(reference, validated(Publication, source | fields), files)
 
-    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
+    def publish(
+        self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]
+    ) -> ModelVersion:
         """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
         path, body = (
             f"/v1/models/{_checked_reference(reference)}",
@@ -256,13 +314,33 @@ class Client:
         """Delete an artifact."""
         self._server.send("DELETE", f"/v1/artifacts/{_path_segment(key)}")
 
-    def _post(
-        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, done: type[_Done], pending: type[_Pending]
-    ) -> _Done | _Pending:
-        def read(response: httpx.Response) -> _Done | _Pending:
-            return parse(pending, response.content) if response.status_code == 202 else parse(done, response.content)
+    def bundle(self, key: str) -> BundleResult:
+        """Return a bundle with the files that it has now. One that is being compiled is waited for."""
+        return self.wait_for_bundle(self._server.call("GET", _bundle_path(key), _bundle_reply))
 
-        def post() -> _Done | _Pending:
+    def bundles(self) -> Iterator[BundleSummary]:
+        """Yield the bundles, in the order of their keys."""
+        after = None
+        while page := self._server.get(BundleList, "/v1/bundles", limit=_PAGE, after=after).bundles:
+            yield from page
+            after = page[-1].key
+
+    def check_bundle(self, key: str) -> None:
+        """Have a bundle's stored files hashed again, as `check` does."""
+        self._server.send("POST", f"{_bundle_path(key)}/check")
+
+    def pin_bundle(self, key: str, pinned: bool = True) -> None:
+        """Keep a bundle and all its artifacts from eviction, or with `pinned=False` allow it again."""
+        self._server.send("PUT" if pinned else "DELETE", f"{_bundle_path(key)}/pin")
+
+    def delete_bundle(self, key: str) -> None:
+        """Delete a bundle with its artifacts, except those that are pinned or part of another."""
+        self._server.send("DELETE", _bundle_path(key))
+
+    def _post(
+        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, read: Callable[[httpx.Response], _Result]
+    ) -> _Result:
+        def post() -> _Result:
             self._server.show("looking in the cache")
             return self._server.call("POST", path, read, params={"wait": False}, json=fields)
 
@@ -293,10 +371,11 @@ def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
     return attempt()
 
 
-def why_disproved(check_copy: Callable[[str, list[str]], None], key: str, digests: list[str]) -> str | None:
-    """Return what `check_copy` has against a copy; None if it has nothing."""
+def why_disproved(check_copy: Callable[[str, list[str]], None], copies: Mapping[str, list[str]]) -> str | None:
+    """Return what `check_copy` has against any of these copies, given by key and digests; None if it has nothing."""
     try:
-        check_copy(key, digests)
+        for key, digests in copies.items():
+            check_copy(key, digests)
     except Problem as problem:
         if problem.code == "disproved":
             return problem.detail
@@ -305,14 +384,53 @@ def why_disproved(check_copy: Callable[[str, list[str]], None], key: str, digest
     return None
 
 
+def _batch_reply(response: httpx.Response) -> list[CompileResult] | AcceptedJob:
+    if response.status_code == 202:
+        return parse(AcceptedJob, response.content)
+    return parse(BatchResult, response.content).results
+
+
+def _bundle_reply(response: httpx.Response) -> BundleResult | PendingBundle:
+    if response.status_code == 202:
+        return parse(PendingBundle, response.content)
+    return parse(BundleResult, response.content)
+
+
+def _resolve_reply(response: httpx.Response) -> ResolveReply:
+    # Only a bundle has `models`, and only its job has a `key`.
+    fields = parse(_AnyReply, response.content).model_extra or {}
+    if response.status_code == 202:
+        return _bundle_reply(response) if "key" in fields else parse(PendingResolve, response.content)
+    return _bundle_reply(response) if "models" in fields else parse(Resolved, response.content)
+
+
+class _AnyReply(BaseModel, extra="allow"):
+    pass
+
+
+def _bundle_path(key: str) -> str:
+    return f"/v1/bundles/{_path_segment(key)}"
+
+
 def _source(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
-    local = LocalModel.read(Path(model))
-    fields, files = {"model": local.model, "files": local.files}, local.by_digest()
+    return _with_samples(LocalModel.read(Path(model)), samples)
+
+
+def _folder_source(
+    folder: Place, samples: Place | None, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Path]]:
+    omit = validated(BundleOptions, {"omit": options.get("omit", [])}).omit
+    return _with_samples(LocalModel.read_folder(Path(folder), omit), samples)
+
+
+def _with_samples(local: LocalModel, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
+    fields, files = local.source_fields(), local.by_digest()
     if samples:
-        require_file(Path(samples))
-        digest = sha256_of(Path(samples))
-        files[digest] = Path(samples)
-        fields["samples"] = {Path(samples).name: digest}
+        pattern, place = (None, os.fspath(samples)) if local.model else split_scope(os.fspath(samples))
+        require_file(path := Path(place))
+        digest = sha256_of(path)
+        files[digest] = path
+        fields["samples"] = {f"{pattern}:{path.name}" if pattern else path.name: digest}
     return fields, files
 
 

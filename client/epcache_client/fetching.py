@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 from epcache_client.api import Client, again_if_lost, why_disproved
 from epcache_client.builtin_targets import ANY_CPU
+from epcache_client.bundle_wire import BundleResult, PendingBundle
 from epcache_client.local_cache import CacheRecord, digest_of
 from epcache_client.local_model import LocalModel
 from epcache_client.model_request import refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.problems import Problem
 from epcache_client.spec import validated
+from epcache_client.wire import AcceptedJob
 
 if TYPE_CHECKING:
     from epcache_client.helper_main import Helper
@@ -51,11 +53,12 @@ class Fetcher:
 
     def _source(self) -> CacheRecord:
         version = self._call_once(lambda: self._client.model(self._request.model))
+        self._request.require_kind(is_folder=version.bundle is not None)
         record = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump(mode="json")}
         return record | self._download(version)
 
     def _artifact(self, local: LocalModel | None) -> CacheRecord:
-        source = {"model": local.model, "files": local.files} if local else {"model": self._request.model}
+        source = local.source_fields() if local else {"model": self._request.model}
         target = None if self._request.target == ANY_CPU else self._request.target
         fields = {**self._request.options, **source, "machine": self._task.machine, "target": target}
         request = validated(ResolveRequest, fields)
@@ -73,6 +76,8 @@ class Fetcher:
         while True:
             found = self._resolve(request, files)
             record = found.model_dump(include=_RECORDED_FIELDS)
+            if isinstance(found, BundleResult):
+                record["copies"] = found.copies()
             reason = refusals.get(refusal_key(record))
             reason = reason or self._helper.refusal(found.provider, found.device, found.compatibility)
             if not reason:
@@ -87,14 +92,15 @@ class Fetcher:
         digests = self._cache.digests_of(cached["entry"]) if "key" in cached else []
         if not digests:
             return
-        reason = self._call_once(lambda: why_disproved(self._client.check_copy, cached["key"], digests))
+        copies = cached.get("copies", {cached["key"]: digests})
+        reason = self._call_once(lambda: why_disproved(self._client.check_copy, copies))
         if reason:
             detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
             self._helper.warn("disproved", f"{detail} {reason}")
             self._cache.withdraw(cached["entry"], reason)
             self._helper.send("withdrawn", [cached["entry"], reason])  # the cache may be read-only
 
-    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
+    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
         try:
             reply = self._call_once(lambda: self._client.request(request))
         except Problem as problem:
@@ -103,11 +109,12 @@ class Fetcher:
             # Of the processes that start together, one uploads.
             with self._cache.lock(f"upload:{digest_of(sorted(files))}"):
                 reply = self._client.request(request, files)
-        return reply if isinstance(reply, Resolved) else self._client.resolve(request, files)
+        self._request.require_kind(is_folder=isinstance(reply, BundleResult | PendingBundle))
+        return self._client.resolve(request, files) if isinstance(reply, AcceptedJob) else reply
 
-    def _download(self, found: Resolved | ModelVersion) -> CacheRecord:
+    def _download(self, found: Resolved | BundleResult | ModelVersion) -> CacheRecord:
         files = {file.name: (file.sha256, file.size) for file in found.files}
-        entry = self._cache.add(files, lambda folder: self._client.save(found, folder))
+        entry = self._cache.add(files, lambda folder: self._client._save_in_place(found, folder))
         return {"entry": entry, "model": found.files[0].name}
 
     def _call_once(self, call: Callable[[], _Result]) -> _Result:

@@ -1,6 +1,7 @@
-"""A model on this machine, as the digests of its files."""
+"""A model or a folder of models on this machine, as the digests of its files."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from epcache_client.problems import Problem
 
 class LocalModel(NamedTuple):
     model: str
+    """Empty for a folder, all of whose files are in `files`."""
     files: dict[str, str]
     paths: dict[str, str]
     """By digest."""
@@ -30,6 +32,24 @@ class LocalModel(NamedTuple):
         files = {location: digests[str(file)] for location, file in weights.items()}
         return cls(digests[str(path)], files, {digest: file for file, digest in digests.items()}, stamps)
 
+    @classmethod
+    def read_folder(cls, root: Path, omit: Sequence[str] = (), known: "LocalModel | None" = None) -> "LocalModel":
+        """Hash the files of a folder, except those that have not changed since `known` was read."""
+        from epcache_client.local_folder import list_folder
+
+        listed = list_folder(root, omit)
+        # A folder's stamp changes when a file is added to it.
+        stamps = listed.folder_stamps | {str(file): stamp_of(file) for file in listed.files.values()}
+        files = {}
+        for path, file in listed.files.items():
+            is_same = known and known.stamps.get(str(file)) == stamps[str(file)]
+            files[path] = known.files[path] if known and is_same else sha256_of(file)
+        return cls("", files, {digest: str(listed.files[path]) for path, digest in files.items()}, stamps)
+
+    def source_fields(self) -> dict[str, object]:
+        """Return the fields that name these files in a request."""
+        return {"model": self.model, "files": self.files} if self.model else {"folder": self.files}
+
     def is_unchanged(self) -> bool:
         """Return whether no file was written or replaced since it was hashed."""
         try:
@@ -42,8 +62,15 @@ class LocalModel(NamedTuple):
         return {digest: Path(path) for digest, path in self.paths.items()}
 
 
+def read_local(path: Path, omit: Sequence[str], known: LocalModel | None = None) -> LocalModel:
+    """Hash a model or a folder, whichever is at `path`."""
+    return LocalModel.read_folder(path, omit, known) if path.is_dir() else LocalModel.read(path)
+
+
 def require_file(path: Path) -> None:
     """Raise `not_found` unless `path` is a regular file."""
+    if path.is_dir():
+        raise Problem("not_found", f"{path} is not a regular file. For a folder, use bundle() or compile_bundle().")
     if not path.is_file():
         raise Problem("not_found", f"{path} {'is not a regular file' if path.exists() else 'does not exist'}.")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
+from epcache_client.problems import Problem
 
 
 class ModelRequest(NamedTuple):
@@ -17,10 +18,11 @@ class ModelRequest(NamedTuple):
     target: str | None
     options: dict[str, Any]
     """The other fields of `BuildSpec` and `ProofOptions` that are set."""
+    is_folder: bool = False
 
     def key(self, kind: str) -> list[object]:
         """Return the key of a record about this model. A name means something only for one server and token."""
-        return [kind, self.server, self.token, self.model]
+        return [f"{kind} of a folder" if self.is_folder else kind, self.server, self.token, self.model]
 
     def artifact_key(self, local: LocalModel | None, runtime: list[object]) -> list[object]:
         """Return the key of the artifact's record, given the model's digests and the runtime's identity."""
@@ -31,13 +33,26 @@ class ModelRequest(NamedTuple):
         """Return the digests of a path's files, which are hashed only if they have changed; None for a name."""
         if not self.is_path:
             return None
+        known, path = None, Path(self.model)
         with contextlib.suppress(TypeError):  # no record, or a damaged one
-            known = LocalModel(**cache.read(["files", self.model]))
+            known = LocalModel(**cache.read(self.files_key))
             if known.is_unchanged():
                 return known
-        local = LocalModel.read(Path(self.model))
-        cache.write(["files", self.model], local._asdict())
+        omit = self.options.get("omit", [])
+        local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path)
+        cache.write(self.files_key, local._asdict())
         return local
+
+    @property
+    def files_key(self) -> list[object]:
+        """The key of the record of a path's digests."""
+        return ["folder", self.model, self.options.get("omit", [])] if self.is_folder else ["files", self.model]
+
+    def require_kind(self, *, is_folder: bool) -> None:
+        """Raise `invalid_request` if a name turns out to be a folder's where one model was wanted, or the reverse."""
+        if is_folder != self.is_folder:
+            found, function = ("a folder of models", "bundle") if is_folder else ("one model", "session")
+            raise Problem("invalid_request", f"{self.model} is {found}. Use epcache_client.{function}().")
 
 
 class FetchTask(NamedTuple):

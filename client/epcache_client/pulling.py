@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from epcache_client.builtin_targets import ANY_CPU
-from epcache_client.local_model import LocalModel, is_path
+from epcache_client.bundle_spec import MachineBundleOptions
+from epcache_client.local_model import LocalModel, is_path, read_local
 from epcache_client.model_wire import Machine, ResolveRequest
 from epcache_client.names import is_digest, short_name
 from epcache_client.problems import Problem
-from epcache_client.spec import DEFAULT_TOOLCHAIN, MachineOptions, default_name, validated
+from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
 
 _PROBE_SECONDS = 300
 _PROBE = "import os, epcache_client as c; print('\\n' + c.this_machine().model_dump_json(), flush=True); os._exit(0)"
@@ -35,7 +36,7 @@ def probe_machine() -> Machine:
 
 def resolve_request(model: LocalModel | str, machine: Machine | None, options: Mapping[str, Any]) -> ResolveRequest:
     """Return the request for a local model, a name or a digest. Raises `invalid_request`."""
-    source = {"model": model} if isinstance(model, str) else {"model": model.model, "files": model.files}
+    source = {"model": model} if isinstance(model, str) else model.source_fields()
     request = validated(ResolveRequest, {**options, **source, "machine": machine})
     # Beside a machine, that alias means its CPU and not the server's.
     if request.target == ANY_CPU and machine:
@@ -45,16 +46,16 @@ def resolve_request(model: LocalModel | str, machine: Machine | None, options: M
     return request
 
 
-def pull_request(model: str, options: MachineOptions) -> tuple[ResolveRequest, dict[str, Path]]:
+def pull_request(model: str, options: MachineBundleOptions) -> tuple[ResolveRequest, dict[str, Path]]:
     """Return the request for a path, a name or a digest, and the files that the server may ask for, by digest.
 
     It is for this machine, unless a target is named. That is for any machine, and gets the toolchain's versions.
     """
-    local = LocalModel.read(Path(model)) if is_path(model) else None
+    local = read_local(Path(model), options.omit) if is_path(model) else None
     stem = Path(model).stem if local else short_name(model)
     if not local and is_digest(model):
         stem = "model"
-    fields = options.values_of(MachineOptions) | {"name": options.name or default_name(f"{stem}.onnx")}
+    fields = options.values_of(MachineBundleOptions) | {"name": options.name or default_name(f"{stem}.onnx")}
     if not options.target and options.toolchain == DEFAULT_TOOLCHAIN:
         del fields["toolchain"]  # the machine's versions decide
     request = resolve_request(local or model, None if options.target else probe_machine(), fields)

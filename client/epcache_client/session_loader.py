@@ -1,11 +1,12 @@
-"""Open one session: from the local cache, from the server, or from the source."""
+"""Open one session, or find one folder: from the local cache, from the server, or from the source."""
 
 import atexit
 import contextlib
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.builtin_targets import ANY_CPU, provider_for
@@ -13,13 +14,14 @@ from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
 from epcache_client.model_request import FetchTask, ModelRequest, refusal_key
 from epcache_client.names import is_digest
-from epcache_client.problems import Problem
+from epcache_client.problems import Problem, causes_of
 from epcache_client.runtime import Configure, Runtime
 
 _RECHECK_SECONDS = 60
 _RECHECK_VERSION_SECONDS = 24 * 3600
 _SILENCE_SECONDS = 5
-_WRONG_OUTPUT_CODES = ("disproved", "output_mismatch")
+_Opened = TypeVar("_Opened")
+_WRONG_OUTPUT_CODES = {"disproved", "output_mismatch"}
 """The provider would repeat the fault if it compiled the source."""
 
 
@@ -38,8 +40,8 @@ class SessionLoader:
     ) -> None:
         self._request = request
         self._cache = cache
-        self._warn = warn
-        self._strict, self._refresh, self._timeout = strict, refresh, timeout
+        self.warn = warn
+        self.is_strict, self._refresh, self._timeout = strict, refresh, timeout
         self._named_provider = provider_for(request.target or "", request.options.get("precision"))
         self._runtime = Runtime(self._named_provider.provider if self._named_provider else None)
         self._local: LocalModel | None = None
@@ -49,19 +51,32 @@ class SessionLoader:
 
     def from_artifact(self, configure: Configure | None, *, wait: bool) -> tuple[Any, CacheRecord]:
         """Return a session of the artifact, and its record. Raises `Problem` if there is none to be had."""
+        loader = ArtifactLoader(self._cache, self._runtime, configure, self.warn, strict=self.is_strict)
+        return self._from_compiled(loader.load, wait=wait)
+
+    def folder_from_bundle(self, *, wait: bool) -> tuple[Path, CacheRecord]:
+        """Return the bundle's folder, and its record. Raises `Problem` if there is none to be had."""
+        return self._from_compiled(lambda record: self._cache.folder_of(record["entry"]), wait=wait)
+
+    def folder_from_source(self, cause: Problem) -> tuple[Path, CacheRecord]:
+        """Return the source's folder. Its origin is `cpu` if the provider cannot be trusted with it."""
+        record = {} if self._request.is_path else self._named_source()
+        folder = self._cache.folder_of(record["entry"]) if record else Path(self._request.model)
+        return folder, record | {"origin": "cpu" if self._needs_cpu(cause, record) else "source"}
+
+    def _from_compiled(self, load: Callable[[CacheRecord], _Opened], *, wait: bool) -> tuple[_Opened, CacheRecord]:
         request = self._request
         self._require_device()
         # Without waiting, even a model's first digest is left to the helper.
-        if wait or not request.is_path or self._cache.read(["files", request.model]):
+        if wait or not request.is_path or self._cache.read(request.files_key):
             self._local = request.digests(self._cache)
             self._cached = self._cache.read(request.artifact_key(self._local, self._runtime.identity()))
-        loader = ArtifactLoader(self._cache, self._runtime, configure, self._warn, strict=self._strict)
         record = self._usable("artifact", self._cached)
         if record and self._fits(record):
             with contextlib.suppress(DamagedCopyError):
-                return loader.load(record), record | {"origin": "cache"}
+                return load(record), record | {"origin": "cache"}
         has_source = request.is_path or bool(self._cache.read(request.key("source")))
-        can_fall_back = has_source and not self._strict
+        can_fall_back = has_source and not self.is_strict
         was_slow = self._cache.read(["slow", request.server]).get("until", 0) > time.time()
         if not wait or (was_slow and can_fall_back):
             if not self._fetch_in_background("artifact"):
@@ -71,7 +86,7 @@ class SessionLoader:
             raise Problem("not_waited_for", "The server is asked to compile it for the next start.")
         record = self._fetch_in_time("artifact", can_fall_back=can_fall_back)
         try:
-            return loader.load(record), record | {"origin": "server"}
+            return load(record), record | {"origin": "server"}
         except DamagedCopyError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
@@ -79,21 +94,18 @@ class SessionLoader:
         """Compile as ONNX Runtime would by itself, or run on the CPU if the provider cannot be trusted with it."""
         options, record = self._request.options, {}
         path, dims = Path(self._request.model), options.get("dims", {})
-        is_wrong = cause.code in _WRONG_OUTPUT_CODES or self._why_withdrawn(self._cached)
-        needs_cpu = is_wrong or _has_safeguards(options)
         if not self._request.is_path:
             record = self._named_source()
             path = self._cache.folder_of(record["entry"]) / record["model"]
             if not dims and "shapes" not in options:
                 dims = record["defaults"]["dims"]
-            needs_cpu = needs_cpu or _has_safeguards(record["defaults"] | options)
         choice = self._named_provider or self._runtime.best(options.get("precision"))
-        if not needs_cpu and choice and self._runtime.device_for(choice.provider, choice.device):
+        if not self._needs_cpu(cause, record) and choice and self._runtime.device_for(choice.provider, choice.device):
             choice = choice._replace(options=choice.options | options.get("options", {}))
             try:
                 return self._runtime.open(path, choice, dims, configure), record | {"origin": "source"}
             except Exception as error:
-                self._warn("compile_failed", f"{choice.provider} fails on it too, so it runs on the CPU: {error}")
+                self.warn("compile_failed", f"{choice.provider} fails on it too, so it runs on the CPU: {error}")
         return self._runtime.open(path, None, dims, configure), record | {"origin": "cpu"}
 
     def recheck_in_background(self) -> None:
@@ -101,6 +113,10 @@ class SessionLoader:
         if self._stale_kind and not _is_recent(self._cache.read(self._attempt_key), _RECHECK_SECONDS):
             # An application that has its own model may well be offline.
             self._fetch_in_background(self._stale_kind, may_be_offline=self._request.is_path)
+
+    def _needs_cpu(self, cause: Problem, named_source: CacheRecord) -> bool:
+        is_wrong = causes_of(cause) & _WRONG_OUTPUT_CODES or self._why_withdrawn(self._cached)
+        return bool(is_wrong) or _has_safeguards(named_source.get("defaults", {}) | self._request.options)
 
     def _require_device(self) -> None:
         named = self._named_provider
@@ -117,7 +133,7 @@ class SessionLoader:
         """Put an artifact to the provider's check, and keep a refusal for the next fetch."""
         reason = self._runtime.refusal(record["provider"], record["device"], record["compatibility"])
         if reason:
-            self._warn("no_fit", f"The cached artifact does not fit: {reason}. It is fetched again.")
+            self.warn("no_fit", f"The cached artifact does not fit: {reason}. It is fetched again.")
             self._cached["refusals"] = record.get("refusals", {}) | {refusal_key(record): reason}
         return not reason
 
@@ -145,7 +161,7 @@ class SessionLoader:
             return {}
         if not self._cache.is_whole(record["entry"]):
             if self._cache.folder_of(record["entry"]).exists() and not self._why_withdrawn(record):
-                self._warn("digest_mismatch", "The local copy is damaged. It is fetched again.")
+                self.warn("digest_mismatch", "The local copy is damaged. It is fetched again.")
             return {}
         if record["version"] is None and not self._request.server:
             return record
@@ -162,7 +178,7 @@ class SessionLoader:
 
     def _refreshed(self, kind: str, record: CacheRecord) -> CacheRecord:
         # Only a name can have moved, so only for a name is an outage a reason to refuse the copy.
-        must_know = self._strict and record["version"] is not None
+        must_know = self.is_strict and record["version"] is not None
         try:
             return self._fetch_in_time(kind, can_fall_back=not must_know)
         except Problem as problem:
@@ -171,7 +187,7 @@ class SessionLoader:
             if must_know:
                 raise
             kept = f"It stays at {record['version']}." if record["version"] else "The cached copy is used."
-            self._warn(problem.code, f"{problem.detail} {kept}")
+            self.warn(problem.code, f"{problem.detail} {kept}")
             return record
 
     def _why_withdrawn(self, record: CacheRecord) -> str | None:
@@ -189,7 +205,7 @@ class SessionLoader:
         from epcache_client.helper_process import fetch
 
         check, withdraw = self._runtime.refusal, self._cache.withdraw
-        return fetch(self._task(kind), {"check": check, "warning": self._warn, "withdrawn": withdraw}, timeout, silence)
+        return fetch(self._task(kind), {"check": check, "warning": self.warn, "withdrawn": withdraw}, timeout, silence)
 
     def _fetch_in_background(self, kind: str, *, may_be_offline: bool = False) -> bool:
         """Start a helper and return True, unless the cache cannot be written, so that its work would be lost."""

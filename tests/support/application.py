@@ -72,6 +72,11 @@ def main():
         facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
         return facts, weakref.ref(session)
 
+    def find_folder(model, arguments):
+        folder = epcache_client.bundle(model, **arguments)
+        problem = folder.epcache.problem
+        return folder.epcache._asdict() | {"problem": problem and problem.code, "path": str(folder)}
+
     # A session left to the collector keeps its memory, and hangs a forked child that collects it.
     gc.disable()
     records, opened = [], []
@@ -89,8 +94,11 @@ def main():
         if arguments.pop("fails_once", False):
             arguments["configure"] = lambda _, divisors=[1, 0]: 1 / divisors.pop()
         try:
-            facts, dropped = use(model, x, arguments)
-            facts["outlives_its_user"] = dropped() is not None
+            if arguments.pop("is_bundle", False):
+                facts = find_folder(model, arguments)
+            else:
+                facts, dropped = use(model, x, arguments)
+                facts["outlives_its_user"] = dropped() is not None
         except epcache_client.Problem as problem:
             facts = {"raised": problem.code, "detail": problem.detail}
         except (TypeError, KeyboardInterrupt) as error:

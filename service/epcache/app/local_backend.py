@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import posixpath
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from typing_extensions import override
-
 from ep_context import Payload
+from epcache.app.bundling import Bundler
+from epcache.app.local_builds import run_builds
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, Candidates, candidates_for
@@ -20,24 +21,12 @@ from epcache.domain.results import Hit, all_or_raise
 from epcache.domain.targets import Targets
 from epcache.store.reading import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
-from epcache.worker.pipeline import Pipeline
-from epcache.worker.progress import Progress
+from epcache_client.bundle_wire import BundleRequest, BundleResult, BundleSummary, FolderSource
 from epcache_client.manifest import Manifest
-from epcache_client.model_wire import ModelVersion, Publication, Resolved, ResolveRequest
+from epcache_client.model_wire import BundlePublication, ModelVersion, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
 from epcache_client.terminal import Show, counted
 from epcache_client.wire import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
-
-
-class _ShownProgress(Progress):
-    def __init__(self, show: Show) -> None:
-        super().__init__()
-        self._show = show
-
-    @override
-    def enter(self, phase: str) -> None:
-        super().enter(phase)
-        self._show(phase)
 
 
 class LocalBackend:
@@ -47,6 +36,7 @@ class LocalBackend:
         self._service = Service(settings)
         self._cache = self._service.cache(settings.namespace)
         self._targets = Targets(self._service.local_catalog, settings.aliases)
+        self._bundler = Bundler(self._cache)
         self._show = show
         self._failures: dict[str, tuple[Problem, float]] = {}
 
@@ -54,46 +44,83 @@ class LocalBackend:
         return self._targets.describe(toolchain)
 
     def build(self, batch: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
-        cache, store = self._cache, self._cache.store
-        asked_at = datetime.fromtimestamp(store.database.now(), UTC)
-        self._show("looking in the cache")
-        found = cache.look_up(batch, self._targets)
+        asked_at = self._begin()
+        found = self._cache.look_up(batch, self._targets)
         if isinstance(found, Hit):
             return found.results
-        plans = {position: plan for group in found.groups for position, plan in group.items()}
         with self._holding(batch, files):
-            pipeline = Pipeline(cache, _ShownProgress(self._show), asked_at)
-            outcomes = pipeline.run(plans, batch.share_weights, [each.key for each in found.cached.values()])
-        return all_or_raise([plan.build for plan in found.plans], {**found.cached, **outcomes})
+            outcomes = run_builds(self._cache, found, asked_at, self._show)
+        return all_or_raise([plan.build for plan in found.plans], outcomes)
 
-    def resolve(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved:
-        def attempt(build: Build) -> CompileResult:
+    def build_bundle(self, request: BundleRequest, files: Mapping[str, Path], title: str | None = None) -> BundleResult:
+        asked_at = self._begin()
+        if cached := self._bundler.look_up(request, self._targets):
+            return cached
+        with self._holding(request, files), self._bundler.planning(request, {}, self._targets) as plan:
+            found = self._cache.look_up(plan.batch, self._targets)
+            if isinstance(found, Hit):
+                return self._bundler.assemble(plan, dict(enumerate(found.results)), title)
+            return self._bundler.assemble(plan, run_builds(self._cache, found, asked_at, self._show), title)
+
+    def resolve(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
+        candidates = self._candidates(wanted)
+
+        def attempt(build: Build | BundleRequest) -> CompileResult | BundleResult:
             # A sidecar asks again and again.
             failure, until = self._failures.get(asked := build.model_dump_json(), (None, 0))
             if failure and until > time.monotonic():
                 raise failure
             try:
+                if isinstance(build, BundleRequest):
+                    return self.build_bundle(build, files, candidates.version)
                 return self.build(BatchRequest(builds=[build]), files)[0]
             except Problem as problem:
                 if problem.is_rejection:
                     self._failures[asked] = (problem, time.monotonic() + REMEMBER_REJECTION_SECONDS)
                 raise
 
-        candidates = self._candidates(wanted)
-        return Resolved(**dict(candidates.first(attempt)), version=candidates.version)
+        return _of_version(candidates.first(attempt), candidates.version)
 
-    def request(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | None:
+    def request(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult | None:
         """Return the result if it is cached, and never compile."""
+
+        def look_up(build: Build | BundleRequest) -> CompileResult | BundleResult | None:
+            if isinstance(build, BundleRequest):
+                return self._bundler.look_up(build, self._targets)
+            found = self._cache.look_up(BatchRequest(builds=[build]), self._targets)
+            return found.results[0] if isinstance(found, Hit) else None
+
         candidates = self._candidates(wanted)
-        found = candidates.first(lambda build: self._cache.look_up(BatchRequest(builds=[build]), self._targets))
-        return Resolved(**dict(found.results[0]), version=candidates.version) if isinstance(found, Hit) else None
+        found = candidates.first(look_up)
+        return _of_version(found, candidates.version) if found else None
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
         if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
-            download = file_download(self._cache.servable(artifact[1]), file.name, embed=artifact[2] == "embedded")
+            name = posixpath.basename(file.name)
+            download = file_download(self._cache.servable(artifact[1]), name, embed=artifact[2] == "embedded")
+        elif bundle := re.match("/v1/bundles/([^/]+)/", file.url):
+            download = self._bundler.download(bundle[1], file.name)
         with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
+
+    def bundle(self, key: str) -> BundleResult:
+        return self._bundler.get(key)
+
+    def bundles(self) -> Iterator[BundleSummary]:
+        after = ""
+        while page := self._cache.bundles.page(1000, after):
+            yield from page
+            after = page[-1].key
+
+    def check_bundle(self, key: str) -> None:
+        self._bundler.get(key, rehash=True)
+
+    def pin_bundle(self, key: str, pinned: bool) -> None:
+        self._cache.bundles.pin(key, pinned)
+
+    def delete_bundle(self, key: str) -> None:
+        self._cache.bundles.delete(key)
 
     def manifest(self, key: str) -> Manifest:
         return self._cache.manifest(key)
@@ -114,9 +141,11 @@ class LocalBackend:
         self._cache.artifacts.pin(key, pinned)
 
     def delete(self, key: str) -> None:
-        self._cache.artifacts.delete(key)
+        self._cache.bundles.delete_artifact(key)
 
-    def publish(self, reference: str, publication: Publication, files: Mapping[str, Path]) -> ModelVersion:
+    def publish(
+        self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]
+    ) -> ModelVersion:
         with self._holding(publication, files):
             return self._cache.models.publish(*split_reference(reference), publication)
 
@@ -138,11 +167,16 @@ class LocalBackend:
     def close(self) -> None:
         self._service.close()
 
+    def _begin(self) -> datetime:
+        """Return the time at which a request is made."""
+        self._show("looking in the cache")
+        return datetime.fromtimestamp(self._cache.store.database.now(), UTC)
+
     def _candidates(self, request: ResolveRequest) -> Candidates:
         return candidates_for(request, self._cache.models.for_building(request.model), self._targets)
 
     @contextlib.contextmanager
-    def _holding(self, wanted: BatchRequest | Source, files: Mapping[str, Path]) -> Iterator[None]:
+    def _holding(self, wanted: BatchRequest | Source | FolderSource, files: Mapping[str, Path]) -> Iterator[None]:
         cache = self._cache
         UploadLimits(cache.settings, "The model").charge(sum(path.stat().st_size for path in files.values()))
         with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
@@ -154,3 +188,9 @@ class LocalBackend:
                 check_digest(digest, copy.digest)
                 cache.files.put(scratch.name, {digest: copy.path})
             yield
+
+
+def _of_version(result: CompileResult | BundleResult, version: str | None) -> Resolved | BundleResult:
+    if isinstance(result, BundleResult):
+        return result.model_copy(update={"version": version})
+    return Resolved(**dict(result), version=version)

@@ -9,7 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from ep_context import ModelError
-from epcache.cli import file_commands, model_commands, store_commands, token_commands, toolchain_commands
+from epcache.cli import (
+    bundle_commands,
+    file_commands,
+    model_commands,
+    store_commands,
+    token_commands,
+    toolchain_commands,
+)
 from epcache.cli.parameters import (
     Config,
     DataDir,
@@ -20,11 +27,13 @@ from epcache.cli.parameters import (
     Samples,
     Toolchain,
     read_settings,
+    split_options,
     with_flags,
 )
 from epcache.domain.errors import Problem, as_problem
+from epcache_client.bundle_spec import BundleOptions
 from epcache_client.flags import flags_of
-from epcache_client.spec import Options, validated
+from epcache_client.spec import Options
 from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
@@ -88,11 +97,11 @@ def worker(
 
 
 @app.command("compile")
-@with_flags(flags_of(Options))
+@with_flags(flags_of(Options, BundleOptions))
 def compile_command(
     place: Place,
     given: dict[str, Any],
-    model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip with its weights, or hf://OWNER/REPO/PATH.")],
+    model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip of one, a folder, or hf://OWNER/REPO[/PATH].")],
     output: Output = ".",
     samples: Samples = None,
     reference: Annotated[
@@ -101,12 +110,18 @@ def compile_command(
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a model, or find it in the cache, and save the result."""
+    """Compile a model or every model of a folder, or find it in the cache, and save the result."""
     from epcache.cli.building import compile_model
+    from epcache.cli.folders import compile_folder, is_folder
 
-    paths = (model, inside, samples or [])
-    options = validated(Options, given)
-    compile_model(place, paths, options, output, as_json, reference=reference)
+    options, of_folder = split_options(given)
+    if not is_folder(model):
+        of_folder.refuse_for_one_model(model)
+        compile_model(place, (model, inside, samples or []), options, output, as_json, reference=reference)
+    elif inside or reference:
+        raise typer.BadParameter("--model and --reference are for one model. In a folder, --include chooses models")
+    else:
+        compile_folder(place, model, samples or [], options, of_folder, output, as_json)
 
 
 @app.command()
@@ -117,15 +132,19 @@ def matrix(
     output: Output = ".",
     package: Annotated[bool, typer.Option("--package", help="Make DIR an ONNX Runtime model package.")] = False,
     force: Force = False,
+    locked: Annotated[bool, typer.Option("--locked", help="Only fetch what the lock file names, or fail.")] = False,
+    lock_file: Annotated[Path | None, typer.Option(metavar="PATH", help="Default: beside FILE, as NAME.lock.")] = None,
     as_json: Json = False,
 ) -> None:
     """Compile several models or shapes for several targets.
 
-    The results go into DIR/TARGET/.
+    The results go into DIR/TARGET/, and their keys and digests into a lock file.
     """
-    from epcache.cli.building import compile_matrix
+    from epcache.cli.matrices import MatrixFlags, compile_matrix
 
-    compile_matrix(place, file, output, as_json, package=package, force=force)
+    if locked and force:
+        raise typer.BadParameter("--locked never compiles, so it cannot go with --force")
+    compile_matrix(place, file, output, MatrixFlags(package, force, locked, lock_file), as_json)
 
 
 @app.command()
@@ -145,6 +164,7 @@ def targets(place: Place, toolchain: Toolchain = "default", as_json: Json = Fals
 app.add_typer(model_commands.app)
 app.add_typer(file_commands.app)
 app.add_typer(store_commands.app)
+app.add_typer(bundle_commands.app, name="bundle")
 app.add_typer(token_commands.app, name="token")
 app.add_typer(toolchain_commands.app, name="toolchain")
 

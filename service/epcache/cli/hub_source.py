@@ -1,20 +1,52 @@
-"""Download a model that is named as `hf://OWNER/REPO/PATH[@REVISION]`."""
+"""Download a model that is named as `hf://OWNER/REPO/PATH[@REVISION]`, or a folder: a whole repository, or `PATH/`."""
 
 import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ep_context import tensors
 from ep_context.paths import relative_path
 from epcache.domain.errors import Code, Problem
 from epcache.uploads.weights import external_tensors
+from epcache_client.paths import is_junk, is_model
+from epcache_client.patterns import matches
 from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
+_FOLDER = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?(?:/(?P<path>[^@]+/)?)?(?:@(?P<late>.+))?")
+
+
+def is_folder(url: str) -> bool:
+    """Return whether an address is of a whole repository, or ends in a slash."""
+    return bool(_FOLDER.fullmatch(url))
+
+
+def fetch_folder(url: str, omit: Sequence[str], show: Show) -> Path:
+    """Download the files of a folder that are not omitted into huggingface_hub's cache, and return its path."""
+    address = _FOLDER.fullmatch(url)
+    if not address or (address["early"] and address["late"]):
+        raise Problem("invalid_request", f"{url!r} is not hf://OWNER/REPO, with @REVISION after it if need be.")
+    repository, revision = address["repo"], address["early"] or address["late"]
+    prefix = f"{relative_path(address['path'])}/" if address["path"] else ""
+    _quieten()
+    from huggingface_hub import HfApi
+
+    show(f"listing {repository}")
+    with _as_problems(repository, prefix or "/", revision or "main"):
+        commit = HfApi().model_info(repository, revision=revision)
+    inside = [
+        each.rfilename.removeprefix(prefix) for each in commit.siblings or [] if each.rfilename.startswith(prefix)
+    ]
+    paths = [path for path in inside if not (matches(path, omit) or is_junk(path))]
+    if not any(map(is_model, paths)):  # before gigabytes are downloaded for nothing
+        raise Problem("no_model", f"{url} has no .onnx file. Export the model to ONNX first.")
+    for path in paths:
+        file = _download(repository, prefix + relative_path(path), commit.sha, show)
+    return file.parents[paths[-1].count("/")]
 
 
 def fetch(url: str, show: Show) -> Path:
@@ -36,10 +68,14 @@ def fetch(url: str, show: Show) -> Path:
     return model
 
 
-def _download(repository: str, path: str, revision: str | None, show: Show) -> Path:
+def _quieten() -> None:
     # The library reads these as it is imported.
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def _download(repository: str, path: str, revision: str | None, show: Show) -> Path:
+    _quieten()
     from huggingface_hub import hf_hub_download
 
     show(f"downloading {path}")

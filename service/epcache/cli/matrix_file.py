@@ -7,13 +7,15 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from epcache.config.toml_file import beside, read_toml
 from epcache.domain.errors import Problem, invalid
+from epcache_client.bundle_spec import BundleOptions
+from epcache_client.patterns import split_scope
 from epcache_client.spec import DEFAULT_TARGET, Options, StrictModel
 from epcache_client.wire import MAX_BUILDS
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class _BuildTable(Options):
+class _BuildTable(BundleOptions, Options):
     model: str
     targets: Texts = Field([DEFAULT_TARGET], min_length=1)
     samples: Texts = []
@@ -29,6 +31,13 @@ class MatrixBuild(NamedTuple):
     model: Path
     samples: list[Path]
     options: Options
+    bundle: BundleOptions
+    """For a folder. Its `share_weights` is also set if the whole matrix has it."""
+
+    def settings(self) -> dict[str, object]:
+        """Return every option that is set and bears on the files, as JSON has it."""
+        of_build = self.options.model_dump(mode="json", exclude={"target", "force"}, exclude_defaults=True)
+        return of_build | self.bundle.model_dump(mode="json", exclude_defaults=True)
 
 
 def read_matrix(path: Path) -> tuple[list[MatrixBuild], bool]:
@@ -42,7 +51,7 @@ def read_matrix(path: Path) -> tuple[list[MatrixBuild], bool]:
         top["builds"] = {name: _merged(defaults, own) for name, own in builds.items()}
     try:
         matrix = _MatrixFile.model_validate(top)
-        entries = [entry for name, table in matrix.builds.items() for entry in _builds_of(path, name, table)]
+        entries = [entry for name, table in matrix.builds.items() for entry in _builds_of(path, name, table, matrix)]
     except ValidationError as error:
         raise invalid(error.errors(), f"matrix {path}", "invalid_matrix") from None
     if len(entries) > MAX_BUILDS:
@@ -59,9 +68,19 @@ def _merged(defaults: dict[str, Any], own: Any) -> Any:
     return defaults | own | {key: defaults[key] | own[key] for key in tables}
 
 
-def _builds_of(path: Path, name: str, entry: _BuildTable) -> list[MatrixBuild]:
+def _builds_of(path: Path, name: str, entry: _BuildTable, matrix: _MatrixFile) -> list[MatrixBuild]:
     if "target" in entry.model_fields_set:
         raise Problem("invalid_matrix", f'In {path}, write targets = ["{entry.target}"] instead of target.')
     shared: dict[str, Any] = entry.values_of(Options) | {"name": entry.name or name}
-    model, samples = beside(path, entry.model), [beside(path, each) for each in entry.samples]
-    return [MatrixBuild(name, model, samples, Options(**shared, target=each)) for each in dict.fromkeys(entry.targets)]
+    model, samples = beside(path, entry.model), [_sample_beside(path, each) for each in entry.samples]
+    if entry.share_weights and model.is_file():
+        raise Problem("invalid_matrix", f"In {path}, share_weights belongs at the top, unless the model is a folder.")
+    bundle = BundleOptions(**entry.values_of(BundleOptions))
+    bundle.share_weights |= matrix.share_weights
+    targets = dict.fromkeys(entry.targets)
+    return [MatrixBuild(name, model, samples, Options(**shared, target=each), bundle) for each in targets]
+
+
+def _sample_beside(matrix: Path, entry: str) -> Path:
+    pattern, place = split_scope(entry)
+    return Path(f"{pattern}:{beside(matrix, place)}") if pattern else beside(matrix, place)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from epcache.cli.parameters import Json, Output, Place, Samples, with_flags
+from epcache.cli.parameters import Json, Output, Place, Samples, split_options, with_flags
 from epcache.cli.terminal import table_or_json
+from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
 from epcache_client.flags import flags_of
+from epcache_client.names import split_reference
 from epcache_client.spec import BuildSpec, MachineOptions, Options, ProofOptions, validated
 from epcache_client.terminal import size
 
@@ -22,21 +24,28 @@ app.add_typer(model_app, name="model")
 
 
 @model_app.command()
-@with_flags(flags_of(BuildSpec, ProofOptions, without=["target"]))
+@with_flags(flags_of(BuildSpec, ProofOptions, BundleOptions, without=["target"]))
 def push(
     place: Place,
     given: dict[str, Any],
-    model: Annotated[str, typer.Argument(help="An .onnx file, a tar or zip, or hf://OWNER/REPO/PATH.")],
+    model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip of one, a folder, or hf://OWNER/REPO[/PATH].")],
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
     samples: Samples = None,
     as_json: Json = False,
 ) -> None:
-    """Upload a model as a version. Its options are the defaults for machines that ask for it."""
+    """Upload a model or a folder as a version. Its options are the defaults for machines that ask for it."""
     from epcache.cli.building import push_model
+    from epcache.cli.folders import is_folder, push_folder
 
-    options = validated(Options, given)
-    _show(push_model(place, (model, None, samples or []), reference, options, alias or []), as_json)
+    options, of_folder = split_options(given)
+    split_reference(reference)
+    if is_folder(model):
+        fields = options.values_of(Options) | {"aliases": alias or []}
+        _show(push_folder(place, model, samples or [], reference, fields, of_folder), as_json)
+    else:
+        of_folder.refuse_for_one_model(model)
+        _show(push_model(place, (model, None, samples or []), reference, options, alias or []), as_json)
 
 
 @model_app.command("alias")
@@ -78,28 +87,28 @@ def delete(
 
 
 @app.command()
-@with_flags(flags_of(MachineOptions))
+@with_flags(flags_of(MachineOptions, BundleOptions))
 def pull(
     place: Place,
     given: dict[str, Any],
-    model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path.")],
+    model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path. Write a folder as ./FOLDER.")],
     output: Output = ".",
     as_json: Json = False,
 ) -> None:
-    """Save a model's artifact for this machine, or for a target. It is compiled if it has to be."""
+    """Save a model's artifact or a folder's bundle for this machine, or for a target. A miss is compiled."""
     from epcache.cli.building import pull_model
 
-    options = validated(MachineOptions, given)
+    options = validated(MachineBundleOptions, given)
     pull_model(place, model, options, output, as_json)
 
 
 @app.command()
-@with_flags(flags_of(MachineOptions, without=["toolchain", "name", "force"]))
+@with_flags(flags_of(MachineOptions, BundleOptions, without=["toolchain", "name", "force"]))
 def sidecar(
     place: Place,
     given: dict[str, Any],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shared folder.")],
-    model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx.")] = None,
+    model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx or a folder.")] = None,
     models: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file that lists models.")] = None,
     once: Annotated[bool, typer.Option("--once", help="End when all are in place, as an init container.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Never put a source in place of an artifact.")] = False,
@@ -108,14 +117,17 @@ def sidecar(
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
     as_json: Json = False,
 ) -> None:
-    """Keep models ready for this machine as DIR/NAME/model.onnx. With no server, it compiles them itself."""
+    """Keep models ready for this machine as DIR/NAME/model.onnx, and folders as DIR/NAME.
+
+    With no server, it compiles them itself.
+    """
     from epcache.config import logs
     from epcache.sidecar.model_list import read_model_list
     from epcache.sidecar.running import Sidecar
 
     if given and not model:
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
-    validated(MachineOptions, given)  # so that a mistake is named as in any other command
+    validated(MachineBundleOptions, given)  # so that a mistake is named as in any other command
     listed = read_model_list(models, model or [], given)
     logs.configure(place.settings.log_format)
     with contextlib.closing(Sidecar(*place, output, listed, strict=strict)) as running:

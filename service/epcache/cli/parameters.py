@@ -4,13 +4,16 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
+from epcache_client.bundle_spec import BundleOptions
 from epcache_client.flags import Flag, read_flags
+from epcache_client.spec import Options, validated
 from epcache_client.terminal import Show, silent
 
 if TYPE_CHECKING:
@@ -75,6 +78,20 @@ def _parameter(flag: Flag) -> inspect.Parameter:
         spelling += f"/--no-{spelling[2:]}" if flag.has_negation else ""
     annotation = Annotated[kind | None, typer.Option(spelling, metavar=flag.metavar, help=flag.help)]
     return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def checked_key(text: str) -> str:
+    """Return an argument that is the key of an artifact or a bundle."""
+    if not re.fullmatch("[0-9a-f]{64}", text):
+        raise typer.BadParameter("a key has 64 hexadecimal digits")
+    return text
+
+
+def split_options(given: dict[str, Any]) -> tuple[Options, BundleOptions]:
+    """Return the flags that were typed as the options of a build, and those of a folder."""
+    of_folder = {name: value for name, value in given.items() if name in BundleOptions.model_fields}
+    of_build = {name: value for name, value in given.items() if name not in of_folder}
+    return validated(Options, of_build), validated(BundleOptions, of_folder)
 
 
 def read_settings(config: Path | None, **flags: Any) -> "Settings":

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
@@ -10,7 +10,10 @@ from ep_context.files import temporary_name, write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache_client.bundle_saving import save_bundle
+from epcache_client.paths import relative_path
 from epcache_client.terminal import Show, counted
+from epcache_client.transfers import Download
 from epcache_client.wire import CompileResult, File
 
 
@@ -20,6 +23,9 @@ class Destination(Protocol):
 
     def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
         """Write a file, whole or not at all."""
+
+    def write_bundle(self, folder: PurePosixPath, files: Sequence[File], fetch: Download, show: Show) -> None:
+        """Download, verify and write the files of a bundle. Its index, which is the first of them, goes last."""
 
     def name_of(self, path: PurePosixPath) -> str:
         """Return `path` as it is shown to the user."""
@@ -51,6 +57,9 @@ class _Folder:
             write_chunks(partial, chunks)
             partial.replace(file)
 
+    def write_bundle(self, folder: PurePosixPath, files: Sequence[File], fetch: Download, show: Show) -> None:
+        save_bundle(files, self._root / folder, fetch, show)
+
     def name_of(self, path: PurePosixPath) -> str:
         return str(self._root / path)
 
@@ -70,8 +79,13 @@ class _Bucket:
         with self._buckets.as_outage():
             self._buckets.put_stream(self._bucket, str(path), chunks, size)
 
+    def write_bundle(self, folder: PurePosixPath, files: Sequence[File], fetch: Download, show: Show) -> None:
+        for file in reversed(files):
+            chunks = counted(fetch(file, 0), show, f"saving {file.name}", file.size)
+            self.write(folder / relative_path(file.name), _checked(chunks, file), file.size)
+
     def name_of(self, path: PurePosixPath) -> str:
-        return f"{self._url}/{path}"
+        return "/".join([self._url, *path.parts])
 
 
 def save(

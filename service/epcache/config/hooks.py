@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
 
+from epcache_client.bundle_spec import BundleOptions
 from epcache_client.problems import Problem
 from epcache_client.spec import (
     DEFAULT_MODEL_NAME,
@@ -90,7 +91,7 @@ class VariantShapes(StrictModel):
     shapes: dict[str, list[Size]] = {}
 
 
-class Rule(BuildSpec, ProofOptions):
+class Rule(BuildSpec, ProofOptions, BundleOptions):
     """Which of a registry's models are compiled, and how."""
 
     unsupported_options = {"target": 'write targets = ["NAME"]'}
@@ -99,6 +100,8 @@ class Rule(BuildSpec, ProofOptions):
     tags: list[str] = ["*"]
     name: str = "{name}"
     namespace: Namespace | None = None
+    bundle: bool = False
+    """Take the version as a folder, and compile every model in it."""
     model: str | None = None
     samples: str | None = None
     targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
@@ -110,6 +113,10 @@ class Rule(BuildSpec, ProofOptions):
             raise ValueError("name is made of letters, digits, '.', '_', '-', '/' and {name}")
         if "{name}" not in self.name and set(self.match) & set("*?["):
             raise ValueError("match is a pattern, so name needs {name}, or several models would share it")
+        if self.bundle and self.model:
+            raise ValueError("with bundle = true, choose models by include instead of model")
+        if not self.bundle and (of_folders := self.values_of(BundleOptions)):
+            raise ValueError(f"{min(of_folders)} needs bundle = true")
         if len(self.targets) * len(self.variants or [""]) > MAX_BUILDS:
             raise ValueError(f"a rule has at most {MAX_BUILDS} builds")
         return self

@@ -1,10 +1,6 @@
-"""Download the files of a version that its model needs, and no others."""
+"""Download the files of a version that its model or its bundle needs, and no others."""
 
-import json
-import os
 import posixpath
-import subprocess
-import sys
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,56 +8,78 @@ from pathlib import Path
 from ep_context.paths import relative_path
 from epcache.config.hooks import Rule
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
+from epcache.domain.errors import Problem, listing
 from epcache.hooks.registry import RemoteFile
 from epcache.uploads.archives import unpack
 from epcache.uploads.bodies import Part
+from epcache.uploads.folders import ReceivedFolder, samples_among
+from epcache.uploads.outlines import read_outlines
 from epcache.uploads.selection import (
     ReceivedSource,
     choose_model,
     find_models,
-    is_sample,
-    require_samples,
     select_source,
 )
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
+from epcache_client.paths import is_junk, is_model
+from epcache_client.patterns import matches
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 
 
 def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedSource:
     """Download the rule's model and samples from among `files`, with the weight files that the model names."""
-    limits, unpacking = UploadLimits(settings, "The version"), UploadLimits(settings, "Unpacked, the version")
+    version = _VersionFiles(files, spools, settings)
+    model = choose_model(version.paths, rule.model, "The version")
+    parts = [Part("model", model, version.fetch(model))]
+    folder = model.removesuffix(posixpath.basename(model))
+    beside = [path for path in version.paths if path.startswith(folder) and path != model]
+    named = set(map(_file_name, _weight_locations(parts[0].file.path, settings))) if beside else set()
+    parts += [Part("files", path, version.fetch(path)) for path in beside if _file_name(path) in named]
+    samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
+    parts += [Part("samples", path, version.fetch(path)) for path in samples.values()]
+    return select_source(parts, spools, settings, model, None)
 
-    def fetch(path: str, file: RemoteFile | SpooledFile) -> SpooledFile:
-        if isinstance(file, SpooledFile):  # it came in an archive
-            return file
-        limits.charge(files=1)
-        received = spools.copy(_charged(file.chunks(), limits))
+
+def download_folder(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedFolder:
+    """Download all of `files` that the rule does not omit, and its samples."""
+    version = _VersionFiles(files, spools, settings)
+    paths = [path for path in version.paths if not (matches(path, rule.omit) or is_junk(path))]
+    if not any(map(is_model, paths)):  # before a download that would be for nothing
+        raise Problem("no_model", f"The version has no .onnx file. It holds: {listing(sorted(paths))}.")
+    samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
+    return ReceivedFolder(
+        {path: version.fetch(path) for path in paths}, {name: version.fetch(path) for name, path in samples.items()}
+    )
+
+
+class _VersionFiles:
+    """A version's files with its archives unpacked. Any other is downloaded when it is first asked for."""
+
+    def __init__(self, files: Mapping[str, RemoteFile], spools: Spools, settings: Settings) -> None:
+        self._spools = spools
+        self._limits = UploadLimits(settings, "The version")
+        self._files: dict[str, RemoteFile | SpooledFile] = {}
+        unpacking, has_model = UploadLimits(settings, "Unpacked, the version"), bool(find_models(files))
+        for path, file in files.items():
+            if file.is_packed or (not has_model and path.lower().endswith(_ARCHIVES)):
+                self._files.update(unpack(self._download(path, file), spools, unpacking))
+            else:
+                self._files[relative_path(path)] = file
+        self.paths = list(self._files)
+
+    def fetch(self, path: str) -> SpooledFile:
+        file = self._files[path]
+        if isinstance(file, RemoteFile):
+            file = self._files[path] = self._download(path, file)
+        return file
+
+    def _download(self, path: str, file: RemoteFile) -> SpooledFile:
+        self._limits.charge(files=1)
+        received = self._spools.copy(_charged(file.chunks(), self._limits))
         if file.sha256 not in (None, received.digest):
             raise Problem("digest_mismatch", f"{path!r} has the SHA-256 {received.digest}, not {file.sha256}.")
         return received
-
-    available: dict[str, RemoteFile | SpooledFile] = {}
-    has_model = bool(find_models(files))
-    for path, file in files.items():
-        if file.is_packed or (not has_model and path.lower().endswith(_ARCHIVES)):
-            available.update(unpack(fetch(path, file), spools, unpacking))
-        else:
-            available[relative_path(path)] = file
-
-    model = choose_model(available, rule.model, "The version")
-    parts = [Part("model", model, fetch(model, available[model]))]
-    folder = model.removesuffix(posixpath.basename(model))
-    beside = [path for path in available if path.startswith(folder) and path != model]
-    named = set(map(_file_name, _weight_locations(parts[0].file.path, settings))) if beside else set()
-    parts += [Part("files", path, fetch(path, available[path])) for path in beside if _file_name(path) in named]
-    if rule.samples:
-        at = relative_path(rule.samples)
-        within = [path for path in available if path == at or path.startswith(f"{at}/")]
-        samples = {path: available[path] for path in within if is_sample(path)}
-        parts += [Part("samples", path, fetch(path, file)) for path, file in require_samples(samples, at).items()]
-    return select_source(parts, spools, settings, model, None)
 
 
 def _charged(chunks: Iterator[bytes], limits: UploadLimits) -> Iterator[bytes]:
@@ -76,21 +94,8 @@ def _file_name(path: str) -> str:
 
 
 def _weight_locations(model: Path, settings: Settings) -> list[str]:
-    """Return the weight files that `model` names. A child process parses it, with none of the server's secrets."""
-    command = [sys.executable, "-P", "-m", "epcache.uploads.weights", str(model), str(int(settings.max_graph_size))]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
-        "OPENBLAS_NUM_THREADS": "1",
-    }
-    try:
-        child = subprocess.run(command, env=environment, capture_output=True, timeout=settings.compile_timeout)
-    except subprocess.TimeoutExpired:
-        raise Problem("timeout", "Reading the model took longer than compile_timeout. Raise that limit.") from None
-    if child.returncode:
-        raise RuntimeError(f"Reading the model ended with status {child.returncode}: {child.stderr[-2000:]!r}")
-    result = json.loads(child.stdout)
+    (outline,) = read_outlines([model], settings)
     # The compile says what is wrong with an invalid model. After any other error, a retry must find the weights.
-    if result.get("code") not in (None, "invalid_model"):
-        raise Problem(result["code"], result["detail"])
-    return list(result.get("locations", []))
+    if outline.error and not outline.is_final:
+        raise Problem.from_document({"code": outline.error[0], "detail": outline.error[1]})
+    return outline.weights

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
 
+from epcache.app.bundling import Bundler
 from epcache.config.hooks import RegistryHook
 from epcache.domain.downloads import file_download
 from epcache.domain.errors import Problem
@@ -19,6 +20,7 @@ from epcache.hooks.registry import CompiledVersion, NothingToImportError, Regist
 from epcache.hooks.signing import check_secret
 from epcache.store import reading
 from epcache.store.cache import Cache
+from epcache_client.bundle_wire import BundleResult
 from epcache_client.wire import CompileResult
 
 _COMPILED = "application/vnd.epcache.context.v1+json"
@@ -127,14 +129,20 @@ class OciRegistry(Registry):
             manifest = self._push_files(compiled.cache, result, version)
             self._repository.put_manifest(tag if len(tag) <= 128 else names.renamed(tag), _json(manifest))
 
-    def _push_files(self, cache: Cache, result: CompileResult, version: RegistryVersion) -> dict[str, Any]:
+    def _push_files(
+        self, cache: Cache, result: CompileResult | BundleResult, version: RegistryVersion
+    ) -> dict[str, Any]:
         """Push each file as a named layer, and return the manifest. The same result gives the same digest."""
-        stored, layers = cache.servable(result.key), []
-        for file in result.files:
-            download = file_download(stored, file.name, embed=False)
+        if isinstance(result, BundleResult):
+            files = Bundler(cache).downloads(result)
+        else:
+            stored = cache.servable(result.key)
+            files = {file.name: file_download(stored, file.name, embed=False) for file in result.files}
+        layers = []
+        for name, download in files.items():
             content = functools.partial(reading.read, cache, download, range(download.size))
             pushed = self._repository.put_blob(download.etag, download.size, content)
-            layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: file.name}})
+            layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: name}})
         facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
         config = _json(result.model_dump(include=facts) | {"source": version.place})
         digest = hashlib.sha256(config).hexdigest()

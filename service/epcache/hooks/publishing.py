@@ -8,7 +8,7 @@ from epcache.hooks.records import RegistryEvent, RegistryVersion
 from epcache.hooks.registry import Registry
 from epcache.store.deliveries import DeliveryRow
 from epcache.store.models import Models
-from epcache_client.model_wire import ModelVersion, Publication
+from epcache_client.model_wire import BundlePublication, ModelVersion, Publication
 from epcache_client.names import LATEST
 
 _Time = tuple[float, float]
@@ -23,7 +23,7 @@ class Publisher:
         self._time = _time_of(row)
         self._earlier = [each for each in lane if each.status == "succeeded"]
 
-    def publish(self, name: str, version: RegistryVersion, publication: Publication) -> list[str]:
+    def publish(self, name: str, version: RegistryVersion, publication: Publication | BundlePublication) -> list[str]:
         """Publish the version under `name`, and return the registry's aliases that now point to it."""
         overtaken = {alias for each in self._earlier if _time_of(each) > self._time for alias in _event(each).aliases}
         aliases = [alias for alias in self._registry.aliases(version) if alias not in overtaken]

@@ -60,3 +60,5 @@ class DownloadedSource(DeliveryRecord):
     rule: str
     """A digest of the rule, which shows whether it was edited while a job ran."""
     files: SourceDigests
+    bundles: list[tuple[str, str | None]] = []
+    """For a folder, the key of each bundle, and its job unless it was cached."""

@@ -11,6 +11,7 @@ from epcache.domain.errors import Problem, invalid
 from epcache.hooks.records import RegistryEvent, RegistryVersion
 from epcache.hooks.remote import Document, RemoteClient, authorization_of
 from epcache.store.cache import Cache
+from epcache_client.bundle_wire import BundleResult
 from epcache_client.wire import CompileResult
 
 
@@ -26,7 +27,7 @@ class CompiledVersion(NamedTuple):
     """`NAME:VERSION` in epcache."""
     aliases: list[str]
     """The registry's own, which point to the version now."""
-    builds: list[tuple[str, CompileResult]]
+    builds: list[tuple[str, CompileResult | BundleResult]]
     """Each with the label of its variant."""
     cache: Cache
 

@@ -12,6 +12,7 @@ from epcache.config import logs
 from epcache.config.hooks import CallbackHook, RegistryHook, read_secret, secrets_of
 from epcache.domain.errors import Outage, as_problem
 from epcache.hooks.callback import send_callback
+from epcache.hooks.folder_importing import FolderImport
 from epcache.hooks.importing import VersionImport
 from epcache.hooks.kinds import registry_class
 from epcache.hooks.records import RegistryEvent
@@ -112,7 +113,11 @@ class Runner:
             send_callback(row, hook, cache)
             return DeliveryOutcome("succeeded")
         with contextlib.closing(registry_class(hook)(hook, RegistryEvent.model_validate(row.event))) as registry:
-            return VersionImport(row, hook, registry, cache).advance(self._submitter)
+            rule = hook.rule_for(registry.event.model, registry.event.tag)
+            if rule is None:
+                raise NothingToImportError("No rule of the hook matches any more.")
+            kind = FolderImport if rule.bundle else VersionImport
+            return kind(row, rule, registry, cache).advance(self._submitter)
 
     @contextlib.contextmanager
     def _pause_on_error(self) -> Iterator[None]:

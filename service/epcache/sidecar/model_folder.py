@@ -1,21 +1,22 @@
-"""One model in the shared folder: a link that only ever points to a complete, verified version."""
+"""One model or bundle in the shared folder: a link that only ever points to a complete, verified version."""
 
 import contextlib
 import os
 import shutil
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from ep_context.files import temporary_name, write_chunks
 from epcache.domain.keys import digest_of
+from epcache_client.bundle_wire import IndexedModel
 from epcache_client.files import sha256_of, stamp_of
-from epcache_client.paths import relative_path
+from epcache_client.paths import INDEX_FILE, relative_path
 from epcache_client.terminal import silent
 from epcache_client.transfers import Download, save_files
 from epcache_client.wire import File, OpenModel
 
-MODEL_FILE, _RECORD_FILE = "model.onnx", "epcache.json"
+MODEL_FILE = "model.onnx"
 
 
 class InstalledModel(OpenModel):
@@ -34,7 +35,16 @@ class InstalledModel(OpenModel):
     provider: str | None = None
     device: str | None = None
     provider_options: dict[str, str] = {}
+    models: dict[str, IndexedModel | None] | None = Field(default=None, exclude_if=lambda models: models is None)
+    """Only for a bundle, whose own index this record then is too."""
     files: list[File]
+
+    def artifacts(self) -> dict[str, list[File]]:
+        """Return the files of each artifact by its key, the model first. A source has none."""
+        if self.models is None:
+            return {self.key: self.files} if self.key else {}
+        by_path = {file.name: file for file in self.files}
+        return {each.key: [by_path[path] for path in each.files] for each in self.models.values() if each}
 
 
 class ModelFolder:
@@ -47,7 +57,7 @@ class ModelFolder:
         """Return what is installed, or None if a file is missing or wrong. Files are hashed again after a write."""
         folder = self._link.resolve()
         try:
-            installed = InstalledModel.model_validate_json((folder / _RECORD_FILE).read_bytes())
+            installed = InstalledModel.model_validate_json((folder / INDEX_FILE).read_bytes())
             files = {folder / relative_path(file.name): file.sha256 for file in installed.files}
             stamps = list(map(stamp_of, files))
             if stamps != self._verified_stamps and any(sha256_of(path) != digest for path, digest in files.items()):
@@ -66,14 +76,14 @@ class ModelFolder:
         if folder != previous:
             self._delete_versions_except(folder, previous)
         folder.mkdir(parents=True, exist_ok=True)
-        # Whoever read the old model through the link then looks for the old blob through it.
-        for file in old.files[1:] if old and old.key else []:
+        for name in _taken_over(old, installed) if old else []:
             with contextlib.suppress(OSError):
-                (folder / file.name).hardlink_to(previous / file.name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).hardlink_to(previous / name)
         save_files(installed.files, folder, fetch, silent)
         with temporary_name(folder) as record:
             write_chunks(record, [installed.model_dump_json(indent=2).encode()])
-            record.replace(folder / _RECORD_FILE)
+            record.replace(folder / INDEX_FILE)
         with temporary_name(self._link.parent) as link:
             # Relative, since containers mount the folder in different places.
             link.symlink_to(os.path.relpath(folder, self._link.parent.resolve()))
@@ -89,3 +99,12 @@ class ModelFolder:
         for folder in self._versions.resolve().glob("*"):
             if folder not in kept:
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _taken_over(old: InstalledModel, new: InstalledModel) -> set[str]:
+    """Return the paths of the old files that the new version gets links to."""
+    wanted = {(file.name, file.sha256) for file in new.files}
+    unchanged = [file for file in old.files if (file.name, file.sha256) in wanted]
+    # Whoever read an old model through the link then looks for its old blob through it.
+    blobs = [file for files in old.artifacts().values() for file in files[1:]]
+    return {relative_path(file.name) for file in (*unchanged, *blobs)}

@@ -9,13 +9,14 @@ from pydantic import BeforeValidator, Field, ValidationError
 from epcache.config.settings import Name
 from epcache.config.toml_file import beside, read_toml
 from epcache.domain.errors import Problem, invalid
+from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
 from epcache_client.local_model import is_path
 from epcache_client.names import short_name
 from epcache_client.spec import MachineOptions, StrictModel
 
 
-class ModelEntry(MachineOptions):
-    """One model that the sidecar keeps."""
+class ModelEntry(MachineBundleOptions):
+    """One model or folder that the sidecar keeps."""
 
     # The folder records a digest of this, so it must be written as the last release wrote it.
     released_options = MachineOptions.released_options - {"toolchain", "name"}
@@ -26,6 +27,10 @@ class ModelEntry(MachineOptions):
     }
 
     model: str = Field(min_length=1)
+
+    def recorded(self) -> dict[str, Any]:
+        """Return the fields whose digest the folder records. A folder's options are among them only if they are set."""
+        return self.model_dump(exclude=set(BundleOptions.model_fields)) | self.values_of(BundleOptions)
 
 
 class SidecarConfig(StrictModel):
@@ -42,7 +47,7 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
             if file and is_path(entry.model):
                 entry.model = str(beside(file, entry.model))
         for argument in arguments:
-            name = Path(argument).stem if is_path(argument) else short_name(argument)
+            name = _name_for(argument)
             if name in listed.models:
                 detail = f"Two models would be kept as {name!r}. Name them in a --models file."
                 raise Problem("invalid_settings", detail)
@@ -52,3 +57,9 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
     if not listed.models:
         raise Problem("invalid_settings", "No model is listed. Name some, or give a --models file with [models.NAME].")
     return listed
+
+
+def _name_for(argument: str) -> str:
+    if not is_path(argument):
+        return short_name(argument)
+    return Path(argument).resolve().name if Path(argument).is_dir() else Path(argument).stem

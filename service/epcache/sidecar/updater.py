@@ -1,4 +1,4 @@
-"""Keep one model up to date."""
+"""Keep one model or folder up to date."""
 
 import contextlib
 import logging
@@ -8,22 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from epcache.app.backend import CacheBackend
+from epcache.domain.bundle_results import index_of
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.sidecar.model_folder import MODEL_FILE, InstalledModel, ModelFolder
 from epcache.sidecar.model_list import ModelEntry
 from epcache.store.locks import FileLocks
 from epcache_client.api import again_if_lost, why_disproved
+from epcache_client.bundle_saving import bundle_warnings
+from epcache_client.bundle_wire import BundleResult
 from epcache_client.files import chunks_of
-from epcache_client.local_model import LocalModel, is_path
+from epcache_client.local_model import LocalModel, is_path, read_local
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
-from epcache_client.paths import source_layout
+from epcache_client.paths import INDEX_FILE, source_layout
+from epcache_client.problems import causes_of
 from epcache_client.proof_gaps import warning_for
 from epcache_client.pulling import resolve_request
 from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
-_COMPILE_FAILURES = ("nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch")
+_COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
 _UNTIL_REPAIRED = "Its source is in place until there is a repair. Run it on the CPU provider."
 
 logger = logging.getLogger("epcache")
@@ -49,7 +53,7 @@ class ModelUpdater:
         self._strict = strict
         self._folder = ModelFolder(root, name)
         self._locks = FileLocks(root / ".lock")
-        self._request_digest = digest_of([entry.model_dump(), machine.model_dump()])
+        self._request_digest = digest_of([entry.recorded(), machine.model_dump()])
         self._local: LocalModel | None = None
         self._last_warning: str | None = None
         self.problem: Problem | None = None
@@ -92,7 +96,7 @@ class ModelUpdater:
     def _resolve_request(self) -> tuple[ResolveRequest, dict[str, Path]]:
         """Return the request, and the files that the server may ask for."""
         if is_path(self._entry.model) and not (self._local and self._local.is_unchanged()):
-            self._local = LocalModel.read(Path(self._entry.model))
+            self._local = read_local(Path(self._entry.model), self._entry.omit, self._local)
         options = self._entry.model_dump(exclude={"model"}) | {"name": MODEL_FILE}
         request = resolve_request(self._local or self._entry.model, self._machine, options)
         return request, self._local.by_digest() if self._local else {}
@@ -112,11 +116,12 @@ class ModelUpdater:
     def _fall_back_on_source(self, backend: CacheBackend, problem: Problem) -> None:
         """Install the source if no target fits or the first compile failed. Otherwise raise `problem`."""
         artifact = self.installed if self.installed and self.installed.key else None
-        if self._strict or not (problem.code == "no_fit" or (problem.code in _COMPILE_FAILURES and not artifact)):
+        causes = causes_of(problem)
+        if self._strict or not (problem.code == "no_fit" or (causes <= _COMPILE_FAILURES and not artifact)):
             raise problem
         source, fetch = self._source(backend)
         was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
-        source.disproved = was_disproved or problem.code == "output_mismatch"
+        source.disproved = was_disproved or "output_mismatch" in causes
         # An artifact of the same version stays, though the server may have moved on to another runtime.
         if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
             use = "run on the CPU provider" if source.disproved else "compile"
@@ -127,7 +132,8 @@ class ModelUpdater:
         installed = self._folder.current()
         if not (installed and installed.key):
             return
-        reason = why_disproved(backend.check_copy, installed.key, [file.sha256 for file in installed.files])
+        copies = {key: [file.sha256 for file in files] for key, files in installed.artifacts().items()}
+        reason = why_disproved(backend.check_copy, copies)
         if not reason:
             return
         logger.warning("It is withdrawn. %s", reason, extra={"model": self._name, "code": "disproved"})
@@ -143,7 +149,7 @@ class ModelUpdater:
         """Install the repair if it is cached, or else the source. If neither can be had, do nothing."""
         with contextlib.suppress(Problem):
             result = backend.request(*self._resolve_request())
-            if isinstance(result, Resolved):
+            if isinstance(result, Resolved | BundleResult):
                 self._install_artifact(backend, result)
                 return
         if not self._strict:
@@ -152,16 +158,21 @@ class ModelUpdater:
                 source.disproved = True
                 self._install(source, fetch, _UNTIL_REPAIRED)
 
-    def _install_artifact(self, backend: CacheBackend, result: Resolved) -> None:
-        installed = InstalledModel.model_validate(dict(result) | self._digests)
-        warning = warning_for(result, self._entry.require)
-        if warning and installed != self._folder.current():
+    def _install_artifact(self, backend: CacheBackend, result: Resolved | BundleResult) -> None:
+        fields = dict(result) | self._digests
+        if isinstance(result, BundleResult):
+            fields |= {"models": index_of(result).models, "files": result.files[1:]}
+            warnings, check = bundle_warnings(result, self._entry.require), backend.check_bundle
+        else:
+            warnings, check = list(filter(None, [warning_for(result, self._entry.require)])), backend.check
+        installed = InstalledModel.model_validate(fields)
+        for warning in warnings if installed != self._folder.current() else []:
             logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
         try:
             self._install(installed, backend.download, "In place")
         except Problem as problem:
             if problem.code == "digest_mismatch":
-                backend.check(result.key)
+                check(result.key)
             raise
 
     def _source(self, backend: CacheBackend) -> tuple[InstalledModel, Download]:
@@ -170,7 +181,9 @@ class ModelUpdater:
             version = f"{named.name}:{named.version}"
             return InstalledModel(version=version, files=named.files, **self._digests), backend.download
         paths = self._local.by_digest()
-        layout = source_layout(self._local.model, self._local.files)
+        layout = {path: digest for path, digest in self._local.files.items() if path != INDEX_FILE}
+        if self._local.model:
+            layout = source_layout(self._local.model, self._local.files)
         files = [File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in layout.items()]
         source = InstalledModel(version=None, files=files, **self._digests)
         return source, lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset)

@@ -1,0 +1,94 @@
+"""Write a bundle into a folder, so that a failure leaves the folder as it was."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from epcache_client.bundle_wire import BundleIndex, BundleResult
+from epcache_client.files import sha256_of
+from epcache_client.paths import INDEX_FILE, relative_path
+from epcache_client.problems import Problem, listing
+from epcache_client.proof_gaps import warning_for
+from epcache_client.spec import Verify
+from epcache_client.terminal import Show, say
+from epcache_client.transfers import Download, save_files
+from epcache_client.wire import File
+
+
+def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show) -> None:
+    """Make `folder` hold these files. None is moved in until all have arrived and are checked.
+
+    An earlier bundle there is replaced, and other files stay. Raises `invalid_request` if one of those is in the way.
+    """
+    earlier = _earlier_files(folder)
+    changed = _changed_files(files, folder, earlier)
+    is_new = not folder.exists()
+    # The nearest folder that exists, so that a failure leaves no empty ones.
+    staging_parent = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=staging_parent) as temporary:
+        staged = Path(temporary, "files")
+        save_files(changed, staged, fetch, show)
+        if is_new:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):  # another process has made the folder meanwhile
+                staged.rename(folder)
+                return
+        # The index is the first of the files, and the models come before their blobs.
+        for file in reversed(changed):
+            path = folder / relative_path(file.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(staged / relative_path(file.name), path)
+    for name in earlier.keys() - {file.name for file in files}:
+        with contextlib.suppress(OSError):
+            if sha256_of(folder / name) == earlier[name]:
+                (folder / name).unlink()
+
+
+def refuse_own_source(source: Path, output: Path) -> None:
+    """Raise `invalid_request` if a folder's bundle would be saved over it."""
+    if source.resolve() == output.resolve():
+        raise Problem("invalid_request", f"The result would replace its own source, {source}. Choose another -o.")
+
+
+def bundle_warnings(bundle: BundleResult, require: Verify | None) -> list[str]:
+    """Return a warning for each model that failed, or whose outputs are not proven."""
+    gaps = [warning_for(each.model_copy(update={"model": path}), require) for path, each in bundle.models.items()]
+    failures = [f"{path} is carried over as it is. {each.detail} ({each.code})" for path, each in bundle.failed.items()]
+    return [*filter(None, gaps), *failures]
+
+
+def warn_of_bundle(bundle: BundleResult, require: Verify | None) -> None:
+    """Print the warnings of `bundle_warnings`."""
+    for warning in bundle_warnings(bundle, require):
+        say(f"epcache: warning: {warning}", error=True)
+
+
+def _earlier_files(folder: Path) -> dict[str, str]:
+    """Return the digests of the bundle that was saved here before, by path."""
+    try:
+        index = BundleIndex.model_validate_json((folder / INDEX_FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    own = {INDEX_FILE: sha256_of(folder / INDEX_FILE)}
+    return {relative_path(file.name): file.sha256 for file in index.files} | own
+
+
+def _changed_files(files: Sequence[File], folder: Path, earlier: Mapping[str, str]) -> list[File]:
+    changed, foreign = [], []
+    for file in files:
+        path = folder / relative_path(file.name)
+        existing = next(each for each in path.absolute().parents if each.exists())
+        if path.is_dir() or not existing.is_dir():
+            obstacle = path if path.is_dir() else existing
+            raise Problem("invalid_request", f"{path} cannot be written: {obstacle} is in the way.")
+        digest = sha256_of(path) if path.is_file() else None
+        if digest != file.sha256:
+            changed.append(file)
+        if digest not in (None, file.sha256, earlier.get(file.name)):
+            foreign.append(file.name)
+    if foreign:
+        cause = f"The bundle would replace {listing(foreign)} in {folder}, which epcache did not write or was edited"
+        raise Problem("invalid_request", f"{cause} since. Delete or move that, or choose another -o.")
+    return changed

@@ -1,0 +1,123 @@
+"""What `session` and `bundle` share: the cache, the options, the warnings, and the fall back on the source."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from epcache_client.artifact_loader import Warn
+from epcache_client.local_cache import CacheRecord, LocalCache
+from epcache_client.model_request import ModelRequest
+from epcache_client.problems import Problem, as_problem
+from epcache_client.session_loader import SessionLoader
+from epcache_client.terminal import plain
+
+_Opened = TypeVar("_Opened")
+_logged: set[tuple[str, str, bool]] = set()
+
+
+class Origin(NamedTuple):
+    origin: str
+    """`cache` or `server` for an artifact; `source` if the provider compiled it here; or `cpu`."""
+    key: str | None
+    target: str | None
+    version: str | None
+    problem: Problem | None
+    """Why it is not an artifact."""
+
+
+def start(
+    loader: SessionLoader,
+    from_artifact: Callable[[], tuple[_Opened, CacheRecord]],
+    from_source: Callable[[Problem], tuple[_Opened, CacheRecord]],
+    *,
+    wait: bool,
+) -> tuple[_Opened, Origin]:
+    """Return what `from_artifact` opens or, unless the loader is strict, what `from_source` does after its failure."""
+    if loader.is_strict and not wait:
+        raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
+    problem = None
+    try:
+        opened, record = from_artifact()
+    except Exception as error:
+        if loader.is_strict and isinstance(error, Problem):
+            raise
+        problem = as_problem(error)
+        if loader.is_strict:
+            raise problem from error
+        loader.warn(problem.code, f"It is opened from its source. {problem.detail}")
+        try:
+            opened, record = from_source(problem)
+        except OSError as failure:
+            raise as_problem(failure) from failure
+    with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the result is good
+        loader.recheck_in_background()
+    return opened, Origin(record["origin"], record.get("key"), record.get("target"), record.get("version"), problem)
+
+
+def open_cache(folder: str | os.PathLike[str] | None, max_bytes: int) -> LocalCache:
+    """Return the cache in `folder`, or else in EPCACHE_CACHE_DIR, or else among the user's caches."""
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    folder = folder or os.environ.get("EPCACHE_CACHE_DIR") or Path(base or "~/.cache", "epcache-client")
+    return LocalCache(Path(os.path.expanduser(folder)).absolute(), max_bytes)
+
+
+def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:
+    """Return what was given, or else what the environment has."""
+    server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
+    return server, (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
+
+
+def warner(request: ModelRequest, cache: LocalCache) -> Warn:
+    """Log what an earlier start's fetch left behind, and return the function that logs this start's problems."""
+    warn = functools.partial(_warn, request.model)
+    for code, detail in cache.take(request.key("warnings")).items():
+        warn(code, detail, is_earlier=True)
+    return warn
+
+
+def checked_options(
+    function: Literal["session", "bundle"], more: dict[str, Any], named: dict[str, Any], cache: LocalCache
+) -> dict[str, Any]:
+    """Validate `more`, and return it in its normal form. That is cached, since importing pydantic is slow."""
+    more, named = json.loads(json.dumps([more, named], default=_as_json))
+    key = ["options" if function == "session" else "bundle options", more, named]
+    record = cache.read(key)
+    if "values" not in record:
+        from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
+        from epcache_client.spec import BuildSpec, ProofOptions, validated
+
+        known = {*BuildSpec.model_fields, *ProofOptions.model_fields} - {"toolchain"}
+        if unknown := more.keys() - known - set(BundleOptions.model_fields if function == "bundle" else ()):
+            raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+        valid = validated(MachineBundleOptions, named | without_none(more))
+        record = {"values": valid.model_dump(mode="json", include=set(more), exclude_defaults=True)}
+        cache.write(key, record)
+    return dict(record["values"])
+
+
+def without_none(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that are set."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_json(value: Any) -> object:
+    """Convert a mapping, another collection or a NumPy value. Raises TypeError for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else sorted(value)
+
+
+def _warn(model: str, code: str, detail: str, *, is_earlier: bool = False) -> None:
+    """Log a problem, once for each model and code. One of an earlier fetch does not silence this start's own."""
+    import logging
+
+    if (model, code, is_earlier) not in _logged:
+        _logged.add((model, code, is_earlier))
+        level = logging.INFO if code == "not_waited_for" else logging.WARNING
+        text = plain(f"epcache: {model}: {detail} ({code})").replace("\n", " ")
+        logging.getLogger("epcache_client").log(level, "%s", text)

@@ -1,0 +1,64 @@
+"""Run the builds of one request in this process, as many at once as a worker would."""
+
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from datetime import datetime
+
+from typing_extensions import override
+
+from epcache.domain.admission import Admission
+from epcache.domain.budget import expected_heap
+from epcache.domain.results import Miss, Outcomes
+from epcache.domain.targets import Plan
+from epcache.store.cache import Cache
+from epcache.worker.pipeline import Pipeline
+from epcache.worker.progress import Progress
+from epcache_client.terminal import Show
+
+
+class _ShownProgress(Progress):
+    def __init__(self, show: Show, label: str, stopped: threading.Event) -> None:
+        super().__init__()
+        self._show = show
+        self._label = label
+        self._stopped = stopped
+
+    @override
+    def enter(self, phase: str) -> None:
+        super().enter(phase)
+        self._show(self._label + phase)
+
+    @override
+    def wait_for(self, lock: str) -> None:
+        super().wait_for(lock)
+        self.check()
+
+    @override
+    def check(self) -> None:
+        if self._stopped.is_set():
+            raise CancelledError
+
+
+def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outcomes:
+    """Return the outcome of every build, the cached ones included. Their files must be stored and held."""
+    stopped, admission = threading.Event(), Admission(cache.settings.worker_memory)
+    cached_keys = [each.key for each in miss.cached.values()]
+
+    def run(group: dict[int, Plan]) -> Outcomes:
+        label = f"{next(iter(group.values())).build.name}: " if len(miss.groups) > 1 else ""
+        progress = _ShownProgress(show, label, stopped)
+        heap = sum(expected_heap(plan.target, plan.build, cache.files.size) for plan in group.values())
+        with admission.admit(heap, progress.check):
+            return Pipeline(cache, progress, asked_at).run(group, miss.share_weights, cached_keys)
+
+    outcomes: Outcomes = dict(miss.cached)
+    # A memory budget is for the whole command.
+    has_budget = any(plan.build.memory_budget for plan in miss.plans)
+    with ThreadPoolExecutor(1 if has_budget else max(cache.settings.jobs, 1)) as threads:
+        try:
+            for done in as_completed([threads.submit(run, group) for group in miss.groups]):
+                outcomes |= done.result()
+        finally:
+            stopped.set()
+            threads.shutdown(cancel_futures=True)
+    return outcomes

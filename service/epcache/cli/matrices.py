@@ -1,0 +1,220 @@
+"""What `epcache matrix` does."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from ep_context import package as model_package
+from epcache.app.backend import CacheBackend
+from epcache.cli import folders, lock_file
+from epcache.cli.local_files import LocalFiles
+from epcache.cli.matrix_file import MatrixBuild, read_matrix
+from epcache.cli.parameters import Place
+from epcache.cli.reports import show_result
+from epcache.cli.saving import Destination, open_destination, save
+from epcache.cli.terminal import progress, table_or_json
+from epcache.domain.errors import Problem
+from epcache.domain.keys import digest_of
+from epcache_client.api import Client, again_if_lost
+from epcache_client.bundle_saving import warn_of_bundle
+from epcache_client.bundle_wire import BundleRequest, BundleResult
+from epcache_client.proof_gaps import warn_of_gap
+from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_client.terminal import Show, say
+from epcache_client.wire import BatchRequest, Build, CompileResult
+
+_Result = CompileResult | BundleResult
+_ByPath = dict[PurePosixPath, tuple[MatrixBuild, _Result]]
+"""By the path of the model or the folder in the destination."""
+
+
+class MatrixFlags(NamedTuple):
+    package: bool
+    force: bool
+    locked: bool
+    lock: Path | None
+
+
+def compile_matrix(place: Place, matrix: Path, output: str, flags: MatrixFlags, as_json: bool) -> None:
+    """Compile every build of a matrix file or fetch what is locked, save each in `output`/TARGET, and print them."""
+    destination, lock = open_destination(output, place.settings), flags.lock or lock_file.lock_beside(matrix)
+    entries, share_weights = read_matrix(matrix)
+    with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
+        sources = _Sources(files)
+        if flags.locked:
+            locked = lock_file.read_lock(lock, entries)
+            _require_locked_sources(entries, locked, sources)
+            _refuse_folders_in_package(entries, [each.kind == "bundle" for each in locked], flags)
+        else:
+            _refuse_folders_in_package(entries, [each.model.is_dir() for each in entries], flags)
+            requests = [sources.request(each) for each in entries]
+            for request in requests:
+                request.force |= flags.force
+        with place.open(show) as backend:
+
+            def get() -> list[_Result]:
+                if flags.locked:
+                    return [lock_file.fetch_locked(backend, *pair) for pair in zip(entries, locked, strict=True)]
+                return _build(backend, entries, requests, share_weights, sources.by_digest)
+
+            results, saved = again_if_lost(lambda: _get_and_save(get, entries, backend, destination, files, show))
+    if flags.package:
+        _write_package_manifest(saved, destination)
+    if not flags.locked:
+        rows = zip(entries, map(_source_digest, requests), results, strict=True)
+        _write_lock(lock, [lock_file.locked_build(*row) for row in rows], is_demanded=flags.lock is not None)
+    _report(saved, destination, as_json)
+
+
+class _Sources:
+    """Entries share models and folders, each of which is unpacked, parsed and hashed once."""
+
+    def __init__(self, files: LocalFiles) -> None:
+        self._files = files
+        self._source_of = functools.cache(files.source)
+        self.by_digest: dict[str, Path] = {}
+
+    def request(self, entry: MatrixBuild) -> Build | BundleRequest:
+        if entry.model.is_dir():
+            folder = folders.read_folder(self._files, entry.model, entry.samples, entry.bundle)
+            self.by_digest |= folder.by_digest()
+            return folders.bundle_request(folder, entry.options.model_copy(update={"name": None}), entry.bundle)
+        entry.bundle.model_copy(update={"share_weights": False}).refuse_for_one_model(str(entry.model))
+        source = self._source_of(entry.model, None, tuple(entry.samples))
+        self.by_digest |= source.by_digest()
+        return source.build(entry.options)
+
+
+def _source_digest(request: Build | BundleRequest) -> str:
+    return digest_of(request.model_dump(include={"model", "files", "folder", "samples"}))
+
+
+def _require_locked_sources(
+    entries: Sequence[MatrixBuild], locked: Sequence[lock_file.LockedBuild], sources: _Sources
+) -> None:
+    for entry, each in zip(entries, locked, strict=True):
+        if entry.model.exists():  # a machine that only ships the results need not have it
+            lock_file.require_same_source(each, _source_digest(sources.request(entry)))
+
+
+def _refuse_folders_in_package(entries: Sequence[MatrixBuild], is_folder: Sequence[bool], flags: MatrixFlags) -> None:
+    if flags.package and any(is_folder):
+        build = entries[is_folder.index(True)].build
+        raise Problem(
+            "invalid_matrix", f"A model package is of single models, and {build!r} is a folder. Drop --package."
+        )
+
+
+def _build(
+    backend: CacheBackend,
+    entries: Sequence[MatrixBuild],
+    requests: Sequence[Build | BundleRequest],
+    share_weights: bool,
+    files: dict[str, Path],
+) -> list[_Result]:
+    """Return the result of each request. After a failure, the others are still built, and so are cached."""
+    results: dict[int, _Result] = {}
+    failures: list[Problem] = []
+    bundles = {n: each for n, each in enumerate(requests) if isinstance(each, BundleRequest)}
+    builds = {n: each for n, each in enumerate(requests) if isinstance(each, Build)}
+
+    def attempt(what: str, action: Callable[[], dict[int, _Result]]) -> None:
+        try:
+            results.update(action())
+        except Problem as problem:
+            if not problem.is_rejection:
+                raise
+            problem.detail = what + problem.detail
+            failures.append(problem)
+
+    def label(position: int) -> str:
+        return f"{entries[position].build} for {entries[position].options.target}: "
+
+    # A server gets all its jobs before any is waited for, so that its workers have them at once.
+    waits: dict[int, Callable[[], BundleResult]] = {}
+    for position, request in bundles.items():
+        waits[position] = functools.partial(backend.build_bundle, request, files)
+        if isinstance(backend, Client):
+            with contextlib.suppress(Problem):  # it is raised again below
+                waits[position] = functools.partial(backend.wait_for_bundle, backend.submit_bundle(request, files))
+    if builds:
+        batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
+        attempt("", lambda: dict(zip(builds, backend.build(batch, files), strict=True)))
+    for position, wait in waits.items():
+        attempt(label(position), lambda: {position: wait()})  # noqa: B023
+    if len(failures) > 1:
+        detail = " ".join(each.detail for each in failures)
+        raise Problem("matrix_failed", detail, failures=[each.document() for each in failures])
+    if failures:
+        raise failures[0]
+    return [results[position] for position in range(len(requests))]
+
+
+def _get_and_save(
+    get: Callable[[], list[_Result]],
+    entries: Sequence[MatrixBuild],
+    backend: CacheBackend,
+    destination: Destination,
+    files: LocalFiles,
+    show: Show,
+) -> tuple[list[_Result], _ByPath]:
+    results = get()
+    by_path = _by_path(entries, results)
+    for path, (_, result) in by_path.items():
+        if isinstance(result, CompileResult):
+            destination.check(path, files.originals)
+    for path, (_, result) in by_path.items():
+        if isinstance(result, CompileResult):
+            save(backend, result, destination, path.parent, show)
+        else:
+            folders.save_bundle(backend, result, destination, path, show)
+    return results, by_path
+
+
+def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByPath:
+    by_path: _ByPath = {}
+    for entry, result in zip(entries, results, strict=True):
+        toolchain = "" if entry.options.toolchain == DEFAULT_TOOLCHAIN else f"@{entry.options.toolchain}"
+        name = result.model if isinstance(result, CompileResult) else str(entry.options.name)[: -len(".onnx")]
+        path = PurePosixPath(PurePosixPath(result.target + toolchain).name, name)
+        # An alias and its target may both be listed.
+        if by_path.setdefault(path, (entry, result))[1].files != result.files:
+            raise Problem("invalid_matrix", f"Two builds would both be saved as {path}. Rename one.")
+    return by_path
+
+
+def _write_package_manifest(saved: _ByPath, destination: Destination) -> None:
+    manifest = model_package.manifest(
+        model_package.Variant(entry.build, path.parent.name, path, result.provider, result.device, result.compatibility)
+        for path, (entry, result) in saved.items()
+    )
+    destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
+
+
+def _write_lock(path: Path, builds: list[lock_file.LockedBuild], *, is_demanded: bool) -> None:
+    try:
+        lock_file.write_lock(path, builds)
+    except OSError as error:
+        detail = f"The lock file {path} is not written: {error.strerror or error}. Name another with --lock-file."
+        if is_demanded:
+            raise Problem("invalid_lock", detail) from None
+        # A matrix file may well be on a read-only mount.
+        say(f"epcache: warning: {detail}", error=True)
+
+
+def _report(saved: _ByPath, destination: Destination, as_json: bool) -> None:
+    for path, (entry, result) in saved.items():
+        if isinstance(result, CompileResult):
+            warn_of_gap(result, entry.options.require)
+            if not as_json:
+                show_result(result, destination.name_of(path))
+        else:
+            warn_of_bundle(result, entry.options.require)
+            if not as_json:
+                folders.show_bundle(result, destination.name_of(path))
+    if as_json:
+        results = [result for _, result in saved.values() if isinstance(result, CompileResult)]
+        bundles = [result for _, result in saved.values() if isinstance(result, BundleResult)]
+        table_or_json([], {"results": results} | ({"bundles": bundles} if bundles else {}), as_json)
