@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from epcache_client.spec import Precision
-from epcache_client.wire import OpenModel, Proof, Report, StoredFile
+from epcache_client.wire import OpenModel, Proof, ReferenceComparison, Report, StoredFile
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 
@@ -75,6 +75,8 @@ class Manifest(OpenModel):
     """As it was compiled, with its strongest proof."""
     proofs: list[Proof]
     """All that was proven, oldest first."""
+    references: list[ReferenceComparison] = []
+    """The latest comparisons with float models, oldest first."""
     disproofs: list[Disproof] = []
     """The proofs that failed under this key, oldest first. Unless it is `disproved`, these files are the repair."""
     disproved: bool = False

@@ -164,6 +164,46 @@ class Repair(OpenModel):
     action: Literal["kept_on_cpu", "rewritten"]
 
 
+class Latency(OpenModel):
+    """One inference on the machine that proved the result. Both times are medians after a warm-up, on one `case`."""
+
+    artifact_seconds: float
+    cpu_provider_seconds: float
+    """Of the source, with ONNX Runtime's default settings."""
+    runs: int
+    """Each of the two was timed at least so often."""
+    by: Prover
+    """What ran the artifact: its provider, or the `openvino` runtime. It is never an emulator."""
+    cpu_prepacked: bool
+    """False if there was no memory for the CPU provider to prepack the weights, which would make it faster."""
+    case: ProofCase
+    machine: str
+
+
+class OutputErrors(OpenModel):
+    """The errors of one output, measured as in a proof. Each is the worst over all sets of inputs."""
+
+    quantising: float
+    """The source against the reference, both on the CPU provider."""
+    compiling: float | None
+    """The artifact against the source; null if the artifact was not run."""
+    total: float | None
+    """The artifact against the reference."""
+
+
+class ReferenceComparison(OpenModel):
+    """What quantising cost, beside what compiling cost."""
+
+    reference: str
+    """A digest of the reference's files."""
+    samples: str | None
+    """A digest of the user's sample inputs; null for generated ones."""
+    outputs: dict[str, OutputErrors]
+    cases: list[str]
+    """The sets of inputs that were compared."""
+    left_out: list[str]
+
+
 class Report(OpenModel):
     partitions: int
     nodes_on_cpu: int
@@ -173,6 +213,11 @@ class Report(OpenModel):
     startup: Startup
     proof: Proof
     repairs: list[Repair] = []
+    latency: Latency | None = None
+    no_latency: str | None = None
+    """Why none was measured, although outputs were to be compared."""
+    reference: ReferenceComparison | None = None
+    """In the result of a build that names a reference."""
 
 
 class CompileResult(OpenModel):

@@ -29,6 +29,8 @@ _STEPS = {
     "compile": "build",
     "prove": "verify.proof",
     "search": "verify.search",
+    "latency": "verify.latency",
+    "reference": "verify.quantising_cost",
 }
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _IDLE_SECONDS = 900

@@ -3,7 +3,7 @@
 This module is light on purpose: the serving process imports it.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 Route = Literal["native", "provider"]
 Precision = Literal["f32", "bf16", "f16"]
@@ -15,6 +15,7 @@ SOURCE_MODEL = "source.onnx"
 PREPARED_MODEL = "prepared.onnx"
 ARTIFACT_FOLDER = "artifact"
 ARTIFACT_MODEL = "model.onnx"
+REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 
 INCOMPARABLE = 1e30
@@ -80,6 +81,11 @@ class Probed(TypedDict):
     aliases: dict[str, str]
 
 
+class ModelFiles(TypedDict):
+    model: str
+    files: dict[str, str]
+
+
 class PrepareRequest(TypedDict):
     folder: str
     model: str
@@ -93,6 +99,8 @@ class PrepareRequest(TypedDict):
     """Operator types, and names of nodes."""
     static_shapes: bool
     max_graph_bytes: int
+    reference: NotRequired[ModelFiles]
+    """The float model to compare with. Its files are in `REFERENCE_FOLDER`."""
 
 
 class Prepared(TypedDict):
@@ -260,6 +268,24 @@ class ProofCase(TypedDict):
     inputs: dict[str, str]
 
 
+class ProveRequest(CheckRequest):
+    keep_outputs: bool
+    """Whether a reference step follows."""
+    timing_seconds: float | None
+    """How long timing the artifact may take; None if it is not to be timed."""
+
+
+class Timing(TypedDict):
+    seconds: float
+    """The median."""
+    runs: int
+
+
+class ArtifactTiming(Timing):
+    case: ProofCase
+    machine: str
+
+
 class Proved(TypedDict):
     failure: Failure | None
     load_seconds: float
@@ -268,6 +294,39 @@ class Proved(TypedDict):
     reason: str | None
     """Why some or all outputs were not compared."""
     cases: list[ProofCase]
+    left_out: list[str]
+    finished: list[str]
+    """The names of the cases that the artifact ran."""
+    timing: ArtifactTiming | str | None
+    """Or why there is none, though it was asked for."""
+
+
+class LatencyRequest(TypedDict):
+    folder: str
+    round: int
+    opening_seconds: float
+    seconds: float
+    """How long opening the source may take, and how long its runs may."""
+
+
+class CpuTiming(Timing):
+    prepacked: bool
+
+
+class ReferenceRequest(CheckRequest):
+    finished: list[str]
+    """The cases for which the proof kept the artifact's outputs."""
+
+
+class OutputCost(TypedDict):
+    quantising: float
+    compiling: float | None
+    total: float | None
+
+
+class QuantisingCost(TypedDict):
+    outputs: dict[str, OutputCost]
+    cases: list[str]
     left_out: list[str]
 
 

@@ -84,3 +84,20 @@ def test_the_report_has_time_and_memory_by_phase(server):
     assert [phase["name"] for phase in report["phases"]] == ["prepare", "screen", "compile", "prove"]
     assert all(phase["seconds"] > 0 and phase["peak_heap_bytes"] > 1 << 20 for phase in report["phases"])
     assert min(report["startup"].values()) > 0
+
+
+def test_latency_is_given_for_this_machines_own_cpu_on_the_inputs_of_the_proof(server):
+    source, own = models.dense(), {"target": "openvino-cpu"}
+    loaded = server.compile(source, verify="load", **own)["report"]
+    assert (loaded["latency"], loaded["no_latency"]) == (None, None)
+
+    report = server.compile(**with_samples(source, npz(**models.feed(5))), **own)["report"]
+    latency = report["latency"]
+    assert (report["no_latency"], latency["by"], latency["cpu_prepacked"]) == (None, report["proof"]["by"], True)
+    assert latency["case"] == report["proof"]["cases"][0]
+    assert "float[5,48]" in latency["case"]["inputs"]["x"]
+    assert min(latency["artifact_seconds"], latency["cpu_provider_seconds"]) > 0
+    assert latency["runs"] >= 3
+
+    imitated = server.compile(source, target="openvino-cpu-avx")["report"]
+    assert (imitated["latency"], "imitates" in imitated["no_latency"]) == (None, True)

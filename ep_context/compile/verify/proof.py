@@ -3,21 +3,33 @@
 import functools
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from ep_context.compile.backends import backend_for
-from ep_context.compile.backends.interface import Runner
+from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.journal import Journal, Unfinished
-from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, PREPARED_MODEL, CheckRequest, Failure, Proved
+from ep_context.compile.messages import (
+    ARTIFACT_FOLDER,
+    ARTIFACT_MODEL,
+    PREPARED_MODEL,
+    ArtifactTiming,
+    Failure,
+    Proved,
+    ProveRequest,
+)
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, judge, load_failure
+from ep_context.compile.verify.latency import time_artifact
+from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.errors import ModelError
 
 
-def run(request: CheckRequest) -> Proved:
+def run(request: ProveRequest) -> Proved:
     """Load the artifact and compare it on each case, up to the first failure. Returns what was shown."""
     folder = Path(request["model"]["folder"])
     journal = Journal(folder, request["deadline"])
@@ -30,6 +42,8 @@ def run(request: CheckRequest) -> Proved:
         "reason": None,
         "cases": [],
         "left_out": reference.left_out,
+        "finished": [],
+        "timing": None,
     }
     artifact = _Artifact(request, journal)
     loaded = artifact.load()
@@ -48,6 +62,9 @@ def run(request: CheckRequest) -> Proved:
             known = proved["differences"].get(name, found)
             proved["differences"][name] = max(known, found, key=lambda each: each["error"])
     proved["cases"] = [case.summary for case in finished if case.compared]
+    proved["finished"] = [case.name for case in finished]
+    if finished and request["timing_seconds"]:
+        proved["timing"] = artifact.latency(finished[0], request["timing_seconds"])
     if cases and not finished:
         proved["reason"] = "the compiled model did not finish within the proof's time (proof_timeout)"
     elif request["generate"] or request["samples"]:
@@ -56,7 +73,7 @@ def run(request: CheckRequest) -> Proved:
 
 
 class _Artifact:
-    def __init__(self, request: CheckRequest, journal: Journal) -> None:
+    def __init__(self, request: ProveRequest, journal: Journal) -> None:
         self._request = request
         self._journal = journal
 
@@ -73,7 +90,7 @@ class _Artifact:
         request = self._request
         for turn in ("first", "second"):  # a busy machine can look like a hang once, and a disproof is for good
             name, seconds = f"{request['round']} {case.name} {turn}", hang_timeout(case, request)
-            outcome = self._journal.attempt(name, lambda: judge(self._run, case, request), seconds=seconds)
+            outcome = self._journal.attempt(name, lambda: self._judge_once(case), seconds=seconds)
             if not (isinstance(outcome, Unfinished) and outcome.cause == "timeout"):
                 break
         if not isinstance(outcome, Unfinished):
@@ -82,6 +99,24 @@ class _Artifact:
         if outcome.cause == "no_time":
             return None
         return {"differences": {}, "failure": failure_on(case, f"the result {describe_end(outcome)} on {case.label}")}
+
+    def latency(self, case: Case, seconds: float) -> ArtifactTiming | str:
+        """Return the latency on `case`, or why there is none."""
+        name = f"{self._request['round']} latency"
+        # After a restart the journal has the outcome, and the artifact need not be opened.
+        return time_artifact(lambda feed: self._run(feed), case, self._journal, name, seconds)
+
+    def _judge_once(self, case: Case) -> Judged:
+        opened, outputs = self._run, Values()
+
+        def run_and_keep(feed: Mapping[str, Any]) -> Values:
+            outputs.update(opened(feed))
+            return outputs
+
+        judged = judge(run_and_keep, case, self._request)
+        if self._request["keep_outputs"] and not judged["failure"]:
+            keep_outputs(case, outputs)
+        return judged
 
     def _time_load(self) -> float | Failure:
         try:

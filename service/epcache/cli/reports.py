@@ -3,11 +3,23 @@
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.terminal import say, size
-from epcache_client.wire import CompileResult, Proof, Repair, Report, TargetList
+from epcache_client.wire import (
+    CompileResult,
+    Latency,
+    Proof,
+    ProofCase,
+    ReferenceComparison,
+    Repair,
+    Report,
+    TargetList,
+)
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}
 _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulator"}
+_NOISE = 1.1
+"""Two latencies within this factor count as the same."""
+_OUTPUTS_SHOWN = 4
 
 
 def show_result(result: CompileResult, model_path: str) -> None:
@@ -16,12 +28,11 @@ def show_result(result: CompileResult, model_path: str) -> None:
     report, folder = result.report, model_path.removesuffix(result.model)
     rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
     rows += [("key", result.key), ("proof", _proof(report.proof))]
-    for case in report.proof.cases:
-        inputs = "; ".join(f"{name} {values}" for name, values in case.inputs.items())
-        rows.append(("tried", f"{case.description}: {inputs}"))
+    rows += [("tried", _case(case)) for case in report.proof.cases]
     if report.proof.node_kinds:
         rows.append(("tried", f"{report.proof.node_kinds} kinds of node, each alone"))
     rows += [("left out", each) for each in report.proof.left_out]
+    rows += [("reference", line) for line in _reference(report.reference)] if report.reference else []
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     for left in report.cpu_operators:
@@ -30,7 +41,52 @@ def show_result(result: CompileResult, model_path: str) -> None:
     rows += [(each.name, f"{each.seconds:.2f} s, peak heap {size(each.peak_heap_bytes)}") for each in report.phases]
     loaded, compiled = report.startup.with_artifact_seconds, report.startup.without_artifact_seconds
     with_artifact = "not measured" if loaded is None else f"{loaded:.2f} s"
-    table([*rows, ("start-up", f"{with_artifact} with the artifact, {compiled:.2f} s without")], "  ")
+    rows.append(("start-up", f"{with_artifact} with the artifact, {compiled:.2f} s without"))
+    if report.latency:
+        rows += zip(("latency", "timed"), describe_latency(report.latency), strict=True)
+    elif report.no_latency:
+        rows.append(("latency", f"not measured: {report.no_latency}"))
+    table(rows, "  ")
+
+
+def describe_latency(latency: Latency) -> tuple[str, str]:
+    """Return what was found, and how."""
+    ours, theirs = latency.artifact_seconds, latency.cpu_provider_seconds
+    verdict = "about the same, so compiling gains no speed here"
+    if theirs > ours * _NOISE:
+        verdict = f"{theirs / ours:.1f} times as fast"
+    elif ours > theirs * _NOISE:
+        verdict = f"{ours / theirs:.1f} times as slow, so compiling gains no speed here"
+    unpacked = "" if latency.cpu_prepacked else " (slower than it can be: there was no memory to prepack weights)"
+    runtime = "the provider" if latency.by == "provider" else f"the {latency.by} runtime"
+    return (
+        f"{_milliseconds(ours)} with the artifact, {_milliseconds(theirs)} on the CPU provider{unpacked}: {verdict}",
+        f"through {runtime} on {latency.machine}; medians of {latency.runs} runs or more; {_case(latency.case)}",
+    )
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms" if seconds >= 0.1 else f"{seconds * 1000:.3g} ms"
+
+
+def _case(case: ProofCase) -> str:
+    return f"{case.description}: {'; '.join(f'{name} {values}' for name, values in case.inputs.items())}"
+
+
+def _reference(found: ReferenceComparison) -> list[str]:
+    """Describe the outputs that quantising cost most, and what was not compared."""
+    lines, inputs = [], "sample" if found.samples else "generated"
+    worst_first = sorted(found.outputs.items(), key=lambda pair: -pair[1].quantising)
+    for name, errors in worst_first[:_OUTPUTS_SHOWN]:
+        compiled = "the artifact was not run"
+        if errors.total is not None:
+            compiled = f"compiling {errors.compiling:.2g}, both together {errors.total:.2g}"
+        lines.append(f"error of {name} on {inputs} inputs: quantising {errors.quantising:.2g}, {compiled}")
+    if len(worst_first) > _OUTPUTS_SHOWN:
+        lines.append(f"{len(worst_first) - _OUTPUTS_SHOWN} more outputs lost no more by quantising; --json has them")
+    if worst_first and not found.samples:
+        lines.append("the model was not calibrated for generated inputs; real ones (--samples) give its true cost")
+    return [*lines, *(f"left out: {each}" for each in found.left_out)] or ["no output could be compared"]
 
 
 def _proof(proof: Proof) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import Proved, Prover, Screened
+from epcache.domain import references
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
@@ -42,9 +43,12 @@ def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
 
 
 def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
-    """Return the stored proof on the request's inputs, whether or not it meets a strict tolerance."""
+    """Return the stored proof on the request's inputs, whether or not it meets a strict tolerance.
+
+    It takes a new proof to compare the artifact with a new reference, so until then there is none.
+    """
     build, tolerance = plan.build, tolerance_for(plan, manifest.source_arithmetic)
-    if manifest.disproved:
+    if manifest.disproved or references.is_lacking(manifest, build):
         return None
     proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
     if build.verify == "outputs":

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from epcache.domain.errors import Problem
+from epcache.domain.references import comparison_for
 from epcache.domain.targets import Plan
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.proof_gaps import gap_in
@@ -88,7 +89,7 @@ def result_for(
         files=files_of(manifest, name, build.embed),
         manifest=url,
         tar=f"{url}/tar?{urlencode({'name': name, 'embed': str(build.embed).lower()})}",
-        report=report.model_copy(update={"proof": proof}),
+        report=report.model_copy(update={"proof": proof, "reference": comparison_for(manifest, build)}),
     )
 
 

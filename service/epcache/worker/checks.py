@@ -12,6 +12,7 @@ from epcache.domain.keys import digest_of
 from epcache.store.cache import Cache
 from epcache.store.disproofs import Samples
 from epcache.worker.child import Steps
+from epcache.worker.measuring import Measurements
 from epcache.worker.prepared_model import PreparedModel
 from epcache.worker.verdicts import SoundKinds
 from epcache_client import wire
@@ -30,6 +31,7 @@ class Checks:
         self._steps = steps
         self._cache = cache
         self._stored = stored
+        self._measurements = Measurements(model, steps)
         self._rounds = 0
         self._screened: Screened | None = None
         self._vendor = vendor_for(model.plan.target["provider"])
@@ -64,9 +66,22 @@ class Checks:
         self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}
         return screened["repairs"]
 
-    def prove(self, route: Route, cuts: Cuts) -> Proved:
+    def prove(self, route: Route, cuts: Cuts, nodes_on_cpu: int) -> Proved:
         """Prove what lies in the artifact folder."""
-        return cast(Proved, self._run("prove", route, cuts, {}))
+        more = {
+            "keep_outputs": bool(self.model.plan.build.reference),
+            "timing_seconds": self._measurements.timing_seconds(nodes_on_cpu),
+        }
+        return cast(Proved, self._run("prove", route, cuts, more))
+
+    def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[wire.Phase]:
+        """Add the latency and the reference's comparison to `manifest`, and return the steps that this took.
+
+        `proved` is the proof that it passed; None if nothing here can load it.
+        """
+        latency = self._measurements.add_latency(manifest, proved, self._rounds)
+        reference = self._measurements.add_reference(manifest, proved, self._next_request(manifest.route, cuts))
+        return [phase for phase in (latency, reference) if phase]
 
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
         """Find the node that `failure` comes from, and add its repair."""
@@ -121,9 +136,16 @@ class Checks:
         return self._is_doubted or (self.model.plan.build.verify == "outputs" and not self._own_samples)
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
+        before = len(self._steps.phases)
+        try:
+            return self._steps.run(step, {**self._next_request(route, cuts), **more}, journal=self.model.folder)
+        finally:
+            self.phases += self._steps.phases[before:]
+
+    def _next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
         model, limit = self.model, self._steps.settings.proof_timeout
         self._rounds += 1
-        request: CheckRequest = {
+        return {
             "recipe": model.plan.recipe,
             "route": route,
             "model": model.plan_with(self.key, self.repairs),
@@ -136,11 +158,6 @@ class Checks:
             "deadline": time.monotonic() + limit / 2,  # half for the nodes alone, and half for the whole
             "source_seconds": limit / _SOURCE_SHARE,
         }
-        before = len(self._steps.phases)
-        try:
-            return self._steps.run(step, {**request, **more}, journal=model.folder)
-        finally:
-            self.phases += self._steps.phases[before:]
 
 
 def as_sentence(description: str) -> str:

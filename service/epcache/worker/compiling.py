@@ -15,6 +15,7 @@ from epcache.domain.errors import Problem
 from epcache.domain.keys import PIPELINE_VERSION
 from epcache.worker.checks import Checks
 from epcache.worker.child import Crash, Steps
+from epcache.worker.measuring import add_to_proof
 from epcache.worker.repairing import Repairs
 from epcache_client.manifest import Manifest
 
@@ -48,6 +49,10 @@ def _require_disk(group: Sequence[Checks], blobs: int) -> None:
     largest = max((checks.model for checks in group), key=lambda model: model.source_bytes)
     if shutil.disk_usage(largest.folder).free < blobs * largest.source_bytes + _SPARE_DISK_BYTES:
         raise OSError(errno.ENOSPC, "no room for the blob")
+
+
+def _nodes_on_cpu(built: Built) -> int:
+    return sum(each["count"] for each in built["cpu_operators"])
 
 
 @dataclass
@@ -103,7 +108,7 @@ class _Attempt:
         """Prove one result; None if nothing here can load it. A failure is recorded, and a repair found for it."""
         if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
             return None
-        proved = checks.prove(self.route, self.cuts)
+        proved = checks.prove(self.route, self.cuts, _nodes_on_cpu(built))
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], [file["sha256"] for file in built["files"]])
             self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
@@ -115,7 +120,7 @@ class _Attempt:
         load_seconds = proved["load_seconds"] if proved else None
         report = {
             **built,
-            "nodes_on_cpu": sum(each["count"] for each in built["cpu_operators"]),
+            "nodes_on_cpu": _nodes_on_cpu(built),
             "preparation": model.prepared["changes"],
             "phases": [*model.phases, *checks.phases],
             "startup": {"with_artifact_seconds": load_seconds, "without_artifact_seconds": built["compile_seconds"]},
@@ -145,4 +150,6 @@ class _Attempt:
             "proofs": records,
             "disproofs": checks.disproofs,
         }
-        return Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(fields)
+        add_to_proof(manifest.report.phases, checks.measure(manifest, self.cuts, proved))
+        return manifest

@@ -173,6 +173,10 @@ class Pipeline:
         if proofs.matching_proof(manifest, model.plan):
             return True
         cuts: Cuts = budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        if proofs.unprovable(model.plan, shared=bool(manifest.group)):  # so only a reference's comparison is lacking
+            checks.measure(manifest, cuts, None)
+            self._artifacts.amend(manifest)
+            return True
         if found := checks.screen(manifest.route, cuts):
             checks.disprove(f"when {found[0]['node']!r} is compiled, {found[0]['error']}", None, digests)
             return False
@@ -181,16 +185,18 @@ class Pipeline:
         self._cache.store.hold(self._cache.namespace, model.folder.parent.name, digests)
         if not all(self._cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
-        proved = checks.prove(manifest.route, cuts)
+        proved = checks.prove(manifest.route, cuts, manifest.report.nodes_on_cpu)
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], digests)
             repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)
             return False
         # What is left of a doubt that this proof did not confirm would have every request prove again.
-        doubtful = proofs.doubtful(manifest, model.plan)
-        manifest.proofs = [*(each for each in manifest.proofs if each not in doubtful), *checks.accept(proved)]
+        accepted = checks.accept(proved)
+        dropped = [*proofs.doubtful(manifest, model.plan), *accepted]
+        manifest.proofs = [*(each for each in manifest.proofs if each not in dropped), *accepted]
         manifest.report.proof = proofs.strongest(manifest.proofs)
         manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
+        checks.measure(manifest, cuts, proved)
         self._artifacts.amend(manifest)
         return True
 

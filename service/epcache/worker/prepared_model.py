@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.compile.messages import Identified, ModelPlan, PrepareRequest, Repair
+from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache.store.cache import missing_uploads
@@ -26,10 +26,15 @@ class PreparedModel:
     def prepare(cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles) -> "PreparedModel":
         """Fetch the source into `folder` and prepare it. Files are named by digest, never by what a user chose."""
         build = plan.build
-        folder.mkdir()
-        missing = sorted(digest for digest in build.digests() if not contents.fetch(digest, folder / digest))
+        places = {folder: {build.model, *build.files.values(), *build.samples.values()}}
+        if build.reference:
+            places[folder / REFERENCE_FOLDER] = {build.reference.model, *build.reference.files.values()}
+        missing = set()
+        for place, digests in places.items():
+            place.mkdir()
+            missing |= {digest for digest in digests if not contents.fetch(digest, place / digest)}
         if missing:
-            raise missing_uploads(missing)
+            raise missing_uploads(sorted(missing))
         request: PrepareRequest = {
             "folder": str(folder),
             "model": build.model,
@@ -41,6 +46,8 @@ class PreparedModel:
             "static_shapes": plan.target["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
         }
+        if build.reference:
+            request["reference"] = {"model": build.reference.model, "files": build.reference.files}
         return cls(plan, folder, steps.run("prepare", request), steps.phases[-1:])
 
     @property
