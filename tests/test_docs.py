@@ -12,6 +12,7 @@ import typer
 from epcache.cli.app import app
 from epcache.config.settings import Settings
 from support import models, stock
+from support.folders import Folder, untarred
 from support.servers import AVX2, EPCACHE
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +46,7 @@ def test_the_readme_and_the_library_page(start_server, tmp_path):
 
 def test_the_build_farm_page(server, tmp_path):
     models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
-    with_command, with_curl, _ = examples("docs/build-farm.md", "sh")
+    with_command, with_curl, *_ = examples("docs/build-farm.md", "sh")
     assert '"cache":"miss"' in shell(with_curl, server, tmp_path)
     assert "(hit)" in shell(with_command, server, tmp_path)
 
@@ -59,6 +60,18 @@ def test_the_client_and_sidecar_pages(server, tmp_path):
     printed = shell(f"{on_avx2}python <<'END'\n{''.join(examples('docs/client.md', 'python'))}END", server, tmp_path)
     assert printed.split()[:2] == ["server" if "GenuineIntel" in stock.CPU_INFO else "cpu", "out/model_ctx.onnx"]
     assert (tmp_path / "models" / "own" / "model.onnx").exists()
+
+
+def test_the_bundles_page(server, tmp_path):
+    Folder().saved(tmp_path / "speech")
+    on_avx2 = f"export ONEDNN_MAX_CPU_ISA=AVX2 EPCACHE_CACHE_DIR={tmp_path}/cache EPCACHE_SERVER={server.url}\n"
+    printed = shell(on_avx2 + "".join(examples("docs/bundles.md", "sh")), server, tmp_path)
+    assert re.findall(r"decoder.onnx +(compiled|found)", printed) == ["compiled", "found"]
+    assert printed.count("encoder.onnx, onnx/decoder.onnx") >= 2
+    assert "epcache.json" in untarred((tmp_path / "bundle.tar").read_bytes())
+    script = "".join(examples("docs/bundles.md", "python"))
+    printed = shell(f"{on_avx2}python <<'END'\n{script}END", server, tmp_path)
+    assert printed == ("server True\n" if "GenuineIntel" in stock.CPU_INFO else "source False\n")
 
 
 def test_every_setting_is_documented():

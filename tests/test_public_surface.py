@@ -28,24 +28,28 @@ LIBRARY = {
 CLIENT = {
     "session": "model server target dims cache_dir token shapes precision options verify tolerance "
     "strict wait refresh timeout max_cache_bytes configure more",
+    "bundle": "model server target dims cache_dir token strict wait refresh timeout max_cache_bytes options",
     "this_machine": "",
     "Problem": "code detail extra",
     "Client": "server token patience progress",
 }
 CLIENT_METHODS = (
-    "artifacts() build(order files) cancel(job_id) check(key) check_copy(key digests) close() "
-    "compile(model samples options) delete(key) delete_model(reference) deliveries() "
+    "artifacts() build(order files) build_bundle(request files) bundle(key) bundles() cancel(job_id) check(key) "
+    "check_bundle(key) check_copy(key digests) close() compile(model samples reference options) "
+    "compile_bundle(folder samples options) delete(key) delete_bundle(key) delete_model(reference) deliveries() "
     "download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
-    "models(name) pin(key pinned) ping(timeout) point(alias version) publish(reference publication files) "
+    "models(name) pin(key pinned) pin_bundle(key pinned) ping(timeout) point(alias version) "
+    "publish(reference publication files) "
     "push(model reference samples fields) request(wish files) resolve(wish files) "
-    "retry(delivery_id) save(answer folder) submit(order files) "
-    "targets(toolchain) wait(job_id) workers()"
+    "retry(delivery_id) save(answer folder) submit(order files) submit_bundle(request files) "
+    "targets(toolchain) wait(job_id) wait_for_bundle(reply) workers()"
 )
 WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
-WIRE_TYPES += "ResolveRequest Wish"
+WIRE_TYPES += "BundleRequest BundleResult ResolveRequest Wish"
 SPEC = "--toolchain --dim --shape --precision --option --cpu --memory-budget"
 PROOF = "--verify --require --tolerance --allow-cpu --no-allow-cpu"
-OPTIONS = f"--target {SPEC} {PROOF} --name --embed --force"
+FOLDER = "--include --exclude --omit --keep-failed --share-weights"
+OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": SLIM}
 PLACE = "--config --data-dir --server --json"
@@ -57,19 +61,22 @@ COMMANDS = {
     "doctor": "--config --data-dir --json --target --toolchain",
     "artifact list": PLACE,
     **dict.fromkeys(["artifact pin", "artifact unpin", "artifact delete"], "--config --data-dir --server"),
+    "bundle list": PLACE,
+    **dict.fromkeys(["bundle pin", "bundle unpin", "bundle delete"], "--config --data-dir --server"),
+    "explain": PLACE,
     "token create": "--config --data-dir --json --scope --namespace --expires",
     "token list": "--config --data-dir --json",
     "token revoke": "--config --data-dir",
-    "compile": f"{PLACE} {OPTIONS} --output -o --samples --model",
-    "matrix": f"{PLACE} --output -o --package --force",
+    "compile": f"{PLACE} {OPTIONS} --output -o --samples --model --reference",
+    "matrix": f"{PLACE} --output -o --package --force --locked --lock-file",
     "targets": f"{PLACE} --toolchain",
-    "model push": f"{PLACE} {SPEC} {PROOF} --alias --samples",
+    "model push": f"{PLACE} {SPEC} {PROOF} {FOLDER} --alias --samples",
     **dict.fromkeys(["model alias", "model list"], PLACE),
     "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} {OPTIONS} --output -o",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    "--precision --option --cpu --memory-budget --embed",
+    f"--precision --option --cpu --memory-budget --embed {FOLDER}",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",
@@ -84,6 +91,12 @@ ROUTES = {
     "/v1/compile": "post",
     "/v1/builds": "post",
     "/v1/matrix": "post",
+    "/v1/bundles": "get post",
+    "/v1/bundles/{key}": "delete get",
+    "/v1/bundles/{key}/pin": "delete put",
+    "/v1/bundles/{key}/check": "post",
+    "/v1/bundles/{key}/tar": "get head",
+    "/v1/bundles/{key}/files/{path}": "get head",
     "/v1/overview": "get",
     "/v1/uploads": "post",
     "/v1/uploads/{sha256}": "get head post put",
@@ -152,6 +165,8 @@ def test_the_routes(server):
 
 
 def test_the_serving_process_loads_no_vendor_library_and_no_model_parser(server):
+    folder = models.tar({"m.onnx": models.dense().SerializeToString()})
+    ok(server.http.post("/v1/bundles", content=folder, params={"embed": True, "verify": "load"}))
     server.compile(models.dense(), embed=True, verify="load")
     loaded = [each.path for each in psutil.Process(server.process.pid).memory_maps()]
     assert any("pydantic_core" in path for path in loaded)

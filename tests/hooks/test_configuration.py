@@ -38,6 +38,8 @@ def load(folder, text):
         ('"a*" }', '"a*", target = "x" }', "write targets"),
         ('"a*" }', '"a*", embed = true }', "no such field"),
         ('"a*" }', '"a*", verify = "load", require = "outputs" }', "cannot be met"),
+        ('"a*" }', '"a*", include = "enc*" }', "include needs bundle = true"),
+        ('"a*" }', '"a*", bundle = true, model = "m.onnx" }', "by include"),
         ("rules", 'origins = ["http://*"]\nrules', "origin"),
         ("rules", 'password = "hidden"\nrules', "username"),
         ('file = "secret"', 'value = "hidden"', "secret"),

@@ -8,16 +8,18 @@ import sys
 from pathlib import Path
 
 from support import models
+from support.folders import tree
 from support.registries import Mock
 from support.servers import sha256
 
 FETCH = """
 import json, sys
-from epcache.cli.hub_source import fetch
+from epcache.cli.hub_source import fetch, fetch_folder, is_folder
 from epcache.domain.errors import Problem
 for url in sys.argv[1:]:
     try:
-        print(json.dumps(str(fetch(url, lambda _: None))))
+        path = fetch_folder(url, ["other.*"], lambda _: None) if is_folder(url) else fetch(url, lambda _: None)
+        print(json.dumps(str(path)))
     except Problem as problem:
         print(json.dumps(problem.code))
 """
@@ -43,16 +45,23 @@ def test_a_model_comes_with_the_weights_that_it_names(tmp_path):
 
     with contextlib.closing(Mock()) as hub:
         hub.routes["/acme/m/resolve/*"] = resolve
+        listed = [{"rfilename": path} for path in files]
+        hub.routes["/api/models/acme/m/revision/v1"] = {"id": "acme/m", "sha": COMMIT, "siblings": listed}
         hub.routes["/acme/gated/*"] = lambda _: (403, {"x-error-code": "GatedRepo"}, b"")
         expected = {
             "m/alone.onnx@v1": "missing_weights",
             "m/absent.onnx@v1": "not_found",
             "m/onnx/model.onnx@v2": "not_found",
             "gated/model.onnx": "forbidden",
-            "m": "invalid_request",
+            "m@v1/onnx/data/": "no_model",
+            "m@v1/onnx/@v1": "invalid_request",
         }
         urls = [f"hf://acme/{each}" for each in ("m/onnx/model.onnx@v1", "m@v1/onnx/model.onnx", *expected)]
-        model, again, *codes = fetched(*urls, HF_ENDPOINT=hub.url, HF_TOKEN="hf_test", HF_HOME=str(tmp_path))
+        variables = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_test"}
+        model, again, *codes = fetched(*urls, **variables, HF_HOME=str(tmp_path / "one"))
+        whole, part = fetched("hf://acme/m@v1", "hf://acme/m/onnx/@v1", **variables, HF_HOME=str(tmp_path / "all"))
+    assert tree(Path(whole)) == {path: content for path, content in files.items() if "other" not in path}
+    assert Path(part) == Path(whole, "onnx")
     assert (again, codes) == (model, list(expected.values()))
     beside = {path.name: path.read_bytes() for path in Path(model).parent.rglob("*") if path.is_file()}
     assert beside == {"model.onnx": graph, "weights.bin": weights}

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shlex
 import sqlite3
 import subprocess
 import tarfile
@@ -19,6 +20,7 @@ import psutil
 import pytest
 
 from support import models, stock
+from support.folders import Folder
 from support.infrastructure import free_ports, program
 from support.registries import (
     SECRET,
@@ -53,6 +55,15 @@ url = "{url}/files"
 secret = "{secret}"
 rules = [{{ match = "*", targets = ["{target}"], dims = {{ batch = 2 }}, memory_budget = "1GiB", verify = "load" }}]
 """
+FOLDERS = """
+[[hooks.oci.rules]]
+match = "folders/*"
+bundle = true
+omit = "*.safetensors"
+targets = ["{target}"]
+variants.one.dims = {{ batch = 1 }}
+variants.two.dims = {{ batch = 2 }}
+"""
 # The same bytes serve most tests, so that few of them wait for a compile.
 SOURCE = models.dense()
 GRAPH, WEIGHTS = models.split(SOURCE)
@@ -74,6 +85,7 @@ def site(tmp_path_factory):
         page = page.replace("https://huggingface.co", mock.url).replace("https://*.hf.co", storage.url)
         blocks = {kind: re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("toml", "yaml", "sh")}
         others = (HARBOR + BUDGETED).format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
+        others += FOLDERS.format(target=AVX2)
         config = "\n".join([*blocks["toml"], others]).replace("\ntargets =", '\nverify = "load"\ntargets =')
         (folder / "epcache.toml").write_text(config)
         (folder / "hub-token").write_text(HUB_TOKEN + "\n")
@@ -277,6 +289,26 @@ def test_oras_pulls_what_the_stock_runtime_runs(site, tmp_path):
     shell(f"oras tag --plain-http {address}/models/encoder:1.0 latest", tmp_path)
     eventually(lambda: len(deliveries(server, subject="models/encoder@latest", status="succeeded")) == 2, "it moves")
     assert version_of(server, "models/encoder:latest") == version_of(server, "models/encoder:1.0")
+
+
+def test_a_folder_goes_back_to_the_registry_as_a_folder(site, tmp_path):
+    server, folder, address = site.server, Folder(), site.registry.url.removeprefix("http://")
+    files = folder.files | {"model.safetensors": bytes(2 << 20)}  # past max_upload_size, were it downloaded
+    save(files, tmp_path)
+    shell(f"oras push --plain-http {address}/folders/speech:1 {shlex.join(files)}", tmp_path)
+    ended(server, subject="folders/speech@1")
+    shell(f"oras pull --plain-http {address}/folders/speech:1-{AVX2}-two -o compiled", tmp_path)
+    folder.assert_is_ready(tmp_path / "compiled")
+    named = ok(
+        server.http.post("/v1/resolve", params={"wait": False}, json={"model": "folders/speech:1", "target": AVX2})
+    )
+    assert set(named["models"]) == set(folder.sources)
+
+    save({"encoder.onnx": GRAPH[:-9]}, tmp_path)
+    shell(f"oras push --plain-http {address}/folders/speech:2 {shlex.join(files)}", tmp_path)
+    problem = ended(server, "failed", subject="folders/speech@2")["problem"]
+    assert (problem["code"], "'encoder.onnx'" in problem["detail"]) == ("bundle_failed", True)
+    assert version_of(server, "folders/speech") == version_of(server, "folders/speech:1")
 
 
 def test_harbor_behind_a_token_service(site, tmp_path):

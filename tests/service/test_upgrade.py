@@ -11,7 +11,8 @@ import pytest
 import epcache.store
 from epcache.domain.keys import PIPELINE_VERSION
 from support import disproofs
-from support.servers import Server, epcache_json, ok, refused
+from support.folders import untarred
+from support.servers import Server, epcache_json, ok, refused, sha256
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("store-*.tar.xz"))
 
@@ -34,12 +35,17 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             assert server.manifest(answer)["predates_checks"] == is_older
             for url in (answer["tar"], answer["files"][0]["url"]):
                 assert ("epcache-predates-checks" in server.http.head(url).headers) == is_older
+        for name, bundle in expected.get("bundles", {}).items():
+            saved = untarred(server.http.get(bundle["tar"]).content)
+            assert [sha256(each) for each in saved.values()] == [file["sha256"] for file in bundle["files"]]
+            assert [each["pinned"] for each in ok(server.http.get("/v1/bundles"))["bundles"]] == [True]
+            assert set(ok(server.http.get(f"/v1/models/{name}"))["source"]["files"]) <= saved.keys()
         for wrong in expected.get("disproved", []):
             refused(disproofs.check_copy(server, wrong), "disproved")
         assert [server.finished({"url": url})["status"] for url in expected["jobs"]] == ["succeeded"] * 2
         for path, listing in expected.get("listings", {}).items():
             ((kind, (stored,)),) = listing.items()
-            (now,) = ok(server.http.get(path))[kind]
+            now = ok(server.http.get(path))[kind][0]
             assert {field: now[field] for field in stored} == stored
         assert len(ok(server.http.get("/v1/jobs?search=avx2"))["jobs"]) >= 3
         listed = ok(server.http.get("/v1/artifacts?search=avx2"))["artifacts"]

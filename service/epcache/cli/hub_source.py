@@ -17,7 +17,7 @@ from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?/(?P<path>[^@]+)(?:@(?P<late>.+))?")
-_FOLDER = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?(?:/(?P<path>[^@]+/)?)?(?:@(?P<late>.+))?")
+_FOLDER = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<early>[^/]+))?(?:/(?P<path>[^@]+/)?(?:@(?P<late>.+))?)?")
 
 
 def is_folder(url: str) -> bool:
