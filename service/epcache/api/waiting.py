@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ class JobWatcher:
                 await self._poll(waiters)
             except Exception as error:
                 problem = as_problem(error)
+                if problem.code == "internal_error":
+                    logging.getLogger("epcache").exception("The awaited jobs cannot be read")
                 for future in waiters:
                     if not future.done():
                         future.set_exception(Problem(problem.code, problem.detail))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -119,37 +119,40 @@ def _build(
     failures: list[Problem] = []
     bundles = {n: each for n, each in enumerate(requests) if isinstance(each, BundleRequest)}
     builds = {n: each for n, each in enumerate(requests) if isinstance(each, Build)}
-
-    def attempt(what: str, action: Callable[[], dict[int, _Result]]) -> None:
-        try:
-            results.update(action())
-        except Problem as problem:
-            if not problem.is_rejection:
-                raise
-            problem.detail = what + problem.detail
-            failures.append(problem)
-
-    def label(position: int) -> str:
-        return f"{entries[position].build} for {entries[position].options.target}: "
-
     # A server gets all its jobs before any is waited for, so that its workers have them at once.
-    waits: dict[int, Callable[[], BundleResult]] = {}
-    for position, request in bundles.items():
-        waits[position] = functools.partial(backend.build_bundle, request, files)
-        if isinstance(backend, Client):
-            with contextlib.suppress(Problem):  # it is raised again below
-                waits[position] = functools.partial(backend.wait_for_bundle, backend.submit_bundle(request, files))
+    submitted = {}
+    if isinstance(backend, Client):
+        for position, request in bundles.items():
+            with _collecting([]):  # `build_bundle` raises it again
+                submitted[position] = backend.submit_bundle(request, files)
     if builds:
-        batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
-        attempt("", lambda: dict(zip(builds, backend.build(batch, files), strict=True)))
-    for position, wait in waits.items():
-        attempt(label(position), lambda: {position: wait()})  # noqa: B023
+        with _collecting(failures):
+            batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
+            results.update(zip(builds, backend.build(batch, files), strict=True))
+    for position, request in bundles.items():
+        with _collecting(failures, f"{entries[position].build} for {request.target}: "):
+            if isinstance(backend, Client) and position in submitted:
+                results[position] = backend.wait_for_bundle(submitted[position])
+            else:
+                results[position] = backend.build_bundle(request, files)
     if len(failures) > 1:
         detail = " ".join(each.detail for each in failures)
         raise Problem("matrix_failed", detail, failures=[each.document() for each in failures])
     if failures:
         raise failures[0]
     return [results[position] for position in range(len(requests))]
+
+
+@contextlib.contextmanager
+def _collecting(failures: list[Problem], label: str = "") -> Iterator[None]:
+    """Add a build's rejection to `failures`. Any other problem would strike the next build too, and is raised."""
+    try:
+        yield
+    except Problem as problem:
+        if not problem.is_rejection:
+            raise
+        problem.detail = label + problem.detail
+        failures.append(problem)
 
 
 def _get_and_save(

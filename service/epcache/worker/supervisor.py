@@ -30,7 +30,6 @@ _KEEP_WORKFLOWS_SECONDS = 600
 
 class Supervisor:
     def __init__(self, store: Store, fleet: Fleet, queue: Queue, cache_of: Callable[[str], Cache]) -> None:
-        self._store = store
         self._database = store.database
         self._fleet = fleet
         self._queue = queue
