@@ -63,6 +63,7 @@ def test_a_reference_is_among_a_jobs_files_and_is_an_option_to_a_release_that_la
     record = record_of(reference={"model": "b" * 64, "files": {"w": "c" * 64}})
     assert record.request().digests() == {MODEL, "b" * 64, "c" * 64}
     assert "reference" in record.builds[0].options
+    assert "reference" in record.need([0]).shortfall(plan().fingerprint, list(Options.model_fields))
     assert "reference" not in record_of().model_dump_json()
 
 

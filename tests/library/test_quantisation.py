@@ -2,10 +2,13 @@
 
 import numpy as np
 import onnxruntime as ort
+from onnx import TensorProto
 
+from ep_context.compile.inputs.generation import InputGenerator
 from ep_context.compile.quantisation import separate_quantised_constants, weight_names
+from ep_context.compile.verify.units import Units
 from support import models
-from support.models import constant, node
+from support.models import constant, node, value
 
 
 def dequantising(*scales):
@@ -28,3 +31,30 @@ def test_a_dequantised_weight_is_a_weight():
     model = dequantising("small")
     model.graph.node.append(node("QuantizeLinear", ["y", "small"], ["activation"]))
     assert weight_names(model.graph) == {"q", "q/1", "small", "c0"}
+
+
+def test_ids_for_a_quantised_table_reach_across_it_and_never_count_from_its_end():
+    nodes = [node("DequantizeLinear", ["q", "scale"], ["table"]), node("Gather", ["table", "ids"], ["y"])]
+    weights = [constant("q", np.ones((100, 4)), np.uint8), constant("scale", 0.5, np.float32)]
+    model = models.model(nodes, weights, [value("ids", (64,), TensorProto.INT64)], [value("y", (64, 4))])
+    model.graph.value_info.append(value("table", (100, 4)))
+    generator = InputGenerator(model)
+    for number in range(len(generator.profiles())):
+        ids = generator.generate(number, lambda _: {}, 1).feed["ids"]
+        assert (ids.min(), ids.max()) == (0, 99)
+
+
+def test_a_node_with_a_huge_scale_is_of_another_kind():
+    def kind(scale):
+        nodes = [
+            node("DequantizeLinear", ["x", "scale"], ["scores"]),
+            node("Softmax", ["scores"], ["shares"]),
+            node("QuantizeLinear", ["shares", "step"], ["y"]),
+        ]
+        weights = [constant("scale", scale, np.float32), constant("step", 1 / 255, np.float32)]
+        x, y = (value(name, (1, 8), TensorProto.UINT8) for name in "xy")
+        units = Units(models.model(nodes, weights, [x], [y]))
+        (unit,) = units.on_data(())
+        return units.kind(unit)
+
+    assert kind(0.001) == kind(3) != kind(5e33)

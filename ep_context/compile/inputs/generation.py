@@ -13,6 +13,7 @@ from ep_context.compile.inputs import arguments, values
 from ep_context.compile.inputs.dimensions import Dimensions, Sizes
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.inputs.samples import Feed
+from ep_context.compile.quantisation import weight_names
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain, failed_node
 from ep_context.compile.shapes import all_types, shapes_agree, type_of
 from ep_context.signature import shape_of, true_inputs
@@ -78,7 +79,7 @@ class InputGenerator:
         self._ran = ran or model
         self._inputs = {value.name: value.type for value in true_inputs(model.graph)}
         self._types = all_types(model)
-        self._weights = {tensor.name for tensor in model.graph.initializer}
+        self._weights = weight_names(model.graph)
         self.roles = Roles(model)
         shapes = {name: shape_of(_element_type(each)) for name, each in self._inputs.items()}
         self.unranked = [name for name, shape in shapes.items() if shape is None]

@@ -26,7 +26,7 @@ from ep_context.signature import true_inputs, value_types
 from ep_context.walk import all_nodes
 
 
-def run(request: PrepareRequest) -> Prepared:
+def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepared:
     """Write the source and its prepared form into the request's folder, and return the digest and what changed.
 
     Raises `ModelError` if the model, its weights, the shapes or the samples are at fault.
@@ -45,7 +45,7 @@ def run(request: PrepareRequest) -> Prepared:
     shapes_fixed = fix_shapes(model, request["dims"], request["shapes"], static=request["static_shapes"])
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
-    digests = WeightDigests(folder)
+    digests = digests or WeightDigests(folder)
     respell(model)
     flat = flatten(model)
     constants_shared = share_constants(flat, digests)

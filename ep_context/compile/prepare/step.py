@@ -15,11 +15,12 @@ from ep_context.compile.quantisation import separate_quantised_constants
 def run(request: PrepareRequest) -> Identified:
     """Return the prepared model's description, with the source's digests. Raises `ModelError` for a faulty input."""
     folder = Path(request["folder"])
-    prepared = pipeline.run(request)
+    digests = WeightDigests(folder)
+    prepared = pipeline.run(request, digests)
     model = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     if separate_quantised_constants(model.graph):
         (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     if "reference" in request:
         prepare_reference(folder, request["reference"], model.graph, request["max_graph_bytes"])
     source = onnx.load(folder / SOURCE_MODEL, load_external_data=False)
-    return {**prepared, "identity": identify(source, WeightDigests(folder))}
+    return {**prepared, "identity": identify(source, digests)}

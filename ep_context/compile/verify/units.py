@@ -24,6 +24,7 @@ Origin = Literal["invented", "flag", "mask", "captured"]
 """Where a trial gets an input: data is invented, and what has to fit the rest of the model is taken from a run."""
 
 _SMALL_CONSTANT = 16
+_HUGE_SCALE = 1e4
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
@@ -111,10 +112,15 @@ class Units:
         return hashlib.sha256(json.dumps([operators, values]).encode()).hexdigest()
 
     def _value(self, name: str, role: str) -> str | None:
-        """Return a constant's values if they are an argument, such as axes or an exponent. Scales are weights."""
+        """Return a constant's values if they are an argument, such as axes or an exponent.
+
+        Scales are weights. But a huge one, as a quantised attention mask has, breaks kernels that are sound otherwise.
+        """
         tensor = self.cutter.weights.get(name)
-        if tensor is None or tensors.is_external(tensor) or role in ("positive", "zero_point"):
+        if tensor is None or tensors.is_external(tensor) or role == "zero_point":
             return None
+        if role == "positive":
+            return "huge" if (onnx.numpy_helper.to_array(tensor) > _HUGE_SCALE).any() else None
         if math.prod(tensor.dims) > _SMALL_CONSTANT or (role == DATA and math.prod(tensor.dims) > 1):
             return None
         return tensor.raw_data.hex() or repr(onnx.numpy_helper.to_array(tensor).tolist())

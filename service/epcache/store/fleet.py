@@ -9,9 +9,9 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, 
 from epcache.domain.scheduling import Offers, Pool
 from epcache.store.jobs import IS_ACTIVE
 from epcache.store.leases import LEASE_SECONDS
+from epcache.store.records import KNOWN_OPTIONS
 from epcache.store.schema import jobs, pools, tasks, workers
 from epcache.store.store import Store
-from epcache_client.spec import Options
 from epcache_client.wire import WorkerInfo
 
 
@@ -29,7 +29,7 @@ class Fleet:
             connection.execute(delete(workers).filter_by(id=worker["id"]))
             connection.execute(insert(workers), {**worker, "expires_at": until})
 
-        pool = {"name": worker["pool"], "offers": offers, "options": list(Options.model_fields)}
+        pool = {"name": worker["pool"], "offers": offers, "options": KNOWN_OPTIONS}
         with self._database.write() as connection:
             connection.execute(delete(pools).filter_by(name=worker["pool"]))
             connection.execute(insert(pools), {**pool, "announced_at": self._database.now()})

@@ -98,7 +98,7 @@ class JobRecord(OpenModel):
             toolchain=first.options.get("toolchain", DEFAULT_TOOLCHAIN),
             target=first.options.get("target", DEFAULT_TARGET),
             fingerprint=first.fingerprint,
-            options=sorted({name for position in positions for name in self.builds[position].options} - {"reference"}),
+            options=sorted({name for position in positions for name in self.builds[position].options}),
         )
 
 

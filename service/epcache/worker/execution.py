@@ -10,11 +10,10 @@ from epcache.domain.results import Outcomes
 from epcache.domain.targets import Plan, Targets
 from epcache.store import tasks
 from epcache.store.database import IndexFullError
-from epcache.store.records import JobRecord
+from epcache.store.records import KNOWN_OPTIONS, JobRecord
 from epcache.store.tasks import TaskId, TaskRow
 from epcache.worker.pipeline import Pipeline
 from epcache.worker.reporting import PutOff, TaskProgress, WorkerContext
-from epcache_client.spec import Options
 
 logger = logging.getLogger("epcache")
 
@@ -98,6 +97,6 @@ def _plan(worker: WorkerContext, record: JobRecord, position: int) -> Plan:
     """Return a build's plan. Raises `workers_changed` unless this worker builds just what the job was accepted for."""
     build, unknown = record.builds[position].read()
     plan, need = Targets(worker.catalog, aliases={}).plan(build), record.need([position])
-    if shortfall := need.shortfall(plan.fingerprint, [name for name in Options.model_fields if name not in unknown]):
+    if shortfall := need.shortfall(plan.fingerprint, [name for name in KNOWN_OPTIONS if name not in unknown]):
         raise need.workers_changed(shortfall)
     return plan

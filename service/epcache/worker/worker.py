@@ -20,6 +20,7 @@ from epcache.domain.scheduling import Need, Offers
 from epcache.store import schema, tasks
 from epcache.store.cache import Cache
 from epcache.store.fleet import Fleet
+from epcache.store.records import KNOWN_OPTIONS
 from epcache.store.store import Store
 from epcache.store.tasks import TaskId
 from epcache.worker.catalog import LocalCatalog
@@ -36,7 +37,7 @@ from epcache.worker.queue import (
 )
 from epcache.worker.reporting import PutOff, WorkerContext
 from epcache.worker.supervisor import Supervisor
-from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
+from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 _POLL_SECONDS = 0.25
 _SUPERVISE_SECONDS = 1
@@ -68,7 +69,7 @@ class Worker:
             settings.jobs,
             settings.worker_memory,
             PIPELINE_VERSION,
-            list(Options.model_fields),
+            KNOWN_OPTIONS,
         ]
         self._pool = digest_of(announcement)[:24] if store.database.is_shared else LONE_POOL
         self._context = WorkerContext(
