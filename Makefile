@@ -3,7 +3,7 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test test-fast lint benchmark lock
+.PHONY: serve test test-fast lint benchmark exporters lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
@@ -22,8 +22,16 @@ lint: $(UV)
 	$(RUN) --all-extras mypy
 	$(RUN) --all-extras lint-imports --no-cache
 
-benchmark: $(UV)
+benchmark: $(UV) exporters
 	$(RUN) --all-extras --group plots python -m benchmarks $(ARGS)
+
+# The tools that export and run whole folders. Each has an environment of its own, as they disagree on transformers.
+exporters: .tools/optimum/installed .tools/genai/installed
+
+.tools/%/installed: tests/runtimes/%.txt | $(UV)
+	$(UV) venv --quiet --clear --no-python-downloads --python .uv/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python --requirement $< $(addprefix --find-links=,$(PIP_FIND_LINKS))
+	touch $@
 
 lock: $(UV)
 	$(UV) lock

@@ -5,13 +5,14 @@ import platform
 import re
 import sys
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import graphs, hits, memory, misses, plots, startup, transfers, waiting
-from benchmarks.results import HEADER, Result
+from benchmarks import folders, graphs, hits, memory, misses, plots, startup, transfers, waiting
+from benchmarks.results import HEADER, Check, Result
 from tests.support import stock
 
-GROUPS = {
+GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "start": startup.run,
     "miss": misses.run,
     "proof": misses.default_miss,
@@ -23,6 +24,8 @@ GROUPS = {
     "memory-synthetic": memory.synthetic_models,
     "memory-qnn": memory.qnn,
     "memory-limits": memory.limits,
+    "folders": folders.run,
+    "npu-decoder": folders.npu_decoder,
 }
 
 
@@ -34,14 +37,14 @@ def main() -> None:
     flags = parser.parse_args()
     cpu = re.findall(r"model name\s*: (.*)", stock.CPU_INFO)
     print(f"{len(cpu)} x {cpu[0]}, Python {platform.python_version()}\n\n{HEADER}", flush=True)
-    results: list[Result] = []
+    results: list[Result | Check] = []
     for name in flags.only or GROUPS:
         with tempfile.TemporaryDirectory() as folder:
             for result in GROUPS[name](Path(folder), flags.rounds):
                 print(result.row(), flush=True)
                 results.append(result)
     if flags.plots:
-        plots.draw([each.point for each in results if each.point], flags.plots)
+        plots.draw([each.point for each in results if isinstance(each, Result) and each.point], flags.plots)
     sys.exit(any(each.is_missed for each in results))
 
 

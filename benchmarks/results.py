@@ -53,6 +53,24 @@ class Result:
         return f"{value:,.0f} {self.unit}" if value >= 20 else f"{value:.2f} {self.unit}"
 
 
+class Check(NamedTuple):
+    """A goal that is no ratio."""
+
+    measure: str
+    ours: str
+    theirs: str
+    goal: str
+    is_met: bool
+
+    @property
+    def is_missed(self) -> bool:
+        return not self.is_met
+
+    def row(self) -> str:
+        cells = [self.measure, self.ours, self.theirs, "", self.goal, "met" if self.is_met else "**missed**"]
+        return f"| {' | '.join(cells)} |"
+
+
 def in_turn(rounds: int, *measures: Callable[[], float]) -> list[list[float]]:
     """Each one's values. They take turns, so that a slow minute of the machine hits all alike."""
     return [list(values) for values in zip(*([each() for each in measures] for _ in range(rounds)), strict=True)]

@@ -29,6 +29,7 @@ CLIENT = {
     "session": "model server target dims cache_dir token shapes precision options verify tolerance "
     "strict wait refresh timeout max_cache_bytes configure more",
     "bundle": "model server target dims cache_dir token strict wait refresh timeout max_cache_bytes options",
+    "open_model": "model configure",
     "this_machine": "",
     "Problem": "code detail extra",
     "Client": "server token patience progress",

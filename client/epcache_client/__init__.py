@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from epcache_client.api import Client
     from epcache_client.bundle_wire import BundleRequest, BundleResult
     from epcache_client.bundles import bundle
+    from epcache_client.folder_models import open_model
     from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
     from epcache_client.runtime import this_machine
     from epcache_client.sessions import session
@@ -38,6 +39,7 @@ __all__ = [
     "Resolved",
     "Wish",
     "bundle",
+    "open_model",
     "session",
     "this_machine",
 ]
@@ -46,6 +48,7 @@ __all__ = [
 _MODULES = {
     "Client": "api",
     "bundle": "bundles",
+    "open_model": "folder_models",
     "session": "sessions",
     "this_machine": "runtime",
     **dict.fromkeys(["BundleRequest", "BundleResult"], "bundle_wire"),

@@ -56,10 +56,19 @@ def test_each_vendor_is_named_as_genai_knows_it(provider, options, entry):
 @pytest.mark.parametrize("name", ["encoder", "vision", "speech", "embedding", "joiner", "vad", "mtp"])
 def test_a_section_that_inherits_is_on_the_target_only_if_it_was_compiled(name):
     source = config(**{name: {"filename": "other.onnx"}})
-    for path, decoder, other in [("model.onnx", ON_TARGET, CUDA), ("other.onnx", CUDA, ON_TARGET)]:
-        found = rewritten(source, path)
+    on_npu = CUDA | {"provider_options": [{"QNN": {"a": "1", "backend_type": "htp"}}]}
+    for path, decoder, other in [("model.onnx", on_npu, CUDA), ("other.onnx", CUDA, on_npu)]:
+        found = rewritten(source, path, provider=QNN, device="npu", options={"a": "1"})
         assert [found["model"][each]["session_options"] for each in ("decoder", name)] == [decoder, other]
         assert found["search"]["past_present_share_buffer"] == (path == "other.onnx")
+
+
+@pytest.mark.parametrize("name", ["encoder", "vision", "speech", "embedding", "joiner"])
+def test_a_provider_that_genai_takes_for_its_device_must_have_the_decoder(name):
+    source = config(**{name: {"filename": "other.onnx"}})
+    assert rewritten(source, "model.onnx", "other.onnx")["model"][name]["session_options"] == ON_TARGET
+    with pytest.raises(Problem, match=rf"'other\.onnx' cannot be used compiled.*model\.{name}.*decoder"):
+        rewritten(source, "other.onnx")
 
 
 def test_a_section_with_its_own_options_that_was_not_compiled_is_untouched():
@@ -76,16 +85,17 @@ def test_the_stages_of_a_pipeline(as_list):
     }
     source = config({"filename": "", "pipeline": [stages] if as_list else stages})
     prompt = stages["prompt"] | {"inherit_session_options": False, "session_options": ON_TARGET | {"a": "1"}}
+    embed = stages["embed"] | {"session_options": CUDA}
 
     some = rewritten(source, "prompt.onnx")
     decoder = some["model"]["decoder"]
-    assert (decoder["pipeline"][0] if as_list else decoder["pipeline"]) == stages | {"prompt": prompt}
-    assert decoder["session_options"] == CUDA
+    assert (decoder["pipeline"][0] if as_list else decoder["pipeline"]) == stages | {"prompt": prompt, "embed": embed}
+    assert decoder["session_options"] == CUDA | {"provider_options": []}
     assert not some["search"]["past_present_share_buffer"]
 
     every = rewritten(source, "embed.onnx", "prompt.onnx", "head.onnx")
     assert "cuda" not in json.dumps(every)
-    assert json.dumps(every).count("OpenVINO") == 4
+    assert json.dumps(every).count("OpenVINO") == 3
 
 
 def test_only_one_stage_of_a_vision_pipeline_takes_a_provider():

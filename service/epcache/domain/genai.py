@@ -14,6 +14,7 @@ GENAI_CONFIG = "genai_config.json"
 
 _Object = dict[str, Any]
 _DECODERS = ("decoder", "draft")  # the sections that never take their session options from another
+_ON_DECODERS_DEVICE = ("embedding", "encoder", "joiner", "speech", "vision")
 _VISION_STAGE_WITH_PROVIDER = "vision_attn"
 # These ask a session to compile its model, or say where the source's weights are.
 _SOURCE_OPTIONS = ("ep.context_", "session.model_external_initializers_file_folder_path")
@@ -46,9 +47,16 @@ def rewrite_genai_config(config: bytes, compiled: Mapping[str, CompileResult]) -
     for session, result in changed:
         _check_adapters(model, session, result)
         _open_on_target(session, result)
+    pipelines = [each for each in sessions if _has_compiled_stage(each, sessions)]
+    for pipeline in pipelines:
+        # Its own provider would say where the stages' inputs live, and compiled stages take them from the CPU.
+        _set_options(pipeline, pipeline.options | {"provider_options": []})
+    parents = [each.entry for each in sessions if each.result] + [each.entry for each in pipelines]
     for session in sessions:
-        if not session.result and any(session.parent is other.entry for other, _ in changed):
+        if not session.result and any(session.parent is parent for parent in parents):
             _set_options(session, session.options)
+    for session, result in changed:
+        _check_device(model, session, result)
     if any(_loses_shared_buffer(model, session, result) for session, result in changed):
         search = _object(document, "search", "")
         if search.get("past_present_share_buffer"):
@@ -79,11 +87,7 @@ def _sessions(model: _Object, compiled: Mapping[str, CompileResult]) -> Iterator
             _session(f"{where}.pipeline.{stage}", entry, section if name in _DECODERS else decoder, compiled)
             for stage, entry in _stages(section, where)
         ]
-        whole = _session(where, section, None if name in _DECODERS else decoder, compiled)
-        if name in _DECODERS and not section.get("filename") and stages and all(stage.result for stage in stages):
-            # It has no model of its own, but its provider is loaded all the same.
-            whole = whole._replace(result=stages[0].result)
-        yield whole
+        yield _session(where, section, None if name in _DECODERS else decoder, compiled)
         yield from stages
 
 
@@ -121,6 +125,11 @@ def _providers(options: _Object, where: str) -> dict[str, _Object]:
     return {name: _object(each, name, prefix) for each in listed for name in each}
 
 
+def _has_compiled_stage(section: _Session, sessions: list[_Session]) -> bool:
+    is_decoder = section.where.removeprefix("model.") in _DECODERS
+    return is_decoder and any(each.result and each.where.startswith(f"{section.where}.") for each in sessions)
+
+
 def _open_on_target(session: _Session, result: CompileResult) -> None:
     if stage := session.where.partition("model.vision.pipeline.")[2]:
         if stage != _VISION_STAGE_WITH_PROVIDER:
@@ -148,6 +157,18 @@ def _check_adapters(model: _Object, session: _Session, result: CompileResult) ->
             if isinstance(section, dict) and section.get("adapter_filename"):
                 cause = f"`model.{name}.adapter_filename` replaces weights of the decoder, which compiling fixes"
                 raise _must_stay_source(session, cause)
+
+
+def _check_device(model: _Object, session: _Session, result: CompileResult) -> None:
+    """Refuse a section that is on another device than the decoder, as both now stand."""
+    if vendor_for(result.provider).is_genai_device and session.where.removeprefix("model.") in _ON_DECODERS_DEVICE:
+        [provider] = _providers(session.entry["session_options"], session.where)
+        decoder = _object(model.get("decoder", {}), "session_options", "model.decoder.")
+        if provider not in _providers(decoder, "model.decoder"):
+            cause = (
+                f"onnxruntime-genai runs `{session.where}` on {provider} only beside a whole decoder compiled for it"
+            )
+            raise _must_stay_source(session, cause)
 
 
 def _loses_shared_buffer(model: _Object, session: _Session, result: CompileResult) -> bool:

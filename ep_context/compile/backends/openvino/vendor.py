@@ -23,6 +23,7 @@ class OpenVino(Vendor):
     route_imports = {"native": ("native", "runtime")}
     budget_routes_hint = "the native route to OpenVINO's CPU targets"
     names_blob_in_every_node = True
+    is_genai_device = True
 
     def route_setting(self, target: Target) -> str | None:
         """Return `openvino_route` for a CPU, the only device with two routes."""

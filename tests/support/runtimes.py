@@ -1,0 +1,90 @@
+"""The stock exporters and consumers of whole folders, in the environments that `make exporters` installs."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from . import stock
+
+ROOT = Path(__file__).parents[2]
+NPU = "A decoder on an NPU"
+USES = {
+    "smollm2-genai": ("genai", ["onnxruntime-genai"]),
+    "smollm2-optimum": ("optimum", ["optimum", "Text generation"]),
+    "whisper-tiny": ("optimum", ["optimum", "Speech to text"]),
+    "t5-small": ("optimum", ["optimum", "Text to text"]),
+    "minilm-o2": ("optimum", ["optimum", "Feature extraction"]),
+    "smollm2-npu": ("npu", [NPU]),
+}
+"""The application that runs each model, and the sections of the manual whose code opens it."""
+
+
+class Case(NamedTuple):
+    name: str
+    source: Path
+    folder: Path
+    """The folder that has the compiled one as `out`."""
+    input: str
+    """A text, or the path of a WAV file."""
+    count: int = 12
+
+
+def recipe(heading, language="python"):
+    """The first block of code under a heading of the manual."""
+    page = (ROOT / "docs" / "runtimes.md").read_text()
+    return re.search(rf"^#+ {heading}\n.*?```{language}\n(.*?)```", page, re.S | re.M)[1]
+
+
+def export(folder, size, *names):
+    """Make `folder / name` for each of one tool's models. `size` is `real` or `tiny`."""
+    _run([_python(names[0]), "-P", _script("exporting"), folder, size, *names])
+
+
+def compile_for_npu(source, folder, *, share_weights, **variables):
+    """Run the manual's commands in `folder` on a copy of `source`, and return the results by their paths."""
+    shutil.copytree(source, folder / "llm")
+    script = recipe(NPU, "sh").rstrip() + " --json"
+    if not share_weights:
+        script = script.replace(" --share-weights", "")
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    return json.loads(_run(["sh", "-ec", script], folder, PATH=path, **variables))["models"]
+
+
+def consume(*cases, isa="AVX2"):
+    """For each case of one application, what its `source` and its `compiled` folder gave there."""
+    application = USES[cases[0].name][0]
+    command = [_python(cases[0].name), "-P", _script(application)]
+    launcher = [] if stock.IS_INTEL else stock.emulator()
+    listed = [case._asdict() | {"recipe": "".join(map(recipe, USES[case.name][1]))} for case in cases]
+    with tempfile.TemporaryDirectory() as folder:
+        request = {"cases": listed, "emulator": launcher and [*launcher, sys.executable]}
+        Path(folder, "request").write_text(json.dumps(request, default=str))
+        command = [*(launcher if application == "genai" else []), *command, f"{folder}/request", f"{folder}/seen"]
+        limit = {"ONEDNN_MAX_CPU_ISA": isa} if isa else {}
+        _run(command, HOME=folder, PYTHONPATH=f"{ROOT / 'client'}:{ROOT / 'tests'}", **limit)
+        return json.loads(Path(folder, "seen").read_text())
+
+
+def _python(name):
+    environment = ROOT / ".tools" / ("genai" if name.endswith("genai") else "optimum")
+    if not (environment / "installed").exists():
+        pytest.skip("needs the tools that `make exporters` installs")
+    return environment / "bin" / "python"
+
+
+def _script(name):
+    return Path(__file__).with_name(f"{name}_application.py")
+
+
+def _run(command, cwd=None, **variables):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
