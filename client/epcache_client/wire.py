@@ -270,8 +270,6 @@ class Job(OpenModel):
     """What a running job is doing. A queued job has `wait` while another compiles its model."""
     title: str | None = None
     """The named model, or the names of the results."""
-    bundle: str | None = None
-    """The address of the bundle that these builds are for."""
     order: BatchRequest
     created_at: datetime
     started_at: datetime | None

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from pydantic import Field, create_model
 from python_multipart.multipart import parse_options_header
 
 from epcache.api.context import Context, MayCompile, MayRead
+from epcache.api.queries import query_of
 from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
 from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.domain.downloads import tar_download
@@ -31,13 +31,7 @@ class Waiting(StrictModel):
 
 
 _FLAGS = flags_of(Options)
-_QUERY_FIELDS: dict[str, Any] = {
-    flag.name: (list[str], Field([], description=f"{flag.field.description} Each is `{flag.metavar}`."))
-    if flag.is_table
-    else (flag.field.annotation, flag.field)
-    for flag in _FLAGS
-}
-_OptionQuery: Any = create_model("OptionQuery", __base__=Waiting, **_QUERY_FIELDS)
+_OptionQuery: Any = query_of("OptionQuery", Waiting, _FLAGS)
 
 
 class CompileQuery(_OptionQuery):  # type: ignore[misc]

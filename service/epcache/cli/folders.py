@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from epcache.app.backend import CacheBackend
 from epcache.cli import hub_source
-from epcache.cli.local_files import LocalFiles, _sample_files
+from epcache.cli.local_files import LocalFiles, sample_files
 from epcache.cli.parameters import Place
 from epcache.cli.reports import show_result
 from epcache.cli.saving import Destination, open_destination
@@ -64,12 +64,12 @@ def push_folder(
 
 def read_folder(files: LocalFiles, root: Path, samples: Sequence[Path], own: BundleOptions) -> ReceivedFolder:
     """Hash a folder's files and the samples, each of which is `PATH` or `PATTERN:PATH`."""
-    listed = {path: files._describe(file) for path, file in list_folder(root, own.omit).files.items()}
+    listed = {path: files.describe(file) for path, file in list_folder(root, own.omit).files.items()}
     by_scope: dict[str, list[Path]] = {}
     for pattern, path in (split_scope(str(each)) for each in samples):
         by_scope.setdefault(f"{pattern}:" if pattern else "", []).append(Path(path))
     named = {
-        scope + name: files._describe(file) for scope, paths in by_scope.items() for name, file in _sample_files(paths)
+        scope + name: files.describe(file) for scope, paths in by_scope.items() for name, file in sample_files(paths)
     }
     return ReceivedFolder(listed, named)
 

@@ -37,8 +37,8 @@ class LocalFiles:
 
     def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> ReceivedSource:
         """Return the model at `path` with its weights and `samples`. `choice` picks a model of an archive."""
-        parts = [Part("samples", name, self._describe(file)) for name, file in _sample_files(samples)]
-        parts.append(Part("model", "model.onnx", self._describe(path)))
+        parts = [Part("samples", name, self.describe(file)) for name, file in sample_files(samples)]
+        parts.append(Part("model", "model.onnx", self.describe(path)))
         archive = is_archive(parts[-1].file.head)
         found = select_source(parts, self._spools, self._settings, choice if archive else None, None)
         external = external_tensors(found.model.path, self._settings.max_graph_size)
@@ -48,19 +48,15 @@ class LocalFiles:
             return replace(found, files={p: file for p, file in found.files.items() if posixpath.basename(p) in named})
         find_file = functools.cache(functools.partial(file_beside, path))
         paths = {tensors.location_of(each): tensors.external_payload(each, find_file).path for each in external}
-        weights = {relative_path(location): self._describe(file) for location, file in paths.items()}
+        weights = {relative_path(location): self.describe(file) for location, file in paths.items()}
         return replace(found, name=path.name, files=weights)
 
     def close(self) -> None:
         """Delete what was unpacked."""
         self._stack.close()
 
-    @functools.cached_property
-    def _spools(self) -> Spools:
-        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
-        return self._stack.enter_context(Spools.within(Path(folder)))
-
-    def _describe(self, path: Path) -> SpooledFile:
+    def describe(self, path: Path) -> SpooledFile:
+        """Return a file with its digest. Raises `not_found`."""
         if not path.is_file():
             state = "is not a regular file" if path.exists() else "does not exist"
             raise Problem("not_found", f"{path} {state}.")
@@ -72,8 +68,13 @@ class LocalFiles:
             self._described[real] = SpooledFile(real, digest, payload.size, head)
         return self._described[real]
 
+    @functools.cached_property
+    def _spools(self) -> Spools:
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+        return self._stack.enter_context(Spools.within(Path(folder)))
 
-def _sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+
+def sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
     """Yield each sample file with a name. Several paths are numbered, since their files may share a name."""
     for number, path in enumerate(paths):
         prefix = f"{number}/" if len(paths) > 1 else ""

@@ -2,12 +2,21 @@
 
 import contextlib
 import itertools
-import re
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from epcache.cli.parameters import Config, DataDir, Json, Place, ServerUrl, Toolchain, read_settings, with_flags
+from epcache.cli.parameters import (
+    Config,
+    DataDir,
+    Json,
+    Place,
+    ServerUrl,
+    Toolchain,
+    checked_key,
+    read_settings,
+    with_flags,
+)
 from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
@@ -18,14 +27,7 @@ app = typer.Typer()
 artifact_app = typer.Typer(help="List, pin and delete cached results.", no_args_is_help=True)
 app.add_typer(artifact_app, name="artifact")
 
-
-def _key(text: str) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", text):
-        raise typer.BadParameter("a key has 64 hexadecimal digits")
-    return text
-
-
-Key = Annotated[str, typer.Argument(callback=_key, help="From a result, or from `epcache artifact list`.")]
+Key = Annotated[str, typer.Argument(callback=checked_key, help="From a result, or from `epcache artifact list`.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 
 
@@ -119,7 +121,9 @@ def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None,
     if not as_json:
         has_limit = settings.max_store_size or settings.max_age_days
         hint = "" if has_limit else " Neither max_store_size nor max_age_days is set."
-        say(f"{'Would evict' if dry_run else 'Evicted'} {len(evicted)} artifacts, {size(freed)}.{hint}")
+        bundles = sum(each.kind == "bundle" for each in evicted)
+        what = f"{len(evicted) - bundles} artifacts" + (f" and {bundles} bundles" if bundles else "")
+        say(f"{'Would evict' if dry_run else 'Evicted'} {what}, {size(freed)}.{hint}")
 
 
 @app.command()

@@ -12,6 +12,8 @@ from epcache_client.proof_gaps import gap_in
 from epcache_client.spec import DEFAULT_MODEL_NAME
 from epcache_client.wire import Build, CacheState, CompileResult, File, Proof
 
+_NAMED_OPERATORS = 3
+
 Outcomes = dict[int, CompileResult | Problem]
 """By the position of the build in its job."""
 
@@ -65,8 +67,10 @@ def result_for(
     if report.nodes_on_cpu and not build.allow_cpu:
         left = "; ".join(
             f"{each.count} {each.operator}" + (f" ({each.reason})" if each.reason else "")
-            for each in report.cpu_operators
+            for each in report.cpu_operators[:_NAMED_OPERATORS]
         )
+        if others := report.cpu_operators[_NAMED_OPERATORS:]:
+            left += f"; and {sum(each.count for each in others)} more"
         raise Problem(
             "nodes_on_cpu",
             f"The request allows no node on the CPU, but {manifest.target} leaves these there: {left}. "

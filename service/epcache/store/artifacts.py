@@ -171,17 +171,6 @@ class Artifacts:
             if not connection.execute(row.values(pinned=pinned)).rowcount:
                 raise no_such_artifact(key)
 
-    def delete(self, key: str) -> None:
-        """Delete an artifact, and the blobs that nothing else holds. Raises `not_found` or `pinned`."""
-        with self._database.write() as connection:
-            pinned = self._pinned(connection, key)
-            if pinned is None:
-                raise no_such_artifact(key)
-            if pinned:
-                raise Problem("pinned", "The artifact is pinned. Unpin it first.")
-            remove_artifact(connection, self._namespace, key)
-        self._store.collector.collect()
-
     def _pinned(self, connection: Connection, key: str) -> bool | None:
         """Return whether the artifact is pinned, or None if there is none."""
         row = connection.execute(select(artifacts.c.pinned).filter_by(namespace=self._namespace, key=key)).first()

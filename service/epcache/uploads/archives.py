@@ -20,7 +20,7 @@ from ep_context.paths import relative_path
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Problem
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import is_junk as is_junk
+from epcache_client.paths import is_junk
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}

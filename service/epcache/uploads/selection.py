@@ -10,9 +10,10 @@ from typing import Any, Self, TypeVar
 from ep_context.paths import relative_path
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
-from epcache.uploads.archives import add_file, is_archive, is_junk, unpack
+from epcache.uploads.archives import add_file, is_archive, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
+from epcache_client.paths import is_junk, is_model
 from epcache_client.spec import Options, default_name, validated
 from epcache_client.wire import Build
 
@@ -60,7 +61,7 @@ def is_sample(path: str) -> bool:
 
 def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
     """Return the models among `paths`; with `choice`, the file at that path, or else the models whose path ends so."""
-    models = sorted(path for path in paths if path.lower().endswith(".onnx") and not is_junk(path))
+    models = sorted(filter(is_model, paths))
     if not choice:
         return models
     chosen_path = relative_path(choice)
@@ -150,7 +151,8 @@ def choose_model(paths: Collection[str], choice: str | None, what: str = "The up
         detail = f"{what} has no .onnx file. It holds: {listing(sorted(paths))}. Add one, or name it with `model`."
         raise Problem("no_model", detail)
     if len(models) > 1:
-        raise Problem("ambiguous_model", f"{what} has several models: {listing(models)}. Choose one with `model`.")
+        advice = "Choose one with `model`, or compile them all as a bundle: the folder itself, or /v1/bundles."
+        raise Problem("ambiguous_model", f"{what} has several models: {listing(models)}. {advice}")
     return models[0]
 
 
