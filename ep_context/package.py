@@ -1,7 +1,7 @@
 """The manifest of an ONNX Runtime model package, from which the runtime picks a variant by itself."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ class Variant(NamedTuple):
     provider: str
     device: str
     compatibility: str | None
+    provider_options: Mapping[str, str]
+    """The runtime opens a variant with these, and not with those that selected it."""
 
 
 def manifest(variants: Iterable[Variant]) -> bytes:
@@ -27,6 +29,6 @@ def manifest(variants: Iterable[Variant]) -> bytes:
             "ep": variant.provider,
             "device": variant.device,
             **({"compatibility_string": variant.compatibility} if variant.compatibility else {}),
-            "executor_info": {"ort": {"model_file": variant.model.name}},
+            "executor_info": {"ort": {"model_file": variant.model.name, "provider_options": variant.provider_options}},
         }
     return json.dumps({"schema_version": "1.0", "components": components}, indent=2).encode()

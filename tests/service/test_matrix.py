@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from epcache.cli.matrix_file import read_matrix
@@ -30,6 +32,9 @@ def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     assert [facts["variant"] for facts in seen] == [AVX2] * 2
     for batch, facts in enumerate(seen, 1):
         stock.assert_close(facts["values"], stock.reference(source, models.feed(batch)))
+    # Without them, a CPU that has bfloat16 would compute in it.
+    variant = json.loads((package / "manifest.json").read_text())["components"]["one"]["variants"][AVX2]
+    assert variant["executor_info"]["ort"]["provider_options"] == stock.F32
 
     matrix.write_text(MATRIX + "[builds.wrong]\ndims = { bach = 3 }\n")
     problem = epcache_json("matrix", matrix, "-o", tmp_path / "none", "--data-dir", server.data, status=1)

@@ -150,6 +150,10 @@ class Vendor:
     is_genai_device = False
     """Whether onnxruntime-genai takes its provider for the whole model's device, which the decoder must then have."""
 
+    def portable_options(self, device: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Return a result's provider options for a file that any system may read."""
+        return dict(options)
+
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Return the entry of `provider_options` with which onnxruntime-genai opens a result that has these facts."""
         return {provider: {**options, "device_filtering_options": {"hardware_device_type": device.upper()}}}

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ep_context import package as model_package
+from ep_context.compile.backends import vendor_for
 from epcache.app.backend import CacheBackend
 from epcache.cli import folders, lock_file
 from epcache.cli.local_files import LocalFiles
@@ -189,10 +190,12 @@ def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByP
 
 
 def _write_package_manifest(saved: _ByPath, destination: Destination) -> None:
-    manifest = model_package.manifest(
-        model_package.Variant(entry.build, path.parent.name, path, result.provider, result.device, result.compatibility)
-        for path, (entry, result) in saved.items()
-    )
+    variants = []
+    for path, (entry, result) in saved.items():
+        options = vendor_for(result.provider).portable_options(result.device, result.provider_options)
+        facts = (result.provider, result.device, result.compatibility, options)
+        variants.append(model_package.Variant(entry.build, path.parent.name, path, *facts))
+    manifest = model_package.manifest(variants)
     destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
 
 

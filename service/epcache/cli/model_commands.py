@@ -95,7 +95,10 @@ def pull(
     output: Output = ".",
     as_json: Json = False,
 ) -> None:
-    """Save a model's artifact or a folder's bundle for this machine, or for a target. A miss is compiled."""
+    """Save what fits this machine, or a target.
+
+    That is a model's artifact or a folder's bundle. A miss is compiled.
+    """
     from epcache.cli.building import pull_model
 
     options = validated(MachineBundleOptions, given)
@@ -117,8 +120,9 @@ def sidecar(
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any free one.")] = 8001,
     as_json: Json = False,
 ) -> None:
-    """Keep models ready for this machine as DIR/NAME/model.onnx, and folders as DIR/NAME.
+    """Keep models and folders ready for this machine.
 
+    A model is DIR/NAME/model.onnx, and a folder is DIR/NAME.
     With no server, it compiles them itself.
     """
     from epcache.config import logs

@@ -73,7 +73,10 @@ def delete(place: Place, key: Key) -> None:
 @app.command()
 @with_flags()
 def explain(place: Place, first: Key, second: Key, as_json: Json = False) -> None:
-    """Say how two artifacts differ: in the model, the shapes, the toolchain or the options."""
+    """Say how two artifacts differ.
+
+    That may be in the model, the shapes, the toolchain or the options.
+    """
     from epcache.domain import differences
 
     with place.open() as backend:

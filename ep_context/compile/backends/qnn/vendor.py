@@ -58,10 +58,14 @@ class Qnn(Vendor):
             return None
         return "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
 
-    def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
-        """Name the backend by its type, since its file differs on Windows. A device filter would hide the emulator."""
+    def portable_options(self, device: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Name the backend by its type, since its file differs on Windows."""
         portable = {name: value for name, value in options.items() if name != "backend_path"}
-        return {"QNN": {**portable, "backend_type": "htp" if device == "npu" else device}}
+        return {**portable, "backend_type": "htp" if device == "npu" else device}
+
+    def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
+        """Set no device filter, which would hide the emulator."""
+        return {"QNN": self.portable_options(device, options)}
 
 
 VENDOR = Qnn()
