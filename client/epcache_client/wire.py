@@ -212,6 +212,8 @@ class Report(OpenModel):
     phases: list[Phase]
     startup: Startup
     proof: Proof
+    versions: dict[str, str] = {}
+    """Those that compiled it, and that any proof ran with. It may also fit a machine with others."""
     repairs: list[Repair] = []
     latency: Latency | None = None
     no_latency: str | None = None
@@ -314,6 +316,11 @@ class TargetInfo(OpenModel):
     static_shapes: bool
     shares_weights: bool
     proven_by: Prover | None
+    toolchain: str = "default"
+    hardware: str = ""
+    """The public names of what it is for."""
+    stands_for: dict[str, str] = {}
+    """For a template, the known names that fill it in, each with its hardware."""
 
 
 class TargetList(OpenModel):

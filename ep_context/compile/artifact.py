@@ -45,9 +45,10 @@ def finish(builder: Builder, backend: Backend) -> Built:
         raise _nothing_compiled(target, cpu_operators, builder.vendor_reason(), prepared.graph)
     _restore_description(model, prepared)
     del prepared
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    compatibility = metadata.get(COMPATIBILITY_PREFIX + target["provider"])
-    backend.check_compatibility(compatibility)
+    compatibility = None
+    for entry in model.metadata_props:
+        if entry.key == COMPATIBILITY_PREFIX + target["provider"]:
+            compatibility = entry.value = backend.checked_compatibility(entry.value)
 
     output = folder / ARTIFACT_FOLDER / ARTIFACT_MODEL
     digests = write_assembled(assembled, folder, output)

@@ -29,6 +29,21 @@ class Plugin(TypedDict):
     registration: str
     device_type: str
     device_metadata: dict[str, str]
+    windows_folder: NotRequired[str]
+    """The toolchain whose Windows build of the plugin compiles, under Wine. `library` is then a path in Wine."""
+
+
+class WindowsDevice(TypedDict):
+    """A device that a plugin lists under Wine."""
+
+    provider: str
+    device_type: str
+    device_id: str
+    metadata: dict[str, str]
+    compatibility: str
+    """That of a small model which was compiled for it."""
+    versions: dict[str, str]
+    """Of `onnxruntime` and of the `plugin`."""
 
 
 class Target(TypedDict):
@@ -52,6 +67,8 @@ class Target(TypedDict):
     """Whether several partitions are known to load from one embedded blob."""
     prover: Prover | None
     """What can load the result on this machine."""
+    hardware: NotRequired[str]
+    """The public names of what it is for."""
 
 
 class DeclaredTarget(TypedDict):
@@ -73,6 +90,8 @@ class ProbeRequest(TypedDict):
     """One target and its name; None for the built-in ones. Each foreign library gets a process of its own."""
     default: "Probed | None"
     """What the default toolchain found, if this is another one. An old library may not tell all about the machine."""
+    windows_folder: NotRequired[str]
+    """In place of this interpreter's targets, those of a toolchain for Windows."""
 
 
 class Probed(TypedDict):

@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from epcache_client import Client, Problem
+from epcache_client import Client, Problem, ResolveRequest
 from epcache_client.builtin_targets import provider_for
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
@@ -40,18 +40,14 @@ def test_the_best_that_can_be_built_or_the_reason(server, tmp_path):
     stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
     jobs = ok(server.http.get("/v1/jobs"))
     assert ok(resolve(server, "team/best:1", machine(NPU, CPU), wait=False))["key"] == answer["key"]
-    assert ok(resolve(server, digest, machine(CPU), verify="load"))["cache"] == "hit"
+    laptop = ok(resolve(server, digest, machine(CPU, onnxruntime="1.32.1", platform="windows-amd64"), verify="load"))
+    assert (laptop["cache"], laptop["report"]["versions"]["onnxruntime"]) == ("hit", metadata.version("onnxruntime"))
     refused(resolve(server, "team/best", machine(NPU)), "dynamic_shape")
     assert ok(server.http.get("/v1/jobs")) == jobs
 
     for described, fields, named in [
-        (
-            machine(CPU, onnxruntime="1.30.0"),
-            {},
-            "toolchain add NAME onnxruntime-ep-openvino==1.8.1 onnxruntime==1.30.0",
-        ),
-        (machine(CPU, providers={stock.OPENVINO: "1.7.0"}), {"target": AVX2}, "the machine 1.7.0"),
-        (machine(CPU, platform="windows-amd64"), {}, "windows-amd64"),
+        (machine(CPU, providers={stock.OPENVINO: "1.7.0"}), {"target": AVX2}, "NAME onnxruntime-ep-openvino==1.7.0"),
+        (machine(CPU, platform="windows-arm64"), {}, "windows-arm64"),
         (machine(CPU | {"isa": "neon"}), {}, "neon"),
         (machine(CPU | {"isa": None}), {}, "unknown"),
         (machine(CPU), {"refused": [AVX2]}, "own check"),
@@ -65,6 +61,19 @@ def test_the_best_that_can_be_built_or_the_reason(server, tmp_path):
     pulled = epcache_json("pull", "team/best", "--target", AVX2, "-o", tmp_path / "pulled", "--data-dir", server.data)
     assert (pulled["key"], pulled["version"]) == (answer["key"], "team/best:1")
     assert sha256((tmp_path / "pulled" / "best_ctx.onnx").read_bytes()) == answer["files"][0]["sha256"]
+
+
+def test_a_snapdragon_laptop_gets_its_own_soc_and_the_options_of_windows(server):
+    data = models.dense(batch=1).SerializeToString()
+    ok(server.http.put(f"/v1/uploads/{sha256(data)}", content=data), 201)
+    laptop = machine(NPU, platform="windows-arm64", providers={stock.QNN: "0.1.0"})
+    with Client(server.url) as client:
+        request = ResolveRequest(model=sha256(data), machine=laptop, verify="load")
+        answers = [client.resolve(request), client.resolve(request)]
+    assert [(each.target, each.cache) for each in answers] == [("qnn-soc-60", "miss"), ("qnn-soc-60", "hit")]
+    assert [each.provider_options["backend_path"] for each in answers] == ["QnnHtp.dll"] * 2
+    on_linux = ok(resolve(server, sha256(data), machine(NPU | {"soc_model": "60"}), verify="load"))
+    assert (on_linux["key"], on_linux["provider_options"]["backend_path"]) == (answers[0].key, "libQnnHtp.so")
 
 
 def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_path):

@@ -34,6 +34,10 @@ def plan(**fields):
         ({"target": "server"}, AVX2, "f32"),
         ({"target": "phone"}, "qnn-soc-60", "f16"),
         ({"target": V73, "options": {"vtcm_mb": "8"}}, V73, "f16"),
+        ({"target": "qnn-soc-SM8550"}, "qnn-soc-43", "f16"),
+        ({"target": "qnn-soc-sc8340xp"}, "qnn-soc-60", "f16"),
+        ({"target": "qnn-soc-8380"}, "qnn-soc-60", "f16"),
+        ({"target": "qnn-soc-88", "options": {"vtcm_mb": "8"}}, "qnn-soc-88", "f16"),  # no source says that it lacks it
         ({"precision": "bf16"}, AVX2, "bf16"),
         ({"memory_budget": "264MiB"}, AVX2, "f32"),
     ],
@@ -51,15 +55,31 @@ def test_a_configured_alias_goes_before_a_built_in_one():
 
 def test_a_template_is_filled_in_and_stays_as_it_was():
     target = plan(target="qnn-soc-60").target
-    assert (target["options"]["soc_model"], target["fingerprint"]["soc_model"]) == ("60", "60")
+    assert target["options"] == {"soc_model": "60", "htp_arch": "73", "vtcm_mb": "8"}
+    assert target["options"].items() <= target["fingerprint"].items()
     assert TARGETS.catalog.offer("default")["targets"][-1] == any_soc()
+
+
+def test_an_earlier_releases_template_is_filled_in_as_its_worker_does():
+    template = any_soc()
+    del template["fingerprint"]["sdk"]
+    assert Targets(Catalog(default=[template]), {}).find("qnn-soc-60", "default")["options"] == {"soc_model": "60"}
+
+
+def test_a_target_is_built_in_whichever_toolchain_has_it():
+    targets = Targets(Offers(default=[cpu()], first=[npu()], second=[npu(), any_soc()]), {})
+    found = [targets.plan(Build(model=MODEL, target=name)).build.toolchain for name in (AVX2, V73, "qnn-soc-60")]
+    assert found == ["default", "first", "second"]
+    assert [each.toolchain for each in targets.describe("default").targets] == found
+    with pytest.raises(Problem, match="no QNN"):  # one that is named is the only one
+        targets.plan(Build(model=MODEL, target="qnn-soc-60", toolchain="first"))
 
 
 @pytest.mark.parametrize(
     ("name", "is_of_template"),
     [
-        *((f"qnn-soc-{number}", True) for number in ("1", "9999")),
-        *((f"qnn-soc-{number}", False) for number in ("", "0", "060", "10000", "60x")),
+        *((f"qnn-soc-{number}", True) for number in ("1", "9999", "SM8550")),
+        *((f"qnn-soc-{number}", False) for number in ("", "0", "060", "10000", "60-")),
         (V73, False),
     ],
 )
@@ -73,6 +93,10 @@ def test_listed_names(name, is_of_template):
         ({"target": "nothing"}, "unknown_target", r"no target 'nothing'.*phone.*qnn-htp-v73.*Qualcomm's number"),
         ({"target": "nothing", "toolchain": "twin"}, "unknown_target", r"qnn-htp-v73'?\.$"),
         ({"target": "qnn-soc-N"}, "unknown_target", "In qnn-soc-N, N is Qualcomm's number for the SoC"),
+        ({"target": "qnn-soc-8550"}, "unknown_target", "part number.*qnn-soc-43 for Snapdragon 8 Gen 2.*qnn-soc-66"),
+        ({"target": "qnn-soc-9999"}, "unknown_target", "9999 looks like a part number"),
+        ({"target": "qnn-soc-45", "options": {"vtcm_mb": "4"}}, "option_not_allowed", "4 MB, and SXR1230P has 2"),
+        ({"target": "qnn-soc-45", "options": {"vtcm_mb": "0"}}, "option_not_allowed", "4 MB, and SXR1230P has 2"),
         ({"target": "openvino-gpu"}, "target_unavailable", "'openvino-gpu' cannot be built here: no GPU"),
         ({"target": "qnn-soc-60", "toolchain": "twin"}, "target_unavailable", "'qnn-soc-60'.*no QNN"),
         ({"toolchain": "nothing"}, "unknown_toolchain", "nothing"),

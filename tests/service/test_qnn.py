@@ -1,19 +1,26 @@
 """Qualcomm's NPUs: cross-compiled, and run in the vendor's emulator."""
 
 import json
-import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto
 
+from ep_context.compile.backends.qnn.socs import SOCS
+from ep_context.compile.tiny_model import tiny_model
 from support import models, stock
 from support.models import node, value, weight
+from support.qnn_blobs import demands_of
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
 pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
 
 V73 = "qnn-htp-v73"
+TESTS = Path(__file__).parents[1]
 
 
 def assert_runs_on_qnn(source, feed, answer, *results):
@@ -52,18 +59,30 @@ def test_a_model_that_onnx_runtime_has_fused_is_one_partition(server, tmp_path):
     assert [each["operator"] for each in report["cpu_operators"]] == ["com.microsoft.BiasGelu"]
 
 
-@pytest.mark.parametrize(("target", "arch"), [("qnn-htp-v69", 69), ("qnn-htp-v85", 85), ("qnn-soc-57", 75)])
-def test_a_blob_is_for_the_generation_that_was_asked_for(server, target, arch):
-    graph, data = models.split(models.dense(batch=1))
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [("qnn-htp-v85", (103, 85, 4)), ("qnn-soc-SC8380XP", (60, 73, 8)), ("qnn-soc-45", (45, 73, 2))],
+)
+def test_a_blob_and_its_compatibility_string_ask_for_what_the_soc_has(server, tmp_path, target, expected):
+    graph, data = models.split(onnx.load_from_string(tiny_model(quantised=True)))
     answer = server.compile(models.tar({"m.onnx": graph, "weights.bin": data}), target=target, verify="load")
-    assert answer["target"] == target
-    assert re.search(rb";arch=(\d+)", server.http.get(answer["files"][1]["url"]).content)[1] == b"%d" % arch
+    assert demands_of(server.http.get(answer["files"][1]["url"]).content) == expected
+    soc_model, arch, vtcm_mb = expected
+    assert answer["compatibility"].endswith(f":{arch}:{soc_model}:{vtcm_mb}:0")
+    assert answer["compatibility"].encode() in server.http.get(answer["files"][0]["url"]).content
+
+
+def test_the_table_of_socs_agrees_with_qualcomms_compiler():
+    done = subprocess.run([sys.executable, "-m", "support.qnn_blobs"], cwd=TESTS, capture_output=True, check=True)
+    found = json.loads(done.stdout.splitlines()[-1])
+    assert found == [[soc.number, soc.arch, soc.vtcm_mb, soc.has_float16 or soc.number == 30] for soc in SOCS.values()]
 
 
 def test_what_qnn_cannot_do_is_refused(server):
     refused(server.post(models.dense(batch=None), target=V73), "dynamic_shape", "'x'", "shape")
     refused(server.post(models.dense(), target=V73), "dynamic_shape", "'x'", "batch")
-    refused(server.post(models.dense(batch=1), target="qnn-soc-9999"), "nothing_compiled", "INVALID_CONFIG")
+    refused(server.post(models.dense(batch=1), target="qnn-soc-999"), "nothing_compiled", "INVALID_CONFIG")
+    refused(server.post(models.dense(batch=1), target="qnn-soc-70"), "unsupported_precision", "7+ Gen 3", "Quantise")
     refused(server.post(models.dense(batch=1), target="qnn-soc-21", verify="load"), "nothing_compiled", "quantised")
     determinant = models.model([node("Det", ["x"], ["y"])], [], [value("x", (2, 3, 3))], [value("y", (2,))])
     refused(server.post(determinant, target=V73, verify="load"), "nothing_compiled", "`Det` are not supported")

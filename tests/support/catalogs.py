@@ -28,15 +28,16 @@ def target(name, provider, device, fingerprint=None, **fields):
     } | fields
 
 
-def cpu(plugin="2"):
-    fingerprint = {"isa": "Intel AVX2", "plugin": plugin}
+def cpu(plugin="2", openvino="2026.2.0"):
+    fingerprint = {"isa": "Intel AVX2", "plugin": plugin, "openvino": openvino}
     choices = {"routes": ["native", "provider"], "precisions": ["f32", "bf16"], "allowed_options": {"threads": "[0-9]"}}
     return target("openvino-cpu-avx2", OPENVINO, "cpu", fingerprint, **choices)
 
 
-def npu():
+def npu(arch=73, soc=43, sdk="2.51.0", plugin="2"):
     choices = {"precisions": ["f16"], "shares_weights": True, "allowed_options": {"vtcm_mb": "[0-9]"}}
-    return target("qnn-htp-v73", QNN, "npu", {"soc_model": "43"}, prover="emulator", **choices)
+    fingerprint = {"soc_model": str(soc), "vtcm_mb": "8", "sdk": sdk, "plugin": plugin}
+    return target(f"qnn-htp-v{arch}", QNN, "npu", fingerprint, prover="emulator", **choices)
 
 
 def offer(*targets):
@@ -65,9 +66,10 @@ def plan(**fields):
 
 def any_soc():
     soc = {"soc_model": "N"}
-    return target("qnn-soc-N", QNN, "npu", soc, options=dict(soc), precisions=["f16"])
+    choices = {"options": dict(soc), "precisions": ["f16"], "allowed_options": {"vtcm_mb": "[0-9]"}}
+    return target("qnn-soc-N", QNN, "npu", soc | {"sdk": "2.51.0"}, **choices)
 
 
 def declared(provider="AcmeExecutionProvider"):
-    fingerprint = {"library": "abc", "device": "npu 1f:2e", "device.firmware": "7"}
+    fingerprint = {"library": "abc", "device": "npu 1f:2e", "device.firmware": "7", "device.DEVICE_LUID": "1"}
     return target("acme", provider, "npu", fingerprint)

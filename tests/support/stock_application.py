@@ -29,6 +29,7 @@ for case in request["cases"]:
         sessions.append(ort.InferenceSession(case["model"], options, enable_fallback=False))
 
 for case, session, facts in zip(request["cases"], sessions, seen, strict=True):
+    facts["onnxruntime"] = ort.__version__
     facts["providers"] = session.get_providers()
     facts["inputs"] = [value.name for value in session.get_inputs()]
     facts["outputs"] = [value.name for value in session.get_outputs()]

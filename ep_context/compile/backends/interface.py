@@ -59,8 +59,9 @@ class Backend(abc.ABC):
         """Return why a node must stay on the CPU whatever a proof finds, by the node's index."""
         return {}
 
-    def check_compatibility(self, compatibility: str | None) -> None:  # noqa: B027
-        """Raise `ModelError` if the string that the vendor gave a result is not one for the target."""
+    def checked_compatibility(self, reported: str) -> str:
+        """Return a linked result's compatibility string. Raises `ModelError` if the vendor's is not for the target."""
+        return reported
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
         """Compile into the one blob of a group, in `folder`. The last piece of the model that closes it writes it."""

@@ -3,18 +3,26 @@
 The serving process imports this module and each folder's `vendor.py`, so they load no vendor's library and no onnx.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from ep_context.compile.messages import Prover, Route, Target
+from ep_context.compile.messages import Plugin, Prover, Route, Target, WindowsDevice
 
-Requirements = dict[str, tuple[str, str | None]]
+Differences = dict[str, tuple[str, str | None]]
 """By what a message calls it: the value that a target was built for, and the value that a machine has."""
+
+COMPATIBILITY = "compatibility"
+"""Among a device's details: the string that its provider gives a model which it compiles there."""
+CHANGES_AT_BOOT = ("DEVICE_LUID", "LUID")
+"""Keys of a device's metadata that say nothing of what it is."""
 
 
 class DeviceFacts(Protocol):
     """What a client reports of one of its devices."""
+
+    @property
+    def device(self) -> str: ...
 
     isa: str | None
     soc_model: str | None
@@ -22,6 +30,27 @@ class DeviceFacts(Protocol):
     device_id: str | None
     library: str | None
     details: dict[str, str]
+
+
+class MachineFacts(Protocol):
+    """What a client reports of its runtime."""
+
+    onnxruntime: str
+    platform: str
+    providers: dict[str, str]
+
+
+class Match(NamedTuple):
+    """How a device asks for a target that is for its hardware."""
+
+    name: str
+    """With a template filled in."""
+    rank: int = 0
+    """Lower goes first."""
+    options: Mapping[str, str] = {}
+    """The provider options without which the result might not load there."""
+    is_stopgap: bool = False
+    """It is for older hardware, and no help where the right target has refused the model."""
 
 
 class Vendor:
@@ -49,8 +78,18 @@ class Vendor:
         return False
 
     def fill_template(self, template: Target, name: str) -> Target:
-        """Return the target of a name that matches the template. `template` is left as it is."""
+        """Return the target of a name that matches the template, or raise `ModelError`. `template` is left as it is."""
         return {**template, "name": name}
+
+    def template_names(self) -> dict[str, str]:
+        """Return the known names that fill the template in, each with the hardware that it is for."""
+        return {}
+
+    def check_options(self, target: Target, options: Mapping[str, str]) -> None:
+        """Raise `ModelError` if the target's hardware cannot follow a request's options, which are well formed."""
+
+    def check_arithmetic(self, target: Target, arithmetic: str) -> None:
+        """Raise `ModelError` if the target's hardware cannot run a model that computes in this way."""
 
     def route_setting(self, target: Target) -> str | None:
         """Return the name of the setting that can hold `target` to one route, if there is one."""
@@ -60,47 +99,63 @@ class Vendor:
 
     no_device_hint = ""
     """A clause on why its plugin may find no device."""
+    has_safe_check = True
+    """Whether a client can put a result to the provider's own compatibility check."""
 
-    def suits(self, target: Target, device: DeviceFacts) -> bool:
-        """Return whether `target` is for the hardware of a device that has its provider and its type."""
+    def match(self, target: Target, device: DeviceFacts, machine: MachineFacts) -> Match | None:
+        """Return how a device with the target's provider and type asks for it; None if it is for other hardware."""
         built = target["fingerprint"]
-        if is_declared(target):
-            return built["device"] == f"{target['device']} {device.vendor_id}:{device.device_id}"
-        return built.get("device_id") == device.device_id
-
-    def is_preferred(self, target: Target, device: DeviceFacts) -> bool:
-        """Return whether a target that suits `device` goes before the others that do."""
-        return True
-
-    def name_for(self, target: Target, device: DeviceFacts) -> str:
-        """Return the name under which `device` asks for a target that suits it. This fills a template in."""
-        return target["name"]
-
-    def requirements(self, target: Target, device: DeviceFacts, plugin: str | None) -> Requirements:
-        """Return what must be equal on `device`, beyond the versions of the runtime and of the plugin's package.
-
-        `plugin` is the machine's version of that package. An entry under the provider's name replaces its comparison.
-        """
         if not is_declared(target):
-            return {}
-        built = target["fingerprint"]
-        details = {key.removeprefix("device."): value for key, value in built.items() if key.startswith("device.")}
-        return {
-            target["provider"]: (built["plugin"], device.details.get("version", plugin)),
-            "the library": (built["library"], device.library or built["library"]),
-            **{key: (value, device.details.get(key)) for key, value in details.items()},
-        }
+            return Match(target["name"]) if built.get("device_id") == device.device_id else None
+        if built["device"] == f"{target['device']} {device.vendor_id}:{device.device_id}":
+            return Match(target["name"])
+        return Match(target["name"], rank=1, is_stopgap=True) if self.checks_for_itself(target, device) else None
 
-    def needs_same_platform(self, target: Target) -> bool:
-        """Return whether a result loads only on the system and the architecture that built it."""
-        return True
+    def checks_for_itself(self, target: Target, device: DeviceFacts | None) -> bool:
+        """Return whether the provider's own check decides, on the machine, in place of any comparison here."""
+        return bool(is_declared(target) and self.has_safe_check and device and device.details.get(COMPATIBILITY))
+
+    def differences(self, target: Target, machine: MachineFacts, device: DeviceFacts | None) -> Differences:
+        """Return what keeps the machine's software from loading a result. Where no rule is known, all must be equal.
+
+        `device` is None if the target was named, and the machine has no device of its kind.
+        """
+        built, provider = target["fingerprint"], target["provider"]
+        compared: Differences = {provider: (built["plugin"], machine.providers.get(provider))}
+        if device and is_declared(target):
+            compared[provider] = (built["plugin"], device.details.get("version", machine.providers.get(provider)))
+            compared["the library"] = (built["library"], device.library or built["library"])
+            details = {key.removeprefix("device."): built[key] for key in built if key.startswith("device.")}
+            compared |= {key: (details[key], device.details.get(key)) for key in details if key not in CHANGES_AT_BOOT}
+        return unequal(compared)
+
+    def loads_on(self, target: Target, platform: str) -> bool:
+        """Return whether a result loads on a system and architecture. Where no rule is known, only on its own."""
+        return platform == target["fingerprint"]["platform"]
+
+    def requirement_for(self, machine: MachineFacts) -> str | None:
+        """Return what a toolchain must have to suit the machine's plugin, as for pip."""
+        version = machine.providers.get(self.provider)
+        return f"{self.package}=={version}" if version and self.package else None
+
+    def advice(self, device: DeviceFacts, offered: Sequence[Target]) -> str:
+        """Return the choices of a device that none of the `offered` targets of its kind is for, as sentences."""
+        return ""
 
     # What a toolchain holds
 
     package: str | None = None
     """The distribution that has its plugin."""
+    version_keys: tuple[str, ...] = ("onnxruntime", "plugin")
+    """The entries of a fingerprint that are versions."""
+    windows_plugin: tuple[str, str] | None = None
+    """If its plugin for Windows compiles without the device: the package's module, and the name to register it by."""
     step_packages: tuple[str, ...] = ()
     """Other distributions that its backends import. Every toolchain gets them, in the service's own versions."""
+
+    def windows_target(self, device: WindowsDevice, plugin: Plugin) -> Target:
+        """Return the target for a device that its `windows_plugin` lists."""
+        raise NotImplementedError
 
     def owns_package(self, name: str) -> bool:
         """Return whether a toolchain's listing shows the distribution `name` as this vendor's."""
@@ -108,6 +163,10 @@ class Vendor:
 
     def matching_versions(self, site: Path, installed: Mapping[str, str]) -> dict[str, str]:
         """Return the version that each other distribution must have, beside those `installed` in the folder `site`."""
+        return self.matching_runtime(installed)
+
+    def matching_runtime(self, installed: Mapping[str, str]) -> dict[str, str]:
+        """Return the version that ONNX Runtime must have, if the `installed` plugin does not load in every one."""
         return {}
 
     # What a compile needs
@@ -137,6 +196,10 @@ class Vendor:
         """Return what loads a result on this machine, if anything can."""
         return target["prover"]
 
+    def unproven_reason(self, target: Target) -> str:
+        """Return why a target without a prover has no proof, and what is checked all the same."""
+        return f"this machine has no device that loads {target['name']}"
+
     def screening_prover(self, route: Route) -> Prover | None:
         """Return what runs the single nodes that `route` compiles, if that is not the prover of the whole result."""
         return None
@@ -154,6 +217,10 @@ class Vendor:
         """Return a result's provider options for a file that any system may read."""
         return dict(options)
 
+    def options_on(self, options: Mapping[str, str], platform: str) -> dict[str, str]:
+        """Return a result's provider options as a machine of that system needs them."""
+        return dict(options)
+
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Return the entry of `provider_options` with which onnxruntime-genai opens a result that has these facts."""
         return {provider: {**options, "device_filtering_options": {"hardware_device_type": device.upper()}}}
@@ -162,3 +229,13 @@ class Vendor:
 def is_declared(target: Target) -> bool:
     """Return whether `target` comes from the configuration, and so is known only by what its device says."""
     return "library" in target["fingerprint"]
+
+
+def is_windows(platform: str) -> bool:
+    """Return whether a machine's platform, such as `windows-arm64`, is a Windows."""
+    return platform.startswith("windows")
+
+
+def unequal(compared: Differences) -> Differences:
+    """Return the entries whose two values differ."""
+    return {what: (ours, theirs) for what, (ours, theirs) in compared.items() if ours != theirs}

@@ -13,6 +13,7 @@ from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
 from epcache.domain.downloads import blob_download
 from epcache.domain.errors import Problem
+from epcache.domain.results import for_machine
 from epcache_client.bundle_wire import BundleResult, PendingBundle
 from epcache_client.model_wire import (
     AliasTarget,
@@ -53,14 +54,14 @@ async def resolve(
         )
         server.count([found] if isinstance(found, Resolved) else found)
         if not isinstance(found, AcceptedJob):
-            return json_response(found)
+            return json_response(for_machine(found, wanted.machine))
         if not query.wait:
             return accepted_response(found)
         try:
             if isinstance(found, PendingBundle):
-                return json_response(await server.wait_for_bundle(found, request))
+                return json_response(for_machine(await server.wait_for_bundle(found, request), wanted.machine))
             (result,) = await server.wait_for(found, request)
-            return json_response(Resolved(**dict(result), version=found.version))
+            return json_response(Resolved(**dict(for_machine(result, wanted.machine)), version=found.version))
         except Problem as problem:
             if not problem.is_rejection or found.order.builds[0].target in tried:
                 raise

@@ -126,12 +126,16 @@ def _changes(report: Report) -> list[str]:
 
 def show_targets(found: TargetList) -> None:
     """Print the targets, and why the others are unavailable."""
-    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS")]
+    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS", "HARDWARE")]
     for each in found.targets:
         aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
         prover = each.proven_by or "nothing"
-        rows.append((each.name, ", ".join(each.precisions), ", ".join(each.routes), prover, aliases))
+        rows.append((each.name, ", ".join(each.precisions), ", ".join(each.routes), prover, aliases, each.hardware))
     table(rows)
+    for each in found.targets:
+        if each.stands_for:
+            say(f"\n{each.name} stands for:")
+            table(list(each.stands_for.items()), "  ")
     if found.unavailable:
         say("\nUnavailable here:")
         table(list(found.unavailable.items()), "  ")

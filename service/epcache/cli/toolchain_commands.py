@@ -12,13 +12,16 @@ from epcache_client.terminal import say
 if TYPE_CHECKING:
     from epcache.worker.toolchains import Toolchain, Toolchains
 
-app = typer.Typer(help="Keep other versions of the vendor packages.", no_args_is_help=True)
+app = typer.Typer(help="Keep other versions of the vendor packages, or their builds for Windows.", no_args_is_help=True)
 
 
 @app.command()
 def add(
     name: Annotated[str, typer.Argument(help="What requests will call it.")],
-    packages: Annotated[list[str], typer.Argument(help="As for pip: onnxruntime-ep-openvino==1.7.0")],
+    packages: Annotated[list[str] | None, typer.Argument(help="As for pip: onnxruntime-ep-openvino==1.7.0")] = None,
+    platform: Annotated[
+        str | None, typer.Option(help="windows-amd64 has the NPU compilers that exist only for Windows. It needs Wine.")
+    ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -26,7 +29,7 @@ def add(
     """Install vendor packages into an environment of their own. The matching `openvino` is added."""
     with progress() as show:
         show("installing")
-        toolchain = _toolchains(config, data_dir).add(name, packages)
+        toolchain = _toolchains(config, data_dir).add(name, packages or [], platform)
     table_or_json([_row(toolchain)], toolchain, as_json)
 
 
@@ -55,4 +58,5 @@ def _toolchains(config: Path | None, data_dir: Path | None) -> "Toolchains":
 
 
 def _row(toolchain: "Toolchain") -> tuple[str, str]:
-    return toolchain.name, " ".join(f"{package}=={version}" for package, version in toolchain.packages.items())
+    packages = " ".join(f"{package}=={version}" for package, version in toolchain.packages.items())
+    return toolchain.name, packages + (f" for {toolchain.platform}" if toolchain.platform else "")

@@ -1,6 +1,6 @@
 """The builds that could answer a machine, best first, and which error to give if none does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +25,8 @@ class Candidates:
     """Best first."""
     reasons: list[str]
     """Why there are no others."""
+    stopgaps: Collection[str] = ()
+    """The targets that are not tried once another has rejected the model."""
 
     def first(self, attempt: Callable[[Build | BundleRequest], _Result]) -> _Result:
         """Return what `attempt` gives for the best build that it does not refuse.
@@ -32,8 +34,10 @@ class Candidates:
         Raises the refusal that says most, or `no_fit` with all of them. Any other error, such as a timeout, is raised
         at once: it says nothing against the target.
         """
-        refusals = {}
+        refusals: dict[str, Problem] = {}
         for build in self.builds:
+            if build.target in self.stopgaps and any(each.is_rejection for each in refusals.values()):
+                continue
             try:
                 return attempt(build)
             except Problem as problem:
@@ -62,12 +66,14 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
     builds: list[Build | BundleRequest] = []
     for fit in fits:
         if fit.target not in request.refused:
-            fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit._asdict()
+            fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit.fields
+            fields["options"] = {**fields.get("options", {}), **fit.options, **request.options}
             if "folder" in source:  # a machine names its result before it knows that the model is a bundle
                 builds.append(validated(BundleRequest, fields | {"name": None}))
             else:
                 builds.append(validated(Build, fields))
-    return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons)
+    stopgaps = [fit.target for fit in fits if fit.is_stopgap]
+    return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons, stopgaps)
 
 
 def _source_of(request: ResolveRequest, named: ModelVersion | None) -> dict[str, Any]:
@@ -86,7 +92,7 @@ def _defaults_for(fit: Fit, defaults: Defaults, targets: Targets) -> dict[str, A
     fields = defaults.values_of(Defaults)
     for name, value in defaults.values_of(BuildSpec).items():
         try:
-            targets.resolve(BuildSpec(**{name: value} | fit._asdict()))
+            targets.resolve(BuildSpec(**{name: value} | fit.fields))
         except Problem as problem:
             if problem.code in ("unsupported_precision", "option_not_allowed", "cannot_partition"):
                 del fields[name]

@@ -1,13 +1,15 @@
 """Which targets a machine can load, best first, and why not the others. Each vendor has the rules for its hardware."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from ep_context.compile.backends import VENDORS, vendor_for
+from ep_context.compile.backends.vendor import Match, is_windows
 from ep_context.compile.messages import Target
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.targets import Targets
 from epcache_client.model_wire import Device, Machine
-from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec
+from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 _PREFERENCE = ("npu", "gpu", "cpu")
 
@@ -15,6 +17,14 @@ _PREFERENCE = ("npu", "gpu", "cpu")
 class Fit(NamedTuple):
     toolchain: str
     target: str
+    options: Mapping[str, str] = {}
+    is_stopgap: bool = False
+    """These two are as in a vendor's `Match`."""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Those that a build has too."""
+        return {"toolchain": self.toolchain, "target": self.target}
 
 
 class Fits(NamedTuple):
@@ -22,53 +32,48 @@ class Fits(NamedTuple):
     reasons: list[str]
 
 
+class _Choice(NamedTuple):
+    toolchain: str
+    target: Target
+    match: Match
+
+
 def find_fits(targets: Targets, machine: Machine, wanted: str | None) -> Fits:
     """Return the targets that `machine` can load, best first, and why it cannot load others.
 
-    A target that is `wanted` by name may be for other hardware, as an emulator's is. Versions must still agree.
+    A target that is `wanted` by name may be for other hardware, as an emulator's is. Its versions must still suit.
     """
     found = Fits([], [])
     if wanted:
-        _choose_toolchain(found, machine, _by_toolchain(targets, wanted), None)
+        _choose_toolchain(found, machine, _named(targets, wanted), None)
         return found
-    offered = _offered(targets, found.reasons)
+    offered = targets.of_all_toolchains(found.reasons)
     for device in sorted(machine.devices, key=lambda each: _PREFERENCE.index(each.device)):
-        vendor = vendor_for(device.provider)
-        suited = [pair for pair in offered if _same_kind(pair[1], device) and vendor.suits(pair[1], device)]
-        by_name: dict[str, dict[str, Target]] = {}
-        for toolchain, target in sorted(suited, key=lambda pair: not vendor.is_preferred(pair[1], device)):
-            name = vendor.name_for(target, device)
-            by_name.setdefault(name, {})[toolchain] = {**target, "name": name}
+        vendor, of_its_kind = vendor_for(device.provider), [pair for pair in offered if _same_kind(pair[1], device)]
+        suited = [_Choice(*pair, match) for pair in of_its_kind if (match := vendor.match(pair[1], device, machine))]
+        by_name: dict[str, list[_Choice]] = {}
+        for choice in sorted(suited, key=lambda each: each.match.rank):
+            by_name.setdefault(choice.match.name, []).append(choice)
         for choices in by_name.values():
             _choose_toolchain(found, machine, choices, device)
         if not suited:
             hardware = device.isa or device.soc_model or device.device_id or "of an unknown kind"
-            found.reasons.append(f"No target here is for {device.provider}'s {device.device} ({hardware}).")
+            advice = vendor.advice(device, [target for _, target in of_its_kind])
+            reason = f"No target here is for {device.provider}'s {device.device} ({hardware}). {advice}"
+            found.reasons.append(reason.strip())
     if not machine.devices:
         hints = "".join(f"; {vendor.no_device_hint}" for vendor in VENDORS if vendor.no_device_hint)
         found.reasons.append(f"No provider has a device on the machine{hints}.")
     return found
 
 
-def _offered(targets: Targets, reasons: list[str]) -> list[tuple[str, Target]]:
-    """Return every toolchain's targets. A toolchain that does not work adds to `reasons` instead."""
-    offered = []
-    for toolchain in targets.catalog.toolchains():
-        try:
-            offered += [(toolchain, target) for target in targets.catalog.offer(toolchain)["targets"]]
-        except Problem as problem:
-            if isinstance(problem, Outage) or problem.code == "no_worker":
-                raise
-            reasons.append(problem.detail)
-    return offered
-
-
-def _by_toolchain(targets: Targets, name: str) -> dict[str, Target]:
+def _named(targets: Targets, name: str) -> list[_Choice]:
     """Return the target of that name in each toolchain that has it. If none has, raise the first one's refusal."""
-    choices, problems = {}, []
+    choices, problems = [], []
     for toolchain in targets.catalog.toolchains() or [DEFAULT_TOOLCHAIN]:
         try:
-            choices[toolchain] = targets.resolve(BuildSpec(target=name, toolchain=toolchain))["target"]
+            target = targets.find(name, toolchain)
+            choices.append(_Choice(toolchain, target, Match(target["name"])))
         except Outage:
             raise
         except Problem as problem:
@@ -78,36 +83,44 @@ def _by_toolchain(targets: Targets, name: str) -> dict[str, Target]:
     return choices
 
 
-def _choose_toolchain(found: Fits, machine: Machine, choices: dict[str, Target], device: Device | None) -> None:
-    """Add to `found` the first toolchain whose target the machine can load, or else how each one differs."""
-    differences, has_right_versions = [], False
-    for toolchain, target in choices.items():
+def _choose_toolchain(found: Fits, machine: Machine, choices: list[_Choice], device: Device | None) -> None:
+    """Add to `found` a toolchain whose target the machine can load, or else how each one differs."""
+    first = choices[0]
+    vendor, plugin = vendor_for(first.target["provider"]), machine.providers.get(first.target["provider"])
+
+    def distance(choice: _Choice) -> tuple[bool, bool]:
+        built = choice.target["fingerprint"]
+        return built["plugin"] != plugin, built["onnxruntime"] != machine.onnxruntime
+
+    differences = []
+    # A proof with the machine's own versions says most.
+    for toolchain, target, match in sorted(choices, key=distance):
         difference = _difference(target, machine, device)
         if not difference:
-            found.fits.append(Fit(toolchain, target["name"]))
+            found.fits.append(Fit(toolchain, match.name, match.options, match.is_stopgap))
             return
         differences.append(f"the toolchain {toolchain!r} has {difference}")
-        built, plugin = target["fingerprint"], machine.providers.get(target["provider"])
-        has_right_versions |= (built["plugin"], built["onnxruntime"]) == (plugin, machine.onnxruntime)
-    first, remedy = next(iter(choices.values())), ""
-    version, package = machine.providers.get(first["provider"]), vendor_for(first["provider"]).package
-    if version and package and not has_right_versions:
-        remedy = f" Add one: `epcache toolchain add NAME {package}=={version} onnxruntime=={machine.onnxruntime}`."
-    found.reasons.append(f"For {first['name']}, {'; '.join(differences)}.{remedy}")
+    if first.match.is_stopgap and found.reasons:  # it would repeat what was said of the right target
+        return
+    remedy, requirement = "", vendor.requirement_for(machine)
+    if requirement and all(choice.target["fingerprint"]["plugin"] != plugin for choice in choices):
+        built_on = first.target["fingerprint"]["platform"]
+        platform = f" --platform {built_on}" if is_windows(built_on) else ""
+        remedy = f" Add one: `epcache toolchain add NAME {requirement}{platform}`."
+    found.reasons.append(f"For {first.match.name}, {'; '.join(differences)}.{remedy}")
 
 
 def _difference(target: Target, machine: Machine, matched: Device | None) -> str:
     """Describe what the target needs and the machine lacks. `matched` is None for a target that was named."""
-    built, provider = target["fingerprint"], target["provider"]
-    vendor, plugin = vendor_for(provider), machine.providers.get(provider)
-    compared = {"ONNX Runtime": (built["onnxruntime"], machine.onnxruntime), provider: (built["plugin"], plugin)}
+    vendor = vendor_for(target["provider"])
     device = matched or next((each for each in machine.devices if _same_kind(target, each)), None)
-    if device:
-        compared |= vendor.requirements(target, device, plugin)
-    if matched and vendor.needs_same_platform(target):
-        compared["the platform"] = (built["platform"], machine.platform)
-    unequal = ((what, ours, theirs) for what, (ours, theirs) in compared.items() if ours != theirs)
-    return ", and ".join(f"{what} {ours}, and the machine {theirs or 'none'}" for what, ours, theirs in unequal)
+    if vendor.checks_for_itself(target, device):
+        return ""
+    unequal = vendor.differences(target, machine, device)
+    if matched and not vendor.loads_on(target, machine.platform):
+        unequal["the platform"] = (target["fingerprint"]["platform"], machine.platform)
+    parts = (f"{what} {ours}, and the machine {theirs or 'none'}" for what, (ours, theirs) in unequal.items())
+    return ", and ".join(parts)
 
 
 def _same_kind(target: Target, device: Device) -> bool:

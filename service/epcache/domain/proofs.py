@@ -71,9 +71,10 @@ def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
 def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
     """Return the record that nothing was proven, if nothing here can load the result."""
     target = plan.target
-    reason = vendor_for(target["provider"]).shared_blob_obstacle(target) if shared else None
+    vendor = vendor_for(target["provider"])
+    reason = vendor.shared_blob_obstacle(target) if shared else None
     if target["prover"] is None:
-        reason = f"this machine has no device that loads {target['name']}"
+        reason = vendor.unproven_reason(target)
     return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason) if reason else None
 
 

@@ -1,13 +1,16 @@
 """What a request gets: an artifact as it sees it, a hit or a miss, and the end of a job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
+from ep_context.compile.backends import vendor_for
 from epcache.domain.errors import Problem
 from epcache.domain.references import comparison_for
 from epcache.domain.targets import Plan
+from epcache_client.bundle_wire import BundleResult
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
+from epcache_client.model_wire import Machine
 from epcache_client.proof_gaps import gap_in
 from epcache_client.spec import DEFAULT_MODEL_NAME
 from epcache_client.wire import Build, CacheState, CompileResult, File, Proof
@@ -84,6 +87,7 @@ def result_for(
             verified=proof.verified,
         )
     url = f"/v1/artifacts/{manifest.key}"
+    own = {"proof": proof, "reference": comparison_for(manifest, build), "versions": versions_in(manifest.fingerprint)}
     return CompileResult(
         **manifest.model_dump(include={"key", "target", "platform", "provider", "device", "provider_options"}),
         cache=cache,
@@ -93,8 +97,25 @@ def result_for(
         files=files_of(manifest, name, build.embed),
         manifest=url,
         tar=f"{url}/tar?{urlencode({'name': name, 'embed': str(build.embed).lower()})}",
-        report=report.model_copy(update={"proof": proof, "reference": comparison_for(manifest, build)}),
+        report=report.model_copy(update=own),
     )
+
+
+def versions_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    """Return the versions of the runtime and of the vendor's software in a target's fingerprint."""
+    keys = vendor_for(fingerprint.get("provider", "")).version_keys
+    return {key: fingerprint[key] for key in keys if key in fingerprint}
+
+
+def for_machine(result: CompileResult | BundleResult, machine: Machine | None) -> CompileResult | BundleResult:
+    """Return a result or a bundle with its provider options as the machine's system needs them."""
+    if machine is None:
+        return result
+    options = vendor_for(result.provider).options_on(result.provider_options, machine.platform)
+    changes: dict[str, object] = {"provider_options": options}
+    if isinstance(result, BundleResult):
+        changes["models"] = {path: for_machine(each, machine) for path, each in result.models.items()}
+    return result.model_copy(update=changes)
 
 
 def all_or_raise(builds: Sequence[Build], outcomes: Outcomes) -> list[CompileResult]:

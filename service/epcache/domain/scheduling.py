@@ -8,7 +8,7 @@ from ep_context.compile.messages import Probed
 from epcache.domain.catalog import merge
 from epcache.domain.errors import Problem, listing
 from epcache.domain.targets import Targets
-from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec, Options
+from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
 from epcache_client.wire import OpenModel
 
 Offers = Mapping[str, Probed]
@@ -135,9 +135,7 @@ def superseded(pools: Sequence[Pool]) -> list[str]:
 
 
 def _fingerprint_in(pool: Pool, need: Need) -> dict[str, str] | None:
-    spec = BuildSpec(toolchain=need.toolchain, target=need.target)
     try:
-        recipe = Targets(FleetCatalog(lambda: [pool]), {}).resolve(spec)
+        return Targets(FleetCatalog(lambda: [pool]), {}).find(need.target, need.toolchain)["fingerprint"]
     except Problem:
         return None
-    return recipe["target"]["fingerprint"]

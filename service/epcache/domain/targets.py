@@ -1,16 +1,18 @@
 """What a build means for the target that it names."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ep_context.compile.backends import VENDORS, vendor_for
-from ep_context.compile.messages import Probed, Recipe, Target
+from ep_context.compile.messages import Recipe, Target
+from ep_context.errors import ModelError
 from epcache.domain.budget import Budget
 from epcache.domain.catalog import Catalog
-from epcache.domain.errors import Problem, listing
-from epcache_client.spec import BuildSpec
+from epcache.domain.errors import Outage, Problem, as_problem, listing
+from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec
 from epcache_client.wire import Build, TargetInfo, TargetList
 
 
@@ -45,48 +47,97 @@ class Targets:
         self._aliases = aliases
 
     def describe(self, toolchain: str) -> TargetList:
-        """Return the public listing of a toolchain's targets."""
+        """Return the public listing of what a request with this toolchain can name."""
         offer = self.catalog.offer(toolchain)
-        shown = ({**t, "allowed_options": [*t["allowed_options"]], "proven_by": t["prover"]} for t in offer["targets"])
+        listed = {target["name"]: _info(toolchain, target) for target in offer["targets"]}
+        if toolchain == DEFAULT_TOOLCHAIN:
+            for other, target in self.of_all_toolchains([]):
+                listed.setdefault(target["name"], _info(other, target))
         return TargetList(
             toolchain=toolchain,
             toolchains=self.catalog.toolchains(),
             aliases={**offer["aliases"], **self._aliases},
-            targets=[TargetInfo.model_validate(target) for target in shown],
-            unavailable=offer["unavailable"],
+            targets=list(listed.values()),
+            unavailable={name: reason for name, reason in offer["unavailable"].items() if name not in listed},
         )
+
+    def of_all_toolchains(self, reasons: list[str]) -> list[tuple[str, Target]]:
+        """Return every toolchain's targets. A toolchain that does not work adds to `reasons` instead."""
+        offered = []
+        for toolchain in self.catalog.toolchains():
+            try:
+                offered += [(toolchain, target) for target in self.catalog.offer(toolchain)["targets"]]
+            except Problem as problem:
+                if isinstance(problem, Outage) or problem.code == "no_worker":
+                    raise
+                reasons.append(problem.detail)
+        return offered
 
     def plan(self, build: Build) -> Plan:
         """Resolve a build, and give it the concrete target's name, which means the same to every worker."""
-        recipe = self.resolve(build)
-        return Plan(build.model_copy(update={"target": recipe["target"]["name"]}), recipe)
+        toolchain, target = self._locate(build)
+        return Plan(build.model_copy(update={"target": target["name"], "toolchain": toolchain}), _recipe(build, target))
 
     def resolve(self, options: BuildSpec) -> Recipe:
         """Return the recipe for `options`, or raise a `Problem` if the target cannot follow them. It needs no model."""
-        name = self._aliases.get(options.target, options.target)
-        offer = self.catalog.offer(options.toolchain, name)
-        target = self._find(offer["aliases"].get(name, name), offer, options.toolchain)
-        precision = options.precision or target["precisions"][0]
-        if precision not in target["precisions"]:
-            offered = listing(target["precisions"])
-            raise Problem("unsupported_precision", f"{target['name']} computes in {offered}, not {precision!r}.")
-        _check_provider_options(options.options, target)
-        if options.memory_budget:
-            _check_budget(Budget(options.memory_budget), target)
-        return {"target": target, "precision": precision, "options": options.options}
+        return _recipe(options, self._locate(options)[1])
 
-    def _find(self, name: str, offer: Probed, toolchain: str) -> Target:
+    def find(self, name: str, toolchain: str) -> Target:
+        """Return the target that a name or an alias means in just that toolchain."""
+        name = self._aliases.get(name, name)
+        offer = self.catalog.offer(toolchain, name)
+        name = offer["aliases"].get(name, name)
         listed = listed_name(name)
         target = next((each for each in offer["targets"] if each["name"] == listed), None)
         vendor = vendor_for(target["provider"] if target else "")
         if target and name != vendor.template:
-            return target if name == listed else vendor.fill_template(target, name)
+            with vendor_refusals():
+                return target if name == listed else vendor.fill_template(target, name)
         if reason := offer["unavailable"].get(listed):
             raise Problem("target_unavailable", f"The target {name!r} cannot be built here: {reason}.")
         known = self.describe(toolchain)
         valid = [*known.aliases, *(each.name for each in known.targets)]
         hints = "".join(f" {each.template_hint}" for each in VENDORS if each.template in valid)
         raise Problem("unknown_target", f"There is no target {name!r}. Choose from {listing(valid)}.{hints}")
+
+    def _locate(self, options: BuildSpec) -> tuple[str, Target]:
+        """Return the target and its toolchain. Unless one is named, that is the first which has the target."""
+        try:
+            return options.toolchain, self.find(options.target, options.toolchain)
+        except Problem as problem:
+            if options.toolchain != DEFAULT_TOOLCHAIN or problem.code not in ("unknown_target", "target_unavailable"):
+                raise
+            for toolchain in (each for each in self.catalog.toolchains() if each != DEFAULT_TOOLCHAIN):
+                with contextlib.suppress(Problem):
+                    return toolchain, self.find(options.target, toolchain)
+            raise
+
+
+@contextlib.contextmanager
+def vendor_refusals() -> Iterator[None]:
+    """Turn what a vendor's rules refuse into a `Problem`."""
+    try:
+        yield
+    except ModelError as error:
+        raise as_problem(error) from None
+
+
+def _info(toolchain: str, target: Target) -> TargetInfo:
+    vendor = vendor_for(target["provider"])
+    names = vendor.template_names() if target["name"] == vendor.template else {}
+    shown = {"allowed_options": [*target["allowed_options"]], "proven_by": target["prover"], "stands_for": names}
+    return TargetInfo.model_validate({**target, **shown, "toolchain": toolchain})
+
+
+def _recipe(options: BuildSpec, target: Target) -> Recipe:
+    precision = options.precision or target["precisions"][0]
+    if precision not in target["precisions"]:
+        offered = listing(target["precisions"])
+        raise Problem("unsupported_precision", f"{target['name']} computes in {offered}, not {precision!r}.")
+    _check_provider_options(options.options, target)
+    if options.memory_budget:
+        _check_budget(Budget(options.memory_budget), target)
+    return {"target": target, "precision": precision, "options": options.options}
 
 
 def listed_name(target: str) -> str:
@@ -129,3 +180,5 @@ def _check_provider_options(options: dict[str, str], target: Target) -> None:
             raise Problem("option_not_allowed", detail)
         if not re.fullmatch(allowed[name], value):
             raise Problem("option_not_allowed", f"The option {name!r} must match {allowed[name]}; {value!r} does not.")
+    with vendor_refusals():
+        vendor_for(target["provider"]).check_options(target, options)

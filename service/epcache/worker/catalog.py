@@ -31,7 +31,7 @@ class LocalCatalog:
 
     def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
         """Return a toolchain's usable targets. If one is `wanted` by name, only its library is probed."""
-        declared = self._settings.targets
+        declared = {} if self._toolchains.get(toolchain).platform else self._settings.targets
         sources = [None, *declared] if wanted is None else [wanted if wanted in declared else None]
         return merge(self._usable(self._probe(self._toolchains.get(toolchain), source)) for source in sources)
 
@@ -45,10 +45,12 @@ class LocalCatalog:
 
     def _run_probe(self, toolchain: Toolchain, declared: str | None) -> Probed:
         settings, default = self._settings, self._toolchains.get(DEFAULT_TOOLCHAIN)
-        request = {
+        request: dict[str, object] = {
             "declared": declared and (declared, settings.targets[declared].model_dump()),
-            "default": None if toolchain.name == default.name else self._probe(default, None),
+            "default": None if toolchain.for_steps.name == default.name else self._probe(default, None),
         }
+        if toolchain.platform:
+            request["windows_folder"] = str(toolchain.folder)
         try:
             with self._store.scratch() as folder:
                 steps = Steps(settings, toolchain, folder, Progress(), settings.compile_memory)

@@ -18,7 +18,7 @@ from ep_context.compile.messages import Target
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.worker import launchers
-from epcache.worker.heap import MemoryTimeline, heap_of
+from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchain
 from epcache_client.wire import Phase
@@ -150,7 +150,7 @@ class Steps:
                     wait = 1
             if ended:
                 break
-            heap = heap_of(pid)
+            heap = group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
             timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
                 raise _OutOfMemory(step, self.heap_limit, self._log_tail)

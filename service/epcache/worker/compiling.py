@@ -13,6 +13,7 @@ from epcache.domain import proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Problem
 from epcache.domain.keys import PIPELINE_VERSION
+from epcache.domain.results import versions_in
 from epcache.worker.checks import Checks
 from epcache.worker.child import Crash, Steps
 from epcache.worker.measuring import add_to_proof
@@ -125,6 +126,7 @@ class _Attempt:
             "phases": [*model.phases, *checks.phases],
             "startup": {"with_artifact_seconds": load_seconds, "without_artifact_seconds": built["compile_seconds"]},
             "proof": records[-1],
+            "versions": versions_in(target["fingerprint"]),
             "repairs": checks.repairs,
         }
         # A library's place on this machine means nothing on the one that opens the result.

@@ -1,6 +1,7 @@
 """A process's heap, now and over time."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -10,10 +11,20 @@ _PARTS = 24
 
 def heap_of(pid: int) -> int:
     """Return a process's anonymous memory in bytes. Plain RSS would also count mapped files, which can be dropped."""
-    with contextlib.suppress(ProcessLookupError):
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
         found = _HEAP.search(Path(f"/proc/{pid}/status").read_bytes())
         return int(found[1]) << 10 if found else 0
     return 0
+
+
+def group_heap(leader: int) -> int:
+    """Return the anonymous memory of all processes in a group. This looks at every process of the machine."""
+    total = 0
+    for pid in (int(each.name) for each in Path("/proc").iterdir() if each.name.isdigit()):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if os.getpgid(pid) == leader:
+                total += heap_of(pid)
+    return total
 
 
 class MemoryTimeline:

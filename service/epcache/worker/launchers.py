@@ -142,6 +142,7 @@ def start_default_launchers(settings: Settings) -> None:
 
 def launcher_for(settings: Settings, toolchain: Toolchain, kind: str) -> Launcher:
     """Return a launcher of that kind, started if need be. It ends after a quarter of an hour without work."""
+    toolchain = toolchain.for_steps
     emulator = [] if kind == "prepare" else settings.emulator
     command = [*emulator, str(toolchain.python), "-P", "-u", str(_ENTRY), str(os.getpid()), *_IMPORTS[kind]]
     key = (*command, toolchain.created_at)

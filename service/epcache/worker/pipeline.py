@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache.domain import differences, keys, proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Outcomes, result_for
-from epcache.domain.targets import Plan, groups_of
+from epcache.domain.targets import Plan, groups_of, vendor_refusals
 from epcache.store.artifacts import DamagedError
 from epcache.store.cache import Cache
 from epcache.store.eviction import evict
@@ -75,6 +76,10 @@ class Pipeline:
             PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files)
             for position, plan in enumerate(group)
         ]
+        with vendor_refusals():
+            for model in models:
+                target = model.plan.target
+                vendor_for(target["provider"]).check_arithmetic(target, model.prepared["arithmetic"])
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
         distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))
 

@@ -1,32 +1,41 @@
-"""Toolchains: interpreters with other versions of the vendor packages."""
+"""Toolchains: other versions of the vendor packages, or their builds for Windows."""
 
 import re
 import shutil
-import subprocess
 import sys
 import time
-from importlib import metadata
 from pathlib import Path
 
-import uv
-
-from ep_context.compile.backends import VENDORS
+from ep_context import ModelError
+from ep_context.compile.backends.plugin.wine import PLATFORM as WINDOWS
 from epcache.config.settings import NAME_PATTERN
 from epcache.domain.errors import Problem, listing
 from epcache.store.store import make_data_dir
+from epcache.worker.installing import install_for_windows, install_here, vendor_packages
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 from epcache_client.wire import OpenModel
 
 _RECORD = "toolchain.json"
-_NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime")
+_PREINSTALLED = Path(sys.prefix) / "toolchains"
+"""Where an image has its own, since its data folder is a volume."""
 
 
 class Toolchain(OpenModel):
     name: str
     python: Path
+    """What runs the steps. With a `platform`, that is epcache's own, and only the vendor's compiler runs under Wine."""
     packages: dict[str, str]
     """The vendor packages and their versions."""
+    platform: str | None = None
+    folder: Path | None = None
     created_at: float = 0
+
+    @property
+    def for_steps(self) -> "Toolchain":
+        return _DEFAULT if self.platform else self
+
+
+_DEFAULT = Toolchain(name=DEFAULT_TOOLCHAIN, python=Path(sys.executable), packages={})
 
 
 class Toolchains:
@@ -36,75 +45,67 @@ class Toolchains:
 
     def names(self) -> list[str]:
         """Return the toolchains' names, the default first."""
-        return [DEFAULT_TOOLCHAIN, *sorted(record.parent.name for record in self._root.glob(f"*/{_RECORD}"))]
+        return [DEFAULT_TOOLCHAIN, *sorted(self._folders())]
 
     def get(self, name: str) -> Toolchain:
         """Return the toolchain of that name, or raise `unknown_toolchain`."""
         if name == DEFAULT_TOOLCHAIN:
-            return Toolchain(name=name, python=Path(sys.executable), packages={})
-        if name not in self.names():
+            return _DEFAULT
+        folder = self._folders().get(name)
+        if folder is None:
             detail = f"There is no toolchain {name!r}, only {listing(self.names())}."
             raise Problem("unknown_toolchain", f"{detail} Add it with `epcache toolchain add`.")
-        stored = Toolchain.model_validate_json((self._root / name / _RECORD).read_bytes())
+        stored = Toolchain.model_validate_json((folder / _RECORD).read_bytes())
         # The data folder may have been moved since.
-        return stored.model_copy(update={"python": self._root / name / "bin" / "python"})
+        return stored.model_copy(update={"python": _python_of(folder, stored.platform), "folder": folder})
 
     def describe_all(self) -> list[Toolchain]:
         """Return every toolchain, with the default one's packages filled in too."""
         own, *others = map(self.get, self.names())
-        return [own.model_copy(update={"packages": _vendor_packages(sys.path)}), *others]
+        return [own.model_copy(update={"packages": vendor_packages(sys.path)}), *others]
 
-    def add(self, name: str, requirements: list[str]) -> Toolchain:
+    def add(self, name: str, requirements: list[str], platform: str | None = None) -> Toolchain:
         """Install `requirements` from the package index that uv is configured with. A failure leaves nothing."""
         if not re.fullmatch(NAME_PATTERN, name):
             raise Problem("invalid_request", f"{name!r} is not a name: use letters, digits, '.', '-' and '_'.")
+        if platform not in (None, WINDOWS):
+            raise Problem("invalid_request", f"The only other platform is {WINDOWS}, not {platform!r}.")
+        if not (requirements or platform):
+            raise Problem("invalid_request", f"Name the packages to install, or give --platform {WINDOWS}.")
         with make_data_dir(self._data_dir).hold(f"toolchain:{name}"):
             if name in self.names():
                 raise Problem("invalid_request", f"The toolchain {name!r} exists. Remove it, or choose another name.")
             folder = self._root / name
             try:
-                return _install(name, folder, requirements)
+                _install(name, folder, requirements, platform)
+            except ModelError as error:
+                raise Problem("install_failed", error.detail) from None
             finally:
                 if not (folder / _RECORD).exists():
                     shutil.rmtree(folder, ignore_errors=True)
+        return self.get(name)
 
     def remove(self, name: str) -> None:
-        """Delete a toolchain. Raises `invalid_request` for the default one."""
-        if self.get(name).name == DEFAULT_TOOLCHAIN:
-            raise Problem("invalid_request", "The default toolchain is epcache's own environment, and stays.")
+        """Delete a toolchain. Raises `invalid_request` for one that came with epcache's own environment."""
+        if self.get(name).folder != self._root / name:
+            raise Problem("invalid_request", f"The toolchain {name!r} is part of epcache's own environment, and stays.")
         with make_data_dir(self._data_dir).hold(f"toolchain:{name}"):
             (self._root / name / _RECORD).unlink()
             shutil.rmtree(self._root / name)
 
+    def _folders(self) -> dict[str, Path]:
+        records = (record for root in (_PREINSTALLED, self._root) for record in root.glob(f"*/{_RECORD}"))
+        return {record.parent.name: record.parent for record in records}
 
-def _install(name: str, folder: Path, requirements: list[str]) -> Toolchain:
+
+def _python_of(folder: Path, platform: str | None) -> Path:
+    return _DEFAULT.python if platform else folder / "bin" / "python"
+
+
+def _install(name: str, folder: Path, requirements: list[str], platform: str | None) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    python = folder / "bin" / "python"
-    install = ("pip", "install", "--compile-bytecode", "--python", str(python), "--")
-    named = {re.split(r"[^\w.-]", each.strip())[0].lower().replace("_", "-") for each in requirements}
-    _uv("venv", "--no-project", "--python", sys.executable, str(folder))
-    needed = set(_NEEDED_BY_STEPS).union(*(vendor.step_packages for vendor in VENDORS)) - named
-    _uv(*install, *requirements, *(f"{package}=={metadata.version(package)}" for package in needed))
-    (site,) = folder.glob("lib/python*/site-packages")
-    for vendor in VENDORS:
-        matching = vendor.matching_versions(site, _vendor_packages([str(site)]))
-        pins = [f"{package}=={version}" for package, version in matching.items() if package not in named]
-        if pins:
-            _uv(*install, *pins)
-    toolchain = Toolchain(name=name, python=python, packages=_vendor_packages([str(site)]), created_at=time.time())
+    packages = (install_for_windows if platform else install_here)(folder, requirements)
+    python = _python_of(folder, platform)
+    toolchain = Toolchain(name=name, python=python, packages=packages, platform=platform, created_at=time.time())
     (folder / "partial.json").write_text(toolchain.model_dump_json())
     (folder / "partial.json").replace(folder / _RECORD)
-    return toolchain
-
-
-def _vendor_packages(path: list[str]) -> dict[str, str]:
-    found = {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=path)}
-    owned = {name for name in found for vendor in VENDORS if vendor.owns_package(name)}
-    return {name: found[name] for name in sorted(found) if name in owned or name.startswith("onnxruntime")}
-
-
-def _uv(*arguments: str) -> None:
-    command = [uv.find_uv_bin(), "--quiet", "--no-python-downloads", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode:
-        raise Problem("install_failed", f"uv could not make the toolchain: {done.stderr.strip()}")

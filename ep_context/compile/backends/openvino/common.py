@@ -1,7 +1,6 @@
 """What OpenVINO's two routes have in common."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import onnx
 from ep_context.compile.backends.interface import Backend, Runner
 from ep_context.compile.backends.openvino.container import write_container
 from ep_context.compile.backends.openvino.known_faults import known_faults
-from ep_context.compile.backends.openvino.versions import container_format
+from ep_context.compile.backends.openvino.versions import container_format, requirement_in
 from ep_context.compile.messages import Prover
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
@@ -37,12 +36,15 @@ class OpenVinoBackend(Backend):
         """Return the nodes that OpenVINO accepts and then computes wrongly."""
         return known_faults(model, self.folder)
 
-    def check_compatibility(self, compatibility: str | None) -> None:
-        """Raise `compile_failed` if the blob is for another instruction set than the target's."""
+    def checked_compatibility(self, reported: str) -> str:
+        """Raise `compile_failed` if the blob is for another instruction set or NPU than the target's."""
         # The proof runs under the same limit as the compiler, so it would not notice a limit that was ignored.
-        built, target = re.search(r'isa=([^;"]+)', compatibility or ""), self.recipe["target"]
-        if built and built[1] != target["fingerprint"].get("isa", built[1]):
-            raise ModelError("compile_failed", f"OpenVINO built for {built[1]!r}, which is not {target['name']}.")
+        target = self.recipe["target"]
+        for field, key in (("isa", "isa"), ("npu", "npu_platform")):
+            built = requirement_in(reported, field)
+            if built and built != target["fingerprint"].get(key, built):
+                raise ModelError("compile_failed", f"OpenVINO built for {built!r}, which is not {target['name']}.")
+        return reported
 
     def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
         """Return what loads an artifact with the `openvino` package if that is the prover, or else with the plugin."""

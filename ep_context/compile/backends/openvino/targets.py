@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ep_context.compile.backends.openvino import PROVIDER
+from ep_context.compile.backends.openvino.devices import PROCESSORS, VIRTUAL_REGISTRATION, accelerator, base_target
 from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
 from ep_context.compile.backends.openvino.versions import bundled_openvino
-from ep_context.compile.backends.plugin.session import plugin_devices, plugin_of
+from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.messages import Probed, Target
-
-_VIRTUAL = f"{PROVIDER}.virtual"  # under this name the plugin also lists the NPUs that it can cross-compile for
 
 
 def add_targets(found: Probed, default: Probed | None) -> None:
@@ -30,23 +29,10 @@ def add_targets(found: Probed, default: Probed | None) -> None:
         reason = f"the plugin bundles OpenVINO {bundled}, but {installed} is installed: install openvino=={bundled}"
         found["unavailable"]["openvino-cpu"] = reason
         return
-    has_npu_compiler = any(library.parent.glob("*npu_compiler*"))
-    registration = _VIRTUAL if has_npu_compiler else PROVIDER
-    devices = [each for each in plugin_devices(registration, str(library)) if each.ep_name == PROVIDER]
-    cpu = next((device for device in devices if device.ep_metadata.get("ov_device") == "CPU"), None)
+    real = _devices(PROVIDER, library)
+    cpu = next((device for device in real if device.ep_metadata.get("ov_device") == "CPU"), None)
     _add_cpu_targets(found, cpu, own_instruction_set() or _instruction_set_in(default))
-    for kind in ("gpu", "npu"):
-        present = [d for d in devices if d.ep_metadata.get("ov_device", "").startswith(kind.upper())]
-        real = [device for device in present if device.device.metadata.get("is_virtual") != "1"]
-        if real:
-            found["targets"].append(_accelerator(f"openvino-{kind}", kind, real[0], PROVIDER))
-        else:
-            found["unavailable"][f"openvino-{kind}"] = f"the plugin finds no Intel {kind.upper()} on this machine"
-        for device in (each for each in present if each not in real):
-            name = f"openvino-npu-{device.ep_metadata['npu_platform']}"
-            found["targets"].append(_accelerator(name, kind, device, _VIRTUAL))
-    if not has_npu_compiler:
-        found["unavailable"]["openvino-npu-PLATFORM"] = "the plugin has no NPU compiler library to cross-compile with"
+    _add_accelerators(found, real, library)
 
 
 def _instruction_set_in(default: Probed | None) -> str:
@@ -67,7 +53,7 @@ def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
         if name != own and name not in reachable:
             found["unavailable"][f"openvino-cpu-{name}"] = f"this machine's CPU ({own}) lacks that instruction set"
             continue
-        target = _base(f"openvino-cpu-{name}", "cpu")
+        target = base_target(f"openvino-cpu-{name}", "cpu", _versions())
         target["fingerprint"]["isa"] = reported if name == own else INSTRUCTION_SETS[name].reported_as
         target["environment"] = {} if name == own else {"ONEDNN_MAX_CPU_ISA": INSTRUCTION_SETS[name].limit}
         target["precisions"] = precisions(name) if name in INSTRUCTION_SETS else ["f32", "bf16", "f16"]
@@ -78,33 +64,27 @@ def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
         found["targets"].append(target)
 
 
-def _accelerator(name: str, kind: str, device: Any, registration: str) -> Target:
-    target = _base(name, kind)
-    virtual = registration == _VIRTUAL
-    details = {key: value for key, value in device.ep_metadata.items() if re.search("ARCH|DRIVER|COMPILER|npu_", key)}
-    target["fingerprint"] |= {"device_id": f"{device.device.device_id:x}", **details}
-    target["plugin"] = plugin_of(device, registration, ("npu_platform",) if virtual else ("ov_device",))
-    target["precisions"] = ["f16"] if kind == "npu" else ["f32", "f16"]
-    target["static_shapes"] = kind == "npu"
-    target["prover"] = None if virtual else "provider"
-    return target
+def _add_accelerators(found: Probed, real: list[Any], library: Path) -> None:
+    for kind in ("gpu", "npu"):
+        if device := next((each for each in real if device_type(each) == kind), None):
+            found["targets"].append(_accelerator(device, PROVIDER))
+        else:
+            found["unavailable"][f"openvino-{kind}"] = f"the plugin finds no Intel {kind.upper()} on this machine"
+    if any(library.parent.glob("*npu_compiler*")):
+        virtual = [each for each in _devices(VIRTUAL_REGISTRATION, library) if "npu_platform" in each.ep_metadata]
+        found["targets"] += [_accelerator(device, VIRTUAL_REGISTRATION) for device in virtual]
+    else:
+        reason = "its compiler is for Windows: run `epcache toolchain add NAME --platform windows-amd64`"
+        found["unavailable"] |= {f"openvino-npu-{platform}": reason for platform in PROCESSORS}
 
 
-def _base(name: str, kind: str) -> Target:
-    versions = {"plugin": metadata.version("onnxruntime-ep-openvino"), "openvino": metadata.version("openvino")}
-    return {
-        "name": name,
-        "provider": PROVIDER,
-        "device": kind,
-        "fingerprint": {**versions, "device": kind},
-        "routes": ["provider"],
-        "plugin": None,
-        "options": {},
-        "allowed_options": {},
-        "environment": {},
-        "precisions": ["f32"],
-        "static_shapes": False,
-        "shares_weights": False,
-        "embeds_partitions": True,
-        "prover": None,
-    }
+def _devices(registration: str, library: Path) -> list[Any]:
+    return [each for each in plugin_devices(registration, str(library)) if each.ep_name == PROVIDER]
+
+
+def _accelerator(device: Any, registration: str) -> Target:
+    return accelerator(plugin_of(device, registration), f"{device.device.device_id:x}", device.ep_metadata, _versions())
+
+
+def _versions() -> dict[str, str]:
+    return {"plugin": metadata.version("onnxruntime-ep-openvino"), "openvino": metadata.version("openvino")}

@@ -1,5 +1,6 @@
 """What goes with each version of OpenVINO's plugin."""
 
+import re
 from pathlib import Path
 
 
@@ -7,6 +8,12 @@ def bundled_openvino(plugin_folder: Path) -> str:
     """Return the version of OpenVINO in the plugin's folder: `libopenvino.so.2641` is 2026.4.1."""
     digits = next(plugin_folder.glob("libopenvino.so.[0-9][0-9][0-9][0-9]")).suffix[1:]
     return f"20{digits[:2]}.{digits[2]}.{digits[3]}"
+
+
+def requirement_in(compatibility: str, field: str) -> str | None:
+    """Return a field of OpenVINO's own part of a compatibility string: `ov`, `isa` or `npu`."""
+    found = re.search(rf'[;\[]{field}=([^;"\]]+)', compatibility)
+    return found[1] if found else None
 
 
 def container_format(plugin: str) -> str:

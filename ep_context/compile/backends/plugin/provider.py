@@ -4,7 +4,6 @@ import contextlib
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnxruntime as ort
@@ -12,11 +11,12 @@ from onnx import helper
 
 from ep_context import attributes, tensors
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
+from ep_context.compile.backends.plugin import wine
 from ep_context.compile.backends.plugin.log import first_complaint, logging_to
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
 from ep_context.compile.editing import rename_values
-from ep_context.compile.messages import Prover
+from ep_context.compile.messages import Plugin, Prover
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.errors import ModelError
 from ep_context.files import sha256_of
@@ -27,6 +27,8 @@ from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.signature import value_types
 from ep_context.walk import all_nodes, all_tensors, context_nodes, is_context
 
+_VERBOSE_LOG, _DEFAULT_LOG = 0, 3
+
 
 class PluginBackend(Backend):
     # Most providers need their weights folded for them, at the cost of a copy.
@@ -35,27 +37,38 @@ class PluginBackend(Backend):
 
     def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
         """Have the provider compile `piece` into a folder, and move the nodes out of what it wrote."""
-        options = plugin_options(self.recipe["target"], self.provider_options(), self.session_entries(last=last))
-        return self._compile_with(options, piece, name)
+        return self._compile_with(piece, name, self.session_entries(last=last), _DEFAULT_LOG)
 
     def why_handed_back(self, piece: onnx.ModelProto) -> str | None:
         """Offer `piece` again with a verbose log, and return the reason that is in it."""
-        options, log = plugin_options(self.recipe["target"], self.provider_options(), {}), self.folder / "offered.log"
-        options.log_severity_level = 0
+        log = self.folder / "offered.log"
         with logging_to(log), contextlib.suppress(RejectedError):
-            self._compile_with(options, piece, "offered")
+            self._compile_with(piece, "offered", {}, _VERBOSE_LOG)
         return self.reason_in(log.read_text(errors="replace"))
 
     def reason_in(self, log: str) -> str | None:
         """Return why the provider took no node, from its verbose log."""
         return first_complaint(log)
 
-    def _compile_with(self, options: Any, piece: onnx.ModelProto, name: str) -> CompiledPiece:
+    def _compile_with(
+        self, piece: onnx.ModelProto, name: str, entries: dict[str, str], log_level: int
+    ) -> CompiledPiece:
         # Providers derive partition names from both file names.
         source, output = self.folder / f"{name}.onnx", self.output_folder(name) / f"{name}_ctx.onnx"
         if not self.compiles_subgraphs:
             sink_constants(piece, self.folder)
         source.write_bytes(piece.SerializeToString())
+        plugin = self.recipe["target"]["plugin"]
+        if plugin and "windows_folder" in plugin:
+            self._compile_under_wine(plugin, source, output, entries, log_level)
+        else:
+            self._compile_here(source, output, entries, log_level)
+        return _take_apart(read_graph(output), output.parent.absolute(), name)
+
+    def _compile_here(self, source: Path, output: Path, entries: dict[str, str], log_level: int) -> None:
+        options = plugin_options(self.recipe["target"], self.provider_options(), entries)
+        if log_level != _DEFAULT_LOG:
+            options.log_severity_level = log_level
         try:
             ort.ModelCompiler(
                 options,
@@ -66,7 +79,26 @@ class PluginBackend(Backend):
             ).compile_to_file(str(output.absolute()))
         except RUNTIME_ERRORS as error:
             raise RejectedError(explain(error)) from None
-        return _take_apart(read_graph(output), output.parent.absolute(), name)
+
+    def _compile_under_wine(
+        self, plugin: Plugin, source: Path, output: Path, entries: dict[str, str], log_level: int
+    ) -> None:
+        request = {
+            **plugin,
+            "source": wine.in_wine(source, self.folder),
+            "output": wine.in_wine(output, self.folder),
+            "options": self.provider_options(),
+            "entries": entries,
+            "log_level": log_level,
+            "large_bytes": LARGE_BYTES,
+            "optimisation": int(self.optimisation),
+        }
+        try:
+            answer = wine.run(Path(plugin["windows_folder"]), self.folder, request)
+        except wine.CrashError as crash:  # it took no process of ours along, so it is a refusal like any other
+            raise RejectedError(str(crash)) from None
+        if "error" in answer:
+            raise RejectedError(explain(RuntimeError(answer["error"])))
 
     def output_folder(self, name: str) -> Path:
         """Return an empty folder for a piece, since ONNX Runtime overwrites nothing."""

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
+from ep_context.compile.backends.qnn.compatibility import with_arch
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
 
 _REASON = re.compile(r"REASON : (.+?)(?:\.(?=\w)|$)", re.M)
+_ARCH = re.compile(rb";arch=([0-9]+)")
 _INVALID_NODE = "backendValidateOpConfig"
 
 
 class QnnBackend(PluginBackend):
     _group_folder: Path | None = None
     _closes_group = False
+    _arch = 0
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
         """Compile into the group's one blob in `folder` from now on."""
@@ -49,7 +52,18 @@ class QnnBackend(PluginBackend):
             for node in others:
                 node.attributes["main_context"] = 0
                 del node.attributes[BLOB]
+        self._arch = _arch_of(next(filter(None, map(blob_file, contexts))))
         return super().link(contexts)
+
+    def checked_compatibility(self, reported: str) -> str:
+        """Add the blob's generation, which the plugin knows only from an option that it refuses for the newest."""
+        return with_arch(reported, self._arch)
+
+
+def _arch_of(path: Path) -> int:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blob:
+        found = _ARCH.search(blob)
+        return int(found[1]) if found else 0
 
 
 def _require_partitions(path: Path | None, contexts: Sequence[ContextNode]) -> None:

@@ -8,11 +8,9 @@ from pathlib import Path
 
 from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
+from ep_context.compile.backends.qnn.socs import GENERATIONS, describe, hardware_options
 from ep_context.compile.messages import Probed, Target
 
-# On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
-_SOCS = {68: 30, 69: 36, 73: 43, 75: 57, 79: 69, 81: 87, 85: 103}
-_NEWEST_NAMED_ARCH = 81  # the provider warns of any later htp_arch
 _ALLOWED_OPTIONS = {
     "htp_graph_finalization_optimization_mode": "[0-3]",
     "offload_graph_io_quantization": "[01]",
@@ -24,7 +22,7 @@ def add_targets(found: Probed, _default: Probed | None) -> None:
     """Add QNN's targets to `found`, or why they are unavailable."""
     obstacle = _obstacle()
     if obstacle:
-        names = [*(f"qnn-htp-v{generation}" for generation in _SOCS), ANY_SOC]
+        names = [*(f"qnn-htp-v{generation}" for generation in GENERATIONS), ANY_SOC]
         found["unavailable"] |= dict.fromkeys(names, obstacle)
     else:
         found["targets"] += _targets()
@@ -50,17 +48,14 @@ def _targets() -> Iterator[Target]:
 
     devices = plugin_devices(PROVIDER, qnn.get_library_path())
     device = next((each for each in devices if device_type(each) == "npu"), devices[0])
-    hardware = {
-        f"qnn-htp-v{generation}": {"soc_model": str(soc)}
-        | ({"htp_arch": str(generation)} if generation <= _NEWEST_NAMED_ARCH else {})
-        for generation, soc in _SOCS.items()
-    }
-    for name, options in {**hardware, ANY_SOC: {"soc_model": "N"}}.items():
+    versions = {"plugin": metadata.version("onnxruntime-qnn"), "sdk": qnn.build_and_package_info.qnn_version}
+    kinds = [(f"qnn-htp-v{arch}", hardware_options(soc.number), describe(soc)) for arch, soc in GENERATIONS.items()]
+    for name, options, hardware in [*kinds, (ANY_SOC, {"soc_model": "N"}, "one SoC, by its number or part number")]:
         yield {
             "name": name,
             "provider": PROVIDER,
             "device": "npu",
-            "fingerprint": {"plugin": metadata.version("onnxruntime-qnn"), "device": "npu", **options},
+            "fingerprint": {**versions, "device": "npu", **options},
             "routes": ["provider"],
             "plugin": plugin_of(device, PROVIDER),
             "options": {"backend_path": qnn.get_qnn_htp_path(), **options},
@@ -71,4 +66,5 @@ def _targets() -> Iterator[Target]:
             "shares_weights": True,
             "embeds_partitions": True,
             "prover": "provider" if device_type(device) == "npu" else "emulator",
+            "hardware": hardware,
         }

@@ -3,54 +3,134 @@
 import copy
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
-from ep_context.compile.backends.vendor import DeviceFacts, Vendor
+from ep_context.compile.backends.qnn.compatibility import is_no_newer, runs_on, sdk_in
+from ep_context.compile.backends.qnn.socs import SOCS, Soc, describe, hardware_options, least_vtcm_mb, numbers_for
+from ep_context.compile.backends.vendor import (
+    COMPATIBILITY,
+    DeviceFacts,
+    Differences,
+    MachineFacts,
+    Match,
+    Vendor,
+    is_declared,
+    is_windows,
+)
 from ep_context.compile.messages import Target
+from ep_context.errors import ModelError
 
 _SOC_PREFIX = "qnn-soc-"
-_SOC_TARGET = re.compile(_SOC_PREFIX + "[1-9][0-9]{0,3}")
+_SOC_TARGET = re.compile(_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}")
+_DEFAULT_VTCM_MB = 4
+_UNVERSIONED = "0.1.0"  # what the library says of itself in every release
+
+
+class _Npu(NamedTuple):
+    """What is known of a device."""
+
+    soc_model: int | None
+    arch: int | None
+
+    @property
+    def soc(self) -> Soc | None:
+        return SOCS.get(self.soc_model or 0)
 
 
 class Qnn(Vendor):
     provider = PROVIDER
     folder = "qnn"
     template = ANY_SOC
-    template_hint = f"In {ANY_SOC}, N is Qualcomm's number for the SoC."
-    may_lack_floats = True  # the oldest NPUs do
+    template_hint = f"In {ANY_SOC}, N is Qualcomm's number for the SoC, or its part number."
+    may_lack_floats = True
     package = "onnxruntime-qnn"
+    version_keys = (*Vendor.version_keys, "sdk")
+    has_safe_check = False  # it reads the last session's provider, even a freed one
 
     def matches_template(self, name: str) -> bool:
-        """Accept `qnn-soc-` and a number of up to four digits."""
+        """Accept `qnn-soc-` and a number or a part number."""
         return _SOC_TARGET.fullmatch(name) is not None
 
     def fill_template(self, template: Target, name: str) -> Target:
-        """Put the SoC's number into the provider's options and the fingerprint."""
-        target = copy.deepcopy(template)
-        target["name"] = name
-        target["options"]["soc_model"] = target["fingerprint"]["soc_model"] = name.removeprefix(_SOC_PREFIX)
+        """Put the SoC's number, generation and VTCM into the provider's options and the fingerprint."""
+        number, target = _number_in(name), copy.deepcopy(template)
+        # A worker of an earlier release lists no SDK, and sets nothing but the number.
+        options = hardware_options(number) if "sdk" in template["fingerprint"] else {"soc_model": str(number)}
+        target["name"] = f"{_SOC_PREFIX}{number}"
+        target["options"] |= options
+        target["fingerprint"] |= options
         return target
 
-    def suits(self, target: Target, device: DeviceFacts) -> bool:
-        """Match by the SoC's number or by its Hexagon generation. The template suits any SoC that has a number."""
-        built = target["fingerprint"]
+    def template_names(self) -> dict[str, str]:
+        """Return the SoCs of the table."""
+        return {f"{_SOC_PREFIX}{number}": describe(soc) for number, soc in SOCS.items()}
+
+    def check_options(self, target: Target, options: Mapping[str, str]) -> None:
+        """Refuse more VTCM than the SoC is known to have."""
+        soc = _soc_of(target)
+        if soc and soc.published_vtcm_mb and "vtcm_mb" in options:
+            asked = int(options["vtcm_mb"]) or _DEFAULT_VTCM_MB
+            if asked > soc.vtcm_mb:
+                cause = f"The option 'vtcm_mb' asks for {asked} MB, and {soc.title} has {soc.vtcm_mb}"
+                raise ModelError("option_not_allowed", f"{cause}, so it would refuse the blob. Leave the option out.")
+
+    def check_arithmetic(self, target: Target, arithmetic: str) -> None:
+        """Refuse a model that is not quantised for a SoC without float16."""
+        soc = _soc_of(target)
+        if soc and not soc.has_float16 and arithmetic != "quantised":
+            raise ModelError(
+                "unsupported_precision",
+                f"The model is not quantised, and the NPU of {target['name']}, {soc.title}, has no float16. Quantise "
+                "it with ONNX Runtime's quantiser (docs/quantising.md has a recipe), or run it on the CPU.",
+            )
+
+    def match(self, target: Target, device: DeviceFacts, machine: MachineFacts) -> Match | None:
+        """Offer the very SoC, then its generation, then older generations, and never more VTCM than it has."""
+        if is_declared(target):
+            return super().match(target, device, machine)
+        npu, built_for = _identify(device, machine), _soc_of(target)
         if target["name"] == ANY_SOC:
-            return bool(device.soc_model and device.soc_model.isdigit() and device.soc_model.isascii())
-        if "soc_model" in built:
-            return built["soc_model"] == device.soc_model or target["name"].endswith(f"-htp-{device.isa}")
-        return super().suits(target, device)
+            return Match(f"{_SOC_PREFIX}{npu.soc_model}", rank=1) if npu.soc_model else None
+        if not (built_for and npu.arch and runs_on(built_for.arch, npu.arch)):
+            return None
+        if built_for == npu.soc:
+            return Match(target["name"])
+        age = npu.arch - built_for.arch
+        found = Match(target["name"], rank=2 + age, is_stopgap=age > 0)
+        asked = int(target["fingerprint"].get("vtcm_mb", _DEFAULT_VTCM_MB))
+        if npu.soc:
+            has_all = asked <= npu.soc.vtcm_mb and npu.soc.has_float16 >= built_for.has_float16
+            return found if has_all else None
+        # The generation alone does not tell how much a chip has.
+        least = least_vtcm_mb(npu.arch)
+        return found._replace(options={"vtcm_mb": str(least)}) if asked > least else found
 
-    def is_preferred(self, target: Target, device: DeviceFacts) -> bool:
-        """Prefer a blob for the very SoC to one for its generation."""
-        return target["fingerprint"].get("soc_model") in (device.soc_model, "N")
+    def differences(self, target: Target, machine: MachineFacts, device: DeviceFacts | None) -> Differences:
+        """Require an SDK that is no older than the blob's. The plugin compares their APIs, which rise with them."""
+        built, plugin = target["fingerprint"], machine.providers.get(PROVIDER)
+        if is_declared(target) or not plugin:
+            return super().differences(target, machine, device)
+        sdk = sdk_in(device.details.get(COMPATIBILITY, "")) if device else None
+        if sdk and "sdk" in built:
+            return {} if is_no_newer(built["sdk"], sdk) else {"QNN's SDK": (built["sdk"], sdk)}
+        fits = plugin == _UNVERSIONED or is_no_newer(built["plugin"], plugin)
+        return {} if fits else {PROVIDER: (built["plugin"], plugin)}
 
-    def name_for(self, target: Target, device: DeviceFacts) -> str:
-        """Fill the template in with the device's SoC."""
-        return f"{_SOC_PREFIX}{device.soc_model}" if target["name"] == ANY_SOC else target["name"]
+    def requirement_for(self, machine: MachineFacts) -> str | None:
+        """Name the machine's package, unless its version is unknown or its SDK is the driver's."""
+        is_known = machine.providers.get(PROVIDER) != _UNVERSIONED
+        return super().requirement_for(machine) if is_known else f"{self.package}==OLDER"
 
-    def needs_same_platform(self, target: Target) -> bool:
-        """Return False for a SoC's blob, which is code for the NPU whatever its host is."""
-        return "soc_model" not in target["fingerprint"]
+    def loads_on(self, target: Target, platform: str) -> bool:
+        """Return True for a SoC's blob, which is code for the NPU whatever its host is."""
+        return not is_declared(target) or super().loads_on(target, platform)
+
+    def options_on(self, options: Mapping[str, str], platform: str) -> dict[str, str]:
+        """Name the backend's library as the system does: `libQnnHtp.so` is `QnnHtp.dll` on Windows."""
+        if not (is_windows(platform) and "backend_path" in options):
+            return dict(options)
+        return {**options, "backend_path": re.sub(r"^lib(.+)\.so$", r"\1.dll", options["backend_path"])}
 
     def shared_blob_obstacle(self, target: Target) -> str | None:
         """Return that the emulator cannot load one. A real NPU can."""
@@ -66,6 +146,36 @@ class Qnn(Vendor):
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Set no device filter, which would hide the emulator."""
         return {"QNN": self.portable_options(device, options)}
+
+
+def _soc_of(target: Target) -> Soc | None:
+    number = target["fingerprint"].get("soc_model", "")
+    return SOCS.get(int(number)) if number.isdecimal() else None
+
+
+def _number_in(name: str) -> int:
+    """Return the number of the SoC that a target's name means. Raises `unknown_target` unless that is just one."""
+    text = name.removeprefix(_SOC_PREFIX)
+    numbers = numbers_for(text)
+    if len(numbers) == 1:
+        return numbers[0]
+    if numbers:
+        choices = " or ".join(f"{_SOC_PREFIX}{number} for {SOCS[number].title}" for number in numbers)
+        raise ModelError("unknown_target", f"{text} is a part number, which several SoCs have. Choose {choices}.")
+    way_out = "Give Qualcomm's number for the SoC, such as 60; `epcache targets` lists them."
+    raise ModelError("unknown_target", f"{text} looks like a part number, but of no SoC that is known here. {way_out}")
+
+
+def _identify(device: DeviceFacts, machine: MachineFacts) -> _Npu:
+    numbers = numbers_for(device.soc_model or "")
+    generation = re.fullmatch("v([0-9]{2,3})", device.isa or "")
+    arch = int(generation[1]) if generation else None
+    # The plugin tells only the generation, but each has had just one SoC for Windows.
+    if len(numbers) != 1 and is_windows(machine.platform):
+        numbers = [soc.number for soc in SOCS.values() if soc.is_for_laptops and soc.arch == arch]
+    if len(numbers) != 1:
+        return _Npu(None, arch)
+    return _Npu(numbers[0], SOCS[numbers[0]].arch if numbers[0] in SOCS else arch)
 
 
 VENDOR = Qnn()
