@@ -1,28 +1,67 @@
-"""Paths that a model or an upload supplies, which are never trusted."""
+"""Paths that a model or an upload supplies, which are never trusted.
+
+`epcache_client.paths` has the same rules, since neither package may import the other. A test holds them together.
+"""
 
 import posixpath
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from ep_context.errors import ModelError
 
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_ABSOLUTE = re.compile("/|[A-Za-z]:/")
+_WINDOWS_FAULTS = {
+    ":": "a colon names a drive or a stream",
+    r'[<>"|?*\x00-\x1f]': 'a name cannot hold < > " | ? * or a control character',
+    r"[. ]\Z": "a dot or a space at the end of a name is dropped",
+    r"(?i)\A(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³]) *(\.|\Z)": "that is the name of a device",
+    r"\A(?=[^.]{3,8}(\.[^.]{1,3})?\Z)[^.]+~[0-9]+(\.|\Z)": "that can be the short name of another file",
+}
+_MAX_NAME_UNITS = 255
 
 
-def relative_path(path: str) -> str:
-    """Return the one spelling of `path` that Linux, macOS and Windows agree on.
+def normal_path(path: str) -> str:
+    """Return the one spelling of `path`. Raises `ModelError` (`unsafe_path`) if it leaves its folder.
 
-    Raises `ModelError` (`unsafe_path`) if it leaves its folder.
+    It is for looking a path up, and for those that a release stored. One that may be written needs `relative_path`.
     """
     spelled = unicodedata.normalize("NFC", path).replace("\\", "/")
     normal = posixpath.normpath(spelled)
-    if _ABSOLUTE.match(spelled) or normal.split("/")[0] == ".." or "\0" in normal:
-        raise ModelError(
-            "unsafe_path",
-            f"The path {path!r} leaves the model's folder. Use a relative path inside that folder.",
-        )
+    if _ABSOLUTE.match(spelled) or normal.partition("/")[0] == ".." or "\0" in normal:
+        detail = f"The path {path!r} leaves the model's folder. Use a relative path inside that folder."
+        raise ModelError("unsafe_path", detail)
     return normal
+
+
+def relative_path(path: str) -> str:
+    """Return the one spelling of `path`. Raises `ModelError` (`unsafe_path`) unless it is safe on Windows too."""
+    normal = normal_path(path)
+    # Also the names that `..` cancels, since a runtime opens a location as it is spelled.
+    for name in re.split(r"[/\\]", path):
+        if name not in (".", "..") and (fault := _fault_on_windows(name)):
+            raise ModelError("unsafe_path", f"The path {path!r} is unsafe on Windows, where {fault}. Rename {name!r}.")
+    return normal
+
+
+def require_portable(paths: Iterable[str]) -> None:
+    """Raise `ModelError` (`unsafe_path`) unless every system can hold all these paths in one folder."""
+    spellings: dict[tuple[int, str], tuple[int, str]] = {}
+    for path in map(relative_path, paths):
+        folder = 0
+        for name in path.split("/"):
+            # Windows compares capitals, and macOS folds. Folders are numbered, so a deep path costs no more.
+            folder, first = spellings.setdefault((folder, name.upper().casefold()), (len(spellings) + 1, name))
+            if first != name:
+                cause = f"In the path {path!r}, {name!r} differs only in case from {first!r} beside it"
+                raise ModelError("unsafe_path", f"{cause}, and Windows takes the two for one. Rename one.")
+
+
+def _fault_on_windows(name: str) -> str | None:
+    if len(name.encode("utf-16-le", "surrogatepass")) > 2 * _MAX_NAME_UNITS:
+        return f"a name has at most {_MAX_NAME_UNITS} characters"
+    return next((fault for pattern, fault in _WINDOWS_FAULTS.items() if re.search(pattern, name)), None)
 
 
 def file_beside(model: Path, location: str) -> Path | None:

@@ -30,6 +30,7 @@ from epcache_client.model_wire import (
 from epcache_client.names import split_reference
 from epcache_client.patterns import split_scope
 from epcache_client.problems import Problem
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
 from epcache_client.terminal import Show, silent
 from epcache_client.wire import (
@@ -224,6 +225,7 @@ class Client:
         self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]
     ) -> ModelVersion:
         """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
+        check_paths(publication)
         path, body = (
             f"/v1/models/{_checked_reference(reference)}",
             publication.model_dump(mode="json", exclude_defaults=True),
@@ -344,6 +346,7 @@ class Client:
             self._server.show("looking in the cache")
             return self._server.call("POST", path, read, params={"wait": False}, json=fields)
 
+        check_paths(body)
         # Without the defaults, so that an older server is asked for nothing that it does not know.
         fields = body.model_dump(mode="json", exclude_defaults=True)
         return transfers.with_uploads(self._server, post, files or {})

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from epcache_client.bundle_wire import BundleIndex, BundleResult
 from epcache_client.files import sha256_of
-from epcache_client.paths import INDEX_FILE, relative_path
+from epcache_client.paths import INDEX_FILE, is_portable, relative_path, require_portable
 from epcache_client.problems import Problem, listing
 from epcache_client.proof_gaps import warning_for
 from epcache_client.spec import Verify
@@ -22,6 +22,7 @@ def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show
 
     An earlier bundle there is replaced, and other files stay. Raises `invalid_request` if one of those is in the way.
     """
+    require_portable(file.name for file in files)
     earlier = _earlier_files(folder)
     changed = _changed_files(files, folder, earlier)
     is_new = not folder.exists()
@@ -40,10 +41,10 @@ def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show
             path = folder / relative_path(file.name)
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged / relative_path(file.name), path)
-    for name in earlier.keys() - {file.name for file in files}:
+    for path in earlier.keys() - {folder / relative_path(file.name) for file in files}:
         with contextlib.suppress(OSError):
-            if sha256_of(folder / name) == earlier[name]:
-                (folder / name).unlink()
+            if sha256_of(path) == earlier[path]:
+                path.unlink()
 
 
 def refuse_own_source(source: Path, output: Path) -> None:
@@ -65,17 +66,17 @@ def warn_of_bundle(bundle: BundleResult, require: Verify | None) -> None:
         say(f"epcache: warning: {warning}", error=True)
 
 
-def _earlier_files(folder: Path) -> dict[str, str]:
-    """Return the digests of the bundle that was saved here before, by path."""
+def _earlier_files(folder: Path) -> dict[Path, str]:
+    """Return the digests of the bundle that was saved here before. On Windows, these keys ignore case."""
     try:
         index = BundleIndex.model_validate_json((folder / INDEX_FILE).read_bytes())
     except (OSError, ValueError):
         return {}
-    own = {INDEX_FILE: sha256_of(folder / INDEX_FILE)}
-    return {relative_path(file.name): file.sha256 for file in index.files} | own
+    own = {folder / INDEX_FILE: sha256_of(folder / INDEX_FILE)}
+    return {folder / relative_path(file.name): file.sha256 for file in index.files if is_portable(file.name)} | own
 
 
-def _changed_files(files: Sequence[File], folder: Path, earlier: Mapping[str, str]) -> list[File]:
+def _changed_files(files: Sequence[File], folder: Path, earlier: Mapping[Path, str]) -> list[File]:
     changed, foreign = [], []
     for file in files:
         path = folder / relative_path(file.name)
@@ -86,7 +87,7 @@ def _changed_files(files: Sequence[File], folder: Path, earlier: Mapping[str, st
         digest = sha256_of(path) if path.is_file() else None
         if digest != file.sha256:
             changed.append(file)
-        if digest not in (None, file.sha256, earlier.get(file.name)):
+        if digest not in (None, file.sha256, earlier.get(path)):
             foreign.append(file.name)
     if foreign:
         cause = f"The bundle would replace {listing(foreign)} in {folder}, which epcache did not write or was edited"

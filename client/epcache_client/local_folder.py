@@ -1,12 +1,14 @@
 """List the files of a folder of models on this machine."""
 
 import os
+import stat
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from epcache_client.files import stamp_of
-from epcache_client.paths import INDEX_FILE, is_junk, is_model, relative_path
+from epcache_client.paths import INDEX_FILE, is_junk, is_model, normal_path, require_portable
 from epcache_client.patterns import matches
 from epcache_client.problems import Problem
 
@@ -32,10 +34,10 @@ def list_folder(root: Path, omit: Sequence[str] = ()) -> FolderListing:
     for folder in folders:
         found.folder_stamps[str(folder)] = stamp_of(folder)
         for entry in sorted(folder.iterdir()):
-            path = relative_path(entry.relative_to(root).as_posix())
+            path = normal_path(entry.relative_to(root).as_posix())
             if is_junk(path) or matches(path, omit) or _is_ours_or_the_hubs(entry, path):
                 continue
-            if entry.is_dir() and not entry.is_symlink():
+            if entry.is_dir() and not _is_link(entry):
                 folders.append(entry)
             else:
                 _require_plain_file(entry, path)
@@ -45,8 +47,15 @@ def list_folder(root: Path, omit: Sequence[str] = ()) -> FolderListing:
             raise Problem("too_large", f"{root} has more than {_MAX_FILES:,} files. Name the model's own folder.")
     if not any(map(is_model, found.files)):
         raise Problem("no_model", f"{root} has no .onnx file. Export the model to ONNX first.")
+    require_portable([INDEX_FILE, *found.files])
     _refuse_links_that_leave(root, found.files)
     return found
+
+
+def _is_link(entry: Path) -> bool:
+    if sys.platform == "win32" and entry.lstat().st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT:
+        return True  # a junction
+    return entry.is_symlink()
 
 
 def _is_ours_or_the_hubs(entry: Path, path: str) -> bool:

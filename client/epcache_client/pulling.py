@@ -13,10 +13,15 @@ from epcache_client.local_model import LocalModel, is_path, read_local
 from epcache_client.model_wire import Machine, ResolveRequest
 from epcache_client.names import is_digest, short_name
 from epcache_client.problems import Problem
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
 
 _PROBE_SECONDS = 300
-_PROBE = "import os, epcache_client as c; print('\\n' + c.this_machine().model_dump_json(), flush=True); os._exit(0)"
+# In ASCII, since a pipe on Windows has the system's code page.
+_PROBE = """import os, epcache_client
+print("\\n" + epcache_client.this_machine().model_dump_json(ensure_ascii=True), flush=True)
+os._exit(0)
+"""
 
 
 def probe_machine() -> Machine:
@@ -38,6 +43,7 @@ def resolve_request(model: LocalModel | str, machine: Machine | None, options: M
     """Return the request for a local model, a name or a digest. Raises `invalid_request`."""
     source = {"model": model} if isinstance(model, str) else model.source_fields()
     request = validated(ResolveRequest, {**options, **source, "machine": machine})
+    check_paths(request)
     # Beside a machine, that alias means its CPU and not the server's.
     if request.target == ANY_CPU and machine:
         cpus = [each for each in machine.devices if each.device == "cpu"]

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from epcache_client.paths import is_portable
 from epcache_client.problems import invalid
 
 DEFAULT_TARGET = "openvino-cpu"
@@ -43,9 +44,10 @@ def model_name(name: str) -> str:
 def default_name(source: str) -> str:
     """Return the name of the result for a source model at this path."""
     try:
-        return model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
+        name = model_name(f"{PurePosixPath(source).stem}_ctx.onnx")
     except ValueError:
         return DEFAULT_MODEL_NAME
+    return name if is_portable(name) else DEFAULT_MODEL_NAME
 
 
 ModelName = Annotated[str, AfterValidator(model_name)]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from epcache_client.connection import Connection
 from epcache_client.files import chunks_of, sha256_of
-from epcache_client.paths import relative_path
+from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
 from epcache_client.terminal import Show, counted, size
 from epcache_client.wire import MAX_PARTS, File
@@ -56,6 +56,7 @@ def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show)
 
     The model comes first in `files`, and is written last, so a failure leaves an earlier result usable.
     """
+    require_portable(file.name for file in files)
     for file in reversed(files):
         path = folder / relative_path(file.name)
         if not (path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256):

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from epcache_client.paths import relative_path
+from epcache_client.paths import normal_path
 from epcache_client.problems import Problem
 from epcache_client.spec import Options, Precision, StrictModel, Verify
 
@@ -21,7 +21,7 @@ MAX_PARTS = 10_000
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:
-    normal = {relative_path(path): digest for path, digest in files.items()}
+    normal = {normal_path(path): digest for path, digest in files.items()}
     if len(normal) < len(files):
         raise ValueError("two paths name the same file")
     return normal

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ep_context import attributes, tensors
 from ep_context.errors import ModelError
 from ep_context.graph import ContextGraph
-from ep_context.paths import relative_path
+from ep_context.paths import normal_path, require_portable
 from ep_context.payload import Payload
 from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.walk import all_graphs, all_nodes, all_tensors, context_nodes
@@ -32,12 +32,15 @@ class UploadedWeights:
         self._folder = folder
         self._files = files
         external = filter(tensors.is_external, all_tensors(model))
-        locations = {relative_path(tensors.location_of(tensor)) for tensor in external}
+        spelled = sorted(set(map(tensors.location_of, external)))
+        locations = set(map(normal_path, spelled))
+        # A new request cannot have a file under an unsafe path, but a version that a release stored can.
+        require_portable(each for each in spelled if each not in files or not locations <= files.keys())
         self._names = Counter(map(posixpath.basename, locations))
 
     def __call__(self, location: str) -> Path | None:
         """Return the uploaded file for `location`, or None if there is none or the name is ambiguous."""
-        path = relative_path(location)
+        path = normal_path(location)
         if path not in self._files:
             # Browsers and `curl -F` send a file's name without its folder.
             path = posixpath.basename(path)

@@ -10,6 +10,7 @@ from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import file_download, tar_download
 from epcache_client.manifest import Manifest
+from epcache_client.paths import relative_path
 from epcache_client.spec import DEFAULT_MODEL_NAME, ModelName
 from epcache_client.wire import ArtifactList, Digest
 
@@ -88,6 +89,7 @@ def download_tar(
     key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
     """Download all files of one form, with the model under `name`."""
+    relative_path(name)
     manifest = server.cache.servable(key)
     download = tar_download(manifest, name, embed)
     return mark_if_outdated(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)

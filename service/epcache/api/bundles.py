@@ -68,7 +68,8 @@ async def compile_bundle(request: Request, query: Annotated[BundleQuery, Query()
         check_digest(query.sha256, digest)
         if is_archive(part.file.head):
             server.caller.require("compile")
-            folder = await run_in_threadpool(unpack_folder, part.file, spools, cache.settings, query.samples)
+            omit = validated(BundleOptions, {"omit": given.get("omit", [])}).omit
+            folder = await run_in_threadpool(unpack_folder, part.file, spools, cache.settings, query.samples, omit)
             wanted, received = validated(BundleRequest, given | folder.fields()), folder.by_digest()
         else:
             wanted, received = await run_in_threadpool(_by_digest, part.file, given or query.samples), {}

@@ -18,6 +18,7 @@ from epcache.uploads.bodies import BareBody, Body, MultipartBody
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_client.flags import flags_of, read_flags
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import Options, StrictModel, validated
 from epcache_client.wire import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
 
@@ -61,6 +62,7 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
     """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
     cache = server.cache
     options = validated(Options, read_flags(_FLAGS, dict(query)))
+    check_paths(options)
     await run_in_threadpool(server.state.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))

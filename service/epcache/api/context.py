@@ -22,6 +22,7 @@ from epcache.store.cache import Cache
 from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
 from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
+from epcache_client.request_paths import check_paths
 from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
@@ -62,12 +63,14 @@ class Context:
 
     def submit(self, request: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
         """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
+        check_paths(request)
         outcome = self.state.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
         self.count(outcome)
         return outcome
 
     def submit_bundle(self, request: BundleRequest, received: Mapping[str, Path]) -> BundleResult | PendingBundle:
         """Return the cached bundle, or the job that builds it. A miss raises `forbidden` without `compile`."""
+        check_paths(request)
         found = self.state.submitter.submit_bundle(
             self.cache, request, received, lambda: self.caller.require("compile")
         )

@@ -26,6 +26,7 @@ from epcache_client.model_wire import (
     ResolveRequest,
 )
 from epcache_client.names import split_reference
+from epcache_client.request_paths import check_paths
 from epcache_client.wire import AcceptedJob, Digest
 
 router = APIRouter(prefix="/v1", tags=["models"])
@@ -47,6 +48,7 @@ async def resolve(
     request: Request, wanted: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
     """Get the best artifact or bundle that a machine can load, or `no_fit` with the reasons. A miss needs `compile`."""
+    await run_in_threadpool(check_paths, wanted)
     state, tried = server.state, set()
     while True:
         found = await run_in_threadpool(
@@ -90,6 +92,7 @@ def read_model(reference: Named, server: MayRead) -> ModelVersion:
 def publish_model(reference: Named, publication: AnyPublication, server: MayCompile) -> ModelVersion:
     """Name uploaded files: one model, or with `folder`, a bundle. A version's files never change."""
     name, version = split_reference(reference)
+    check_paths(publication)
     with server.cache.sources_of(publication, {}):
         return server.cache.models.publish(name, version, publication)
 

@@ -18,6 +18,7 @@ from epcache_client.bundle_wire import BundleResult
 from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.pulling import pull_request
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import Options, validated
 from epcache_client.terminal import Show
 from epcache_client.wire import BatchRequest, CompileResult
@@ -62,8 +63,10 @@ def push_model(place: Place, paths: SourcePaths, reference: str, options: Option
     with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         source = files.source(_local_path(paths[0], show), *paths[1:])
         fields = source.build(options).values_of(Publication) | {"aliases": aliases}
+        publication = validated(Publication, fields)
+        check_paths(publication)
         with place.open(show) as backend:
-            return backend.publish(reference, validated(Publication, fields), source.by_digest())
+            return backend.publish(reference, publication, source.by_digest())
 
 
 def _get_and_save(backend: CacheBackend, get: Callable[[], _Result], destination: Destination, show: Show) -> _Result:

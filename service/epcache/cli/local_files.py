@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import posixpath
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -83,4 +84,4 @@ def sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
             inside = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*"))}
             found = require_samples({name: file for name, file in inside.items() if is_sample(name)}, str(path))
         # A file's name is only a label, and need not be valid Unicode.
-        yield from ((prefix + name.encode(errors="replace").decode(), file) for name, file in found.items())
+        yield from ((prefix + os.fsencode(name).decode(errors="replace"), file) for name, file in found.items())

@@ -11,7 +11,7 @@ from epcache.app.backend import CacheBackend
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache_client.bundle_saving import save_bundle
-from epcache_client.paths import relative_path
+from epcache_client.paths import relative_path, require_portable
 from epcache_client.terminal import Show, counted
 from epcache_client.transfers import Download
 from epcache_client.wire import CompileResult, File
@@ -80,6 +80,7 @@ class _Bucket:
             self._buckets.put_stream(self._bucket, str(path), chunks, size)
 
     def write_bundle(self, folder: PurePosixPath, files: Sequence[File], fetch: Download, show: Show) -> None:
+        require_portable(file.name for file in files)
         for file in reversed(files):
             chunks = counted(fetch(file, 0), show, f"saving {file.name}", file.size)
             self.write(folder / relative_path(file.name), _checked(chunks, file), file.size)
@@ -92,6 +93,7 @@ def save(
     backend: CacheBackend, result: CompileResult, destination: Destination, folder: PurePosixPath, show: Show
 ) -> None:
     """Download and verify a result's files. The model goes last, so a failure leaves an earlier result usable."""
+    require_portable(file.name for file in result.files)
     for file in reversed(result.files):
         if PurePosixPath(file.name).name != file.name or file.name == "..":
             raise Problem("unsafe_path", f"The result names a file {file.name!r}, which is outside the folder.")

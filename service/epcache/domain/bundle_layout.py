@@ -10,7 +10,7 @@ from epcache.domain.errors import Code, Problem, listing
 from epcache.domain.targets import Targets, groups_of
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, FolderSource
-from epcache_client.paths import INDEX_FILE, is_model, relative_path
+from epcache_client.paths import INDEX_FILE, is_model, normal_path
 from epcache_client.patterns import matches, split_scope
 from epcache_client.spec import DeliveryOptions, Options, validated
 from epcache_client.wire import MAX_BUILDS, BatchRequest, Build, OpenModel
@@ -178,7 +178,7 @@ def _weights(files: Collection[str], path: str, outline: Outline) -> dict[str, s
     paths = {}
     for location in outline.weights:
         with contextlib.suppress(Problem):
-            paths[relative_path(location)] = posixpath.join(posixpath.dirname(path), relative_path(location))
+            paths[normal_path(location)] = posixpath.join(posixpath.dirname(path), normal_path(location))
     return {location: each for location, each in paths.items() if each in files}
 
 

@@ -2,10 +2,10 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ep_context.paths import relative_path
+from ep_context.paths import normal_path, require_portable
 from epcache.config.hooks import Rule
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
@@ -21,7 +21,7 @@ from epcache.uploads.selection import (
     select_source,
 )
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import is_junk, is_model
+from epcache_client.paths import INDEX_FILE, is_junk, is_model
 from epcache_client.patterns import matches
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
@@ -43,10 +43,11 @@ def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
 
 def download_folder(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedFolder:
     """Download all of `files` that the rule does not omit, and its samples."""
-    version = _VersionFiles(files, spools, settings)
+    version = _VersionFiles(files, spools, settings, rule.omit)
     paths = [path for path in version.paths if not (matches(path, rule.omit) or is_junk(path))]
     if not any(map(is_model, paths)):  # before a download that would be for nothing
         raise Problem("no_model", f"The version has no .onnx file. It holds: {listing(sorted(paths))}.")
+    require_portable([INDEX_FILE, *paths])
     samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
     return ReceivedFolder(
         {path: version.fetch(path) for path in paths}, {name: version.fetch(path) for name, path in samples.items()}
@@ -56,16 +57,18 @@ def download_folder(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
 class _VersionFiles:
     """A version's files with its archives unpacked. Any other is downloaded when it is first asked for."""
 
-    def __init__(self, files: Mapping[str, RemoteFile], spools: Spools, settings: Settings) -> None:
+    def __init__(
+        self, files: Mapping[str, RemoteFile], spools: Spools, settings: Settings, omit: Sequence[str] = ()
+    ) -> None:
         self._spools = spools
         self._limits = UploadLimits(settings, "The version")
         self._files: dict[str, RemoteFile | SpooledFile] = {}
         unpacking, has_model = UploadLimits(settings, "Unpacked, the version"), bool(find_models(files))
         for path, file in files.items():
             if file.is_packed or (not has_model and path.lower().endswith(_ARCHIVES)):
-                self._files.update(unpack(self._download(path, file), spools, unpacking))
+                self._files.update(unpack(self._download(path, file), spools, unpacking, omit))
             else:
-                self._files[relative_path(path)] = file
+                self._files[normal_path(path)] = file
         self.paths = list(self._files)
 
     def fetch(self, path: str) -> SpooledFile:

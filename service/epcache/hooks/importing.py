@@ -20,6 +20,7 @@ from epcache.uploads.spool import Spools
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleResult, FolderSource
 from epcache_client.model_wire import BundlePublication, Defaults, Publication
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import DEFAULT_TARGET, Options
 from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult, Source
 
@@ -92,6 +93,7 @@ class VersionImport:
         builds = [options for _, options in self._rule.builds()]
         for options in builds:
             submitter.targets.resolve(options)
+            check_paths(options)
         return builds
 
     def _reference(self, version: RegistryVersion) -> str:
@@ -118,6 +120,7 @@ class VersionImport:
     def _download(self, version: RegistryVersion, files: dict[str, RemoteFile], spools: Spools) -> Source:
         found = download_source(files, self._rule, spools, self._cache.settings)
         source = Source(**found.build(Options()).model_dump(include=set(Source.model_fields)))
+        check_paths(self._publication(source, {}))
         return self._hold(version, source, found.by_digest())
 
     def _files_of(self, source: Source) -> Source | FolderSource:

@@ -11,7 +11,7 @@ from ep_context.files import temporary_name, write_chunks
 from epcache.domain.keys import digest_of
 from epcache_client.bundle_wire import IndexedModel
 from epcache_client.files import sha256_of, stamp_of
-from epcache_client.paths import INDEX_FILE, relative_path
+from epcache_client.paths import INDEX_FILE, normal_path, require_portable
 from epcache_client.terminal import silent
 from epcache_client.transfers import Download, save_files
 from epcache_client.wire import File, OpenModel
@@ -58,7 +58,7 @@ class ModelFolder:
         folder = self._link.resolve()
         try:
             installed = InstalledModel.model_validate_json((folder / INDEX_FILE).read_bytes())
-            files = {folder / relative_path(file.name): file.sha256 for file in installed.files}
+            files = {folder / normal_path(file.name): file.sha256 for file in installed.files}
             stamps = list(map(stamp_of, files))
             if stamps != self._verified_stamps and any(sha256_of(path) != digest for path, digest in files.items()):
                 return None
@@ -69,6 +69,7 @@ class ModelFolder:
 
     def install(self, installed: InstalledModel, fetch: Download) -> None:
         """Download a version, and move the link to it. The previous one stays, since it may be in use."""
+        require_portable([INDEX_FILE, *(file.name for file in installed.files)])
         if self._link.exists() and not self._link.is_symlink():
             raise FileExistsError(f"{self._link} is in the way, and is not the sidecar's. Move it")
         previous, old = self._link.resolve(), self.current()
@@ -107,4 +108,4 @@ def _taken_over(old: InstalledModel, new: InstalledModel) -> set[str]:
     unchanged = [file for file in old.files if (file.name, file.sha256) in wanted]
     # Whoever read an old model through the link then looks for its old blob through it.
     blobs = [file for files in old.artifacts().values() for file in files[1:]]
-    return {relative_path(file.name) for file in (*unchanged, *blobs)}
+    return {normal_path(file.name) for file in (*unchanged, *blobs)}

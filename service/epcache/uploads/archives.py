@@ -11,16 +11,17 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from ep_context.formats import PYTORCH
-from ep_context.paths import relative_path
+from ep_context.paths import normal_path, require_portable
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Problem
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_client.paths import is_junk
+from epcache_client.patterns import without
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
@@ -44,8 +45,13 @@ def add_file(files: dict[str, SpooledFile], path: str, file: SpooledFile) -> Non
         raise Problem("invalid_archive", f"The upload has two different files named {path!r}. Send each once.")
 
 
-def unpack(archive: SpooledFile, spools: Spools, limits: UploadLimits) -> dict[str, SpooledFile]:
-    """Return an archive's files by path. Raises `invalid_archive`, `unsafe_path`, or `too_large` past the `limits`."""
+def unpack(
+    archive: SpooledFile, spools: Spools, limits: UploadLimits, omit: Sequence[str] = ()
+) -> dict[str, SpooledFile]:
+    """Return an archive's files by path. Raises `invalid_archive`, `unsafe_path`, or `too_large` past the `limits`.
+
+    A path that the caller will `omit` need not be safe on Windows.
+    """
     files: dict[str, SpooledFile] = {}
     is_zip = archive.head.startswith(_ZIP)
     try:
@@ -55,14 +61,15 @@ def unpack(archive: SpooledFile, spools: Spools, limits: UploadLimits) -> dict[s
             limits.charge(size, files=1)
             if len(name) > _MAX_PATH:
                 raise ValueError(f"a path is longer than {_MAX_PATH} characters")
-            if content and not is_junk(relative_path(name)):
+            if content and not is_junk(path := normal_path(name)):
                 chunks = iter(functools.partial(content.read, CHUNK_BYTES), b"")
-                add_file(files, relative_path(name), spools.copy(chunks))
+                add_file(files, path, spools.copy(chunks))
     except (*_UNREADABLE, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # damage or a bad offset
             raise
         cause = f"The archive is damaged, cut short, or not a tar or zip: {error}."
         raise Problem("invalid_archive", f"{cause} Send a bare .onnx, a tar, a tar.gz or a zip.") from None
+    require_portable(without(files, omit))
     return files
 
 

@@ -1,6 +1,6 @@
 """A folder of models that came as an archive, or from a registry."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from epcache.config.settings import Settings
 from epcache.uploads.archives import unpack
 from epcache.uploads.selection import is_sample, require_samples
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import relative_path
+from epcache_client.paths import normal_path
 from epcache_client.patterns import split_scope
 
 
@@ -30,9 +30,11 @@ class ReceivedFolder:
         return {file.digest: file.path for file in (*self.files.values(), *self.samples.values())}
 
 
-def unpack_folder(archive: SpooledFile, spools: Spools, settings: Settings, samples: Iterable[str]) -> ReceivedFolder:
+def unpack_folder(
+    archive: SpooledFile, spools: Spools, settings: Settings, samples: Iterable[str], omit: Sequence[str]
+) -> ReceivedFolder:
     """Return an archive's files. `samples` are places among them, each `PATH` or `PATTERN:PATH`."""
-    files = unpack(archive, spools, UploadLimits(settings, "Unpacked, the upload"))
+    files = unpack(archive, spools, UploadLimits(settings, "Unpacked, the upload"), omit)
     return ReceivedFolder(files, {name: files[path] for name, path in samples_among(files, samples).items()})
 
 
@@ -41,7 +43,7 @@ def samples_among(paths: Collection[str], places: Iterable[str]) -> dict[str, st
     found: dict[str, str] = {}
     for entry in places:
         pattern, place = split_scope(entry)
-        at, scope = relative_path(place), f"{pattern}:" if pattern else ""
+        at, scope = normal_path(place), f"{pattern}:" if pattern else ""
         within = (path for path in paths if (path == at or path.startswith(f"{at}/")) and is_sample(path))
         found |= require_samples({scope + path: path for path in within}, place)
     return found

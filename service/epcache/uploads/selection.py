@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ep_context.paths import relative_path
+from ep_context.paths import normal_path, relative_path, require_portable
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
 from epcache.uploads.archives import add_file, is_archive, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import is_junk, is_model
+from epcache_client.paths import is_junk, is_model, is_portable
+from epcache_client.request_paths import check_paths
 from epcache_client.spec import Options, default_name, validated
 from epcache_client.wire import Build
 
@@ -35,7 +36,7 @@ class ReceivedSource:
         return replace(self, reference=replace(reference, samples={}))
 
     def build(self, options: Options) -> Build:
-        """Return the request to build these files with `options`. Raises `invalid_request` if they do not suit."""
+        """Return the request to build these files with `options`. Raises `invalid_request` or `unsafe_path`."""
         fields = {
             **options.model_dump(),
             **self._digests(),
@@ -43,7 +44,9 @@ class ReceivedSource:
             "samples": {path: file.digest for path, file in self.samples.items()},
             "reference": self.reference._digests() if self.reference else None,
         }
-        return validated(Build, fields)
+        build = validated(Build, fields)
+        check_paths(build)
+        return build
 
     def by_digest(self) -> dict[str, Path]:
         """Return where each file is on disk, by its SHA-256."""
@@ -64,7 +67,7 @@ def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
     models = sorted(filter(is_model, paths))
     if not choice:
         return models
-    chosen_path = relative_path(choice)
+    chosen_path = normal_path(choice)
     return [chosen_path] if chosen_path in paths else [path for path in models if path.endswith(f"/{chosen_path}")]
 
 
@@ -94,6 +97,8 @@ def select_source(
 def _select(
     parts: Sequence[Part], spools: Spools, unpacking: UploadLimits, model: str | None, samples: str | None
 ) -> ReceivedSource:
+    # A form of a whole folder may have junk such as `x:Zone.Identifier`, which is no reason to refuse it.
+    parts = [part for part in parts if is_portable(part.filename) or not is_junk(normal_path(part.filename))]
     sent = [part for part in parts if not _is_sample_part(part)]
     files: dict[str, SpooledFile] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
@@ -102,6 +107,7 @@ def _select(
         named = [part for part in sent if part.field == "model" or len(sent) == 1]
         for part in sent:
             add_file(files, _path_of(part), part.file)
+        require_portable(files)
         if len(named) == 1 and not (model and named[0].filename):
             model = _path_of(named[0])
     model = choose_model(files, model)
@@ -130,7 +136,7 @@ def _is_sample_part(part: Part) -> bool:
 
 
 def _samples_at(place: str, files: Mapping[str, SpooledFile]) -> dict[str, SpooledFile]:
-    chosen_path = relative_path(place)
+    chosen_path = normal_path(place)
     return {
         path: file
         for path, file in files.items()
