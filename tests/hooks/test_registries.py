@@ -246,6 +246,16 @@ def test_a_version_that_cannot_be_fetched_gets_no_name(site, code):
     refused(site.server.http.get(f"/v1/models/inhouse/{code}:1"), "not_found")
 
 
+@pytest.mark.parametrize(
+    ("name", "files"), [("drive", {"D:m.onnx": FIRST["model.onnx"]}), ("packed", {"m.tar": models.tar({"nul": b""})})]
+)
+def test_a_version_with_a_path_that_is_unsafe_on_windows_fails(site, name, files):
+    ((path, content),) = files.items()
+    site.mock.routes |= {f"/files/{name}/1/{each}": content for each in (path, path.replace(":", "%3A"))}
+    problem = ended(site.server, "failed", id=announce(site.server, name, "1", files)["id"])["problem"]
+    assert (problem["code"], "Windows" in problem["detail"]) == ("unsafe_path", True)
+
+
 def test_what_is_not_authentic_fresh_and_well_formed_is_refused(site):
     post, before = site.server.http.post, {each["id"] for each in deliveries(site.server, direction="in")}
     body = json.dumps({"name": "m", "version": "1", "files": {"model.onnx": "0" * 64}}).encode()

@@ -12,7 +12,7 @@ class Folder:
     def __init__(self):
         self.sources = {"encoder.onnx": models.dense(), "onnx/decoder.onnx": models.dense(batch="beams")}
         graph, weights = models.split(self.sources["onnx/decoder.onnx"], "decoder.onnx_data")
-        self.plain = {"tokenizer.json": weights[:64].hex().encode(), "a b/#1 %20é?.txt": b""}
+        self.plain = {"tokenizer.json": weights[:64].hex().encode(), "a b/#1 %20é&.txt": b""}
         self.files = self.plain | {
             "encoder.onnx": self.sources["encoder.onnx"].SerializeToString(),
             "onnx/decoder.onnx": graph,
