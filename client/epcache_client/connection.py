@@ -1,7 +1,9 @@
 """HTTP to an epcache server: problems become exceptions, and transient errors are retried with backoff."""
 
 import contextlib
+import os
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -41,7 +43,8 @@ class Connection:
         self._address = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=httpx.Timeout(300, connect=10, write=60))
+            timeout = httpx.Timeout(300, connect=10, write=60)
+            self._http = httpx.Client(base_url=base, headers=headers, timeout=timeout, verify=_tls_context())
         except (ImportError, ValueError) as error:
             raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
         except OSError as error:
@@ -104,7 +107,8 @@ class Connection:
                 yield response
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                detail = f"The certificate of {self._address} is not trusted: {error}. Name its CA in SSL_CERT_FILE."
+                advice = "Add its CA to the system's store, or name it in SSL_CERT_FILE."
+                detail = f"The certificate of {self._address} is not trusted: {error}. {advice}"
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
             raise Problem("unavailable", f"No answer from {self._address}: {cause}.") from None
@@ -114,6 +118,15 @@ class Connection:
     def close(self) -> None:
         """Close the connections."""
         self._http.close()
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trust the CAs that the environment names, or else httpx's own and the system's."""
+    context = httpx.create_ssl_context()
+    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
+        with contextlib.suppress(OSError):  # a damaged store is no reason to give up the others
+            context.load_default_certs()
+    return context
 
 
 def _problem_of(response: httpx.Response) -> Problem:

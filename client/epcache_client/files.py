@@ -1,6 +1,7 @@
 """Read files in bounded memory."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,4 +33,9 @@ def sha256_of(path: Path, offset: int = 0, size: int | None = None) -> str:
 def stamp_of(path: str | Path) -> list[int]:
     """Return a value that changes with any write, even one that keeps the size and sets the date back."""
     found = Path(path).stat()
-    return [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]
+    changed = found.st_ctime_ns
+    if sys.platform == "win32":  # where st_ctime is the time of creation
+        from epcache_client.change_time import change_time
+
+        changed = change_time(path)
+    return [found.st_size, found.st_mtime_ns, changed, found.st_ino]
