@@ -53,6 +53,10 @@ FOLDER = "--include --exclude --omit --keep-failed --share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": SLIM}
+SLIM_COMMANDS["sidecar"] = (
+    f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
+    "--target --dim --shape --precision --option --cpu --memory-budget --embed"
+)
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
     "serve": "--config --data-dir --host --jobs --open --port",

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-import tempfile
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from epcache_client.files import sha256_of
 from epcache_client.paths import INDEX_FILE, is_portable, relative_path, require_portable
 from epcache_client.problems import Problem, listing
 from epcache_client.proof_gaps import warning_for
+from epcache_client.replacing import scratch_folder, swap_in
 from epcache_client.spec import Verify
 from epcache_client.terminal import Show, say
 from epcache_client.transfers import Download, save_files
@@ -28,8 +29,8 @@ def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show
     is_new = not folder.exists()
     # The nearest folder that exists, so that a failure leaves no empty ones.
     staging_parent = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
-    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=staging_parent) as temporary:
-        staged = Path(temporary, "files")
+    with scratch_folder(staging_parent) as scratch:
+        staged = scratch / "files"
         save_files(changed, staged, fetch, show)
         if is_new:
             folder.parent.mkdir(parents=True, exist_ok=True)
@@ -37,10 +38,13 @@ def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show
                 staged.rename(folder)
                 return
         # The index is the first of the files, and the models come before their blobs.
-        for file in reversed(changed):
-            path = folder / relative_path(file.name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(staged / relative_path(file.name), path)
+        names = [relative_path(file.name) for file in reversed(changed)]
+        if sys.platform == "win32":
+            swap_in({folder / name: staged / name for name in names}, scratch)
+        else:
+            for name in names:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(staged / name, folder / name)
     for path in earlier.keys() - {folder / relative_path(file.name) for file in files}:
         with contextlib.suppress(OSError):
             if sha256_of(path) == earlier[path]:

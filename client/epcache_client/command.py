@@ -1,7 +1,9 @@
-"""`epcache-client`: compile and pull through a server, on a machine that has neither compilers nor the service."""
+"""`epcache-client`: compile, pull and keep models ready through a server, with neither compilers nor the service."""
 
 import argparse
 import contextlib
+import io
+import json
 import os
 import signal
 import sys
@@ -34,9 +36,26 @@ def parser() -> argparse.ArgumentParser:
         for flag in flags_of(kind, BundleOptions):
             _add_flag(each, flag)
         each.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help="Default: here.")
+    keeping = commands.add_parser("sidecar", help="Keep models ready for this machine as DIR/NAME/model.onnx.")
+    _add_sidecar_flags(keeping)
+    for each in (compiling, pulling, keeping):
         each.add_argument("--server", metavar="URL", help="Default: EPCACHE_SERVER.")
         each.add_argument("--json", action="store_true", help="Print JSON; on failure, the problem document.")
     return root
+
+
+def _add_sidecar_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", nargs="*", help="NAME:TAG, or the path of an .onnx or a folder.")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="The shared folder.")
+    add("--models", type=Path, metavar="FILE", help="A TOML file that lists models.")
+    add("--once", action="store_true", help="End when all are in place.")
+    add("--strict", action="store_true", help="Never put a source in place of an artifact.")
+    add("--interval", type=float, default=30, help="Seconds between checks for a new version. Default: 30.")
+    add("--host", default="127.0.0.1", help="Where /readyz and /healthz listen. Default: 127.0.0.1.")
+    add("--port", type=int, default=8001, help="With 0, any free one. Default: 8001.")
+    for flag in flags_of(MachineOptions, BundleOptions, without=["toolchain", "name", "force"]):
+        _add_flag(command, flag)
 
 
 def _add_flag(command: argparse.ArgumentParser, flag: Flag) -> None:
@@ -48,6 +67,39 @@ def _add_flag(command: argparse.ArgumentParser, flag: Flag) -> None:
     command.add_argument(flag.spelling, help=flag.help.replace("%", "%%"), **form)
 
 
+def _patience() -> float:
+    try:
+        return float(os.environ.get("EPCACHE_RETRY_TIMEOUT") or 60)
+    except ValueError:
+        raise Problem("invalid_settings", "EPCACHE_RETRY_TIMEOUT is a number of seconds.") from None
+
+
+def _run_sidecar(flags: argparse.Namespace) -> None:
+    from epcache_client.api import Client
+    from epcache_client.log_lines import log_to_stderr
+    from epcache_client.sidecar.backend import through_server
+    from epcache_client.sidecar.model_list import read_model_list
+    from epcache_client.sidecar.running import Sidecar
+
+    given = read_flags(flags_of(MachineOptions, BundleOptions), vars(flags))
+    if given and not flags.model:
+        parser().error("--target, --dim and the like apply to models among the arguments; there is none")
+    if not (0.1 <= flags.interval <= 86400 and 0 <= flags.port <= 65535):
+        parser().error("--interval is from 0.1 to 86400 seconds, and --port from 0 to 65535")
+    listed = read_model_list(flags.models, flags.model, given)
+    Client(flags.server).close()  # an address that is missing or malformed would never begin to work
+    log_to_stderr(os.environ.get("EPCACHE_LOG_FORMAT"))
+    # As an exception, so that partial files are removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if flags.once else 0))
+    sidecar = Sidecar(through_server(flags.server, _patience()), flags.output, listed, strict=flags.strict)
+    if flags.once:
+        sidecar.run_once()
+    else:
+        sidecar.run(flags.host, flags.port, flags.interval)
+    if flags.json:
+        print(json.dumps(sidecar.status(), indent=2))
+
+
 def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
     from epcache_client.api import Client, again_if_lost
     from epcache_client.bundle_saving import refuse_own_source, warn_of_bundle
@@ -57,11 +109,7 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
 
     given = read_flags(flags_of(Options, BundleOptions), vars(flags))
     options = validated(MachineBundleOptions, given)
-    try:
-        patience = float(os.environ.get("EPCACHE_RETRY_TIMEOUT") or 60)
-    except ValueError:
-        raise Problem("invalid_settings", "EPCACHE_RETRY_TIMEOUT is a number of seconds.") from None
-    with Client(flags.server, patience=patience) as client:
+    with Client(flags.server, patience=_patience()) as client:
 
         def get() -> "CompileResult | BundleResult":
             if flags.command == "pull":
@@ -91,7 +139,12 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
 def main() -> None:
     """Run the command, and exit with its code."""
     flags = parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page that lacks most letters
     try:
+        if flags.command == "sidecar":
+            _run_sidecar(flags)
+            return
         answer = _run(flags)
     except (Problem, OSError) as error:
         sys.exit(report_failure(error, flags.json))

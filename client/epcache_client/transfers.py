@@ -1,7 +1,9 @@
 """Move files to and from a server, so that a dropped connection costs little and a wrong file never appears."""
 
+import contextlib
 import hashlib
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -10,6 +12,7 @@ from epcache_client.connection import Connection
 from epcache_client.files import chunks_of, sha256_of
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
+from epcache_client.replacing import move, scratch_folder
 from epcache_client.terminal import Show, counted, size
 from epcache_client.wire import MAX_PARTS, File
 
@@ -58,10 +61,16 @@ def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show)
     """
     require_portable(file.name for file in files)
     for file in reversed(files):
-        path = folder / relative_path(file.name)
-        if not (path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256):
+        if not is_saved(file, folder):
+            path = folder / relative_path(file.name)
             path.parent.mkdir(parents=True, exist_ok=True)
             _save(file, path, fetch, show)
+
+
+def is_saved(file: File, folder: Path) -> bool:
+    """Return whether `folder` has this file, with the right content."""
+    path = folder / relative_path(file.name)
+    return path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256
 
 
 def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
@@ -79,10 +88,21 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
         partial.unlink(missing_ok=True)
         raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")
     try:
-        partial.replace(path)
-    except FileNotFoundError:
-        if not (path.is_file() and sha256_of(path) == file.sha256):
+        _put_in_place(partial, path)
+    except (FileNotFoundError, PermissionError):
+        if not (path.is_file() and sha256_of(path) == file.sha256):  # or another process was first
             raise
+
+
+def _put_in_place(partial: Path, path: Path) -> None:
+    try:
+        move(partial, path)
+    except PermissionError:
+        # On Windows, another process that still writes the same file holds it.
+        with scratch_folder(path.parent) as scratch:
+            move(shutil.copyfile(partial, scratch / "copy"), path)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def _upload(server: Connection, digest: str, path: Path) -> None:

@@ -77,6 +77,7 @@ def test_a_mistake_in_the_list_is_explained(tmp_path):
     for arguments, named in [
         ([], "No model"),
         (["a/m:1", "b/m:1"], "Two models"),
+        (["m:1", "M:1"], "only in case"),
         (["--models", "list.toml"], "../up"),
     ]:
         done = subprocess.run(

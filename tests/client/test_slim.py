@@ -4,27 +4,21 @@ import contextlib
 import json
 import os
 import random
-import socket
-import socketserver
-import ssl
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
-import httpx
 import pytest
 import uv
 from onnx import TensorProto, helper
 
-from ep_context import ModelError, paths
 from epcache_client import Job, Problem
 from epcache_client.connection import parse
-from epcache_client.paths import relative_path
 from epcache_client.weight_files import weight_files
 from support import models, stock
 from support.application import Application
 from support.servers import AVX2, ok
+from support.tls import relaying, with_tls
 
 
 @pytest.fixture(scope="module")
@@ -39,41 +33,6 @@ def slim(tmp_path_factory):
     run("build", "--out-dir", "dist", Path(__file__).parents[2] / "client")
     run("pip", "install", *folder.glob("dist/*.whl"))
     return folder / "env" / "bin", run
-
-
-@contextlib.contextmanager
-def relaying(url, accept):
-    """Yields the port of a server that passes on to `url` whatever socket `accept` makes of a connection."""
-
-    class Forward(socketserver.BaseRequestHandler):
-        def handle(self):
-            with contextlib.suppress(OSError), accept(self.request) as near:
-                near.settimeout(0.02)
-                with socket.create_connection(("127.0.0.1", httpx.URL(url).port), 0.02) as far:
-                    while relay(near, far) and relay(far, near):
-                        pass
-
-    def relay(source, sink):
-        with contextlib.suppress(TimeoutError):
-            sink.sendall(data := source.recv(1 << 20))
-            return bool(data)
-        return True
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forward) as front:
-        threading.Thread(target=front.serve_forever).start()
-        try:
-            yield front.server_address[1]
-        finally:
-            front.shutdown()
-
-
-def with_tls(folder):
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1", "-newkey", "rsa:2048", "-nodes"]
-    command = ["openssl", "req", "-x509", *subject, "-keyout", folder / "key.pem", "-out", folder / "ca.pem"]
-    subprocess.run(command, check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "ca.pem", folder / "key.pem")
-    return lambda connection: context.wrap_socket(connection, server_side=True)
 
 
 def test_a_build_agent_needs_only_httpx_and_pydantic(slim, server, tmp_path):
@@ -119,6 +78,15 @@ def test_a_build_agent_needs_only_httpx_and_pydantic(slim, server, tmp_path):
         in run("compile", "m.onnx", "--name", "m", "--target", AVX2, "--dim", "batch=2", status=1)["detail"]
     )
 
+    kept = ("sidecar", "--once", "slim:1", "-o", "shared")
+    assert "--target" in run(*kept, status=1)["detail"]
+    assert run(*kept, "--target", AVX2)["models"]["slim"]["placed"]["key"] == built["key"]
+    assert "EPCACHE_SERVER" in run(*kept, "--target", AVX2, status=1, EPCACHE_SERVER="")["detail"]
+    for versions, status in (('onnxruntime = "1.0"', 0), ('QNNExecutionProvider = "2.7.0"', 1)):
+        (tmp_path / "list.toml").write_text(f"versions = {{ {versions} }}")
+        answer = run(*kept, "--target", AVX2, "--models", "list.toml", status=status)
+        assert "`onnxruntime`" in answer["detail"] if status else answer["models"]["slim"]["placed"]["key"] is None
+
     # A runtime from before plugins.
     uv_in_it("pip", "install", "onnxruntime==1.20.1")
     with Application([], programs / "python") as old:
@@ -156,21 +124,6 @@ def test_weight_files_are_found_wherever_a_tensor_can_be(tmp_path):
     (tmp_path / "top").symlink_to(sys.executable)
     with pytest.raises(Problem, match="leaves"):
         weight_files(models.saved(source, path))
-
-
-def test_both_packages_spell_a_path_alike():
-    def outcome(spell, path):
-        try:
-            return spell(path)
-        except (Problem, ModelError) as error:
-            return error.code
-
-    generator = random.Random(0)
-    for _ in range(3000):
-        path = "".join(
-            generator.choices(["a", "..", ".", "/", "\\", "C:", "e\u0301", "\0", "\n"], k=generator.randrange(6))
-        )
-        assert outcome(relative_path, path) == outcome(paths.relative_path, path), path
 
 
 def test_a_newer_servers_fields_do_no_harm():

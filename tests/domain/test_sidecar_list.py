@@ -5,9 +5,9 @@ import json
 import pytest
 
 from epcache.domain.errors import Problem
-from epcache.sidecar.model_list import read_model_list
-from epcache.sidecar.updater import ModelUpdater
 from epcache_client.model_wire import Machine
+from epcache_client.sidecar.model_list import read_model_list
+from epcache_client.sidecar.updater import ModelUpdater
 
 OPENVINO = "OpenVINOExecutionProvider"
 MACHINE = Machine(

@@ -125,16 +125,19 @@ def sidecar(
     A model is DIR/NAME/model.onnx, and a folder is DIR/NAME.
     With no server, it compiles them itself.
     """
+    from epcache.app.sidecar_backend import SidecarBackend
     from epcache.config import logs
-    from epcache.sidecar.model_list import read_model_list
-    from epcache.sidecar.running import Sidecar
+    from epcache_client.sidecar.backend import through_server
+    from epcache_client.sidecar.model_list import read_model_list
+    from epcache_client.sidecar.running import Sidecar
 
     if given and not model:
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
-    validated(MachineBundleOptions, given)  # so that a mistake is named as in any other command
     listed = read_model_list(models, model or [], given)
     logs.configure(place.settings.log_format)
-    with contextlib.closing(Sidecar(*place, output, listed, strict=strict)) as running:
+    with contextlib.closing(SidecarBackend(place.settings)) as local:
+        connect = through_server(place.server, place.settings.retry_timeout) if place.server else local.connect
+        running = Sidecar(connect, output, listed, strict=strict)
         if once:
             running.run_once()
         else:

@@ -1,13 +1,13 @@
 """From the outcomes of a folder's builds to its bundle, or to the problem that says which models failed."""
 
 import hashlib
-import posixpath
 from collections.abc import Mapping
 from urllib.parse import quote
 
 from epcache.domain.bundle_layout import BundleLayout
 from epcache.domain.errors import Problem, listing
-from epcache_client.bundle_wire import BundleIndex, BundleResult, IndexedModel
+from epcache_client.bundle_index import files_at, index_of
+from epcache_client.bundle_wire import BundleResult
 from epcache_client.paths import INDEX_FILE
 from epcache_client.wire import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
 
@@ -93,25 +93,6 @@ def bundle_result(
     return result
 
 
-def index_of(result: BundleResult) -> BundleIndex:
-    """Return what a bundle's `epcache.json` says."""
-    models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed])
-    for path, each in result.models.items():
-        paths = [file.name for file in files_at(path, each)]
-        models[path] = IndexedModel(key=each.key, provider_options=each.provider_options, files=paths)
-    return BundleIndex(
-        **result.model_dump(include={"key", "target", "provider", "device", "provider_options"}),
-        models=dict(sorted(models.items())),
-        files=[StoredFile(**file.model_dump(exclude={"url"})) for file in result.files if file.name != INDEX_FILE],
-    )
-
-
 def index_file(result: BundleResult) -> bytes:
     """Return a bundle's `epcache.json`. It is never stored, since a repair changes the files that it lists."""
     return index_of(result).model_dump_json(indent=2).encode() + b"\n"
-
-
-def files_at(path: str, result: CompileResult) -> list[File]:
-    """Return the files of the model at `path` under their paths in the bundle."""
-    folder = posixpath.dirname(path)
-    return [file.model_copy(update={"name": posixpath.join(folder, file.name)}) for file in result.files]

@@ -2,13 +2,11 @@
 
 import abc
 import contextlib
-import fcntl
-import hashlib
-import os
-import struct
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from epcache_client.byte_locks import attempt_byte_lock
 
 _RETRY_SECONDS = 0.2
 
@@ -38,17 +36,6 @@ class FileLocks(Locks):
     def __init__(self, file: Path) -> None:
         self._file = file
 
-    @contextlib.contextmanager
-    def attempt(self, name: str) -> Iterator[bool]:
+    def attempt(self, name: str) -> contextlib.AbstractContextManager[bool]:
         """Try to lock the byte that the name hashes to."""
-        offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            try:
-                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, offset, 1, 0))
-                held = True
-            except BlockingIOError:
-                held = False
-            yield held
-        finally:
-            os.close(descriptor)
+        return attempt_byte_lock(self._file, name)

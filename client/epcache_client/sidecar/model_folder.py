@@ -1,22 +1,28 @@
-"""One model or bundle in the shared folder: a link that only ever points to a complete, verified version."""
+"""One model or bundle in the shared folder, and its record there."""
 
+import abc
 import contextlib
+import math
 import os
 import shutil
+import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from ep_context.files import temporary_name, write_chunks
-from epcache.domain.keys import digest_of
 from epcache_client.bundle_wire import IndexedModel
 from epcache_client.files import sha256_of, stamp_of
+from epcache_client.local_cache import digest_of
+from epcache_client.locks import locked
 from epcache_client.paths import INDEX_FILE, normal_path, require_portable
-from epcache_client.terminal import silent
-from epcache_client.transfers import Download, save_files
+from epcache_client.replacing import move, partial_name
+from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
 MODEL_FILE = "model.onnx"
+_LOCK_POLL_SECONDS = 0.2
 
 
 class InstalledModel(OpenModel):
@@ -46,16 +52,32 @@ class InstalledModel(OpenModel):
         by_path = {file.name: file for file in self.files}
         return {each.key: [by_path[path] for path in each.files] for each in self.models.values() if each}
 
+    def blobs(self) -> list[File]:
+        """Return the files that its compiled models name."""
+        return [file for files in self.artifacts().values() for file in files[1:]]
 
-class ModelFolder:
+    def write_to(self, folder: Path) -> None:
+        """Write this record into `folder`, whole or not at all."""
+        partial = partial_name(folder)
+        try:
+            with partial.open("xb") as file:
+                file.write(self.model_dump_json(indent=2).encode())
+                file.flush()
+                os.fsync(file.fileno())
+            move(partial, folder / INDEX_FILE)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class ModelFolder(abc.ABC):
     def __init__(self, root: Path, name: str) -> None:
-        self._link = root / name
+        self._path = root / name
         self._versions = root / ".versions" / name
         self._verified_stamps: object = None
 
     def current(self) -> InstalledModel | None:
         """Return what is installed, or None if a file is missing or wrong. Files are hashed again after a write."""
-        folder = self._link.resolve()
+        folder = self._path.resolve()
         try:
             installed = InstalledModel.model_validate_json((folder / INDEX_FILE).read_bytes())
             files = {folder / normal_path(file.name): file.sha256 for file in installed.files}
@@ -68,44 +90,42 @@ class ModelFolder:
         return installed
 
     def install(self, installed: InstalledModel, fetch: Download) -> None:
-        """Download a version, and move the link to it. The previous one stays, since it may be in use."""
+        """Download a version, and switch to it once all its files are there and checked. Raises `unsafe_path`."""
         require_portable([INDEX_FILE, *(file.name for file in installed.files)])
-        if self._link.exists() and not self._link.is_symlink():
-            raise FileExistsError(f"{self._link} is in the way, and is not the sidecar's. Move it")
-        previous, old = self._link.resolve(), self.current()
-        folder = self._versions.resolve() / digest_of(installed.model_dump())[:32]
-        if folder != previous:
-            self._delete_versions_except(folder, previous)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in _taken_over(old, installed) if old else []:
-            with contextlib.suppress(OSError):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).hardlink_to(previous / name)
-        save_files(installed.files, folder, fetch, silent)
-        with temporary_name(folder) as record:
-            write_chunks(record, [installed.model_dump_json(indent=2).encode()])
-            record.replace(folder / INDEX_FILE)
-        with temporary_name(self._link.parent) as link:
-            # Relative, since containers mount the folder in different places.
-            link.symlink_to(os.path.relpath(folder, self._link.parent.resolve()))
-            link.replace(self._link)
+        if self._path.exists() and not self._is_ours():
+            raise FileExistsError(f"{self._path} is in the way, and is not the sidecar's. Move it")
+        self._install(installed, fetch, self._versions.resolve() / digest_of(installed.model_dump())[:32])
 
+    @abc.abstractmethod
     def clear(self) -> None:
-        """Delete the link and every version."""
-        if self._link.is_symlink():
-            self._link.unlink()
-        self._delete_versions_except()
+        """Take the model away."""
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep other sidecars from this model for the block."""
+        root, name = self._path.parent, self._path.name
+        if sys.platform == "linux":  # the lock that earlier releases take
+            from epcache_client.byte_locks import attempt_byte_lock
+
+            while True:
+                with attempt_byte_lock(root / ".lock", name) as held:
+                    if held:
+                        yield
+                        return
+                time.sleep(_LOCK_POLL_SECONDS)
+        else:
+            (root / ".locks").mkdir(exist_ok=True)
+            with locked(root / ".locks" / name, math.inf):
+                yield
+
+    @abc.abstractmethod
+    def _is_ours(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _install(self, installed: InstalledModel, fetch: Download, folder: Path) -> None:
+        """Download into `folder`, which is the version's own, and switch."""
 
     def _delete_versions_except(self, *kept: Path) -> None:
         for folder in self._versions.resolve().glob("*"):
             if folder not in kept:
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-def _taken_over(old: InstalledModel, new: InstalledModel) -> set[str]:
-    """Return the paths of the old files that the new version gets links to."""
-    wanted = {(file.name, file.sha256) for file in new.files}
-    unchanged = [file for file in old.files if (file.name, file.sha256) in wanted]
-    # Whoever read an old model through the link then looks for its old blob through it.
-    blobs = [file for files in old.artifacts().values() for file in files[1:]]
-    return {normal_path(file.name) for file in (*unchanged, *blobs)}

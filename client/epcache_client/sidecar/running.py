@@ -1,24 +1,22 @@
 """Update every listed model, and mark the folder once all are in place."""
 
 import contextlib
+import importlib.util
 import logging
+import platform
 import threading
 import time
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from epcache.app.backend import CacheBackend, open_backend
-from epcache.config.settings import Settings
-from epcache.domain.errors import Problem, listing
-from epcache.sidecar.model_list import SidecarConfig
-from epcache.sidecar.status_server import status_server
-from epcache.sidecar.updater import ModelUpdater
-from epcache_client.api import Client
 from epcache_client.builtin_targets import PLUGINS
 from epcache_client.model_wire import Machine
+from epcache_client.problems import Problem, listing
 from epcache_client.pulling import probe_machine
-from epcache_client.terminal import silent
+from epcache_client.sidecar.backend import Connect
+from epcache_client.sidecar.model_list import SidecarConfig
+from epcache_client.sidecar.status_server import status_server
+from epcache_client.sidecar.updater import ModelUpdater
 
 _READY_FILE = ".ready"
 _RETRY_SECONDS = 5
@@ -27,18 +25,12 @@ logger = logging.getLogger("epcache")
 
 
 class Sidecar:
-    def __init__(
-        self, settings: Settings, server: str | None, root: Path, listed: SidecarConfig, *, strict: bool
-    ) -> None:
-        self._settings = settings
-        self._server = server
+    def __init__(self, connect: Connect, root: Path, listed: SidecarConfig, *, strict: bool) -> None:
+        self._connect = connect
         self._root = root
-        self._compiling = threading.Lock()
         self._marker_lock = threading.Lock()
-        self._local_backend: CacheBackend | None = None
-        self._closing = contextlib.ExitStack()
         root.mkdir(parents=True, exist_ok=True)
-        machine = _machine(listed.versions)
+        machine = _machine(listed)
         self._updaters = {
             name: ModelUpdater(root, name, each, machine, self._update_marker, strict=strict)
             for name, each in listed.models.items()
@@ -68,11 +60,6 @@ class Sidecar:
             logger.info("The sidecar is at http://%s:%d", host, server.server_address[1])
             server.serve_forever()
 
-    def close(self) -> None:
-        """Close the local cache, unless a compile still uses it."""
-        if not self._compiling.locked():
-            self._closing.close()
-
     def _update_forever(self, updater: ModelUpdater, interval: float) -> None:
         while True:
             try:
@@ -84,19 +71,7 @@ class Sidecar:
             time.sleep(min(interval, _RETRY_SECONDS) if outage else interval)
 
     def _update(self, updater: ModelUpdater) -> None:
-        updater.update(lambda: self._connect(retry=not updater.installed))
-
-    @contextlib.contextmanager
-    def _connect(self, *, retry: bool) -> Iterator[CacheBackend]:
-        if self._server:
-            with Client(self._server, patience=self._settings.retry_timeout if retry else 0) as client:
-                client.ping()
-                yield client
-            return
-        with self._compiling:  # one at a time, beside an application that needs the memory
-            if not self._local_backend:
-                self._local_backend = self._closing.enter_context(open_backend(self._settings, None, silent))
-            yield self._local_backend
+        updater.update(lambda: self._connect(not updater.installed))
 
     def _update_marker(self) -> None:
         with self._marker_lock, contextlib.suppress(OSError):
@@ -107,8 +82,21 @@ class Sidecar:
                 marker.unlink(missing_ok=True)
 
 
-def _machine(versions: Mapping[str, str]) -> Machine:
-    machine = probe_machine()
+def _machine(listed: SidecarConfig) -> Machine | None:
+    """Describe the application's machine. With no ONNX Runtime, the list does; None leaves the versions open."""
+    versions = listed.versions
+    if importlib.util.find_spec("onnxruntime"):
+        machine = probe_machine()
+    elif untargeted := [name for name, entry in listed.models.items() if not entry.target]:
+        cause = "There is no ONNX Runtime to describe this machine. Install it with its plugins"
+        raise Problem("target_unavailable", f"{cause}, or name a --target for {listing(untargeted)}.")
+    elif not versions:
+        return None
+    elif "onnxruntime" in versions:
+        system = f"{platform.system()}-{platform.machine()}".lower()
+        machine = Machine(onnxruntime=versions["onnxruntime"], platform=system, providers={})
+    else:
+        raise Problem("invalid_settings", "There is no ONNX Runtime here, so [versions] needs `onnxruntime` too.")
     if unknown := versions.keys() - {"onnxruntime", *machine.providers, *PLUGINS}:
         known = listing(["onnxruntime", *PLUGINS])
         raise Problem("invalid_settings", f"In [versions], there is no {listing(sorted(unknown))}. Use {known}.")

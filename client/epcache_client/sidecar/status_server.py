@@ -2,11 +2,12 @@
 
 import json
 import socket
+import sys
 from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from epcache.domain.errors import Problem
+from epcache_client.problems import Problem
 
 
 def status_server(read_status: Callable[[], Mapping[str, Any]], host: str, port: int) -> ThreadingHTTPServer:
@@ -32,6 +33,7 @@ def status_server(read_status: Callable[[], Mapping[str, Any]], host: str, port:
 
     class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = sys.platform != "win32"  # there it would take a port that is in use
 
     try:
         return Server((host, port), Handler)

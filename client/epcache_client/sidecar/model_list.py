@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
-from epcache.config.settings import Name
-from epcache.config.toml_file import beside, read_toml
-from epcache.domain.errors import Problem, invalid
 from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
 from epcache_client.local_model import is_path
 from epcache_client.names import short_name
-from epcache_client.spec import MachineOptions, StrictModel
+from epcache_client.paths import require_portable
+from epcache_client.problems import Problem, invalid
+from epcache_client.spec import MachineOptions, StrictModel, validated
+from epcache_client.toml_file import beside, read_toml
+
+Name = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 
 
 class ModelEntry(MachineBundleOptions):
@@ -41,6 +43,7 @@ class SidecarConfig(StrictModel):
 
 def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> SidecarConfig:
     """Return the models of `file` and `arguments`; `flags` apply to the latter. Raises `invalid_settings`."""
+    validated(MachineBundleOptions, flags)  # so that a mistake is named as in any other command
     try:
         listed = SidecarConfig.model_validate(read_toml(file, "invalid_settings") if file else {})
         for entry in listed.models.values():
@@ -56,6 +59,10 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
         raise invalid(error.errors(), "list of models", "invalid_settings") from None
     if not listed.models:
         raise Problem("invalid_settings", "No model is listed. Name some, or give a --models file with [models.NAME].")
+    try:
+        require_portable(listed.models)
+    except Problem as problem:
+        raise Problem("invalid_settings", f"{problem.detail} A --models file gives each model its folder.") from None
     return listed
 
 

@@ -2,28 +2,29 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from epcache.app.backend import CacheBackend
-from epcache.domain.bundle_results import index_of
-from epcache.domain.errors import Problem
-from epcache.domain.keys import digest_of
-from epcache.sidecar.model_folder import MODEL_FILE, InstalledModel, ModelFolder
-from epcache.sidecar.model_list import ModelEntry
-from epcache.store.locks import FileLocks
 from epcache_client.api import again_if_lost, why_disproved
+from epcache_client.bundle_index import index_of
 from epcache_client.bundle_saving import bundle_warnings
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.files import chunks_of
+from epcache_client.local_cache import digest_of
 from epcache_client.local_model import LocalModel, is_path, read_local
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import INDEX_FILE, source_layout
-from epcache_client.problems import causes_of
+from epcache_client.problems import Problem, causes_of
 from epcache_client.proof_gaps import warning_for
 from epcache_client.pulling import resolve_request
+from epcache_client.sidecar.backend import Backend
+from epcache_client.sidecar.linked_folder import LinkedFolder
+from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
+from epcache_client.sidecar.model_list import ModelEntry
+from epcache_client.sidecar.plain_folder import PlainFolder
 from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
@@ -44,16 +45,22 @@ class ModelUpdater:
     """Calls `on_change` after each update, and during one as soon as a disproved artifact is withdrawn."""
 
     def __init__(
-        self, root: Path, name: str, entry: ModelEntry, machine: Machine, on_change: Callable[[], None], *, strict: bool
+        self,
+        root: Path,
+        name: str,
+        entry: ModelEntry,
+        machine: Machine | None,
+        on_change: Callable[[], None],
+        *,
+        strict: bool,
     ) -> None:
         self._name = name
         self._entry = entry
         self._machine = machine
         self._on_change = on_change
         self._strict = strict
-        self._folder = ModelFolder(root, name)
-        self._locks = FileLocks(root / ".lock")
-        self._request_digest = digest_of([entry.recorded(), machine.model_dump()])
+        self._folder = (PlainFolder if sys.platform == "win32" else LinkedFolder)(root, name)
+        self._request_digest = digest_of([entry.recorded(), machine and machine.model_dump()])
         self._local: LocalModel | None = None
         self._last_warning: str | None = None
         self.problem: Problem | None = None
@@ -65,11 +72,11 @@ class ModelUpdater:
         installed = self._current()
         return ModelStatus(ready=bool(installed), placed=installed, problem=problem)
 
-    def update(self, connect: Callable[[], AbstractContextManager[CacheBackend]]) -> None:
+    def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
         """Install the current artifact. After an error, kept in `problem`, the old one stays unless disproved."""
         self.installed, problem = self._current(), None
         try:
-            with self._locks.hold(self._name), connect() as backend:
+            with self._folder.lock(), connect() as backend:
                 again_if_lost(lambda: self._update(backend))
         except Problem as error:
             problem = error
@@ -101,7 +108,7 @@ class ModelUpdater:
         request = resolve_request(self._local or self._entry.model, self._machine, options)
         return request, self._local.by_digest() if self._local else {}
 
-    def _update(self, backend: CacheBackend) -> None:
+    def _update(self, backend: Backend) -> None:
         # First, since the wait for a repair can be long.
         self._withdraw_if_disproved(backend)
         try:
@@ -113,7 +120,7 @@ class ModelUpdater:
         else:
             self._install_artifact(backend, result)
 
-    def _fall_back_on_source(self, backend: CacheBackend, problem: Problem) -> None:
+    def _fall_back_on_source(self, backend: Backend, problem: Problem) -> None:
         """Install the source if no target fits or the first compile failed. Otherwise raise `problem`."""
         artifact = self.installed if self.installed and self.installed.key else None
         causes = causes_of(problem)
@@ -127,7 +134,7 @@ class ModelUpdater:
             use = "run on the CPU provider" if source.disproved else "compile"
             self._install(source, fetch, f"Its source is in place, for the application to {use}. {problem.detail}")
 
-    def _withdraw_if_disproved(self, backend: CacheBackend) -> None:
+    def _withdraw_if_disproved(self, backend: Backend) -> None:
         # Also one that was installed for another request, since the application would open it all the same.
         installed = self._folder.current()
         if not (installed and installed.key):
@@ -145,7 +152,7 @@ class ModelUpdater:
             self.installed = self._current()
             self._on_change()
 
-    def _install_replacement(self, backend: CacheBackend) -> None:
+    def _install_replacement(self, backend: Backend) -> None:
         """Install the repair if it is cached, or else the source. If neither can be had, do nothing."""
         with contextlib.suppress(Problem):
             result = backend.request(*self._resolve_request())
@@ -158,7 +165,7 @@ class ModelUpdater:
                 source.disproved = True
                 self._install(source, fetch, _UNTIL_REPAIRED)
 
-    def _install_artifact(self, backend: CacheBackend, result: Resolved | BundleResult) -> None:
+    def _install_artifact(self, backend: Backend, result: Resolved | BundleResult) -> None:
         fields = dict(result) | self._digests
         if isinstance(result, BundleResult):
             fields |= {"models": index_of(result).models, "files": result.files[1:]}
@@ -175,7 +182,7 @@ class ModelUpdater:
                 check(result.key)
             raise
 
-    def _source(self, backend: CacheBackend) -> tuple[InstalledModel, Download]:
+    def _source(self, backend: Backend) -> tuple[InstalledModel, Download]:
         if not self._local:
             named = backend.model(self._entry.model)
             version = f"{named.name}:{named.version}"

@@ -1,0 +1,72 @@
+"""Put files in place, also on Windows, where one that is open can be neither replaced nor moved."""
+
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+# A virus scanner or an indexer holds a new file for a moment.
+_BUSY_SECONDS = 1
+_POLL_SECONDS = 0.05
+
+
+def partial_name(folder: Path) -> Path:
+    """Return a free name in `folder`, for something that is not finished."""
+    return folder / f".{os.urandom(8).hex()}.partial"
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new folder, and delete it afterwards. Files from one of `tempfile` stay private on Windows."""
+    folder = partial_name(parent)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename `source` over `target`. On Windows, raises PermissionError if either stays open."""
+    _when_free(target, lambda: source.replace(target))
+
+
+def swap_in(new_files: Mapping[Path, Path], scratch: Path) -> None:
+    """Move each file to the path that is its key, in order. If one cannot be moved, none is.
+
+    What is in the way goes to `scratch` first, in reverse order, so old and new files are never there together.
+    """
+    found = (path if path.exists() else next(filter(Path.is_file, path.parents), None) for path in new_files)
+    in_the_way = list(dict.fromkeys(filter(None, found)))
+    for path in in_the_way:  # a rename to itself shows that a file is open, before any other is gone
+        _when_free(path, functools.partial(path.rename, path))
+    with contextlib.ExitStack() as undo:
+        for path in reversed(in_the_way):
+            _when_free(path, functools.partial(path.rename, aside := partial_name(scratch)))
+            undo.callback(move, aside, path)
+        for path, new in new_files.items():
+            for folder in reversed([each for each in path.parents if not each.exists()]):
+                folder.mkdir()
+                undo.callback(folder.rmdir)
+            move(new, path)
+            undo.callback(move, path, new)
+        undo.pop_all()
+
+
+def _when_free(path: Path, rename: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            rename()
+            return
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            if time.monotonic() >= deadline:
+                cause = f"{path} is open in another program, or read-only"
+                raise PermissionError(f"{cause}. Close it or allow writing, and try again") from None
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,63 @@
+"""A model's folder on Windows, where a link needs a privilege, and a folder with an open file cannot be moved."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+from epcache_client.paths import INDEX_FILE, normal_path
+from epcache_client.replacing import scratch_folder, swap_in
+from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder
+from epcache_client.terminal import silent
+from epcache_client.transfers import Download, is_saved, save_files
+
+_MARKER = ".sidecar"
+
+
+class PlainFolder(ModelFolder):
+    """The folder stays, and its changed files are swapped. While it has an index, it is one whole version.
+
+    A blob is named by its content, so a running session is not in the way of the next version.
+    """
+
+    def __init__(self, root: Path, name: str) -> None:
+        super().__init__(root, name)
+        self._switching = threading.Lock()
+
+    def current(self) -> InstalledModel | None:
+        """Return what is installed. A probe neither sees a switch nor holds a file against it."""
+        with self._switching:
+            return super().current()
+
+    def clear(self) -> None:
+        """Delete every file that is not in use. Without any one of them, the model is not in place."""
+        if self._is_ours():
+            with self._switching:
+                self._delete_files_except(set())
+        self._delete_versions_except()
+
+    def _is_ours(self) -> bool:
+        return (self._path / _MARKER).exists() or (self._path.is_dir() and not any(self._path.iterdir()))
+
+    def _install(self, installed: InstalledModel, fetch: Download, folder: Path) -> None:
+        old = self.current()
+        self._delete_versions_except(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        changed = [file for file in installed.files if not is_saved(file, self._path)]
+        # They stay here if the switch fails, so the next try downloads nothing.
+        save_files(changed, folder, fetch, silent)
+        installed.write_to(folder)
+        self._path.mkdir(exist_ok=True)
+        (self._path / _MARKER).touch()
+        names = [*(normal_path(file.name) for file in reversed(changed)), INDEX_FILE]
+        # Whoever has just read an old model then looks for its old blob.
+        kept = [INDEX_FILE, *(normal_path(file.name) for file in (*installed.files, *(old.blobs() if old else [])))]
+        with scratch_folder(self._versions) as scratch, self._switching:
+            swap_in({self._path / name: folder / name for name in names}, scratch)
+            self._delete_files_except({self._path / name for name in kept})
+        self._delete_versions_except()
+
+    def _delete_files_except(self, kept: set[Path]) -> None:
+        """Delete the other files and the empty folders. One that is in use goes at a later switch."""
+        for path in sorted(set(self._path.rglob("*")) - kept - {self._path / _MARKER}, reverse=True):
+            with contextlib.suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
