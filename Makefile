@@ -3,7 +3,7 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test test-fast lint benchmark exporters lock
+.PHONY: serve test test-fast lint benchmark exporters platforms lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
@@ -31,6 +31,27 @@ exporters: .tools/optimum/installed .tools/genai/installed
 .tools/%/installed: tests/runtimes/%.txt | $(UV)
 	$(UV) venv --quiet --clear --no-python-downloads --python .uv/bin/python $(@D)
 	$(UV) pip install --quiet --python $(@D)/bin/python --requirement $< $(addprefix --find-links=,$(PIP_FIND_LINKS))
+	touch $@
+
+# Real Pythons for Wine and qemu-aarch64. The runtimes lie apart, so that a test can do without them.
+platforms: .tools/windows/installed .tools/arm64/installed
+
+CONDA_CREATE = micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels -c conda-forge python=3.11
+PIP_INSTALL = $(UV) pip install --quiet --python .uv/bin/python --python-version 3.11 --only-binary :all: --compile-bytecode
+
+.tools/windows/installed: $(addprefix tests/platforms/,windows.txt slim.txt bcryptprimitives.def) | $(UV)
+	rm -rf $(@D)
+	$(CONDA_CREATE) --platform win-64
+	$(PIP_INSTALL) --python-platform x86_64-pc-windows-msvc --target $(@D)/Lib/site-packages --requirement tests/platforms/slim.txt
+	$(PIP_INSTALL) --python-platform x86_64-pc-windows-msvc --target $(@D)/runtime --requirement $<
+	ld -m i386pep --dll --entry 0 -o $(@D)/bcryptprimitives.dll tests/platforms/bcryptprimitives.def
+	touch $@
+
+.tools/arm64/installed: $(addprefix tests/platforms/,arm64.txt slim.txt) | $(UV)
+	rm -rf $(@D)
+	CONDA_OVERRIDE_GLIBC=2.34 $(CONDA_CREATE) --platform linux-aarch64 sysroot_linux-aarch64=2.34 libstdcxx
+	$(PIP_INSTALL) --python-platform aarch64-manylinux_2_34 --target $(@D)/lib/python3.11/site-packages --requirement tests/platforms/slim.txt
+	$(PIP_INSTALL) --python-platform aarch64-manylinux_2_34 --target $(@D)/runtime --requirement $<
 	touch $@
 
 lock: $(UV)
