@@ -16,6 +16,7 @@ from support.browser import button, chromium, copied, downloaded, drop, go, visi
 from support.servers import AVX2, Server, environment, epcache, epcache_json, ok
 
 MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
+FILE_NAME = "&lt;img src=x onerror=alert(1)&gt;'$(touch owned)&"  # as much of that as Windows allows
 _CONTRASTS = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
   const luminance = (layers) => {
@@ -44,7 +45,7 @@ def used(tmp_path_factory):
         rules = [{"match": "*", "targets": [AVX2]}]
         hooks = {"inhouse": {"kind": "generic", "url": registry.url, "secret": registries.SECRET, "rules": rules}}
         with Server(tmp_path_factory.mktemp("used"), hooks=hooks) as server:
-            server.answer = server.compile(source := models.with_cpu_only_operator(), name=MARKUP)
+            server.answer = server.compile(source := models.with_cpu_only_operator(), name=FILE_NAME)
             server.compile(source)
             server.post(models.model([models.node(MARKUP, ["x"], ["y"])]), name="broken")
             server.registry, server.files = registry, {"model.onnx": models.dense().SerializeToString()}
@@ -73,7 +74,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         page.get_by_label("Token").fill(f" {secret} ")
         page.keyboard.press("Enter")
 
-        drop(page, {f"{MARKUP}.onnx": graph, "README.md": b"notes"})
+        drop(page, {f"{FILE_NAME}.onnx": graph, "README.md": b"notes"})
         expect(page.get_by_role("list", name="Inputs")).to_have_text(f"xfloat [batch, {models.WIDTH}]")
         button(page, "Compile").click()
         expect(page.get_by_role("alert")).to_contain_text("Add data/é.bin")
@@ -87,7 +88,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         embedded = downloaded(page, "Download as one .onnx", tmp_path)
         (tmp_path / "curl").mkdir()
         run("curl", lines := copied(page, "curl"), tmp_path / "curl", token=secret)
-        results = [tmp_path / way / f"{MARKUP}_ctx.onnx" for way in ("tar", "curl")]
+        results = [tmp_path / way / f"{FILE_NAME}_ctx.onnx" for way in ("tar", "curl")]
         seen = stock.assert_runs_like(source, models.feed(), embedded, *results)
         assert (len(seen), secret in lines, list(tmp_path.rglob("owned"))) == (3, False, [])
 
@@ -97,7 +98,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         card = page.locator("section", has=page.get_by_role("heading", name="qnn-soc-43"))
         expect(card).to_contain_text("emulator")
         assert server.log.read_text().count("POST /v1/uploads") == 2
-        models.saved(graph, tmp_path / "app" / f"{MARKUP}.onnx")
+        models.saved(graph, tmp_path / "app" / f"{FILE_NAME}.onnx")
         models.saved(weights, tmp_path / "app" / "data" / "é.bin")
         lines = card.get_by_label("Python lines", exact=True).text_content() + "\nprint(session.epcache.origin)"
         assert run("Python", lines, tmp_path / "app", token=secret, cache_dir=str(tmp_path / "c")).endswith("server\n")
@@ -177,7 +178,7 @@ def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, use
 def test_an_artifacts_pictures(browser, used, tmp_path):
     report, embedded = used.answer["report"], f"{used.answer['manifest']}/embedded/m.onnx"
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
-        expect(page.get_by_role("heading", level=1)).to_have_text(f"{MARKUP}.onnx")
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"{FILE_NAME}.onnx")
         pieces = page.get_by_role("list", name="The graph").get_by_role("listitem")
         expect(pieces).to_contain_text(
             ["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"]
@@ -198,7 +199,7 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
     (failed,) = ok(used.http.get("/v1/jobs?search=broken"))["jobs"]
-    pages = {"": "Compile", f"artifacts/{used.answer['key']}": MARKUP, f"jobs/{failed['id']}": "broken"}
+    pages = {"": "Compile", f"artifacts/{used.answer['key']}": FILE_NAME, f"jobs/{failed['id']}": "broken"}
     pages |= {name.lower(): name for name in ("Artifacts", "Jobs", "Models", "Workers", "Deliveries")}
     with visit(browser, used, color_scheme=scheme, viewport={"width": 340, "height": 700}) as page:
         drop(page, used.files)

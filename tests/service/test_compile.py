@@ -19,12 +19,12 @@ def test_curl_to_stock_runtime_in_both_forms(server, tmp_path):
     path = models.saved(source, tmp_path / "source.onnx")
     curl = ["curl", "-sS", "--noproxy", "*", "--data-binary", f"@{path}", f"{server.url}/v1/compile?target={AVX2}"]
     first = json.loads(subprocess.run(curl, capture_output=True, check=True).stdout)
-    embedded = server.compile(source, embed=True, name="名前 #1?")
+    embedded = server.compile(source, embed=True, name="名前 #1%")
 
     assert (first["cache"], first["target"], first["model"]) == ("miss", AVX2, "model_ctx.onnx")
     assert (first["report"]["partitions"], first["report"]["nodes_on_cpu"]) == (1, 0)
     assert (embedded["cache"], embedded["key"]) == ("hit", first["key"])
-    assert [file["name"] for file in embedded["files"]] == ["名前 #1?.onnx"]
+    assert [file["name"] for file in embedded["files"]] == ["名前 #1%.onnx"]
     results = server.save(first, tmp_path / "separate"), server.save(embedded, tmp_path / "embedded")
     seen = stock.assert_runs_like(source, models.feed(), *results, options=first["provider_options"])
     assert [facts["rating"] for facts in seen] == ["EP_SUPPORTED_OPTIMAL"] * 2
