@@ -30,7 +30,7 @@ PACKINGS = {
     "zip from Windows": {"body": zipped({name.replace("/", "\\"): data for name, data in IN_FOLDER.items()})},
     "zip from macOS": {"body": zipped({unicodedata.normalize("NFD", name): data for name, data in PLAIN.items()})},
     "zip with a root entry": {"body": zipped({"/": b""} | PLAIN)},
-    "zip with a folder in an old code page": {"body": zipped({"Mod#le#/m.onnx": INLINE}).replace(b"#le#", b"\x8ale ")},
+    "zip with a folder in an old code page": {"body": zipped({"Mod#le#/m.onnx": INLINE}).replace(b"#le#", b"\x8ales")},
     "zip of unmarked UTF-8": {
         "body": zipped({"m.onnx": GRAPH, "donn##es/w.bin": DATA}).replace(b"n##es", "nées".encode())
     },
