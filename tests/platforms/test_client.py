@@ -191,6 +191,11 @@ def test_on_windows_a_model_that_is_open_stays_whole_until_it_is_closed(windows,
     assert succeeds(slim, *once)["models"]["one"]["placed"]["version"] == "platforms/one:2"
     assert_has(folder, record(folder))
 
+    slim.hold_open(blob := folder / record(folder)["files"][1]["name"])
+    assert not slim.withdraw(tmp_path, "one")
+    assert tree(folder).keys() == {".sidecar", blob.name}
+    slim.release()
+    assert_has(folder, succeeds(slim, *once)["models"]["one"]["placed"])
     (folder / "model.onnx").write_bytes(b"damage")
     assert_has(folder, succeeds(slim, *once)["models"]["one"]["placed"])
     models.saved(b"mine", tmp_path / "other" / "one" / "notes.txt")

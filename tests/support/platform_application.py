@@ -124,6 +124,15 @@ def save(names, folder, server):
     return None
 
 
+def withdraw(root, name):
+    """Clears a sidecar's folder, as a disproof does. Returns whether the model is still in place."""
+    from epcache_client.sidecar.plain_folder import PlainFolder
+
+    folder = PlainFolder(Path(root), name)
+    folder.clear()
+    return bool(folder.current())
+
+
 def trust(certificate):
     """Adds a CA to the user's store of the Wine prefix."""
     crypt32, encoded = ctypes.WinDLL("crypt32"), ssl.PEM_cert_to_DER_cert(Path(certificate).read_text())
