@@ -21,6 +21,7 @@ from epcache.domain.keys import digest_of
 from epcache_client.api import Client, again_if_lost
 from epcache_client.bundle_saving import warn_of_bundle
 from epcache_client.bundle_wire import BundleRequest, BundleResult
+from epcache_client.paths import require_portable
 from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 from epcache_client.terminal import Show, say
@@ -166,6 +167,7 @@ def _get_and_save(
 ) -> tuple[list[_Result], _ByPath]:
     results = get()
     by_path = _by_path(entries, results)
+    require_portable(map(str, by_path))
     for path, (_, result) in by_path.items():
         if isinstance(result, CompileResult):
             destination.check(path, files.originals)

@@ -59,7 +59,7 @@ export async function artifactPage({ signal, may, id }) {
       ),
   ];
   refresh(controls, summary, draw);
-  const model = /^[^/\\,]+\.onnx$/i.test(summary.title ?? "") ? summary.title : "model_ctx.onnx";
+  const model = /^[^/\\,<>:"|?*]+\.onnx$/i.test(summary.title ?? "") ? summary.title : "model_ctx.onnx";
   const shapes = Object.entries(report.preparation.shapes_fixed).map(
     ([name, shape]) => `${name} [${shape.join(", ")}]`,
   );

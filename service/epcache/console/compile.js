@@ -71,7 +71,7 @@ async function send(needed) {
 async function order(choice) {
   const { file, weights, samples, needed } = selection;
   const byPath = (pairs) => Object.fromEntries(pairs.map(([path, each]) => [path, digests.get(each)]));
-  const name = `${[...file.name.slice(0, -5).replace(/[\\\p{Cc}]/gu, "_")].slice(0, 56).join("")}_ctx.onnx`;
+  const name = `${[...file.name.slice(0, -5).replace(/[\\<>:"|?*\p{Cc}]/gu, "_")].slice(0, 56).join("")}_ctx.onnx`;
   for (let again = false; ; again = true) {
     await send(needed);
     const build = { ...choice, name, model: digests.get(file), files: byPath(weights), samples: byPath(samples) };
