@@ -30,6 +30,7 @@ CLIENT = {
     "strict wait refresh timeout max_cache_bytes configure more",
     "bundle": "model server target dims cache_dir token strict wait refresh timeout max_cache_bytes options",
     "open_model": "model configure",
+    "register_provider": "name library",
     "this_machine": "",
     "Problem": "code detail extra",
     "Client": "server token patience progress",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from epcache_client.bundles import bundle
     from epcache_client.folder_models import open_model
     from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
-    from epcache_client.runtime import this_machine
+    from epcache_client.runtime import register_provider, this_machine
     from epcache_client.sessions import session
     from epcache_client.wire import BatchRequest, Build, CompileResult, Job
 
@@ -40,6 +40,7 @@ __all__ = [
     "Wish",
     "bundle",
     "open_model",
+    "register_provider",
     "session",
     "this_machine",
 ]
@@ -50,7 +51,7 @@ _MODULES = {
     "bundle": "bundles",
     "open_model": "folder_models",
     "session": "sessions",
-    "this_machine": "runtime",
+    **dict.fromkeys(["register_provider", "this_machine"], "runtime"),
     **dict.fromkeys(["BundleRequest", "BundleResult"], "bundle_wire"),
     **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "wire"),
     **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "model_wire"),

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from epcache_client.builtin_targets import ProviderChoice
+from epcache_client.configuration import Configuration
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.problems import Code, Problem
-from epcache_client.runtime import Configure, Runtime
+from epcache_client.runtime import Runtime
 
 _FAILURE_SECONDS = 600
 _FIRST_LOAD_SECONDS = 60
@@ -21,13 +22,10 @@ class DamagedCopyError(Exception):
 
 
 class ArtifactLoader:
-    def __init__(
-        self, cache: LocalCache, runtime: Runtime, configure: Configure | None, warn: Warn, *, strict: bool
-    ) -> None:
+    def __init__(self, cache: LocalCache, runtime: Runtime, configuration: Configuration, *, strict: bool) -> None:
         self._cache = cache
         self._runtime = runtime
-        self._configure = configure
-        self._warn = warn
+        self._configuration = configuration
         self._strict = strict
 
     def load(self, record: CacheRecord) -> Any:
@@ -35,8 +33,8 @@ class ArtifactLoader:
 
         A blob can crash the process, so its first load is recorded as a failure until it has succeeded.
         """
-        trial = ["trial", self._runtime.identity(), record["entry"]]
-        if self._cache.read(trial).get("loads"):
+        trial = self._trial_key(record)
+        if self.is_known_to_load(record):
             return self._open(record, trial)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
@@ -56,22 +54,28 @@ class ArtifactLoader:
             self._cache.write(trial, {"loads": True})
             return session
 
+    def is_known_to_load(self, record: CacheRecord) -> bool:
+        """Return whether the artifact's last load succeeded, if only without `configure`."""
+        return bool(self._cache.read(self._trial_key(record)).get("loads"))
+
+    def _trial_key(self, record: CacheRecord) -> object:
+        return ["trial", self._runtime.identity(), record["entry"]]
+
     def _open(self, record: CacheRecord, trial: object) -> Any:
         choice = ProviderChoice(record["provider"], record["device"], record["provider_options"])
         model = self._cache.folder_of(record["entry"]) / record["model"]
         try:
-            return self._runtime.open(model, choice, {}, self._configure)
+            return self._runtime.open(model, choice, self._configuration.for_artifact())
         except Exception as error:
-            reason = f"The artifact {record['key']} does not load: {error}"
+            reason = f"The artifact {record.get('key', 'that was compiled here')} does not load: {error}"
         if not self._cache.is_whole(record["entry"], rehash=True):
             self._cache.write(trial, {})
-            self._warn("digest_mismatch", "The local copy is damaged or gone. It is fetched again.")
             raise DamagedCopyError
         self._record_failure(trial, reason)
         # One caller's own options must not take the artifact from the others.
-        if self._configure:
+        if self._configuration.configure:
             with contextlib.suppress(Exception):
-                self._runtime.open(model, choice, {}, None)
+                self._runtime.open(model, choice, self._runtime.configuration(None).for_artifact())
                 self._cache.write(trial, {"loads": True})
                 reason += " It loads without `configure`."
         raise Problem("load_failed", reason)

@@ -13,6 +13,7 @@ from epcache_client.local_model import LocalModel
 from epcache_client.model_request import refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.problems import Problem
+from epcache_client.server_misses import ServerMiss
 from epcache_client.spec import validated
 from epcache_client.wire import AcceptedJob
 
@@ -45,7 +46,14 @@ class Fetcher:
             key, record = self._request.key("source"), self._source()
         else:
             local = self._task.local or self._request.digests(self._cache)
-            key, record = self._request.artifact_key(local, self._task.runtime), self._artifact(local)
+            key = self._request.artifact_key(local, self._task.runtime)
+            miss = ServerMiss(self._cache, self._request, key)
+            try:
+                record = self._artifact(local)
+            except Problem as problem:
+                miss.record(problem)
+                raise
+            miss.clear()
             self._cache.write(["slow", self._request.server], {})
         record["checked_at"] = time.time()
         self._cache.write(key, record)

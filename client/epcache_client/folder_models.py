@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from epcache_client.builtin_targets import ProviderChoice
+from epcache_client.configuration import Configure
 from epcache_client.paths import INDEX_FILE
 from epcache_client.problems import Problem, listing
-from epcache_client.runtime import CPU, Configure, Runtime
+from epcache_client.runtime import CPU, Runtime
 
 
 def open_model(model: str | os.PathLike[str], *, configure: Configure | None = None) -> Any:
@@ -29,8 +30,9 @@ def open_model(model: str | os.PathLike[str], *, configure: Configure | None = N
         cause = " ".join(runtime.plugin_errors) or f"{choice.provider} has no {choice.device} device here."
         advice = "Install its plugin, or compile the folder for this machine."
         raise Problem("target_unavailable", f"{model} is compiled for {target}. {cause} {advice}")
+    configuration = runtime.configuration(configure)
     try:
-        return runtime.open(path, choice, {}, configure)
+        return runtime.open(path, choice, configuration.for_artifact() if choice else configuration.for_source({}))
     except Exception as error:
         facts = f"is compiled for {target}" if choice else f"is not listed as compiled in any {INDEX_FILE} above it"
         raise Problem("load_failed", f"{model} {facts}, and does not load here: {error}") from None

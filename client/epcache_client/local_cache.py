@@ -100,19 +100,43 @@ class LocalCache:
                 _write(folder / _RECORD, {"files": files, "stamps": {name: stamp_of(folder / name) for name in files}})
         return entry
 
+    def add_new(self, make: Callable[[Path], object], keep: str | None) -> str:
+        """Return a new entry with the files that `make` writes into its folder. A failure leaves nothing behind.
+
+        Their size is known only afterwards, so room is made then, but never by dropping the entry `keep`. They are
+        not moved, since Windows cannot move what a provider still has open. Raises `too_large`.
+        """
+        entry = os.urandom(32).hex()
+        folder = self.folder_of(entry)
+        with self.lock(entry), contextlib.ExitStack() as undo:
+            undo.callback(self.discard, entry)
+            self._reserve(folder, 0, keep)  # which also clears what a killed process left
+            make(folder)
+            paths = (path for path in folder.rglob("*") if path.is_file() and path.name != _RESERVED)
+            stamps = {path.relative_to(folder).as_posix(): stamp_of(path) for path in paths}
+            files = {name: (sha256_of(folder / name), (folder / name).stat().st_size) for name in stamps}
+            self._reserve(folder, sum(length for _, length in files.values()), keep)
+            _write(folder / _RECORD, {"files": files, "stamps": stamps})
+            undo.pop_all()
+        return entry
+
+    def discard(self, entry: str) -> None:
+        """Delete an entry. Files that Windows holds open stay until room is next made."""
+        import shutil
+
+        with contextlib.suppress(OSError):
+            (self.folder_of(entry) / _RECORD).unlink(missing_ok=True)
+        shutil.rmtree(self.folder_of(entry), ignore_errors=True)
+
     def digests_of(self, entry: str) -> list[str]:
         """Return the SHA-256 of each of an entry's files; none if it is gone."""
         return [digest for digest, _ in _read(self.folder_of(entry) / _RECORD).get("files", {}).values()]
 
     def withdraw(self, entry: str, reason: str) -> None:
         """Delete an entry that was shown to be wrong, and never take the same files in again."""
-        import shutil
-
         _withdrawn[entry] = reason
         self.write(["withdrawn", entry], {"reason": reason})
-        with contextlib.suppress(OSError):
-            (self.folder_of(entry) / _RECORD).unlink()
-            shutil.rmtree(self.folder_of(entry))
+        self.discard(entry)
 
     def why_withdrawn(self, entry: str) -> str | None:
         """Return why an entry was withdrawn; None if it was not."""
@@ -126,12 +150,13 @@ class LocalCache:
         kind, _, rest = name.rpartition(":")
         return locked(self._root / "locks" / f"{kind}{digest_of(rest)[:3]}", seconds)
 
-    def _reserve(self, own: Path, needed: int) -> None:
-        """Drop the entries that were used least recently, until `needed` bytes fit."""
+    def _reserve(self, own: Path, needed: int, keep: str | None = None) -> None:
+        """Drop the entries that were used least recently, until `needed` bytes fit beside the entry `keep`."""
         import shutil
 
-        if needed > self.max_bytes:
-            detail = f"The model takes {size(needed)}, and the local cache holds {size(self.max_bytes)}"
+        kept = _read(self.folder_of(keep) / _RESERVED).get("bytes", 0) if keep else 0
+        if needed + kept > self.max_bytes:
+            detail = f"The model takes {size(needed + kept)}, and the local cache holds {size(self.max_bytes)}"
             raise Problem("too_large", f"{detail} (max_cache_bytes).")
         with self.lock("room:"):
             own.mkdir(parents=True, exist_ok=True)
@@ -141,7 +166,7 @@ class LocalCache:
             for folder in others:
                 # One that is being written is locked; on Windows, one that is in use cannot be deleted.
                 with contextlib.suppress(OSError):
-                    if excess > 0 or not sizes[folder]:
+                    if folder.name != keep and (excess > 0 or not sizes[folder]):
                         with self.lock(folder.name, 0):
                             (folder / _RECORD).unlink(missing_ok=True)
                             shutil.rmtree(folder)

@@ -20,13 +20,13 @@ class LocalModel(NamedTuple):
     """By path, from before the files were read."""
 
     @classmethod
-    def read(cls, path: Path) -> "LocalModel":
+    def read(cls, path: Path, weights_folder: Path | None = None) -> "LocalModel":
         """Hash a model and its weight files. Raises `not_found`, `missing_weights` and `unsafe_path`."""
         from epcache_client.weight_files import weight_files
 
         require_file(path)
         stamps = {str(path): stamp_of(path)}
-        weights = weight_files(path)
+        weights = weight_files(path, weights_folder)
         stamps |= {str(file): stamp_of(file) for file in weights.values()}
         digests = {file: sha256_of(Path(file)) for file in stamps}
         files = {location: digests[str(file)] for location, file in weights.items()}

@@ -19,6 +19,8 @@ class ModelRequest(NamedTuple):
     options: dict[str, Any]
     """The other fields of `BuildSpec` and `ProofOptions` that are set."""
     is_folder: bool = False
+    weights_folder: str = ""
+    """Where the application's `configure` says that the weight files are, if not beside the model."""
 
     def key(self, kind: str) -> list[object]:
         """Return the key of a record about this model. A name means something only for one server and token."""
@@ -30,23 +32,27 @@ class ModelRequest(NamedTuple):
         return ["artifact", model, runtime, self.target, self.options]
 
     def digests(self, cache: LocalCache) -> LocalModel | None:
-        """Return the digests of a path's files, which are hashed only if they have changed; None for a name."""
-        if not self.is_path:
-            return None
+        """Return the digests of a path's files; None for a name."""
+        return self.path_digests(cache) if self.is_path else None
+
+    def path_digests(self, cache: LocalCache) -> LocalModel:
+        """Return the digests of the files at `model`, which are hashed only if they have changed."""
         known, path = None, Path(self.model)
         with contextlib.suppress(TypeError):  # no record, or a damaged one
             known = LocalModel(**cache.read(self.files_key))
             if known.is_unchanged():
                 return known
-        omit = self.options.get("omit", [])
-        local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path)
+        omit, weights = self.options.get("omit", []), Path(self.weights_folder) if self.weights_folder else None
+        local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path, weights)
         cache.write(self.files_key, local._asdict())
         return local
 
     @property
     def files_key(self) -> list[object]:
         """The key of the record of a path's digests."""
-        return ["folder", self.model, self.options.get("omit", [])] if self.is_folder else ["files", self.model]
+        if self.is_folder:
+            return ["folder", self.model, self.options.get("omit", [])]
+        return ["files", self.model, self.weights_folder] if self.weights_folder else ["files", self.model]
 
     def require_kind(self, *, is_folder: bool) -> None:
         """Raise `invalid_request` if a name turns out to be a folder's where one model was wanted, or the reverse."""

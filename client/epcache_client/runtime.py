@@ -7,19 +7,20 @@ import json
 import os
 import platform
 import threading
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epcache_client import qnn_plugin
 from epcache_client.builtin_targets import OPENVINO, PLUGINS, QNN, ProviderChoice, provider_for
+from epcache_client.configuration import Configuration, Configure
 from epcache_client.files import sha256_of
 from epcache_client.problems import Problem
 
 if TYPE_CHECKING:
     from epcache_client.model_wire import Machine
 
-Configure = Callable[[Any], object]
 CPU = "CPUExecutionProvider"
+UNSUPPORTED, PREFERS_RECOMPILATION = "EP_UNSUPPORTED", "EP_SUPPORTED_PREFER_RECOMPILATION"
 
 _PREFERENCE = ("npu", "gpu", "cpu")
 # One Relu, to compile: only a compiled model tells which instruction set the provider builds for.
@@ -27,6 +28,9 @@ _TINY_MODEL = bytes.fromhex(
     "08093a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a020801"
     "42040a001012"
 )
+# Metadata that changes with a boot or with the load: an adapter's handle and slot, its memory and its temperature.
+_VOLATILE_ENDINGS = ("LUID", "UUID", "PCI_INFO", "MEM_SIZE", "MEMORY_STATISTICS", "THERMAL")
+_MAX_DETAIL_LENGTH = 4096
 _registering = threading.Lock()
 
 
@@ -37,33 +41,43 @@ def this_machine() -> "Machine":
     return Machine.model_validate(Runtime(None).describe())
 
 
+def register_provider(name: str, library: str | os.PathLike[str]) -> None:
+    """Register a plugin provider's library with ONNX Runtime, so that `session` and `this_machine` use its devices.
+
+    `name` is the provider's name in ONNX Runtime, as a server declares it. Nothing happens if that provider already
+    has a device, and a plugin with no device on this machine is no error.
+
+    Raises `Problem` with the code `target_unavailable` if the library does not load.
+    """
+    if error := _register(_import_runtime(), name, str(Path(library).absolute())):
+        raise Problem("target_unavailable", error)
+
+
 class Runtime:
     def __init__(self, provider: str | None) -> None:
         """Import ONNX Runtime, and register the plugin of `provider`, or all. Raises `target_unavailable`."""
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-        try:
-            import onnxruntime
-        except ImportError as error:
-            raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
-        self._ort = onnxruntime
-        self._plugins = [name for name in PLUGINS if provider in (None, name)]
-        errors = [self._register(name) for name in self._plugins]
+        self._ort = ort = _import_runtime()
+        self._is_named = provider is not None
+        self._packages = {name: package for name in PLUGINS if provider in (None, name) and (package := _package(name))}
+        errors = [_register(ort, name, package.get_library_path()) for name, package in self._packages.items()]
         self.plugin_errors = [error for error in errors if error]
-        devices = [each for each in self._all_devices() if each.ep_name != CPU and provider in (None, each.ep_name)]
+        devices = [each for each in _all_devices(ort) if each.ep_name != CPU and provider in (None, each.ep_name)]
         # OpenVINO also lists its AUTO device, and NPUs that it can only compile for.
         real = [
             d for d in devices if "ov_meta_device" not in d.ep_metadata and d.device.metadata.get("is_virtual") != "1"
         ]
         self._devices = sorted(real, key=lambda each: _PREFERENCE.index(_kind(each)))
 
-    def identity(self) -> list[object]:
-        """Return a value that is quick to get, and changes with any runtime, plugin, device or driver."""
+    def identity(self, *, as_released: bool = False) -> list[object]:
+        """Return a value that is quick to get, and changes with any runtime, plugin, device or driver.
+
+        With `as_released` it also has what changes at boot, as the keys of earlier releases do.
+        """
         devices = [
             [
                 each.ep_name,
                 [_kind(each), each.device.vendor_id, each.device.device_id],
-                {k: v for k, v in each.ep_metadata.items() if k != "library_path" and not k.startswith("RANGE_FOR")},
+                {key: value for key, value in each.ep_metadata.items() if _identifies(key, as_released=as_released)},
                 _library_size(each),
                 getattr(_package(each.ep_name), "__version__", None),
             ]
@@ -76,10 +90,15 @@ class Runtime:
         from importlib import metadata
 
         providers = {each.ep_name: each.ep_metadata.get("version", "").partition("+")[0] for each in self._devices}
-        for name in filter(_package, self._plugins):
-            with contextlib.suppress(metadata.PackageNotFoundError):
-                providers[name] = metadata.version(PLUGINS[name])
-        devices = [self._described(each) for each in self._hardware() if kind in (None, _kind(each))]
+        for name, package in self._packages.items():
+            # The application may have registered another copy than the package's.
+            libraries = [_library(each) for each in self._devices if each.ep_name == name]
+            if all(Path(each).resolve() == Path(package.get_library_path()).resolve() for each in libraries if each):
+                with contextlib.suppress(metadata.PackageNotFoundError):
+                    providers[name] = metadata.version(PLUGINS[name])
+        # A named target may run in an emulator, and only that tells the versions of a plugin with no package.
+        listed = self._hardware() or (self._devices if self._is_named else [])
+        devices = [self._described(each) for each in listed if kind in (None, _kind(each))]
         return {
             "onnxruntime": self._ort.__version__,
             "platform": _platform(),
@@ -104,25 +123,29 @@ class Runtime:
 
     def refusal(self, provider: str, kind: str, compatibility: str | None) -> str | None:
         """Return why a blob will not load here, by the provider's own check where it has one; None if it will."""
-        if (device := self.device_for(provider, kind)) is None:
+        if self.device_for(provider, kind) is None:
             return f"{provider} has no {kind} device here"
-        if provider == QNN:
-            return None  # its check reads the last session's provider, even a freed one, and can crash the process
-        check = getattr(self._ort.capi._pybind_state, "get_model_compatibility_for_ep_devices", None)
-        with contextlib.suppress(Exception):  # a provider that cannot tell may raise
-            if check and compatibility and check([device], compatibility).name == "EP_UNSUPPORTED":
-                return f"{provider}'s own check refuses it on this {kind}"
+        if self.rating(provider, kind, compatibility) == UNSUPPORTED:
+            return f"{provider}'s own check refuses it on this {kind}"
         return None
 
-    def open(
-        self, model: Path, choice: ProviderChoice | None, dims: Mapping[str, int], configure: Configure | None
-    ) -> Any:
+    def rating(self, provider: str, kind: str, compatibility: str | None) -> str | None:
+        """Return the name of the provider's verdict on a compatibility string; None if it gives none."""
+        device = self.device_for(provider, kind)
+        # QNN's check reads the last session's provider, even a freed one, and can crash the process.
+        if compatibility and device and not _is_qnn(device):
+            with contextlib.suppress(Exception):  # an older runtime has no check, and a provider may raise
+                return str(
+                    self._ort.capi._pybind_state.get_model_compatibility_for_ep_devices([device], compatibility).name
+                )
+        return None
+
+    def configuration(self, configure: Configure | None) -> Configuration:
+        """Return the maker of the options that `open` and `compile` take. Each set of options is used once."""
+        return Configuration(self._ort.SessionOptions, configure)
+
+    def open(self, model: Path, choice: ProviderChoice | None, options: Any) -> Any:
         """Open a session with `choice`, or on the CPU provider. A failure raises, with no fallback to the CPU."""
-        options = self._ort.SessionOptions()
-        if configure:
-            configure(options)
-        for name, size in dims.items():
-            options.add_free_dimension_override_by_name(name, size)
         if choice is None:
             return self._ort.InferenceSession(str(model), options, providers=[CPU])
         self._add_provider(options, choice)
@@ -131,55 +154,87 @@ class Runtime:
             raise RuntimeError(f"{choice.provider} took no part of the model")
         return session
 
+    def compile(self, model: Path, choice: ProviderChoice, options: Any, output: Path) -> None:
+        """Write an EPContext model in the separate form. It succeeds even if the provider takes no node."""
+        # By default nothing is optimised, and QNN then leaves hundreds of nodes on the CPU. Higher levels are for
+        # the CPU's own nodes, and come when the result is loaded.
+        level = min(options.graph_optimization_level, self._ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, key=int)
+        self._add_provider(options, choice)
+        self._ort.ModelCompiler(
+            options, str(model), external_initializers_file_path=f"{output.stem}.data", graph_optimization_level=level
+        ).compile_to_file(str(output))
+
+    def run_options(self) -> Any:
+        """Return new `RunOptions`."""
+        return self._ort.RunOptions()
+
     def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
         if (device := self.device_for(choice.provider, choice.device)) is None:
             raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
-        qnn = choice.provider == QNN and _package(QNN)
-        backend = {"backend_path": qnn.get_qnn_htp_path()} if qnn else {}
-        options.add_provider_for_devices([device], choice.options | backend)
+        provider_options = dict(choice.options)
+        if _is_qnn(device):  # the path that a server gives may be for its own system
+            package = self._packages.get(choice.provider)
+            libraries = [_library(device), package and package.get_library_path()]
+            provider_options["backend_path"] = qnn_plugin.backend_path(_kind(device), libraries)
+            provider_options.pop("backend_type", None)
+        options.add_provider_for_devices([device], provider_options)
 
     def _hardware(self) -> list[Any]:
         """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
         return [each for each in self._devices if each.ep_name != QNN or _kind(each) == "npu"]
-
-    def _all_devices(self) -> list[Any]:
-        return list(self._ort.get_ep_devices()) if hasattr(self._ort, "get_ep_devices") else []
-
-    def _register(self, provider: str) -> str | None:
-        with _registering:
-            if (package := _package(provider)) and all(each.ep_name != provider for each in self._all_devices()):
-                return _register_once(self._ort, provider, package)
-        return None
 
     def _described(self, device: Any) -> dict[str, Any]:
         details = dict(device.ep_metadata)
         library = details.pop("library_path", None)
         ids = {"vendor_id": f"{device.device.vendor_id:x}", "device_id": f"{device.device.device_id:x}"}
         described = {"provider": device.ep_name, "device": _kind(device), "details": details, **ids}
-        described["library"] = library and sha256_of(Path(library))
+        described["library"] = sha256_of(Path(library)) if _library_size(device) else None
         with contextlib.suppress(Exception):  # then the server says that it cannot tell
+            compatibility = self._sample_compatibility(device)
+            if 0 < len(compatibility) <= _MAX_DETAIL_LENGTH:
+                details["compatibility"] = compatibility
             if (device.ep_name, _kind(device)) == (OPENVINO, "cpu"):
-                requirements = json.loads(self._sample_compatibility(device))["ov_compat_string"]
+                requirements = json.loads(compatibility)["ov_compat_string"]
                 described["isa"] = requirements.partition("isa=")[2].split(";")[0] or None
             elif device.ep_name == QNN:
-                arch, soc = self._sample_compatibility(device).split(":")[4:6]
-                described |= {"isa": f"v{int(arch)}", "soc_model": str(int(soc)) if int(soc) else None}
+                described |= qnn_plugin.hardware_in(compatibility)
         return described
 
     def _sample_compatibility(self, device: Any) -> str:
         options = self._ort.SessionOptions()
         self._add_provider(options, ProviderChoice(device.ep_name, _kind(device), {}))
         compiled = self._ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
-        return str(self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name))
+        return self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name) or ""
+
+
+def _import_runtime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
+    return onnxruntime
+
+
+def _all_devices(ort: Any) -> list[Any]:
+    return list(ort.get_ep_devices()) if hasattr(ort, "get_ep_devices") else []
+
+
+def _register(ort: Any, provider: str, library: str) -> str | None:
+    """Register a plugin unless its provider has a device, and return why that failed."""
+    with _registering:
+        is_there = any(each.ep_name == provider for each in _all_devices(ort))
+        return None if is_there else _register_once(ort, provider, library)
 
 
 @functools.cache
-def _register_once(ort: Any, provider: str, package: Any) -> str | None:
-    """Register a plugin, and return why that failed. Cached, since a plugin with no device leaves no trace."""
+def _register_once(ort: Any, provider: str, library: str) -> str | None:
+    """Try a library once, since a plugin with no device leaves no trace."""
     try:
-        ort.register_execution_provider_library(provider, package.get_library_path())
+        ort.register_execution_provider_library(provider, library)
     except Exception as error:
-        return f"{package.__name__} does not load in ONNX Runtime {ort.__version__}: {error}"
+        return f"{library} does not load in ONNX Runtime {ort.__version__}: {error}"
     return None
 
 
@@ -191,9 +246,25 @@ def _package(provider: str) -> Any:
         return None
 
 
+def _identifies(key: str, *, as_released: bool) -> bool:
+    if key == "library_path" or key.startswith("RANGE_FOR"):
+        return False
+    return as_released or not key.upper().endswith(_VOLATILE_ENDINGS)
+
+
+def _library(device: Any) -> Any:
+    return device.ep_metadata.get("library_path")
+
+
 def _library_size(device: Any) -> Any:
-    library = device.ep_metadata.get("library_path")
-    return library and Path(library).stat().st_size
+    with contextlib.suppress(OSError):  # an application may register a bare name, which only the loader can find
+        return _library(device) and Path(_library(device)).stat().st_size
+    return None
+
+
+def _is_qnn(device: Any) -> bool:
+    """Return whether the plugin is Qualcomm's, which takes whatever name it is registered under."""
+    return device.ep_name == QNN or qnn_plugin.LIBRARY_STEM in Path(_library(device) or "").name
 
 
 def _kind(device: Any) -> str:

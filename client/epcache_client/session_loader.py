@@ -1,7 +1,6 @@
 """Open one session, or find one folder: from the local cache, from the server, or from the source."""
 
 import atexit
-import contextlib
 import sys
 import time
 from collections.abc import Callable
@@ -10,19 +9,24 @@ from typing import Any, TypeVar
 
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.builtin_targets import ANY_CPU, provider_for
+from epcache_client.configuration import Configuration
+from epcache_client.local_build import LocalBuild, Source, open_source
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
 from epcache_client.model_request import FetchTask, ModelRequest, refusal_key
 from epcache_client.names import is_digest
-from epcache_client.problems import Problem, causes_of
-from epcache_client.runtime import Configure, Runtime
+from epcache_client.problems import Problem
+from epcache_client.runtime import Runtime
+from epcache_client.server_misses import ServerMiss, shows_wrong_outputs
 
 _RECHECK_SECONDS = 60
 _RECHECK_VERSION_SECONDS = 24 * 3600
 _SILENCE_SECONDS = 5
 _Opened = TypeVar("_Opened")
-_WRONG_OUTPUT_CODES = {"disproved", "output_mismatch"}
-"""The provider would repeat the fault if it compiled the source."""
+
+
+class NotAskedError(Exception):
+    """No server is named, or a local result stands in while it is asked in the background. Nothing has failed."""
 
 
 class SessionLoader:
@@ -43,38 +47,111 @@ class SessionLoader:
         self.warn = warn
         self.is_strict, self._refresh, self._timeout = strict, refresh, timeout
         self._named_provider = provider_for(request.target or "", request.options.get("precision"))
-        self._runtime = Runtime(self._named_provider.provider if self._named_provider else None)
+        self.runtime = Runtime(self._named_provider.provider if self._named_provider else None)
         self._local: LocalModel | None = None
         self._cached: CacheRecord = {}
         """The artifact's record when this start began."""
-        self._stale_kind: str | None = None
+        self._miss: ServerMiss | None = None
+        self._stale_kinds: set[str] = set()
+        self._is_temporary = False
+        """The cache could not hold the source, so one that ends with the process has taken its place."""
 
-    def from_artifact(self, configure: Configure | None, *, wait: bool) -> tuple[Any, CacheRecord]:
-        """Return a session of the artifact, and its record. Raises `Problem` if there is none to be had."""
-        loader = ArtifactLoader(self._cache, self._runtime, configure, self.warn, strict=self.is_strict)
-        return self._from_compiled(loader.load, wait=wait)
+    def from_artifact(self, configuration: Configuration, *, wait: bool) -> tuple[Any, CacheRecord]:
+        """Return a session of the server's artifact, and its record. Raises `Problem` or NotAskedError."""
+        try:
+            self._take_weights_folder(configuration)
+        except Exception as error:
+            raise Problem("load_failed", f"`configure` fails: {error!r}.") from None
+        self._look_up(wait=wait)
+        self._require_own_weights()
+        loader = ArtifactLoader(self._cache, self.runtime, configuration, strict=self.is_strict)
+        if found := self._from_cache(loader.load):
+            return found
+        if self._can_do_without_server(configuration):
+            if self._request.server:
+                self._stale_kinds.add("artifact")
+            raise NotAskedError
+        return self._from_server(loader.load, wait=wait)
+
+    def from_source(
+        self, configuration: Configuration, cause: Problem | None, *, wait: bool
+    ) -> tuple[Any, CacheRecord]:
+        """Open what the provider makes of the source, or run on the CPU if the provider cannot be trusted with it."""
+        self._take_weights_folder(configuration)
+        named = {} if self._request.is_path else self._named_source()
+        source = self._source(named, cause)
+        # Without `wait`, nothing is spent on a local result while the server may yet bring its own.
+        may_compile = wait or not self._request.server or bool(self._miss and self._miss.is_recorded())
+        build = self._local_build(source, configuration) if may_compile or self._miss else None
+        if build:
+            opened = build.open(configuration, self.warn, may_compile=may_compile)
+        else:
+            opened = open_source(self.runtime, source, configuration)
+            if opened.problem:
+                self.warn(opened.problem.code, opened.problem.detail)
+            elif source.choice and (obstacle := configuration.effects().obstacle):
+                self.warn("option_not_allowed", f"It is compiled at every start, since `configure` uses {obstacle}.")
+        return opened.session, named | {"origin": opened.origin, "problem": opened.problem}
 
     def folder_from_bundle(self, *, wait: bool) -> tuple[Path, CacheRecord]:
         """Return the bundle's folder, and its record. Raises `Problem` if there is none to be had."""
-        return self._from_compiled(lambda record: self._cache.folder_of(record["entry"]), wait=wait)
+        self._look_up(wait=wait)
+        return self._from_cache(self._folder_of) or self._from_server(self._folder_of, wait=wait)
 
-    def folder_from_source(self, cause: Problem) -> tuple[Path, CacheRecord]:
+    def folder_from_source(self, cause: Problem | None) -> tuple[Path, CacheRecord]:
         """Return the source's folder. Its origin is `cpu` if the provider cannot be trusted with it."""
         record = {} if self._request.is_path else self._named_source()
-        folder = self._cache.folder_of(record["entry"]) if record else Path(self._request.model)
+        folder = self._folder_of(record) if record else Path(self._request.model)
         return folder, record | {"origin": "cpu" if self._needs_cpu(cause, record) else "source"}
 
-    def _from_compiled(self, load: Callable[[CacheRecord], _Opened], *, wait: bool) -> tuple[_Opened, CacheRecord]:
+    def recheck_in_background(self) -> None:
+        """Have stale records checked for the next start. Call it once the session is open, which it would slow."""
+        if self._stale_kinds and not _is_recent(self._cache.read(self._attempt_key), _RECHECK_SECONDS):
+            for kind in self._stale_kinds:
+                # An application that has its own model may well be offline.
+                self._fetch_in_background(kind, may_be_offline=self._request.is_path)
+
+    def _folder_of(self, record: CacheRecord) -> Path:
+        return self._cache.folder_of(record["entry"])
+
+    def _take_weights_folder(self, configuration: Configuration) -> None:
+        self._request = self._request._replace(weights_folder=configuration.effects().weights_folder)
+
+    def _look_up(self, *, wait: bool) -> None:
+        """Read what the cache knows of the server's artifact."""
         request = self._request
         self._require_device()
         # Without waiting, even a model's first digest is left to the helper.
-        if wait or not request.is_path or self._cache.read(request.files_key):
-            self._local = request.digests(self._cache)
-            self._cached = self._cache.read(request.artifact_key(self._local, self._runtime.identity()))
+        if request.is_path and request.server and not wait and not self._cache.read(request.files_key):
+            return
+        self._local = request.digests(self._cache)
+        key = request.artifact_key(self._local, self.runtime.identity())
+        self._cached, self._miss = self._cache.read(key), ServerMiss(self._cache, request, key)
+        if not self._cached:
+            self._cached = self._cache.read(request.artifact_key(self._local, self.runtime.identity(as_released=True)))
+            if self._cached:
+                self._cache.write(key, self._cached)
+
+    def _require_own_weights(self) -> None:
+        """Refuse a name's artifact if `configure` points at other weights than those that it was built from."""
+        request = self._request
+        if request.weights_folder and not request.is_path and not is_digest(request.model):
+            source = self._source(self._named_source(), None)
+            if self._digests(source, "").files != self._digests(source, request.weights_folder).files:
+                detail = f"The weights in {request.weights_folder}, which `configure` names, are not the version's."
+                raise Problem("invalid_weights", detail)
+
+    def _from_cache(self, load: Callable[[CacheRecord], _Opened]) -> tuple[_Opened, CacheRecord] | None:
         record = self._usable("artifact", self._cached)
         if record and self._fits(record):
-            with contextlib.suppress(DamagedCopyError):
+            try:
                 return load(record), record | {"origin": "cache"}
+            except DamagedCopyError:
+                self.warn("digest_mismatch", "The local copy is damaged or gone. It is fetched again.")
+        return None
+
+    def _from_server(self, load: Callable[[CacheRecord], _Opened], *, wait: bool) -> tuple[_Opened, CacheRecord]:
+        request = self._request
         has_source = request.is_path or bool(self._cache.read(request.key("source")))
         can_fall_back = has_source and not self.is_strict
         was_slow = self._cache.read(["slow", request.server]).get("until", 0) > time.time()
@@ -84,54 +161,85 @@ class SessionLoader:
             if wait:
                 raise Problem("slow_server", "The server was slow a moment ago, and is asked for the next start.")
             raise Problem("not_waited_for", "The server is asked to compile it for the next start.")
-        record = self._fetch_in_time("artifact", can_fall_back=can_fall_back)
+        try:
+            record = self._fetch_in_time("artifact", can_fall_back=can_fall_back)
+        except Problem as problem:
+            if self._miss and request.server:  # a helper that is slow or dead has not recorded it
+                self._miss.record(problem)
+            raise
         try:
             return load(record), record | {"origin": "server"}
         except DamagedCopyError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
 
-    def from_source(self, configure: Configure | None, cause: Problem) -> tuple[Any, CacheRecord]:
-        """Compile as ONNX Runtime would by itself, or run on the CPU if the provider cannot be trusted with it."""
-        options, record = self._request.options, {}
-        path, dims = Path(self._request.model), options.get("dims", {})
-        if not self._request.is_path:
-            record = self._named_source()
-            path = self._cache.folder_of(record["entry"]) / record["model"]
-            if not dims and "shapes" not in options:
-                dims = record["defaults"]["dims"]
-        choice = self._named_provider or self._runtime.best(options.get("precision"))
-        if not self._needs_cpu(cause, record) and choice and self._runtime.device_for(choice.provider, choice.device):
+    def _can_do_without_server(self, configuration: Configuration) -> bool:
+        """Return whether no server is named, or this one has failed before and a local result stands in."""
+        request = self._request
+        named = {} if request.is_path else self._cache.read(request.key("source"))
+        if self.is_strict or not (request.is_path or named) or self._needs_cpu(None, named):
+            return False
+        if not request.server:
+            return True
+        if self._refresh or not (self._miss and self._miss.is_recorded()):
+            return False
+        build = self._local_build(self._source(named, None), configuration)
+        return bool(build and build.is_settled())
+
+    def _source(self, named: CacheRecord, cause: Problem | None) -> Source:
+        """Return the source and how to compile it. `named` is the record of a name's source."""
+        options, defaults = self._request.options, named.get("defaults", {})
+        sizes = options if options.keys() & {"dims", "shapes"} else defaults
+        choice = self._named_provider or self.runtime.best(options.get("precision"))
+        if choice and self.runtime.device_for(choice.provider, choice.device) and not self._needs_cpu(cause, named):
             choice = choice._replace(options=choice.options | options.get("options", {}))
-            try:
-                return self._runtime.open(path, choice, dims, configure), record | {"origin": "source"}
-            except Exception as error:
-                self.warn("compile_failed", f"{choice.provider} fails on it too, so it runs on the CPU: {error}")
-        return self._runtime.open(path, None, dims, configure), record | {"origin": "cpu"}
+        else:
+            choice = None
+        return Source(
+            path=self._folder_of(named) / named["model"] if named else Path(self._request.model),
+            entry=named.get("entry"),
+            choice=choice,
+            dims=sizes.get("dims", {}),
+            shapes=sizes.get("shapes", {}),
+            compares=(defaults | options).get("verify") != "load",
+            tolerance=(defaults | options).get("tolerance"),
+        )
 
-    def recheck_in_background(self) -> None:
-        """Have a stale record checked for the next start. Call it once the session is open, which it would slow."""
-        if self._stale_kind and not _is_recent(self._cache.read(self._attempt_key), _RECHECK_SECONDS):
-            # An application that has its own model may well be offline.
-            self._fetch_in_background(self._stale_kind, may_be_offline=self._request.is_path)
+    def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:
+        """Return the source's place in the local cache; None if it runs on the CPU, or nothing of it can be kept."""
+        effects = configuration.effects()
+        if source.choice is None or effects.obstacle or self._is_temporary:
+            return None
+        try:
+            files = self._local or self._digests(source, effects.weights_folder)
+        except (Problem, OSError):  # ONNX Runtime will say what is wrong with the files
+            return None
+        return LocalBuild(self._cache, self.runtime, source, files, effects.key)
 
-    def _needs_cpu(self, cause: Problem, named_source: CacheRecord) -> bool:
-        is_wrong = causes_of(cause) & _WRONG_OUTPUT_CODES or self._why_withdrawn(self._cached)
-        return bool(is_wrong) or _has_safeguards(named_source.get("defaults", {}) | self._request.options)
+    def _digests(self, source: Source, weights_folder: str) -> LocalModel:
+        request = self._request._replace(model=str(source.path), is_path=True, weights_folder=weights_folder)
+        return request.path_digests(self._cache)
+
+    def _needs_cpu(self, cause: Problem | None, named_source: CacheRecord) -> bool:
+        is_wrong = (cause and shows_wrong_outputs(cause)) or (self._miss and self._miss.had_wrong_outputs())
+        is_disproved = self._why_withdrawn(self._cached)
+        return bool(is_wrong or is_disproved) or _has_safeguards(
+            named_source.get("defaults", {}) | self._request.options
+        )
 
     def _require_device(self) -> None:
         named = self._named_provider
-        if named and not self._runtime.device_for(named.provider, named.device):
+        if named and not self.runtime.device_for(named.provider, named.device):
             detail = f"{named.provider} has no {named.device} device here."
-        elif not (self._request.target or self._runtime.best(None)):
+        elif not (self._request.target or self.runtime.best(None)):
             detail = "No plugin provider has a device here."
         else:
             return
-        hint = self._runtime.plugin_errors or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
+        hint = self.runtime.plugin_errors or ["A provider needs its package, and OpenVINO's needs Intel hardware."]
         raise Problem("target_unavailable", " ".join([detail, *hint]))
 
     def _fits(self, record: CacheRecord) -> bool:
         """Put an artifact to the provider's check, and keep a refusal for the next fetch."""
-        reason = self._runtime.refusal(record["provider"], record["device"], record["compatibility"])
+        reason = self.runtime.refusal(record["provider"], record["device"], record["compatibility"])
         if reason:
             self.warn("no_fit", f"The cached artifact does not fit: {reason}. It is fetched again.")
             self._cached["refusals"] = record.get("refusals", {}) | {refusal_key(record): reason}
@@ -139,7 +247,7 @@ class SessionLoader:
 
     def _named_source(self) -> CacheRecord:
         # While artifacts load, nothing keeps the source up with its alias.
-        artifact = self._cache.read(self._request.artifact_key(None, self._runtime.identity()))
+        artifact = self._cache.read(self._request.artifact_key(None, self.runtime.identity()))
         if record := self._usable("source", self._cache.read(self._request.key("source")), artifact):
             return record
         try:
@@ -151,7 +259,8 @@ class SessionLoader:
         import tempfile
 
         self._cache = LocalCache(Path(tempfile.mkdtemp(prefix="epcache-")), sys.maxsize)
-        self._stale_kind = None
+        self._stale_kinds.clear()
+        self._is_temporary = True
         atexit.register(shutil.rmtree, self._cache.folder, ignore_errors=True)
         return self._fetch("source", timeout=None, silence=self._timeout)
 
@@ -173,7 +282,7 @@ class SessionLoader:
         if self._request.server and not _is_recent(
             record, _RECHECK_VERSION_SECONDS if is_settled else _RECHECK_SECONDS
         ):
-            self._stale_kind = kind
+            self._stale_kinds.add(kind)
         return record
 
     def _refreshed(self, kind: str, record: CacheRecord) -> CacheRecord:
@@ -204,7 +313,7 @@ class SessionLoader:
     def _fetch(self, kind: str, timeout: float | None, silence: float | None) -> CacheRecord:
         from epcache_client.helper_process import fetch
 
-        check, withdraw = self._runtime.refusal, self._cache.withdraw
+        check, withdraw = self.runtime.refusal, self._cache.withdraw
         return fetch(self._task(kind), {"check": check, "warning": self.warn, "withdrawn": withdraw}, timeout, silence)
 
     def _fetch_in_background(self, kind: str, *, may_be_offline: bool = False) -> bool:
@@ -219,14 +328,14 @@ class SessionLoader:
 
     @property
     def _attempt_key(self) -> object:
-        return ["attempt", self._request, self._runtime.identity()]
+        return ["attempt", self._request, self.runtime.identity()]
 
     def _task(self, kind: str) -> FetchTask:
         if kind == "source" and is_digest(self._request.model):
             raise Problem("not_found", "A digest has no source to fall back on. Give the model's path or its name.")
         self._require_server()
         cache, machine = self._cache, self._machine() if kind == "artifact" else {}
-        runtime = self._runtime.identity()
+        runtime = self.runtime.identity()
         return FetchTask(
             kind, self._request, str(cache.folder), cache.max_bytes, runtime, machine, self._local, self._cached
         )
@@ -238,10 +347,11 @@ class SessionLoader:
     def _machine(self) -> dict[str, Any]:
         """Describe this machine, which the helper cannot, since it loads no provider."""
         kind = "cpu" if self._request.target == ANY_CPU else None
-        key = ["machine", self._runtime.identity(), kind]
+        # Under "machine", earlier releases have descriptions with no compatibility strings.
+        key = ["machine 2", self.runtime.identity(), kind]
         machine = self._cache.read(key)
         if not machine:
-            machine = self._runtime.describe(kind)
+            machine = self.runtime.describe(kind)
             self._cache.write(key, machine)
         return machine
 

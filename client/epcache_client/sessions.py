@@ -34,13 +34,14 @@ def session(
 ) -> Any:
     """Open `model`, a path or a `NAME:TAG` on the server, as an `onnxruntime.InferenceSession`.
 
-    If no artifact can be had within `timeout` seconds, or at once without `wait`, the source is opened instead and
-    the reason is logged. With `refresh`, the server is asked before the local cache is used, and not after.
+    With no server, the provider compiles the source once into the local cache, and the result is checked against the
+    CPU provider. So it is if a server gives no artifact within `timeout` seconds, and then the reason is logged.
+    Without `wait`, a miss opens the source at once. With `refresh`, the server is asked before the local cache is used.
     `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
     `cpu`, `require` and `memory_budget`. The session's `epcache` attribute says where it came from.
 
-    Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` in place of a fallback.
-    Raises TypeError for an unknown keyword.
+    Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` if there is no server's
+    artifact. Raises TypeError for an unknown keyword.
     """
     cache = open_cache(cache_dir, max_cache_bytes)
     named = {
@@ -59,10 +60,11 @@ def session(
         require_file(model)
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options)
     loader = SessionLoader(request, cache, warner(request, cache), strict=strict, refresh=refresh, timeout=timeout)
+    configuration = loader.runtime.configuration(configure)
     opened, origin = start(
         loader,
-        lambda: loader.from_artifact(configure, wait=wait),
-        lambda cause: loader.from_source(configure, cause),
+        lambda: loader.from_artifact(configuration, wait=wait),
+        lambda cause: loader.from_source(configuration, cause, wait=wait),
         wait=wait,
     )
     opened.epcache = origin

@@ -13,7 +13,7 @@ from epcache_client.artifact_loader import Warn
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.model_request import ModelRequest
 from epcache_client.problems import Problem, as_problem
-from epcache_client.session_loader import SessionLoader
+from epcache_client.session_loader import NotAskedError, SessionLoader
 from epcache_client.terminal import plain
 
 _Opened = TypeVar("_Opened")
@@ -22,38 +22,42 @@ _logged: set[tuple[str, str, bool]] = set()
 
 class Origin(NamedTuple):
     origin: str
-    """`cache` or `server` for an artifact; `source` if the provider compiled it here; or `cpu`."""
+    """`cache` or `server` for an artifact; `source` if the provider compiled it in this start; or `cpu`."""
     key: str | None
+    """The server's key; None for what was compiled here."""
     target: str | None
     version: str | None
     problem: Problem | None
-    """Why it is not an artifact."""
+    """Why it is not a server's artifact, or else what the local compile lacks."""
 
 
 def start(
     loader: SessionLoader,
     from_artifact: Callable[[], tuple[_Opened, CacheRecord]],
-    from_source: Callable[[Problem], tuple[_Opened, CacheRecord]],
+    from_source: Callable[[Problem | None], tuple[_Opened, CacheRecord]],
     *,
     wait: bool,
 ) -> tuple[_Opened, Origin]:
     """Return what `from_artifact` opens or, unless the loader is strict, what `from_source` does after its failure."""
     if loader.is_strict and not wait:
         raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
-    problem = None
+    found, problem = None, None
     try:
-        opened, record = from_artifact()
+        found = from_artifact()
+    except NotAskedError:
+        pass
     except Exception as error:
         if loader.is_strict and isinstance(error, Problem):
             raise
         problem = as_problem(error)
         if loader.is_strict:
             raise problem from error
-        loader.warn(problem.code, f"It is opened from its source. {problem.detail}")
-        try:
-            opened, record = from_source(problem)
-        except OSError as failure:
-            raise as_problem(failure) from failure
+        loader.warn(problem.code, f"It starts without a server's artifact. {problem.detail}")
+    try:
+        opened, record = found or from_source(problem)
+    except OSError as failure:
+        raise as_problem(failure) from failure
+    problem = problem or record.get("problem")
     with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the result is good
         loader.recheck_in_background()
     return opened, Origin(record["origin"], record.get("key"), record.get("target"), record.get("version"), problem)

@@ -1,0 +1,128 @@
+"""Read a little of an ONNX file, without onnx and without bringing its tensors into memory."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# For each message of onnx.proto that can lead to a tensor, the kind of message in each such field.
+_FIELDS: dict[str, dict[int, str]] = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+# Field numbers, of which a tuple is a path through nested messages.
+_EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
+_OP_TYPE, _DATA_TYPE, _METADATA, _NAME, _DIM_PARAM = 4, 2, 14, 1, 2
+_INPUTS, _DIMS, _ELEM_TYPE = (7, 11), (2, 1, 2, 1), (2, 1, 1)
+_FIXED_SIZES = {1: 8, 5: 4}
+_LOCATION_MARK = b"\x0a\x08location"
+_NOT_A_MODEL = (ValueError, IndexError, KeyError, RecursionError)
+
+
+class Summary(NamedTuple):
+    operators: set[str]
+    element_types: set[int]
+    """Of the weights and the inputs."""
+    dimension_names: dict[str, list[str]]
+    """For each input, the name of each axis; empty for one that has none."""
+    metadata: dict[str, str]
+
+
+def external_locations(model: Path) -> set[str]:
+    """Return the paths under which a model names its weight files. A file that is no model has none."""
+    with contextlib.suppress(*_NOT_A_MODEL), _mapped(model) as data:
+        messages = _messages(data, "model", range(len(data)), _LOCATION_MARK)
+        tensors = (span for kind, span in messages if kind == "tensor")
+        external = (span for span in tensors if _EXTERNAL in _numbers(data, span, _DATA_LOCATION))
+        entries = (_entries(data, span, _EXTERNAL_DATA) for span in external)
+        return {each["location"] for each in entries if "location" in each}
+    return set()
+
+
+def summary_of(model: Path) -> Summary:
+    """Return what is in a model, its subgraphs and its functions; of a damaged one, as much as can be read."""
+    found = Summary(set(), set(), {}, {})
+    with contextlib.suppress(*_NOT_A_MODEL), _mapped(model) as data:
+        whole = range(len(data))
+        for kind, span in _messages(data, "model", whole, b""):
+            if kind == "node":
+                found.operators.add(_text(data, span, _OP_TYPE))
+            elif kind == "tensor":
+                found.element_types.update(_numbers(data, span, _DATA_TYPE))
+        for value in _spans(data, whole, *_INPUTS):
+            found.element_types.update(_numbers(data, value, *_ELEM_TYPE))
+            names = [_text(data, axis, _DIM_PARAM) for axis in _spans(data, value, *_DIMS)]
+            found.dimension_names[_text(data, value, _NAME)] = names
+        found.metadata.update(_entries(data, whole, _METADATA))
+    return found
+
+
+@contextlib.contextmanager
+def _mapped(model: Path) -> Iterator[mmap.mmap]:
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
+
+
+def _messages(data: mmap.mmap, kind: str, span: range, mark: bytes) -> Iterator[tuple[str, range]]:
+    """Yield a message and those within it that can lead to a tensor, but none whose bytes lack `mark`."""
+    if data.find(mark, span.start, span.stop) < 0:
+        return
+    yield kind, span
+    if kind in _FIELDS:
+        for number, body in _fields(data, span):
+            if number in _FIELDS[kind] and isinstance(body, range):
+                yield from _messages(data, _FIELDS[kind][number], body, mark)
+
+
+def _spans(data: mmap.mmap, span: range, *path: int) -> Iterator[range]:
+    if not path:
+        yield span
+        return
+    for number, body in _fields(data, span):
+        if number == path[0] and isinstance(body, range):
+            yield from _spans(data, body, *path[1:])
+
+
+def _numbers(data: mmap.mmap, span: range, *path: int) -> list[int]:
+    fields = (field for message in _spans(data, span, *path[:-1]) for field in _fields(data, message))
+    return [value for number, value in fields if number == path[-1] and isinstance(value, int)]
+
+
+def _text(data: mmap.mmap, span: range, number: int) -> str:
+    return next((data[body.start : body.stop].decode() for body in _spans(data, span, number)), "")
+
+
+def _entries(data: mmap.mmap, span: range, number: int) -> dict[str, str]:
+    return {_text(data, entry, 1): _text(data, entry, 2) for entry in _spans(data, span, number)}
+
+
+def _fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
+    """Yield each field's number, and its value or the range of its bytes."""
+    position, end = span.start, span.stop
+    while position < end:
+        tag, position = _varint(data, position)
+        if tag & 7 not in (0, 2):
+            position += _FIXED_SIZES[tag & 7]
+            continue
+        value, position = _varint(data, position)
+        if tag & 7 == 0:
+            yield tag >> 3, value
+            continue
+        if position + value > end:
+            raise ValueError("a field runs past its message")
+        yield tag >> 3, range(position, position + value)
+        position += value
+
+
+def _varint(data: mmap.mmap, start: int) -> tuple[int, int]:
+    value = 0
+    for n in range(10):
+        value |= (data[start + n] & 0x7F) << 7 * n
+        if data[start + n] < 0x80:
+            return value, start + n + 1
+    raise ValueError("a number is longer than 64 bits")

@@ -1,0 +1,128 @@
+"""The check of a local compile: its inputs, its measure and its tolerance."""
+
+import math
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import TensorProto
+
+from epcache.domain import proofs
+from epcache_client import output_check
+from epcache_client.builtin_targets import ProviderChoice, provider_for
+from epcache_client.local_compile import TOLERANCES, arithmetic_of, dims_of
+from epcache_client.onnx_file import summary_of
+from epcache_client.output_check import Reference, error_of
+from support import models
+from support.models import constant, node, value, weight
+
+INT64 = TensorProto.INT64
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def reference_of(source):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    session = ort.InferenceSession(source.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    reference = Reference(ort.RunOptions)
+    reference.run(session, may_be_random=False)
+    return reference, session
+
+
+@pytest.mark.parametrize(
+    ("found", "expected", "error"),
+    [
+        (floats(3, 4.5), floats(3, 4), 0.1),
+        (floats(0, 0), floats(0, 0), 0),
+        (floats(), floats(), 0),
+        (floats(np.nan, 1), floats(1, 1), math.inf),
+        (floats(7, 1), floats(np.nan, 1), 0),
+        (floats(-3e38, 2), floats(-3e38, 1), 1),
+        (floats(0), floats(-3e38), 1),
+        (floats(1), floats(1, 1), math.inf),
+        (np.ones(2), floats(1, 1), math.inf),
+        (np.array([1000, 5]), np.array([1001, 5]), 0.5),
+        (np.array([99], np.uint8), np.array([100], np.uint8), 0.01),
+        (np.array(["a", "b"], object), np.array(["a", "c"], object), 0.5),
+        ([{1: 2.0}, {1: 1.0}], [{1: 1.0}, {1: 1.0}], 1),
+        ([{2: 1.0}], [{1: 1.0}], math.inf),
+        ([], [floats(1)], math.inf),
+    ],
+)
+def test_the_error_of_an_output(found, expected, error):
+    assert error_of(found, expected) == pytest.approx(error)
+
+
+ACCEPTED = {
+    "a small table": models.model(
+        [node("Gather", ["w", "ids"], ["y"])],
+        [weight("w", 3, 4)],
+        [value("ids", ("b", "n"), INT64)],
+        [value("y", None)],
+    ),
+    "an image of one size": models.model(
+        [node("MatMul", ["x", "w"], ["y"])], [weight("w", 224, 2)], [value("x", ("b", "h", "w"))], [value("y", None)]
+    ),
+    "positive values only": models.model([node("Log", ["x"], ["y"])]),
+    **{
+        f"a cache with a mask of {total}": models.model(
+            [node("Concat", ["past", "x"], ["all"], axis=1), node("Mul", ["all", "mask"], ["y"])],
+            inputs=[value("past", ("b", "past_length")), value("x", ("b", "new")), value("mask", ("b", total))],
+            outputs=[value("y", None)],
+        )
+        for total in ("past_length + 1", "past_length + new", "total_length")
+    },
+}
+
+
+@pytest.mark.parametrize("name", ACCEPTED)
+def test_inputs_are_found_for(name):
+    reference, session = reference_of(ACCEPTED[name])
+    assert (reference.gap, len(reference._cases), reference.difference(session, 0, is_exact=True)) == (None, 2, None)
+
+
+def test_a_fault_that_shows_only_below_zero_is_found():
+    reference, _ = reference_of(models.model([node("Abs", ["x"], ["y"])]))
+    _, wrong = reference_of(models.model([node("Relu", ["x"], ["y"])]))
+    assert "'y' has an error" in reference.difference(wrong, 0.1, is_exact=False)
+
+
+def test_a_gap_says_why(monkeypatch):
+    text = {key: [value(name, [1], TensorProto.STRING)] for key, name in (("inputs", "x"), ("outputs", "y"))}
+    assert "tensor(string)" in reference_of(models.model([node("Identity", ["x"], ["y"])], **text))[0].gap
+    never_finite = models.model([node("Div", ["x", "zero"], ["y"])], [constant("zero", 0, np.float32)])
+    assert "not compared: 'y'" in reference_of(never_finite)[0].gap
+
+    flag, carried = (lambda name: value(name, [], TensorProto.BOOL)), (lambda name: value(name, None))
+    body = models.model(
+        [node("Identity", ["go"], ["on"]), node("Neg", ["a"], ["b"])],
+        inputs=[value("n", [], INT64), flag("go"), carried("a")],
+        outputs=[flag("on"), carried("b")],
+    )
+    endless = models.model([node("Loop", ["", "yes", "x"], ["y"], body=body.graph)], [constant("yes", True, bool)])
+    monkeypatch.setattr(output_check, "_RUN_SECONDS", 0.01)
+    assert "it takes over" in reference_of(endless)[0].gap
+
+
+def test_the_tolerance_is_the_servers_and_follows_the_coarser_arithmetic(tmp_path):
+    def arithmetic(source, choice):
+        return arithmetic_of(choice, summary_of(models.saved(source, tmp_path / "m.onnx")))
+
+    assert TOLERANCES == proofs.TOLERANCES
+    exact, dense = provider_for("openvino-cpu", None), models.dense()
+    assert arithmetic(dense, exact) == arithmetic(dense, ProviderChoice("Acme", "cpu", {})) == "f32"
+    coarse = [provider_for(*each) for each in (("openvino-cpu", "bf16"), ("openvino-npu", None), ("qnn-htp-v73", None))]
+    assert {arithmetic(dense, each) for each in [*coarse, exact._replace(options={"load_config": "a.json"})]} == {"f16"}
+    assert arithmetic(models.model([], [constant("w", [1], np.float16)]), exact) == "f16"
+    assert arithmetic(models.model([], inputs=[value("x", kind=TensorProto.FLOAT16)]), exact) == "f16"
+    inner = models.model([node("DequantizeLinear", [], [])]).graph
+    assert arithmetic(models.model([node("If", [], [], then_branch=inner)]), exact) == "quantised"
+
+
+def test_shapes_fix_the_named_dimensions_on_which_they_agree(tmp_path):
+    source = models.model([], inputs=[value("a", ("batch", "n", None, 3)), value("b", ("batch", "n"))])
+    summary = summary_of(models.saved(source, tmp_path / "m.onnx"))
+    assert dims_of({"a": [2, 5, 7, 3], "b": [2, 6], "absent": [1]}, summary) == {"batch": 2}

@@ -1,0 +1,98 @@
+"""What the client makes of a machine's devices. They are described here; test_plugins.py has real ones."""
+
+import sys
+
+import pytest
+
+from epcache_client import qnn_plugin, session_loader
+from epcache_client.builtin_targets import QNN, ProviderChoice
+from epcache_client.local_cache import LocalCache
+from epcache_client.model_request import ModelRequest
+from epcache_client.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
+from support import models
+from support.stand_in_provider import NAME, device
+
+
+def with_devices(*devices):
+    runtime = Runtime(CPU)
+    runtime._devices = list(devices)
+    return runtime
+
+
+@pytest.mark.parametrize(
+    ("compatibility", "isa", "soc_model"),
+    [
+        ("6:2.48.40:5.48.0:0.0.0:68:0", "v68", None),
+        ("6:2.43.0:5.43.0:3.3.4:73:1", "v73", None),
+        ("v2:6:2.51.0:5.51.0:73:60:8:0", "v73", "60"),
+        ("v2:6:2.51.0:5.51.0:73,81:60,88:8,8:1", "v73", "60"),
+        ("v2:6:2.51.0:5.51.0:0:0:0:0", None, None),
+        ("v3:6:2.51.0:5.51.0:73:60:8:0", None, None),
+        ("", None, None),
+    ],
+)
+def test_qnns_strings(compatibility, isa, soc_model):
+    assert qnn_plugin.hardware_in(compatibility) == {"isa": isa, "soc_model": soc_model}
+
+
+def test_qnns_backend_is_this_systems_whatever_the_server_says(tmp_path, monkeypatch):
+    class Options:
+        def add_provider_for_devices(self, _, options):
+            self.given = options
+
+    def given():
+        runtime._add_provider(options := Options(), ProviderChoice(QNN, "npu", {"backend_path": "libQnnHtp.so"}))
+        return options.given
+
+    runtime = with_devices(device("npu", QNN, library_path=str(tmp_path / "onnxruntime_providers_qnn.dll")))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        alone = given()
+        models.saved(b"", tmp_path / "QnnHtp.dll")
+        beside = given()
+    assert (alone, beside) == ({"backend_path": "QnnHtp.dll"}, {"backend_path": str(tmp_path / "QnnHtp.dll")})
+
+
+def test_identity_survives_a_boot_but_not_a_new_driver():
+    def identity(**metadata):
+        return with_devices(device(**{"NPU_DRIVER_VERSION": "1"} | metadata)).identity()
+
+    volatile = ("DEVICE_LUID", "NPU_DEVICE_ALLOC_MEM_SIZE", "GPU_MEMORY_STATISTICS", "DEVICE_THERMAL", "luid")
+    assert identity(**dict.fromkeys(volatile, "1")) == identity(**dict.fromkeys(volatile, "2")) == identity()
+    assert identity(NPU_DRIVER_VERSION="2") != identity()
+    assert identity()[3] == [[NAME, ["npu", 1, 2], {"NPU_DRIVER_VERSION": "1"}, None, None]]  # as it was released
+
+
+def test_a_released_record_is_found_under_its_old_key_and_after_the_next_boot(tmp_path, monkeypatch):
+    cache, request = LocalCache(tmp_path, 1), ModelRequest("name:1", False, "", "", None, {})
+    released = with_devices().identity()
+    released[3] = [[NAME, ["npu", 1, 2], {"DEVICE_LUID": "1"}, None, None]]
+    cache.write(request.artifact_key(None, released), {"entry": "old"})
+    for luid in ("1", "2"):
+        monkeypatch.setattr(session_loader, "Runtime", lambda _, luid=luid: with_devices(device(DEVICE_LUID=luid)))
+        loader = session_loader.SessionLoader(request, cache, print, strict=False, refresh=False, timeout=None)
+        loader._look_up(wait=True)
+        assert loader._cached == {"entry": "old"}
+
+
+@pytest.mark.parametrize(
+    ("sample", "sent"), [("1;a", "1;a"), ("", None), ("a" * 5000, None)], ids=["short", "none", "long"]
+)
+def test_a_declared_device_sends_a_string_that_a_server_can_take(monkeypatch, sample, sent):
+    runtime = with_devices(device(version="3"))
+    monkeypatch.setattr(runtime, "_sample_compatibility", lambda _: sample)
+    machine = runtime.describe()
+    assert (machine["providers"], machine["devices"][0]["details"].get("compatibility")) == ({NAME: "3"}, sent)
+
+
+def test_a_declared_providers_own_check_decides(monkeypatch):
+    runtime = with_devices(device())
+    state = runtime._ort.capi._pybind_state
+    monkeypatch.setattr(
+        state,
+        "get_model_compatibility_for_ep_devices",
+        lambda _, name: getattr(state.OrtCompiledModelCompatibility, name),
+    )
+    verdicts = (UNSUPPORTED, PREFERS_RECOMPILATION, "EP_SUPPORTED_OPTIMAL", "raises")
+    assert [runtime.rating(NAME, "npu", each) for each in verdicts] == [*verdicts[:3], None]
+    assert [bool(runtime.refusal(NAME, "npu", each)) for each in verdicts] == [True, False, False, False]
