@@ -47,6 +47,11 @@ class Configuration:
         self._effects: Effects | None = None
         self._unused: Any = None
 
+    @property
+    def has_worked(self) -> bool:
+        """Whether `effects` was called, and `configure` did not raise in it."""
+        return self._effects is not None
+
     def effects(self) -> Effects:
         """Return what `configure` does. The options that show it are the next to be used, which saves a call."""
         if self._effects is None:

@@ -57,7 +57,6 @@ class Runtime:
     def __init__(self, provider: str | None) -> None:
         """Import ONNX Runtime, and register the plugin of `provider`, or all. Raises `target_unavailable`."""
         self._ort = ort = _import_runtime()
-        self._is_named = provider is not None
         self._packages = {name: package for name in PLUGINS if provider in (None, name) and (package := _package(name))}
         errors = [_register(ort, name, package.get_library_path()) for name, package in self._packages.items()]
         self.plugin_errors = [error for error in errors if error]
@@ -96,9 +95,7 @@ class Runtime:
             if all(Path(each).resolve() == Path(package.get_library_path()).resolve() for each in libraries if each):
                 with contextlib.suppress(metadata.PackageNotFoundError):
                     providers[name] = metadata.version(PLUGINS[name])
-        # A named target may run in an emulator, and only that tells the versions of a plugin with no package.
-        listed = self._hardware() or (self._devices if self._is_named else [])
-        devices = [self._described(each) for each in listed if kind in (None, _kind(each))]
+        devices = [self._described(each) for each in self._hardware() if kind in (None, _kind(each))]
         return {
             "onnxruntime": self._ort.__version__,
             "platform": _platform(),

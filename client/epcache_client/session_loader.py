@@ -59,7 +59,7 @@ class SessionLoader:
     def from_artifact(self, configuration: Configuration, *, wait: bool) -> tuple[Any, CacheRecord]:
         """Return a session of the server's artifact, and its record. Raises `Problem` or NotAskedError."""
         try:
-            self._take_weights_folder(configuration)
+            self._request = self._request._replace(weights_folder=configuration.effects().weights_folder)
         except Exception as error:
             raise Problem("load_failed", f"`configure` fails: {error!r}.") from None
         self._look_up(wait=wait)
@@ -77,9 +77,10 @@ class SessionLoader:
         self, configuration: Configuration, cause: Problem | None, *, wait: bool
     ) -> tuple[Any, CacheRecord]:
         """Open what the provider makes of the source, or run on the CPU if the provider cannot be trusted with it."""
-        self._take_weights_folder(configuration)
         named = {} if self._request.is_path else self._named_source()
         source = self._source(named, cause)
+        if not configuration.has_worked:  # then nothing was looked up, and there may be a disproof
+            source = source._replace(choice=None)
         # Without `wait`, nothing is spent on a local result while the server may yet bring its own.
         may_compile = wait or not self._request.server or bool(self._miss and self._miss.is_recorded())
         build = self._local_build(source, configuration) if may_compile or self._miss else None
@@ -114,15 +115,13 @@ class SessionLoader:
     def _folder_of(self, record: CacheRecord) -> Path:
         return self._cache.folder_of(record["entry"])
 
-    def _take_weights_folder(self, configuration: Configuration) -> None:
-        self._request = self._request._replace(weights_folder=configuration.effects().weights_folder)
-
     def _look_up(self, *, wait: bool) -> None:
         """Read what the cache knows of the server's artifact."""
         request = self._request
         self._require_device()
         # Without waiting, even a model's first digest is left to the helper.
-        if request.is_path and request.server and not wait and not self._cache.read(request.files_key):
+        is_left_to_helper = not wait and request.is_path and (request.server or request.is_folder)
+        if is_left_to_helper and not self._cache.read(request.files_key):
             return
         self._local = request.digests(self._cache)
         key = request.artifact_key(self._local, self.runtime.identity())
@@ -206,8 +205,7 @@ class SessionLoader:
 
     def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:
         """Return the source's place in the local cache; None if it runs on the CPU, or nothing of it can be kept."""
-        effects = configuration.effects()
-        if source.choice is None or effects.obstacle or self._is_temporary:
+        if source.choice is None or self._is_temporary or (effects := configuration.effects()).obstacle:
             return None
         try:
             files = self._local or self._digests(source, effects.weights_folder)

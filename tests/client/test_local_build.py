@@ -14,7 +14,7 @@ import pytest
 from onnx import numpy_helper
 
 import epcache_client
-from epcache_client import Problem, helper_process, local_build, session_loader, starting
+from epcache_client import Problem, helper_process, local_build, local_compile, session_loader, starting
 from epcache_client.local_cache import LocalCache
 from epcache_client.runtime import PREFERS_RECOMPILATION, UNSUPPORTED
 from support import models, stock
@@ -133,6 +133,18 @@ def test_a_warm_start_calls_configure_once(start):
     calls = []
     start()
     assert (start(configure=calls.append), len(calls), isinstance(calls[0], ort.SessionOptions)) == ("cache", 1, True)
+
+
+def test_a_configure_that_raises(start):
+    with pytest.raises(RuntimeError, match="no context"):
+        start(configure=fail)
+    with pytest.raises(Problem, match="`configure` fails"):
+        start(configure=fail, strict=True)
+
+
+def test_a_model_that_is_compiled_already_is_opened_as_it_is(start, provider, path, cache, monkeypatch, caplog):
+    monkeypatch.setattr(local_compile, "_CONTEXT", "Tanh")  # which the CPU provider can run
+    assert ([start(), start()], provider.compiles, entries(cache), caplog.text) == (["source"] * 2, 0, [], "")
 
 
 def test_weights_in_memory_are_never_cached(start, provider, cache, caplog):

@@ -1,4 +1,4 @@
-"""What the client makes of a machine's devices. They are described here; test_plugins.py has real ones."""
+"""What the client makes of a machine's devices. They are described here; test_qnn_sessions.py has real ones."""
 
 import sys
 

@@ -4,11 +4,13 @@ import contextlib
 import http.server
 import os
 import re
+import shutil
 import socket
 import threading
 import time
 import types
 
+import numpy as np
 import pytest
 
 from epcache_client import Client
@@ -19,6 +21,7 @@ from support.proxy import Proxy
 from support.servers import AVX2, eventually, ok
 
 FEED = models.feed()
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,14 @@ def known(server, tmp_path_factory):
         result = client.compile(path, target=AVX2)
         client.push(path, "known:1", aliases=["prod"])
     return types.SimpleNamespace(path=path, feed=feed, result=result, expected=stock.reference(source, feed))
+
+
+@pytest.fixture(scope="module")
+def fetched(app, known, server, tmp_path_factory):
+    """A cache that has the known model's artifact, to copy."""
+    cache = tmp_path_factory.mktemp("fetched")
+    assert app.session(known.path, known.feed, server=server.url, cache_dir=cache)["origin"] == "server"
+    return cache
 
 
 @pytest.fixture
@@ -86,25 +97,78 @@ def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
     stock.assert_close(warm["values"], stock.reference(source, FEED))
 
 
-def test_a_changed_source_is_never_answered_from_the_cache(start, known, tmp_path, nobody):
+def test_a_changed_source_is_never_answered_from_the_cache(start, known, fetched, tmp_path):
     weights = models.saved((known.path.parent / "sub/w.bin").read_bytes(), tmp_path / "copy/sub/w.bin")
     copy = models.saved(known.path.read_bytes(), tmp_path / "copy/m.onnx")
-    start("server")
-    start("cache", copy, server=nobody)
+    shutil.copytree(fetched, tmp_path, dirs_exist_ok=True)
+    start("cache", copy, server="")
     before = weights.stat()
     weights.write_bytes(bytes(before.st_size))
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-    start("unavailable", copy, server=nobody, strict=True)
+    start("invalid_request", copy, server="", strict=True)
 
 
 def test_a_server_that_is_down_or_refuses(start, nobody):
     down = start("source", server=nobody, owned=True)
     assert (down["problem"], len(down["log"]), nobody in down["log"][0]) == ("unavailable", 1, True)
-    assert start("source", server=nobody)["log"] == []
-    assert start("source", token="epc_wrong")["problem"] == "unauthorized"
-    assert start("source", server="")["problem"] == "invalid_request"
+    assert start("cache", server=nobody, owned=True)["log"] == []
+    assert start("cache", token="epc_wrong")["problem"] == "unauthorized"
     start("unavailable", server=nobody, strict=True)
     start("not_found", "absent.onnx")
+
+
+def test_with_no_server_the_second_start_is_from_the_cache(start):
+    first = start("source", server="", owned=True)
+    with Application() as later:
+        second = start("cache", application=later, server="")
+        assert later.helpers() == []
+    assert [(each["problem"], each["log"], each["key"]) for each in (first, second)] == [(None, [], None)] * 2
+    assert second["imported"] == []
+    assert [each for each in second["opened"] if any(word in each for word in (".onnx", ".bin", "output_check"))] == []
+
+
+def test_the_servers_artifact_replaces_a_local_one_without_a_wait(start, app, server, known):
+    with contextlib.closing(Proxy(server.url)) as proxy:
+        with proxy.outage():
+            start("source", server=proxy.url)
+        assert start("cache", server=proxy.url)["key"] is None
+        eventually(lambda: not app.helpers(), "the helper has fetched it")
+        assert start("cache", server=proxy.url)["key"] == known.result.key
+
+
+def test_a_folder_of_weights_is_in_the_key_and_no_artifact_looks_there(start, app, server, known, tmp_path):
+    weights = (known.path.parent / "sub/w.bin").read_bytes()
+    alone = models.saved(known.path.read_bytes(), tmp_path / "alone/m.onnx")
+    folder = models.saved(weights, tmp_path / "weights/sub/w.bin").parents[1]
+    entries = {"entries": {WEIGHTS_FOLDER: str(folder)}}
+    start("source", alone, server="", **entries)
+    start("cache", alone, server="", **entries)
+    assert start("server", alone, **entries)["key"] == known.result.key
+    assert start("server", "known:1", **entries)["key"] == known.result.key
+
+    # Other weights, while the model has the first ones beside it.
+    (folder / "sub/w.bin").write_bytes((-np.frombuffer(weights, np.float32)).tobytes())
+    for model, url, origin in ((known.path, "", "source"), ("known:1", server.url, "cache")):
+        facts = app.session(model, known.feed, server=url, cache_dir=tmp_path, **entries)
+        assert facts["origin"] == origin
+        stock.assert_close(facts["values"], [-known.expected[0]])
+
+
+def test_what_the_provider_gets_wrong_runs_on_the_cpu(app, tmp_path):
+    source = models.small_variances()
+    source.graph.initializer[0].CopyFrom(models.constant("bias", [-30] * models.WIDTH, np.float32))
+    path = models.saved(source, tmp_path / "m.onnx")
+    facts = app.session(path, FEED, cache_dir=tmp_path)
+    assert (facts["origin"], facts["problem"], list(tmp_path.glob("v1/entries/*"))) == ("cpu", "output_mismatch", [])
+    stock.assert_close(facts["values"], stock.reference(source, FEED))
+
+
+def test_the_real_check_has_a_local_result_compiled_again(start, tmp_path):
+    start("source", server="")
+    for record in tmp_path.glob("v1/notes/*"):
+        record.write_text(record.read_text().replace("isa=Intel AVX2", "isa=Intel SSE4.1"))
+    start("source", server="")
+    start("cache", server="")
 
 
 def test_a_silent_server_is_not_waited_for_twice(start):
@@ -114,7 +178,8 @@ def test_a_silent_server_is_not_waited_for_twice(start):
             sooner = "from epcache_client import session_loader; session_loader._SILENCE_SECONDS = 0.1"
             facts = start("source", application=earlier, server=url, timeout=None, first=sooner)
         assert "has not answered" in facts["log"][0]
-        assert "slow a moment ago" in start("source", server=url, timeout=None)["log"][0]
+        assert start("cache", server=url, timeout=None)["problem"] is None
+        assert "slow a moment ago" in start("cpu", server=url, timeout=None, cpu="Tanh")["log"][0]
         start("slow_server", "known:1", server=url, timeout=0.2)
 
 
@@ -129,8 +194,9 @@ def test_a_download_resumes_and_a_wrong_one_is_repeated(start, server, known, tm
 
 
 @pytest.mark.parametrize("damage", ["changed", "changed in secret", "cut", "gone", "notes"])
-def test_a_damaged_local_copy(start, tmp_path, nobody, damage):
-    start("server")
+def test_a_damaged_local_copy(start, fetched, tmp_path, damage):
+    shutil.copytree(fetched, tmp_path, dirs_exist_ok=True)
+    start("cache", server="", strict=True)
     blob = blob_in(tmp_path)
     content, before = blob.read_bytes(), blob.stat()
     blob.unlink()  # the application may still have it mapped
@@ -140,9 +206,9 @@ def test_a_damaged_local_copy(start, tmp_path, nobody, damage):
         os.utime(blob, ns=(before.st_atime_ns, before.st_mtime_ns))
     for record in tmp_path.glob("v1/notes/*") if damage == "notes" else []:
         record.write_bytes(b'{"entry": 1, "files": ')
-    start("source", server=nobody)
+    start("invalid_request", server="", strict=True)
     start("server")
-    start("cache", server=nobody)
+    start("cache", server="", strict=True)
     assert blob.read_bytes() == content
 
 
@@ -155,7 +221,7 @@ def test_a_blob_that_takes_its_process_down_is_left_alone(start, known, server, 
 
 def test_the_providers_own_check_turns_down_another_instruction_set(start, tmp_path):
     assert "own check" in start("source", target="openvino-cpu-sse41", verify="load")["log"][0]
-    assert not list(tmp_path.glob("v1/entries/*"))
+    assert len(list(tmp_path.glob("v1/entries/*"))) == 1  # what was compiled here
 
 
 def test_a_refusal_holds_for_a_helper_that_cannot_ask_the_provider(start, app, tmp_path):
@@ -226,7 +292,7 @@ def test_a_fallback_never_goes_back_to_an_older_version(start, known, server, tm
         lambda: any('"key"' in record.read_text() for record in tmp_path.glob("v1/notes/[0-9a-f]*")), "it is fetched"
     )
     assert start("cache", "moving", refresh=True)["version"] == "moving:2"
-    own_fault = start("source", "moving", fails_once=True)
+    own_fault = start("source", "moving", entries={"session.load_model_format": ["ORT"]})
     assert (own_fault["version"], "without `configure`" in own_fault["log"][0]) == ("moving:2", True)
     start("cache", "moving")
     assert start("source", "moving", max_cache_bytes=10, cache_dir=known.path / "inside")["version"] == "moving:2"
@@ -254,13 +320,3 @@ def test_with_no_device_it_runs_on_the_cpu(start, nobody):
         assert "device" in start("cpu", application=amd)["log"][0]
         assert start("cpu", "known:1", amd)["version"] == "known:1"
         start("target_unavailable", application=amd, strict=True)
-
-
-def test_a_qnn_target_runs_in_the_emulator_with_and_without_a_server(server, tmp_path, nobody):
-    source = models.dense()
-    path, arguments = models.saved(source, tmp_path / "m.onnx"), {"target": "qnn-htp-v73", "dims": {"batch": 2}}
-    with Application([]) as qnn:
-        seen = [qnn.session(path, FEED, server=url, cache_dir=tmp_path, **arguments) for url in (nobody, server.url)]
-    assert [(each["origin"], each["provider"]) for each in seen] == [("source", stock.QNN), ("server", stock.QNN)]
-    for each in seen:
-        stock.assert_close(each["values"], stock.reference(source, FEED), 1e-2)

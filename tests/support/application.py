@@ -1,6 +1,7 @@
 """An application that uses the client, in a process of its own: a line of arguments in, a line of facts out."""
 
 import contextlib
+import functools
 import gc
 import json
 import logging
@@ -59,6 +60,13 @@ class Application:
         self.process.communicate()
 
 
+def add_entries(entries, options):
+    """A list of values gives one to each call, until it is used up."""
+    for key, value in entries.items():
+        if value:
+            options.add_session_config_entry(key, value.pop(0) if isinstance(value, list) else value)
+
+
 def main():
     import epcache_client
 
@@ -90,9 +98,11 @@ def main():
         opened.clear()
         exec(arguments.pop("first", ""), {"os": os, "sys": sys})
         if arguments.pop("crash", False):
-            arguments["configure"] = lambda _: os._exit(1)
-        if arguments.pop("fails_once", False):
-            arguments["configure"] = lambda _, divisors=[1, 0]: 1 / divisors.pop()
+            import onnxruntime
+
+            onnxruntime.InferenceSession = lambda *_, **__: os._exit(1)
+        if entries := arguments.pop("entries", None):
+            arguments["configure"] = functools.partial(add_entries, entries)
         try:
             if arguments.pop("is_bundle", False):
                 facts = find_folder(model, arguments)
