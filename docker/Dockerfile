@@ -3,6 +3,8 @@
 ARG BASE=docker.io/library/python:3.12-slim
 # With true, Qualcomm's compiler is added, under Qualcomm's licence.
 ARG QNN=false
+# With true, Wine and the compiler for Intel's NPUs are added, as the toolchain intel-npu.
+ARG INTEL_NPU=false
 
 FROM ${BASE} AS build
 RUN python3 -m venv /opt/uv && /opt/uv/bin/pip install --no-cache-dir --disable-pip-version-check 'uv>=0.13,<0.14'
@@ -18,6 +20,9 @@ COPY ep_context ep_context
 COPY client client
 COPY service service
 RUN /opt/uv/bin/uv sync --frozen --no-dev --no-editable --inexact
+COPY docker/intel-npu.sh ./
+ARG INTEL_NPU
+RUN case "$INTEL_NPU" in true) sh intel-npu.sh /opt/epcache ;; false) ;; *) echo "INTEL_NPU is true or false" >&2; exit 1 ;; esac
 COPY docker/health.py /opt/epcache/bin/epcache-health
 COPY docker/lock.sh /opt/epcache/bin/epcache-lock
 RUN chmod 755 /opt/epcache/bin/epcache-health /opt/epcache/bin/epcache-lock && chmod -R a+rX /opt/epcache
@@ -26,10 +31,14 @@ RUN hardlink --ignore-time --ignore-mode --minimum-size 1M /opt/epcache
 
 FROM ${BASE}
 LABEL org.opencontainers.image.title=epcache
-# QNN's wheel does not bring this library, and compiles nothing without it.
 ARG QNN
-RUN if [ "$QNN" = true ]; then \
-        apt-get update -qq && apt-get install -qq --no-install-recommends libatomic1 \
+ARG INTEL_NPU
+# QNN's wheel does not bring libatomic1, and compiles nothing without it.
+RUN packages=; \
+    if [ "$QNN" = true ]; then packages=libatomic1; fi; \
+    if [ "$INTEL_NPU" = true ]; then packages="$packages wine64"; fi; \
+    if [ -n "$packages" ]; then \
+        apt-get update -qq && apt-get install -qq --no-install-recommends $packages \
         && rm -rf /var/lib/apt/lists/* /var/cache/apt/*; \
     fi
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin epcache \

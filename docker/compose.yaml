@@ -7,6 +7,7 @@ x-epcache: &epcache
     dockerfile: docker/Dockerfile
     args:
       QNN: ${QNN:-false}
+      INTEL_NPU: ${INTEL_NPU:-false}
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

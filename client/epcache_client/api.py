@@ -167,14 +167,23 @@ class Client:
                 return reply
             try:
                 if isinstance(reply, PendingBundle):
-                    return self.wait_for_bundle(reply)
-                return Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
+                    return self._for_machine(self.wait_for_bundle(reply), request)
+                built = Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
+                return self._for_machine(built, request)
             except Problem as problem:
                 # The server remembers a rejection, and goes on to the next best target. A `timeout` is none, so asking
                 # again would only start the same job.
                 if not problem.is_rejection or reply.order.builds[0].target in tried:
                     raise
                 tried.add(reply.order.builds[0].target)
+
+    def _for_machine(self, built: Resolved | BundleResult, request: ResolveRequest) -> Resolved | BundleResult:
+        """A job's result has the provider options of its worker's system, and only a hit has the machine's."""
+        if request.machine and request.machine.platform != built.platform:
+            hit = self.request(request.model_copy(update={"force": False}))
+            if not isinstance(hit, AcceptedJob) and hit.key == built.key:
+                return hit.model_copy(update={"cache": built.cache})
+        return built
 
     def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> ResolveReply:
         """Return the best artifact or bundle for the request's machine if it is cached, or else its job."""

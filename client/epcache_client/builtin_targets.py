@@ -24,8 +24,10 @@ def provider_for(target: str, precision: str | None) -> ProviderChoice | None:
     if found := re.fullmatch(r"openvino-(cpu|gpu|npu)(-.+)?", target):
         hint = {"INFERENCE_PRECISION_HINT": precision or ("f16" if found[1] == "npu" else "f32")}
         return ProviderChoice(OPENVINO, found[1], {"load_config": json.dumps({found[1].upper(): hint})})
-    if found := re.fullmatch(r"qnn-soc-([0-9]+)", target):
+    if found := re.fullmatch(r"qnn-soc-([0-9]{1,3})", target):
         return ProviderChoice(QNN, "npu", {"soc_model": found[1]})
+    if target.startswith("qnn-soc-"):  # a part number, which the provider does not take; a real NPU knows its own
+        return ProviderChoice(QNN, "npu", {})
     arch = target.removeprefix("qnn-htp-v")
     if arch != target and arch in _QNN_SOCS:
         named = {} if arch in _UNNAMED_ARCHS else {"htp_arch": arch}

@@ -1,11 +1,14 @@
 """What the client must know of Qualcomm's plugin: where its backend is, and what its compatibility string says."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 LIBRARY_STEM = "onnxruntime_providers_qnn"
+
+_PART_NUMBER = Path("/sys/devices/soc0/machine")
 
 # BACKEND:SDK:API:BLOB:ARCH:USER_DRIVER up to 2.4, and then v2:BACKEND:SDK:API:ARCHS:SOCS:VTCMS:USER_DRIVER.
 _FORMATS = (r"\d+(?::[\d.]+){3}:(?P<arch>\d+):[01]", r"v2:\d+(?::[\d.]+){2}:(?P<arch>\d+)[\d,]*:(?P<soc>\d+)\b.*")
@@ -20,6 +23,13 @@ def backend_path(kind: str, plugin_libraries: Iterable[str | None]) -> str:
     name = f"{stem}.dll" if sys.platform == "win32" else f"lib{stem}.so"
     beside = (Path(library).with_name(name) for library in plugin_libraries if library)
     return next((str(path) for path in beside if path.is_file()), name)
+
+
+def soc_details() -> dict[str, str]:
+    """Return the SoC's part number where Linux tells it, since the plugin may tell only the generation."""
+    with contextlib.suppress(OSError):
+        return {"part_number": _PART_NUMBER.read_text(errors="replace").strip()}
+    return {}
 
 
 def hardware_in(compatibility: str) -> dict[str, str | None]:

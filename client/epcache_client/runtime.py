@@ -195,6 +195,7 @@ class Runtime:
                 described["isa"] = requirements.partition("isa=")[2].split(";")[0] or None
             elif device.ep_name == QNN:
                 described |= qnn_plugin.hardware_in(compatibility)
+                details |= qnn_plugin.soc_details()
         return described
 
     def _sample_compatibility(self, device: Any) -> str:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from epcache_client import qnn_plugin, session_loader
-from epcache_client.builtin_targets import QNN, ProviderChoice
+from epcache_client.builtin_targets import QNN, ProviderChoice, provider_for
 from epcache_client.local_cache import LocalCache
 from epcache_client.model_request import ModelRequest
 from epcache_client.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
@@ -33,6 +33,21 @@ def with_devices(*devices):
 )
 def test_qnns_strings(compatibility, isa, soc_model):
     assert qnn_plugin.hardware_in(compatibility) == {"isa": isa, "soc_model": soc_model}
+
+
+def test_linux_tells_the_part_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(qnn_plugin, "_PART_NUMBER", tmp_path / "machine")
+    assert qnn_plugin.soc_details() == {}
+    (tmp_path / "machine").write_text("QCS6490\n")
+    assert qnn_plugin.soc_details() == {"part_number": "QCS6490"}
+
+
+def test_a_part_number_is_not_given_to_the_provider_as_a_soc():
+    assert [provider_for(f"qnn-soc-{each}", None).options for each in (60, 8550, "SM8550")] == [
+        {"soc_model": "60"},
+        {},
+        {},
+    ]
 
 
 def test_qnns_backend_is_this_systems_whatever_the_server_says(tmp_path, monkeypatch):

@@ -98,6 +98,7 @@ FITS = {
     "the very SoC before its generation": ([HEXAGON | {"soc_model": "60"}], {}, ["qnn-soc-60", V73]),
     "the SoC that a generation is built for": ([HEXAGON | {"soc_model": "43", "isa": None}], {}, [V73, "qnn-soc-43"]),
     "a SoC by its part number": ([HEXAGON | {"soc_model": "QCS9075"}], {}, ["qnn-soc-77", V73]),
+    "a SoC that Linux names": ([HEXAGON | {"details": {"part_number": "QCS9075"}}], {}, ["qnn-soc-77", V73]),
     "a SoC that the table lacks": ([HEXAGON | {"soc_model": "120"}], {}, ["qnn-soc-120", V73]),
     "a SoC in other digits": ([HEXAGON | {"soc_model": "²"}], {}, [V73]),
     "a SoC with less VTCM than its generation's": ([HEXAGON | {"soc_model": "45"}], {}, ["qnn-soc-45"]),

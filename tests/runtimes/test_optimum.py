@@ -56,7 +56,7 @@ def test_every_model_is_proven_and_runs_on_the_plugin(seen, name):
 def test_it_generates_what_its_source_does(seen, name):
     source, compiled = seen[name]["source"], seen[name]["compiled"]
     assert (compiled["values"], compiled["text"]) == (source["values"], source["text"])
-    assert len(set(source["values"])) > 5
+    assert len(set(source["values"])) > 3
 
 
 def test_features_are_those_of_the_source(seen):

@@ -110,7 +110,10 @@ def compile_command(
     inside: Annotated[str | None, typer.Option("--model", metavar="PATH", help="Which model of an archive.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compile a model or every model of a folder, or find it in the cache, and save the result."""
+    """Compile a model, or every model of a folder.
+
+    The result is taken from the cache if it is there, and is saved.
+    """
     from epcache.cli.building import compile_model
     from epcache.cli.folders import compile_folder, is_folder
 

@@ -12,7 +12,7 @@ from epcache_client.terminal import say
 if TYPE_CHECKING:
     from epcache.worker.toolchains import Toolchain, Toolchains
 
-app = typer.Typer(help="Keep other versions of the vendor packages, or their builds for Windows.", no_args_is_help=True)
+app = typer.Typer(help="Keep other builds of the vendor packages.", no_args_is_help=True)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The OpenVINO targets of this interpreter and machine."""
 
 import importlib.util
+import platform
 import re
 from importlib import metadata
 from pathlib import Path
@@ -17,7 +18,8 @@ from ep_context.compile.messages import Probed, Target
 def add_targets(found: Probed, default: Probed | None) -> None:
     """Add OpenVINO's targets to `found`, and why others are unavailable. `default` is the default toolchain's."""
     if not importlib.util.find_spec("onnxruntime_ep_openvino"):
-        found["unavailable"]["openvino-cpu"] = "onnxruntime-ep-openvino is not installed"
+        why = "is not installed" if platform.machine() == "x86_64" else "exists only for x86-64"
+        found["unavailable"]["openvino-cpu"] = f"onnxruntime-ep-openvino {why}"
         return
     import onnxruntime_ep_openvino as plugin_package
 
@@ -75,7 +77,7 @@ def _add_accelerators(found: Probed, real: list[Any], library: Path) -> None:
         found["targets"] += [_accelerator(device, VIRTUAL_REGISTRATION) for device in virtual]
     else:
         reason = "its compiler is for Windows: run `epcache toolchain add NAME --platform windows-amd64`"
-        found["unavailable"] |= {f"openvino-npu-{platform}": reason for platform in PROCESSORS}
+        found["unavailable"] |= {f"openvino-npu-{number}": reason for number in PROCESSORS}
 
 
 def _devices(registration: str, library: Path) -> list[Any]:

@@ -16,16 +16,17 @@ _ALLOWED_OPTIONS = {
     "offload_graph_io_quantization": "[01]",
     "vtcm_mb": "[0-9]{1,2}",
 }
+_NO_DEVICE = "the plugin finds no Qualcomm NPU here, and it compiles without one only on x86-64"
 
 
 def add_targets(found: Probed, _default: Probed | None) -> None:
     """Add QNN's targets to `found`, or why they are unavailable."""
     obstacle = _obstacle()
-    if obstacle:
+    targets = [] if obstacle else list(_targets())
+    found["targets"] += targets
+    if not targets:
         names = [*(f"qnn-htp-v{generation}" for generation in GENERATIONS), ANY_SOC]
-        found["unavailable"] |= dict.fromkeys(names, obstacle)
-    else:
-        found["targets"] += _targets()
+        found["unavailable"] |= dict.fromkeys(names, obstacle or _NO_DEVICE)
 
 
 def _obstacle() -> str | None:
@@ -47,6 +48,8 @@ def _targets() -> Iterator[Target]:
     import onnxruntime_qnn as qnn
 
     devices = plugin_devices(PROVIDER, qnn.get_library_path())
+    if not devices:
+        return
     device = next((each for each in devices if device_type(each) == "npu"), devices[0])
     versions = {"plugin": metadata.version("onnxruntime-qnn"), "sdk": qnn.build_and_package_info.qnn_version}
     kinds = [(f"qnn-htp-v{arch}", hardware_options(soc.number), describe(soc)) for arch, soc in GENERATIONS.items()]

@@ -167,7 +167,7 @@ def _number_in(name: str) -> int:
 
 
 def _identify(device: DeviceFacts, machine: MachineFacts) -> _Npu:
-    numbers = numbers_for(device.soc_model or "")
+    numbers = numbers_for(device.soc_model or device.details.get("part_number", ""))
     generation = re.fullmatch("v([0-9]{2,3})", device.isa or "")
     arch = int(generation[1]) if generation else None
     # The plugin tells only the generation, but each has had just one SoC for Windows.
