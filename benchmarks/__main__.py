@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import folders, graphs, hits, memory, misses, plots, startup, transfers, waiting
+from benchmarks import folders, graphs, hits, intel_npu, memory, misses, plots, startup, transfers, waiting
 from benchmarks.results import HEADER, Check, Result
 from tests.support import stock
 
 GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "start": startup.run,
+    "start-local": startup.without_a_server,
     "miss": misses.run,
     "proof": misses.default_miss,
     "hit": hits.run,
@@ -26,6 +27,7 @@ GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "memory-limits": memory.limits,
     "folders": folders.run,
     "npu-decoder": folders.npu_decoder,
+    "intel-npu": intel_npu.run,
 }
 
 

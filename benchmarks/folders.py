@@ -38,7 +38,7 @@ def run(folder: Path, _rounds: int) -> Iterator[Check]:
 
 def npu_decoder(folder: Path, _rounds: int) -> Iterator[Check]:
     """The manual's prompt and step graphs. The emulator can run them only with blobs of their own."""
-    source, apart, shared = _exported("smollm2-optimum"), folder / "apart", folder / "shared"
+    source, apart, shared = exported("smollm2-optimum"), folder / "apart", folder / "shared"
     data = {"EPCACHE_DATA_DIR": str(folder / "data")}
     title = "SmolLM2's prompt and step graphs for QNN"
     yield _proven(title, {"models": runtimes.compile_for_npu(source, apart, share_weights=False, **data)})
@@ -55,11 +55,11 @@ def _generates(folder: Path, title: str, name: str, given: str | Path, first: in
     bundle = _compile(folder, name, folder / name / "out", *([] if stock.IS_INTEL else ["--target", AVX2]))
     yield _proven(title, bundle)
     if "models" in bundle:
-        case = runtimes.Case(name, _exported(name), folder / name, str(given), TOKENS)
+        case = runtimes.Case(name, exported(name), folder / name, str(given), TOKENS)
         yield _same_tokens(runtimes.consume(case, isa=None)[0], first)
 
 
-def _exported(name: str) -> Path:
+def exported(name: str) -> Path:
     if not (EXPORTS / name).exists():
         EXPORTS.mkdir(parents=True, exist_ok=True)
         runtimes.export(EXPORTS, "real", name)
@@ -68,7 +68,7 @@ def _exported(name: str) -> Path:
 
 def _compile(folder: Path, name: str, out: Path, *options: str) -> Any:
     """The bundle, or the problem."""
-    command = [EPCACHE, "compile", str(_exported(name)), "-o", str(out), "--data-dir", str(folder / "data"), "--json"]
+    command = [EPCACHE, "compile", str(exported(name)), "-o", str(out), "--data-dir", str(folder / "data"), "--json"]
     return json.loads(subprocess.run([*command, *options], capture_output=True, check=False).stdout)
 
 

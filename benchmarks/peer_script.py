@@ -27,9 +27,14 @@ def with_plugin() -> tuple[Any, Any]:
         import onnxruntime_ep_openvino as plugin
 
         chosen = {"load_config": json.dumps({"CPU": F32})}
-    ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    platform = asked["target"].partition("openvino-npu-")[2] or None
+    ort.register_execution_provider_library(
+        plugin.get_ep_name() + ".virtual" * bool(platform), plugin.get_library_path()
+    )
+    own = [each for each in ort.get_ep_devices() if each.ep_name == plugin.get_ep_name()]
+    device = next(each for each in own if each.ep_metadata.get("npu_platform") == platform)
     options = ort.SessionOptions()
-    options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == plugin.get_ep_name()][:1], chosen)
+    options.add_provider_for_devices([device], {} if platform else chosen)
     for name, size in asked["dims"].items():
         options.add_free_dimension_override_by_name(name, size)
     return ort, options

@@ -11,7 +11,8 @@ started = time.perf_counter()
 if way == "client":
     import epcache_client
 
-    session = epcache_client.session(model, strict=True, **asked["session"])
+    session = epcache_client.session(model, **asked["session"])
+    assert session.epcache.problem is None, session.epcache.problem
 else:
     import onnxruntime as ort
 

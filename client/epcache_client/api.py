@@ -178,7 +178,7 @@ class Client:
                 tried.add(reply.order.builds[0].target)
 
     def _for_machine(self, built: Resolved | BundleResult, request: ResolveRequest) -> Resolved | BundleResult:
-        """A job's result has the provider options of its worker's system, and only a hit has the machine's."""
+        """Ask again if the worker's system was another, since only a hit has the machine's own provider options."""
         if request.machine and request.machine.platform != built.platform:
             hit = self.request(request.model_copy(update={"force": False}))
             if not isinstance(hit, AcceptedJob) and hit.key == built.key:
