@@ -86,7 +86,7 @@ COMMANDS = {
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",
-    "toolchain add": "--config --data-dir --json",
+    "toolchain add": "--config --data-dir --json --platform",
     "toolchain list": "--config --data-dir --json",
     "toolchain remove": "--config --data-dir",
 }

@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import httpx
 import psycopg
@@ -82,8 +83,10 @@ def test_jobs_go_to_the_workers_that_have_their_target_and_the_memory(fleet, tmp
     second = api.submit(models.dense(), verify="load")
     assert api.compile(source, target=SSE41, verify="load")["target"] == SSE41
     assert status_of(api, second) == "queued"
+    resumed_at = datetime.now(UTC)
     child.resume()
-    assert api.finished(first)["finished_at"] < api.finished(second)["started_at"]
+    assert api.finished(first)["status"] == "succeeded"
+    assert datetime.fromisoformat(api.finished(second)["started_at"]) > resumed_at
 
     models.saved(models.dense(), tmp_path / "m.onnx")
     matrix = models.saved(

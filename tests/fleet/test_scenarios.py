@@ -321,7 +321,7 @@ def test_doctor(site, tmp_path):
         _, store = site.json("doctor", AWS_SECRET_ACCESS_KEY="wrong", status=3)["checks"]
         assert (store["ok"], "these credentials" in store["detail"]) == (False, True)
     before = site.blobs()
-    arguments = ("--target", "openvino-cpu", "--target", "openvino-npu-PLATFORM", "--data-dir", tmp_path / "new")
+    arguments = ("--target", "openvino-cpu", "--target", "openvino-npu-4000", "--data-dir", tmp_path / "new")
     checks = epcache_json("doctor", *arguments, status=3, **site.settings)["checks"]
     assert [each["ok"] for each in checks] == [True, True, True, False]
     assert checks[0]["detail"].startswith("postgresql" if site.s3 else "sqlite")

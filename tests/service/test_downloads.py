@@ -12,7 +12,7 @@ SOURCE = models.with_cpu_only_operator()
 
 @pytest.fixture(scope="module", params=["separate", "embedded"])
 def answer(server, request):
-    return server.compile(SOURCE, embed=request.param == "embedded", name='é "x".onnx', verify="load")
+    return server.compile(SOURCE, embed=request.param == "embedded", name="é 'x' 100%; #.onnx", verify="load")
 
 
 def test_any_range_of_any_download(server, answer):

@@ -85,7 +85,7 @@ def test_a_compiler_that_hangs_ends_with_its_job(server):
     compiler = eventually(lambda: [each for each in step.children() if each.name() == "python.exe"], "Wine starts")[0]
     compiler.suspend()
     family = step.children(recursive=True)
-    server.http.delete(job["url"]).raise_for_status()
+    ok(server.http.post(f"{job['url']}/cancel"))
     eventually(lambda: all(map(gone, family)) and not under_wine(server.process.pid), "Wine's processes end")
 
 

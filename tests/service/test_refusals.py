@@ -132,7 +132,7 @@ def test_bad_body(server, name):
     ("query", "code", "named"),
     [
         ({"target": "openvino-cpu-avx9"}, "unknown_target", [AVX2, "'openvino-cpu'"]),
-        ({"target": "openvino-npu-PLATFORM"}, "target_unavailable", ["NPU compiler"]),
+        ({"target": "openvino-npu-4000"}, "target_unavailable", ["--platform windows-amd64"]),
         ({"toolchain": "../.."}, "unknown_toolchain", ["'default'"]),
         ({"dim": "bach=1"}, "unknown_dimension", ["bach", "batch"]),
         ({"dim": "batch"}, "invalid_request", ["NAME=VALUE"]),
