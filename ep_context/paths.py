@@ -81,3 +81,11 @@ def file_beside(model: Path, location: str) -> Path | None:
                 )
             return path
     return None
+
+
+def file_within(root: Path, folder: Path, location: str) -> Path:
+    """Return the file that a compiler's result names from `folder`. Raises `ModelError` unless it is below `root`."""
+    path = folder / location
+    if "\0" in location or not path.resolve().is_relative_to(root.resolve()):
+        raise ModelError("compile_failed", f"The compiler's result names {location!r}, which is outside its folder.")
+    return path

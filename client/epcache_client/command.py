@@ -1,4 +1,4 @@
-"""`epcache-client`: compile, pull and keep models ready through a server, with neither compilers nor the service."""
+"""`epcache-client`: compile, pull and keep models ready through a server, or be its agent, without the service."""
 
 import argparse
 import contextlib
@@ -41,7 +41,19 @@ def parser() -> argparse.ArgumentParser:
     for each in (compiling, pulling, keeping):
         each.add_argument("--server", metavar="URL", help="Default: EPCACHE_SERVER.")
         each.add_argument("--json", action="store_true", help="Print JSON; on failure, the problem document.")
+    _add_agent_flags(commands.add_parser("agent", help="Compile and prove for a server, on this machine's devices."))
     return root
+
+
+def _add_agent_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--server", metavar="URL", help="Default: EPCACHE_SERVER. The token, of the scope agent, is in EPCACHE_TOKEN.")
+    add("--target", action="append", default=[], help="Build only these, by name or as 'qnn-*'. Repeatable.")
+    add("--provider", action="append", default=[], metavar="NAME=LIBRARY", help="Register a plugin. Repeatable.")
+    add("--name", help="What the server's lists and manifests call it. Default: the host's name.")
+    add("--memory", metavar="SIZE", help="The heap that a compile or a run may take. Default: 3/4 of the memory.")
+    add("--timeout", type=float, default=3600, metavar="SECONDS", help="For one compile or run. Default: 3600.")
+    add("--work-dir", type=Path, metavar="DIR", help="For a task's files. Default: in the user's cache folder.")
 
 
 def _add_sidecar_flags(command: argparse.ArgumentParser) -> None:
@@ -100,6 +112,20 @@ def _run_sidecar(flags: argparse.Namespace) -> None:
         print(json.dumps(sidecar.status(), indent=2))
 
 
+def _run_agent(flags: argparse.Namespace) -> None:
+    from epcache_client.agent.running import run_agent
+    from epcache_client.agent.settings import read_settings
+    from epcache_client.log_lines import log_to_stderr
+
+    settings = read_settings(flags)
+    log_to_stderr(os.environ.get("EPCACHE_LOG_FORMAT"))
+    # As an exception, so that the task is handed back and its files are removed.
+    for name in ("SIGTERM", "SIGBREAK", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda *_: sys.exit(0))
+    run_agent(settings)
+
+
 def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
     from epcache_client.api import Client, again_if_lost
     from epcache_client.bundle_saving import refuse_own_source, warn_of_bundle
@@ -145,9 +171,12 @@ def main() -> None:
         if flags.command == "sidecar":
             _run_sidecar(flags)
             return
+        if flags.command == "agent":
+            _run_agent(flags)
+            return
         answer = _run(flags)
     except (Problem, OSError) as error:
-        sys.exit(report_failure(error, flags.json))
+        sys.exit(report_failure(error, getattr(flags, "json", False)))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     if flags.json:

@@ -14,6 +14,8 @@ from pydantic import BaseModel, ValidationError
 from epcache_client.problems import Code, Problem
 from epcache_client.terminal import Show
 
+TIMEOUT = httpx.Timeout(300, connect=10, write=60)
+
 # Not every transient code: to repeat a job's `timeout`, for one, would cost a whole compile.
 _RETRIED_CODES = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
 _PROXY_ERRORS = (408, 429, 500, 502, 503, 504)
@@ -43,12 +45,15 @@ class Connection:
         self._address = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            timeout = httpx.Timeout(300, connect=10, write=60)
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=timeout, verify=_tls_context())
+            self._http = httpx.Client(base_url=base, headers=headers, timeout=TIMEOUT, verify=_tls_context())
         except (ImportError, ValueError) as error:
             raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
         except OSError as error:
             raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
+
+    def limit_silence(self, seconds: float) -> None:
+        """Give up a request, and so try it again, once nothing has moved for so long."""
+        self._http.timeout = httpx.Timeout(seconds)
 
     def made_progress(self) -> None:
         """Restart the time limit and the backoff of retries."""

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from epcache_client.spec import Precision
-from epcache_client.wire import OpenModel, Proof, ReferenceComparison, Report, StoredFile
+from epcache_client.wire import AgentIdentity, OpenModel, Proof, ReferenceComparison, Report, StoredFile
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 
@@ -27,6 +27,10 @@ class Disproof(OpenModel):
     """A digest of the sample inputs; null for generated ones."""
     files: list[str]
     """The SHA-256 of each file that was shown to be wrong."""
+    agent: AgentIdentity | None = None
+    """The one whose device showed it."""
+    withdrawn_token: str | None = None
+    """If no proof failed, but the files are no longer trusted: the id of the token of the agent that built them."""
 
 
 class Origin(OpenModel):
@@ -60,6 +64,8 @@ class Manifest(OpenModel):
     precision: Precision
     provider_options: dict[str, str]
     compatibility: str | None
+    built_by: AgentIdentity | None = None
+    """The agent that compiled its blobs; null for a worker."""
     origin: Origin | None = None
     """Earlier releases did not record it."""
     source_arithmetic: Arithmetic

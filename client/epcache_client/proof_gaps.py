@@ -9,7 +9,7 @@ def gap_in(proof: Proof, level: Verify) -> str | None:
     """Return what `proof` lacks of `level`, with the reason and the way out; None if it lacks nothing."""
     reason = f": {proof.reason.rstrip('.')}" if proof.reason else ""
     if proof.verified == "none":
-        return f"Nothing was proven{reason}. Compile it where the result can be loaded, or try it on the device."
+        return f"Nothing was proven{reason}. Have an agent on the device prove it (--require-device)."
     if level == "load" or (proof.verified == "outputs" and not proof.reason):
         return None
     if proof.asked == "load":

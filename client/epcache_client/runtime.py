@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -165,16 +166,38 @@ class Runtime:
         """Return new `RunOptions`."""
         return self._ort.RunOptions()
 
-    def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
-        if (device := self.device_for(choice.provider, choice.device)) is None:
-            raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
-        provider_options = dict(choice.options)
+    def add_device(self, options: Any, device: Any, provider_options: Mapping[str, str]) -> None:
+        """Put one of ONNX Runtime's devices first in a session's options."""
+        provider_options = dict(provider_options)
         if _is_qnn(device):  # the path that a server gives may be for its own system
-            package = self._packages.get(choice.provider)
+            package = self._packages.get(device.ep_name)
             libraries = [_library(device), package and package.get_library_path()]
             provider_options["backend_path"] = qnn_plugin.backend_path(_kind(device), libraries)
             provider_options.pop("backend_type", None)
         options.add_provider_for_devices([device], provider_options)
+
+    def for_agent(self) -> tuple[list[Any], list[Any]]:
+        """Return the real devices, and those that only compile for other hardware or emulate it."""
+        real = [each for each in self._devices if not _is_qnn(each) or _kind(each) == "npu"]
+        served = {each.ep_name for each in real}
+        emulators = [each for each in self._devices if each.ep_name not in served and _kind(each) == "cpu"]
+        # Only OpenVINO's plugin for Windows has this compiler. It lists the NPUs for it under a name of its own.
+        library = Path(self._packages[OPENVINO].get_library_path()) if OPENVINO in self._packages else None
+        if library and any(library.parent.glob("*npu_compiler*")):
+            _register_once(self._ort, f"{OPENVINO}.virtual", str(library))
+        virtual = [each for each in _all_devices(self._ort) if "npu_platform" in each.ep_metadata]
+        return real, [*emulators, *virtual]
+
+    def lasting_facts(self, device: Any) -> dict[str, Any]:
+        """Return the fields of a `Device`, without the metadata that changes while the software stays the same."""
+        described = self._described(device)
+        details = {key: value for key, value in described["details"].items() if _identifies(key, as_released=False)}
+        return {**described, "details": details}
+
+    def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
+        if (device := self.device_for(choice.provider, choice.device)) is None:
+            raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
+        self.add_device(options, device, choice.options)
 
     def _hardware(self) -> list[Any]:
         """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
@@ -200,7 +223,7 @@ class Runtime:
 
     def _sample_compatibility(self, device: Any) -> str:
         options = self._ort.SessionOptions()
-        self._add_provider(options, ProviderChoice(device.ep_name, _kind(device), {}))
+        self.add_device(options, device, {})
         compiled = self._ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
         return self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name) or ""
 

@@ -142,6 +142,8 @@ class ProofOptions(OptionSet):
     """Prove that the result loads, or also that it computes what the source does."""
     require: Verify | None = None
     """Fail with `unproven` if less than this is proven."""
+    require_device: bool = False
+    """Have an agent's matching device run the proof, and fail with `unproven` if there is none."""
     tolerance: Annotated[Tolerance | None, Metavar("ERROR")] = None
     """The largest relative error of an output. By default it follows from the precision."""
     allow_cpu: bool = True
@@ -185,5 +187,7 @@ class MachineOptions(Options):
     """For a target with no machine, whose versions would decide."""
     verify: Verify | None = None  # type: ignore[assignment]
     """What to prove. By default, what the model's version says, or else the outputs."""
+    require_device: bool | None = None  # type: ignore[assignment]
+    """Whether an agent's device must have run the proof. By default, what the model's version says, or else not."""
     allow_cpu: bool | None = None  # type: ignore[assignment]
     """Whether the result may leave nodes on the CPU. By default, what the model's version says, or else it may."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from epcache_client.connection import Connection
+from epcache_client.connection import TIMEOUT, Connection
 from epcache_client.files import chunks_of, sha256_of
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
@@ -25,9 +25,11 @@ Download = Callable[[File, int], Iterator[bytes]]
 """A file's bytes from an offset on."""
 
 
-def with_uploads(server: Connection, request: Callable[[], _Result], files: Mapping[str, Path]) -> _Result:
-    """Make a request, and upload what it says is missing. `files` are by digest."""
-    return _upload_missing(request, files, lambda digest: _upload(server, digest, files[digest]))
+def with_uploads(
+    server: Connection, request: Callable[[], _Result], files: Mapping[str, Path], route: str = "/v1/uploads"
+) -> _Result:
+    """Make a request, and upload to `route` what it says is missing. `files` are by digest."""
+    return _upload_missing(request, files, lambda digest: _upload(server, route, digest, files[digest]))
 
 
 def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
@@ -105,7 +107,7 @@ def _put_in_place(partial: Path, path: Path) -> None:
             partial.unlink()
 
 
-def _upload(server: Connection, digest: str, path: Path) -> None:
+def _upload(server: Connection, route: str, digest: str, path: Path) -> None:
     """Upload one file. A large one goes in parts, of which a later try sends only those that did not arrive."""
     total = path.stat().st_size
     step = max(PART_BYTES, total // MAX_PARTS + 1)
@@ -116,7 +118,7 @@ def _upload(server: Connection, digest: str, path: Path) -> None:
 
         def once() -> None:
             body = {"content": chunks_of(path, start, length), "headers": {"Content-Length": str(length)}}
-            with server.stream("PUT", f"/v1/uploads/{name}", **body):
+            with server.stream("PUT", f"{route}/{name}", **body):
                 pass
 
         server.retry(once)
@@ -129,7 +131,7 @@ def _upload(server: Connection, digest: str, path: Path) -> None:
     parts = [sha256_of(path, start, min(step, total - start)) for start in starts]
     by_digest = dict(zip(parts, starts, strict=True))
     _upload_missing(
-        lambda: server.send("POST", f"/v1/uploads/{digest}", json={"parts": parts}),
+        lambda: server.send("POST", f"{route}/{digest}", json={"parts": parts}, timeout=TIMEOUT),
         by_digest,
         lambda part: put(part, by_digest[part]),
     )

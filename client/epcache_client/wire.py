@@ -133,6 +133,26 @@ class ProofCase(OpenModel):
     """Each input's type, shape and range. Inputs that differ only in a number share an entry, with `*` for it."""
 
 
+class AgentIdentity(OpenModel):
+    id: str
+    name: str
+    token: str
+    """The id of its token."""
+
+
+class DeviceRun(OpenModel):
+    """The device that a proof ran on, which matches the target. An emulated one has no times."""
+
+    name: str
+    platform: str
+    versions: dict[str, str]
+    """Of its runtime and its plugin."""
+    load_seconds: float | None = None
+    inference_seconds: float | None = None
+    """The median of `runs` runs after a warm-up, on the first set of inputs."""
+    runs: int = 0
+
+
 class Proof(OpenModel):
     asked: Verify
     verified: Literal["outputs", "load", "none"]
@@ -150,6 +170,9 @@ class Proof(OpenModel):
     """How many distinct kinds of node were tried alone."""
     left_out: list[str] = []
     """What the proof did not get to, and why."""
+    agent: AgentIdentity | None = None
+    """The one that ran the result."""
+    device: DeviceRun | None = None
 
 
 class Repair(OpenModel):
@@ -269,7 +292,7 @@ class Job(OpenModel):
     url: str
     status: Status
     phase: str | None
-    """What a running job is doing. A queued job has `wait` while another compiles its model."""
+    """What a running job is doing. A queued one has `wait` while another compiles its model, or `agent`."""
     title: str | None = None
     """The named model, or the names of the results."""
     order: BatchRequest
@@ -362,6 +385,8 @@ class ArtifactList(OpenModel):
 
 class WorkerInfo(OpenModel):
     id: str
+    kind: str = "worker"
+    """Or `agent`."""
     host: str
     jobs: int
     memory: int
@@ -369,6 +394,10 @@ class WorkerInfo(OpenModel):
     draining: bool
     targets: dict[str, list[str]]
     """By toolchain."""
+    platform: str | None = None
+    devices: list[str] = []
+    token: str | None = None
+    """These three are an agent's: its system, the devices that can prove, and the id of its token."""
 
 
 class WorkerList(OpenModel):

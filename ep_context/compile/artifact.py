@@ -1,5 +1,6 @@
 """Turn an assembled graph into an artifact: the separate form, and a plan of the embedded one."""
 
+import functools
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ from ep_context.errors import ModelError
 from ep_context.files import sha256_of, write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
+from ep_context.paths import file_within
 from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
@@ -79,7 +81,8 @@ def write_assembled(assembled: AssembledModel, folder: Path, output: Path) -> di
     """Consume the assembled graph into the separate form, alone in a new folder. Returns each file's SHA-256."""
     shutil.rmtree(output.parent, ignore_errors=True)
     output.parent.mkdir()
-    return write_separate(assembled.graph, output, folder.joinpath, link=True, known=assembled.digests)
+    find_file = functools.partial(file_within, folder.parent, folder)  # a group's files lie in its first model's folder
+    return write_separate(assembled.graph, output, find_file, link=True, known=assembled.digests)
 
 
 def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:

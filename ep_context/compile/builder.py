@@ -98,7 +98,7 @@ class Builder:
             self.rejections.append(rejection.with_traceback(None))
             placement.move_rejected(run, rejection)
             return False
-        self._seconds += time.perf_counter() - started
+        self._seconds += piece.seconds or time.perf_counter() - started
         placement.learn_types(piece.types)
         is_taken = bool(contexts_of([piece]))
         left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]

@@ -66,7 +66,7 @@ class Target(TypedDict):
     embeds_partitions: bool
     """Whether several partitions are known to load from one embedded blob."""
     prover: Prover | None
-    """What can load the result on this machine."""
+    """What can load the result on the machine that compiles it."""
     hardware: NotRequired[str]
     """The public names of what it is for."""
 
@@ -225,6 +225,8 @@ class CheckRequest(TypedDict):
     model: ModelPlan
     cuts: Cuts
     prover: Prover | None
+    runs_on_agent: NotRequired[bool]
+    """Whether that prover is an agent's."""
     samples: list[dict[str, str]]
     """Sets of sample files, each as in `PrepareRequest`."""
     generate: bool

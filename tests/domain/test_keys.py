@@ -23,6 +23,7 @@ VALUES = {
     "memory_budget": 1 << 30,
     "verify": "load",
     "require": "outputs",
+    "require_device": True,
     "tolerance": 0.5,
     "allow_cpu": False,
     "name": "other.onnx",

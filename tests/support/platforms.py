@@ -72,11 +72,13 @@ class Platform(contextlib.ExitStack):
     def log(self):
         return (self.folder / "errors.log").read_text(errors="replace")
 
-    def start(self, *, runtime):
-        """An application with the slim client and, with `runtime`, ONNX Runtime and a plugin."""
+    def with_client(self, *, runtime):
+        """The environment for the slim client and, with `runtime`, ONNX Runtime and a plugin."""
         paths = [ROOT / "client", *[self.home / "runtime"] * runtime]
-        environment = self.environment | {"PYTHONPATH": self.separator.join(map(self.spell, paths))}
-        application = Application(self, environment)
+        return self.environment | {"PYTHONPATH": self.separator.join(map(self.spell, paths))}
+
+    def start(self, *, runtime):
+        application = Application(self, self.with_client(runtime=runtime))
         self.callback(application.close)
         assert application.importable("epcache_client")  # and two processes must not make Wine's prefix at once
         return application

@@ -14,7 +14,9 @@ class Proxy:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.passed = {"up": 0, "down": 0}
         self.faults = {}
-        """By direction, after how many bytes in all to do what, once: "cut", "flip" a byte, or "stall" for good."""
+        """By direction, after how many bytes in all to do what, once: "cut", "flip" a byte, "stall" for good, or
+        "hold" that connection until `release`."""
+        self.holding, self._released = threading.Event(), threading.Event()
         self.stalled = threading.Event()
         self._down = False
         self._sockets = []
@@ -27,7 +29,11 @@ class Proxy:
         yield
         self._down = False
 
+    def release(self):
+        self._released.set()
+
     def close(self):
+        self.release()
         _cut(self._listener, *self._sockets)
         for each in (self._listener, *self._sockets):
             each.close()
@@ -54,7 +60,11 @@ class Proxy:
                         break
                     if fault == "stall":
                         self.stalled.set()
-                    data = data[:-1] + bytes([data[-1] ^ 1])
+                    if fault == "hold":
+                        self.holding.set()
+                        self._released.wait()
+                    else:
+                        data = data[:-1] + bytes([data[-1] ^ 1])
                 if not self.stalled.is_set():
                     sink.sendall(data)
         _cut(source, sink)

@@ -37,6 +37,8 @@ class CompiledPiece(NamedTuple):
     types: Mapping[str, onnx.TypeProto]
     metadata: Mapping[str, str]
     opsets: Mapping[str, int] = {}
+    seconds: float | None = None
+    """How long the compiler took, if it ran on another machine."""
 
 
 class Backend(abc.ABC):

@@ -3,6 +3,7 @@
 The serving process imports this module and each folder's `vendor.py`, so they load no vendor's library and no onnx.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -16,6 +17,8 @@ COMPATIBILITY = "compatibility"
 """Among a device's details: the string that its provider gives a model which it compiles there."""
 CHANGES_AT_BOOT = ("DEVICE_LUID", "LUID")
 """Keys of a device's metadata that say nothing of what it is."""
+AGENTS_MARK = {"compiled_by": "agent"}
+"""In the fingerprint of an agent's target, so that no agent's blob is ever stored under the key of a worker's."""
 
 
 class DeviceFacts(Protocol):
@@ -24,6 +27,7 @@ class DeviceFacts(Protocol):
     @property
     def device(self) -> str: ...
 
+    provider: str
     isa: str | None
     soc_model: str | None
     vendor_id: str | None
@@ -90,6 +94,38 @@ class Vendor:
 
     def check_arithmetic(self, target: Target, arithmetic: str) -> None:
         """Raise `ModelError` if the target's hardware cannot run a model that computes in this way."""
+
+    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+        """Return what an agent builds with a device, which unless it `is_real` only compiles or emulates.
+
+        The fingerprints need not have the provider, the runtime and the platform.
+        """
+        details = {key: value for key, value in device.details.items() if key not in (COMPATIBILITY, *CHANGES_AT_BOOT)}
+        vendor = re.sub("[^a-z0-9]+", "-", device.provider.removesuffix("ExecutionProvider").lower()).strip("-")
+        fingerprint = {
+            "plugin": device.details.get("version", machine.providers.get(device.provider, "")),
+            "library": device.library or "",
+            "device": f"{device.device} {device.vendor_id}:{device.device_id}",
+            **{f"device.{key}": value for key, value in details.items()},
+        }
+        target: Target = {
+            "name": f"{vendor[:48] or 'plugin'}-{device.device}",
+            "provider": device.provider,
+            "device": device.device,
+            "fingerprint": fingerprint,
+            "routes": ["provider"],
+            "plugin": None,
+            "options": {},
+            "allowed_options": {},
+            "environment": {},
+            # Nothing tells what such a provider computes in, so these only choose the tolerance.
+            "precisions": ["f32", "f16"] if device.device == "cpu" and is_real else ["f16", "f32"],
+            "static_shapes": device.device == "npu" or not is_real,
+            "shares_weights": False,
+            "embeds_partitions": False,
+            "prover": "provider" if is_real else "emulator",
+        }
+        return [target]
 
     def route_setting(self, target: Target) -> str | None:
         """Return the name of the setting that can hold `target` to one route, if there is one."""
@@ -198,7 +234,7 @@ class Vendor:
 
     def unproven_reason(self, target: Target) -> str:
         """Return why a target without a prover has no proof, and what is checked all the same."""
-        return f"this machine has no device that loads {target['name']}"
+        return f"the builder has no device that loads {target['name']}"
 
     def screening_prover(self, route: Route) -> Prover | None:
         """Return what runs the single nodes that `route` compiles, if that is not the prover of the whole result."""
@@ -229,6 +265,11 @@ class Vendor:
 def is_declared(target: Target) -> bool:
     """Return whether `target` comes from the configuration, and so is known only by what its device says."""
     return "library" in target["fingerprint"]
+
+
+def is_agents(fingerprint: Mapping[str, str]) -> bool:
+    """Return whether an agent compiles for the target with this fingerprint."""
+    return AGENTS_MARK.items() <= fingerprint.items()
 
 
 def is_windows(platform: str) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import onnxruntime as ort
 
 from ep_context.compile.backends.interface import Runner
+from ep_context.compile.backends.plugin.on_agent import AgentSession
 from ep_context.compile.emulation import is_emulated
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import SOURCE_MODEL, ArtifactTiming, CpuTiming, LatencyRequest, Timing
@@ -47,6 +48,15 @@ def time_artifact(
     if isinstance(timing, str):
         return f"the result {timing}"
     return {**timing, "case": case.summary, "machine": _machine()}
+
+
+def time_on_agent(
+    opened: Callable[[], AgentSession], case: Case, journal: Journal, name: str, seconds: float
+) -> ArtifactTiming | str:
+    """Return the artifact's latency on `case` as an agent measures it, or why there is none."""
+    # Its own limit ends the runs first, unless one of them hangs.
+    timing = _described(journal.attempt(name, lambda: opened().time(case.read()[0], seconds), seconds=4 * seconds))
+    return f"the result {timing}" if isinstance(timing, str) else {**timing, "case": case.summary, "machine": ""}
 
 
 def run(request: LatencyRequest) -> CpuTiming | str:

@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.backends.plugin.on_agent import AgentSession
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
@@ -23,7 +24,8 @@ from ep_context.compile.messages import (
 )
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, judge, load_failure
-from ep_context.compile.verify.latency import time_artifact
+from ep_context.compile.verify.latency import time_artifact, time_on_agent
+from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.errors import ModelError
@@ -104,6 +106,8 @@ class _Artifact:
         """Return the latency on `case`, or why there is none."""
         name = f"{self._request['round']} latency"
         # After a restart the journal has the outcome, and the artifact need not be opened.
+        if self._request.get("runs_on_agent"):
+            return time_on_agent(lambda: cast(AgentSession, self._run), case, self._journal, name, seconds)
         return time_artifact(lambda feed: self._run(feed), case, self._journal, name, seconds)
 
     def _judge_once(self, case: Case) -> Judged:
@@ -132,9 +136,10 @@ class _Artifact:
     def _opened(self) -> tuple[Runner, float]:
         request, folder = self._request, Path(self._request["model"]["folder"])
         backend = backend_for(request["recipe"], request["route"], folder)
-        opener = backend.opener(request["prover"], one_at_a_time=request["cuts"]["weight_room"] is not None)
+        opener = opener_for(backend, request, one_at_a_time=request["cuts"]["weight_room"] is not None)
         started = time.perf_counter()
-        return opener((folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()), time.perf_counter() - started
+        opened = opener((folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute())
+        return opened, opened.load_seconds if isinstance(opened, AgentSession) else time.perf_counter() - started
 
 
 def _require_memory(outcome: Unfinished) -> None:

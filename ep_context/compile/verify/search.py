@@ -15,6 +15,7 @@ from ep_context.compile.repairs import apply_plan, repair_for
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.judging import describe_end, hang_timeout, judge, load_failure
+from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.reference import Case, Reference
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
@@ -139,7 +140,7 @@ class _Search:
             is_cut = request["cuts"]["weight_room"] is not None
             try:
                 if trial.partitions:
-                    runner = backend.opener(request["prover"], one_at_a_time=is_cut)(trial.model)
+                    runner = opener_for(backend, request, one_at_a_time=is_cut)(trial.model)
                 else:
                     runner = open_on_cpu(self._prepared(), self._trials.folder)
             except RUNTIME_ERRORS as error:

@@ -24,6 +24,7 @@ from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.shapes import all_types
 from ep_context.compile.verify.compare import Comparison, difference
+from ep_context.compile.verify.opening import opener_for
 from ep_context.walk import all_nodes, context_nodes
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
@@ -41,7 +42,7 @@ class Trials:
     def __init__(self, request: CheckRequest) -> None:
         self.folder = Path(request["model"]["folder"])
         self.backend = backend_for(request["recipe"], request["route"], self.folder)
-        self._prover = request["prover"]
+        self._request = request
         self._precision = request["recipe"]["precision"]
         self._filler: Runner | None = None
 
@@ -107,14 +108,14 @@ class Trials:
             graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "filler", [x], [y])
             model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
             with self.build(model, {}) as trial:
-                self._filler = self.backend.opener(self._prover)(trial.model) if trial.partitions else dict
+                self._filler = opener_for(self.backend, self._request)(trial.model) if trial.partitions else dict
         self._filler({"x": np.full(_FILLER_SHAPE, 77, np.float32)})
 
     def _fault(
         self, trial: Trial, cases: Sequence[tuple[Feed, Values]], comparison: Comparison, tolerance: float
     ) -> str | None:
         try:
-            run = self.backend.opener(self._prover)(trial.model)
+            run = opener_for(self.backend, self._request)(trial.model)
         except RUNTIME_ERRORS as error:
             return f"the result does not load: {explain(error)}"
         for feed, expected in cases:

@@ -10,7 +10,7 @@ from fastapi import Request
 
 from epcache.app.service import Service
 from epcache.domain.errors import Problem
-from epcache.store.tokens import SCOPES, Scope
+from epcache.store.tokens import INCLUDED, Scope
 
 
 class Caller(NamedTuple):
@@ -21,7 +21,7 @@ class Caller(NamedTuple):
 
     def require(self, scope: Scope) -> None:
         """Raise `forbidden` unless the caller's scope includes `scope`."""
-        if SCOPES.index(self.scope) < SCOPES.index(scope):
+        if scope not in INCLUDED[self.scope]:
             raise Problem("forbidden", f"This needs a token with the scope {scope!r}, and yours has {self.scope!r}.")
 
 

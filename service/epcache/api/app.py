@@ -5,7 +5,7 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import artifacts, bundles, compiles, console, errors, hooks, jobs, models, status, uploads
+from epcache.api import agents, artifacts, bundles, compiles, console, errors, hooks, jobs, models, status, uploads
 from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
 from epcache.app.lifecycle import Lifecycle
@@ -28,7 +28,8 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     app.state.api = ApiState(service, lifecycle)
     submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
-    for router in (*submitting, *naming, jobs.router, artifacts.router, status.router, console.router):
+    for_agents = (agents.router, agents.json_router)
+    for router in (*submitting, *naming, *for_agents, jobs.router, artifacts.router, status.router, console.router):
         app.include_router(router)
     errors.install(app)
     return RequestLog(app)

@@ -62,7 +62,7 @@ async def compile_bundle(request: Request, query: Annotated[BundleQuery, Query()
         server.caller.require("compile")  # only a hit by JSON needs less, and JSON is never this long
     if given:  # before the body is read
         options = {name: value for name, value in given.items() if name in Options.model_fields}
-        await run_in_threadpool(server.state.targets.resolve, validated(Options, options))
+        await run_in_threadpool(server.targets.resolve, validated(Options, options))
     async with upload_space(request, cache) as (_, spools):
         (part,), digest = await receive(request, BareBody(spools, UploadLimits(cache.settings), expect_model=False))
         check_digest(query.sha256, digest)

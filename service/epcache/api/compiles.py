@@ -63,7 +63,7 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
     cache = server.cache
     options = validated(Options, read_flags(_FLAGS, dict(query)))
     check_paths(options)
-    await run_in_threadpool(server.state.targets.resolve, options)
+    await run_in_threadpool(server.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))
         check_digest(query.sha256, digest)

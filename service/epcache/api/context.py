@@ -18,6 +18,7 @@ from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
 from epcache.domain.errors import Problem
+from epcache.domain.targets import Targets
 from epcache.store.cache import Cache
 from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
@@ -35,7 +36,6 @@ class ApiState:
         self.service = service
         self.lifecycle = lifecycle
         self.submitter = Submitter(service, lifecycle.queue)
-        self.targets = self.submitter.targets
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
         self.watcher = JobWatcher(service.store.database)
@@ -60,6 +60,10 @@ class Context:
     state: ApiState
     caller: Caller
     cache: Cache
+
+    @property
+    def targets(self) -> Targets:
+        return self.state.submitter.targets_of(self.cache)
 
     def submit(self, request: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
         """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
@@ -150,3 +154,4 @@ Search = Annotated[
 MayRead = Annotated[Context, Depends(_with_scope("read"))]
 MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
 MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]
+AsAgent = Annotated[Context, Depends(_with_scope("agent"))]

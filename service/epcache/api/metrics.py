@@ -11,14 +11,16 @@ from sqlalchemy import Connection, func, select
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
+from epcache.store.agents import live
 from epcache.store.eviction import stored_bytes
 from epcache.store.measurements import POWERS
-from epcache.store.schema import artifacts, deliveries, jobs, measurements, workers
+from epcache.store.schema import agents, artifacts, deliveries, jobs, measurements, workers
 
 
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self._database = service.store.database
+        self._settings = service.settings
         self._registry = CollectorRegistry()
         own = {"namespace": "epcache", "registry": self._registry}
         lookups = Counter("lookups", "Compile requests, by what the cache had.", ["result"], **own)  # type: ignore[arg-type]
@@ -40,11 +42,14 @@ class Metrics(Collector):
                 )
                 for table in (jobs, deliveries)
             }
+            live_agents = count.select_from(agents).where(live(self._database.now(), self._settings))
             gauges = {
                 "queued_jobs": count.select_from(jobs).filter_by(status="queued"),
                 "running_jobs": count.select_from(jobs).filter_by(status="running"),
                 "artifacts": count.select_from(artifacts),
                 "workers": count.select_from(workers).where(workers.c.expires_at > self._database.now()),
+                "agents": live_agents,
+                "busy_agents": live_agents.where(agents.c.busy_until > self._database.now()),
             }
             values = {name: connection.scalar(query) for name, query in (gauges | failed).items()}
             for name, value in {**values, "stored_bytes": stored_bytes(connection)}.items():

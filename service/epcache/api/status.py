@@ -6,6 +6,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from epcache.api.context import Anyone, MayAdminister, MayRead
 from epcache.app.overview import Overview, overview
+from epcache.domain.agents import info_of
 from epcache.domain.errors import Problem
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 from epcache_client.wire import TargetList, WorkerList
@@ -44,10 +45,11 @@ def read_overview(server: MayRead) -> Overview:
 @router.get("/v1/targets")
 def list_targets(server: MayRead, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
     """List what can be built, and why the rest cannot."""
-    return server.state.targets.describe(toolchain)
+    return server.targets.describe(toolchain)
 
 
 @router.get("/v1/workers")
 def list_workers(server: MayAdminister) -> WorkerList:
-    """List the live workers."""
-    return WorkerList(workers=server.state.service.fleet.workers())
+    """List the live workers, and the live agents of the caller's namespace."""
+    agents = [info_of(each) for each in server.cache.agents.all() if each.is_live]
+    return WorkerList(workers=[*server.state.service.fleet.workers(), *agents])

@@ -19,7 +19,7 @@ from epcache_client.wire import Digest, Parts, Uploaded
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 json_router = APIRouter(prefix="/v1/uploads", tags=["uploads"], route_class=JsonRoute)
 FileDigest = Annotated[Digest, Path(description="The SHA-256 of the file.")]
-_FILE = {"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
+FILE_BODY = {"requestBody": {"required": True, "content": {OCTETS: BINARY}}}
 
 
 @router.get("/{sha256}")
@@ -32,16 +32,16 @@ def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
     return Uploaded(sha256=sha256, size=size)
 
 
-@router.put("/{sha256}", status_code=201, openapi_extra=_FILE)
+@router.put("/{sha256}", status_code=201, openapi_extra=FILE_BODY)
 async def upload(sha256: FileDigest, request: Request, server: MayCompile) -> Uploaded:
     """Store a model, a weight file, sample inputs, or a part of one. What no build uses is dropped after a day."""
-    return await _store(request, server.cache, sha256, holds.UPLOAD)
+    return await store_upload(request, server.cache, sha256, holds.UPLOAD, UploadLimits(server.cache.settings))
 
 
-@router.post("", status_code=201, openapi_extra=_FILE)
+@router.post("", status_code=201, openapi_extra=FILE_BODY)
 async def upload_unhashed(request: Request, server: MayCompile) -> Uploaded:
     """Store a file and learn its digest. It stays for a day, also if a job on it fails, so that it can be retried."""
-    return await _store(request, server.cache, None, holds.RETRY)
+    return await store_upload(request, server.cache, None, holds.RETRY, UploadLimits(server.cache.settings))
 
 
 @json_router.post("/{sha256}", status_code=201)
@@ -50,9 +50,12 @@ def join_parts(sha256: FileDigest, parts: Parts, server: MayCompile) -> Uploaded
     return Uploaded(sha256=sha256, size=assemble(server.cache, sha256, parts.parts))
 
 
-async def _store(request: Request, cache: Cache, expected: str | None, owner: str) -> Uploaded:
+async def store_upload(
+    request: Request, cache: Cache, expected: str | None, owner: str, limits: UploadLimits
+) -> Uploaded:
+    """Store a request's body, and hold it for `owner`. Raises `digest_mismatch` unless it is what was `expected`."""
     async with upload_space(request, cache) as (scratch, spools):
-        (part,), digest = await receive(request, BareBody(spools, UploadLimits(cache.settings), expect_model=False))
+        (part,), digest = await receive(request, BareBody(spools, limits, expect_model=False))
         check_digest(expected, digest)
         await run_in_threadpool(cache.files.put_upload, scratch.name, digest, part.file.path, owner)
     return Uploaded(sha256=digest, size=part.file.size)

@@ -35,10 +35,13 @@ class LocalBackend:
     def __init__(self, settings: Settings, show: Show) -> None:
         self._service = Service(settings)
         self._cache = self._service.cache(settings.namespace)
-        self._targets = Targets(self._service.local_catalog, settings.aliases)
         self._bundler = Bundler(self._cache)
         self._show = show
         self._failures: dict[str, tuple[Problem, float]] = {}
+
+    @property
+    def _targets(self) -> Targets:
+        return self._cache.targets(self._service.local_catalog, self._cache.settings.aliases)
 
     def targets(self, toolchain: str) -> TargetList:
         return self._targets.describe(toolchain)

@@ -34,6 +34,11 @@ class _ShownProgress(Progress):
         self.check()
 
     @override
+    def wait_for_agent(self) -> None:
+        super().wait_for_agent()
+        self.check()
+
+    @override
     def check(self) -> None:
         if self._stopped.is_set():
             raise CancelledError
@@ -41,6 +46,7 @@ class _ShownProgress(Progress):
 
 def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outcomes:
     """Return the outcome of every build, the cached ones included. Their files must be stored and held."""
+    cache.require_agents(miss)
     stopped, admission = threading.Event(), Admission(cache.settings.worker_memory)
     cached_keys = [each.key for each in miss.cached.values()]
 

@@ -6,7 +6,7 @@ import logging
 from epcache.app.bundling import Bundler
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import bundles, deliveries, jobs
+from epcache.store import agents, bundles, deliveries, jobs
 from epcache.store.cache import Cache
 from epcache.store.deliveries import Deliveries
 from epcache.store.eviction import evict
@@ -39,7 +39,7 @@ class Service:
         return Cache(self.settings, self.store, namespace)
 
     def tidy(self) -> None:
-        """Put together the bundles that nobody has come back for, evict, and forget old jobs and deliveries."""
+        """Put together the bundles that nobody has come back for, evict, and forget old jobs and the like."""
         with self.store.database.read() as connection:
             waiting = bundles.with_ended_job(connection)
         for namespace, key in waiting:
@@ -51,6 +51,7 @@ class Service:
             jobs.delete_older_than(connection, now - _JOB_SECONDS)
             bundles.delete_failed_before(connection, now - _JOB_SECONDS)
             deliveries.delete_older_than(connection, now - _JOB_SECONDS)
+            agents.delete_older_than(connection, now - agents.KEEP_SECONDS)
 
     def close(self) -> None:
         """Write the figures that are still in memory, and close the store."""

@@ -28,8 +28,11 @@ class Submitter:
     def __init__(self, service: Service, queue: Queue) -> None:
         self._fleet = service.fleet if service.store.database.is_shared else None
         self._queue = queue
-        catalog = FleetCatalog(self._fleet.pools) if self._fleet else service.local_catalog
-        self.targets = Targets(catalog, service.settings.aliases)
+        self._catalog = FleetCatalog(self._fleet.pools) if self._fleet else service.local_catalog
+
+    def targets_of(self, cache: Cache) -> Targets:
+        """Return the targets that one request in this namespace can name."""
+        return cache.targets(self._catalog, cache.settings.aliases)
 
     def submit(
         self,
@@ -40,7 +43,7 @@ class Submitter:
         title: str | None = None,
     ) -> list[CompileResult] | AcceptedJob:
         """Return the results if all are cached, or else the job. `received` are files that came along, by digest."""
-        found = cache.look_up(request, self.targets)
+        found = cache.look_up(request, self.targets_of(cache))
         if isinstance(found, Hit):
             return found.results
         on_miss()
@@ -60,12 +63,12 @@ class Submitter:
 
         A bundle makes its files readable, so `on_miss` is also called for a new one whose models are cached.
         """
-        bundler = Bundler(cache)
-        if cached := bundler.look_up(request, self.targets):
+        bundler, targets = Bundler(cache), self.targets_of(cache)
+        if cached := bundler.look_up(request, targets):
             return cached
         on_miss()
-        with bundler.planning(request, received, self.targets) as plan:
-            found = cache.look_up(plan.batch, self.targets)
+        with bundler.planning(request, received, targets) as plan:
+            found = cache.look_up(plan.batch, targets)
             if isinstance(found, Hit):
                 return bundler.assemble(plan, dict(enumerate(found.results)), title)
             if remember_rejection and (rejection := _recent_rejection(cache, found)):
@@ -79,14 +82,15 @@ class Submitter:
 
         For a while after a job has rejected the model, the same request goes on to the next best target.
         """
-        candidates = candidates_for(request, cache.models.for_building(request.model), self.targets)
+        targets = self.targets_of(cache)
+        candidates = candidates_for(request, cache.models.for_building(request.model), targets)
 
         def attempt(build: Build | BundleRequest) -> Resolved | PendingResolve | BundleResult | PendingBundle:
             if isinstance(build, BundleRequest):
                 bundle = self.submit_bundle(cache, build, {}, on_miss, candidates.version, remember_rejection=True)
                 bundle.version = candidates.version
                 return bundle
-            found = cache.look_up(BatchRequest(builds=[build]), self.targets)
+            found = cache.look_up(BatchRequest(builds=[build]), targets)
             if isinstance(found, Hit):
                 return Resolved(**dict(found.results[0]), version=candidates.version)
             if rejection := _recent_rejection(cache, found):
@@ -98,6 +102,7 @@ class Submitter:
 
     def _start(self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None) -> AcceptedJob:
         record = JobRecord.of(miss)
+        cache.require_agents(miss)
         if self._fleet:
             pools = self._fleet.pools()
             for group in miss.groups:

@@ -1,10 +1,12 @@
 """Print results, targets and models for a person to read."""
 
+from ep_context.compile.backends.vendor import is_agents
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.terminal import say, size
 from epcache_client.wire import (
     CompileResult,
+    DeviceRun,
     Latency,
     Proof,
     ProofCase,
@@ -28,6 +30,7 @@ def show_result(result: CompileResult, model_path: str) -> None:
     report, folder = result.report, model_path.removesuffix(result.model)
     rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
     rows += [("key", result.key), ("proof", _proof(report.proof))]
+    rows += [("device", _device(report.proof.device))] if report.proof.device else []
     rows += [("tried", _case(case)) for case in report.proof.cases]
     if report.proof.node_kinds:
         rows.append(("tried", f"{report.proof.node_kinds} kinds of node, each alone"))
@@ -98,7 +101,15 @@ def _proof(proof: Proof) -> str:
         error = max(proof.errors.values())
         claim = f"outputs match on {inputs} inputs (error {error:.2g}, tolerance {proof.tolerance:g})"
     prover = _PROVERS.get(proof.by, f"the {proof.by} runtime")
+    if proof.agent:
+        prover = f"{'an emulator' if proof.by == 'emulator' else 'the provider'} on the agent {proof.agent.name!r}"
     return f"{claim}, by {prover}" + (f"; {proof.reason}" if proof.reason else "")
+
+
+def _device(run: DeviceRun) -> str:
+    loads = f"; loads in {_milliseconds(run.load_seconds)}" if run.load_seconds is not None else ""
+    runs = f"; one inference takes {_milliseconds(run.inference_seconds)}" if run.inference_seconds is not None else ""
+    return f"{run.name}, {run.platform}{loads}{runs}"
 
 
 def _repairs(repairs: list[Repair]) -> list[str]:
@@ -130,7 +141,8 @@ def show_targets(found: TargetList) -> None:
     for each in found.targets:
         aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
         prover = each.proven_by or "nothing"
-        rows.append((each.name, ", ".join(each.precisions), ", ".join(each.routes), prover, aliases, each.hardware))
+        routes = "agent" if is_agents(each.fingerprint) else ", ".join(each.routes)
+        rows.append((each.name, ", ".join(each.precisions), routes, prover, aliases, each.hardware))
     table(rows)
     for each in found.targets:
         if each.stands_for:

@@ -28,7 +28,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 def create(
     name: Annotated[str, typer.Argument(help="What it is for.")] = "",
     scope: Annotated[
-        Literal["read", "compile", "admin"], typer.Option(help="Each includes those before it.")
+        Literal["read", "compile", "admin", "agent"],
+        typer.Option(help="Each of the first three includes those before it. Only an agent can use the last."),
     ] = "compile",
     namespace: Annotated[str | None, typer.Option(help="It sees only this one. Default: default.")] = None,
     expires: Annotated[str, typer.Option(metavar="90d|12h|never", help="How long it lasts.")] = "90d",
@@ -63,6 +64,7 @@ def list_all(data_dir: DataDir = None, config: Config = None, as_json: Json = Fa
 @app.command()
 def revoke(
     token_id: Annotated[str, typer.Argument(metavar="ID", help="From `epcache token list`, or the token itself.")],
+    withdraw: Annotated[bool, typer.Option("--withdraw", help="Also all that its agents built and proved.")] = False,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
@@ -72,6 +74,13 @@ def revoke(
     with _tokens(config, data_dir) as (tokens, _):
         tokens.revoke(token_id)
     say(f"Revoked {token_id}.")
+    if withdraw:
+        from epcache.store import withdrawal
+        from epcache.store.store import Store
+
+        with contextlib.closing(Store(read_settings(config, data_dir=data_dir))) as store:
+            done = withdrawal.withdraw(store, token_id)
+        say(f"Artifacts withdrawn: {done.artifacts}. Other artifacts that lost a proof: {done.proofs}.")
 
 
 @contextlib.contextmanager

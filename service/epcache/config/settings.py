@@ -78,6 +78,9 @@ class Settings(BaseSettings):
     worker_targets: list[str] = ["*"]
     shutdown_timeout: float = Field(25, ge=0, allow_inf_nan=False)
 
+    agent_timeout: float = Field(60, ge=1, allow_inf_nan=False)
+    agent_wait: float = Field(3600, ge=0, allow_inf_nan=False)
+
     max_upload_size: Bytes = ByteSize(32 << 30)
     max_upload_files: int = Field(10_000, ge=1)
     max_graph_size: Bytes = ByteSize(256 << 20)

@@ -67,6 +67,7 @@ export async function artifactPage({ signal, may, id }) {
   const details = facts({
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
+    "By the agent": manifest.built_by && `${manifest.built_by.name}, with the token ${manifest.built_by.token}`,
     Provider: `${manifest.provider} on the ${manifest.device.toUpperCase()}, in ${manifest.precision}`,
     "Built with": Object.entries(manifest.fingerprint).map(([name, value]) =>
       h("div", {}, h("span", { class: "dim" }, `${name} `), value),

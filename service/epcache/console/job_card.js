@@ -10,6 +10,7 @@ import { taking } from "./taking.js";
 const PHASES = ["prepare", "compile", "prove", "publish"];
 // These come only in some jobs, and take the place of the step that they belong to.
 const WITHIN = { screen: "compile", search: "prove" };
+const WAITING = { wait: "waiting", agent: "waiting for an agent" };
 const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 
 export const isActive = (job) => !job.finished_at;
@@ -91,7 +92,7 @@ export function jobCard(first, { source, signal, mayAct = true, onUpdate } = {})
       source && link("jobs", job.id, "Log"),
     ];
     return [
-      title(targetsOf(job), builds[0], source, job.phase === "wait" ? "waiting" : job.status, clock, controls),
+      title(targetsOf(job), builds[0], source, WAITING[job.phase] ?? job.status, clock, controls),
       isActive(job) && phases(job),
       job.problem && h("p", { class: "problem" }, `${job.problem.detail} (${job.problem.code})`),
       job.results.map((answer, n) => result(answer, builds[n], sourceOf(builds[n]))),

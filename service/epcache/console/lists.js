@@ -93,7 +93,7 @@ function targetsByToolchain({ targets }) {
 async function loadWorkers(search, after, limit) {
   const words = search.toLowerCase().split(/\s+/);
   const matches = (row) =>
-    words.every((word) => [row.id, row.host, Object.entries(row.targets)].join().toLowerCase().includes(word));
+    words.every((word) => [row.id, row.kind, row.host, row.devices, Object.entries(row.targets)].join().toLowerCase().includes(word));
   const found = (await get("/v1/workers")).workers.filter(matches);
   return found.slice(found.findIndex(({ id }) => id === after) + 1).slice(0, limit);
 }
@@ -107,7 +107,14 @@ export function workersPage(view) {
     idOf: (row) => row.id,
     empty: "No worker is running. Start one with `epcache worker`.",
     columns: {
-      Host: (row) => [row.host, " ", row.draining && badge("draining"), note(row.id)],
+      Host: (row) => [
+        row.host,
+        " ",
+        row.kind === "agent" && badge("agent"),
+        row.draining && badge("draining"),
+        note(row.kind === "agent" ? `${row.id}, ${row.platform}, token ${row.token}` : row.id),
+        row.devices.map((device) => h("div", {}, device)),
+      ],
       Jobs: (row) => `${row.running} of ${row.jobs}`,
       Memory: (row) => size(row.memory),
       Targets: targetsByToolchain,

@@ -11,8 +11,18 @@ const PROVERS = {
 const REPAIRS = { kept_on_cpu: "kept on the CPU", rewritten: "rewritten" };
 const sentence = (text) => text.replace(/\.?$/, ".");
 const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
+const milliseconds = (seconds) => `${figure(seconds * 1000)} ms`;
 
-export function proofText({ verified, by, reason, samples, errors, tolerance }) {
+function agentText(by, agent, device) {
+  const where = `${by === "emulator" ? "an emulator" : "the provider itself"} on the agent ${agent.name}`;
+  if (!device) return where;
+  const { name, platform, load_seconds: load, inference_seconds: inference } = device;
+  const loads = load === null ? "" : `. There it loads in ${milliseconds(load)}`;
+  const runs = inference === null ? "" : `, and one inference takes ${milliseconds(inference)}`;
+  return `${where}: ${name}, ${platform}${loads}${runs}`;
+}
+
+export function proofText({ verified, by, reason, samples, errors, tolerance, agent, device }) {
   if (verified === "none") return `Nothing was proven: ${sentence(reason ?? "")}`;
   const worst = Math.max(0, ...Object.values(errors));
   const claim =
@@ -20,7 +30,8 @@ export function proofText({ verified, by, reason, samples, errors, tolerance }) 
       ? `It loads, and its outputs match the source's on ${samples ? "sample" : "generated"} inputs ` +
         `(largest error ${figure(worst)}, tolerance ${figure(tolerance)}).`
       : "It loads. Its outputs were not compared.";
-  return `${claim} Proven by ${PROVERS[by]}.${reason ? ` Note: ${sentence(reason)}` : ""}`;
+  const prover = agent ? agentText(by, agent, device) : PROVERS[by];
+  return `${claim} Proven by ${prover}.${reason ? ` Note: ${sentence(reason)}` : ""}`;
 }
 
 /** The inputs and the nodes that a proof tried, and what it did not get to. */

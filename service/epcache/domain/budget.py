@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import Cuts, Target
 from epcache.domain.errors import Problem
 from epcache_client.wire import Build
@@ -18,7 +19,8 @@ _STEP_BYTES = 256 << 20
 def expected_heap(target: Target, build: Build, size_of: Callable[[str], int | None]) -> int:
     """Return the bytes of heap that a compile is expected to take. `size_of` gives a file's size by its digest."""
     source_bytes = sum(size_of(digest) or 0 for digest in {build.model, *build.files.values()})
-    blobs = vendor_for(target["provider"]).heap_per_source_byte(target)
+    # Of a build on an agent, only the preparation and the source's own run are here.
+    blobs = 1 if is_agents(target["fingerprint"]) else vendor_for(target["provider"]).heap_per_source_byte(target)
     return build.memory_budget or int(source_bytes * blobs) + _STEP_BYTES
 
 

@@ -1,6 +1,6 @@
 """What a request asks to have proven, and whether an artifact's proofs cover it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import Proved, Prover, Screened
@@ -31,8 +31,23 @@ def fault_threshold(plan: Plan, source: Arithmetic) -> float:
 
 
 def strongest(proofs: Iterable[Proof]) -> Proof:
-    """Return the proof that shows most: by what it verified, then by how many outputs it compared."""
-    return max(proofs, key=lambda proof: (_STRENGTH.index(proof.verified), len(proof.errors), proof.asked == "outputs"))
+    """Return the proof that shows most: by what it verified, how many outputs it compared, and where it ran."""
+
+    def strength(proof: Proof) -> tuple[int, int, bool, bool]:
+        return _STRENGTH.index(proof.verified), len(proof.errors), proof.asked == "outputs", bool(proof.device)
+
+    return max(proofs, key=strength)
+
+
+def drop_proofs_of(manifest: Manifest, tokens: Collection[str]) -> bool:
+    """Take out the proofs that agents with these tokens ran, and return whether there were any."""
+    kept = [proof for proof in manifest.proofs if not (proof.agent and proof.agent.token in tokens)]
+    if len(kept) == len(manifest.proofs):
+        return False
+    reason = "the work of the agent that proved it was withdrawn"
+    manifest.proofs = kept or [Proof(asked=manifest.report.proof.asked, verified="none", by=None, reason=reason)]
+    manifest.report.proof = strongest(manifest.proofs)
+    return True
 
 
 def covering_proof(manifest: Manifest, plan: Plan) -> Proof | None:
@@ -51,6 +66,8 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
     if manifest.disproved or references.is_lacking(manifest, build):
         return None
     proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
+    if build.require_device:
+        proofs = [proof for proof in proofs if proof.device]
     if build.verify == "outputs":
         if doubtful(manifest, plan):
             return None
@@ -70,6 +87,8 @@ def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
 
 def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
     """Return the record that nothing was proven, if nothing here can load the result."""
+    if plan.build.require_device:
+        return None
     target = plan.target
     vendor = vendor_for(target["provider"])
     reason = vendor.shared_blob_obstacle(target) if shared else None

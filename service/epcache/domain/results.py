@@ -41,6 +41,8 @@ class Miss(NamedTuple):
 def disproved(key: str, disproof: Disproof) -> Problem:
     """Return the refusal to hand out an artifact that was shown to be wrong."""
     detail = f"The artifact was shown to be wrong: {disproof.detail} Compile the model again, which repairs it."
+    if disproof.withdrawn_token:
+        detail = f"The artifact is no longer trusted. {disproof.detail} Compile the model again."
     return Problem("disproved", detail, key=key)
 
 

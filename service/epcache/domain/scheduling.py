@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import Probed
 from epcache.domain.catalog import merge
 from epcache.domain.errors import Problem, listing
@@ -135,6 +136,8 @@ def superseded(pools: Sequence[Pool]) -> list[str]:
 
 
 def _fingerprint_in(pool: Pool, need: Need) -> dict[str, str] | None:
+    if need.fingerprint and is_agents(need.fingerprint):  # any worker can drive an agent, if its release has them
+        return need.fingerprint if "require_device" in (pool.options or ()) else None
     try:
         return Targets(FleetCatalog(lambda: [pool]), {}).find(need.target, need.toolchain)["fingerprint"]
     except Problem:

@@ -92,7 +92,7 @@ class VersionImport:
         """Return the rule's builds. Raises if one cannot be built, before a download that would be for nothing."""
         builds = [options for _, options in self._rule.builds()]
         for options in builds:
-            submitter.targets.resolve(options)
+            submitter.targets_of(self._cache).resolve(options)
             check_paths(options)
         return builds
 

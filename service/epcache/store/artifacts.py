@@ -8,12 +8,14 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, tuple_, update
 
 from epcache.domain.errors import Problem
+from epcache.domain.proofs import drop_proofs_of
 from epcache.store import holds
 from epcache.store.disproofs import Disproofs
-from epcache.store.schema import aliases, artifacts
+from epcache.store.schema import agent_builds, aliases, artifacts
 from epcache.store.search import matching
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
+from epcache.store.tokens import withdrawn_among
 from epcache_client.manifest import Manifest, Origin
 from epcache_client.wire import ArtifactSummary
 
@@ -43,6 +45,24 @@ def remove_artifact(connection: Connection, namespace: str, key: str) -> None:
         connection.execute(delete(table).filter_by(namespace=namespace, key=key))
     for owner in owners_of(key):
         holds.release(connection, namespace, owner)
+
+
+def _record_agents(connection: Connection, manifest: Manifest) -> None:
+    """Note who built these files, so that they can be withdrawn. Raises if that has happened during the build."""
+    _drop_withdrawn_proofs(connection, manifest)
+    if agent := manifest.built_by:
+        if withdrawn_among(connection, [agent.token]):
+            raise Problem("no_worker", f"The work of the agent {agent.name!r} has been withdrawn. Ask again.")
+        digests = [file.sha256 for file in manifest.files]
+        row = {"token": agent.token, "key": manifest.key, "model": digests[0]}
+        connection.execute(delete(agent_builds).filter_by(**row))
+        embedded = manifest.embedded.sha256 if manifest.embedded else None
+        connection.execute(insert(agent_builds), {**row, "files": digests, "embedded": embedded})
+
+
+def _drop_withdrawn_proofs(connection: Connection, manifest: Manifest) -> None:
+    provers = {proof.agent.token for proof in manifest.proofs if proof.agent}
+    drop_proofs_of(manifest, withdrawn_among(connection, provers))
 
 
 class Artifacts:
@@ -130,6 +150,7 @@ class Artifacts:
         """Write the rows, all or none, that make artifacts visible. Their blobs must be stored and held."""
         with self._database.write() as connection:
             for manifest in manifests:
+                _record_agents(connection, manifest)
                 Disproofs(self._store, self._namespace).refuse_if_withdrawn(connection, manifest)
                 row, owner = {"namespace": self._namespace, "key": manifest.key}, f"artifact:{manifest.key}"
                 now = self._database.now()
@@ -149,6 +170,7 @@ class Artifacts:
         with self._database.write() as connection:
             stored = connection.scalar(select(artifacts.c.manifest).filter_by(**row))
             if stored and not Manifest.model_validate_json(stored).disproved:
+                _drop_withdrawn_proofs(connection, manifest)
                 connection.execute(update(artifacts).filter_by(**row).values(manifest=manifest.model_dump_json()))
 
     def link_requests(self, keys_by_request: Mapping[str, str], sources_by_key: Mapping[str, Iterable[str]]) -> None:

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from epcache.config.settings import Settings
 from epcache.domain import keys, proofs
+from epcache.domain.agents import WithAgents, needs_agent, require_crew
+from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Plan, Targets, groups_of
 from epcache.store import tasks
+from epcache.store.agents import Agents
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.bundles import Bundles
 from epcache.store.disproofs import Disproofs
@@ -43,6 +46,18 @@ class Cache:
         self.disproofs = Disproofs(store, namespace)
         self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
         self.models = Models(store, namespace)
+        self.agents = Agents(settings, store, namespace)
+
+    def targets(self, workers: Catalog, aliases: Mapping[str, str]) -> Targets:
+        """Return the workers' targets and those of the namespace's agents, as they are for one request."""
+        return Targets(WithAgents(workers, self.agents.all), aliases)
+
+    def require_agents(self, miss: Miss) -> None:
+        """Raise `no_worker` or `unproven` if a build needs an agent for which it is no use waiting."""
+        groups = [plans for group in miss.groups if needs_agent(plans := list(group.values()))]
+        agents = self.agents.all() if groups else []
+        for plans in groups:
+            require_crew(plans, agents, self.settings.agent_wait)
 
     def look_up(self, request: BatchRequest, targets: Targets) -> Hit | Miss:
         """Return what the index alone can answer of a request. Raises for one that cannot be built."""

@@ -30,6 +30,8 @@ class Findings(NamedTuple):
     repairs: list[Repair]
     samples: list[Samples]
     """The sets on which the key's artifact was wrong, and that no repair has fixed yet."""
+    awaits_device: bool = False
+    """A device showed a fault, and none has passed a repair yet."""
 
 
 class _Withdrawal(OpenModel):
@@ -48,6 +50,8 @@ class DisproofRecord(OpenModel):
     repairs: list[Repair] = []
     samples: list[Samples] = []
     withdrawals: list[_Withdrawal] = []
+    awaits_device: str | None = None
+    """As in `Findings`: the id of the token of the agent that showed the fault."""
 
     def withdrawal_of(self, digests: Collection[str]) -> Disproof | None:
         """Return the disproof that withdrew the files with these digests, in either form, if one did."""
@@ -65,7 +69,8 @@ class Disproofs:
         """Return what is known of a key. Sample sets whose hold has lapsed are left out, since their files are gone."""
         with self._database.read() as connection:
             record = self._read(connection, key)
-            return Findings(record.disproofs, record.repairs, self._still_held(connection, key, record.samples))
+            samples = self._still_held(connection, key, record.samples)
+        return Findings(record.disproofs, record.repairs, samples, bool(record.awaits_device))
 
     def disprove(self, key: str, disproof: Disproof, samples: Samples) -> None:
         """Record a failed proof, and withdraw the stored artifact if it has those files. `samples` must be held."""
@@ -73,12 +78,30 @@ class Disproofs:
             if disproof not in record.disproofs:  # an outage may have swallowed only the reply to an earlier try
                 record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
             self._keep_samples(connection, key, record, samples)
+            if disproof.agent:
+                record.awaits_device = disproof.agent.token
             manifest = self._manifest(connection, key)
             if manifest and _covers(disproof, [file.sha256 for file in manifest.files]):
                 if not manifest.disproved:
                     embedded = manifest.embedded.sha256 if manifest.embedded else None
                     record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
                 self._withdraw(connection, manifest, disproof)
+
+    def distrust(self, key: str, disproof: Disproof, embedded: str | None) -> None:
+        """Withdraw the files that `disproof` names, whether they are still stored or only somebody's copy."""
+        with self._updating(key) as (connection, record):
+            if not record.withdrawal_of(disproof.files):
+                record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
+                record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
+            manifest = self._manifest(connection, key)
+            if manifest and not manifest.disproved and _covers(disproof, [file.sha256 for file in manifest.files]):
+                self._withdraw(connection, manifest, disproof)
+
+    def stop_awaiting_device(self, key: str, token: str | None = None) -> None:
+        """Let the key be built without a device again; with a `token`, only if its agent showed the fault."""
+        with self._updating(key) as (_, record):
+            if token in (None, record.awaits_device):
+                record.awaits_device = None
 
     def keep_samples(self, key: str, samples: Samples) -> None:
         """Keep sample inputs on which a lax tolerance let a large error pass. They must be held."""
@@ -101,8 +124,21 @@ class Disproofs:
             return self._of_copy(connection, key, digests)
 
     def refuse_if_withdrawn(self, connection: Connection, manifest: Manifest) -> None:
-        """Raise if a rebuild has the very files that were withdrawn, though its own proof has missed their fault."""
-        if disproof := self._read(connection, manifest.key).withdrawal_of([file.sha256 for file in manifest.files]):
+        """Raise if a rebuild has the very files that were withdrawn, though its own proof has missed their fault.
+
+        Files that were only distrusted are cleared by it, since another builder now vouches for them.
+        """
+        record, digests = self._read(connection, manifest.key), [file.sha256 for file in manifest.files]
+        if cleared := [
+            each.disproof
+            for each in record.withdrawals
+            if each.disproof.withdrawn_token and _covers(each.disproof, digests)
+        ]:
+            record.withdrawals = [each for each in record.withdrawals if each.disproof not in cleared]
+            record.disproofs = [each for each in record.disproofs if each not in cleared]
+            manifest.disproofs = [each for each in manifest.disproofs if each not in cleared]
+            self._write(connection, manifest.key, record)
+        if disproof := record.withdrawal_of(digests):
             raise Problem(
                 "output_mismatch",
                 f"The compile gave the same files as before, which were shown to be wrong: {disproof.detail} "
@@ -138,14 +174,17 @@ class Disproofs:
 
     @contextlib.contextmanager
     def _updating(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
-        row = {"namespace": self._namespace, "key": key}
         with self._database.write() as connection:
             record = self._read(connection, key)
             record.samples = self._still_held(connection, key, record.samples)
             yield connection, record
-            connection.execute(delete(disproofs).filter_by(**row))
-            if record != DisproofRecord():
-                connection.execute(insert(disproofs), row | {"record": record.model_dump_json()})
+            self._write(connection, key, record)
+
+    def _write(self, connection: Connection, key: str, record: DisproofRecord) -> None:
+        row = {"namespace": self._namespace, "key": key}
+        connection.execute(delete(disproofs).filter_by(**row))
+        if record != DisproofRecord():
+            connection.execute(insert(disproofs), row | {"record": record.model_dump_json()})
 
     def _read(self, connection: Connection, key: str) -> DisproofRecord:
         stored = connection.scalar(select(disproofs.c.record).filter_by(namespace=self._namespace, key=key))

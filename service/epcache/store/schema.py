@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
 
-FORMAT = 4
+FORMAT = 5
 """The migration that gives these tables."""
 OLDEST_READER = 2
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
@@ -257,6 +257,42 @@ tokens = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked", Boolean, nullable=False),
+    # True once all that its agents have built and proven is withdrawn.
+    Column("withdrawn", Boolean),
+)
+
+# One row for each run of an agent. It stays when that ends, since a hit needs its target's fingerprint.
+agents = Table(
+    "agents",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("namespace", String, nullable=False),
+    Column("token", String, nullable=False),
+    Column("name", String, nullable=False),
+    Column("toolchain", String, nullable=False),
+    Column("announcement", Text, nullable=False),
+    Column("joined_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("has_left", Boolean, nullable=False),
+    # The rest counts only until `busy_until`, which the task's worker renews.
+    Column("task", String),
+    Column("busy_until", Double, nullable=False),
+    Column("call_id", String),
+    Column("call", Text),
+    Column("answer", Text),
+    Index("agents_by_namespace", "namespace"),
+)
+
+# The files that a token's agents have built. A row outlives its artifact, as copies do.
+agent_builds = Table(
+    "agent_builds",
+    metadata,
+    Column("token", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    # The digest of the first of the `files`, which names the others.
+    Column("model", String, primary_key=True),
+    Column("files", JSON, nullable=False),
+    Column("embedded", String),
 )
 
 tallies = Table(

@@ -47,10 +47,10 @@ class StoredFiles:
         self.put(task, {digest: file})
         self.hold_for(owner, digest, holds.UPLOAD_SECONDS)
 
-    def release_uploads(self, digests: Iterable[str]) -> None:
+    def release_uploads(self, digests: Iterable[str], owner: str = holds.UPLOAD) -> None:
         """End the holds that keep these uploads for a later build."""
         with self._store.database.write() as connection:
-            holds.release(connection, self._namespace, holds.UPLOAD, digests)
+            holds.release(connection, self._namespace, owner, digests)
 
     def hold_for(self, owner: str, digest: str, seconds: float) -> None:
         """Hold a blob for at least `seconds` from now."""

@@ -15,6 +15,10 @@ from epcache.store.schema import jobs, pools, tasks, workers
 
 WAIT = "wait"
 """The phase of a task while somebody else compiles its model."""
+AGENT = "agent"
+"""The phase of a task while no agent is free for it."""
+MAX_DEATHS = 3
+"""A task fails once it has lost so many workers and agents, since it may be what ends them."""
 
 TaskRow = Row[*tuple[Any, ...]]
 
@@ -105,7 +109,7 @@ def summarise(connection: Connection, job_id: str, now: float) -> None:
         connection.execute(job.filter_by(status="queued").values(started_at=now))
         connection.execute(job.values(status="running", phase=running.phase, worker=running.worker, pool=pool))
     else:
-        phase = WAIT if all(each.phase == WAIT for each in own) else None
+        phase = own[0].phase if all(each.phase in (WAIT, AGENT) for each in own) else None
         connection.execute(job.values(status="queued", phase=phase, worker=None, pool=pool or jobs.c.pool))
 
 

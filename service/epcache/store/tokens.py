@@ -4,19 +4,25 @@ import hashlib
 import hmac
 import re
 import secrets
+from collections.abc import Collection
 from datetime import datetime
 from typing import Literal
 
-from sqlalchemy import insert, select
+from sqlalchemy import Connection, insert, select
 
 from epcache.domain.errors import Problem
 from epcache.store.database import Database
 from epcache.store.schema import tokens
 from epcache_client.wire import OpenModel
 
-Scope = Literal["read", "compile", "admin"]
-SCOPES: tuple[Scope, ...] = ("read", "compile", "admin")
-"""Each includes those before it."""
+Scope = Literal["read", "compile", "admin", "agent"]
+INCLUDED: dict[Scope, set[Scope]] = {
+    "read": {"read"},
+    "compile": {"read", "compile"},
+    "admin": {"read", "compile", "admin"},
+    "agent": {"agent"},
+}
+"""What each scope may do. An agent supplies native code, so no other scope includes it, and it includes no other."""
 
 _TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}")
 
@@ -73,6 +79,12 @@ class Tokens:
         if revoked or (expires_at is not None and expires_at <= self._database.now()):
             raise Problem("unauthorized", f"The token {'was revoked' if revoked else 'has expired'}. Get a new one.")
         return namespace, scope, token_id
+
+
+def withdrawn_among(connection: Connection, token_ids: Collection[str]) -> set[str]:
+    """Return those of these tokens whose agents' work has been withdrawn."""
+    query = select(tokens.c.id).where(tokens.c.id.in_(token_ids), tokens.c.withdrawn)
+    return set(connection.scalars(query)) if token_ids else set()
 
 
 def _digest(secret: str) -> str:

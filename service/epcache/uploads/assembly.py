@@ -4,20 +4,21 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from epcache.domain.errors import Problem
+from epcache.store import holds
 from epcache.store.cache import Cache, missing_uploads
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 
 
-def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
-    """Store the joined `parts` as the upload `digest`, and return its size.
+def assemble(cache: Cache, digest: str, parts: Sequence[str], owner: str = holds.UPLOAD) -> int:
+    """Store the joined `parts` as the upload `digest`, held by their `owner`, and return its size.
 
     Raises `missing_uploads`, `too_large` or `digest_mismatch`. The parts are released on success and on a mismatch.
     """
     store, contents = cache.store, cache.files
     with store.scratch() as scratch, Spools.within(scratch) as spools:
         store.hold(cache.namespace, scratch.name, {digest, *parts})
-        # The response to an earlier attempt may have been lost.
-        if contents.find_damage(digest) is None:
+        # The response to an earlier attempt may have been lost. An agent must show that it has the bytes.
+        if owner == holds.UPLOAD and contents.find_damage(digest) is None:
             return contents.size(digest) or 0
         missing = [part for part in dict.fromkeys(parts) if contents.find_damage(part)]
         if missing:
@@ -26,12 +27,12 @@ def assemble(cache: Cache, digest: str, parts: Sequence[str]) -> int:
         try:
             file = spools.copy(_chunks(cache, parts))
             check_digest(digest, file.digest)
-            contents.put_upload(scratch.name, digest, file.path)
+            contents.put_upload(scratch.name, digest, file.path, owner)
         except Problem as problem:
             if problem.code == "digest_mismatch":
-                contents.release_uploads(parts)
+                contents.release_uploads(parts, owner)
             raise
-        contents.release_uploads([part for part in parts if part != digest])
+        contents.release_uploads([part for part in parts if part != digest], owner)
         return file.size
 
 

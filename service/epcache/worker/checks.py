@@ -8,6 +8,8 @@ from typing import Any, cast
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import CheckRequest, Cuts, Failure, Proved, Repair, Route, Screened, Searched
 from epcache.domain import proofs
+from epcache.domain.agents import device_run
+from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.store.cache import Cache
 from epcache.store.disproofs import Samples
@@ -35,7 +37,9 @@ class Checks:
         self._rounds = 0
         self._screened: Screened | None = None
         self._vendor = vendor_for(model.plan.target["provider"])
-        self._prover = self._vendor.prover(model.plan.target, has_budget=bool(model.plan.build.memory_budget))
+        self._runner = steps.relay.crew.runner if steps.relay else None
+        own_prover = self._vendor.prover(model.plan.target, has_budget=bool(model.plan.build.memory_budget))
+        self._prover = self._runner.prover if self._runner else own_prover
 
         findings, build = cache.disproofs.get(key), model.plan.build
         self.disproofs = findings.disproofs
@@ -48,19 +52,33 @@ class Checks:
         self._passed_samples: list[Samples] = []
         # Where something was wrong before, no request can have less proven than what showed it.
         self._is_doubted = bool(findings.disproofs or findings.samples)
+        self._awaits_device = findings.awaits_device
 
     @property
     def repairs(self) -> list[Repair]:
         return list(self._repairs.values())
+
+    @property
+    def _is_on_device(self) -> bool:
+        return bool(self._runner and self._runner.run)
+
+    def require_device_if_awaited(self) -> None:
+        """Raise `unproven` if a device showed a fault under this key, and a build without one would not see it."""
+        if self._awaits_device and not self._is_on_device:
+            shown = next((each.detail for each in reversed(self.disproofs) if each.agent), "")
+            way_out = "Only a device can tell whether it is repaired, so ask for a proof on one (require_device)."
+            raise Problem("unproven", f"A device showed this result to be wrong. {shown} {way_out}")
 
     def screen(self, route: Route, cuts: Cuts) -> list[Repair]:
         """Try each kind of node alone, if outputs are to be compared. Returns the repairs that this adds."""
         plan = self.model.plan
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
-        sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route)
-        prover = self._vendor.screening_prover(route) or self._prover
-        screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(sound.path), "prover": prover})
+        own_prover = self._vendor.screening_prover(route)
+        crew = self._steps.relay.crew if self._steps.relay and not own_prover else None
+        sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route, crew)
+        judge = {"prover": own_prover, "runs_on_agent": False} if own_prover else {}
+        screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(sound.path), **judge})
         sound.add(screened["sound_kinds"])
         self._screened = screened
         self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}
@@ -94,6 +112,8 @@ class Checks:
         """Return the records of a proof that passed, the request's own last."""
         plan, source = self.model.plan, self.model.prepared["arithmetic"]
         proof = proofs.record(proved, self._screened, plan, source, self._prover)
+        if self._runner:
+            proof.agent, proof.device = self._runner.agent.identity, device_run(self._runner, proved)
         if all(error <= proofs.default_tolerance(plan, source) for error in proof.errors.values()):
             self._passed_samples = self._sample_sets
         else:
@@ -108,11 +128,13 @@ class Checks:
         if self._stored and self._has_repairs_of(self._stored):
             digests += [file.sha256 for file in self._stored.files if file.sha256 not in digests]
         detail, digest = as_sentence(description), digest_of(inputs) if inputs else None
-        disproof = Disproof(at=datetime.now(UTC), detail=detail, samples=digest, files=digests)
+        agent = self._runner.agent.identity if self._runner and self._is_on_device else None
+        disproof = Disproof(at=datetime.now(UTC), detail=detail, samples=digest, files=digests, agent=agent)
         self._steps.progress.write(f"Disproved: {detail}\n")
         self._steps.progress.persist(lambda: self._cache.disproofs.disprove(self.key, disproof, inputs))
         self.disproofs = self._cache.disproofs.get(self.key).disproofs
         self._is_doubted = True
+        self._awaits_device |= self._is_on_device
 
     def _has_repairs_of(self, manifest: Manifest) -> bool:
         theirs = {(repair.output, repair.action) for repair in manifest.report.repairs}
@@ -125,6 +147,8 @@ class Checks:
             self._steps.progress.persist(
                 lambda: self._cache.disproofs.save_repairs(self.key, repairs, self._passed_samples)
             )
+        if self._awaits_device and self._is_on_device:
+            self._steps.progress.persist(lambda: self._cache.disproofs.stop_awaiting_device(self.key))
 
     @property
     def _sample_sets(self) -> list[Samples]:
@@ -151,6 +175,7 @@ class Checks:
             "model": model.plan_with(self.key, self.repairs),
             "cuts": cuts,
             "prover": self._prover,
+            "runs_on_agent": bool(self._runner),
             "samples": self._sample_sets,
             "generate": self._generates,
             "tolerance": proofs.fault_threshold(model.plan, model.prepared["arithmetic"]),

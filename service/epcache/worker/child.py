@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ep_context.compile.agent_calls import CALL_FILE
 from ep_context.compile.journal import Cause, record_interruption
 from ep_context.compile.messages import Target
 from epcache.config.settings import Settings
@@ -20,6 +21,7 @@ from epcache.domain.errors import Problem
 from epcache.worker import launchers
 from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
 from epcache.worker.progress import Progress
+from epcache.worker.relay import AgentFault, Relay
 from epcache.worker.toolchains import Toolchain
 from epcache_client.wire import Phase
 
@@ -29,8 +31,8 @@ _LOG_TAIL = 4000
 
 
 class Crash(Problem):
-    def __init__(self, step: str, code: int, log: str) -> None:
-        self.how = str(signal.strsignal(-code)) if code < 0 else f"status {code}"
+    def __init__(self, step: str, code: int, log: str, how: str | None = None) -> None:
+        self.how = how or (str(signal.strsignal(-code)) if code < 0 else f"status {code}")
         # A step's own alarm ends work that takes too long. SIGKILL comes from outside, and is no node's fault.
         by_signal: dict[int, Cause | None] = {signal.SIGALRM: "timeout", signal.SIGKILL: None}
         self.cause = by_signal.get(-code, "crash")
@@ -42,10 +44,21 @@ class Crash(Problem):
 class _OutOfMemory(Problem):
     cause: Cause = "memory"
 
-    def __init__(self, step: str, limit: int, log: str) -> None:
-        needs = f"The {step} step needs more than {limit >> 20:,} MiB of memory (compile_memory)."
-        self.how = f"{needs} Raise the limit, or set a memory_budget."
+    def __init__(self, step: str, needs: str, log: str) -> None:
+        self.how = f"The {step} step needs {needs}."
         super().__init__("out_of_memory", self.how, log=log, step=step)
+
+
+def _as_own_end(fault: AgentFault, step: str, log: str) -> Problem:
+    """Return what would be raised if the step's own process had ended as the agent's did."""
+    outcome, detail, where = fault.answer.outcome, fault.answer.detail, f"on the agent {fault.name!r}"
+    if outcome == "out_of_memory":
+        return _OutOfMemory(step, f"more than {detail or 'there is'} of memory {where}. Raise its --memory", log)
+    if outcome == "out_of_time":
+        cause = f"The {step} step was stopped after {detail} {where}"
+        return Problem("timeout", f"{cause}. If it was not hanging, raise the agent's --timeout.", log=log)
+    code = {"hung": -signal.SIGALRM, "killed": -signal.SIGKILL}.get(outcome, 1)
+    return Crash(step, code, log, f"{detail or 'it hung'} {where}")
 
 
 @dataclass
@@ -59,6 +72,8 @@ class Steps:
     heap_limit: int
     has_budget: bool = False
     """Under a memory budget, no launcher waits beside the step."""
+    relay: Relay | None = None
+    """To the task's agents, if it has any."""
     phases: list[Phase] = field(default_factory=list)
 
     def warm_for(self, target: Target) -> None:
@@ -95,7 +110,8 @@ class Steps:
         self, step: str, kind: str, environment: Mapping[str, str], started: float, timeline: MemoryTimeline
     ) -> Any:
         result_file = self.folder / "result.json"
-        result_file.unlink(missing_ok=True)
+        for left in (result_file, self.folder / CALL_FILE):
+            left.unlink(missing_ok=True)
         variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **environment}
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as output:
@@ -153,8 +169,14 @@ class Steps:
             heap = group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
             timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
-                raise _OutOfMemory(step, self.heap_limit, self._log_tail)
+                needs = f"more than {self.heap_limit >> 20:,} MiB of memory (compile_memory)"
+                raise _OutOfMemory(step, f"{needs}. Raise the limit, or set a memory_budget", self._log_tail)
             self._check(step, started)
+            if self.relay:
+                try:
+                    self.relay.serve(self.folder, lambda: self._check(step, started))
+                except AgentFault as fault:
+                    raise _as_own_end(fault, step, self._log_tail) from None
 
     def _check(self, step: str, started: float) -> None:
         if time.monotonic() - started > self.settings.compile_timeout:

@@ -129,6 +129,7 @@ class _Attempt:
             "versions": versions_in(target["fingerprint"]),
             "repairs": checks.repairs,
         }
+        compiler = self.steps.relay.crew.compiler if self.steps.relay else None
         # A library's place on this machine means nothing on the one that opens the result.
         options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
         fields = {
@@ -145,6 +146,7 @@ class _Attempt:
             "device": target["device"],
             "precision": plan.recipe["precision"],
             "provider_options": options,
+            "built_by": compiler.agent.identity if compiler else None,
             "origin": model.origin,
             "source_arithmetic": model.prepared["arithmetic"],
             "group": [other.key for other in self.group if other is not checks],

@@ -13,6 +13,7 @@ from epcache.store.database import IndexFullError
 from epcache.store.records import KNOWN_OPTIONS, JobRecord
 from epcache.store.tasks import TaskId, TaskRow
 from epcache.worker.pipeline import Pipeline
+from epcache.worker.relay import free_crews
 from epcache.worker.reporting import PutOff, TaskProgress, WorkerContext
 
 logger = logging.getLogger("epcache")
@@ -60,13 +61,16 @@ class _Execution:
 
     def run(self, awaited_lock: str | None) -> Outcomes:
         worker, row = self._worker, self._row
-        if awaited_lock:  # looked at first, since the way to it is a whole preparation
+        if awaited_lock and awaited_lock != tasks.AGENT:  # looked at first, since the way to it is a whole preparation
             with worker.store.locks.attempt(awaited_lock) as is_free:
                 if not is_free:
                     raise PutOff(awaited_lock)
         worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
         record = JobRecord.load(row.record, row.request)
-        plans = {position: _plan(worker, record, position) for position in row.positions}
+        targets = self.cache.targets(worker.catalog, aliases={})
+        plans = {position: _plan(targets, record, position) for position in row.positions}
+        if awaited_lock == tasks.AGENT and not free_crews(self.cache, list(plans.values())):
+            raise PutOff(awaited_lock)
         heap = sum(expected_heap(plan.target, plan.build, self.cache.files.size) for plan in plans.values())
         with worker.admission.admit(heap, self._require_wanted):
             self._start()
@@ -93,10 +97,10 @@ class _Execution:
         logger.info("Job started", extra={"build": self._task.position})
 
 
-def _plan(worker: WorkerContext, record: JobRecord, position: int) -> Plan:
+def _plan(targets: Targets, record: JobRecord, position: int) -> Plan:
     """Return a build's plan. Raises `workers_changed` unless this worker builds just what the job was accepted for."""
     build, unknown = record.builds[position].read()
-    plan, need = Targets(worker.catalog, aliases={}).plan(build), record.need([position])
+    plan, need = targets.plan(build), record.need([position])
     if shortfall := need.shortfall(plan.fingerprint, [name for name in KNOWN_OPTIONS if name not in unknown]):
         raise need.workers_changed(shortfall)
     return plan

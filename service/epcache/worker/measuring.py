@@ -30,6 +30,7 @@ class Measurements:
     def __init__(self, model: PreparedModel, steps: Steps) -> None:
         self._model = model
         self._steps = steps
+        self._runner = steps.relay.crew.runner if steps.relay else None
 
     def timing_seconds(self, nodes_on_cpu: int) -> float | None:
         """Return for how long the proof may time the artifact; None if it is not to."""
@@ -41,6 +42,8 @@ class Measurements:
         report, timing = manifest.report, proved["timing"] if proved else None
         if self._model.plan.build.verify != "outputs":
             return None
+        if self._runner and isinstance(timing, dict):
+            timing = "it ran on an agent, and the proof has that device's times"
         if not isinstance(timing, dict):
             reason = self._obstacle(report.nodes_on_cpu) or timing or "the result was run on no inputs"
             report.no_latency = None if report.latency else reason
@@ -90,6 +93,9 @@ class Measurements:
         return steps.phases[-1]
 
     def _obstacle(self, nodes_on_cpu: int) -> str | None:
+        if self._runner:
+            is_real = self._runner.run and self._runner.prover == "provider"
+            return None if is_real else "it ran in an agent's emulator, whose time says nothing of the device"
         emulated = bool(self._steps.settings.emulator)
         return latency.obstacle(self._model.plan, nodes_on_cpu, emulated=emulated, variables=os.environ)
 

@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache.domain import differences, keys, proofs
 from epcache.domain.budget import Budget
@@ -20,10 +21,11 @@ from epcache.worker.child import Steps
 from epcache.worker.compiling import compile_group
 from epcache.worker.prepared_model import PreparedModel
 from epcache.worker.progress import Progress
+from epcache.worker.relay import relay_for
 from epcache.worker.repairing import Repairs
 from epcache.worker.toolchains import Toolchains
 from epcache_client.manifest import Manifest
-from epcache_client.spec import DEFAULT_MODEL_NAME
+from epcache_client.spec import DEFAULT_MODEL_NAME, DEFAULT_TOOLCHAIN
 from epcache_client.wire import Build, CacheState, CompileResult, Proof
 
 
@@ -60,9 +62,10 @@ class Pipeline:
         settings, build = self._cache.settings, group[0].build
         budget = Budget(build.memory_budget) if build.memory_budget else None
         heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
-        with self._cache.store.scratch() as scratch:
-            toolchain = Toolchains(settings.data_dir).get(build.toolchain)
-            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, has_budget=bool(budget))
+        with relay_for(self._cache, group, self._progress) as relay, self._cache.store.scratch() as scratch:
+            name = DEFAULT_TOOLCHAIN if is_agents(group[0].fingerprint) else build.toolchain
+            toolchain = Toolchains(settings.data_dir).get(name)
+            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, bool(budget), relay)
             steps.warm_for(group[0].target)
             try:
                 return self._build(group, steps, budget)
@@ -103,6 +106,8 @@ class Pipeline:
             )
             reasons = dict.fromkeys(distinct, miss_reason)
             if not manifests:
+                for each in checks.values():
+                    each.require_device_if_awaited()
                 relatives = {key: self._relatives_of(model) for key, model in distinct.items() if not miss_reason}
                 built = compile_group(list(checks.values()), steps, budget, repairs)
                 if not miss_reason:
@@ -197,7 +202,8 @@ class Pipeline:
             return False
         # What is left of a doubt that this proof did not confirm would have every request prove again.
         accepted = checks.accept(proved)
-        dropped = [*proofs.doubtful(manifest, model.plan), *accepted]
+        unproven = [each for each in manifest.proofs if each.verified == "none"]
+        dropped = [*proofs.doubtful(manifest, model.plan), *unproven, *accepted]
         manifest.proofs = [*(each for each in manifest.proofs if each not in dropped), *accepted]
         manifest.report.proof = proofs.strongest(manifest.proofs)
         manifest.report.startup.with_artifact_seconds = proved["load_seconds"]

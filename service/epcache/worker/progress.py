@@ -1,9 +1,11 @@
 """How running work tells what it is doing, and learns that it should stop."""
 
 from collections.abc import Callable
+from typing import NoReturn
 
+from epcache.domain.errors import Problem
 from epcache.store.jobs import MAX_LOG_CHARACTERS
-from epcache.store.tasks import WAIT
+from epcache.store.tasks import AGENT, WAIT
 
 
 class Progress:
@@ -26,6 +28,15 @@ class Progress:
         """Note that somebody else holds `lock`. It is called until that is free, and may raise to give up."""
         if self.phase != WAIT:
             self.enter(WAIT)
+
+    def wait_for_agent(self) -> None:
+        """Note that no agent is free. It is called until one is, and may raise to give up."""
+        if self.phase != AGENT:
+            self.enter(AGENT)
+
+    def lose_agent(self, problem: Problem) -> NoReturn:
+        """End the work, since its agent has gone. Work that can be started again raises something else."""
+        raise problem
 
     def persist(self, action: Callable[[], object]) -> None:
         """Do something that must not be lost to an outage, if this work can wait for the end of one."""

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from typing_extensions import override
 
 from epcache.domain.admission import Admission
 from epcache.domain.catalog import Catalog
-from epcache.domain.errors import Outage
+from epcache.domain.errors import Outage, Problem
 from epcache.store import schema, tasks
 from epcache.store.cache import Cache
 from epcache.store.database import IndexFullError
@@ -30,7 +30,7 @@ class PutOff(Exception):
     """This worker gives the task up for now: it cannot go on, or the task is no longer its own."""
 
     def __init__(self, lock: str | None = None) -> None:
-        """`lock` is what somebody else holds, if that is the reason."""
+        """`lock` is what somebody else holds, if that is the reason; or `tasks.AGENT`, if it lacks an agent."""
         self.lock = lock
 
 
@@ -92,6 +92,21 @@ class TaskProgress(Progress):
     def wait_for(self, lock: str) -> None:
         super().wait_for(lock)
         raise PutOff(lock)
+
+    @override
+    def wait_for_agent(self) -> None:
+        raise PutOff(tasks.AGENT)
+
+    @override
+    def lose_agent(self, problem: Problem) -> NoReturn:
+        with self._database.write() as connection:
+            is_own = schema.tasks.c.worker == self._worker.id
+            tasks.change(connection, self._task, self._database.now(), is_own, deaths=schema.tasks.c.deaths + 1)
+            row = tasks.get(connection, self._task)
+        if row and row.deaths >= tasks.MAX_DEATHS:
+            raise Problem(problem.code, f"{problem.detail} The job has lost its agent or worker {row.deaths} times.")
+        self.write(f"{problem.detail}\n")
+        raise PutOff(tasks.AGENT)
 
     @override
     def persist(self, action: Callable[[], object]) -> None:

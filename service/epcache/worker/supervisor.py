@@ -23,7 +23,6 @@ from epcache.store.store import Store
 from epcache.store.tasks import NewTask, TaskId, TaskRow
 from epcache.worker.queue import FORMAT_2_WORKFLOW, LONE_POOL, WORKFLOW, Queue, task_of
 
-_MAX_DEATHS = 3
 _DROPPED_SECONDS = 5
 _KEEP_WORKFLOWS_SECONDS = 600
 
@@ -120,8 +119,8 @@ class Supervisor:
         with self._database.write() as connection:
             tasks.change(connection, task, self._database.now(), condition, **lost, **values)
             row = tasks.get(connection, task)
-        if row and row.deaths >= _MAX_DEATHS:
-            self._fail(task, Problem("compiler_crashed", f"{_MAX_DEATHS} workers died while they ran this job."))
+        if row and row.deaths >= tasks.MAX_DEATHS:
+            self._fail(task, Problem("compiler_crashed", f"{row.deaths} workers died while they ran this job."))
 
     def _resume_dropped(self, not_running: list[str]) -> None:
         """DBOS drops a workflow whose state it cannot write, as on a full disk, and leaves it pending for ever."""

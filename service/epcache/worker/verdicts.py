@@ -8,17 +8,20 @@ from collections.abc import Collection
 
 from ep_context.compile.messages import Recipe, Route
 from epcache.config.settings import Settings
+from epcache.domain.agents import Crew
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
 
 _MAX_BYTES = 4 << 20
 
 
 class SoundKinds:
-    def __init__(self, settings: Settings, namespace: str, recipe: Recipe, route: Route) -> None:
+    def __init__(self, settings: Settings, namespace: str, recipe: Recipe, route: Route, crew: Crew | None) -> None:
         """Find the compiler's file. Each namespace has its own, or compile times would tell what models others have."""
         target = recipe["target"]
         compiler = [target["name"], target["fingerprint"], recipe["precision"], recipe["options"], route]
-        name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator])
+        # An agent's verdict holds for its own devices, and is trusted no longer than its token.
+        agents = [[each.identity.token, each.equipment.toolchain] for each in crew.agents] if crew else []
+        name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator, *agents])
         self.path = settings.data_dir / "verdicts" / name
 
     def add(self, kinds: Collection[str]) -> None:

@@ -167,7 +167,7 @@ class Worker:
             other = None if lock else self._queue.choose_pool(Need.model_validate_json(row.need), pools, {})
             pool = other or self._pool
             is_own = (schema.tasks.c.worker == self._context.id) | schema.tasks.c.worker.is_(None)
-            phase = tasks.WAIT if lock else None
+            phase = tasks.WAIT if lock and lock != tasks.AGENT else lock
             tasks.change(connection, task, database.now(), is_own, worker=None, phase=phase, pool=pool)
         return {"workflow": new_workflow_id(task), "pool": pool, "turn": row.turn, "lock": lock}
 

@@ -1,5 +1,6 @@
 """The x86 instruction sets that OpenVINO's CPU blobs are tied to. A blob loads on its own set only."""
 
+import re
 from typing import NamedTuple
 
 from ep_context.compile.messages import Precision
@@ -51,3 +52,9 @@ def precisions(name: str) -> list[Precision]:
     found = {precision for lower in at_or_below(name) for precision in INSTRUCTION_SETS[lower].adds}
     order: tuple[Precision, ...] = ("f32", "bf16", "f16")
     return [precision for precision in order if precision in found]
+
+
+def name_of(reported: str) -> str:
+    """Return the name in a target of the set that OpenVINO calls `reported`. One that is not known gets a new one."""
+    known = (name for name, each in INSTRUCTION_SETS.items() if each.reported_as == reported)
+    return next(known, re.sub(r"[^a-z0-9]+", "-", reported.lower().removeprefix("intel ")).strip("-"))

@@ -2,14 +2,19 @@
 
 import importlib.util
 import platform
-import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ep_context.compile.backends.openvino import PROVIDER
-from ep_context.compile.backends.openvino.devices import PROCESSORS, VIRTUAL_REGISTRATION, accelerator, base_target
-from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, precisions
+from ep_context.compile.backends.openvino.devices import (
+    PROCESSORS,
+    VIRTUAL_REGISTRATION,
+    accelerator,
+    cpu_target,
+    finding_again,
+)
+from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, name_of
 from ep_context.compile.backends.openvino.versions import bundled_openvino
 from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.messages import Probed, Target
@@ -46,19 +51,16 @@ def _instruction_set_in(default: Probed | None) -> str:
 
 
 def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
-    own = next((name for name, each in INSTRUCTION_SETS.items() if each.reported_as == reported), None)
+    own = name_of(reported)
     # A set that the table lacks is newer than all in it, but only AVX2 is sure to be a part of it.
-    reachable = at_or_below(own or "avx2")
-    own = own or re.sub(r"[^a-z0-9]+", "-", reported.lower().removeprefix("intel ")).strip("-")
+    reachable = at_or_below(own if own in INSTRUCTION_SETS else "avx2")
     found["aliases"]["openvino-cpu"] = f"openvino-cpu-{own}"
     for name in dict.fromkeys([*INSTRUCTION_SETS, own]):
         if name != own and name not in reachable:
             found["unavailable"][f"openvino-cpu-{name}"] = f"this machine's CPU ({own}) lacks that instruction set"
             continue
-        target = base_target(f"openvino-cpu-{name}", "cpu", _versions())
-        target["fingerprint"]["isa"] = reported if name == own else INSTRUCTION_SETS[name].reported_as
+        target = cpu_target(name, reported if name == own else INSTRUCTION_SETS[name].reported_as, _versions())
         target["environment"] = {} if name == own else {"ONEDNN_MAX_CPU_ISA": INSTRUCTION_SETS[name].limit}
-        target["precisions"] = precisions(name) if name in INSTRUCTION_SETS else ["f32", "bf16", "f16"]
         # The native route needs less memory, so it goes first even where the plugin has the device.
         target["routes"] = ["native", "provider"] if device else ["native"]
         target["plugin"] = plugin_of(device, PROVIDER, ("ov_device",)) if device else None
@@ -85,7 +87,8 @@ def _devices(registration: str, library: Path) -> list[Any]:
 
 
 def _accelerator(device: Any, registration: str) -> Target:
-    return accelerator(plugin_of(device, registration), f"{device.device.device_id:x}", device.ep_metadata, _versions())
+    target = accelerator(device_type(device), f"{device.device.device_id:x}", device.ep_metadata, _versions())
+    return {**target, "plugin": finding_again(plugin_of(device, registration), device.ep_metadata)}
 
 
 def _versions() -> dict[str, str]:

@@ -4,8 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ep_context.compile.backends.openvino import PROVIDER
-from ep_context.compile.backends.openvino.devices import DEVICE_FACT, PROCESSORS, VIRTUAL_REGISTRATION, accelerator
-from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below
+from ep_context.compile.backends.openvino.devices import (
+    DEVICE_FACT,
+    PROCESSORS,
+    VIRTUAL_REGISTRATION,
+    accelerator,
+    cpu_target,
+    finding_again,
+)
+from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, name_of
 from ep_context.compile.backends.openvino.versions import bundled_openvino, newest_runtime_for, requirement_in
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
@@ -36,6 +43,14 @@ class OpenVino(Vendor):
     budget_routes_hint = "the native route to OpenVINO's CPU targets"
     names_blob_in_every_node = True
     is_genai_device = True
+
+    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+        """Return the one target of a device. A CPU has none before plugin 1.8, which tells its instruction set."""
+        bundled = requirement_in(device.details.get(COMPATIBILITY, ""), "ov")
+        versions = {"plugin": machine.providers.get(PROVIDER, ""), "openvino": bundled or "unknown"}
+        if device.device != "cpu":
+            return [accelerator(device.device, device.device_id or "", device.details, versions)]
+        return [{**cpu_target(name_of(device.isa), device.isa, versions), "prover": "provider"}] if device.isa else []
 
     def route_setting(self, target: Target) -> str | None:
         """Return `openvino_route` for a CPU, the only device with two routes."""
@@ -91,7 +106,8 @@ class OpenVino(Vendor):
     def windows_target(self, device: WindowsDevice, plugin: Plugin) -> Target:
         """Return the target for an NPU platform."""
         versions = {**device["versions"], "openvino": requirement_in(device["compatibility"], "ov") or "unknown"}
-        return accelerator(plugin, device["device_id"], device["metadata"], versions)
+        target = accelerator(device["device_type"], device["device_id"], device["metadata"], versions)
+        return {**target, "plugin": finding_again(plugin, device["metadata"])}
 
     def unproven_reason(self, target: Target) -> str:
         """Add what the compile has checked of a cross-compiled blob."""

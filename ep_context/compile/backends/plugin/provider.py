@@ -1,6 +1,7 @@
 """The provider route: ONNX Runtime's `ModelCompiler` compiles each piece with a plugin execution provider."""
 
 import contextlib
+import functools
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,18 +11,21 @@ import onnxruntime as ort
 from onnx import helper
 
 from ep_context import attributes, tensors
+from ep_context.compile.agent_calls import Compilation
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
 from ep_context.compile.backends.plugin import wine
 from ep_context.compile.backends.plugin.log import first_complaint, logging_to
+from ep_context.compile.backends.plugin.on_agent import compile_on_agent
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
+from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.editing import rename_values
 from ep_context.compile.messages import Plugin, Prover
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
-from ep_context.errors import ModelError
 from ep_context.files import sha256_of
 from ep_context.forms import BLOB
 from ep_context.graph import ContextGraph, ContextNode
+from ep_context.paths import file_within
 from ep_context.payload import Payload
 from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.signature import value_types
@@ -57,13 +61,23 @@ class PluginBackend(Backend):
         source, output = self.folder / f"{name}.onnx", self.output_folder(name) / f"{name}_ctx.onnx"
         if not self.compiles_subgraphs:
             sink_constants(piece, self.folder)
-        source.write_bytes(piece.SerializeToString())
-        plugin = self.recipe["target"]["plugin"]
-        if plugin and "windows_folder" in plugin:
-            self._compile_under_wine(plugin, source, output, entries, log_level)
+        compilation: Compilation = {
+            "output": output.name,
+            "entries": entries,
+            "log_level": log_level,
+            "large_bytes": LARGE_BYTES,
+            "optimisation": int(self.optimisation),
+        }
+        target, seconds = self.recipe["target"], None
+        if is_agents(target["fingerprint"]):
+            seconds = compile_on_agent(piece, source, output.parent, self.provider_options(), compilation)
         else:
-            self._compile_here(source, output, entries, log_level)
-        return _take_apart(read_graph(output), output.parent.absolute(), name)
+            source.write_bytes(piece.SerializeToString())
+            if target["plugin"] and "windows_folder" in target["plugin"]:
+                self._compile_under_wine(target["plugin"], source, output, compilation)
+            else:
+                self._compile_here(source, output, entries, log_level)
+        return _take_apart(read_graph(output), output.parent.absolute(), name)._replace(seconds=seconds)
 
     def _compile_here(self, source: Path, output: Path, entries: dict[str, str], log_level: int) -> None:
         options = plugin_options(self.recipe["target"], self.provider_options(), entries)
@@ -80,18 +94,13 @@ class PluginBackend(Backend):
         except RUNTIME_ERRORS as error:
             raise RejectedError(explain(error)) from None
 
-    def _compile_under_wine(
-        self, plugin: Plugin, source: Path, output: Path, entries: dict[str, str], log_level: int
-    ) -> None:
+    def _compile_under_wine(self, plugin: Plugin, source: Path, output: Path, compilation: Compilation) -> None:
         request = {
             **plugin,
+            **compilation,
             "source": wine.in_wine(source, self.folder),
             "output": wine.in_wine(output, self.folder),
             "options": self.provider_options(),
-            "entries": entries,
-            "log_level": log_level,
-            "large_bytes": LARGE_BYTES,
-            "optimisation": int(self.optimisation),
         }
         try:
             answer = wine.run(Path(plugin["windows_folder"]), self.folder, request)
@@ -137,7 +146,7 @@ def _take_apart(graph: ContextGraph, folder: Path, name: str) -> CompiledPiece:
     lift_weights(model)
     for tensor in all_tensors(model):
         if tensors.is_external(tensor):
-            span = tensors.external_payload(tensor, folder.joinpath)
+            span = tensors.external_payload(tensor, functools.partial(file_within, folder, folder))
             tensors.point_at(tensor, str(span.path), span.offset, span.size)
             continue
         payload = graph.detach(tensor.raw_data)
@@ -167,9 +176,7 @@ def _context_node(node: onnx.NodeProto, graph: ContextGraph, folder: Path) -> Co
     attributes.remove(node, "onnx_model_filename")
     values = {each.name: graph.detach(each.s) or helper.get_attribute_value(each) for each in node.attribute}
     if not attributes.integer(node, "embed_mode", default=1) and (location := attributes.text(node, BLOB)):
-        if not (folder / location).resolve().is_relative_to(folder.resolve()):
-            raise ModelError("compile_failed", f"The provider put its blob at {location!r}, outside its folder.")
-        values[BLOB] = str(folder / location)
+        values[BLOB] = str(file_within(folder, folder, location))
     return ContextNode(node.name, node.input, node.output, values)
 
 

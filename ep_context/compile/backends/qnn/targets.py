@@ -8,14 +8,10 @@ from pathlib import Path
 
 from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
-from ep_context.compile.backends.qnn.socs import GENERATIONS, describe, hardware_options
-from ep_context.compile.messages import Probed, Target
+from ep_context.compile.backends.qnn.listing import all_targets
+from ep_context.compile.backends.qnn.socs import GENERATIONS
+from ep_context.compile.messages import Probed, Prover, Target
 
-_ALLOWED_OPTIONS = {
-    "htp_graph_finalization_optimization_mode": "[0-3]",
-    "offload_graph_io_quantization": "[01]",
-    "vtcm_mb": "[0-9]{1,2}",
-}
 _NO_DEVICE = "the plugin finds no Qualcomm NPU here, and it compiles without one only on x86-64"
 
 
@@ -52,22 +48,6 @@ def _targets() -> Iterator[Target]:
         return
     device = next((each for each in devices if device_type(each) == "npu"), devices[0])
     versions = {"plugin": metadata.version("onnxruntime-qnn"), "sdk": qnn.build_and_package_info.qnn_version}
-    kinds = [(f"qnn-htp-v{arch}", hardware_options(soc.number), describe(soc)) for arch, soc in GENERATIONS.items()]
-    for name, options, hardware in [*kinds, (ANY_SOC, {"soc_model": "N"}, "one SoC, by its number or part number")]:
-        yield {
-            "name": name,
-            "provider": PROVIDER,
-            "device": "npu",
-            "fingerprint": {**versions, "device": "npu", **options},
-            "routes": ["provider"],
-            "plugin": plugin_of(device, PROVIDER),
-            "options": {"backend_path": qnn.get_qnn_htp_path(), **options},
-            "allowed_options": _ALLOWED_OPTIONS,
-            "environment": {},
-            "precisions": ["f16"],
-            "static_shapes": True,
-            "shares_weights": True,
-            "embeds_partitions": True,
-            "prover": "provider" if device_type(device) == "npu" else "emulator",
-            "hardware": hardware,
-        }
+    prover: Prover = "provider" if device_type(device) == "npu" else "emulator"
+    for target in all_targets(versions, qnn.get_qnn_htp_path(), prover):
+        yield {**target, "plugin": plugin_of(device, PROVIDER)}

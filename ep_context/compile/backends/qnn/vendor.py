@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
 from ep_context.compile.backends.qnn.compatibility import is_no_newer, runs_on, sdk_in
+from ep_context.compile.backends.qnn.listing import all_targets
 from ep_context.compile.backends.qnn.socs import SOCS, Soc, describe, hardware_options, least_vtcm_mb, numbers_for
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
@@ -24,6 +25,7 @@ from ep_context.errors import ModelError
 _SOC_PREFIX = "qnn-soc-"
 _SOC_TARGET = re.compile(_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}")
 _DEFAULT_VTCM_MB = 4
+_BACKEND = "libQnnHtp.so"  # an agent finds its own
 _UNVERSIONED = "0.1.0"  # what the library says of itself in every release
 
 
@@ -65,6 +67,24 @@ class Qnn(Vendor):
     def template_names(self) -> dict[str, str]:
         """Return the SoCs of the table."""
         return {f"{_SOC_PREFIX}{number}": describe(soc) for number, soc in SOCS.items()}
+
+    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+        """Return those that a real NPU is the very hardware for. Without one, the plugin compiles for all."""
+        versions = {"plugin": machine.providers.get(PROVIDER, "")}
+        versions["sdk"] = sdk_in(device.details.get(COMPATIBILITY, "")) or "unknown"
+        if not is_real:
+            has_emulator = machine.platform == "linux-x86_64"
+            return list(all_targets(versions, _BACKEND, "emulator" if has_emulator else None))
+        npu, (*generations, template) = _identify(device, machine), all_targets(versions, _BACKEND, "provider")
+        own = [self.fill_template(template, f"{_SOC_PREFIX}{npu.soc_model}")] if npu.soc_model else []
+        for target in own:
+            target["hardware"] = describe(npu.soc) if npu.soc else f"the SoC {npu.soc_model}"
+        for target in generations:
+            if (found := self.match(target, device, machine)) and not found.is_stopgap:
+                target["options"] |= found.options
+                target["fingerprint"] |= found.options
+                own.append(target)
+        return own
 
     def check_options(self, target: Target, options: Mapping[str, str]) -> None:
         """Refuse more VTCM than the SoC is known to have."""

@@ -1,0 +1,136 @@
+"""An agent's child: the only process that loads ONNX Runtime and the vendors' libraries.
+
+It reads requests from its standard input and writes a reply to each, all as lines of JSON. What the libraries print
+goes to its standard error. `child.py` is the other side.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from epcache_client.agent import system
+from epcache_client.local_cache import digest_of
+from epcache_client.problems import Problem
+from epcache_client.runtime import Runtime, register_provider
+
+OUTPUTS = "outputs.npz"
+_MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
+_USUAL_SHARE = 0.1
+"""Of the time that is allowed, this much is used unless the usual number of runs needs more."""
+
+Reply = dict[str, Any]
+
+
+class _Host:
+    """Each public method is a request."""
+
+    def __init__(self) -> None:
+        self._devices: list[Any] = []
+        self._session: Any = None
+
+    def start(self, providers: dict[str, str]) -> Reply:
+        """Register the plugins, and return a value that changes with any of them, a driver or the runtime."""
+        for name, library in providers.items():
+            register_provider(name, library)
+        self._runtime = Runtime(None)
+        self._real, self._compilers = self._runtime.for_agent()
+        self._devices = [*self._real, *self._compilers]
+        return {"identity": digest_of(self._runtime.identity())}
+
+    def describe(self) -> Reply:
+        """Return the fields of an `Announcement` that only this process knows."""
+        return {
+            "machine": self._runtime.describe() | {"devices": list(map(self._runtime.lasting_facts, self._real))},
+            "compilers": list(map(self._runtime.lasting_facts, self._compilers)),
+            "is_emulated": system.is_emulated(),
+            "plugin_errors": self._runtime.plugin_errors,
+        }
+
+    def compile(self, device: int, options: dict[str, str], model: str, output: str, how: dict[str, Any]) -> Reply:
+        """Write an EPContext model, with its files beside it."""
+        ort, session_options = sys.modules["onnxruntime"], self._session_options(device, options)
+        session_options.log_severity_level = how["log_level"]
+        for key, value in how["entries"].items():
+            session_options.add_session_config_entry(key, value)
+        ort.ModelCompiler(
+            session_options,
+            model,
+            external_initializers_file_path=f"{Path(output).stem}.data",
+            external_initializers_size_threshold=how["large_bytes"],
+            graph_optimization_level=ort.GraphOptimizationLevel(how["optimisation"]),
+        ).compile_to_file(output)
+        return {}
+
+    def load(self, device: int, options: dict[str, str], model: str) -> Reply:
+        """Open a compiled model as an application would, but with no fallback to the CPU provider."""
+        session_options = self._session_options(device, options)
+        session = sys.modules["onnxruntime"].InferenceSession(model, session_options, enable_fallback=False)
+        if self._devices[device].ep_name not in session.get_providers():
+            raise RuntimeError(f"the session runs on {session.get_providers()}")
+        self._session = session
+        return {}
+
+    def unload(self) -> Reply:
+        """Free the open model, and its files."""
+        self._session = None
+        return {}
+
+    def run(self, inputs: str, output_folder: str, timing_seconds: float | None) -> Reply:
+        """Save the outputs of one run or, with `timing_seconds`, time several."""
+        from epcache_client.agent.value_files import load_values, save_values
+
+        feed, session = load_values(Path(inputs)), self._session
+        if timing_seconds:
+            return {"timing": _median_of(lambda: session.run(None, feed), timing_seconds)}
+        names = (output.name for output in session.get_outputs())
+        save_values(Path(output_folder, OUTPUTS), dict(zip(names, session.run(None, feed), strict=True)))
+        return {}
+
+    def _session_options(self, device: int, provider_options: dict[str, str]) -> Any:
+        options = sys.modules["onnxruntime"].SessionOptions()
+        options.log_severity_level = 3
+        self._runtime.add_device(options, self._devices[device], provider_options)
+        return options
+
+
+def _median_of(run_once: Callable[[], object], seconds: float) -> Reply | None:
+    """Return the median time of several runs after one that warms up; None if `seconds` do not allow that."""
+    started, times = time.perf_counter(), list[float]()
+    while len(times) <= _MAX_RUNS:
+        before = time.perf_counter()
+        run_once()
+        times.append(time.perf_counter() - before)
+        spent = time.perf_counter() - started
+        if spent + times[-1] > seconds or (len(times) > _USUAL_RUNS and spent > seconds * _USUAL_SHARE):
+            break
+    return {"seconds": statistics.median(times[1:]), "runs": len(times) - 1} if len(times) > _MIN_RUNS else None
+
+
+def main() -> None:
+    """Answer requests until there are no more."""
+    system.bind_to_parent()
+    replies, host = os.fdopen(os.dup(1), "w"), _Host()
+    os.dup2(2, 1)
+    # In a virtual environment on Windows, the process that the agent started is only a launcher of this one.
+    print(json.dumps({"pid": os.getpid()}), file=replies, flush=True)
+    for line in sys.stdin:
+        (name, arguments), started = json.loads(line), time.perf_counter()
+        try:
+            reply = {"outcome": "done", **getattr(host, name)(**arguments)}
+        except MemoryError:
+            reply = {"outcome": "out_of_memory"}
+        except (OSError, Problem) as error:
+            reply = {"outcome": "unable", "detail": str(error)}
+        except Exception as error:  # the bindings' exceptions share no base class
+            reply = {"outcome": "error", "detail": str(error)}
+        print(json.dumps({**reply, "seconds": time.perf_counter() - started}), file=replies, flush=True)
+    os._exit(0)  # unloading the vendors' libraries takes time, and some crash while they do it
+
+
+if __name__ == "__main__":
+    main()

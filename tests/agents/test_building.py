@@ -1,0 +1,137 @@
+"""Agents compile and prove for a server that cannot."""
+
+import json
+
+import onnxruntime_qnn
+
+from support import disproofs, models, stock
+from support.models import node, value, weight
+from support.platforms import Windows
+from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
+
+V73, LUNAR_LAKE = "qnn-htp-v73", "openvino-npu-4000"
+
+
+def assert_runs_on_qnn(source, feed, answer, *results):
+    options = answer["provider_options"]
+    stock.assert_runs_like(source, feed, *results, provider=stock.QNN, options=options, tolerance=0.05)
+
+
+def agents_of(server):
+    return [each for each in ok(server.http.get("/v1/workers"))["workers"] if each["kind"] == "agent"]
+
+
+def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, namespace, tmp_path):
+    source = models.with_cpu_only_operator(batch=2)
+    refused(server.post(source, target=V73), "target_unavailable", "`qnn` extra")
+    agent = start_agent("laptop é", "--target", V73, "--target", "qnn-soc-SM8650").ready()
+    listed = {each["name"]: each for each in ok(server.http.get("/v1/targets"))["targets"]}
+    assert [name for name in listed if "qnn" in name] == [V73, "qnn-soc-57"]
+    assert "agent" in next(line for line in as_user(server, "targets").stdout.splitlines() if V73 in line)
+    ((name, targets),) = [(each["host"], each["targets"]) for each in agents_of(server)]
+    assert (name, targets) == ("laptop é", {listed[V73]["toolchain"]: [V73, "qnn-soc-57"]})
+    assert "epcache_agents 1.0" in server.http.get("/metrics").text
+
+    answer, embedded = server.compile(source, target=V73), server.compile(source, target=V73, embed=True)
+    report, manifest = answer["report"], server.manifest(answer)
+    assert (report["partitions"], report["nodes_on_cpu"], embedded["cache"]) == (2, 1, "hit")
+    proof = report["proof"]
+    assert (proof["verified"], proof["by"], proof["device"], report["latency"]) == ("outputs", "emulator", None, None)
+    assert proof["node_kinds"] > 0
+    assert manifest["built_by"] == proof["agent"] == {"id": proof["agent"]["id"], "name": name, "token": agent.token_id}
+    results = server.save(answer, tmp_path / "separate"), server.save(embedded, tmp_path / "embedded")
+    assert_runs_on_qnn(source, models.feed(), answer, *results)
+    refused(server.post(source, target=V73, require_device=True), "unproven", "no agent has one")
+
+    device = {"provider": stock.QNN, "device": "npu", "isa": "v73", "soc_model": "43"}
+    machine = {"onnxruntime": "1.32.1", "platform": "windows-arm64", "providers": {stock.QNN: "2.7.0"}}
+    request = {"model": sha256(source.SerializeToString()), "machine": machine | {"devices": [device]}}
+    assert ok(server.http.post("/v1/resolve", json=request))["key"] == answer["key"]
+
+    models.saved(models.dense(batch=1), tmp_path / "m.onnx")
+    (tmp_path / "m.toml").write_text(f'model = "m.onnx"\ntargets = ["{AVX2}", "qnn-soc-57"]\nverify = "load"')
+    matrix = json.loads(as_user(server, "matrix", tmp_path / "m.toml", "-o", tmp_path / "out", "--json").stdout)
+    assert [each["target"] for each in matrix["results"]] == [AVX2, "qnn-soc-57"]
+    # The command on the server's data folder drives the agent itself.
+    local = ("--target", V73, "--verify", "load", "-o", tmp_path / "local", "--data-dir", server.data)
+    assert epcache_json("compile", tmp_path / "m.onnx", *local, namespace=namespace)["cache"] == "miss"
+
+    eventually(lambda: not agent.files(), "the agent deletes the task's files")
+    agent.process.terminate()
+    assert (agent.ended()[0], agents_of(server), list(agent.work.iterdir())) == (0, [], [])
+    assert server.compile(source, target=V73)["cache"] == "hit"
+
+
+def as_user(server, *arguments):
+    return epcache(*arguments, "--server", server.url, token=server.http.headers["Authorization"].split()[1])
+
+
+def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(server, start_agent, tmp_path):
+    nodes = [node("MatMul", ["x", "w"], ["wide"]), node("MatMul", ["wide", "v"], ["y"], name="narrowing")]
+    outputs = [value("wide", (2, models.WIDTH)), value("y", (2, 7))]
+    source = models.model(nodes, [weight("w"), weight("v", models.WIDTH, 7)], [value("x", (2, models.WIDTH))], outputs)
+    device = start_agent("snapdragon", "--target", "qnn-soc-43", soc="v73 43")
+    builder = start_agent("builder", "--target", V73).ready()
+    device.ready()
+    built = server.compile(source, target=V73)
+    assert (built["report"]["proof"]["by"], server.manifest(built)["built_by"]["name"]) == ("emulator", "builder")
+
+    proven = server.compile(source, target=V73, require_device=True)
+    assert (proven["cache"], proven["files"]) == ("hit", built["files"])
+    proof = server.manifest(proven)["report"]["proof"]
+    assert (proof["verified"], proof["by"], proof["agent"]["name"]) == ("outputs", "provider", "snapdragon")
+    assert "(NPU, v73)" in proof["device"]["name"]
+    assert min(proof["device"][name] for name in ("load_seconds", "inference_seconds", "runs")) > 0
+    assert server.post(source, target=V73, require_device=True, wait=False).status_code == 200
+
+    samples = {"model": source.SerializeToString(), "samples": ("s.npz", models.npz(**models.feed()))}
+    with device.doing("faulty"):
+        repaired = server.compile(None, files=samples, target=V73, require_device=True)
+    assert (repaired["cache"], repaired["miss_reason"]) == ("miss", "The cached result was disproved.")
+    assert [(each["node"], each["action"]) for each in repaired["report"]["repairs"]] == [("narrowing", "kept_on_cpu")]
+    assert server.manifest(repaired)["disproofs"][-1]["agent"]["name"] == "snapdragon"
+    refused(disproofs.check_copy(server, built), "disproved")
+    assert_runs_on_qnn(source, models.feed(), repaired, server.save(repaired, tmp_path / "repaired"))
+
+    # Withdrawing the device's token takes its proofs, and withdrawing the builder's takes the files.
+    assert "lost a proof: 1" in epcache("token", "revoke", device.token, "--withdraw", "--data-dir", server.data).stdout
+    assert server.manifest(repaired)["report"]["proof"]["verified"] == "none"
+    assert device.ended()[0] == 1 and "The token was revoked" in device.log.read_text()
+    server.http.delete(repaired["manifest"])
+    assert "withdrawn: 1" in epcache("token", "revoke", builder.token, "--withdraw", "--data-dir", server.data).stdout
+    refused(disproofs.check_copy(server, repaired), "disproved", "no longer trusted", builder.token_id)
+
+
+def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agent, tmp_path):
+    plugin = f"AcmeExecutionProvider={onnxruntime_qnn.get_library_path()}"
+    start_agent("acme", "--provider", plugin, "--target", "acme-*").ready()
+    source = models.dense(batch=2)
+    folder = models.tar({"onnx/m.onnx": source.SerializeToString(), "vocab.txt": b"a b"})
+    (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "acme-cpu"}))["models"].values()
+    assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("AcmeExecutionProvider", "outputs")
+
+
+def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start_agent, tmp_path):
+    start_agent("intel", "--target", AVX2, emulated=not stock.IS_INTEL, ONEDNN_MAX_CPU_ISA="AVX2").ready()
+    source, ((toolchain, _),) = models.dense(), agents_of(server)[0]["targets"].items()
+    answer = server.compile(source, toolchain=toolchain, verify="load")
+    assert (server.manifest(answer)["route"], server.manifest(answer)["built_by"]["name"]) == ("provider", "intel")
+    stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
+
+    own = server.compile(source, require_device=True)
+    proof = own["report"]["proof"]
+    assert (own["key"] != answer["key"], server.manifest(own)["built_by"]) == (True, None)
+    assert (proof["verified"], proof["by"]) == ("outputs", "provider" if stock.IS_INTEL else "emulator")
+    assert ("Intel AVX2" in proof["device"]["name"], bool(proof["device"]["load_seconds"])) == (True, stock.IS_INTEL)
+
+
+def test_an_agent_under_wine_compiles_for_intels_npu(server, start_agent, tmp_path):
+    with Windows(tmp_path) as windows:
+        agent = start_agent("windows", "--target", "openvino-npu-*", "--memory", "2GiB", platform=windows).ready()
+        assert agents_of(server)[0]["platform"] == "windows-amd64"
+        answer = server.compile(models.with_cpu_only_operator(batch=2), target=LUNAR_LAKE)
+        assert (answer["report"]["partitions"], answer["report"]["proof"]["verified"]) == (2, "none")
+        assert (answer["platform"], "npu=4000" in answer["compatibility"]) == ("windows-amd64", True)
+        server.save(answer, tmp_path / "result")
+        eventually(lambda: not agent.files(), "the agent deletes the task's files")
+        agent.process.kill()
