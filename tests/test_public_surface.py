@@ -49,7 +49,7 @@ CLIENT_METHODS = (
 WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest Wish"
 SPEC = "--toolchain --dim --shape --precision --option --cpu --memory-budget"
-PROOF = "--verify --require --tolerance --allow-cpu --no-allow-cpu"
+PROOF = "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu"
 FOLDER = "--include --exclude --omit --keep-failed --share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
@@ -58,6 +58,7 @@ SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
     "--target --dim --shape --precision --option --cpu --memory-budget --embed"
 )
+SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
     "serve": "--config --data-dir --host --jobs --open --port",
@@ -72,7 +73,7 @@ COMMANDS = {
     "explain": PLACE,
     "token create": "--config --data-dir --json --scope --namespace --expires",
     "token list": "--config --data-dir --json",
-    "token revoke": "--config --data-dir",
+    "token revoke": "--config --data-dir --withdraw",
     "compile": f"{PLACE} {OPTIONS} --output -o --samples --model --reference",
     "matrix": f"{PLACE} --output -o --package --force --locked --lock-file",
     "targets": f"{PLACE} --toolchain",
@@ -121,6 +122,11 @@ ROUTES = {
     "/v1/jobs/{job_id}/cancel": "post",
     "/metrics": "get",
     "/v1/workers": "get",
+    "/v1/agents": "post",
+    "/v1/agents/{agent_id}": "delete",
+    "/v1/agents/{agent_id}/poll": "post",
+    "/v1/agents/{agent_id}/calls/{call_id}/files/{sha256}": "get post put",
+    "/v1/agents/{agent_id}/calls/{call_id}/answer": "put",
     "/v1/artifacts": "get",
     "/v1/artifacts/{key}": "delete get",
     "/v1/artifacts/{key}/pin": "delete put",

@@ -103,12 +103,13 @@ def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(
 
 
 def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agent, tmp_path):
-    plugin = f"AcmeExecutionProvider={onnxruntime_qnn.get_library_path()}"
-    start_agent("acme", "--provider", plugin, "--target", "acme-*").ready()
+    """Under this name, epcache has no rules for it."""
+    plugin = f"QNN={onnxruntime_qnn.get_library_path()}"
+    start_agent("acme", "--provider", plugin, "--target", "*-cpu").ready()
     source = models.dense(batch=2)
     folder = models.tar({"onnx/m.onnx": source.SerializeToString(), "vocab.txt": b"a b"})
-    (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "acme-cpu"}))["models"].values()
-    assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("AcmeExecutionProvider", "outputs")
+    (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "qnn-cpu"}))["models"].values()
+    assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("QNN", "outputs")
 
 
 def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start_agent, tmp_path):

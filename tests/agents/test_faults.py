@@ -33,7 +33,6 @@ def held_in(stage, agent, proxy, server):
     """Yields a job whose agent has come to that stage, and goes no further."""
     if stage in ("compile", "run"):
         with agent.doing(f"pause-{stage}"):
-            # On samples, nothing is left to run but the proof once the kinds of node are known.
             job = submit(server, verify="outputs" if stage == "run" else "load")
             yield job, agent.paused_child()
         return

@@ -3,6 +3,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from epcache.config.settings import Settings
 from support.infrastructure import free_ports, program
 
@@ -12,8 +14,10 @@ from .users import assert_compiles, assert_locked, documented
 UNIT = (ROOT / "deploy/epcache.service").read_text()
 
 
-def test_systemd_finds_no_fault(tmp_path):
-    (unit := tmp_path / "epcache.service").write_text(UNIT.replace("/opt/epcache", sys.prefix))
+@pytest.mark.parametrize("name", ["epcache", "epcache-agent"])
+def test_systemd_finds_no_fault(tmp_path, name):
+    text = (ROOT / f"deploy/{name}.service").read_text()
+    (unit := tmp_path / f"{name}.service").write_text(text.replace(f"/opt/{name}", sys.prefix))
     command = [program("systemd-analyze", "the systemd package"), "verify", "--man=no", unit]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     # A misspelt key is only a warning, and other units have warnings of their own.

@@ -163,7 +163,9 @@ def test_no_soc_is_offered_more_than_it_has_whatever_it_tells_of_itself(platform
             assert built_for.has_float16 <= soc.has_float16 or not tells_soc
 
 
-CHOICES = " A blob loads only on its own instruction set, so {}start a worker on such a CPU, or let the client"
+CHOICES = (
+    " A blob loads only on its own instruction set, so {}start an agent or a worker on such a CPU, or let the client"
+)
 CHOICES += " compile it there."
 LIMIT = "run the application with ONEDNN_MAX_CPU_ISA=AVX2, which is slower, or "
 WINE = " `epcache toolchain add NAME --platform windows-amd64` adds the platforms 4000, 5010, 5020, 6010."

@@ -73,3 +73,11 @@ def any_soc():
 def declared(provider="AcmeExecutionProvider"):
     fingerprint = {"library": "abc", "device": "npu 1f:2e", "device.firmware": "7", "device.DEVICE_LUID": "1"}
     return target("acme", provider, "npu", fingerprint)
+
+
+def announcement(*devices, platform="linux-x86_64", **fields):
+    """Of an agent with these real devices, or else with QNN's emulator."""
+    emulator = {"provider": QNN, "device": "cpu", "details": {"compatibility": "v2:6:2.51.0:2.40.0:0:0:0:0"}}
+    providers = {each["provider"]: "2" for each in devices or [emulator]}
+    machine = {"onnxruntime": "1", "platform": platform, "providers": providers, "devices": list(devices)}
+    return {"name": "laptop", "machine": machine, "compilers": [] if devices else [emulator], "memory": 1} | fields

@@ -87,8 +87,9 @@ class Targets:
         name = self._aliases.get(name, name)
         offer = self.catalog.offer(toolchain, name)
         name = offer["aliases"].get(name, name)
-        listed = listed_name(name)
-        target = next((each for each in offer["targets"] if each["name"] == listed), None)
+        by_name = {each["name"]: each for each in offer["targets"]}
+        listed = name if name in by_name else listed_name(name)
+        target = by_name.get(listed)
         vendor = vendor_for(target["provider"] if target else "")
         if target and name != vendor.template:
             with vendor_refusals():

@@ -98,7 +98,7 @@ class OpenVino(Vendor):
         # A set that the table lacks is newer than all in it, but only AVX2 is sure to be a part of it.
         reachable = at_or_below(own or "avx2")
         lower = [each for name, each in INSTRUCTION_SETS.items() if name in reachable and each.reported_as in reported]
-        choices = ["start a worker on such a CPU", "let the client compile it there"]
+        choices = ["start an agent or a worker on such a CPU", "let the client compile it there"]
         if lower:
             choices.insert(0, f"run the application with ONEDNN_MAX_CPU_ISA={lower[-1].limit}, which is slower")
         return f"A blob loads only on its own instruction set, so {', or '.join(choices)}."
