@@ -97,9 +97,9 @@ def test_a_crash_or_a_limit_costs_one_task(server, start_agent):
         agent.process.terminate()
         assert (agent.ended()[0], gone(child), list(agent.work.iterdir())) == (0, True, [])
     eventually(lambda: ok(server.http.get(job["url"]))["phase"] == "agent", "the job waits for an agent")
-    small = start_agent("small", "--memory", "60MiB")
+    small = start_agent("small", "--memory", "20MiB")
     problem = server.finished(job)["problem"]
-    assert (problem["code"], "60 MiB of memory on the agent 'small'" in problem["detail"]) == ("out_of_memory", True)
+    assert (problem["code"], "20 MiB of memory on the agent 'small'" in problem["detail"]) == ("out_of_memory", True)
     small.process.terminate()
     small.ended()
 

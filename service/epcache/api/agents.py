@@ -26,7 +26,8 @@ json_router = APIRouter(prefix="/v1/agents", tags=["agents"], route_class=JsonRo
 Id = Annotated[str, Path(pattern="^[0-9a-f]{16}$")]
 
 _FILE = "/{agent_id}/calls/{call_id}/files/{sha256}"
-_BUSY_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.02, 0.5
+_BUSY_PAUSE_SECONDS, _IDLE_PAUSE_SECONDS = 0.01, 0.5
+_LONGEST_POLL_SECONDS = 15
 
 
 @json_router.post("", status_code=201)
@@ -48,15 +49,19 @@ async def poll_for_call(agent_id: Id, known: Progress, server: AsAgent) -> Assig
     """Show that an agent is alive, and wait for a few seconds until it has another task or call than it knows of."""
     agents, token = server.cache.agents, server.caller.name
     await run_in_threadpool(agents.hear_from, agent_id, token)
-    deadline = time.monotonic() + min(server.cache.settings.agent_timeout / 4, 15)
+    started, limit = time.monotonic(), min(server.cache.settings.agent_timeout / 4, _LONGEST_POLL_SECONDS)
     while True:
         found = await run_in_threadpool(agents.assignment, agent_id, token)
         is_news = Progress(task=found.task, call=found.call.id if found.call else None) != known
-        if is_news or time.monotonic() >= deadline:
+        waited = time.monotonic() - started
+        if is_news or waited >= limit:
             return found
         if server.state.lifecycle.must_end_streams():
             raise Problem("unavailable", "The server is stopping.")
-        await asyncio.sleep(_BUSY_POLL_SECONDS if found.task and not found.call else _IDLE_POLL_SECONDS)
+        # Most calls are short, and the next one follows at once.
+        await asyncio.sleep(
+            min(_BUSY_PAUSE_SECONDS + waited / 20, _IDLE_PAUSE_SECONDS) if found.task else _IDLE_PAUSE_SECONDS
+        )
 
 
 @router.get(_FILE, response_class=Response, responses={200: {"content": {OCTETS: {}}}})

@@ -23,7 +23,7 @@ from epcache.worker.progress import Progress
 from epcache_client.agent_wire import Answer, Call
 from epcache_client.wire import File
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
 _STARTED_AT = time.monotonic()
 
@@ -145,8 +145,9 @@ class Relay:
     def _exchange(self, role: Role, call: Call, check: Callable[[], None]) -> Answer:
         agents, agent_id = self._cache.agents, role.agent.identity.id
         agents.post(agent_id, self._tasks[agent_id], call)
+        posted_at = time.monotonic()
         while True:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_POLL_SECONDS + (time.monotonic() - posted_at) / 50, _RETRY_SECONDS))
             check()
             with contextlib.suppress(Outage):  # the agent's work goes on meanwhile
                 state = agents.state_of(agent_id, call.id)
