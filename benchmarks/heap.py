@@ -33,6 +33,14 @@ def heap_of(process: psutil.Process) -> int:
     return int(memory.rss - memory.shared)
 
 
+def _has_own_memory(child: psutil.Process, root: psutil.Process) -> bool:
+    """Between vfork and exec, a child shows its parent's command line and its parent's memory."""
+    try:
+        return child.cmdline() != root.cmdline()
+    except psutil.Error:  # one that has ended must not cost the sample of the others
+        return False
+
+
 def settle(pid: int) -> tuple[int, int]:
     """The heap of a process and of its whole tree, once its launchers have done their imports."""
     root = psutil.Process(pid)
@@ -51,8 +59,7 @@ def watch(pid: int) -> Iterator[Peaks]:
     def sample() -> None:
         while not done.wait(_INTERVAL_SECONDS):
             with contextlib.suppress(psutil.Error):
-                # Between vfork and exec, a child shows its parent's command line and its parent's memory.
-                children = [each for each in root.children(recursive=True) if each.cmdline() != root.cmdline()]
+                children = [each for each in root.children(recursive=True) if _has_own_memory(each, root)]
                 own = heap_of(root)
                 peaks.root = max(peaks.root, own)
                 peaks.tree = max(peaks.tree, own + sum(map(heap_of, children)))

@@ -16,11 +16,10 @@ TARGET = "openvino-npu-4000"
 def run(folder: Path, _rounds: int) -> Iterator[Result | Check]:
     add = [EPCACHE, "toolchain", "add", "npu", "--platform", "windows-amd64", "--data-dir", str(folder / "data")]
     subprocess.run(add, check=True, capture_output=True)
-    whisper = {"batch_size": 1, "feature_size": 80, "encoder_sequence_length": 3000}
     cases: list[tuple[str, Path, dict[str, int]]] = [
         ("MiniLM at 1×128", models.minilm(), subjects.TOKENS),  # noqa: RUF001
         ("ResNet-50", subjects.exported("resnet50"), {}),
-        ("whisper-tiny's encoder", folders.exported("whisper-tiny") / "encoder_model.onnx", whisper),
+        ("whisper-tiny's encoder", folders.exported("whisper-tiny") / "encoder_model.onnx", {"batch_size": 1}),
         ("512 MiB", synthetic.write_model(folder / "source", 512 * MIB), {}),
     ]
     with Server(folder) as server:
