@@ -13,6 +13,7 @@ from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter, Run
 from ep_context.compile.editing import node_label
 from ep_context.compile.messages import NO_CUTS, Cuts
+from ep_context.compile.norm_fusion import fuse_rms_norms
 from ep_context.compile.placement import Placement
 from ep_context.compile.unfusing import unfuse_refused
 from ep_context.errors import ModelError
@@ -40,6 +41,8 @@ class Builder:
         self._backend = backend
         self._name = name
         self._cuts = cuts
+        if backend.needs_fused_norms:
+            model = fuse_rms_norms(model, on_cpu)
         self._cutter = Cutter(unfuse_refused(model, backend, on_cpu))
         self._placement = Placement(self._cutter, backend, on_cpu)
         self._done: set[int] = set()

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from ep_context.compile.norm_fusion import fuse_rms_norms
 from ep_context.compile.rewrites import rewrite_nodes
 from support import models, stock
 from support.models import model, node, value, weight
@@ -56,3 +57,40 @@ def test_dynamic_quantisation(x):
     assert rewrite_nodes(source, {"y"})
     for found, wanted in zip(stock.reference(source, {"x": x}), expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+def rms_norm(ending="Div", exponent=2, axis=-1, outputs=("y",)):
+    endings = {
+        "Div": [models.node("Div", ["x", "root"], ["y"])],
+        "inverse": [models.node("Div", ["one", "root"], ["inverse"]), models.node("Mul", ["x", "inverse"], ["y"])],
+        "Reciprocal": [models.node("Reciprocal", ["root"], ["inverse"]), models.node("Mul", ["inverse", "x"], ["y"])],
+        "upside down": [models.node("Div", ["root", "x"], ["y"])],
+    }
+    nodes = [
+        models.node("Pow", ["x", "exponent"], ["square"]),
+        models.node("ReduceMean", ["square", "axes"], ["mean"]),
+        models.node("Add", ["epsilon", "mean"], ["sum"]),
+        models.node("Sqrt", ["sum"], ["root"]),
+        *endings[ending],
+    ]
+    numbers = {"exponent": exponent, "epsilon": 0.25, "one": 1}
+    constants = [models.constant("axes", [axis]), *(models.constant(*pair, np.float32) for pair in numbers.items())]
+    return models.model(nodes, constants, outputs=[models.value(name, None) for name in outputs])
+
+
+@pytest.mark.parametrize(
+    ("source", "on_cpu", "is_fused"),
+    [
+        *((rms_norm(ending), (), True) for ending in ("Div", "inverse", "Reciprocal")),
+        (rms_norm(axis=1), (), True),
+        (rms_norm(), ["mean"], False),
+        (rms_norm("upside down"), (), False),
+        (rms_norm(exponent=4), (), False),
+        (rms_norm(axis=0), (), False),
+        (rms_norm(outputs=("y", "mean")), (), False),
+    ],
+)
+def test_only_a_whole_rms_norm_is_fused(source, on_cpu, is_fused):
+    fused = fuse_rms_norms(source, on_cpu)
+    assert ([node.op_type for node in fused.graph.node] == ["SimplifiedLayerNormalization"]) == is_fused
+    stock.assert_close(stock.reference(fused, models.feed()), stock.reference(source, models.feed()))

@@ -40,6 +40,20 @@ def test_several_partitions_load_in_both_forms(server, tmp_path):
     assert_runs_on_qnn(source, models.feed(), answer, *results)
 
 
+def test_a_norm_whose_squares_pass_float16_stays_compiled(server, tmp_path):
+    nodes = [
+        node("Pow", ["x", "two"], ["square"]),
+        node("ReduceMean", ["square", "axes"], ["mean"]),
+        node("Add", ["mean", "epsilon"], ["sum"]),
+        node("Sqrt", ["sum"], ["root"]),
+        node("Div", ["x", "root"], ["y"]),
+    ]
+    constants = [models.constant("axes", [-1]), models.constant("two", 2, "f4"), models.constant("epsilon", 1e-5, "f4")]
+    source, feed = models.model(nodes, constants), {"x": models.feed()["x"] * 5000}
+    answer = server.compile(source, target=V73, dim="batch=2", verify="load")
+    assert_runs_on_qnn(source, feed, answer, server.save(answer, tmp_path / "result"))
+
+
 def test_a_model_that_onnx_runtime_has_fused_is_one_partition(server, tmp_path):
     fused, shape = {"domain": "com.microsoft"}, (2, 8, 32)
     nodes = [

@@ -42,6 +42,9 @@ class CompiledPiece(NamedTuple):
 class Backend(abc.ABC):
     """Turns pieces of one model into context nodes. The pieces' large weights lie in `folder`."""
 
+    needs_fused_norms = False
+    """Whether it computes the plain operators of an RMS normalisation one by one, in float16."""
+
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
         self.folder = folder

@@ -17,6 +17,7 @@ _INVALID_NODE = "backendValidateOpConfig"
 
 
 class QnnBackend(PluginBackend):
+    needs_fused_norms = True
     _group_folder: Path | None = None
     _closes_group = False
     _arch = 0
