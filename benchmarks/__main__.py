@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import folders, graphs, hits, intel_npu, memory, misses, plots, startup, transfers, waiting
+from benchmarks import agents, folders, graphs, hits, intel_npu, memory, misses, plots, startup, transfers, waiting
 from benchmarks.results import HEADER, Check, Result
 from tests.support import stock
 
@@ -28,6 +28,7 @@ GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "folders": folders.run,
     "npu-decoder": folders.npu_decoder,
     "intel-npu": intel_npu.run,
+    "agent": agents.run,
 }
 
 

@@ -4,9 +4,11 @@ import pytest
 from playwright.sync_api import expect
 
 from epcache.store import tasks
-from epcache_client.wire import ProofCase, Repair
+from epcache_client.wire import AgentIdentity, DeviceRun, ProofCase, Repair
 from support import models
+from support.agents import new_token
 from support.browser import button, chromium, drop, go, visit
+from support.catalogs import QNN, announcement
 from support.disproofs import DETAIL, cache_in, disprove
 from support.servers import ok
 
@@ -86,3 +88,26 @@ def test_the_form_keeps_nodes_on_the_cpu_and_a_job_shows_the_steps_of_a_repair(b
                     tasks.change(connection, tasks.TaskId(job["id"], 0), 1, worker=worker["id"], phase=phase)
                 expect(page.locator("[aria-current=step]")).to_have_text(phase)
                 expect(page.locator(".phases .done")).to_have_text(done)
+
+
+def test_agents_and_their_proofs(browser, start_server):
+    server = start_server(open=True)
+    device = {"provider": QNN, "device": "npu", "isa": "v73", "details": {"FULL_DEVICE_NAME": "<b>Hexagon</b>"}}
+    token = {"Authorization": f"Bearer {new_token(server.data)}"}
+    ok(server.http.post("/v1/agents", json=announcement(device, name="<i>laptop</i>"), headers=token), 201)
+    key = server.compile(models.dense(), verify="load")["key"]
+    with cache_in(server.data) as cache:
+        manifest = cache.manifest(key)
+        manifest.built_by = manifest.report.proof.agent = AgentIdentity(id="1", name="<i>laptop</i>", token="abc")
+        times = {"load_seconds": 0.25, "inference_seconds": 0.0031}
+        manifest.report.proof.device = DeviceRun(name="Hexagon", platform="windows-arm64", versions={}, **times)
+        cache.artifacts.amend(manifest)
+    with visit(browser, server, f"artifacts/{key}", **PHONE) as page:
+        expect(page.locator(".proof")).to_contain_text("on the agent <i>laptop</i>: Hexagon, windows-arm64")
+        expect(page.locator(".proof")).to_contain_text("loads in 250 ms, and one inference takes 3.1 ms")
+        expect(page.locator("main")).to_contain_text("<i>laptop</i>, with the token abc")
+        go(page, "Workers")
+        row = page.get_by_role("row").filter(has_text="<i>laptop</i>")
+        for text in ("agent", "<b>Hexagon</b> (NPU, v73)", "qnn-htp-v73", "0 of 1"):
+            expect(row).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
