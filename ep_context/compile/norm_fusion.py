@@ -77,7 +77,8 @@ def _norm_from(cutter: Cutter, square: int, types: Mapping[str, onnx.TypeProto])
     mean, add, root = extend("ReduceMean"), extend("Add"), extend("Sqrt")
     if not (mean and add and root and shape and isinstance(shape[-1], int)):
         return None
-    listed = [axis for each in mean.attribute if each.name == "axes" for axis in each.ints] or [scalar(mean.input[1:])]
+    axes: list[float | None] = [axis for each in mean.attribute if each.name == "axes" for axis in each.ints]
+    listed = axes or [scalar(mean.input[1:])]
     is_over_last = listed in ([-1], [len(shape) - 1]) and attributes.integer(mean, "keepdims", default=1)
     epsilon, last = scalar(add.input), extend("Div", "Reciprocal")
     if not (last and is_over_last and epsilon and scalar(cutter.nodes[square].input[1:]) == 2):

@@ -93,11 +93,14 @@ def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(
     refused(disproofs.check_copy(server, built), "disproved")
     assert_runs_on_qnn(source, models.feed(), repaired, server.save(repaired, tmp_path / "repaired"))
 
-    # Withdrawing the device's token takes its proofs, and withdrawing the builder's takes the files.
-    assert "lost a proof: 1" in epcache("token", "revoke", device.token, "--withdraw", "--data-dir", server.data).stdout
+    # Withdrawing the device's token takes its proofs and disproofs, and withdrawing the builder's takes the files.
+    said = epcache("token", "revoke", device.token, "--withdraw", "--data-dir", server.data).stdout
+    assert ("lost a proof: 1" in said, "no longer count: 0" in said) == (True, False), said
+    assert disproofs.check_copy(server, built).is_success
     assert server.manifest(repaired)["report"]["proof"]["verified"] == "none"
     assert device.ended()[0] == 1 and "The token was revoked" in device.log.read_text()
     server.http.delete(repaired["manifest"])
+    assert server.compile(source, target=V73, verify="load")["report"]["repairs"] == []
     assert "withdrawn: 1" in epcache("token", "revoke", builder.token, "--withdraw", "--data-dir", server.data).stdout
     refused(disproofs.check_copy(server, repaired), "disproved", "no longer trusted", builder.token_id)
 

@@ -8,7 +8,7 @@ import pytest
 from support import models
 from support.agents import Agent, new_token
 from support.proxy import Proxy
-from support.servers import eventually, gone, ok, refused
+from support.servers import epcache, eventually, gone, ok, refused
 
 V73 = "qnn-htp-v73"
 MIB = 1 << 20
@@ -75,6 +75,19 @@ def test_transfers_resume(server, start_agent):
         assert builder_of(server, job) == "laptop"
         assert (proxy.faults, "The agent 'laptop'" in log_of(server, job)) == ({}, False)
         assert (proxy.passed["down"] < 90 * MIB, proxy.passed["up"] < 52 * MIB) == (True, True), proxy.passed
+
+
+def test_a_full_disk_or_a_revoked_token_hands_the_task_on(server, start_agent):
+    """The disk has room for the 4 MiB of weights, and not for the blob."""
+    full = start_agent("full", "--target", V73, disk="5m").ready()
+    problem = server.finished(submit(server, width=1024))["problem"]
+    assert (problem["code"], "MiB free (--work-dir)" in problem["detail"]) == ("no_worker", True), problem
+    with full.doing("pause-compile"):
+        job = submit(server)
+        full.paused_child()
+        start_agent("other").ready()
+        epcache("token", "revoke", full.token_id, "--data-dir", server.data)
+        assert builder_of(server, job) == "other"
 
 
 def test_a_crash_or_a_limit_costs_one_task(server, start_agent):

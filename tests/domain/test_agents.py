@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ep_context.compile.backends.openvino.devices import accelerator
-from epcache.domain.agents import Agent, WithAgents, crews_for, equipment_of, require_crew
+from epcache.domain.agents import Agent, WithAgents, crews_for, equipment_of, require_crew, with_known_toolchain
 from epcache.domain.errors import Problem
 from epcache.domain.fitting import find_fits
 from epcache.domain.scheduling import Need, Pool, match
@@ -65,6 +65,7 @@ ACME = {"provider": "AcmeTurboExecutionProvider", "device": "gpu", "vendor_id": 
         (announcement(snapdragon("v75")), {"qnn-htp-v75": "provider"}),
         (announcement(targets=["*-v7[35]"]), {"qnn-htp-v73": "emulator", "qnn-htp-v75": "emulator"}),
         (announcement(targets=["qnn-soc-SM8650"], platform=WINDOWS), {"qnn-soc-57": None}),
+        (announcement(targets=["qnn-soc-5[27]"]), {"qnn-soc-52": "emulator", "qnn-soc-57": "emulator"}),
         (announcement(ACME), {"acmeturbo-gpu": "provider"}),
     ],
 )
@@ -126,6 +127,24 @@ def test_a_job_waits_only_for_an_agent_that_was_there_lately():
     with pytest.raises(Problem, match=r"in 99 s \(agent_wait\).*'laptop'") as raised:
         require_crew(plans([away], "qnn-soc-57"), [away], 99)
     assert raised.value.code == "no_worker"
+
+
+def test_a_job_does_not_wait_for_the_versions_that_an_agent_has_replaced():
+    old = agent(snapdragon("v75", "57"), silent=1)
+    waiting, new = plans([old], "qnn-soc-57"), snapdragon("v75", "57", sdk="2.52.0")
+    require_crew(waiting, [agent(new, name="another"), old], 99)
+    with pytest.raises(Problem, match="'laptop' now has qnn-soc-57 in other versions") as raised:
+        require_crew(waiting, [agent(new), old], 99)
+    assert raised.value.code == "workers_changed"
+
+
+def test_a_job_outlasts_the_token_whose_toolchain_it_names():
+    ended, other = agent(targets=["qnn-htp-v79"]), agent()
+    (plan,) = plans([ended], "qnn-htp-v79")
+    assert with_known_toolchain(plan.build, plan.fingerprint, [other, ended]) == plan.build
+    assert with_known_toolchain(plan.build, plan.fingerprint, [other]).toolchain == other.equipment.toolchain
+    with pytest.raises(Problem, match="whose token is in force"):
+        with_known_toolchain(plan.build, plan.fingerprint, [agent(snapdragon("v79"))])
 
 
 def test_any_worker_whose_release_has_agents_takes_their_builds():

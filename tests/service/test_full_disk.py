@@ -1,13 +1,8 @@
 import contextlib
-import subprocess
 from pathlib import Path
 
-import pytest
-
 from support import models
-from support.servers import Server, refused
-
-OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
+from support.servers import Server, on_small_disk, refused
 
 
 def fill(file, leaving):
@@ -19,11 +14,8 @@ def fill(file, leaving):
 
 
 def test_a_full_disk_is_a_507_and_passes_when_there_is_room(tmp_path):
-    if subprocess.run([*OWN_MOUNTS, "true"], check=False).returncode:
-        pytest.skip("needs user namespaces, to mount a small file system")
     (data := tmp_path / "data").mkdir()
-    launcher = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=40m small "$0" && exec "$@"', data]
-    with Server(tmp_path, launcher=launcher) as server:
+    with Server(tmp_path, launcher=on_small_disk(data, "40m")) as server:
         filler = Path(f"/proc/{server.process.pid}/root{data}/filler")
         cached, large = models.dense(), models.dense(width=1024)
         answer = server.compile(cached, verify="load")

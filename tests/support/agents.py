@@ -16,7 +16,7 @@ from epcache.store.store import open_database
 from epcache.store.tokens import Tokens
 
 from . import stock
-from .servers import Process, environment, eventually
+from .servers import Process, environment, eventually, on_small_disk
 
 _MAIN = "import sys; from epcache_client.command import main; {}; main()"
 _SITECUSTOMIZE = """
@@ -82,7 +82,7 @@ def python_without(folder, *prefixes):
 
 
 class Agent(Process):
-    def __init__(self, folder, url, token, *arguments, soc=None, emulated=False, platform=None, **variables):
+    def __init__(self, folder, url, token, *arguments, soc=None, emulated=False, platform=None, disk=None, **variables):
         """`soc` is a generation and a number for the NPU. With `emulated`, its children run on qemu's Intel CPU."""
         folder.mkdir(parents=True, exist_ok=True)
         self.control, self.work, self.log = folder / "control", folder / "work", folder / "agent.log"
@@ -98,6 +98,9 @@ class Agent(Process):
             script.write_text(f'#!/bin/sh\nexec {shlex.join([*stock.emulator(), sys.executable])} "$@"\n')
             script.chmod(0o755)
             setup = f"sys.executable = {str(script)!r}"
+        if disk:
+            self.work.mkdir()
+            python = [*on_small_disk(self.work, disk), *python]
         if platform:
             python, spell = platform.command, platform.spell
             variables = platform.with_client(runtime=True) | {"EPCACHE_TOKEN": token}

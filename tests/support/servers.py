@@ -28,6 +28,12 @@ def eventually(condition, what, seconds=240):
     return value
 
 
+def on_small_disk(folder, size):
+    """A launcher whose program alone sees a file system of that size at `folder`."""
+    mount = f'mount -t tmpfs -o size={size} small "$0" && exec "$@"'
+    return ["unshare", "--user", "--map-root-user", "--mount", "sh", "-c", mount, folder]
+
+
 def environment(**settings):
     """A name in capitals is a variable as it stands."""
     values = {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}

@@ -27,7 +27,8 @@ def join(server: Connection, announcement: Announcement) -> Joined:
             return server.request(Joined, "POST", "/v1/agents", content=announcement.model_dump_json())
         except Problem as problem:
             if problem.code == "not_found":
-                raise Problem("not_epcache", "The server is of a release that takes no agents. Upgrade it.") from None
+                detail = "The server has no route for agents. Check its address, or upgrade it."
+                raise Problem("not_epcache", detail) from None
             if problem.code not in _RETRIED_AT_FIRST:
                 raise
             if not has_warned:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from epcache_client.problems import Problem
 from epcache_client.wire import File
 
 _DOWNLOAD_TRIES = 3
+_SPARE_BYTES = 1 << 20
 
 
 class DevicesChanged(Exception):
@@ -58,6 +60,8 @@ class Task:
         except BaseException:
             self._end_child()
             raise
+        if fields["outcome"] != "unable" and (shortage := self._shortage_of_room(call, fields["outcome"])):
+            fields = {"outcome": "unable", "detail": shortage}
         answer = Answer.model_validate({**fields, "detail": self._public(fields.get("detail", ""))})
         paths = {digest: self._files.outputs / name for name, digest in answer.files.items()}
         try:
@@ -99,6 +103,13 @@ class Task:
             reply = child.ask("run", places | {"timing_seconds": call.timing_seconds}, check, call.seconds)
         files = self._files.take_outputs() if reply["outcome"] == "done" else {}
         return {**reply, "files": files, **self._measured()}
+
+    def _shortage_of_room(self, call: Call, outcome: str) -> str | None:
+        """Say so if the disk may have been full. A compiler reports that as a fault of the model's, or not at all."""
+        could_be_missing = call.compilation and outcome in ("error", "crashed")
+        needed = _SPARE_BYTES + (sum(file.size for file in call.files) if could_be_missing else 0)
+        free = shutil.disk_usage(self._files.root).free
+        return f"its disk has only {free >> 20:,} MiB free (--work-dir)" if free < needed else None
 
     def _start_child(self, process: str, check: Callable[[], None]) -> Child:
         self._child, self._process = Child(self._files.temporary, self._limits), process

@@ -81,6 +81,7 @@ def revoke(
         with contextlib.closing(Store(read_settings(config, data_dir=data_dir))) as store:
             done = withdrawal.withdraw(store, token_id)
         say(f"Artifacts withdrawn: {done.artifacts}. Other artifacts that lost a proof: {done.proofs}.")
+        say(f"Disproofs that no longer count: {done.disproofs}.")
 
 
 @contextlib.contextmanager

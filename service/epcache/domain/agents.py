@@ -19,7 +19,7 @@ from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan, listed_name, vendor_refusals
 from epcache_client.agent_wire import Announcement
 from epcache_client.model_wire import Device
-from epcache_client.wire import AgentIdentity, DeviceRun, WorkerInfo
+from epcache_client.wire import AgentIdentity, Build, DeviceRun, WorkerInfo
 
 _TOOLCHAIN = re.compile("agent-[0-9a-f]{12}")
 _START_ONE = "Start one with `epcache-client agent`"
@@ -100,10 +100,14 @@ def equipment_of(announcement: Announcement) -> Equipment:
 
 
 def _chosen(offers: Mapping[str, Offer], wanted: str) -> list[Offer]:
-    if found := [offer for name, offer in offers.items() if fnmatch.fnmatchcase(name, wanted)]:
+    vendors = {name: vendor_for(offer.target["provider"]) for name, offer in offers.items()}
+    filled_in = [
+        each for name, vendor in vendors.items() if name == vendor.template for each in vendor.template_names()
+    ]
+    matching = [name for name in offers if fnmatch.fnmatchcase(name, wanted)]
+    matching = matching or [name for name in filled_in if fnmatch.fnmatchcase(name, wanted)] or [wanted]
+    if found := [offer for name in matching if (offer := _offer_for(offers, name))]:
         return found
-    if offer := _offer_for(offers, wanted):
-        return [offer]
     raise Problem("unknown_target", f"The agent's devices have no target {wanted!r}, only {listing(offers)}.")
 
 
@@ -186,11 +190,24 @@ def crews_for(plans: Sequence[Plan], agents: Sequence[Agent]) -> list[Crew]:
     return sorted(crews, key=lambda crew: len(crew.agents))
 
 
+def with_known_toolchain(build: Build, fingerprint: Mapping[str, str], agents: Sequence[Agent]) -> Build:
+    """Return an accepted build with a toolchain that still has its target, since a token takes its own with it."""
+    offers = {each.equipment.toolchain: _offer_for(each.equipment.offers, build.target) for each in agents}
+    able = [name for name, offer in offers.items() if offer and offer.target["fingerprint"] == fingerprint]
+    if not able:
+        raise Problem("no_worker", f"No agent for {build.target} is left whose token is in force. {_START_ONE}.")
+    return build if build.toolchain in able else build.model_copy(update={"toolchain": able[0]})
+
+
 def require_crew(plans: Sequence[Plan], agents: Sequence[Agent], wait_seconds: float) -> None:
-    """Raise unless agents that can build the group are there, or were within `wait_seconds`."""
-    if crews_for(plans, [each for each in agents if each.is_live or each.silent_seconds < wait_seconds]):
-        return
+    """Raise unless agents that can build the group are there, or were within `wait_seconds` and may come back."""
     target, known = plans[0].target["name"], crews_for(plans, agents)
+    recent = [each for each in agents if each.is_live or each.silent_seconds < wait_seconds]
+    if crews_for(plans, [each for each in recent if not _has_come_back(each, agents, target)]):
+        return
+    if crews := crews_for(plans, recent):
+        names = listing(sorted({agent.identity.name for agent in crews[0].agents}))
+        raise Problem("workers_changed", f"The agent {names} now has {target} in other versions. Submit the job again.")
     if not known and any(plan.build.require_device for plan in plans):
         cause = f"The request requires a proof on a device, and no agent has one that {target} fits"
         raise Problem("unproven", f"{cause}. {_START_ONE} on such a machine, or leave require_device out.")
@@ -207,6 +224,13 @@ def device_run(runner: Role, proved: Proved) -> DeviceRun | None:
     if isinstance(timing := proved["timing"], dict):
         times |= {"inference_seconds": timing["seconds"], "runs": timing["runs"]}
     return runner.run.model_copy(update=times)
+
+
+def _has_come_back(agent: Agent, agents: Sequence[Agent], target: str) -> bool:
+    """Return whether this is an ended run of a machine that offers the target again."""
+    runs = (each for each in agents if each.identity.token == agent.identity.token)
+    others = [each for each in runs if each.is_live and each.identity.name == agent.identity.name]
+    return not agent.is_live and any(_offer_for(each.equipment.offers, target) for each in others)
 
 
 def _compiling_role(agent: Agent, plan: Plan) -> Role | None:

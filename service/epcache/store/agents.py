@@ -147,7 +147,10 @@ class Agents:
         with self._database.write(durable=False) as connection:
             now = self._database.now()
             free = row.where(live(now, self._settings), agents.c.busy_until <= now)
+            left_over = connection.scalar(select(agents.c.call_id).filter_by(id=agent_id))
             is_taken = connection.execute(free.values(task=task, busy_until=now + LEASE_SECONDS, **no_call)).rowcount
+            if is_taken and left_over:  # the call of a worker that died
+                holds.release(connection, self._namespace, owner_of(left_over))
         if not is_taken:
             yield None
             return

@@ -97,11 +97,22 @@ class Disproofs:
             if manifest and not manifest.disproved and _covers(disproof, [file.sha256 for file in manifest.files]):
                 self._withdraw(connection, manifest, disproof)
 
-    def stop_awaiting_device(self, key: str, token: str | None = None) -> None:
-        """Let the key be built without a device again; with a `token`, only if its agent showed the fault."""
+    def stop_awaiting_device(self, key: str) -> None:
+        """Let the key be built without a device again."""
         with self._updating(key) as (_, record):
-            if token in (None, record.awaits_device):
-                record.awaits_device = None
+            record.awaits_device = None
+
+    def forget_findings_of(self, key: str, token: str) -> int:
+        """Forget the faults that a token's agents reported, and return how many. Repairs stay if others saw one."""
+        with self._updating(key) as (_, record):
+            others = [each for each in record.disproofs if not _is_shown_by(each, token)]
+            count, record.disproofs = len(record.disproofs) - len(others), others
+            record.withdrawals = [each for each in record.withdrawals if not _is_shown_by(each.disproof, token)]
+            if all(each.withdrawn_token for each in others):
+                record.repairs = []
+            if record.awaits_device == token:
+                record.awaits_device = next((each.agent.token for each in reversed(others) if each.agent), None)
+        return count
 
     def keep_samples(self, key: str, samples: Samples) -> None:
         """Keep sample inputs on which a lax tolerance let a large error pass. They must be held."""
@@ -227,6 +238,10 @@ def _owner(key: str) -> str:
 
 def _digests(sets: list[Samples]) -> set[str]:
     return {digest for each in sets for digest in each.values()}
+
+
+def _is_shown_by(disproof: Disproof, token: str) -> bool:
+    return disproof.agent is not None and disproof.agent.token == token
 
 
 def _covers(disproof: Disproof, digests: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Withdraw all that the agents of one token have built and proven."""
+"""Withdraw all that the agents of one token have built, proven and disproved."""
 
 import contextlib
 from datetime import UTC, datetime
@@ -19,6 +19,7 @@ class Withdrawn(NamedTuple):
     """Those that its agents built, whether they are still stored or not."""
     proofs: int
     """How many other artifacts lost a proof."""
+    disproofs: int
 
 
 def withdraw(store: Store, token_id: str) -> Withdrawn:
@@ -39,10 +40,10 @@ def withdraw(store: Store, token_id: str) -> Withdrawn:
     for build in builds:
         disproof = Disproof(at=datetime.now(UTC), detail=detail, samples=None, files=build.files)
         known.distrust(build.key, disproof.model_copy(update={"withdrawn_token": token_id}), build.embedded)
-    for key in naming[disproofs]:
-        known.stop_awaiting_device(key, token_id)
+    built = {build.key for build in builds}
+    forgotten = sum(known.forget_findings_of(key, token_id) for key in built.union(naming[disproofs]))
     changed = [key for key in naming[artifacts] if _drop_proofs(store, namespace, key, token_id)]
-    return Withdrawn(len({build.key for build in builds}), len(changed))
+    return Withdrawn(len(built), len(changed), forgotten)
 
 
 def _drop_proofs(store: Store, namespace: str, key: str, token_id: str) -> bool:

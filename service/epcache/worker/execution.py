@@ -4,11 +4,14 @@ import contextlib
 import logging
 from datetime import UTC, datetime
 
+from ep_context.compile.backends.vendor import is_agents
+from epcache.domain.agents import with_known_toolchain
 from epcache.domain.budget import expected_heap
 from epcache.domain.errors import Outage, as_problem
 from epcache.domain.results import Outcomes
 from epcache.domain.targets import Plan, Targets
 from epcache.store import tasks
+from epcache.store.cache import Cache
 from epcache.store.database import IndexFullError
 from epcache.store.records import KNOWN_OPTIONS, JobRecord
 from epcache.store.tasks import TaskId, TaskRow
@@ -68,7 +71,7 @@ class _Execution:
         worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
         record = JobRecord.load(row.record, row.request)
         targets = self.cache.targets(worker.catalog, aliases={})
-        plans = {position: _plan(targets, record, position) for position in row.positions}
+        plans = {position: _plan(self.cache, targets, record, position) for position in row.positions}
         if awaited_lock == tasks.AGENT and not free_crews(self.cache, list(plans.values())):
             raise PutOff(awaited_lock)
         heap = sum(expected_heap(plan.target, plan.build, self.cache.files.size) for plan in plans.values())
@@ -97,10 +100,13 @@ class _Execution:
         logger.info("Job started", extra={"build": self._task.position})
 
 
-def _plan(targets: Targets, record: JobRecord, position: int) -> Plan:
+def _plan(cache: Cache, targets: Targets, record: JobRecord, position: int) -> Plan:
     """Return a build's plan. Raises `workers_changed` unless this worker builds just what the job was accepted for."""
     build, unknown = record.builds[position].read()
-    plan, need = targets.plan(build), record.need([position])
+    need = record.need([position])
+    if need.fingerprint and is_agents(need.fingerprint):
+        build = with_known_toolchain(build, need.fingerprint, cache.agents.all())
+    plan = targets.plan(build)
     if shortfall := need.shortfall(plan.fingerprint, [name for name in KNOWN_OPTIONS if name not in unknown]):
         raise need.workers_changed(shortfall)
     return plan
