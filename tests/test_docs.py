@@ -83,7 +83,7 @@ def test_every_setting_is_documented():
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(rb"^#+ (.*)", (page.parent / (file or page.name)).read_bytes(), re.M)
-        assert anchor.encode() in [b"", *(heading.lower().replace(b" ", b"-") for heading in headings)]
+        assert anchor.encode() in [b"", *(each.lower().replace(b" ", b"-").replace(b"'", b"") for each in headings)]
     named = re.findall(r"`((?:service|ep_context|client|tests|benchmarks|deploy|docker)/\w[\w./-]*)`", page.read_text())
     assert [path for path in named if not (ROOT / path).exists()] == []
 

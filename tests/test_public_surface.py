@@ -53,10 +53,10 @@ PROOF = "--verify --require --require-device --tolerance --allow-cpu --no-allow-
 FOLDER = "--include --exclude --omit --keep-failed --share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
-SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": SLIM}
+SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
-    "--target --dim --shape --precision --option --cpu --memory-budget --embed"
+    "--target --dim --shape --precision --option --cpu --memory-budget --embed --no-require-device"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
@@ -81,9 +81,9 @@ COMMANDS = {
     **dict.fromkeys(["model alias", "model list"], PLACE),
     "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
-    "pull": f"{PLACE} {OPTIONS} --output -o",
+    "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    f"--precision --option --cpu --memory-budget --embed {FOLDER}",
+    f"--precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

@@ -102,7 +102,7 @@ def test_the_files_that_were_withdrawn_are_never_published_again_but_a_repair_is
 
 def test_open_samples_are_held_until_a_repair_answers_them(tmp_path):
     with cache_in(tmp_path / "data") as cache:
-        assert cache.disproofs.get(KEY) == ([], [], [])
+        assert cache.disproofs.get(KEY) == ([], [], [], False)
         shared, own = stored(cache, tmp_path, b"shared"), stored(cache, tmp_path, b"own")
         first, second = {"a.npz": shared, "b.npz": own}, {"a.npz": shared}
         cache.disproofs.disprove(KEY, disproof := disproof_of([KEY]), first)
@@ -110,11 +110,11 @@ def test_open_samples_are_held_until_a_repair_answers_them(tmp_path):
             cache.disproofs.keep_samples(KEY, samples)
         cache.files.release_uploads([shared, own])
         epcache("gc", "--data-dir", tmp_path / "data")
-        assert cache.disproofs.get(KEY) == ([disproof], [], [first, second])
+        assert cache.disproofs.get(KEY) == ([disproof], [], [first, second], False)
         assert (cache.files.find_damage(shared), cache.files.find_damage(own)) == (None, None)
 
         cache.disproofs.save_repairs(KEY, [REPAIR], [first])
-        assert cache.disproofs.get(KEY) == ([disproof], [REPAIR], [second])
+        assert cache.disproofs.get(KEY) == ([disproof], [REPAIR], [second], False)
         assert (cache.files.find_damage(shared), cache.files.find_damage(own)) == (None, "is missing")
 
 

@@ -70,7 +70,7 @@ def test_a_matrix_runs_in_parallel_and_its_builds_count_against_the_limit(two_sl
     job = ok(matrix(1, 2, 3), 202)
     step = server.frozen("prepare")
     eventually(lambda: len(ok(server.http.get("/v1/artifacts"))["artifacts"]) == 2, "the other slot builds the rest")
-    assert state(server, job) == ("running", "prepare")
+    eventually(lambda: state(server, job) == ("running", "prepare"), "only the frozen build is left")
     step.resume()
     assert [each["cache"] for each in server.finished(job)["results"]] == ["miss"] * 3
     assert server.http.get(f"{job['url']}/log").text.count("== compile") == 3
