@@ -101,11 +101,13 @@ def main(parent: str, *modules: str) -> None:
     # A core dump would hold the user's weights, and be as large.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
+    gc.disable()  # imports leave nothing to collect
     _import_own_package()
     for module in modules:
         with contextlib.suppress(Exception):  # a step that needs it fails in the same way, and into its own log
             importlib.import_module(f"ep_context.compile.{module}")
     gc.freeze()  # or each step's collector would copy every page
+    gc.enable()
     requests = socket.socket(fileno=0)
     requests.settimeout(_IDLE_SECONDS)
     with contextlib.suppress(TimeoutError):

@@ -38,14 +38,19 @@ def wrong(stuck, tmp_path):
     return compiled(stuck, tmp_path / "m.onnx")
 
 
+@pytest.fixture(scope="module")
+def app():
+    with Application() as running:
+        yield running
+
+
 @pytest.fixture
-def start(stuck, tmp_path):
-    """Starts a session in a new process, and returns once that has ended."""
+def start(stuck, app, tmp_path):
+    """Starts a session, and returns once its helpers have ended."""
 
     def run(model, **arguments):
-        with Application() as app:
-            facts = app.session(model, FEED, **{"server": stuck.url, "cache_dir": tmp_path / "cache"} | arguments)
-        eventually(lambda: not app.helpers(), "its helpers have ended")
+        facts = app.session(model, FEED, **{"server": stuck.url, "cache_dir": tmp_path / "cache"} | arguments)
+        eventually(lambda: not app.helpers(), "its helpers have ended", pause=0.2)
         return facts
 
     return run
@@ -89,10 +94,8 @@ def test_a_session_of_a_path_runs_on_the_cpu_until_there_is_a_repair(start, stuc
         assert (offline["origin"], offline["log"]) == ("cache", [])
         assert start(wrong.path, server=proxy.url, refresh=True, strict=True)["origin"] == "cache"
 
-        with Application() as app:
-            assert app.session(wrong.path, FEED, server=stuck.url, cache_dir=tmp_path / "cache")["origin"] == "cache"
-            eventually(lambda: not list(tmp_path.glob("cache/v1/entries/*")), "the copy is dropped")
-            eventually(lambda: not app.helpers(), "its helper has heard that the repair failed")
+        assert start(wrong.path)["origin"] == "cache"
+        assert not list(tmp_path.glob("cache/v1/entries/*"))
         for url, problem in ((proxy.url, "unavailable"), (stuck.url, "output_mismatch")):
             facts = start(wrong.path, server=url)
             assert (facts["origin"], facts["problem"]) == ("cpu", problem)

@@ -19,12 +19,12 @@ EPCACHE = str(Path(sys.executable).with_name("epcache"))
 AVX2 = "openvino-cpu-avx2"
 
 
-def eventually(condition, what, seconds=240):
+def eventually(condition, what, seconds=240, pause=0.05):
     """The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"never happened: {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 
@@ -118,7 +118,7 @@ def step_of(pid, step):
                 pass
         return None
 
-    return eventually(find, f"a child runs {step}")
+    return eventually(find, f"a child runs {step}", pause=0.02)
 
 
 def gone(child):

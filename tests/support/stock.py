@@ -1,5 +1,7 @@
 """The judge of every artifact: a stock ONNX Runtime with the stock plugin, in a process of its own."""
 
+import atexit
+import functools
 import json
 import os
 import shutil
@@ -32,6 +34,16 @@ def emulator(cpu="Haswell-v4"):
     return ["qemu-x86_64", "-cpu", cpu]
 
 
+@functools.cache
+def _warm_python(*command, path):
+    """Another `path` may have another ONNX Runtime."""
+    script = Path(__file__).with_name("warm_python.py")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    process = subprocess.Popen([*command, "-P", script], env=os.environ | {"PYTHONPATH": path}, **pipes)
+    atexit.register(process.communicate)
+    return process
+
+
 def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=not IS_INTEL):
     """For each case, what the application saw, with its outputs under "values"; or what it printed as it failed."""
     launcher = emulator() if provider == OPENVINO and emulate else []
@@ -43,15 +55,12 @@ def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="A
             listed.append({"model": str(case.model), "component": case.component, **files})
         (folder / "request").write_text(json.dumps({"provider": provider, "options": options, "cases": listed}))
         script = Path(__file__).with_name("stock_application.py")
-        done = subprocess.run(
-            [*launcher, python, "-P", script, folder / "request", folder / "seen"],
-            env=os.environ | {"HOME": name} | ({"ONEDNN_MAX_CPU_ISA": isa} if isa else {}),
-            cwd=folder,
-            capture_output=True,
-            check=False,
-        )
+        variables = {"HOME": name} | ({"ONEDNN_MAX_CPU_ISA": isa} if isa else {})
+        runner = _warm_python(*launcher, python, path=os.environ.get("PYTHONPATH", ""))
+        print(json.dumps([[str(script), "request", "seen"], name, variables]), file=runner.stdin)
+        assert runner.stdout.readline() == "ended\n"
         if not (folder / "seen").exists():
-            return done.stderr.decode(errors="replace")
+            return (folder / "log").read_text(errors="replace")
         seen = json.loads((folder / "seen").read_text())
         for facts, case in zip(seen, listed, strict=True):
             with np.load(case["result"]) as result:
