@@ -16,6 +16,11 @@ from support.servers import AVX2, Server  # noqa: E402
 from support.slow_steps import install  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    models.seed_for(item.nodeid)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -1,5 +1,6 @@
 """Small models with weights that no other test has."""
 
+import hashlib
 import io
 import itertools
 import tarfile
@@ -14,6 +15,12 @@ from onnx.helper import make_node as node
 
 WIDTH = 48  # a square float matrix of this width is above the size at which tensors stay on disk
 _seeds = itertools.count(1)
+
+
+def seed_for(test):
+    """So that a test's weights do not depend on which tests ran before it."""
+    global _seeds
+    _seeds = itertools.count(int.from_bytes(hashlib.sha256(test.encode()).digest()))
 
 
 def array(*shape):
