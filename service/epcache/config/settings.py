@@ -67,15 +67,18 @@ class Settings(BaseSettings):
     store_url: str | None = None
     instance_credentials: bool = False
     redirect_downloads: bool = False
+    public_store_endpoint: BaseUrl | None = None
     namespace: Namespace = "default"
     retry_timeout: float = Field(60, ge=0)
     max_store_size: Bytes | None = None
+    namespace_quotas: dict[Namespace, Bytes] = {}
     max_age_days: float | None = Field(None, gt=0, allow_inf_nan=False)
     keep_failed_hours: float = Field(0, ge=0, allow_inf_nan=False)
 
     jobs: int = Field(2, ge=0, le=256)
     worker_memory: Bytes = Field(default_factory=_most_of_memory)
     worker_targets: list[str] = ["*"]
+    worker_wait: float = Field(3600, ge=0, allow_inf_nan=False)
     shutdown_timeout: float = Field(25, ge=0, allow_inf_nan=False)
 
     agent_timeout: float = Field(60, ge=1, allow_inf_nan=False)
@@ -86,6 +89,7 @@ class Settings(BaseSettings):
     max_graph_size: Bytes = ByteSize(256 << 20)
     max_queued_jobs: int = Field(1000, ge=1)
     max_requests_per_minute: int = Field(60_000, ge=1)
+    connection_timeout: float = Field(60, gt=0, allow_inf_nan=False)
     compile_timeout: float = Field(3600, gt=0)
     proof_timeout: float = Field(600, gt=0, allow_inf_nan=False)
     repair_timeout: float = Field(1200, gt=0, allow_inf_nan=False)
