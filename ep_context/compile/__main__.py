@@ -2,6 +2,9 @@
 
 It never reads a model itself, so each step begins as clean as a new interpreter would. Requests come over the socket
 that is its standard input. It is run by path, so that a toolchain's interpreter gets this package and nothing else.
+
+An emulator does not pass Landlock's calls on. So `__main__.py --confined POLICY COMMAND...` confines itself first, and
+then becomes the emulator.
 """
 
 import contextlib
@@ -62,6 +65,10 @@ def _become_step(parent: int, intermediate: int, request: dict[str, Any], output
         os.close(descriptor)
     os.chdir(request["folder"])
     os.environ.update(request["environment"])
+    if policy := request.get("policy"):
+        from ep_context.compile.sandbox import confine
+
+        confine(policy)
 
 
 def _run(step: str) -> NoReturn:
@@ -103,7 +110,7 @@ def main(parent: str, *modules: str) -> None:
     faulthandler.enable()
     gc.disable()  # imports leave nothing to collect
     _import_own_package()
-    for module in modules:
+    for module in ("sandbox", *modules):
         with contextlib.suppress(Exception):  # a step that needs it fails in the same way, and into its own log
             importlib.import_module(f"ep_context.compile.{module}")
     gc.freeze()  # or each step's collector would copy every page
@@ -121,5 +128,16 @@ def main(parent: str, *modules: str) -> None:
     os._exit(0)
 
 
+def run_confined(policy: str, *command: str) -> NoReturn:
+    """Become `command`, under the policy that is given as JSON."""
+    _import_own_package()
+    from ep_context.compile.sandbox import confine
+
+    confine(json.loads(policy))
+    os.execvp(command[0], command)
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "--confined":
+        run_confined(*sys.argv[2:])
     main(*sys.argv[1:])

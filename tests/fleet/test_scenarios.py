@@ -323,7 +323,7 @@ def test_doctor(site, tmp_path):
     before = site.blobs()
     arguments = ("--target", "openvino-cpu", "--target", "openvino-npu-4000", "--data-dir", tmp_path / "new")
     checks = epcache_json("doctor", *arguments, status=3, **site.settings)["checks"]
-    assert [each["ok"] for each in checks] == [True, True, True, False]
+    assert [each["ok"] for each in checks] == [True, True, True, False, True]
     assert checks[0]["detail"].startswith("postgresql" if site.s3 else "sqlite")
     assert "proven: outputs" in checks[2]["detail"]
     eventually(lambda: site.blobs().keys() <= before.keys(), "it leaves nothing", 30)

@@ -1,4 +1,4 @@
-"""`epcache doctor`: try the database, the store and each target for real."""
+"""`epcache doctor`: try the database, the store, each target and the sandbox for real."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from ep_context.compile.backends import vendor_for
 from ep_context.compile.tiny_model import tiny_model
 from ep_context.files import sha256_of
 from epcache.app.backend import CacheBackend, open_backend
+from epcache.config.sandbox import describe_sandbox, why_unconfined
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.store.store import make_data_dir, open_blobs, open_database
@@ -36,6 +37,7 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
     yield from basics
     if not all(finding.ok for finding in basics):
         return
+    why_unconfined(settings)  # or each target would fail for this one cause
     own = settings.model_copy(update={"namespace": _NAMESPACE, "max_store_size": None, "max_age_days": None})
     with open_backend(own, None, lambda _: None) as backend, tempfile.TemporaryDirectory() as folder:
         found = backend.targets(toolchain)
@@ -44,6 +46,7 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
         for name in only or [*targets, *(each for each in settings.targets if each not in targets)]:
             info = targets.get(found.aliases.get(name, name))
             yield _try(name, functools.partial(_compile, backend, name, info, toolchain, Path(folder)), show)
+    yield _try("sandbox", lambda: describe_sandbox(settings), show)
 
 
 def _try(what: str, check: Callable[[], str], show: Show) -> Finding:

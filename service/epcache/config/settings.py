@@ -40,6 +40,12 @@ class PluginTarget(StrictModel):
         return self
 
 
+def _require_absolute(path: Path) -> Path:
+    if not path.is_absolute():
+        raise ValueError("give an absolute path")
+    return path
+
+
 def _user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "epcache")
 
@@ -100,9 +106,18 @@ class Settings(BaseSettings):
     openvino_route: Literal["auto", "native", "provider"] = "auto"
     emulator: list[str] = []
     pass_environment: list[str] = []
+    sandbox: Literal["auto", "required", "off"] = "auto"
+    sandbox_paths: dict[Annotated[Path, AfterValidator(_require_absolute)], Literal["read", "write"]] = {}
 
     hooks: dict[Name, Hook] = {}
     public_url: BaseUrl | None = None
+
+    _file: Path | None = None
+
+    @property
+    def file(self) -> Path | None:
+        """The TOML file that was read."""
+        return self._file
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -136,6 +151,7 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
         raise invalid(error.errors(), "configuration", "invalid_settings") from None
     except SettingsError as error:
         raise Problem("invalid_settings", f"Lists and tables in EPCACHE_* variables are JSON: {error}.") from None
+    settings._file = config
     for target in settings.targets.values():
         if config and target.library:
             target.library = str(beside(config, target.library))

@@ -1,19 +1,22 @@
 """Outline models in a child process, so that a server never parses one."""
 
+import json
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from epcache.config.sandbox import base_policy
 from epcache.config.settings import Settings
 from epcache.domain.bundle_layout import Outline
 from epcache.domain.errors import Problem
 
 
 def read_outlines(models: Sequence[Path], settings: Settings) -> list[Outline]:
-    """Return the outline of each model. The child has none of the server's secrets. Raises `timeout`."""
-    command = [sys.executable, "-P", "-m", "epcache.uploads.weights", str(int(settings.max_graph_size))]
+    """Return the outline of each model. The child is confined, and has no secret. Raises `timeout`."""
+    arguments = [json.dumps(base_policy(settings)), str(int(settings.max_graph_size))]
+    command = [sys.executable, "-P", "-m", "epcache.uploads.weights", *arguments]
     environment = {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),

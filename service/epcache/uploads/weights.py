@@ -11,6 +11,7 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from ep_context import MAX_MODEL_BYTES, ModelError, read_graph, tensors
+from ep_context.compile.sandbox import confine
 from ep_context.signature import shape_of, true_inputs
 from ep_context.walk import all_tensors, context_nodes
 
@@ -20,8 +21,11 @@ def external_tensors(model: Path, max_graph_bytes: int = MAX_MODEL_BYTES) -> lis
     return _external(read_graph(model, max_graph_bytes=max_graph_bytes).skeleton)
 
 
-def main(max_graph_bytes: str, *models: str) -> None:
-    """Print the `Outline` of each model as a line of JSON."""
+def main(policy: str, max_graph_bytes: str, *models: str) -> None:
+    """Print the `Outline` of each model as a line of JSON. `policy` is a sandbox's as JSON, or null."""
+    if allowed := json.loads(policy):
+        allowed["read"] += models
+        confine(allowed)
     for model in models:
         try:
             print(json.dumps(_outline(read_graph(Path(model), max_graph_bytes=int(max_graph_bytes)).skeleton)))

@@ -1,5 +1,6 @@
 """Which targets this machine can build."""
 
+import contextlib
 import fnmatch
 import threading
 
@@ -52,8 +53,10 @@ class LocalCatalog:
         if toolchain.platform:
             request["windows_folder"] = str(toolchain.folder)
         try:
-            with self._store.scratch() as folder:
-                steps = Steps(settings, toolchain, folder, Progress(), settings.compile_memory)
+            with (
+                self._store.scratch() as folder,
+                contextlib.closing(Steps(settings, toolchain, folder, Progress(), settings.compile_memory)) as steps,
+            ):
                 probed: Probed = steps.run("probe", request)
         except Problem as problem:
             cause = f"{problem.detail.split('. ')[0]}: {problem.extra.get('log', '').strip()[-300:]}"

@@ -78,7 +78,8 @@ class Checks:
         crew = self._steps.relay.crew if self._steps.relay and not own_prover else None
         sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route, crew)
         judge = {"prover": own_prover, "runs_on_agent": False} if own_prover else {}
-        screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(sound.path), **judge})
+        known = sound.copy_into(self._steps.folder)
+        screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(known), **judge})
         sound.add(screened["sound_kinds"])
         self._screened = screened
         self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}

@@ -11,14 +11,15 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ep_context.compile.agent_calls import CALL_FILE
 from ep_context.compile.journal import Cause, record_interruption
 from ep_context.compile.messages import Target
+from ep_context.compile.sandbox import Policy
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
-from epcache.worker import launchers
+from epcache.worker import confinement, launchers
 from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
 from epcache.worker.progress import Progress
 from epcache.worker.relay import AgentFault, Relay
@@ -61,6 +62,16 @@ def _as_own_end(fault: AgentFault, step: str, log: str) -> Problem:
     return Crash(step, code, log, f"{detail or 'it hung'} {where}")
 
 
+class _Start(NamedTuple):
+    """How a step's process is started."""
+
+    step: str
+    kind: str
+    """Of its launcher."""
+    environment: Mapping[str, str]
+    policy: Policy | None
+
+
 @dataclass
 class Steps:
     """Runs steps with `folder` as their home, and keeps each one's time and memory in `phases`."""
@@ -74,6 +85,8 @@ class Steps:
     """Under a memory budget, no launcher waits beside the step."""
     relay: Relay | None = None
     """To the task's agents, if it has any."""
+    private_folder: Path | None = None
+    """The steps' temporary folder, if they need one for links and sockets, as Wine does."""
     phases: list[Phase] = field(default_factory=list)
 
     def warm_for(self, target: Target) -> None:
@@ -81,9 +94,14 @@ class Steps:
         if self.has_budget:
             return
         compilers = [launchers.compile_kind(target, route) for route in target["routes"]]
+        policy = self._policy(confinement.devices_for(target))
         with contextlib.suppress(OSError):  # the step will say why
             for kind in ("prepare", *compilers, "runtime"):
-                launchers.launcher_for(self.settings, self.toolchain, kind)
+                self._launcher(kind, policy)
+
+    def close(self) -> None:
+        """End what waits for more steps in this folder."""
+        launchers.close_confined_to(self.folder)
 
     def run(self, step: str, request: Mapping[str, Any], journal: Path | None = None) -> Any:
         """Run a step and return its result, or raise a `Problem`. With a `journal` folder, it resumes after a crash."""
@@ -92,12 +110,17 @@ class Steps:
         kind = "prepare" if step == "prepare" else "runtime"
         if step == "compile":
             kind = launchers.compile_kind(request["recipe"]["target"], request["route"])
-        environment = request["recipe"]["target"]["environment"] if "recipe" in request else {}
+        environment = {"HOME": str(self.folder), "TMPDIR": str(self.private_folder or self.folder)}
+        devices = confinement.all_devices() if step == "probe" else []
+        if "recipe" in request:
+            environment |= request["recipe"]["target"]["environment"]
+            devices = confinement.devices_for(request["recipe"]["target"])
+        start = _Start(step, kind, environment, self._policy(devices))
         started, timeline = time.monotonic(), MemoryTimeline()
         try:
             while True:
                 try:
-                    return self._run_process(step, kind, environment, started, timeline)
+                    return self._run_process(start, started, timeline)
                 except (Crash, _OutOfMemory) as end:
                     if not (journal and end.cause and record_interruption(journal, end.cause, end.how)):
                         raise
@@ -106,18 +129,21 @@ class Steps:
             phase = Phase(name=step, seconds=seconds, peak_heap_bytes=timeline.peak, heap_mib=timeline.mib())
             self.phases.append(phase)
 
-    def _run_process(
-        self, step: str, kind: str, environment: Mapping[str, str], started: float, timeline: MemoryTimeline
-    ) -> Any:
-        result_file = self.folder / "result.json"
+    def _policy(self, devices: list[Path]) -> Policy | None:
+        return confinement.policy_for(self.settings, self.toolchain, self.folder, self.private_folder, devices)
+
+    def _launcher(self, kind: str, policy: Policy | None) -> launchers.Launcher:
+        own = policy if launchers.is_confined_whole(self.settings, kind) else None
+        return launchers.launcher_for(self.settings, self.toolchain, kind, own)
+
+    def _run_process(self, start: _Start, started: float, timeline: MemoryTimeline) -> Any:
+        step, result_file = start.step, self.folder / "result.json"
         for left in (result_file, self.folder / CALL_FILE):
             left.unlink(missing_ok=True)
-        variables = {"HOME": str(self.folder), "TMPDIR": str(self.folder), **environment}
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as output:
             try:
-                request = {"step": step, "folder": str(self.folder), "environment": variables}
-                pid = self._launch(kind, request, writing, started)
+                pid = self._launch(start, writing, started)
             finally:
                 os.close(writing)
             try:
@@ -136,14 +162,16 @@ class Steps:
             raise Problem(answer["code"], answer["detail"])
         return answer["result"]
 
-    def _launch(self, kind: str, request: Mapping[str, Any], output: int, started: float) -> int:
-        step = request["step"]
+    def _launch(self, start: _Start, output: int, started: float) -> int:
+        step = start.step
+        policy = None if launchers.is_confined_whole(self.settings, start.kind) else start.policy
+        request = {"step": step, "folder": str(self.folder), "environment": start.environment, "policy": policy}
         if self.has_budget:
             launchers.close_idle()
         # A launcher may have been killed, or have ended just now for want of work.
         for _ in range(_LAUNCH_ATTEMPTS):
             try:
-                launcher = launchers.launcher_for(self.settings, self.toolchain, kind)
+                launcher = self._launcher(start.kind, start.policy)
                 return launcher.launch(request, output, lambda: self._check(step, started))
             except (FileNotFoundError, PermissionError) as error:
                 raise Problem("unavailable", f"The {step} step cannot start: {error}.") from None

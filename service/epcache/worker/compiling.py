@@ -1,6 +1,7 @@
 """Compile, prove and repair a group of prepared models, by the first route that works."""
 
 import errno
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +53,13 @@ def _require_disk(group: Sequence[Checks], blobs: int) -> None:
         raise OSError(errno.ENOSPC, "no room for the blob")
 
 
+def _require_own_files(built: Built) -> None:
+    """Raise `compile_failed` if a step's answer would have the service read or write outside the step's sandbox."""
+    for file in (*built["files"], *([built["embedded"]["frame"]] if built["embedded"] else [])):
+        if "/" in file["name"] or file["name"] in ("", ".", "..") or not re.fullmatch("[0-9a-f]{64}", file["sha256"]):
+            raise Problem("compile_failed", f"The compile step names {file['name']!r}, which is no file of its own.")
+
+
 def _nodes_on_cpu(built: Built) -> int:
     return sum(each["count"] for each in built["cpu_operators"])
 
@@ -89,6 +97,8 @@ class _Attempt:
         finally:
             for checks in self.group:
                 checks.phases += self.steps.phases[before:]
+        for built in results:
+            _require_own_files(built)
         return results
 
     def _repair_crash(self, crash: Crash) -> None:

@@ -80,7 +80,7 @@ def _try_devices(folder: Path, vendor: Vendor, packages: dict[str, str]) -> list
     module, registration = vendor.windows_plugin or ("", "")
     request = {"module": module, "registration": registration, "sample": tiny_model(quantised=False).hex()}
     versions = {"onnxruntime": packages["onnxruntime"], "plugin": packages[vendor.package or ""]}
-    found: list[WindowsDevice] = wine.run(folder, folder, request)["devices"]
+    found: list[WindowsDevice] = wine.run(folder, folder, folder, request)["devices"]
     return [{**device, "versions": versions} for device in found]
 
 

@@ -17,6 +17,8 @@ from pathlib import Path
 import ep_context
 from ep_context.compile.backends import VENDORS
 from ep_context.compile.messages import Route, Target
+from ep_context.compile.sandbox import Policy
+from epcache.config.sandbox import why_unconfined
 from epcache.config.settings import Settings
 from epcache.worker.toolchains import Toolchain, Toolchains
 from epcache_client.spec import DEFAULT_TOOLCHAIN
@@ -123,7 +125,7 @@ def end_step(pid: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
-_launchers: dict[object, Launcher] = {}
+_launchers: dict[tuple[object, ...], Launcher] = {}
 _starting = threading.Lock()
 
 
@@ -135,16 +137,26 @@ def compile_kind(target: Target, route: Route) -> str:
 
 def start_default_launchers(settings: Settings) -> None:
     """Start every kind of launcher for the default toolchain, so that the first job does not wait for imports."""
-    for kind in _IMPORTS:
+    for kind in (each for each in _IMPORTS if not is_confined_whole(settings, each)):
         with contextlib.suppress(OSError):  # the step will say why
             launcher_for(settings, Toolchains(settings.data_dir).get(DEFAULT_TOOLCHAIN), kind)
 
 
-def launcher_for(settings: Settings, toolchain: Toolchain, kind: str) -> Launcher:
-    """Return a launcher of that kind, started if need be. It ends after a quarter of an hour without work."""
+def is_confined_whole(settings: Settings, kind: str) -> bool:
+    """Return whether that kind's steps cannot confine themselves, so that each job needs a confined launcher."""
+    return bool(settings.emulator and kind != "prepare" and not why_unconfined(settings))
+
+
+def launcher_for(settings: Settings, toolchain: Toolchain, kind: str, policy: Policy | None = None) -> Launcher:
+    """Return a launcher of that kind, started if need be. It ends after a quarter of an hour without work.
+
+    With a `policy`, it is confined itself, and serves only the job whose policy that is.
+    """
     toolchain = toolchain.for_steps
     emulator = [] if kind == "prepare" else settings.emulator
-    command = [*emulator, str(toolchain.python), "-P", "-u", str(_ENTRY), str(os.getpid()), *_IMPORTS[kind]]
+    entry = [str(toolchain.python), "-P", "-u", str(_ENTRY)]
+    confining = [*entry, "--confined", json.dumps(policy)] if policy else []
+    command = [*confining, *emulator, *entry, str(os.getpid()), *_IMPORTS[kind]]
     key = (*command, toolchain.created_at)
     with _starting:
         for ended in [each for each, launcher in _launchers.items() if not launcher.is_alive]:
@@ -152,6 +164,13 @@ def launcher_for(settings: Settings, toolchain: Toolchain, kind: str) -> Launche
         if key not in _launchers:
             _launchers[key] = Launcher(command, _environment(settings, toolchain))
         return _launchers[key]
+
+
+def close_confined_to(folder: Path) -> None:
+    """End the launchers that serve only the job in `folder`."""
+    with _starting:
+        for own in [key for key in _launchers if any(json.dumps(str(folder)) in str(part) for part in key)]:
+            _launchers.pop(own).close()
 
 
 def close_idle() -> None:

@@ -1,5 +1,6 @@
 """From builds whose files are stored to their results: prepare, look again, compile, prove, publish."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -62,10 +63,14 @@ class Pipeline:
         settings, build = self._cache.settings, group[0].build
         budget = Budget(build.memory_budget) if build.memory_budget else None
         heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
-        with relay_for(self._cache, group, self._progress) as relay, self._cache.store.scratch() as scratch:
+        with contextlib.ExitStack() as stack:
+            relay = stack.enter_context(relay_for(self._cache, group, self._progress))
+            scratch = stack.enter_context(self._cache.store.scratch())
             name = DEFAULT_TOOLCHAIN if is_agents(group[0].fingerprint) else build.toolchain
             toolchain = Toolchains(settings.data_dir).get(name)
-            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, bool(budget), relay)
+            private = stack.enter_context(self._cache.store.scratch()) if toolchain.platform else None
+            steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, bool(budget), relay, private)
+            stack.callback(steps.close)
             steps.warm_for(group[0].target)
             try:
                 return self._build(group, steps, budget)

@@ -4,7 +4,10 @@ They are a cache on each worker's disk: losing them costs time and nothing else.
 one model's weights may have been the cause.
 """
 
+import contextlib
+import shutil
 from collections.abc import Collection
+from pathlib import Path
 
 from ep_context.compile.messages import Recipe, Route
 from epcache.config.settings import Settings
@@ -23,6 +26,13 @@ class SoundKinds:
         agents = [[each.identity.token, each.equipment.toolchain] for each in crew.agents] if crew else []
         name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator, *agents])
         self.path = settings.data_dir / "verdicts" / name
+
+    def copy_into(self, folder: Path) -> Path:
+        """Return where a step that is confined to `folder` finds them. There is no file while none is known."""
+        copy = folder / self.path.name
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(self.path, copy)
+        return copy
 
     def add(self, kinds: Collection[str]) -> None:
         """Append in one write, since other jobs do so too. A full file starts afresh."""

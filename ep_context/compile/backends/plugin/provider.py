@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -103,7 +104,7 @@ class PluginBackend(Backend):
             "options": self.provider_options(),
         }
         try:
-            answer = wine.run(Path(plugin["windows_folder"]), self.folder, request)
+            answer = wine.run(Path(plugin["windows_folder"]), self.folder, Path(tempfile.gettempdir()), request)
         except wine.CrashError as crash:  # it took no process of ours along, so it is a refusal like any other
             raise RejectedError(str(crash)) from None
         if "error" in answer:

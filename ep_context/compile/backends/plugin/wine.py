@@ -69,12 +69,13 @@ def in_wine(path: Path, work: Path) -> str:
     return str(PureWindowsPath("W:/", path.absolute().relative_to(work.absolute())))
 
 
-def run(toolchain: Path, work: Path, request: Mapping[str, Any]) -> dict[str, Any]:
+def run(toolchain: Path, work: Path, temporary: Path, request: Mapping[str, Any]) -> dict[str, Any]:
     """Return the answer of `windows_side.py`, which prints to this process's standard error.
 
-    Raises `CrashError` if the compiler crashes, and `ModelError` if Wine does not get as far.
+    The run's prefix lies in `temporary`. Raises `CrashError` if the compiler crashes, and `ModelError` if Wine does not
+    get as far.
     """
-    with tempfile.TemporaryDirectory(dir=work, prefix="wine-") as name:
+    with tempfile.TemporaryDirectory(dir=temporary, prefix="wine-") as name:
         prefix = Path(name).absolute()
         drives = {"c": toolchain / PREFIX_FOLDER / "drive_c", "p": toolchain / PYTHON_FOLDER, "r": prefix, "w": work}
         (prefix / "dosdevices").mkdir()
