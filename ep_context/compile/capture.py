@@ -12,9 +12,11 @@ from onnx import helper
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.cutting import Cutter
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
-from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, run_session
+from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, run_session, stopping_after
+from ep_context.walk import all_nodes
 
 _SEARCH_SECONDS = 5
+_LOOP_SECONDS = 60
 
 
 def shape_name(value: str) -> str:
@@ -45,8 +47,11 @@ def run_on_generated_inputs(probe: onnx.ModelProto, folder: Path) -> list[dict[s
     generator, runs = InputGenerator(probe), list[Values]()
     if not generator.unranked:
         with contextlib.suppress(*RUNTIME_ERRORS):
-            run = open_on_cpu(probe, folder)
-            for number in range(2):
-                with contextlib.suppress(RejectedInputsError):
-                    runs.append(generator.generate(number, run, _SEARCH_SECONDS).outputs)
+            session = cpu_session(probe.SerializeToString(), folder)
+            may_not_end = any(node.op_type == "Loop" for node in all_nodes(probe))
+            with stopping_after(_LOOP_SECONDS if may_not_end else None) as options:
+                run = functools.partial(run_session, session, options=options)
+                for number in range(2):
+                    with contextlib.suppress(RejectedInputsError):
+                        runs.append(generator.generate(number, run, _SEARCH_SECONDS).outputs)
     return runs

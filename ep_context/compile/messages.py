@@ -118,11 +118,20 @@ class PrepareRequest(TypedDict):
     """Operator types, and names of nodes."""
     static_shapes: bool
     max_graph_bytes: int
+    max_tensor_bytes: int
     reference: NotRequired[ModelFiles]
     """The float model to compare with. Its files are in `REFERENCE_FOLDER`."""
 
 
+class Sizes(TypedDict):
+    constant_bytes: int
+    """Of the weights, with those that the model fills in for itself."""
+    largest_value_bytes: int
+    """Of an input or a node's output, as far as its shape is fixed."""
+
+
 class Prepared(TypedDict):
+    sizes: Sizes
     digest: str
     files_read: list[str]
     changes: dict[str, int | list[str] | dict[str, list[int | str | None]]]

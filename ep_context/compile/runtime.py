@@ -1,8 +1,10 @@
 """ONNX Runtime as the optimiser, and as the reference."""
 
+import contextlib
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +106,21 @@ def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def run_session(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
+def run_session(session: Any, feed: Mapping[str, Any], options: Any = None) -> dict[str, Any]:
     """Run a session, and return every output by name."""
-    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed, options), strict=True))
+
+
+@contextlib.contextmanager
+def stopping_after(seconds: float | None) -> Iterator[Any]:
+    """Yield options under which every run fails, between two of its nodes, once that time is over."""
+    options = ort.RunOptions()
+    timer = threading.Timer(seconds or 0, setattr, (options, "terminate", seconds is not None))
+    timer.start()
+    try:
+        yield options
+    finally:
+        timer.cancel()
 
 
 def session_options(entries: Mapping[str, str]) -> Any:

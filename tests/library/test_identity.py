@@ -35,7 +35,7 @@ def source(a=A, b=B, bias=BIAS, activation="Relu", shape=(-1, WIDTH), scale=2.0,
 
 def identity(folder, model, files=None):
     models.saved(model, folder / "model")
-    return identify(read_source(folder, "model", files or {}, 1 << 20)[0], WeightDigests(folder))
+    return identify(read_source(folder, "model", files or {}, 1 << 20, 1 << 30)[0], WeightDigests(folder))
 
 
 @pytest.mark.parametrize(

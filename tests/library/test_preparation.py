@@ -20,6 +20,7 @@ def prepare(tmp_path):
     def run(source, **request):
         models.saved(source, tmp_path / "upload")
         defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "cpu": [], "static_shapes": False}
+        defaults["max_tensor_bytes"] = 1 << 34
         run.result = pipeline.run(
             {"folder": str(tmp_path), "model": "upload", "max_graph_bytes": 1 << 26, **defaults, **request}
         )

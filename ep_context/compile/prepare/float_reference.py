@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from ep_context.compile.messages import REFERENCE_FOLDER, SOURCE_MODEL, ModelFiles
+from ep_context.compile.messages import REFERENCE_FOLDER, SOURCE_MODEL, PrepareRequest
 from ep_context.compile.prepare.source import read_source
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain
 from ep_context.compile.shapes import types_agree
@@ -15,11 +15,12 @@ from ep_context.signature import describe_type, true_inputs
 _MAX_NAMED = 3
 
 
-def prepare_reference(folder: Path, reference: ModelFiles, prepared: onnx.GraphProto, max_graph_bytes: int) -> None:
+def prepare_reference(request: PrepareRequest, prepared: onnx.GraphProto) -> None:
     """Write the reference beside its files, with its weights in place. Raises `ModelError` if it is of no use."""
-    own = folder / REFERENCE_FOLDER
+    own, reference = Path(request["folder"]) / REFERENCE_FOLDER, request["reference"]
+    limits = request["max_graph_bytes"], request["max_tensor_bytes"]
     try:
-        model, _ = read_source(own, reference["model"], reference["files"], max_graph_bytes)
+        model, _ = read_source(own, reference["model"], reference["files"], *limits)
     except ModelError as error:
         raise ModelError(error.code, f"The reference cannot be used. {error.detail}") from None
     mismatches = [

@@ -9,6 +9,7 @@ from onnx import helper
 
 from ep_context import tensors
 from ep_context.compile.editing import rename_inputs
+from ep_context.compile.prepare.expansion import require_bounded_values
 from ep_context.compile.prepare.source import reference_in_place
 from ep_context.compile.randomness import active_dropouts
 from ep_context.compile.runtime import optimise
@@ -20,12 +21,13 @@ _UNCORRECTED = "/epcache.uncorrected"
 
 
 def fold(
-    model: onnx.ModelProto, folder: Path, corrections: Mapping[str, onnx.TypeProto] | None = None
+    model: onnx.ModelProto, folder: Path, limit: int, corrections: Mapping[str, onnx.TypeProto] | None = None
 ) -> onnx.ModelProto:
     """Return a copy of `model` after the basic optimisations, with a type for every value that has a known one.
 
     `corrections` has the true types of values for which inference gives wrong ones. Large weights are declared as
-    inputs meanwhile, or folding a Transpose or a Cast of one would copy it.
+    inputs meanwhile, or folding a Transpose or a Cast of one would copy it. Raises `too_large` if a value would
+    have more than `limit` bytes.
     """
     stripped = onnx.ModelProto()
     stripped.CopyFrom(model)
@@ -69,6 +71,7 @@ def fold(
     # ONNX Runtime lists every operator set that it knows, which an older runtime would refuse.
     domains = {"", *(node.domain for node in all_nodes(folded))}
     folded.opset_import.extend(opset for opset in graph.skeleton.opset_import if opset.domain in domains)
+    require_bounded_values(folded, limit)
     return folded
 
 

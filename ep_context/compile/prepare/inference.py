@@ -17,12 +17,13 @@ Corrections = dict[str, onnx.TypeProto]
 _MAX_CORRECTIONS = 32
 
 
-def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.ModelProto, Corrections]:
+def fold_with_true_shapes(model: onnx.ModelProto, folder: Path, limit: int) -> tuple[onnx.ModelProto, Corrections]:
     """Return the folded model, and what a later fold has to be told.
 
     Where a declared shape and an inferred one conflict, a run on the CPU decides. The user's samples play no part.
+    `limit` is for the bytes of one value.
     """
-    folded, corrections = _fold_and_type(model, folder), Corrections()
+    folded, corrections = _fold_and_type(model, folder, limit), Corrections()
     pairs = zip(model.graph.output, folded.graph.output, strict=True)
     conflicting = [old.name for old, new in pairs if _lost_sizes(old, new)]
     suspects = conflicting + [node.output[0] for node in model.graph.node if _rounds_sizes(node)]
@@ -30,7 +31,7 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mo
         return folded, corrections
     for value in (each for each in model.graph.output if each.name in conflicting):
         value.type.tensor_type.ClearField("shape")
-    folded = fold(model, folder)
+    folded = fold(model, folder, limit)
     real = _real_shapes(model, suspects, value_types(folded.graph), folder)
     # Each wrong shape makes those after it wrong, so only the first is corrected at a time.
     while len(corrections) < _MAX_CORRECTIONS:
@@ -38,19 +39,19 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path) -> tuple[onnx.Mo
         if not found:
             break
         corrections |= found
-        folded = fold(model, folder, corrections)
+        folded = fold(model, folder, limit, corrections)
     return folded, corrections
 
 
-def _fold_and_type(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+def _fold_and_type(model: onnx.ModelProto, folder: Path, limit: int) -> onnx.ModelProto:
     """Fold, and fold again if that left values without a type.
 
     ONNX Runtime replaces an operator that it has no kernel for by its definition, and lists no types for that.
     """
-    folded = fold(model, folder)
+    folded = fold(model, folder, limit)
     known = {name for node in model.graph.node for name in node.output} | value_types(folded.graph).keys()
     has_untyped = any(node.output[0] not in known for node in folded.graph.node if node.output)
-    return fold(folded, folder) if has_untyped else folded
+    return fold(folded, folder, limit) if has_untyped else folded
 
 
 def _lost_sizes(declared: onnx.ValueInfoProto, merged: onnx.ValueInfoProto) -> bool:

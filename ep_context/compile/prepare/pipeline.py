@@ -12,6 +12,7 @@ from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, 
 from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
 from ep_context.compile.prepare.digest import WeightDigests, content_digest
+from ep_context.compile.prepare.expansion import require_bounded_inputs, sizes_of
 from ep_context.compile.prepare.folding import fold
 from ep_context.compile.prepare.inference import fold_with_true_shapes
 from ep_context.compile.prepare.ranks import observe_ranks
@@ -32,7 +33,8 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     Raises `ModelError` if the model, its weights, the shapes or the samples are at fault.
     """
     folder = Path(request["folder"])
-    model, files_read = read_source(folder, request["model"], request["files"], request["max_graph_bytes"])
+    limit = request["max_tensor_bytes"]
+    model, files_read = read_source(folder, request["model"], request["files"], request["max_graph_bytes"], limit)
     documentation_bytes = drop_documentation(model)
     # The proof compares with this, so it checks everything below as well as the compiler.
     (folder / SOURCE_MODEL).write_bytes(model.SerializeToString())
@@ -43,6 +45,7 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     made_constant = [value.name for value in model.graph.input if value.name not in fed]
     drop_inferable_types(model)
     shapes_fixed = fix_shapes(model, request["dims"], request["shapes"], static=request["static_shapes"])
+    require_bounded_inputs(true_inputs(model.graph), limit)
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
     digests = digests or WeightDigests(folder)
@@ -57,14 +60,15 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     # Taken before folding, whose order of nodes differs from one process to the next.
     digest = content_digest(model, digests)
 
-    model, corrections = fold_with_true_shapes(model, folder)
+    model, corrections = fold_with_true_shapes(model, folder, limit)
     if observe_ranks(model, folder):
-        model = fold(model, folder, corrections)
+        model = fold(model, folder, limit, corrections)
     fold_views(model.graph)
     separate_empty_results(model.graph)
     (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     return {
         "digest": digest,
+        "sizes": sizes_of(model),
         "files_read": files_read,
         "arithmetic": _arithmetic(model),
         "cpu": selection.ids_in(model.graph),

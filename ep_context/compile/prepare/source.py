@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import attributes, tensors
+from ep_context.compile.prepare.expansion import require_bounded_graph, require_bounded_weights
 from ep_context.errors import ModelError
 from ep_context.graph import ContextGraph
 from ep_context.paths import normal_path, require_portable
@@ -55,11 +56,11 @@ class UploadedWeights:
 
 
 def read_source(
-    folder: Path, model_file: str, files: Mapping[str, str], max_graph_bytes: int
+    folder: Path, model_file: str, files: Mapping[str, str], max_graph_bytes: int, max_tensor_bytes: int
 ) -> tuple[onnx.ModelProto, list[str]]:
     """Return the uploaded model with its weights referenced from `folder`, and which of `files` it reads.
 
-    Raises `ModelError` if it is damaged, already compiled, or lacks a weight file.
+    Raises `ModelError` if it is damaged, already compiled, lacks a weight file, or would expand past a limit.
     """
     graph = read_graph(folder / model_file, max_graph_bytes=max_graph_bytes)
     model = graph.skeleton
@@ -73,9 +74,17 @@ def read_source(
         raise ModelError("invalid_model", "The model names no operator set: it may be cut short.")
     model.ClearField("training_info")
     weights = UploadedWeights(folder, files, model)
+    require_bounded_weights(model, _unstored_bytes(model, weights), max_tensor_bytes)
     reference_in_place(graph, folder, weights)
+    require_bounded_graph(model, max_graph_bytes)
     _densify(model, folder)
     return model, sorted(weights.read)
+
+
+def _unstored_bytes(model: onnx.ModelProto, find_file: tensors.FindFile) -> int:
+    """Return by how much the external tensors together are larger than their files."""
+    spans = [tensors.external_payload(each, find_file) for each in all_tensors(model) if tensors.is_external(each)]
+    return max(sum(span.size for span in spans) - sum(path.stat().st_size for path in {s.path for s in spans}), 0)
 
 
 def reference_in_place(graph: ContextGraph, folder: Path, find_file: tensors.FindFile) -> None:

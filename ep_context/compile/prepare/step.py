@@ -21,6 +21,6 @@ def run(request: PrepareRequest) -> Identified:
     if separate_quantised_constants(model.graph):
         (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     if "reference" in request:
-        prepare_reference(folder, request["reference"], model.graph, request["max_graph_bytes"])
+        prepare_reference(request, model.graph)
     source = onnx.load(folder / SOURCE_MODEL, load_external_data=False)
     return {**prepared, "identity": identify(source, digests)}

@@ -26,9 +26,11 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 @contextlib.asynccontextmanager
 async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Path, Spools]]:
     """Yield a scratch folder for a request's body. Raises `too_large` if its declared length is past the limit."""
-    UploadLimits(cache.settings).charge(int(request.headers.get("content-length", 0)))
+    length = int(request.headers.get("content-length", 0))
+    UploadLimits(cache.settings).charge(length)
     async with contextmanager_in_threadpool(cache.store.scratch()) as scratch:
         with Spools.within(scratch) as spools:
+            await run_in_threadpool(spools.reserve, length)
             yield scratch, spools
 
 

@@ -54,8 +54,8 @@ def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outc
         label = f"{next(iter(group.values())).build.name}: " if len(miss.groups) > 1 else ""
         progress = _ShownProgress(show, label, stopped)
         heap = sum(expected_heap(plan.target, plan.build, cache.files.size) for plan in group.values())
-        with admission.admit(heap, progress.check):
-            return Pipeline(cache, progress, asked_at).run(group, miss.share_weights, cached_keys)
+        with admission.admit(heap, progress.check) as share:
+            return Pipeline(cache, progress, share, asked_at).run(group, miss.share_weights, cached_keys)
 
     outcomes: Outcomes = dict(miss.cached)
     # A memory budget is for the whole command.

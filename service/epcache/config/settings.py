@@ -1,6 +1,5 @@
 """Settings: flags win over `EPCACHE_*` variables, which win over the TOML file."""
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -10,6 +9,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from ep_context.compile.messages import Precision
 from epcache.config.hooks import BaseUrl, Hook, Namespace, SecretRef, secrets_of
+from epcache.config.memory import memory_limit
 from epcache_client.problems import Problem, invalid
 from epcache_client.spec import Bytes, StrictModel
 from epcache_client.toml_file import beside, read_toml
@@ -51,10 +51,7 @@ def _user_cache() -> Path:
 
 
 def _most_of_memory() -> ByteSize:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return ByteSize(total * 3 // 4)
+    return ByteSize(memory_limit() * 3 // 4)
 
 
 class Settings(BaseSettings):
@@ -93,6 +90,7 @@ class Settings(BaseSettings):
     max_upload_size: Bytes = ByteSize(32 << 30)
     max_upload_files: int = Field(10_000, ge=1)
     max_graph_size: Bytes = ByteSize(256 << 20)
+    max_tensor_size: Bytes = ByteSize(16 << 30)
     max_queued_jobs: int = Field(1000, ge=1)
     max_requests_per_minute: int = Field(60_000, ge=1)
     connection_timeout: float = Field(60, gt=0, allow_inf_nan=False)

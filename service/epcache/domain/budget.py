@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.messages import Cuts, Target
+from ep_context.compile.messages import Cuts, Sizes, Target
 from epcache.domain.errors import Problem
 from epcache_client.wire import Build
 
@@ -14,14 +14,21 @@ _SERVICE_BYTES = 160 << 20
 _COMPILER_BYTES = 96 << 20
 _SMALLEST_PARTITION = 8 << 20
 _STEP_BYTES = 256 << 20
+_VALUES_AT_ONCE = 3
 
 
 def expected_heap(target: Target, build: Build, size_of: Callable[[str], int | None]) -> int:
     """Return the bytes of heap that a compile is expected to take. `size_of` gives a file's size by its digest."""
     source_bytes = sum(size_of(digest) or 0 for digest in {build.model, *build.files.values()})
+    return prepared_heap(target, build, {"constant_bytes": source_bytes, "largest_value_bytes": 0})
+
+
+def prepared_heap(target: Target, build: Build, sizes: Sizes) -> int:
+    """Return the same, once preparation has shown the model's sizes."""
     # Of a build on an agent, only the preparation and the source's own run are here.
     blobs = 1 if is_agents(target["fingerprint"]) else vendor_for(target["provider"]).heap_per_source_byte(target)
-    return build.memory_budget or int(source_bytes * blobs) + _STEP_BYTES
+    compiling, running = sizes["constant_bytes"] * blobs, sizes["largest_value_bytes"] * _VALUES_AT_ONCE
+    return build.memory_budget or int(max(compiling, running)) + _STEP_BYTES
 
 
 @dataclass(frozen=True)

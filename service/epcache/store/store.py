@@ -8,7 +8,7 @@ from pathlib import Path
 
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import holds, schema
+from epcache.store import disk_space, holds, schema
 from epcache.store.blobs import Blobs, DiskBlobs
 from epcache.store.collector import Collector
 from epcache.store.database import Database, postgres_url, sqlite_url
@@ -75,6 +75,7 @@ class Store:
                 yield folder
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
+                disk_space.release(folder)
 
     def hold(self, namespace: str, task: str, digests: Collection[str]) -> None:
         """Keep blobs from deletion until `task` ends. Do this before putting a blob or looking for it."""

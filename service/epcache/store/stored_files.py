@@ -21,6 +21,11 @@ class StoredFiles:
         self._store = store
         self._namespace = namespace
 
+    @property
+    def are_linked(self) -> bool:
+        """Whether `fetch` takes no room on the disk."""
+        return self._store.blobs.is_local
+
     def put(self, task: str, files: Mapping[str, Path], *, replace: bool = False) -> None:
         """Take `files` over, by digest. They go when `task` ends, unless something else holds them by then."""
         self._store.hold(self._namespace, task, list(files))

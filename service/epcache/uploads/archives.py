@@ -11,7 +11,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +25,7 @@ from epcache_client.patterns import without
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}
+_ALWAYS_UNPACKED_BYTES = 16 << 20
 _MAX_PATH = 1024
 _MAX_TAR_HEADER = 256 << 10
 _ZIP_UTF8 = 0x800
@@ -45,32 +46,71 @@ def add_file(files: dict[str, SpooledFile], path: str, file: SpooledFile) -> Non
         raise Problem("invalid_archive", f"The upload has two different files named {path!r}. Send each once.")
 
 
-def unpack(
-    archive: SpooledFile, spools: Spools, limits: UploadLimits, omit: Sequence[str] = ()
-) -> dict[str, SpooledFile]:
-    """Return an archive's files by path. Raises `invalid_archive`, `unsafe_path`, or `too_large` past the `limits`.
+class Archive:
+    """The files of a tar or zip. What would make it much larger than it was sent is unpacked only on request."""
 
-    A path that the caller will `omit` need not be safe on Windows.
-    """
-    files: dict[str, SpooledFile] = {}
-    is_zip = archive.head.startswith(_ZIP)
-    try:
-        entries = _zip_entries(archive.path, limits.max_files) if is_zip else _tar_entries(archive.path, archive.head)
-        for name, size, content in entries:
-            # Both formats stop at the declared size, so a bomb is refused before it is inflated.
-            limits.charge(size, files=1)
-            if len(name) > _MAX_PATH:
-                raise ValueError(f"a path is longer than {_MAX_PATH} characters")
-            if content and not is_junk(path := normal_path(name)):
-                chunks = iter(functools.partial(content.read, CHUNK_BYTES), b"")
-                add_file(files, path, spools.copy(chunks))
-    except (*_UNREADABLE, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # damage or a bad offset
-            raise
-        cause = f"The archive is damaged, cut short, or not a tar or zip: {error}."
-        raise Problem("invalid_archive", f"{cause} Send a bare .onnx, a tar, a tar.gz or a zip.") from None
-    require_portable(without(files, omit))
-    return files
+    def __init__(self, file: SpooledFile, spools: Spools, limits: UploadLimits, omit: Sequence[str] = ()) -> None:
+        """List the archive. Raises `invalid_archive`, `unsafe_path`, or `too_large` past the `limits`.
+
+        A path that the caller will `omit` need not be safe on Windows.
+        """
+        self.files: dict[str, SpooledFile] = {}
+        self.packed: set[str] = set()
+        """The paths that are not unpacked yet."""
+        self._file = file
+        self._spools = spools
+        self._max_files = limits.max_files
+        allowance = _ALWAYS_UNPACKED_BYTES + 2 * file.size
+        with self._entries() as entries:
+            for name, size, content in entries:
+                # Both formats stop at the declared size, so a bomb is refused before it is inflated.
+                limits.charge(size, files=1)
+                if len(name) > _MAX_PATH:
+                    raise ValueError(f"a path is longer than {_MAX_PATH} characters")
+                if not content or is_junk(path := normal_path(name)):
+                    continue
+                if size > allowance:
+                    self.packed.add(path)
+                else:
+                    allowance -= size
+                    self._copy(path, size, content)
+        require_portable(without(dict.fromkeys(self.paths), omit))
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.files, *sorted(self.packed - self.files.keys())]
+
+    def unpack(self, paths: Iterable[str]) -> dict[str, SpooledFile]:
+        """Return the files at these paths. Raises `invalid_archive`."""
+        asked = list(paths)
+        if wanted := self.packed.intersection(asked):
+            with self._entries() as entries:
+                for name, size, content in entries:
+                    if content and (path := normal_path(name)) in wanted:
+                        self._copy(path, size, content)
+            self.packed -= wanted
+        return {path: self.files[path] for path in asked}
+
+    def _copy(self, path: str, size: int, content: IO[bytes]) -> None:
+        self._spools.reserve(size)
+        add_file(self.files, path, self._spools.copy(iter(functools.partial(content.read, CHUNK_BYTES), b"")))
+
+    @contextlib.contextmanager
+    def _entries(self) -> Iterator[Iterator[Entry]]:
+        path, head = self._file.path, self._file.head
+        try:
+            yield _zip_entries(path, self._max_files) if head.startswith(_ZIP) else _tar_entries(path, head)
+        except (*_UNREADABLE, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # damage or a bad offset
+                raise
+            cause = f"The archive is damaged, cut short, or not a tar or zip: {error}."
+            raise Problem("invalid_archive", f"{cause} Send a bare .onnx, a tar, a tar.gz or a zip.") from None
+
+
+def unpack(file: SpooledFile, spools: Spools, limits: UploadLimits, omit: Sequence[str] = ()) -> dict[str, SpooledFile]:
+    """Return all of an archive's files by path. Raises as `Archive` does."""
+    archive = Archive(file, spools, limits, omit)
+    return archive.unpack(archive.paths)
 
 
 def _zip_entries(path: Path, max_files: int) -> Iterator[Entry]:

@@ -23,7 +23,9 @@ def assemble(cache: Cache, digest: str, parts: Sequence[str], owner: str = holds
         missing = [part for part in dict.fromkeys(parts) if contents.find_damage(part)]
         if missing:
             raise missing_uploads(missing)
-        UploadLimits(cache.settings, "The file").charge(sum(contents.size(part) or 0 for part in parts))
+        size = sum(contents.size(part) or 0 for part in parts)
+        UploadLimits(cache.settings, "The file").charge(size)
+        spools.reserve(size)
         try:
             file = spools.copy(_chunks(cache, parts))
             check_digest(digest, file.digest)

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any, Self, TypeVar
 from ep_context.paths import normal_path, relative_path, require_portable
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
-from epcache.uploads.archives import add_file, is_archive, unpack
+from epcache.uploads.archives import Archive, add_file, is_archive
 from epcache.uploads.bodies import Part, refuse_other_format
+from epcache.uploads.outlines import read_outlines
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_client.paths import is_junk, is_model, is_portable
 from epcache_client.request_paths import check_paths
@@ -102,7 +104,7 @@ def _select(
     sent = [part for part in parts if not _is_sample_part(part)]
     files: dict[str, SpooledFile] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
-        files = unpack(sent[0].file, spools, unpacking)
+        files = _needed_files(Archive(sent[0].file, spools, unpacking), unpacking.settings, model, samples)
     else:
         named = [part for part in sent if part.field == "model" or len(sent) == 1]
         for part in sent:
@@ -124,6 +126,31 @@ def _select(
     return ReceivedSource(model, files[model], weights, chosen)
 
 
+def _needed_files(
+    archive: Archive, settings: Settings, model: str | None, samples: str | None
+) -> dict[str, SpooledFile]:
+    """Return an archive's files, without the large ones that are neither the model, its weights nor its samples."""
+    if archive.packed:
+        model = choose_model(archive.paths, model)
+        file = archive.unpack([model])[model]
+        names = set()
+        if archive.packed:
+            (outline,) = read_outlines([file.path], settings)
+            names = {_file_name(location) for location in outline.weights}
+        needed = [path for path in archive.packed if _file_name(path) in names]
+        beside = _within({path: path for path in archive.packed}, posixpath.dirname(model))
+        if samples:
+            needed += [*_samples_at(samples, dict.fromkeys(archive.packed)), *_samples_at(samples, beside).values()]
+        elif samples is None:
+            needed += [path for name, path in beside.items() if _TEST_DATA.fullmatch(name)]
+        archive.unpack(needed)
+    return archive.files
+
+
+def _file_name(path: str) -> str:
+    return posixpath.basename(posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/")))
+
+
 def require_samples(found: dict[str, _T], where: str) -> dict[str, _T]:
     """Return `found`. Raises `invalid_samples`, which names `where`, if it is empty."""
     if not found:
@@ -135,7 +162,7 @@ def _is_sample_part(part: Part) -> bool:
     return part.field == "samples" or is_sample(part.filename)
 
 
-def _samples_at(place: str, files: Mapping[str, SpooledFile]) -> dict[str, SpooledFile]:
+def _samples_at(place: str, files: Mapping[str, _T]) -> dict[str, _T]:
     chosen_path = normal_path(place)
     return {
         path: file
@@ -162,7 +189,7 @@ def choose_model(paths: Collection[str], choice: str | None, what: str = "The up
     return models[0]
 
 
-def _within(files: Mapping[str, SpooledFile], folder: str) -> dict[str, SpooledFile]:
+def _within(files: Mapping[str, _T], folder: str) -> dict[str, _T]:
     prefix = f"{folder}/" if folder else ""
     return {path.removeprefix(prefix): file for path, file in files.items() if path.startswith(prefix)}
 
@@ -172,8 +199,8 @@ def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits
     for part in parts:
         found = {_path_of(part): part.file}
         if is_archive(part.file.head) and not is_sample(part.filename):
-            unpacked = unpack(part.file, spools, unpacking)
-            found = require_samples({p: file for p, file in unpacked.items() if is_sample(p)}, part.filename)
+            archive = Archive(part.file, spools, unpacking)
+            found = require_samples(archive.unpack(filter(is_sample, archive.paths)), part.filename)
         for path, file in found.items():
             add_file(samples, path, file)
     return samples

@@ -9,6 +9,10 @@ from ep_context.fast_files import HashingWriter
 from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache.store import disk_space
+
+_RESERVED_FROM_BYTES = 4 << 20
+"""A smaller write finds out for itself just as soon."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class UploadLimits:
     """Counts the bytes and files of one upload. The contents of its archives are counted apart."""
 
     def __init__(self, settings: Settings, what: str = "The upload") -> None:
-        self._settings = settings
+        self.settings = settings
         self._what = what
         self.max_files = settings.max_upload_files
         self._bytes = self._files = 0
@@ -32,10 +36,10 @@ class UploadLimits:
         """Count more bytes and files. Raises `too_large` past a limit."""
         self._bytes += size
         self._files += files
-        if self._bytes > self._settings.max_upload_size:
-            raise self._too_large(f"{self._settings.max_upload_size:,} bytes (max_upload_size)")
-        if self._files > self._settings.max_upload_files:
-            raise self._too_large(f"{self._settings.max_upload_files:,} files (max_upload_files)")
+        if self._bytes > self.settings.max_upload_size:
+            raise self._too_large(f"{self.settings.max_upload_size:,} bytes (max_upload_size)")
+        if self._files > self.settings.max_upload_files:
+            raise self._too_large(f"{self.settings.max_upload_files:,} files (max_upload_files)")
 
     def _too_large(self, limit: str) -> Problem:
         return Problem("too_large", f"{self._what} is past the limit of {limit}. Send less, or raise the limit.")
@@ -70,6 +74,11 @@ class Spools:
         self._folder = folder
         self._count = 0
         self._last: Spool | None = None
+
+    def reserve(self, size: int) -> None:
+        """Reserve room for that many more bytes. Raises OSError if the disk lacks it."""
+        if size >= _RESERVED_FROM_BYTES:
+            disk_space.reserve(self._folder, size)
 
     def new(self) -> Spool:
         """Open the next spool. The one before must be finished."""

@@ -18,6 +18,7 @@ from ep_context.compile.journal import Cause, record_interruption
 from ep_context.compile.messages import Target
 from ep_context.compile.sandbox import Policy
 from epcache.config.settings import Settings
+from epcache.domain.admission import Share
 from epcache.domain.errors import Problem
 from epcache.worker import confinement, launchers
 from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
@@ -87,6 +88,8 @@ class Steps:
     """To the task's agents, if it has any."""
     private_folder: Path | None = None
     """The steps' temporary folder, if they need one for links and sockets, as Wine does."""
+    share: Share | None = None
+    """The task's part of the worker's memory."""
     phases: list[Phase] = field(default_factory=list)
 
     def warm_for(self, target: Target) -> None:
@@ -152,6 +155,8 @@ class Steps:
                 self._watch(step, pid, output.fileno(), started, timeline)
             finally:
                 code = launchers.end_step(pid)
+                if self.share:
+                    self.share.use(0)
         if code == errno.ENOSPC:
             raise OSError(errno.ENOSPC, "no room for the step's output")
         if code or not result_file.exists():
@@ -197,8 +202,10 @@ class Steps:
             heap = group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
             timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
-                needs = f"more than {self.heap_limit >> 20:,} MiB of memory (compile_memory)"
+                needs = f"more than {self.heap_limit >> 20:,} MiB of memory ({self._limiting_settings})"
                 raise _OutOfMemory(step, f"{needs}. Raise the limit, or set a memory_budget", self._log_tail)
+            if self.share:
+                self.share.use(heap)
             self._check(step, started)
             if self.relay:
                 try:
@@ -211,6 +218,13 @@ class Steps:
             detail = f"The {step} step was stopped after {self.settings.compile_timeout:g} s (compile_timeout)."
             raise Problem("timeout", f"{detail} If it was not hanging, raise the limit.", log=self._log_tail)
         self.progress.check()
+
+    @property
+    def _limiting_settings(self) -> str:
+        names = [
+            name for name in ("compile_memory", "worker_memory") if getattr(self.settings, name) == self.heap_limit
+        ]
+        return " and ".join(names) or "compile_memory"
 
     @property
     def _log_tail(self) -> str:

@@ -15,6 +15,7 @@ from epcache.domain.budget import Budget
 from epcache.domain.errors import Problem
 from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.results import versions_in
+from epcache.store import disk_space
 from epcache.worker.checks import Checks
 from epcache.worker.child import Crash, Steps
 from epcache.worker.measuring import add_to_proof
@@ -33,23 +34,24 @@ def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, 
     if budget and budget_route:  # no plan has a budget without such a route
         attempts = [(budget_route, budget.cuts(size)) for size in budget.partition_sizes()]
     failures = []
-    _require_disk(group, blobs=1)
+    blob_bytes = max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
+    disk_space.reserve(steps.folder, blob_bytes, steps.progress.check)
     for route, cuts in attempts:
         try:
             return _Attempt(group, steps, route, cuts, repairs).run()
         except Problem as problem:
             if problem.code not in (("out_of_memory",) if budget else _WORTH_ANOTHER_ROUTE):
                 raise
-            # Compilers hide a failed write behind other errors, and a blob is on disk twice for a moment.
-            _require_disk(group, blobs=2)
+            _blame_full_disk(group)
             steps.progress.write(f"The {route} route failed: {problem.detail}\n")
             failures.append(problem)
     raise failures[0]
 
 
-def _require_disk(group: Sequence[Checks], blobs: int) -> None:
-    largest = max((checks.model for checks in group), key=lambda model: model.source_bytes)
-    if shutil.disk_usage(largest.folder).free < blobs * largest.source_bytes + _SPARE_DISK_BYTES:
+def _blame_full_disk(group: Sequence[Checks]) -> None:
+    """Raise OSError if the disk is short. Compilers hide a failed write, and a blob is on disk twice for a moment."""
+    blob_bytes = max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
+    if shutil.disk_usage(group[0].model.folder).free < 2 * blob_bytes + _SPARE_DISK_BYTES:
         raise OSError(errno.ENOSPC, "no room for the blob")
 
 
@@ -104,7 +106,7 @@ class _Attempt:
     def _repair_crash(self, crash: Crash) -> None:
         if crash.cause is None:
             raise crash
-        _require_disk(self.group, blobs=2)
+        _blame_full_disk(self.group)
         failure = failure_of("compiler_crashed", crash.detail)
         for checks in self.group:
             try:

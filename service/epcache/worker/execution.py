@@ -42,6 +42,9 @@ def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> N
         problem = as_problem(error)
         if problem.code == "internal_error":
             logger.exception("Job failed")
+        if problem.code == "disk_full" and worker.retry(lambda: worker.full_disk.hand_over(task, row)):
+            logger.warning("The disk is full, so the job is left to another worker")
+            raise PutOff from None
         outcomes = dict.fromkeys(row.positions, problem)
     # A worker that stalled may have lost the task, and its timeout must not fail another's attempt.
     if not worker.retry(lambda: execution.cache.settle(task, execution.owner, outcomes)):
@@ -68,6 +71,8 @@ class _Execution:
             with worker.store.locks.attempt(awaited_lock) as is_free:
                 if not is_free:
                     raise PutOff(awaited_lock)
+        if worker.full_disk.is_left_to_others(self._task, row):
+            raise PutOff
         worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
         record = JobRecord.load(row.record, row.request)
         targets = self.cache.targets(worker.catalog, aliases={})
@@ -75,10 +80,10 @@ class _Execution:
         if awaited_lock == tasks.AGENT and not free_crews(self.cache, list(plans.values())):
             raise PutOff(awaited_lock)
         heap = sum(expected_heap(plan.target, plan.build, self.cache.files.size) for plan in plans.values())
-        with worker.admission.admit(heap, self._require_wanted):
+        with worker.admission.admit(heap, self._require_wanted) as share:
             self._start()
             progress = TaskProgress(self._task, worker, row.log)
-            pipeline = Pipeline(self.cache, progress, datetime.fromtimestamp(row.created_at, UTC), row.title)
+            pipeline = Pipeline(self.cache, progress, share, datetime.fromtimestamp(row.created_at, UTC), row.title)
             try:
                 return pipeline.run(plans, record.share_weights, [each.get("key") for each in row.outcomes.values()])
             finally:

@@ -9,7 +9,8 @@ from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache.domain import differences, keys, proofs
-from epcache.domain.budget import Budget
+from epcache.domain.admission import CrowdedOutError, Share
+from epcache.domain.budget import Budget, prepared_heap
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Outcomes, result_for
 from epcache.domain.targets import Plan, groups_of, vendor_refusals
@@ -31,12 +32,15 @@ from epcache_client.wire import Build, CacheState, CompileResult, Proof
 
 
 class Pipeline:
-    def __init__(self, cache: Cache, progress: Progress, asked_at: datetime, title: str | None = None) -> None:
+    def __init__(
+        self, cache: Cache, progress: Progress, share: Share, asked_at: datetime, title: str | None = None
+    ) -> None:
         """`title` is for the artifacts of builds that have no name of their own."""
         self._cache = cache
         self._title = title
         self._artifacts = cache.artifacts
         self._progress = progress
+        self._share = share
         self._asked_at = asked_at
 
     def run(self, plans: Mapping[int, Plan], share_weights: bool, earlier_keys: Collection[str]) -> Outcomes:
@@ -60,9 +64,17 @@ class Pipeline:
         return outcomes
 
     def _run_group(self, group: Sequence[Plan]) -> list[CompileResult]:
+        try:
+            return self._attempt(group)
+        except CrowdedOutError:
+            self._progress.write("The jobs together passed worker_memory, so this one starts again alone.\n")
+        self._share.grow_to(self._cache.settings.worker_memory)
+        return self._attempt(group)
+
+    def _attempt(self, group: Sequence[Plan]) -> list[CompileResult]:
         settings, build = self._cache.settings, group[0].build
         budget = Budget(build.memory_budget) if build.memory_budget else None
-        heap_limit = min(settings.compile_memory, budget.child) if budget else settings.compile_memory
+        heap_limit = min(settings.compile_memory, settings.worker_memory, *([budget.child] if budget else []))
         with contextlib.ExitStack() as stack:
             relay = stack.enter_context(relay_for(self._cache, group, self._progress))
             scratch = stack.enter_context(self._cache.store.scratch())
@@ -70,6 +82,7 @@ class Pipeline:
             toolchain = Toolchains(settings.data_dir).get(name)
             private = stack.enter_context(self._cache.store.scratch()) if toolchain.platform else None
             steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, bool(budget), relay, private)
+            steps.share = self._share
             stack.callback(steps.close)
             steps.warm_for(group[0].target)
             try:
@@ -88,6 +101,7 @@ class Pipeline:
             for model in models:
                 target = model.plan.target
                 vendor_for(target["provider"]).check_arithmetic(target, model.prepared["arithmetic"])
+        self._share.grow_to(sum(prepared_heap(m.plan.target, m.plan.build, m.prepared["sizes"]) for m in models))
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
         distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
+from epcache.store import disk_space
 from epcache.store.cache import missing_uploads
 from epcache.store.stored_files import StoredFiles
 from epcache.worker.child import Steps
@@ -29,6 +30,9 @@ class PreparedModel:
         places = {folder: {build.model, *build.files.values(), *build.samples.values()}}
         if build.reference:
             places[folder / REFERENCE_FOLDER] = {build.reference.model, *build.reference.files.values()}
+        if not contents.are_linked:
+            size = sum(contents.size(digest) or 0 for digests in places.values() for digest in digests)
+            disk_space.reserve(steps.folder, size, steps.progress.check)
         missing = set()
         for place, digests in places.items():
             place.mkdir()
@@ -45,6 +49,7 @@ class PreparedModel:
             "cpu": build.cpu,
             "static_shapes": plan.target["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
+            "max_tensor_bytes": steps.settings.max_tensor_size,
         }
         if build.reference:
             request["reference"] = {"model": build.reference.model, "files": build.reference.files}
@@ -59,10 +64,6 @@ class PreparedModel:
         build = self.plan.build
         source_digest = digest_of([build.model, self.files_read])
         return Origin(spec=build.values_of(BuildSpec), source_digest=source_digest, **self.prepared["identity"])
-
-    @property
-    def source_bytes(self) -> int:
-        return sum((self.folder / each).stat().st_size for each in {self.plan.build.model, *self.files_read.values()})
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""

@@ -17,6 +17,7 @@ from epcache.store.cache import Cache
 from epcache.store.database import IndexFullError
 from epcache.store.store import Store
 from epcache.store.tasks import TaskId
+from epcache.worker.full_disk import FullDisk
 from epcache.worker.progress import Progress
 
 _REPORT_SECONDS = 0.25
@@ -41,6 +42,7 @@ class WorkerContext:
     catalog: Catalog
     cache_of: Callable[[str], Cache]
     admission: Admission
+    full_disk: FullDisk
     draining: threading.Event
     stopped: threading.Event
 

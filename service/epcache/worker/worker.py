@@ -26,6 +26,7 @@ from epcache.store.store import Store
 from epcache.store.tasks import TaskId
 from epcache.worker.catalog import LocalCatalog
 from epcache.worker.execution import run_task
+from epcache.worker.full_disk import FullDisk
 from epcache.worker.launchers import start_default_launchers
 from epcache.worker.queue import (
     APPLICATION,
@@ -80,6 +81,7 @@ class Worker:
             catalog=catalog,
             cache_of=lambda namespace: Cache(settings, store, namespace),
             admission=Admission(settings.worker_memory),
+            full_disk=FullDisk(store),
             draining=threading.Event(),
             stopped=threading.Event(),
         )
