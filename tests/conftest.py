@@ -5,6 +5,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", HF_H
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, in every process that imports numpy
 for name in [name for name in os.environ if name.startswith(("EPCACHE_", "AWS_", "GOOGLE_", "AZURE_"))]:
     del os.environ[name]
+os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)  # never a developer's own
 
 import pytest  # noqa: E402
 

@@ -4,9 +4,13 @@ import contextlib
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import httpx
 
 from epcache_client.connection import TIMEOUT, Connection
 from epcache_client.files import chunks_of, sha256_of
@@ -19,10 +23,14 @@ from epcache_client.wire import MAX_PARTS, File
 # A file can vanish between its upload and its use, if another request with it ends meanwhile.
 _UPLOAD_ROUNDS = 3
 PART_BYTES = 32 << 20
+_AVOID_STORE_SECONDS = 600
 _Result = TypeVar("_Result")
 
 Download = Callable[[File, int], Iterator[bytes]]
 """A file's bytes from an offset on."""
+
+_avoids_store_until: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
+"""So that a folder's files do not each wait for a store that cannot be reached."""
 
 
 def with_uploads(
@@ -33,14 +41,20 @@ def with_uploads(
 
 
 def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
-    """Yield a file's bytes from the offset `done` on, and resume when cut off. The caller checks the digest."""
+    """Yield a file's bytes from the offset `done` on, and resume when cut off. The caller checks the digest.
+
+    If the server redirects to its object store, and that fails, the server is asked to send the bytes itself.
+    """
     if not file.url.startswith("/v1/"):
         raise Problem("not_epcache", f"The server points to {file.url!r}, which is not one of its own routes.")
     server.made_progress()
     while done < file.size:
         resume = {"Range": f"bytes={done}-"} if done else {}
+        avoids_store, redirects = time.monotonic() < _avoids_store_until.get(server, 0), _Redirects()
+        url = str(httpx.URL(file.url).copy_set_param("redirect", "false")) if avoids_store else file.url
         try:
-            with server.stream("GET", file.url, headers=resume, follow_redirects=True) as response:
+            following = {"follow_redirects": True, "extensions": {"trace": redirects.trace}}
+            with server.stream("GET", url, headers=resume, **following) as response:
                 position = done if response.status_code == 206 else 0
                 for chunk in response.iter_bytes():
                     new = chunk[max(done - position, 0) : file.size - position]
@@ -53,7 +67,22 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
                         break
             return
         except Problem as problem:
-            server.pause_after(problem)
+            if redirects.seen and not avoids_store:
+                server.show("downloading through the server, since its object store failed")
+                _avoids_store_until[server] = time.monotonic() + _AVOID_STORE_SECONDS
+            else:
+                server.pause_after(problem)
+
+
+class _Redirects:
+    """Whether a request was redirected. One that fails has no response whose history would say so."""
+
+    seen = False
+
+    def trace(self, event: str, details: dict[str, Any]) -> None:
+        if event == "http11.receive_response_headers.complete":
+            _, status, *_ = details["return_value"]
+            self.seen |= status == httpx.codes.TEMPORARY_REDIRECT
 
 
 def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show) -> None:

@@ -28,9 +28,9 @@ def in_two_parts():
 
 
 def stalling(site):
-    """Settings for a process whose first large write to S3 never ends."""
+    """Settings for a process whose first large write to S3 never ends, though S3 answers it otherwise."""
     proxy = site.proxy(site.s3.url)
-    proxy.faults = {"up": (MIB, "stall")}
+    proxy.faults = {"up": (MIB, "hold")}
     return proxy, {"AWS_ENDPOINT_URL": proxy.url}
 
 
@@ -118,7 +118,7 @@ def test_kill_9_of_workers_and_an_api_process_at_each_step(fleet, tmp_path):
         children = [child.result() for child in children]
         accepted = doomed.submit(models.dense(), verify="load")
         cut_off = pool.submit(doomed.post, in_two_parts())
-        eventually(lambda: publishing.stalled.is_set() and storing.stalled.is_set(), "two uploads to S3 stall")
+        eventually(lambda: publishing.holding.is_set() and storing.holding.is_set(), "two uploads to S3 stall")
         assert len(fleet.s3.unfinished(fleet.prefix)) == 2
         assert ok(api.http.get("/v1/artifacts"))["artifacts"] == []
         rescuer = fleet.worker("--jobs", 5).ready()
@@ -151,8 +151,8 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
             jobs.append(server.submit(models.dense(), verify="load"))
             children.append(server.frozen(step))
         jobs.append(server.submit(in_two_parts(), verify="load"))
-        proxy.faults = {"up": (proxy.passed["up"] + MIB, "stall")}
-        eventually(proxy.stalled.is_set, "the blob's upload stalls")
+        proxy.faults = {"up": (proxy.passed["up"] + MIB, "hold")}
+        eventually(proxy.holding.is_set, "the blob's upload stalls")
         with server.started_upload(MIB, bytes(1000)):
             eventually(lambda: len(list(site.data.glob("scratch/*"))) == 5, "the upload starts")
             server.process.kill()

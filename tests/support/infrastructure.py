@@ -1,4 +1,4 @@
-"""A real PostgreSQL and a real S3 server on loopback, and the two ways to deploy epcache."""
+"""A real PostgreSQL, PgBouncer and S3 servers on loopback, and the two ways to deploy epcache."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import botocore.session
+import psutil
 import psycopg
 import pytest
 from botocore.config import Config
@@ -39,6 +40,23 @@ def free_ports(count):
         ):
             ports.add(port)
     return list(ports)
+
+
+@contextlib.contextmanager
+def _frozen(process):
+    """Stops a server and its children. The kernel still accepts connections and bytes for them."""
+    stopped = [parent := psutil.Process(process.pid)]
+    parent.suspend()  # first, so that it starts no more
+    try:
+        for child in parent.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.suspend()
+                stopped.append(child)
+        yield
+    finally:
+        for each in reversed(stopped):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.resume()
 
 
 class Postgres:
@@ -70,6 +88,9 @@ class Postgres:
         finally:
             self._start()
 
+    def frozen(self):
+        return _frozen(self._process)
+
     def close(self):
         self._stop()
         shutil.rmtree(self._folder)
@@ -77,20 +98,60 @@ class Postgres:
     def _start(self):
         command = [self._postgres, "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-F"]
         self._process = subprocess.Popen(command, **self._as)
-
-        def answers():
-            with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url("postgres")):
-                return True
-
-        eventually(answers, "PostgreSQL starts", 60)
+        eventually(lambda: _answers(self.url("postgres")), "PostgreSQL starts", 60)
 
     def _stop(self):
         self._process.send_signal(signal.SIGINT)
         self._process.wait()
 
 
+def _answers(url):
+    with contextlib.suppress(psycopg.OperationalError), psycopg.connect(url):
+        return True
+
+
+class PgBouncer:
+    """In transaction mode, and dealing its connections out in turn, so that a client seldom gets one twice."""
+
+    def __init__(self, postgres, folder):
+        pgbouncer = program("pgbouncer", "the pgbouncer package")
+        self._postgres, (self.port,) = postgres, free_ports(1)
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=test\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\nserver_round_robin = 1\n"
+        )
+        user = ["--user", "nobody"] if os.getuid() == 0 else []  # it refuses to run as root
+        self._process = subprocess.Popen([pgbouncer, "--quiet", *user, folder / "pgbouncer.ini"])
+        eventually(lambda: _answers(self._through(postgres.url("postgres"))), "PgBouncer starts", 60)
+
+    def new_database(self):
+        return self._through(self._postgres.new_database())
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+
+    def _through(self, url):
+        return url.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+
 class S3:
+    """SeaweedFS."""
+
     def __init__(self, folder):
+        command, variables, port = self._command(folder)
+        with (folder / "log").open("wb") as log:
+            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | variables)
+        self.url = f"http://127.0.0.1:{port}"
+        self.variables = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "AWS_REGION": "us-east-1"}
+        self.variables["AWS_ENDPOINT_URL"] = self.url
+        keys = {"aws_access_key_id": "test", "aws_secret_access_key": SECRET_KEY, "region_name": "us-east-1"}
+        config = Config(retries={"max_attempts": 0}, request_checksum_calculation="when_required", proxies={})
+        self.client = botocore.session.get_session().create_client("s3", endpoint_url=self.url, config=config, **keys)
+        eventually(self._takes_objects, "the S3 server starts", 120)
+
+    def _command(self, folder):
         weed = program("weed", "conda-forge's seaweedfs")
         identity = {"accessKey": "test", "secretKey": SECRET_KEY}
         actions = ["Admin", "Read", "Write", "List"]
@@ -102,16 +163,7 @@ class S3:
         flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
         flags |= {"volume.max": 32, "master.volumeSizeLimitMB": 1024, "volume.preStopSeconds": 0}
         flags |= {"s3": "true", "s3.port.iceberg": 0, "s3.config": "s3.json"}
-        with (folder / "log").open("wb") as log:
-            command = [weed, "server", *(f"-{name}={value}" for name, value in flags.items())]
-            self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        self.url = f"http://127.0.0.1:{ports['s3.port']}"
-        self.variables = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "AWS_REGION": "us-east-1"}
-        self.variables["AWS_ENDPOINT_URL"] = self.url
-        keys = {"aws_access_key_id": "test", "aws_secret_access_key": SECRET_KEY, "region_name": "us-east-1"}
-        config = Config(retries={"max_attempts": 0}, request_checksum_calculation="when_required", proxies={})
-        self.client = botocore.session.get_session().create_client("s3", endpoint_url=self.url, config=config, **keys)
-        eventually(self._takes_objects, "SeaweedFS starts", 120)
+        return [weed, "server", *(f"-{name}={value}" for name, value in flags.items())], {}, ports["s3.port"]
 
     def _takes_objects(self):
         assert self._process.poll() is None
@@ -130,10 +182,21 @@ class S3:
     def unfinished(self, prefix):
         return self.client.list_multipart_uploads(Bucket=BUCKET, Prefix=f"{prefix}/").get("Uploads", [])
 
+    def frozen(self):
+        return _frozen(self._process)
+
     def close(self):
         self.client.close()
         self._process.kill()
         self._process.wait()
+
+
+class MinIO(S3):
+    def _command(self, folder):
+        minio, (port,) = program("minio", "conda-forge's minio-server"), free_ports(1)
+        variables = {"MINIO_ROOT_USER": "test", "MINIO_ROOT_PASSWORD": SECRET_KEY, "HOME": str(folder)}
+        variables |= {"MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off", "MINIO_BROWSER": "off"}
+        return [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", "data"], variables, port
 
 
 class Site(contextlib.ExitStack):

@@ -16,6 +16,8 @@ from epcache_client.wire import ArtifactList, Digest
 
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
+Redirect = Annotated[bool, Query(description="If false, the bytes never come from the object store.")]
+
 
 def described_download(media_type: str) -> dict[str, Any]:
     """Return the arguments that describe a download's route to OpenAPI."""
@@ -103,7 +105,7 @@ def download_file(
     name: str,
     request: Request,
     server: MayRead,
-    redirect: Annotated[bool, Query(description="If false, the bytes never come from the object store.")] = True,
+    redirect: Redirect = True,
 ) -> Response:
     """Download one file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
     manifest = server.cache.servable(key)

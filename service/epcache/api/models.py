@@ -6,7 +6,7 @@ from fastapi import APIRouter, Body, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Discriminator, Tag
 
-from epcache.api.artifacts import described_download
+from epcache.api.artifacts import Redirect, described_download
 from epcache.api.compiles import Waiting
 from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
 from epcache.api.receiving import JsonRoute
@@ -110,9 +110,12 @@ def point_alias(reference: Named, target: AliasTarget, server: MayCompile) -> Mo
 
 
 @router.get("/sources/{sha256}", **described_download(OCTETS))
-def download_source(sha256: Digest, model: str, request: Request, server: MayRead) -> Response:
+def download_source(
+    sha256: Digest, model: str, request: Request, server: MayRead, redirect: Redirect = True
+) -> Response:
     """Download a file of a named model, at the address that its version gives."""
     file = next((each for each in server.cache.models.get(model).files if each.sha256 == sha256), None)
     if file is None or server.cache.files.find_damage(sha256):
         raise Problem("not_found", f"{model} has no such file, or has lost it. Push the version again.")
-    return download_response(request, server, blob_download(file), file.name.rpartition("/")[2], OCTETS)
+    name = file.name.rpartition("/")[2]
+    return download_response(request, server, blob_download(file), name, OCTETS, redirect=redirect)

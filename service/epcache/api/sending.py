@@ -1,9 +1,8 @@
 """Send an answer, or a download whole or in part."""
 
-import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from fastapi import Request, Response
@@ -90,15 +89,17 @@ class _BlobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextmanager_in_threadpool(self._reading) as chunks:
             # Read before the headers go, so that an early fault gets a proper answer.
-            first = await run_in_threadpool(next, chunks, b"")
+            first = [await run_in_threadpool(next, chunks, b"")]
             try:
-                body = self._counted(itertools.chain([first], chunks))
+                body = self._counted(first, chunks)
                 await StreamingResponse(body, self.status_code, self.headers)(scope, receive, send)
             except Problem as problem:
                 # The server then cuts the connection, short of the length that was promised.
                 logging.getLogger("epcache").error("The download was cut off: %s", problem.detail)
 
-    def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
+    def _counted(self, first: list[bytes], rest: Iterator[bytes]) -> Iterator[bytes]:
+        chunk: bytes | None = first.pop()  # taken out, or it would stay in memory for the whole download
+        while chunk is not None:
             self._served.inc(len(chunk))
             yield chunk
+            chunk = next(rest, None)

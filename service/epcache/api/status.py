@@ -1,5 +1,7 @@
 """Routes that say how the server is and what it can do."""
 
+import asyncio
+
 from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -7,11 +9,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from epcache.api.context import Anyone, MayAdminister, MayRead
 from epcache.app.overview import Overview, overview
 from epcache.domain.agents import info_of
-from epcache.domain.errors import Problem
+from epcache.domain.errors import Outage, Problem
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 from epcache_client.wire import TargetList, WorkerList
 
 router = APIRouter(tags=["status"])
+
+_READY_SECONDS = 2.5
 
 
 @router.get("/healthz")
@@ -21,12 +25,18 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/readyz")
-def readiness(state: Anyone) -> dict[str, str]:
+async def readiness(state: Anyone) -> dict[str, str]:
     """Answer 200 if the server can take work: it reaches its database and its store."""
     if state.lifecycle.draining.is_set():
         raise Problem("unavailable", "The server is stopping.")
-    state.service.tokens.are_in_use()
-    state.service.store.blobs.ping()
+    checks = {"The database": state.service.tokens.are_in_use, "The object store": state.service.store.blobs.ping}
+    deadline = asyncio.get_running_loop().time() + _READY_SECONDS
+    for name, check in checks.items():
+        try:
+            async with asyncio.timeout_at(deadline):
+                await asyncio.to_thread(check)  # not in the requests' threads, which may all be waiting
+        except TimeoutError:
+            raise Outage(name) from None
     return {"status": "ready"}
 
 

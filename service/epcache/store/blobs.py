@@ -30,6 +30,10 @@ class Blobs(Protocol):
     is_local: bool
     """If so, a reader outlives its blob's deletion."""
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the store is known not to answer, so that any call would fail at once."""
+
     def put(self, namespace: str, digest: str, file: Path) -> None:
         """Store `file` durably, in place of any blob of that digest. It may be moved."""
 
@@ -64,6 +68,7 @@ class DiskBlobs:
     """Files are moved and linked, never copied, so callers' files must be on the same file system."""
 
     is_local = True
+    is_frozen = False
 
     def __init__(self, root: Path) -> None:
         self._root = root

@@ -1,6 +1,7 @@
-"""Object stores, through obstore. Their endpoints and keys come from its usual environment variables."""
+"""Object stores, through obstore. Their endpoints and keys come from its usual variables, or an AWS profile."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -12,10 +13,13 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from obstore.store import from_url
 
 from epcache.domain.errors import Outage, Problem
+from epcache.store.aws_profile import botocore_session, find_profile
+from epcache.store.watchdog import PROBE_SECONDS
 
 _PART_BYTES = 5 << 20
 _PARTS_IN_FLIGHT = 4
 _MAX_PARTS = 10_000
+_S3_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # With none of these, obstore would ask the cloud's metadata service, which nobody configured.
 _CREDENTIALS = {
     "s3": (
@@ -38,44 +42,97 @@ _COMPANIONS = {
 logger = logging.getLogger("epcache")
 
 
-def s3_endpoint() -> str | None:
-    """Return the S3 endpoint that the environment sets, if it sets one."""
-    return next(filter(None, map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))), None)
+class Bucket:
+    """obstore's stores for one address, each with the time limits of its job. Raises `invalid_settings`."""
 
+    def __init__(self, url: str, *, instance_credentials: bool) -> None:
+        address = re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)
+        if not address:
+            raise Problem("invalid_settings", "An object store's address is s3://, gs:// or az://, then BUCKET/PREFIX.")
+        self._url, self._instance_credentials, self.is_s3 = url, instance_credentials, address[1] == "s3"
+        choices = [(name, *_COMPANIONS.get(name, ())) for name in _CREDENTIALS[address[1]]]
+        has_variables = any(all(map(os.environ.get, names)) for names in choices)
+        self._profile = None
+        if self.is_s3 and not has_variables:
+            self._profile = find_profile(instance_credentials=instance_credentials)
+        if not (has_variables or self._profile or instance_credentials):
+            ways = [*map(" with ".join, choices), *["AWS_PROFILE to a profile that has some"] * self.is_s3]
+            raise Problem(
+                "invalid_settings",
+                f"There are no credentials for {url}. Set {'; or '.join(ways)}. To use the cloud machine's own, set "
+                "instance_credentials.",
+            )
+        endpoints = [*map(os.environ.get, _S3_ENDPOINTS), self._profile.endpoint if self._profile else None]
+        self._endpoint = next(filter(None, endpoints), None) if self.is_s3 else None
+        if self._endpoint:
+            _require_endpoint(self._endpoint, "AWS_ENDPOINT_URL, or a profile's endpoint_url,")
+        self.store = self._open(self._endpoint, read_seconds=30)
+        """For all but uploads."""
 
-def _require_credentials(url: str, *, instance_credentials: bool) -> None:
-    address = re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)
-    if not address:
-        raise Problem("invalid_settings", "An object store's address is s3://, gs:// or az://, then BUCKET/PREFIX.")
-    choices = [(name, *_COMPANIONS.get(name, ())) for name in _CREDENTIALS[address[1]]]
-    if not (instance_credentials or any(all(map(os.environ.get, names)) for names in choices)):
-        raise Problem(
-            "invalid_settings",
-            f"There are no credentials for {url}. Set {'; or '.join(map(' with '.join, choices))}. To use the cloud "
-            "machine's own, set instance_credentials.",
+    @functools.cached_property
+    def uploads(self) -> Any:
+        # obstore's wait for an answer begins before the body is sent, so it must cover the parts on a slow line.
+        return self._open(self._endpoint, read_seconds=120)
+
+    @functools.cached_property
+    def probes(self) -> Any:
+        return self._open(self._endpoint, read_seconds=PROBE_SECONDS, retries=0)
+
+    def signer_for(self, endpoint: str) -> Any:
+        """Return a store that signs addresses at another endpoint of the same bucket. Signing does not contact it."""
+        if not self.is_s3:
+            raise Problem("invalid_settings", "public_store_endpoint is only for a store_url that begins with s3://.")
+        if os.environ.get("AWS_ENDPOINT_URL_S3"):  # obstore lets nothing override it
+            detail = "With public_store_endpoint, set AWS_ENDPOINT_URL in place of AWS_ENDPOINT_URL_S3."
+            raise Problem("invalid_settings", detail)
+        _require_endpoint(endpoint, "public_store_endpoint")
+        return self._open(endpoint, read_seconds=30)
+
+    def botocore_client(self) -> Any:
+        """Return an S3 client with the same endpoint and credentials, for what obstore cannot do."""
+        from botocore.config import Config
+
+        config = Config(
+            connect_timeout=5, read_timeout=30, retries={"max_attempts": 1}, s3={"addressing_style": "path"}
         )
+        if self._profile:
+            session = self._profile.session
+        else:
+            session = botocore_session(instance_credentials=self._instance_credentials)
+        return session.create_client("s3", os.environ.get("AWS_REGION"), endpoint_url=self._endpoint, config=config)
+
+    def _open(self, endpoint: str | None, *, read_seconds: float, retries: int = 2) -> Any:
+        """Retries are few, so that a request learns of an outage at once. Jobs and clients wait it out themselves."""
+        client: Any = {"connect_timeout": "5s", "read_timeout": f"{read_seconds}s", "timeout": timedelta(days=1)}
+        options: dict[str, Any] = {}
+        if endpoint:
+            client["allow_http"] = endpoint.startswith("http:")
+            options["endpoint"] = endpoint
+        if self._profile:
+            options["credential_provider"] = self._profile.keys
+            options |= {"region": self._profile.region} if self._profile.region else {}
+        try:
+            return from_url(self._url, client_options=client, retry_config={"max_retries": retries}, **options)
+        except (BaseError, ValueError) as error:
+            detail = f"The object store {self._url} cannot be used: {cause_of(error)}"
+            raise Problem("invalid_settings", detail) from None
 
 
-def open_bucket(url: str, *, instance_credentials: bool) -> Any:
-    """Return obstore's store for `url`, without contacting it. Raises `invalid_settings`."""
-    _require_credentials(url, instance_credentials=instance_credentials)
-    client: Any = {"connect_timeout": "5s", "read_timeout": "30s", "timeout": timedelta(days=1)}
-    if url.startswith("s3:") and (endpoint := s3_endpoint()):
-        # obstore panics on any other.
-        if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", endpoint, re.ASCII):
-            raise Problem("invalid_settings", "AWS_ENDPOINT_URL is http://HOST:PORT or https://HOST.")
-        client["allow_http"] = endpoint.startswith("http:")
-    try:
-        # Few retries, so that a request learns of an outage at once. Jobs and clients wait it out themselves.
-        return from_url(url, client_options=client, retry_config={"max_retries": 2})
-    except (BaseError, ValueError) as error:
-        raise Problem("invalid_settings", f"The object store {url} cannot be used: {_cause(error)}") from None
+def _require_endpoint(endpoint: str, setting: str) -> None:
+    # obstore panics on any other.
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", endpoint, re.ASCII):
+        raise Problem("invalid_settings", f"{setting} is http://HOST:PORT or https://HOST.")
 
 
-def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> None:
+def open_bucket(url: str, *, instance_credentials: bool) -> Bucket:
+    """Return the bucket at `url`, without contacting it. Raises `invalid_settings`."""
+    return Bucket(url, instance_credentials=instance_credentials)
+
+
+def put_stream(bucket: Bucket, path: str, chunks: Iterable[bytes], size: int) -> None:
     """Upload an object, whole or not at all. An error from `chunks` is raised unchanged."""
     if size <= _PART_BYTES:
-        bucket.put(path, b"".join(chunks))
+        bucket.uploads.put(path, b"".join(chunks))
         return
     failures: list[BaseException] = []
 
@@ -88,7 +145,7 @@ def put_stream(bucket: Any, path: str, chunks: Iterable[bytes], size: int) -> No
 
     part = max(_PART_BYTES, size // _MAX_PARTS + 1)
     try:
-        bucket.put(
+        bucket.uploads.put(
             path, recording_failures(), chunk_size=part, max_concurrency=max(1, _PARTS_IN_FLIGHT * _PART_BYTES // part)
         )
     except Exception:
@@ -107,11 +164,11 @@ def as_outage(*, reading: bool = False) -> Iterator[None]:
             raise
         raise Outage("The bucket does not exist, or") from None
     except BaseError as error:
-        logger.warning("The object store failed: %s", _cause(error))
+        logger.warning("The object store failed: %s", cause_of(error))
         refused = isinstance(error, PermissionDeniedError | UnauthenticatedError)
         raise Outage("With these credentials, the object store" if refused else "The object store") from None
 
 
-def _cause(error: Exception) -> str:
-    # The rest is a dump of the response, which can echo a signature.
+def cause_of(error: Exception) -> str:
+    """Return the start of an error's message. The rest is a dump of the response, which can echo a signature."""
     return str(error).partition("\n")[0].partition("<?xml")[0]

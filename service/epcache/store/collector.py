@@ -35,11 +35,15 @@ class Collector:
         with self._database.read() as connection:
             unlisted = set(digests).difference(connection.scalars(listed))
         for digest in unlisted:
+            if self._blobs.is_frozen:  # it could not be put, and requests that fail must not crowd the index
+                raise Outage("The object store")
             with self._locks.hold(f"blob:{namespace}:{digest}"):
                 pass
 
     def collect(self) -> None:
         """Delete the blobs whose holds have all ended. Just after an outage, a hold that only expired still counts."""
+        if self._blobs.is_frozen:
+            return
         at = self._database.now() if self._database.steady_for(LEASE_SECONDS) else RELEASED
         with self._database.read() as connection:
             ended = connection.execute(select(holds).where(holds.c.expires_at <= at)).all()

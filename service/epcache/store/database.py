@@ -49,7 +49,14 @@ def postgres_url(address: str) -> URL:
 class Database:
     def __init__(self, url: URL) -> None:
         self.is_shared = url.get_backend_name() != "sqlite"
-        self.engine = _engine(url, self.is_shared)
+        self._postgres = None
+        if self.is_shared:
+            from epcache.store.postgres import Postgres  # here, so that a command on SQLite does not import psycopg
+
+            self._postgres = Postgres(url)
+        self.engine = self._postgres.engine if self._postgres else _sqlite_engine(url)
+        self.queue_engine = self._postgres.queue_engine if self._postgres else None
+        """For a worker's DBOS. On SQLite, that makes its own."""
         self._clock_offset = 0.0
         self._direct: sqlite3.Connection | None = None
         self._reading_directly = threading.Lock()
@@ -93,13 +100,16 @@ class Database:
         with self.read() as connection:
             return connection.execute(text(query), values).first()
 
-    @contextlib.contextmanager
-    def write(self, *, durable: bool = True) -> Iterator[Connection]:
-        """Yield a transaction that excludes every other writer from its start.
+    def write(self, *, durable: bool = True) -> contextlib.AbstractContextManager[Connection]:
+        """Return a transaction that excludes every other writer from its start.
 
         One that is not `durable` does not wait for SQLite's disk, and a power cut may lose it.
         """
-        with self.reaching(), self.engine.begin() as connection:
+        return self._write(self.engine, durable=durable)
+
+    @contextlib.contextmanager
+    def _write(self, engine: Engine, *, durable: bool) -> Iterator[Connection]:
+        with self.reaching(), engine.begin() as connection:
             if self.is_shared:
                 self._clock_offset = float(connection.exec_driver_sql(_BEGIN_POSTGRES).one()[2]) - time.time()
             else:
@@ -112,7 +122,10 @@ class Database:
         if self._direct:
             with self._reading_directly:
                 self._direct.close()
-        self.engine.dispose()
+        if self._postgres:
+            self._postgres.close()
+        else:
+            self.engine.dispose()
 
     def _migrate(self) -> None:
         if not self.is_shared:
@@ -127,7 +140,8 @@ class Database:
 
         config = Config()
         config.set_main_option("script_location", "epcache.store:migrations")
-        with self.write() as connection:
+        engine = self._postgres.migration_engine if self._postgres else self.engine
+        with self._write(engine, durable=True) as connection:
             if (stored := _stored_format(connection)) >= FORMAT:  # another process was quicker
                 return
             config.attributes["connection"] = connection
@@ -171,7 +185,5 @@ def _stored_format(connection: Connection) -> int:
     return int(connection.execute(store_format.select()).scalar_one()) if "store_format" in tables else oldest_reader
 
 
-def _engine(url: URL, shared: bool) -> Engine:
-    if shared:
-        return create_engine(url, pool_size=8, max_overflow=0, pool_timeout=15, pool_pre_ping=True)
+def _sqlite_engine(url: URL) -> Engine:
     return create_engine(url, max_overflow=-1, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None})

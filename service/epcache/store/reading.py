@@ -39,8 +39,9 @@ def presigned_address(cache: Cache, download: Download) -> str | None:
     """Return an object store's URL to redirect a download to, and hold its blob; None if it must be streamed."""
     if not (cache.settings.redirect_downloads and download.is_one_blob):
         return None
-    cache.files.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
-    return cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS)
+    if address := cache.store.blobs.address(cache.namespace, download.etag, _ADDRESS_SECONDS):
+        cache.files.hold_for(holds.REDIRECT, download.etag, _REDIRECT_HOLD_SECONDS)
+    return address
 
 
 def _chunks(
@@ -57,7 +58,7 @@ def _chunks(
         state = (piece.sha256, tuple(readers[digest].stat for digest in piece.digests()))
         try:
             if len(within) == len(piece) and not cache.files.remembers(("sent", state)):
-                yield from _checked(_spans(piece, readers, within), piece.sha256)
+                yield from _checked(_spans(piece, readers, within), len(piece), piece.sha256)
                 cache.files.remember(("sent", state))
             else:
                 yield from _spans(piece, readers, within)
@@ -75,14 +76,15 @@ def _spans(piece: StoredPiece, readers: Mapping[str, BlobReader], part: range) -
         position += size
 
 
-def _checked(chunks: Iterator[bytes], expected: str) -> Iterator[bytes]:
+def _checked(chunks: Iterator[bytes], size: int, expected: str) -> Iterator[bytes]:
     """Pass the chunks on, but the last only once the digest is known to be right."""
     digest, last = hashlib.sha256(), b""
     for chunk in chunks:
-        if last:
-            yield last
         digest.update(chunk)
-        last = chunk
+        if (size := size - len(chunk)) > 0:
+            yield chunk
+        else:
+            last = chunk
     if digest.hexdigest() != expected:
         raise DamagedError
     yield last

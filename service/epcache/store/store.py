@@ -35,7 +35,11 @@ def open_blobs(settings: Settings) -> Blobs:
     if settings.store_url:
         from epcache.store.object_blobs import ObjectBlobs
 
-        return ObjectBlobs(settings.store_url, instance_credentials=settings.instance_credentials)
+        return ObjectBlobs(
+            settings.store_url,
+            instance_credentials=settings.instance_credentials,
+            public_endpoint=settings.public_store_endpoint,
+        )
     make_data_dir(settings.data_dir)
     return DiskBlobs(settings.data_dir / "blobs")
 

@@ -103,7 +103,9 @@ class Worker:
         start_default_launchers(self._settings)
         DBOS(config=self._config())
         DBOS.listen_queues([self._pool])
-        DBOS.launch()
+        # DBOS guards its migrations with a lock of the session's, which excludes nobody behind a pooler.
+        with self._store.locks.hold("queue-migration"):
+            DBOS.launch()
         if self._pool == LONE_POOL:
             self._fleet.remove_all()
         self._announce()
@@ -213,6 +215,7 @@ class Worker:
         return {
             "name": APPLICATION,
             "system_database_url": self._store.database.engine.url.render_as_string(hide_password=False),
+            "system_database_engine": self._store.database.queue_engine,
             "sys_db_pool_size": 4,
             "use_listen_notify": False,
             "application_version": APPLICATION_VERSION,
