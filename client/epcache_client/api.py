@@ -14,6 +14,7 @@ from epcache_client.bundle_saving import save_bundle
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.connection import Connection, parse
+from epcache_client.file_saving import save_and_tidy
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_model import LocalModel, require_file
@@ -194,11 +195,12 @@ class Client:
 
         Each file appears whole and checked, or not at all. A later call resumes a model's file that was cut off.
         A bundle's files appear together, and never replace a file that is not an earlier bundle's.
+        What a killed process left unfinished in the folder is removed.
         """
         if isinstance(answer, BundleResult):
             self._save(answer, Path(folder), save_bundle)
             return Path(folder)
-        self._save_in_place(answer, Path(folder))
+        self._save(answer, Path(folder), save_and_tidy)
         is_folder = isinstance(answer, ModelVersion) and answer.bundle is not None
         return Path(folder) if is_folder else Path(folder, answer.files[0].name)
 

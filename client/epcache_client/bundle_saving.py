@@ -8,6 +8,7 @@ from pathlib import Path
 
 from epcache_client.bundle_wire import BundleIndex, BundleResult
 from epcache_client.files import sha256_of
+from epcache_client.leftovers import remove_leftovers
 from epcache_client.paths import INDEX_FILE, is_portable, relative_path, require_portable
 from epcache_client.problems import Problem, listing
 from epcache_client.proof_gaps import warning_for
@@ -29,6 +30,8 @@ def save_bundle(files: Sequence[File], folder: Path, fetch: Download, show: Show
     is_new = not folder.exists()
     # The nearest folder that exists, so that a failure leaves no empty ones.
     staging_parent = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    for place in {staging_parent, folder.absolute().parent}:  # the folder may have been made since a command was killed
+        remove_leftovers(place)
     with scratch_folder(staging_parent) as scratch:
         staged = scratch / "files"
         save_files(changed, staged, fetch, show)

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from epcache_client.problems import Code, Problem
+from epcache_client.foreign_answers import foreign_problem
+from epcache_client.problems import Problem
 from epcache_client.terminal import Show
 
 TIMEOUT = httpx.Timeout(300, connect=10, write=60)
 
 # Not every transient code: to repeat a job's `timeout`, for one, would cost a whole compile.
 _RETRIED_CODES = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
-_PROXY_ERRORS = (408, 429, 500, 502, 503, 504)
 _Result = TypeVar("_Result")
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -116,7 +116,7 @@ class Connection:
                 detail = f"The certificate of {self._address} is not trusted: {error}. {advice}"
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
-            raise Problem("unavailable", f"No answer from {self._address}: {cause}.") from None
+            raise Problem("unavailable", f"No answer from {self._address}: {cause}.{_hint(error)}") from None
         except ValidationError:
             raise Problem("not_epcache", f"{self._address} does not answer as epcache would.") from None
 
@@ -134,11 +134,17 @@ def _tls_context() -> ssl.SSLContext:
     return context
 
 
+def _hint(error: httpx.HTTPError) -> str:
+    if isinstance(error, httpx.ProxyError):
+        return " That is the answer of the proxy in HTTPS_PROXY. Check its login, or name the server in NO_PROXY."
+    if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):
+        return " If that port has no TLS, begin the address with http://."
+    return ""
+
+
 def _problem_of(response: httpx.Response) -> Problem:
-    if response.headers.get("content-type") == "application/problem+json":
+    if response.headers.get("content-type", "").partition(";")[0] == "application/problem+json":
         response.read()
         with contextlib.suppress(ValueError, TypeError, AttributeError):  # a gateway's own problem document
             return Problem.from_document(response.json())
-    code: Code = "unavailable" if response.status_code in _PROXY_ERRORS else "not_epcache"
-    where = response.url.copy_with(userinfo=b"", query=None)
-    return Problem(code, f"{where} answers {response.status_code} {response.reason_phrase}.")
+    return foreign_problem(response)

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from epcache_client.leftovers import claimed
+
 # A virus scanner or an indexer holds a new file for a moment.
 _BUSY_SECONDS = 1
 _POLL_SECONDS = 0.05
@@ -21,11 +23,15 @@ def partial_name(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """Yield a new folder, and delete it afterwards. Files from one of `tempfile` stay private on Windows."""
+    """Yield a new folder, and delete it afterwards. If this process is killed, `remove_leftovers` does that.
+
+    Files from a folder of `tempfile` would stay private on Windows.
+    """
     folder = partial_name(parent)
     folder.mkdir()
     try:
-        yield folder
+        with claimed(folder):
+            yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -27,7 +27,10 @@ PLACED = {
     "tolerations": [{"key": "builds", "operator": "Exists"}],
     "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [ZONED]}}},
 }
+CONTROLLER = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "ingress-nginx"}}}
+INGRESS = {"enabled": True, "host": "epcache.example.com", "tls": {"secretName": "tls"}, "from": [CONTROLLER]}
 EVERYTHING = {
+    "ingress": INGRESS | {"className": "nginx"},
     "image": {"repository": "registry.invalid/epcache", "digest": DIGEST, "pullSecrets": ["pull"]},
     "single": {"volume": {"storageClass": "fast", "size": "2Ti"}},
     "api": PLACED,
@@ -59,6 +62,9 @@ def test_the_chart_keeps_up_with_the_product():
         ({"settings": {"database_url": "postgresql://a:b@c/d"}}, "database_url"),
         ({"settings": {"hooks": {"ci": {"secret": "in the clear"}}}}, "secret"),
         ({"api": {"replicas": 3}}, "replicas"),
+        ({"ingress": INGRESS | {"host": ""}}, "ingress.host"),
+        ({"ingress": INGRESS | {"tls": {}}}, "ingress.tls.secretName"),
+        ({"ingress": INGRESS | {"from": []}}, "ingress.from"),
         ({"fleet": True, "networkPolicy": {"egress": []}}, "networkPolicy.egress"),
         ({"fleet": True, "values": {"fleet": {"pools": [{"name": "a", "targets": ["*"]}] * 2}}}, "Two pools"),
         ({"fleet": True, "values": {"fleet": {"pools": [{"name": "a", "targets": ["*"], "resources": {}}]}}}, "limits"),
@@ -118,6 +124,17 @@ def test_the_service_and_the_policies_select_the_right_pods():
     assert selected(opened["podSelector"]["matchLabels"]) == ["Deployment/epcache-api"]
     assert selected(objects["Service/epcache"]["spec"]["selector"]) == ["Deployment/epcache-api"]
     assert "ingress" not in render(networkPolicy={"from": []})["NetworkPolicy/epcache-api"]["spec"]
+
+
+def test_the_ingress_leads_to_the_service_and_its_controller_is_let_in():
+    assert "Ingress/epcache" not in render()
+    objects = render(ingress=INGRESS)
+    ingress, service = objects["Ingress/epcache"]["spec"], objects["Service/epcache"]
+    (rule,), port = ingress["rules"], service["spec"]["ports"][0]["name"]
+    assert rule["http"]["paths"][0]["backend"]["service"] == {"name": "epcache", "port": {"name": port}}
+    assert ingress["tls"] == [{"hosts": [rule["host"]], "secretName": "tls"}]
+    assert objects["NetworkPolicy/epcache-api"]["spec"]["ingress"][0]["from"] == [{"podSelector": {}}, CONTROLLER]
+    assert "tls" not in render(ingress=INGRESS | {"tls": {"enabled": False}})["Ingress/epcache"]["spec"]
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +199,8 @@ def cluster(tmp_path_factory):
 
 def objections(cluster, resource):
     """The errors and warnings of a server-side dry run."""
-    version, kinds = resource["apiVersion"], resource["kind"].lower().replace("policy", "policie") + "s"
+    version, kinds = resource["apiVersion"], resource["kind"].lower() + "s"
+    kinds = kinds.replace("policys", "policies").replace("ingresss", "ingresses")
     answer = cluster.post(
         f"/{'apis' if '/' in version else 'api'}/{version}/namespaces/test/{kinds}",
         params={"dryRun": "All", "fieldValidation": "Strict"},
@@ -197,7 +215,8 @@ def test_an_api_server_accepts_everything(cluster):
         groups += [render(fleet=fleet), render("1." + "x" * 51, fleet=fleet, values=EVERYTHING)]
     found = {name: objections(cluster, each) for objects in groups for name, each in objects.items()}
     assert {name: each for name, each in found.items() if each} == {}
-    assert {name.partition("/")[0] for name in found} >= {"Pod", "Job", "Deployment", "PersistentVolumeClaim"}
+    kinds = {name.partition("/")[0] for name in found}
+    assert kinds >= {"Pod", "Job", "Deployment", "PersistentVolumeClaim", "Ingress"}
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ import pytest
 
 from support import models, stock
 from support.folders import Folder
-from support.infrastructure import free_ports, program
+from support.infrastructure import BUCKET, free_ports, program
 from support.registries import (
     SECRET,
     Distribution,
@@ -64,6 +64,13 @@ targets = ["{target}"]
 variants.one.dims = {{ batch = 1 }}
 variants.two.dims = {{ batch = 2 }}
 """
+BY_NAME = """
+[hooks.by-name]
+kind = "mlflow"
+url = "{url}"
+secret = "{secret}"
+rules = [{{ match = "*" }}]
+"""
 # The same bytes serve most tests, so that few of them wait for a compile.
 SOURCE = models.dense()
 GRAPH, WEIGHTS = models.split(SOURCE)
@@ -72,10 +79,11 @@ FIRST, SECOND = ({"model.onnx": models.dense().SerializeToString()} for _ in ran
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
+def site(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("hooks")
     with contextlib.ExitStack() as stack:
         mlflow = stack.enter_context(contextlib.closing(MLflow(folder / "mlflow")))
+        s3 = request.getfixturevalue("s3")  # while MLflow starts
         mock, storage, stranger = (stack.enter_context(contextlib.closing(Mock())) for _ in range(3))
         port, registry_port = free_ports(2)
         page = PAGE.replace("127.0.0.1:8000", f"127.0.0.1:{port}").replace(
@@ -83,9 +91,11 @@ def site(tmp_path_factory):
         )
         page = page.replace("http://127.0.0.1:5000", mlflow.url).replace("http://127.0.0.1:5002", mock.url)
         page = page.replace("https://huggingface.co", mock.url).replace("https://*.hf.co", storage.url)
+        page = page.replace("s3://mlflow/", f"s3://{BUCKET}/")
         blocks = {kind: re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("toml", "yaml", "sh")}
         others = (HARBOR + BUDGETED).format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
         others += FOLDERS.format(target=AVX2)
+        others += BY_NAME.format(url=mlflow.url.replace("127.0.0.1", "localhost"), secret=SECRET)
         config = "\n".join([*blocks["toml"], others]).replace("\ntargets =", '\nverify = "load"\ntargets =')
         (folder / "epcache.toml").write_text(config)
         (folder / "hub-token").write_text(HUB_TOKEN + "\n")
@@ -93,7 +103,7 @@ def site(tmp_path_factory):
         notifications = blocks["yaml"][0].replace("SECRET", SECRET)
         registry = stack.enter_context(contextlib.closing(Distribution(folder / "oci", registry_port, notifications)))
         settings = {"config": str(folder / "epcache.toml"), "HOOK_SECRET": SECRET, "max_upload_size": "1MiB"}
-        server = stack.enter_context(Server(folder / "server", port, **settings))
+        server = stack.enter_context(Server(folder / "server", port, **settings, **s3.variables))
         commands = dict(zip(("mlflow", "oci", "generic", "list"), blocks["sh"], strict=True))
         mocks = {"mock": mock, "storage": storage, "stranger": stranger}
         yield SimpleNamespace(server=server, mlflow=mlflow, registry=registry.ready(), commands=commands, **mocks)
@@ -387,7 +397,7 @@ def test_the_hub_is_asked_where_a_branch_points(site):
     assert {each.headers.get("authorization") for each in mock.asked("/acme")} == {f"Bearer {HUB_TOKEN}"}
 
 
-def test_mlflow_versions_are_compiled_and_tagged(site, tmp_path):
+def test_mlflow_versions_are_compiled_and_tagged(site, s3, tmp_path):
     server, mlflow, name = site.server, site.mlflow.ready(), "ranker"
     mlflow.post("registered-models/create", name=name)
     assert mlflow.register(name, APART) == "1"  # before there is a webhook
@@ -431,9 +441,21 @@ def test_mlflow_versions_are_compiled_and_tagged(site, tmp_path):
     assert "weights.bin" in tags["epcache.error"]
     assert [version_of(server, f"ranker:{alias}") for alias in ("prod", "latest")] == ["2", "2"]
 
-    mlflow.post("model-versions/create", name=name, source="s3://bucket/model")
-    assert ended(server, "failed", subject="ranker:4")["problem"]["code"] == "forbidden_origin"
-    assert len([each for each in deliveries(server) if each["subject"].startswith(name)]) == 7  # none for a tag
+    mlflow.register_in_bucket(name, APART, s3, f"s3://{BUCKET}/artifacts-private")
+    problem = ended(server, "failed", subject="ranker:4")["problem"]
+    assert (problem["code"], "artifact_prefixes" in problem["detail"]) == ("forbidden_origin", True)
+    mlflow.register_in_bucket(name, APART, s3, f"s3://{BUCKET}/artifacts/1")
+    ended(server, subject="ranker:5")
+    assert mlflow.tags(name, "5")[f"epcache.artifact.{AVX2}.bulk"] == addresses[1]
+    assert len([each for each in deliveries(server) if each["subject"].startswith(name)]) == 8  # none for a tag
+
+
+def test_a_name_that_mlflow_refuses_is_not_blamed_on_the_credentials(site):
+    host = site.mlflow.ready().url.replace("http://127.0.0.1", "localhost")
+    body = json.dumps({"entity": "model_version", "action": "created", "data": {"name": "m", "version": "1"}}).encode()
+    sent = only(site.server.http.post("/v1/hooks/by-name", content=body, headers=signed(body, names=MLFLOW_HEADERS)))
+    detail = ended(site.server, "failed", id=sent["id"])["problem"]["detail"]
+    assert [word in detail for word in (f"the name {host}", "--allowed-hosts", "credentials")] == [True, True, False]
 
 
 def test_the_server_has_loaded_no_model_library(site):

@@ -235,6 +235,17 @@ def test_on_windows_a_download_that_another_process_has_open_still_arrives(windo
     windows.full.release()
 
 
+def test_on_windows_a_killed_commands_folder_is_removed_and_a_running_ones_is_not(windows, named, tmp_path):
+    pull, other = ("pull", "platforms/one:1", *QUICK, *named.at, "-o", tmp_path), windows.start(runtime=False)
+    other.begin_saving(tmp_path)
+    (scratch,) = tmp_path.iterdir()
+    succeeds(windows.slim, *pull)
+    assert (list(tmp_path.glob(".*")), len(list(scratch.iterdir()))) == ([scratch], 3)
+    other.close()
+    # Wine's server frees a dead process's locks and files a moment later.
+    eventually(lambda: succeeds(windows.slim, *pull) and not scratch.exists(), "it is removed", 30)
+
+
 def test_on_windows_the_systems_certificates_count(windows, named, server, tmp_path):
     (tmp_path / "other").mkdir()
     with_tls(tmp_path / "other")

@@ -104,6 +104,13 @@ def lock(path, seconds=0):
     return False
 
 
+def begin_saving(folder):
+    """Holds a scratch folder with an open file in it, as a command does while it saves."""
+    from epcache_client.replacing import scratch_folder
+
+    held.enter_context((held.enter_context(scratch_folder(Path(folder))) / "file").open("wb"))
+
+
 def hold_open(path):
     held.enter_context(Path(path).open("rb"))  # noqa: SIM115
 

@@ -163,6 +163,7 @@ class MLflow(_Program):
         (port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         flags = ["--port", str(port), "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.sqlite"]
+        flags += ["--allowed-hosts", f"127.0.0.1:{port}"]  # so that "localhost" is a name that it refuses
         self._start(
             [mlflow, "server", "--host", "127.0.0.1", *flags],
             folder,
@@ -198,6 +199,15 @@ class MLflow(_Program):
             place = f"/api/2.0/mlflow-artifacts/artifacts{root.partition(':')[2]}/{path}"
             self.http.put(place, content=content).raise_for_status()
         return self.post("model-versions/create", name=name, **source)["model_version"]["version"]
+
+    def register_in_bucket(self, name, files, s3, location):
+        """A new version, from a run of an experiment whose artifacts are at an s3:// `location`."""
+        experiment = self.post("experiments/create", name=secrets.token_hex(8), artifact_location=location)
+        info = self.post("runs/create", **experiment)["run"]["info"]
+        bucket, _, root = info["artifact_uri"].removeprefix("s3://").partition("/")
+        for path, content in files.items():
+            s3.client.put_object(Bucket=bucket, Key=f"{root}/m/{path}", Body=content)
+        self.post("model-versions/create", name=name, source=f"runs:/{info['run_id']}/m", run_id=info["run_id"])
 
     def tags(self, name, version):
         found = ok(self.http.get("/api/2.0/mlflow/model-versions/get", params={"name": name, "version": version}))

@@ -87,6 +87,24 @@ service:
   port: 8000
   annotations: {}
 
+# The API and the console at https://HOST/.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tls:
+    # Without TLS, tokens and weights are sent in the clear. Turn it off only if it ends elsewhere.
+    enabled: true
+    secretName: ""
+  # The controller's pods, which the network policy then lets in too. For example:
+  # [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress-nginx}}}]
+  from: []
+  # These are ingress-nginx's. Another controller needs the same: no limit on a body, no buffering, and long waits.
+  annotations:
+    nginx.ingress.kubernetes.io/proxy-body-size: "0"
+    nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
+    nginx.ingress.kubernetes.io/proxy-read-timeout: "86400"
+
 # Where the cluster assigns ids itself, set the three ids to null.
 podSecurityContext:
   runAsNonRoot: true

@@ -5,7 +5,20 @@ from importlib import metadata
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from epcache.api import agents, artifacts, bundles, compiles, console, errors, hooks, jobs, models, status, uploads
+from epcache.api import (
+    agents,
+    artifacts,
+    bundles,
+    compiles,
+    console,
+    docs_page,
+    errors,
+    hooks,
+    jobs,
+    models,
+    status,
+    uploads,
+)
 from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
 from epcache.app.lifecycle import Lifecycle
@@ -18,18 +31,19 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         title="epcache",
         version=metadata.version("epcache"),
         description="Compiles ONNX models into proven, cached EPContext models.",
+        docs_url=None,
         redoc_url=None,
+        static_url=f"/{docs_page.STATIC_FOLDER}",
         responses=errors.DOCUMENTED,
         generate_unique_id_function=lambda route: route.name,
-        # Swagger UI would otherwise send the specification's address to its own validator.
-        swagger_ui_parameters={"validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.api = ApiState(service, lifecycle)
     submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for_agents = (agents.router, agents.json_router)
-    for router in (*submitting, *naming, *for_agents, jobs.router, artifacts.router, status.router, console.router):
+    pages = (console.router, docs_page.router)
+    for router in (*submitting, *naming, *for_agents, jobs.router, artifacts.router, status.router, *pages):
         app.include_router(router)
     errors.install(app)
     return RequestLog(app)

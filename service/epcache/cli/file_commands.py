@@ -1,6 +1,8 @@
 """The commands that work on one model file and need no cache."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +11,8 @@ import typer
 import ep_context
 from epcache.cli.parameters import Json
 from epcache.cli.terminal import table_or_json
+from epcache_client.leftovers import remove_leftovers
+from epcache_client.replacing import scratch_folder
 from epcache_client.terminal import size
 
 app = typer.Typer()
@@ -23,14 +27,21 @@ OutputFile = Annotated[
 def embed(model: Model, output: OutputFile, as_json: Json = False) -> None:
     """Write an EPContext model as one file that holds its blobs."""
     output = _output_file(model, output)
-    ep_context.embed(model, output)
+    with _staged(output) as staged:
+        ep_context.embed(model, staged)
+        staged.replace(output)
     _report([output], as_json)
 
 
 @app.command()
 def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
     """Write an EPContext model with its blobs in files beside it."""
-    _report(ep_context.extract(model, _output_file(model, output)), as_json)
+    output = _output_file(model, output)
+    with _staged(output) as staged:
+        written = ep_context.extract(model, staged)
+        for path in reversed(written):  # the model is the first, and goes last
+            path.replace(output.with_name(path.name))
+    _report([output.with_name(path.name) for path in written], as_json)
 
 
 @app.command()
@@ -49,6 +60,15 @@ def _output_file(model: Path, output: Path) -> Path:
     file = output if output.suffix.lower() == ".onnx" or output.is_file() else output / model.name
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
+
+
+@contextlib.contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """Yield where to write `output` first, so that the next command can clear up if this one is killed."""
+    remove_leftovers(output.parent)
+    with scratch_folder(output.parent) as scratch:
+        (scratch / "files").mkdir()
+        yield scratch / "files" / output.name
 
 
 def _report(paths: list[Path], as_json: bool) -> None:

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from ep_context.files import temporary_name, write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.cli.matrix_file import MatrixBuild
+from epcache.cli.saving import write_whole
 from epcache.domain.errors import Problem, invalid, listing
 from epcache.domain.results import result_for
 from epcache_client.bundle_wire import BundleResult
@@ -61,9 +61,7 @@ def write_lock(path: Path, builds: list[LockedBuild]) -> None:
     if before.strip() and b"epcache_lock" not in before:
         raise FileExistsError(f"{path} is not a lock file of epcache's")
     if before != text:
-        with temporary_name(path.parent) as partial:
-            write_chunks(partial, [text])
-            partial.replace(path)
+        write_whole(path, [text])
 
 
 def read_lock(path: Path, entries: list[MatrixBuild]) -> list[LockedBuild]:

@@ -6,12 +6,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from ep_context.files import temporary_name, write_chunks
+from ep_context.files import write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache_client.bundle_saving import save_bundle
+from epcache_client.leftovers import remove_leftovers
 from epcache_client.paths import relative_path, require_portable
+from epcache_client.replacing import scratch_folder
 from epcache_client.terminal import Show, counted
 from epcache_client.transfers import Download
 from epcache_client.wire import CompileResult, File
@@ -36,6 +38,15 @@ def open_destination(output: str, settings: Settings) -> Destination:
     return _Bucket(output, settings) if "://" in output else _Folder(Path(output))
 
 
+def write_whole(file: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file, whole or not at all, and remove what killed commands left beside it."""
+    remove_leftovers(file.parent)
+    with scratch_folder(file.parent) as scratch:
+        digest = write_chunks(scratch / "file", chunks)
+        (scratch / "file").replace(file)
+    remove_leftovers(file.parent, [digest])
+
+
 class _Folder:
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -53,9 +64,7 @@ class _Folder:
     def write(self, path: PurePosixPath, chunks: Iterable[bytes], size: int) -> None:
         file = self._root / path
         file.parent.mkdir(parents=True, exist_ok=True)
-        with temporary_name(file.parent) as partial:
-            write_chunks(partial, chunks)
-            partial.replace(file)
+        write_whole(file, chunks)
 
     def write_bundle(self, folder: PurePosixPath, files: Sequence[File], fetch: Download, show: Show) -> None:
         save_bundle(files, self._root / folder, fetch, show)

@@ -49,6 +49,13 @@ def _origin(url: str) -> str:
     return url
 
 
+def _bucket_prefix(url: str) -> str:
+    url = url.removesuffix("/")
+    if not re.fullmatch(r"s3://[\w.-]+(/[^/*]+)*", url) or {".", ".."} & set(url.split("/")):
+        raise ValueError("give s3://BUCKET or s3://BUCKET/FOLDER, with no pattern in it")
+    return url
+
+
 BaseUrl = Annotated[str, AfterValidator(_base)]
 
 
@@ -145,12 +152,19 @@ class RegistryHook(StrictModel):
     username: str | None = Field(None, min_length=1)
     password: Secret | None = None
     origins: list[Annotated[str, AfterValidator(_origin)]] = []
+    artifact_prefixes: list[Annotated[str, AfterValidator(_bucket_prefix)]] = []
     rules: list[Rule] = Field(min_length=1)
 
     @model_validator(mode="after")
     def _one_credential(self) -> Self:
         if (self.username is None) != (self.password is None) or (self.token and self.password):
             raise ValueError("give a token, or a username and a password")
+        return self
+
+    @model_validator(mode="after")
+    def _prefixes_are_used(self) -> Self:
+        if self.artifact_prefixes and self.kind != "mlflow":
+            raise ValueError("only an mlflow hook has artifact_prefixes")
         return self
 
     def rule_for(self, model: str, tag: str | None) -> Rule | None:

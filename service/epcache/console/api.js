@@ -1,6 +1,11 @@
 // The HTTP API. The token stays in this tab's session storage, and is never put into an address.
 
 const STORED = "epcache-token";
+const OF_PROXIES = {
+  413: "A proxy before epcache refuses a file of this size. Lift its limit (nginx: client_max_body_size 0).",
+  502: "A proxy cannot reach epcache. Check that the server runs.",
+  504: "A proxy gave up waiting for epcache. Try again, or raise its limit (nginx: proxy_read_timeout).",
+};
 const unreachable = () => Object.assign(new Error("The server cannot be reached."), { mayPass: true });
 
 export const token = {
@@ -15,7 +20,7 @@ export const address = (path) => new URL(`.${path}`, location.href).href;
 const credentials = () => (token.get() ? { Authorization: `Bearer ${token.get()}` } : {});
 
 function refusal(status, text) {
-  let problem = { detail: `The server answered ${status}.` };
+  let problem = { detail: OF_PROXIES[status] ?? `The server answered ${status}.` };
   try {
     problem = { ...problem, ...JSON.parse(text) };
   } catch {

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import Field
 
+from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import signing
@@ -43,7 +44,7 @@ class GenericRegistry(Registry):
         """Return the event's version, whose place is a digest of its list of files."""
         return RegistryVersion(id=self.event.version or "", place=digest_of(self.event.files))
 
-    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+    def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
         """Return the files that the event lists, each with its SHA-256."""
         folder = f"{self.remote.url}/{quoted(self.event.folder or '')}"
         return {

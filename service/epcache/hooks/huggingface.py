@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.errors import HFValidationError
 from pydantic import AliasPath, BaseModel, Field
 
+from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
 from epcache.hooks.registry import NothingToImportError, Registry, RemoteFile, parse
@@ -74,7 +75,7 @@ class HubRegistry(Registry):
             raise
         return RegistryVersion(id=commit, place=commit)
 
-    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+    def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
         """Return the commit's files. The Hub gives a SHA-256 only for those in Git LFS."""
         return {
             file.rfilename: RemoteFile(

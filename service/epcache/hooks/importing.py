@@ -110,7 +110,7 @@ class VersionImport:
                     if problem.code != "missing_uploads":
                         raise
                     break
-        files = self._registry.files(version, self._cache.settings.max_upload_files)
+        files = self._registry.files(version, self._cache.settings)
         with self._cache.store.scratch() as scratch, Spools.within(scratch) as spools:
             return self._download(version, files, spools)
 

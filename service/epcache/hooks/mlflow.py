@@ -5,9 +5,13 @@ import posixpath
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
+import httpx
 from pydantic import AliasPath, BaseModel, Field
 
+from epcache.config.hooks import RegistryHook
+from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache.hooks.bucket_files import bucket_files
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.remote import Document, quoted
@@ -65,6 +69,13 @@ class _Listing(BaseModel):
 class MLflowRegistry(Registry):
     counts_versions = True
 
+    def __init__(self, hook: RegistryHook, event: RegistryEvent) -> None:
+        super().__init__(hook, event)
+        self._prefixes = hook.artifact_prefixes
+        host = httpx.URL(hook.url).netloc.decode()
+        advice = f"MLflow does not answer to the name {host}. Add that to its --allowed-hosts."
+        self.remote.advice_on_403 = {b"Invalid Host header": advice}
+
     @staticmethod
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
         """Verify the signature, and return the event if it is a new version or alias."""
@@ -89,9 +100,17 @@ class MLflowRegistry(Registry):
         # A model that was deleted and made again counts its versions from 1.
         return RegistryVersion(id=found.version, place=f"{found.creation_timestamp} {uri.artifact_uri}")
 
-    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
-        """List the version's artifacts, folder by folder. Raises `too_large` past `limit`."""
-        root = self._path_on_server(version.place.partition(" ")[2])
+    def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
+        """List the version's artifacts, in a bucket or on the MLflow server. Raises `too_large`."""
+        uri = version.place.partition(" ")[2]
+        if uri.startswith("runs:/"):
+            run, _, path = uri.removeprefix("runs:/").lstrip("/").partition("/")
+            uri = posixpath.join(self._get(_Run, "runs/get", run_id=run).artifact_uri, path)
+        if uri.startswith("s3://"):
+            return bucket_files(uri, self._prefixes, settings)
+        return self._served_files(self._path_on_server(uri), settings.max_upload_files)
+
+    def _served_files(self, root: str, limit: int) -> dict[str, RemoteFile]:
         paths: list[str] = []
         folders = [""]
         for folder in folders:
@@ -129,9 +148,6 @@ class MLflowRegistry(Registry):
 
     def _path_on_server(self, uri: str) -> str:
         """Return the artifact path in `uri`. Whoever registers a version chooses it, so other servers are refused."""
-        if uri.startswith("runs:/"):
-            run, _, path = uri.removeprefix("runs:/").lstrip("/").partition("/")
-            uri = posixpath.join(self._get(_Run, "runs/get", run_id=run).artifact_uri, path)
         proxied = f"{self.remote.url}{_ARTIFACTS}/"
         if uri.startswith(proxied):
             return uri.removeprefix(proxied).strip("/")
@@ -139,8 +155,8 @@ class MLflowRegistry(Registry):
             return urlsplit(uri).path.strip("/")
         raise Problem(
             "forbidden_origin",
-            f"The version's files are at a {uri.partition(':')[0][:20]!r} address, not on the MLflow server. Run "
-            "MLflow with --serve-artifacts, and log the model through it.",
+            f"The version's files are at a {uri.partition(':')[0][:20]!r} address, not on the MLflow server or in S3. "
+            "Run MLflow with --serve-artifacts, and log the model through it.",
         )
 
     def _version(self, number: str) -> _ModelVersion:

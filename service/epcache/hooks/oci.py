@@ -11,6 +11,7 @@ from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
 
 from epcache.app.bundling import Bundler
 from epcache.config.hooks import RegistryHook
+from epcache.config.settings import Settings
 from epcache.domain.downloads import file_download
 from epcache.domain.errors import Problem
 from epcache.hooks import names
@@ -108,7 +109,7 @@ class OciRegistry(Registry):
         digest = hashlib.sha256(body).hexdigest()
         return RegistryVersion(id=f"sha256-{digest}", place=f"sha256:{digest}")
 
-    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
+    def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
         """Return the manifest's named layers. A layer's own `urls` are never used."""
         return {
             layer.annotations[_TITLE]: RemoteFile(

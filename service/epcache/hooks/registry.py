@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from epcache.config.hooks import RegistryHook
+from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, invalid
 from epcache.hooks.records import RegistryEvent, RegistryVersion
 from epcache.hooks.remote import Document, RemoteClient, authorization_of
@@ -60,8 +61,8 @@ class Registry(abc.ABC):
         """Return the version that the event refers to now. Raises `NothingToImportError` if there is none."""
 
     @abc.abstractmethod
-    def files(self, version: RegistryVersion, limit: int) -> dict[str, RemoteFile]:
-        """Return the version's files by path. A listing may stop once it has more than `limit`."""
+    def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
+        """Return the version's files by path. A listing may stop once it has more than `max_upload_files`."""
 
     def aliases(self, version: RegistryVersion) -> list[str]:
         """Return the aliases that point to `version` now, which may differ from the event's."""

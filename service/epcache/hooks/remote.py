@@ -54,6 +54,8 @@ class RemoteClient:
     def __init__(self, url: str, authorization: str | None = None, other_origins: Sequence[str] = ()) -> None:
         self.url = url
         self.authorization = authorization
+        self.advice_on_403: Mapping[bytes, str] = {}
+        """For refusals that have nothing to do with credentials, by how their bodies begin."""
         self._origin = origin_of(str(httpx.URL(url)))
         self._other_origins = [origin_of(each).replace("[", "[[]") for each in other_origins]
         self._client = httpx.Client(timeout=_TIMEOUT, headers={"User-Agent": "epcache", "Accept-Encoding": "identity"})
@@ -142,5 +144,10 @@ class RemoteClient:
             return Problem("unavailable", detail)
         if status == 404:
             return Problem("not_found", f"{detail} Check the hook's url, and that the model is still there.")
+        if status == 403 and self.advice_on_403:
+            body = next(response.iter_bytes(1024), b"")
+            for start, advice in self.advice_on_403.items():
+                if body.startswith(start):
+                    return Problem("upstream_refused", f"{detail} {advice}")
         advice = "credentials" if status in (401, 403) else "url"
         return Problem("upstream_refused", f"{detail} Check the hook's {advice}.")

@@ -11,6 +11,7 @@ from epcache.app.submission import Submitter
 from epcache.config import logs
 from epcache.config.hooks import CallbackHook, RegistryHook, read_secret, secrets_of
 from epcache.domain.errors import Outage, as_problem
+from epcache.hooks.bucket_files import bucket_of
 from epcache.hooks.callback import send_callback
 from epcache.hooks.folder_importing import FolderImport
 from epcache.hooks.importing import VersionImport
@@ -47,6 +48,8 @@ class Runner:
                 read_secret(secret)
             if isinstance(hook, RegistryHook):
                 registry_class(hook)
+                for prefix in hook.artifact_prefixes:
+                    bucket_of(prefix, service.settings)
         threading.Thread(target=self._dispatch, daemon=True).start()
 
     def wake(self) -> None:

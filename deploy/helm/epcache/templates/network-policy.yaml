@@ -30,7 +30,9 @@ spec:
       app.kubernetes.io/component: api
   policyTypes: [Ingress, Egress]
   {{- /* A rule with an empty `from` would let everyone in. */}}
-  {{- with $policy.from }}
+  {{- $from := $policy.from | default list }}
+  {{- if (.Values.ingress).enabled }}{{ $from = concat $from (.Values.ingress.from | default list) }}{{ end }}
+  {{- with $from }}
   ingress:
     - ports: [{port: http}]
       from:

@@ -1,0 +1,166 @@
+"""What a killed command leaves is removed by the next, and nothing else is."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import PurePosixPath
+
+import pytest
+
+from epcache.cli import file_commands
+from epcache.cli.saving import open_destination
+from epcache.config.settings import Settings
+from epcache_client import replacing
+from epcache_client.bundle_saving import save_bundle
+from epcache_client.file_saving import save_and_tidy
+from epcache_client.leftovers import remove_leftovers, resumable_name
+from epcache_client.terminal import silent
+from epcache_client.wire import File
+from support import models
+from support.folders import tree
+from support.servers import sha256
+
+CONTENT = bytes(range(256)) * 1024
+FILE = File(name="w.bin", size=len(CONTENT), sha256=sha256(CONTENT), url="/v1/w")
+OTHER = File(name="other.bin", size=1, sha256=sha256(b"x"), url="/v1/other")
+# Each of the three ways to save stops half-way, in a thread of its own.
+STUCK = """
+import sys, threading
+from pathlib import Path
+from epcache.cli.saving import write_whole
+from epcache_client.bundle_saving import save_bundle
+from epcache_client.file_saving import save_and_tidy
+from epcache_client.wire import File
+
+folder, file, halfway = Path(sys.argv[1]), File.model_validate_json(sys.argv[2]), threading.Barrier(4)
+
+def fetch(*_):
+    yield bytes(range(256)) * 512
+    halfway.wait()
+    threading.Event().wait()
+
+for save in (save_bundle, save_and_tidy):
+    threading.Thread(target=save, args=[[file], folder, fetch, str], daemon=True).start()
+threading.Thread(target=write_whole, args=[folder / "w.bin", fetch()], daemon=True).start()
+halfway.wait(60)
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def unfinished(folder):
+    return {path.name for path in folder.glob(".*.partial")}
+
+
+def age(*paths):
+    for path in paths:
+        os.utime(path, (time.time() - 25 * 3600,) * 2, follow_symlinks=False)
+
+
+def fetch_other(*_):
+    yield b"x"
+
+
+def test_a_running_commands_files_stay_and_a_killed_ones_go_or_are_resumed(tmp_path):
+    command = [sys.executable, "-c", STUCK, tmp_path, FILE.model_dump_json()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
+        assert running.stdout.readline()
+        before = unfinished(tmp_path)
+        assert len(before) == 4
+        age(*tmp_path.rglob("*"))
+        save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+        assert unfinished(tmp_path) == before
+        running.kill()
+    offsets = []
+
+    def fetch(_, offset):
+        offsets.append(offset)
+        assert not unfinished(tmp_path) & before - {resumable_name(FILE.sha256)}, "room is made first"
+        yield CONTENT[offset:]
+
+    save_and_tidy([FILE], tmp_path, fetch, silent)
+    assert offsets == [len(CONTENT) // 2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["other.bin", "w.bin"]
+
+
+def abandon(folder):
+    """A scratch folder whose lock is free, as after a kill."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replacing.shutil, "rmtree", lambda *_, **__: None)
+        with replacing.scratch_folder(folder) as scratch:
+            (scratch / "file").write_bytes(b"half")
+
+
+def context_model(folder):
+    node = models.node("EPContext", ["x"], ["y"], domain="com.microsoft", ep_cache_context=b"blob", embed_mode=1)
+    return models.saved(models.model([node]), folder / "m.onnx")
+
+
+WAYS = {
+    "file": lambda out: open_destination(str(out), Settings()).write(PurePosixPath("other.bin"), [b"x"], 1),
+    "bundle": lambda out: save_bundle([OTHER], out, fetch_other, silent),
+    "new bundle": lambda out: save_bundle([OTHER], out / "a" / "b", fetch_other, silent),
+    "embed": lambda out: file_commands.embed(context_model(out), out),
+    "extract": lambda out: file_commands.extract(context_model(out), out),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_save_clears_up(tmp_path, way):
+    abandon(tmp_path)
+    assert unfinished(tmp_path)
+    WAYS[way](tmp_path)
+    assert not unfinished(tmp_path)
+
+
+def test_a_download_waits_a_day_to_be_resumed_unless_its_file_has_arrived(tmp_path):
+    partial = models.saved(CONTENT[:9], tmp_path / resumable_name(FILE.sha256))
+    save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+    assert partial.exists()
+    age(partial)
+    save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+    assert not partial.exists()
+
+    for save in (
+        lambda: open_destination(str(tmp_path), Settings()).write(PurePosixPath("w.bin"), [CONTENT], 0),
+        lambda: save_and_tidy([FILE], tmp_path, None, silent),
+    ):
+        partial.write_bytes(CONTENT[:9])
+        save()
+        assert not partial.exists()
+
+
+def test_what_has_no_lock_goes_only_once_nothing_in_it_was_written_for_a_day(tmp_path):
+    file = models.saved(b"x", tmp_path / f".{'a' * 16}.partial")
+    inner = models.saved(b"x", tmp_path / f".{'b' * 16}.partial" / "files" / "w.bin")
+    age(inner.parent, inner.parent.parent)
+    remove_leftovers(tmp_path)
+    assert len(unfinished(tmp_path)) == 2
+    age(file, inner)
+    remove_leftovers(tmp_path)
+    assert not unfinished(tmp_path)
+
+
+def test_a_users_files_stay(tmp_path):
+    for name in ("m.partial", ".notes.partial", f"{'a' * 16}.partial", ".mine.partial/.lock", ".mine.partial/.claimed"):
+        models.saved(b"", tmp_path / name)
+    before = tree(tmp_path)
+    (link := tmp_path / f".{'a' * 16}.partial").symlink_to(".mine.partial")
+    age(link, *tmp_path.rglob("*"))
+    remove_leftovers(tmp_path)
+    assert tree(tmp_path) == before
+
+
+def test_a_folder_of_this_process_stays_also_where_there_are_no_locks(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError("no locks available")
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replacing.scratch_folder(tmp_path))
+        with monkeypatch.context() as patch:
+            patch.setattr("epcache_client.leftovers.locked", no_locks)
+            stack.enter_context(replacing.scratch_folder(tmp_path))
+        remove_leftovers(tmp_path)
+        assert len(unfinished(tmp_path)) == 2

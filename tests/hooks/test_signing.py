@@ -1,0 +1,41 @@
+"""Signatures, against Standard Webhooks' own library and the form that earlier releases had."""
+
+import base64
+from datetime import UTC, datetime
+
+import pytest
+from standardwebhooks import Webhook
+
+from epcache.domain.errors import Problem
+from epcache.hooks.signing import STANDARD_SCHEME
+from support.registries import signature, signed
+
+BODY = '{"name": "é"}'.encode()
+PADDED = "whsec_" + base64.b64encode(bytes(range(224, 256))).decode()
+STANDARD = [PADDED, PADDED.rstrip("="), "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"]
+PLAIN = ["a long random text", "0123456789abcdef" * 4, "whsec_", "whsec_!!", "whsec_a", "whsec_密码"]
+
+
+def by_the_library(secret):
+    now = datetime.now(UTC)
+    values = ("msg_1", str(int(now.timestamp())), Webhook(secret).sign("msg_1", now, BODY))
+    return dict(zip(STANDARD_SCHEME, values, strict=True))
+
+
+@pytest.mark.parametrize("secret", STANDARD)
+def test_the_library_agrees_in_both_directions(secret):
+    assert Webhook(secret).verify(BODY, STANDARD_SCHEME.sign(secret, "d1", BODY)) == {"name": "é"}
+    assert STANDARD_SCHEME.verify(secret, by_the_library(secret), BODY)[0] == "msg_1"
+    for headers, body in ((by_the_library("whsec_b3RoZXI="), BODY), (by_the_library(secret), BODY + b" ")):
+        with pytest.raises(Problem, match="is wrong"):
+            STANDARD_SCHEME.verify(secret, headers, body)
+
+
+@pytest.mark.parametrize("secret", STANDARD + PLAIN)
+def test_released_senders_and_receivers_still_agree(secret):
+    assert STANDARD_SCHEME.verify(secret, signed(BODY, "d1", secret=secret, names=STANDARD_SCHEME), BODY)[0] == "d1"
+    headers = STANDARD_SCHEME.sign(secret, "d1", BODY)
+    first, *others = headers["webhook-signature"].split(" ")
+    assert first == signature("d1", headers["webhook-timestamp"], BODY, secret)
+    assert len(others) == (secret in STANDARD)
+    Webhook(secret.encode()).verify(BODY, headers)
