@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ep_context.payload import CHUNK_BYTES
+from epcache.store.pacing import chunk_sizes
 
 
 class Stat(NamedTuple):
@@ -122,9 +122,9 @@ class _FileReader:
         self.stat = _stat(os.fstat(self._file.fileno()))
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
-        end = offset + size
+        end, sizes = offset + size, chunk_sizes()
         while offset < end:
-            chunk = os.pread(self._file.fileno(), min(CHUNK_BYTES, end - offset), offset)
+            chunk = os.pread(self._file.fileno(), min(next(sizes), end - offset), offset)
             if not chunk:
                 raise EOFError(f"the stored blob {self._file.name} is cut short")
             offset += len(chunk)

@@ -13,10 +13,10 @@ import obstore
 from obstore.exceptions import BaseError
 
 from ep_context import Payload
-from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Outage
 from epcache.store.blobs import BlobReader, Stat, blob_path
 from epcache.store.buckets import as_outage, cause_of, open_bucket, put_stream
+from epcache.store.pacing import MIN_CHUNK_BYTES, paced
 from epcache.store.watchdog import Watchdog
 
 logger = logging.getLogger("epcache")
@@ -153,7 +153,7 @@ class _ObjectReader:
             with as_outage(reading=True):
                 options = {"range": (offset, offset + size)}
                 result = self._watchdog.call(lambda: self._store.get(self._path, options=options))
-                stream = map(bytes, result.stream(min_chunk_size=CHUNK_BYTES))
+                stream = paced(result.stream(min_chunk_size=MIN_CHUNK_BYTES))
                 while chunk := self._watchdog.call(lambda: next(stream, b"")):
                     yield chunk
 
