@@ -1,5 +1,6 @@
 """The one place where errors become HTTP."""
 
+import errno
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,11 @@ def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Respo
     return Response(json.dumps(problem.document()) + "\n", problem.status, {**standard, **(headers or {})}, MEDIA_TYPE)
 
 
+def out_of_descriptors() -> Problem:
+    """Return the problem of a server that can open no more files or connections."""
+    return Problem("unavailable", "The server has too many files and connections open. Try again shortly.")
+
+
 def install(app: FastAPI) -> None:
     """Have every error of `app` answered as a problem document."""
     for kind in (Problem, ModelError, RequestValidationError, HTTPException, OSError, Exception):
@@ -50,6 +56,8 @@ async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
         return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return respond(out_of_descriptors())
     problem = as_problem(error)
     if problem.code == "internal_error" and isinstance(error, OSError):  # the server logs all other kinds itself
         logging.getLogger("epcache").error("The request failed", exc_info=error)

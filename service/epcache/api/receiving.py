@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any
@@ -60,11 +62,11 @@ async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
     return await run_in_threadpool(body.finish)
 
 
-async def _chunks(request: Request) -> AsyncIterator[bytes]:
-    stream = request.stream()
+async def _chunks(request: Request, total_seconds: float = math.inf) -> AsyncIterator[bytes]:
+    stream, deadline = request.stream(), time.monotonic() + total_seconds
     try:
         while True:
-            async with asyncio.timeout(IDLE_SECONDS):
+            async with asyncio.timeout(min(IDLE_SECONDS, deadline - time.monotonic())):
                 chunk = await anext(stream, b"")
             if not chunk:
                 return
@@ -82,7 +84,8 @@ class JsonRoute(APIRoute):
 
         async def handle(request: Request) -> Response:
             body = bytearray()
-            async for chunk in _chunks(request):
+            # It is read before the token is checked, so it may not trickle for ever.
+            async for chunk in _chunks(request, total_seconds=IDLE_SECONDS):
                 body += chunk
                 if len(body) > MAX_JSON_BYTES:
                     detail = f"This route takes at most {MAX_JSON_BYTES:,} bytes of JSON. Models go to /v1/compile."

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import resource
@@ -16,6 +17,7 @@ import uvicorn
 
 from epcache.api.access import is_loopback
 from epcache.api.app import create_app
+from epcache.api.connections import Connection
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.config import logs
@@ -32,8 +34,8 @@ class _DrainingServer(uvicorn.Server):
         # Requests that wait on a job need a moment to answer after the jobs' own time is up.
         grace = int(service.settings.shutdown_timeout) + 2
         app = create_app(service, lifecycle)
-        # uvicorn's httptools has no limit on a request's head, and drops the body of one that offers HTTP/2.
-        choices: dict[str, Any] = {"http": "h11", "log_config": None, "access_log": False}
+        connection = functools.partial(Connection, service.settings.connection_timeout)
+        choices: dict[str, Any] = {"http": connection, "log_config": None, "access_log": False}
         super().__init__(uvicorn.Config(app, lifespan="off", timeout_graceful_shutdown=grace, **choices))
         self._lifecycle = lifecycle
 

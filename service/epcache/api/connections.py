@@ -1,0 +1,110 @@
+"""Close the connections whose client has stalled, and refuse those for which there is no descriptor to spare.
+
+uvicorn times only the silence after an answer, and a single byte stops that clock.
+"""
+
+import asyncio
+import fcntl
+import logging
+import resource
+import socket
+import struct
+import termios
+from typing import Any
+
+from typing_extensions import override
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from epcache.api.errors import out_of_descriptors, respond
+
+_CHECKS_PER_TIMEOUT = 4
+_UNSENT_BYTES = 256 << 10
+"""What the kernel queues for a client beyond what is on its way. By default that is megabytes."""
+_REFUSED_BODY_BYTES = 1 << 20
+"""Many clients read an early refusal only once they have sent all. They may go on, at this much in each timeout."""
+_MAX_SPARE_DESCRIPTORS = 1024
+_REFUSAL_SECONDS = 1
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+logger = logging.getLogger("epcache")
+
+
+class Connection(H11Protocol):
+    """Ends once its client has kept it waiting for `timeout`. The time that the server takes never counts.
+
+    It builds on h11, since httptools has no limit on a request's head, and drops the body of one that offers HTTP/2.
+    """
+
+    def __init__(self, timeout: float, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._check_seconds = timeout / _CHECKS_PER_TIMEOUT
+        self._answers = 0
+        self._drains = 0
+        self._received_since_answer = 0
+
+    @override
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._socket = transport.get_extra_info("socket")
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        spare = min(limit // 4, _MAX_SPARE_DESCRIPTORS)
+        # The kernel hands out the lowest free number, so every descriptor below this one is in use.
+        if (free := limit - self._socket.fileno()) <= spare:
+            _refuse(transport, _REFUSAL_SECONDS if free > spare // 2 else 0)
+            return
+        super().connection_made(transport)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._timer = self.loop.call_later(self._check_seconds, self._check, self._progress(), 1)
+
+    @override
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    @override
+    def data_received(self, data: bytes) -> None:
+        self._received_since_answer += len(data)
+        super().data_received(data)
+
+    @override
+    def resume_writing(self) -> None:
+        self._drains += 1
+        super().resume_writing()
+
+    @override
+    def on_response_complete(self) -> None:
+        self._answers += 1
+        self._received_since_answer = 0
+        super().on_response_complete()
+
+    def _progress(self) -> tuple[int, ...] | None:
+        """Return a value that changes as the client does its part; None while it is the server's turn."""
+        if buffered := self.transport.get_write_buffer_size():
+            # A slow reader shortens the kernel's queue long before the kernel takes more from the buffer.
+            (queued,) = struct.unpack("i", fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4)))
+            return self._drains, buffered, queued
+        if self.cycle is None or self.cycle.response_complete:
+            return self._answers, self._received_since_answer // _REFUSED_BODY_BYTES
+        return None
+
+    def _check(self, before: tuple[int, ...] | None, checks: int) -> None:
+        progress = self._progress()
+        stalled_checks = checks if progress and progress == before else 0
+        if stalled_checks < _CHECKS_PER_TIMEOUT:
+            self._timer = self.loop.call_later(self._check_seconds, self._check, progress, stalled_checks + 1)
+        elif self.transport.get_write_buffer_size():
+            logger.warning("An answer went unread for connection_timeout, and was cut off")
+            # A close would wait for the client to read the rest, first here and then in the kernel.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            self.transport.abort()
+        else:
+            self.transport.close()
+
+
+def _refuse(transport: asyncio.Transport, seconds: float) -> None:
+    """Answer 503, and discard the request for `seconds`, since a close before it is read resets the connection."""
+    response = respond(out_of_descriptors(), {"Connection": "close"})
+    head = [b"HTTP/1.1 503 Service Unavailable", *map(b": ".join, response.raw_headers)]
+    transport.set_protocol(asyncio.Protocol())
+    transport.write(b"\r\n".join([*head, b"", response.body]))
+    transport.write_eof()
+    asyncio.get_running_loop().call_later(seconds, transport.close)
