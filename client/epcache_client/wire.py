@@ -292,7 +292,8 @@ class Job(OpenModel):
     url: str
     status: Status
     phase: str | None
-    """What a running job is doing. A queued one has `wait` while another compiles its model, or `agent`."""
+    """What a running job is doing. A queued one has `wait` while another compiles its model, `agent` while it waits
+    for one, or `no_worker` while no live worker can run it."""
     title: str | None = None
     """The named model, or the names of the results."""
     order: BatchRequest

@@ -23,6 +23,13 @@ groups:
         annotations:
           summary: An API process answers, but cannot read its database.
 
+      - alert: EpcacheTotalsMissing
+        expr: max by (job) (epcache_namespace_info{job=~"epcache.*"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The scrape's token sees only one namespace. Give Prometheus one with the scope metrics.
+
       - alert: EpcacheNoWorkers
         expr: max by (job) (epcache_workers) == 0
         for: 5m
@@ -65,7 +72,7 @@ groups:
         for: 1h
         labels: {severity: info}
         annotations:
-          summary: Most requests compile. max_store_size may be too small, or a vendor's version has changed.
+          summary: Most requests compile. A quota may be too small, or a vendor's version has changed.
 
       - alert: EpcacheSlowCompiles
         expr: histogram_quantile(0.9, max by (job, target, le) (rate(epcache_compile_seconds_bucket[6h]))) > 2048

@@ -43,6 +43,15 @@ tests:
     promql_expr_test:
       - {expr: *firing, eval_time: 6m, exp_samples: [{labels: '{alertname="EpcacheIndexUnreachable"}', value: 1}]}
 
+  - name: the token is a namespace's
+    interval: 1m
+    input_series:
+      - {series: 'up{job="epcache", instance="a"}', values: 1x20}
+      - {series: 'epcache_workers{job="epcache", instance="a"}', values: 1x20}
+      - {series: 'epcache_namespace_info{job="epcache", instance="a", name="default"}', values: 1x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 16m, exp_samples: [{labels: '{alertname="EpcacheTotalsMissing"}', value: 1}]}
+
   - name: the workers go, and their successors lack a target
     interval: 1m
     input_series:

@@ -33,7 +33,7 @@ def test_every_metric_that_is_named_exists(server):
     for source in (RULES, DASHBOARD):
         named = set(re.findall(r"epcache_\w+", json.dumps(source)))
         assert named
-        assert named - real == set()
+        assert named - real <= {"epcache_namespace_info"}  # only a namespace's token gets that
 
 
 def test_prometheus_scrapes_with_a_token_and_every_panel_has_data(machine, start_server, tmp_path):

@@ -46,6 +46,11 @@ def quota(size):
     return {"max_store_size": size}
 
 
+def own_quota(size):
+    return {"namespace_quotas": {"default": size}}
+
+
+OTHERS = Artifact("other's", 40, "x", namespace="other")
 CASES = {
     "no limits": Case(THREE, {}, [], "abc"),
     "exactly at the quota": Case(THREE, quota(300), [], "abc"),
@@ -68,6 +73,15 @@ CASES = {
     "a blob shared with a survivor stays": Case([OLD._replace(blobs="ac"), MIDDLE, NEW], quota(200), OLDEST, "bc"),
     "namespaces share the quota and no blob": Case(
         [OLD, NEW._replace(blobs="a", namespace="other")], quota(100), OLDEST, "a"
+    ),
+    "at its own quota": Case([*THREE, OTHERS], own_quota(300), [], "abcx"),
+    "a namespace's quota evicts only its own": Case([*THREE, OTHERS], own_quota(299), OLDEST, "bcx"),
+    "and does so first": Case([*THREE, OTHERS], own_quota(200) | quota(300), OLDEST, "bcx"),
+    "the store's quota holds beside it": Case(
+        [*THREE, OTHERS], own_quota(200) | quota(200), [*OLDEST, ("other's", "quota", 100)], "bc"
+    ),
+    "pins beyond its quota cost the others nothing": Case(
+        [*(each._replace(pinned=True) for each in THREE), OTHERS], own_quota(100) | quota(200), [], "abcx"
     ),
     "a spared key": Case(THREE, quota(200), [("middle", "quota", 100)], "ac", spare=("old",)),
     "recent use spares": Case(THREE, quota(1), OLDEST, "bc", spare_days=25),
@@ -185,7 +199,8 @@ BUNDLE_CASES = {
 
 
 @pytest.mark.parametrize(("artifacts", "bundles", "evicted", "blobs_left"), BUNDLE_CASES.values(), ids=BUNDLE_CASES)
-def test_a_bundle_stays_or_goes_as_a_whole(store, tmp_path, artifacts, bundles, evicted, blobs_left):
+@pytest.mark.parametrize("limits", [quota(399), own_quota(399) | {"max_age_days": 29}], ids=["store", "namespace"])
+def test_a_bundle_stays_or_goes_as_a_whole(store, tmp_path, artifacts, bundles, evicted, blobs_left, limits):
     fill(store, tmp_path, artifacts, {f"bundle:{each.key}": "z" for each in bundles})
     with store.database.write() as connection:
         for each in bundles:
@@ -195,7 +210,7 @@ def test_a_bundle_stays_or_goes_as_a_whole(store, tmp_path, artifacts, bundles, 
             members = [{"namespace": "default", "bundle": each.key, "artifact": part} for part in each.artifacts]
             connection.execute(insert(schema.bundle_members), members)
     before = keys_in(store, schema.artifacts) | keys_in(store, schema.bundles)
-    arguments = (store, Settings(**quota(399)), store.database.now())
+    arguments = (store, Settings(**limits), store.database.now())
 
     planned = evict(*arguments, dry_run=True)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fastapi import Request
 
 from epcache.app.service import Service
+from epcache.config import logs
 from epcache.domain.errors import Problem
 from epcache.store.tokens import INCLUDED, Scope
 
@@ -18,6 +19,7 @@ class Caller(NamedTuple):
     scope: Scope
     name: str
     """The token's id, or else the address."""
+    has_token: bool = True
 
     def require(self, scope: Scope) -> None:
         """Raise `forbidden` unless the caller's scope includes `scope`."""
@@ -48,12 +50,18 @@ class Authenticator:
     def admit(self, request: Request, secret: str | None) -> Caller:
         """Return who sent a request with this token, and count it. Raises a 401, 403 or 429 problem."""
         try:
-            caller = self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
+            caller = self.identify(request, secret)
         except Problem:
             self._count(_address(request))
             raise
+        if caller.scope != "metrics":
+            logs.extend_context(namespace=caller.namespace)
         self._count(caller.name)
         return caller
+
+    def identify(self, request: Request, secret: str | None) -> Caller:
+        """Return who sent a request with this token, as things stand now. Raises a 401 or 403 problem."""
+        return self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
 
     def _anonymous(self, request: Request) -> Caller:
         if not self._settings.open and (self._tokens.are_in_use() or not is_loopback(self._settings.host)):
@@ -61,7 +69,7 @@ class Authenticator:
                 "unauthorized", "Send a token: `Authorization: Bearer TOKEN`, or EPCACHE_TOKEN for the command."
             )
         self._refuse_web_pages(request)
-        return Caller(self._settings.namespace, "admin", _address(request))
+        return Caller(self._settings.namespace, "admin", _address(request), has_token=False)
 
     def _refuse_web_pages(self, request: Request) -> None:
         allowed = {host.lower() for host in self._settings.allowed_hosts}

@@ -1,6 +1,7 @@
 """What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,8 @@ class Context:
     state: ApiState
     caller: Caller
     cache: Cache
+    check_access: Callable[[], object]
+    """Raises `unauthorized` if the caller would no longer be let in."""
 
     @property
     def targets(self) -> Targets:
@@ -90,7 +93,7 @@ class Context:
         else:
             results = outcome.models.values() if isinstance(outcome, BundleResult) else outcome
             saved_seconds = sum(each.report.startup.without_artifact_seconds for each in results)
-        self.state.metrics.lookups[cache_state].inc()
+        self.state.metrics.lookups.labels(self.caller.namespace, cache_state).inc()
         self.state.service.usage.add(self.caller.namespace, cache_state, saved_seconds)
 
     async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
@@ -134,18 +137,30 @@ async def _state(request: Request) -> ApiState:
     return state
 
 
+async def _secret(bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> str | None:
+    return bearer.credentials if bearer else None
+
+
 Anyone = Annotated[ApiState, Depends(_state)]
+_Secret = Annotated[str | None, Depends(_secret)]
 
 
 def _with_scope(scope: Scope) -> Callable[..., Context]:
-    def context(
-        request: Request, state: Anyone, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
-    ) -> Context:
-        caller = state.authenticator.admit(request, bearer.credentials if bearer else None)
+    def context(request: Request, state: Anyone, secret: _Secret) -> Context:
+        caller = state.authenticator.admit(request, secret)
         caller.require(scope)
-        return Context(state, caller, state.service.cache(caller.namespace))
+        check_access = functools.partial(state.authenticator.identify, request, secret)
+        return Context(state, caller, state.service.cache(caller.namespace), check_access)
 
     return context
+
+
+def _metrics_namespace(request: Request, state: Anyone, secret: _Secret) -> str | None:
+    caller = state.authenticator.admit(request, secret)
+    if caller.scope == "metrics" or not caller.has_token:
+        return None
+    caller.require("read")
+    return caller.namespace
 
 
 Search = Annotated[
@@ -155,3 +170,5 @@ MayRead = Annotated[Context, Depends(_with_scope("read"))]
 MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
 MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]
 AsAgent = Annotated[Context, Depends(_with_scope("agent"))]
+MetricsNamespace = Annotated[str | None, Depends(_metrics_namespace)]
+"""The one whose metrics the caller may see; None for the totals."""

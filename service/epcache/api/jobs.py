@@ -66,14 +66,16 @@ def cancel_job(job_id: str, server: MayCompile) -> Job:
 async def _events(server: Context, job: Job) -> AsyncIterator[bytes]:
     watcher, must_stop = server.state.watcher, server.state.lifecycle.must_end_streams
     yield format_sse_event(data_str=job.model_dump_json(), event="job")
-    # A stopping server just ends the stream, and the client connects again.
+    # The stream just ends if the server stops or the token does. The client connects again, and learns why.
     with contextlib.suppress(Problem):
         while job.status in ACTIVE:
             try:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
                     await watcher.next_state(job.id, JobState(job.status, job.phase), must_stop)
             except TimeoutError:
-                yield format_sse_event(comment="waiting")
+                event = format_sse_event(comment="waiting")
             else:
                 job = await run_in_threadpool(server.cache.jobs.get, job.id)
-                yield format_sse_event(data_str=job.model_dump_json(), event="job")
+                event = format_sse_event(data_str=job.model_dump_json(), event="job")
+            await run_in_threadpool(server.check_access)
+            yield event

@@ -2,59 +2,95 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, generate_latest
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import Counter, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, func, select, true
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
 from epcache.store.agents import live
 from epcache.store.eviction import stored_bytes
 from epcache.store.measurements import POWERS
-from epcache.store.schema import agents, artifacts, deliveries, jobs, measurements, workers
+from epcache.store.schema import agents, artifacts, blobs, deliveries, jobs, measurements, workers
+from epcache_client.wire import CacheState
 
 
-class Metrics(Collector):
+class Metrics:
+    """The counters are labelled by namespace here, and are summed over what the caller may see."""
+
     def __init__(self, service: Service) -> None:
-        self._database = service.store.database
-        self._settings = service.settings
-        self._registry = CollectorRegistry()
-        own = {"namespace": "epcache", "registry": self._registry}
-        lookups = Counter("lookups", "Compile requests, by what the cache had.", ["result"], **own)  # type: ignore[arg-type]
-        self.served = Counter("served_bytes", "Bytes of artifacts sent, redirects aside.", **own)  # type: ignore[arg-type]
-        self.lookups = {result: lookups.labels(result) for result in ("hit", "miss", "joined")}
-        self._registry.register(self)
+        self.service = service
+        self.started_at = time.time()
+        self.lookups = Counter("lookups", "", ["namespace", "result"], registry=None)
+        self.served = Counter("served_bytes", "", ["namespace"], registry=None)
 
-    def render(self) -> bytes:
-        """Return all metrics in Prometheus's text format."""
-        return generate_latest(self._registry)
+    def render(self, namespace: str | None) -> bytes:
+        """Return a namespace's metrics, or for None the totals, in Prometheus's text format."""
+        return generate_latest(_View(self, namespace))
+
+
+@dataclass
+class _View(Collector):
+    metrics: Metrics
+    namespace: str | None
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the fleet's metrics from the index; none of them in an outage."""
-        with contextlib.suppress(Outage), self._database.read() as connection:
-            count, hour_ago = select(func.count()), self._database.now() - 3600
-            failed = {
-                f"{table.name}_failed_last_hour": count.select_from(table).where(
-                    table.c.status == "failed", table.c.finished_at > hour_ago
-                )
-                for table in (jobs, deliveries)
-            }
-            live_agents = count.select_from(agents).where(live(self._database.now(), self._settings))
-            gauges = {
-                "queued_jobs": count.select_from(jobs).filter_by(status="queued"),
-                "running_jobs": count.select_from(jobs).filter_by(status="running"),
-                "artifacts": count.select_from(artifacts),
-                "workers": count.select_from(workers).where(workers.c.expires_at > self._database.now()),
-                "agents": live_agents,
-                "busy_agents": live_agents.where(agents.c.busy_until > self._database.now()),
-            }
-            values = {name: connection.scalar(query) for name, query in (gauges | failed).items()}
-            for name, value in {**values, "stored_bytes": stored_bytes(connection)}.items():
+        """Yield the counters, and what the index has unless it is out of reach."""
+        yield from self._counters()
+        if self.namespace:
+            info = GaugeMetricFamily("epcache_namespace_info", "The figures are this namespace's.", labels=["name"])
+            info.add_metric([self.namespace], 1)
+            yield info
+        with contextlib.suppress(Outage), self.metrics.service.store.database.read() as connection:
+            for name, value in self._gauges(connection).items():
                 yield GaugeMetricFamily(f"epcache_{name}", f"The number of {name.replace('_', ' ')}.", value)
-            yield from (_histogram(connection, name) for name in POWERS)
+            if not self.namespace:  # the histograms mix all namespaces' compiles
+                yield from (_histogram(connection, name) for name in POWERS)
+
+    def _counters(self) -> Iterator[Metric]:
+        started_at = self.metrics.started_at
+        lookups = CounterMetricFamily("epcache_lookups", "Compile requests, by what the cache had.", labels=["result"])
+        for result in get_args(CacheState):
+            lookups.add_metric([result], self._sum(self.metrics.lookups, result=result), started_at)
+        yield lookups
+        served = self._sum(self.metrics.served)
+        yield CounterMetricFamily(
+            "epcache_served_bytes", "Bytes of artifacts sent, redirects aside.", served, created=started_at
+        )
+
+    def _sum(self, counter: Counter, **labels: str) -> float:
+        wanted = labels | ({"namespace": self.namespace} if self.namespace else {})
+        totals = (each for family in counter.collect() for each in family.samples if each.name.endswith("_total"))
+        return sum(each.value for each in totals if wanted.items() <= each.labels.items())
+
+    def _gauges(self, connection: Connection) -> dict[str, int]:
+        now = self.metrics.service.store.database.now()
+        live_agents = self._count(agents).where(live(now, self.metrics.service.settings))
+        queries = {
+            "queued_jobs": self._count(jobs).filter_by(status="queued"),
+            "running_jobs": self._count(jobs).filter_by(status="running"),
+            "artifacts": self._count(artifacts),
+            "workers": select(func.count()).select_from(workers).where(workers.c.expires_at > now),
+            "agents": live_agents,
+            "busy_agents": live_agents.where(agents.c.busy_until > now),
+        }
+        for table in (jobs, deliveries):
+            failed = self._count(table).filter_by(status="failed")
+            queries[f"{table.name}_failed_last_hour"] = failed.where(table.c.finished_at > now - 3600)
+        counts = {name: connection.execute(query).scalar_one() for name, query in queries.items()}
+        return counts | {"stored_bytes": stored_bytes(connection, self._visible(blobs))}
+
+    def _count(self, table: Table) -> Select[int]:
+        return select(func.count()).select_from(table).where(self._visible(table))
+
+    def _visible(self, table: Table) -> ColumnElement[bool]:
+        return table.c.namespace == self.namespace if self.namespace else true()
 
 
 def _histogram(connection: Connection, name: str) -> Metric:

@@ -84,7 +84,7 @@ class _BlobResponse(Response):
     def __init__(self, server: Context, download: Download, part: range, head: Response) -> None:
         super().__init__(None, head.status_code, head.headers)
         self._reading = read(server.cache, download, part)
-        self._served = server.state.metrics.served
+        self._served = server.state.metrics.served.labels(server.caller.namespace)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextmanager_in_threadpool(self._reading) as chunks:

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from epcache.api.context import Anyone, MayAdminister, MayRead
+from epcache.api.context import Anyone, MayAdminister, MayRead, MetricsNamespace
 from epcache.app.overview import Overview, overview
 from epcache.domain.agents import info_of
 from epcache.domain.errors import Outage, Problem
@@ -41,9 +41,9 @@ async def readiness(state: Anyone) -> dict[str, str]:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def metrics(server: MayRead) -> PlainTextResponse:
-    """Read the metrics, for Prometheus."""
-    return PlainTextResponse(server.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+def metrics(state: Anyone, namespace: MetricsNamespace) -> PlainTextResponse:
+    """Read the metrics, for Prometheus: the totals with the scope `metrics`, and otherwise the token's namespace's."""
+    return PlainTextResponse(state.metrics.render(namespace), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/v1/overview")

@@ -6,11 +6,14 @@ import time
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
+from epcache.worker.absence import AbsenceWatch
 from epcache.worker.queue import Queue
+from epcache.worker.supervisor import Supervisor
 from epcache.worker.worker import Worker
 
 _SWEEP_SECONDS = 5
 _TIDY_SECONDS = 60
+_WATCH_SECONDS = 3
 
 logger = logging.getLogger("epcache")
 
@@ -29,6 +32,9 @@ class Lifecycle:
             self.worker = Worker(service.settings, service.store, self.queue, service.local_catalog)
             self.worker.start()
         threading.Thread(target=self._maintain, daemon=True).start()
+        if service.store.database.is_shared:
+            # Apart from the sweep, which an object store's outage holds up.
+            threading.Thread(target=self._watch_workers, daemon=True).start()
 
     def drain(self) -> None:
         """Start no more jobs, and give the running ones `shutdown_timeout`."""
@@ -56,6 +62,19 @@ class Lifecycle:
         self._stopped.set()
         if self.worker:
             self.worker.close()
+
+    def _watch_workers(self) -> None:
+        service = self._service
+        supervisor = Supervisor(service.store, service.fleet, self.queue, service.cache)
+        watch = AbsenceWatch(service.store.database, service.fleet, supervisor, service.settings.worker_wait)
+        while not self.draining.wait(_WATCH_SECONDS):
+            try:
+                watch.look()
+            except (Outage, OSError):
+                pass  # the store has logged it
+            except Exception:
+                if not self.draining.is_set():
+                    logger.exception("The workers cannot be watched")
 
     def _maintain(self) -> None:
         tidy_at = 0.0

@@ -26,6 +26,8 @@ class Overview(OpenModel):
     stored_bytes: int
     max_store_size: int | None
     """For all namespaces together."""
+    namespace_quota: int | None
+    """For this one alone."""
     queued_jobs: int
     running_jobs: int
 
@@ -50,6 +52,7 @@ def overview(service: Service, namespace: str, scope: Scope) -> Overview:
             artifacts=connection.execute(count.select_from(artifacts).filter_by(namespace=namespace)).scalar_one(),
             stored_bytes=stored_bytes(connection, blobs.c.namespace == namespace),
             max_store_size=service.settings.max_store_size,
+            namespace_quota=service.settings.namespace_quotas.get(namespace),
             queued_jobs=queued,
             running_jobs=running,
         )

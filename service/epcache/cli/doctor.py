@@ -38,7 +38,8 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
     if not all(finding.ok for finding in basics):
         return
     why_unconfined(settings)  # or each target would fail for this one cause
-    own = settings.model_copy(update={"namespace": _NAMESPACE, "max_store_size": None, "max_age_days": None})
+    no_limits: dict[str, object] = {"max_store_size": None, "namespace_quotas": {}, "max_age_days": None}
+    own = settings.model_copy(update={"namespace": _NAMESPACE, **no_limits})
     with open_backend(own, None, lambda _: None) as backend, tempfile.TemporaryDirectory() as folder:
         found = backend.targets(toolchain)
         targets = {each.name: each for each in found.targets if each.name != vendor_for(each.provider).template}

@@ -108,8 +108,8 @@ def deliveries(
 
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
-    """Evict down to max_store_size and max_age_days. What dead processes left is swept too."""
-    from epcache.store.eviction import evict
+    """Evict down to max_store_size, namespace_quotas and max_age_days. What dead processes left is swept too."""
+    from epcache.store.eviction import evict, has_limits
     from epcache.store.store import Store
 
     settings = read_settings(config, data_dir=data_dir)
@@ -122,8 +122,7 @@ def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None,
     rows = [(each.namespace, each.key, each.reason, size(each.freed_bytes)) for each in evicted]
     table_or_json(rows, {"dry_run": dry_run, "freed_bytes": freed, "evicted": evicted}, as_json)
     if not as_json:
-        has_limit = settings.max_store_size or settings.max_age_days
-        hint = "" if has_limit else " Neither max_store_size nor max_age_days is set."
+        hint = "" if has_limits(settings) else " None of max_store_size, namespace_quotas and max_age_days is set."
         bundles = sum(each.kind == "bundle" for each in evicted)
         what = f"{len(evicted) - bundles} artifacts" + (f" and {bundles} bundles" if bundles else "")
         say(f"{'Would evict' if dry_run else 'Evicted'} {what}, {size(freed)}.{hint}")

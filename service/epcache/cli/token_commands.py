@@ -28,8 +28,11 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 def create(
     name: Annotated[str, typer.Argument(help="What it is for.")] = "",
     scope: Annotated[
-        Literal["read", "compile", "admin", "agent"],
-        typer.Option(help="Each of the first three includes those before it. Only an agent can use the last."),
+        Literal["read", "compile", "admin", "agent", "metrics"],
+        typer.Option(
+            help="Each of the first three includes those before it. `agent` is only for an agent, and `metrics` only "
+            "reads the totals of all namespaces, for Prometheus."
+        ),
     ] = "compile",
     namespace: Annotated[str | None, typer.Option(help="It sees only this one. Default: default.")] = None,
     expires: Annotated[str, typer.Option(metavar="90d|12h|never", help="How long it lasts.")] = "90d",
@@ -43,6 +46,8 @@ def create(
         raise typer.BadParameter("give a number with s, m, h or d, or `never`", param_hint="--expires")
     if not name.isprintable():
         raise typer.BadParameter("it must be printable text", param_hint="NAME")
+    if namespace and scope == "metrics":
+        raise typer.BadParameter("the scope metrics is for all namespaces; use read for one", param_hint="--namespace")
     with _tokens(config, data_dir, namespace) as (tokens, checked_namespace):
         seconds = int(span[1]) * _SECONDS[span[2]] if span else None
         token, secret = tokens.create(name, checked_namespace, scope, seconds)
@@ -57,7 +62,8 @@ def list_all(data_dir: DataDir = None, config: Config = None, as_json: Json = Fa
     rows = [("ID", "NAMESPACE", "SCOPE", "EXPIRES (UTC)", "NAME")]
     for each in found:
         expiry = f"{each.expires_at:%F %T}" if each.expires_at else "never"
-        rows.append((each.id, each.namespace, each.scope, "revoked" if each.revoked else expiry, each.name))
+        namespace = "*" if each.scope == "metrics" else each.namespace
+        rows.append((each.id, namespace, each.scope, "revoked" if each.revoked else expiry, each.name))
     table_or_json(rows, {"tokens": found}, as_json)
 
 

@@ -10,7 +10,7 @@ import { taking } from "./taking.js";
 const PHASES = ["prepare", "compile", "prove", "publish"];
 // These come only in some jobs, and take the place of the step that they belong to.
 const WITHIN = { screen: "compile", search: "prove" };
-const WAITING = { wait: "waiting", agent: "waiting for an agent" };
+const WAITING = { wait: "waiting", agent: "waiting for an agent", no_worker: "no worker is left" };
 const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 
 export const isActive = (job) => !job.finished_at;

@@ -9,7 +9,8 @@ const tile = (name, value, note) =>
 
 function tiles(now) {
   const requests = now.hits + now.misses + now.joined;
-  const quota = now.max_store_size ? `, limit ${size(now.max_store_size)}` : "";
+  const limit = Math.min(now.namespace_quota ?? Infinity, now.max_store_size ?? Infinity);
+  const quota = limit < Infinity ? `, limit ${size(limit)}` : "";
   return [
     tile(
       "Hit rate",

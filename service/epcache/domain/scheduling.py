@@ -50,6 +50,14 @@ class Need(OpenModel):
         """Return the end of a task that no worker can run as it was accepted."""
         return Problem("workers_changed", f"The worker for {self.target} now {shortfall}. Submit the job again.")
 
+    def no_worker_came(self, seconds: float) -> Problem:
+        """Return the end of a task that has waited in vain for a worker."""
+        return Problem(
+            "no_worker",
+            f"The last worker for {self.target} with the toolchain {self.toolchain!r} has gone, and none has joined in "
+            f"{seconds:g} s (worker_wait). Start one with `epcache worker`, and submit the job again.",
+        )
+
 
 class FleetCatalog:
     """What the workers have announced. Where they differ on a target, the last pool counts."""

@@ -70,7 +70,7 @@ class Runner:
             self._woken.wait(_POLL_SECONDS)
 
     def _run(self, listed: DeliveryRow) -> None:
-        logs.set_context(delivery_id=listed.id, hook=listed.hook)
+        logs.set_context(delivery_id=listed.id, hook=listed.hook, namespace=listed.namespace)
         advanced = False
         try:
             with self._pause_on_error(), self._service.store.locks.attempt(f"lane:{listed.lane}") as locked:

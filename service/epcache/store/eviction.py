@@ -1,6 +1,7 @@
-"""Keep the store within its quota and its age limit, by dropping what was used least recently."""
+"""Keep the store within its quotas and its age limit, by dropping what was used least recently."""
 
 import heapq
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
@@ -32,6 +33,11 @@ def stored_bytes(connection: Connection, *conditions: ColumnElement[bool]) -> in
     return int(connection.scalar(select(func.sum(blobs.c.size)).where(*conditions)) or 0)
 
 
+def has_limits(settings: Settings) -> bool:
+    """Return whether the settings ever call for an eviction."""
+    return bool(settings.max_store_size or settings.namespace_quotas or settings.max_age_days)
+
+
 def evict(
     store: Store, settings: Settings, spare_since: float, spare: Collection[str] = (), *, dry_run: bool = False
 ) -> list[Evicted]:
@@ -40,7 +46,7 @@ def evict(
     What is pinned stays. So do the keys in `spare` and those used since `spare_since`, which may be about to be
     downloaded. An artifact stays for as long as any of its bundles does.
     """
-    if not (settings.max_store_size or settings.max_age_days):
+    if not has_limits(settings):
         return []
     with store.database.read() as connection:
         plan = _Planner(connection, settings, store.database.now(), spare_since, spare).plan()
@@ -69,29 +75,48 @@ class _Planner:
         self._lasting = (
             in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, RETRY, UPLOAD])
         )
-        of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
-        quota = settings.max_store_size
-        self._excess = stored_bytes(connection, exists().where(of_blob, self._lasting)) - quota if quota else 0
+        self._quota, self._own_quotas = settings.max_store_size, settings.namespace_quotas
+        self._sizes = self._lasting_sizes() if self._quota or self._own_quotas else Counter[str]()
         self._too_old = now - settings.max_age_days * 86400 if settings.max_age_days else 0
         self._released: set[tuple[str, str]] = set()
         self._planned: list[tuple[Evicted, float]] = []
 
     def plan(self) -> list[tuple[Evicted, float]]:
         """Return what should go, in order, each with the time of its last use."""
-        of_each_kind = (self._least_recently_used(table) for table in (bundles, artifacts))
+        for namespace in self._own_quotas:
+            if self._is_over_quota(namespace):
+                self._plan_within(namespace)
+        self._plan_within(None)
+        return self._planned
+
+    def _lasting_sizes(self) -> Counter[str]:
+        of_blob = (holds.c.namespace == blobs.c.namespace) & (holds.c.digest == blobs.c.digest)
+        query = select(blobs.c.namespace, func.sum(blobs.c.size)).where(exists().where(of_blob, self._lasting))
+        rows = self._connection.execute(query.group_by(blobs.c.namespace))
+        return Counter({namespace: int(size) for namespace, size in rows})
+
+    def _is_over_quota(self, namespace: str | None) -> bool:
+        if namespace:
+            return self._sizes[namespace] > self._own_quotas[namespace]
+        # What a namespace keeps beyond its own quota, as by pins, must not push out the others' results.
+        counted = sum(min(size, self._own_quotas.get(each, size)) for each, size in self._sizes.items())
+        return self._quota is not None and counted > self._quota
+
+    def _plan_within(self, namespace: str | None) -> None:
+        """Plan for one namespace's limits, or with None for the whole store's."""
+        of_each_kind = (self._least_recently_used(table, namespace) for table in (bundles, artifacts))
         for table, row in heapq.merge(*of_each_kind, key=lambda found: found[1].used_at):
-            if self._excess <= 0 and row.used_at >= self._too_old:
+            if row.used_at >= self._too_old and not self._is_over_quota(namespace):
                 break
             reason = "age" if row.used_at < self._too_old else "quota"
             if table is bundles:
                 self._plan_bundle(row, reason)
             else:
                 self._plan_artifact(row, reason)
-        return self._planned
 
     def _plan_bundle(self, row: Any, reason: str) -> None:
         parts = self._connection.execute(artifacts_of(row.namespace, row.key)).all()
-        if any(part.key in self._spare for part in parts):
+        if (row.namespace, owner_of(row.key)) in self._released or any(part.key in self._spare for part in parts):
             return
         self._add("bundle", row, [owner_of(row.key)], reason)
         for part in parts:
@@ -114,13 +139,15 @@ class _Planner:
             holders = lasting.filter_by(digest=digest).with_only_columns(holds.c.namespace, holds.c.owner)
             if self._released.issuperset(self._connection.execute(holders).all()):
                 freed += stored_bytes(self._connection, blobs.c.namespace == row.namespace, blobs.c.digest == digest)
-        self._excess -= freed
+        self._sizes[row.namespace] -= freed
         evicted = Evicted(namespace=row.namespace, key=row.key, reason=reason, freed_bytes=freed, kind=kind)
         self._planned.append((evicted, row.used_at))
 
-    def _least_recently_used(self, table: Table) -> Iterator[tuple[Table, Any]]:
+    def _least_recently_used(self, table: Table, namespace: str | None) -> Iterator[tuple[Table, Any]]:
         order = (table.c.used_at, table.c.namespace, table.c.key)
         query = select(*order).filter_by(pinned=False).where(table.c.used_at < self._spare_since)
+        if namespace:
+            query = query.filter_by(namespace=namespace)
         if table is bundles:  # one that waits for its job is in use
             query = query.where(bundles.c.job.is_(None), bundles.c.contents.is_not(None))
         query = query.order_by(*order).limit(_PAGE)

@@ -17,6 +17,8 @@ WAIT = "wait"
 """The phase of a task while somebody else compiles its model."""
 AGENT = "agent"
 """The phase of a task while no agent is free for it."""
+NO_WORKER = "no_worker"
+"""The phase of a task while no live worker can run it."""
 MAX_DEATHS = 3
 """A task fails once it has lost so many workers and agents, since it may be what ends them."""
 
@@ -110,6 +112,8 @@ def summarise(connection: Connection, job_id: str, now: float) -> None:
         connection.execute(job.values(status="running", phase=running.phase, worker=running.worker, pool=pool))
     else:
         phase = own[0].phase if all(each.phase in (WAIT, AGENT) for each in own) else None
+        if any(each.phase == NO_WORKER for each in own):
+            phase = NO_WORKER
         connection.execute(job.values(status="queued", phase=phase, worker=None, pool=pool or jobs.c.pool))
 
 
@@ -143,6 +147,16 @@ def without_queue(connection: Connection, deserted: Collection[TaskId]) -> list[
     accepted_at = select(jobs.c.created_at).where(jobs.c.id == tasks.c.job).scalar_subquery()
     rows = connection.execute(query.order_by(tasks.c.turn, accepted_at))
     return [row for row in rows if not row.is_enqueued or (row.job, row.position) in deserted]
+
+
+def without_live_worker(connection: Connection, now: float) -> Sequence[TaskRow]:
+    """Return the tasks that wait, and those whose worker's lease has lapsed."""
+    live = select(workers.c.id).where(workers.c.expires_at > now)
+    earlier = live.join(pools, pools.c.name == workers.c.pool).where(pools.c.options.is_(None))
+    is_run = exists(live.where(workers.c.id == tasks.c.worker))
+    is_run_whole = tasks.c.job.in_(select(jobs.c.id).filter_by(status="running").where(jobs.c.worker.in_(earlier)))
+    query = select(*(column for column in tasks.c if column.name != "log"))
+    return connection.execute(query.where(_OF_ACTIVE_JOB, ~is_run, ~is_run_whole)).all()
 
 
 def jobs_without_tasks(connection: Connection) -> Sequence[TaskRow]:

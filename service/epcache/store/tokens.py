@@ -15,14 +15,15 @@ from epcache.store.database import Database
 from epcache.store.schema import tokens
 from epcache_client.wire import OpenModel
 
-Scope = Literal["read", "compile", "admin", "agent"]
+Scope = Literal["read", "compile", "admin", "agent", "metrics"]
 INCLUDED: dict[Scope, set[Scope]] = {
     "read": {"read"},
     "compile": {"read", "compile"},
     "admin": {"read", "compile", "admin"},
     "agent": {"agent"},
+    "metrics": {"metrics"},
 }
-"""What each scope may do. An agent supplies native code, so no other scope includes it, and it includes no other."""
+"""What each scope may do. An agent supplies native code, and `metrics` spans all namespaces, so each stands alone."""
 
 _TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}")
 

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from ep_context.compile.backends.vendor import is_agents
+from epcache.config import logs
 from epcache.domain.agents import with_known_toolchain
 from epcache.domain.budget import expected_heap
 from epcache.domain.errors import Outage, as_problem
@@ -30,6 +31,7 @@ def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> N
     row = worker.retry(lambda: _read(worker, task))
     if row is None:
         return
+    logs.extend_context(namespace=row.namespace)
     execution = _Execution(worker, task, row)
     try:
         outcomes = execution.run(awaited_lock)

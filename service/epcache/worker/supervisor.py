@@ -48,13 +48,13 @@ class Supervisor:
             alive = self._fleet.remove_dead(own_id)  # last, so that one that has just joined is not taken for dead
             for task, worker in running.items():
                 if worker not in alive:
-                    self._count_death(task, schema.tasks.c.worker == worker)
+                    self.count_death(task, schema.tasks.c.worker == worker)
             pending = {each.workflow_id: str(each.executor_id) for each in found if each.status == "PENDING"}
             if dead := set(pending.values()) - alive:
                 DBOS.recover_workflows(list(dead))
             self._resume_dropped([each for each in pending if pending[each] == own_id and each not in own_workflows])
             for failed in (each.workflow_id for each in found if each.workflow_id not in pending):
-                self._count_death(task_of(failed), true(), is_enqueued=False)
+                self.count_death(task_of(failed), true(), is_enqueued=False)
                 self._queue.dbos.delete_workflows([failed])
 
     def adopt(self, pools: Sequence[Pool]) -> None:
@@ -94,7 +94,7 @@ class Supervisor:
                 placed.add((row.namespace, row.key))
                 load[pool] += 1
             elif not pool and not found.able and found.shortfalls:
-                self._fail(task, Need.model_validate_json(row.need).workers_changed(found.shortfalls[0]))
+                self.fail(task, Need.model_validate_json(row.need).workers_changed(found.shortfalls[0]))
         if over := deserted.keys() - {(row.job, row.position) for row in rows}:
             with self._database.reaching():
                 self._queue.dbos.cancel_workflows([deserted[task] for task in over])
@@ -113,14 +113,24 @@ class Supervisor:
                     queue.dbos.delete_workflows(queue.find_workflows(queue_name=name, name=FORMAT_2_WORKFLOW))
                     queue.dbos.delete_queue(name)
 
-    def _count_death(self, task: TaskId, condition: ColumnElement[bool], **values: bool) -> None:
-        """DBOS has a count of its own, but resets it when a workflow moves to another queue."""
+    def count_death(self, task: TaskId, condition: ColumnElement[bool], **values: bool) -> None:
+        """Take a task from its dead worker, and fail it if it has lost too many.
+
+        DBOS has a count of its own, but resets it when a workflow moves to another queue.
+        """
         lost = {"worker": None, "phase": None, "deaths": schema.tasks.c.deaths + 1}
         with self._database.write() as connection:
             tasks.change(connection, task, self._database.now(), condition, **lost, **values)
             row = tasks.get(connection, task)
         if row and row.deaths >= tasks.MAX_DEATHS:
-            self._fail(task, Problem("compiler_crashed", f"{row.deaths} workers died while they ran this job."))
+            self.fail(task, Problem("compiler_crashed", f"{row.deaths} workers died while they ran this job."))
+
+    def fail(self, task: TaskId, problem: Problem) -> None:
+        """End a task with a problem, unless a worker is running it."""
+        with self._database.read() as connection:
+            row = tasks.get(connection, task)
+        if row:
+            self._cache_of(row.namespace).settle(task, None, dict.fromkeys(row.positions, problem))
 
     def _resume_dropped(self, not_running: list[str]) -> None:
         """DBOS drops a workflow whose state it cannot write, as on a full disk, and leaves it pending for ever."""
@@ -138,12 +148,6 @@ class Supervisor:
             row = tasks.get(connection, task)
             if row and not row.is_enqueued:  # another worker may have been quicker
                 self._queue.enqueue(connection, row, pool)
-
-    def _fail(self, task: TaskId, problem: Problem) -> None:
-        with self._database.read() as connection:
-            row = tasks.get(connection, task)
-        if row:
-            self._cache_of(row.namespace).settle(task, None, dict.fromkeys(row.positions, problem))
 
 
 def _tasks_of(job: TaskRow) -> list[NewTask]:
