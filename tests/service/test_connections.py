@@ -14,6 +14,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from epcache.api.metrics import Metrics
+from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.store.store import open_database
 from epcache.store.tokens import Tokens
@@ -154,6 +156,14 @@ def test_an_event_stream_says_no_more_once_its_token_is_revoked(strict, tokens):
         tokens.revoke(token.id)
         ok(strict.http.post(f"{job['url']}/cancel"))
         assert list(events) == []
+
+
+def test_a_read_token_gets_the_histograms_until_there_is_a_second_namespace(tmp_path):
+    with contextlib.closing(Service(Settings(data_dir=tmp_path, jobs=0))) as service:
+        service.tokens.create("", "default", "read", None)
+        assert b"compile_seconds" in Metrics(service).render("default")
+        service.tokens.create("", "vision", "read", None)
+        assert b"compile_seconds" not in Metrics(service).render("default")
 
 
 def test_a_token_sees_its_own_figures_and_the_scope_metrics_sees_the_totals_alone(strict, tokens):

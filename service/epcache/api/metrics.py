@@ -10,14 +10,14 @@ from typing import get_args
 from prometheus_client import Counter, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
-from sqlalchemy import ColumnElement, Connection, Select, Table, func, select, true
+from sqlalchemy import ColumnElement, Connection, Select, Table, exists, func, or_, select, true
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
 from epcache.store.agents import live
 from epcache.store.eviction import stored_bytes
 from epcache.store.measurements import POWERS
-from epcache.store.schema import agents, artifacts, blobs, deliveries, jobs, measurements, workers
+from epcache.store.schema import agents, artifacts, blobs, deliveries, jobs, measurements, tokens, workers
 from epcache_client.wire import CacheState
 
 
@@ -43,14 +43,14 @@ class _View(Collector):
     def collect(self) -> Iterator[Metric]:
         """Yield the counters, and what the index has unless it is out of reach."""
         yield from self._counters()
-        if self.namespace:
-            info = GaugeMetricFamily("epcache_namespace_info", "The figures are this namespace's.", labels=["name"])
-            info.add_metric([self.namespace], 1)
-            yield info
         with contextlib.suppress(Outage), self.metrics.service.store.database.read() as connection:
             for name, value in self._gauges(connection).items():
                 yield GaugeMetricFamily(f"epcache_{name}", f"The number of {name.replace('_', ' ')}.", value)
-            if not self.namespace:  # the histograms mix all namespaces' compiles
+            if self.namespace and _has_neighbours(connection, self.namespace):
+                info = GaugeMetricFamily("epcache_namespace_info", "The figures are this namespace's.", labels=["name"])
+                info.add_metric([self.namespace], 1)
+                yield info
+            else:  # the histograms mix all namespaces' compiles
                 yield from (_histogram(connection, name) for name in POWERS)
 
     def _counters(self) -> Iterator[Metric]:
@@ -91,6 +91,11 @@ class _View(Collector):
 
     def _visible(self, table: Table) -> ColumnElement[bool]:
         return table.c.namespace == self.namespace if self.namespace else true()
+
+
+def _has_neighbours(connection: Connection, namespace: str) -> bool:
+    others = (exists().where(table.c.namespace != namespace) for table in (tokens, jobs, artifacts))
+    return bool(connection.scalar(select(or_(*others))))
 
 
 def _histogram(connection: Connection, name: str) -> Metric:

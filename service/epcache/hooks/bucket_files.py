@@ -21,7 +21,7 @@ _MAX_SHOWN = 200
 
 def bucket_of(uri: str, settings: Settings) -> Any:
     """Return the bucket that an `s3://` address is in, without contacting it. Raises `invalid_settings`."""
-    return open_bucket(f"s3://{uri.split('/')[2]}", instance_credentials=settings.instance_credentials)
+    return open_bucket(f"s3://{uri.split('/')[2]}", instance_credentials=settings.instance_credentials).store
 
 
 def allowed_key(uri: str, prefixes: Sequence[str]) -> str:
