@@ -42,10 +42,11 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                 name = tensor.name if any(tensor.name == value.name for value in inputs) else f"arr_{numbered[1]}"
                 sets.setdefault(posixpath.dirname(path) or path, {})[name] = numpy_helper.to_array(tensor)
             else:
-                with np.lib.npyio.NpzFile(folder / file, allow_pickle=False) as archive:  # type: ignore[arg-type]
-                    unpacked += sum(entry.file_size for entry in archive.zip.infolist())
+                with zipfile.ZipFile(folder / file) as packed:
+                    unpacked += sum(entry.file_size for entry in packed.infolist())
                     _require_room(path, unpacked)
-                    _check_headers(archive.zip)
+                    _check_headers(packed)
+                with np.lib.npyio.NpzFile(folder / file, allow_pickle=False) as archive:  # type: ignore[arg-type]
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except _UNREADABLE as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None

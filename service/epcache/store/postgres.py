@@ -30,7 +30,7 @@ class Postgres:
         """It has no time limit. Processes that wait for a migration may leave a pooler no connection for a probe."""
         self.queue_engine = _engine(url, pool_size=4, max_overflow=0, pool_pre_ping=True)
         """For DBOS's own threads. No request waits for those, so they sit a freeze out."""
-        self._arguments = {**self.engine.dialect.create_connect_args(url)[1], **_UNPREPARED}
+        self._arguments: dict[str, Any] = {**self.engine.dialect.create_connect_args(url)[1], **_UNPREPARED}
         self._watchdog = Watchdog("The database", self._probe)
         event.listen(self.engine, "do_connect", self._connect)
         event.listen(self.queue_engine, "begin", _limit_idling)
@@ -58,7 +58,7 @@ class Postgres:
         return self._watchdog.is_frozen or time.monotonic() - since > _STATEMENT_SECONDS
 
     def _probe(self) -> None:
-        arguments = self._arguments | {"autocommit": True, "connect_timeout": PROBE_SECONDS}
+        arguments: dict[str, Any] = self._arguments | {"autocommit": True, "connect_timeout": PROBE_SECONDS}
         with contextlib.closing(_WatchedConnection.connect(**arguments)) as connection:
             connection.execute("SELECT 1")  # a pooler lets a client in without asking the server
 
