@@ -61,8 +61,8 @@ def test_with_no_upstream_it_compiles_for_this_machine_or_leaves_the_source(tmp_
         stock.assert_runs_like(source, models.feed(), tmp_path / "shared/own/model.onnx", isa=None, emulate=False)
         assert placed["target"].startswith("openvino-cpu-")
 
-    # The application has a runtime for which nothing can be built.
-    (tmp_path / "other.toml").write_text('versions = { onnxruntime = "1.0" }')
+    # The application has a plugin for which nothing can be built.
+    (tmp_path / "other.toml").write_text('versions = { OpenVINOExecutionProvider = "1.0" }')
     arguments += ("--models", tmp_path / "other.toml", "--data-dir", tmp_path / "data")
     assert epcache_json(*arguments, "--strict", status=1)["code"] == "no_fit"
     assert not (tmp_path / "shared/.ready").exists()

@@ -20,6 +20,7 @@ from epcache_client.sidecar.updater import ModelUpdater
 
 _READY_FILE = ".ready"
 _RETRY_SECONDS = 5
+_OF_THE_PLUGIN = ("compatibility", "version")
 
 logger = logging.getLogger("epcache")
 
@@ -101,7 +102,12 @@ def _machine(listed: SidecarConfig) -> Machine | None:
         known = listing(["onnxruntime", *PLUGINS])
         raise Problem("invalid_settings", f"In [versions], there is no {listing(sorted(unknown))}. Use {known}.")
     machine.onnxruntime = versions.get("onnxruntime", machine.onnxruntime)
-    machine.providers |= {name: version for name, version in versions.items() if name != "onnxruntime"}
-    for device in machine.devices:  # a container's share of the cores is not part of its hardware
+    other_plugins = dict(versions.items() - machine.providers.items())
+    other_plugins.pop("onnxruntime", None)
+    machine.providers |= other_plugins
+    for device in machine.devices:
+        if device.provider in other_plugins:  # these describe the sidecar's own plugin, and would overrule the list
+            device.details = {key: value for key, value in device.details.items() if key not in _OF_THE_PLUGIN}
+        # A container's share of the cores is not part of its hardware.
         device.details = {key: value for key, value in device.details.items() if not key.startswith("RANGE_FOR")}
     return machine

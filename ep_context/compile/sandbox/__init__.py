@@ -5,6 +5,7 @@ interpreter knows where it lies.
 """
 
 import os
+import site
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,7 +51,18 @@ def _python_folders() -> list[str]:
     is_checkout = (_PACKAGE.parent / "pyproject.toml").exists()
     searched = [each for each in sys.path if each and not (is_checkout and Path(each) == _PACKAGE.parent)]
     libraries = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    return [sys.prefix, sys.base_prefix, str(_PACKAGE), *searched, *filter(os.path.isabs, libraries)]
+    packages = [str(_PACKAGE), *searched, *_linked_packages()]
+    return [sys.prefix, sys.base_prefix, *packages, *filter(os.path.isabs, libraries)]
+
+
+def _linked_packages() -> Iterator[str]:
+    """Yield where the packages really lie, if the environment is made of symbolic links, as uv's and Spack's can be."""
+    for folder in filter(os.path.isdir, site.getsitepackages()):
+        for entry in list(os.scandir(folder)):
+            if entry.is_symlink():
+                yield entry.path
+            elif entry.name.endswith(".dist-info") and (metadata := Path(entry, "METADATA")).is_symlink():
+                yield str(metadata.resolve().parents[1])  # each file is a link into the unpacked wheel
 
 
 def _read_rules(path: Path, secrets: list[Path]) -> Iterator[tuple[Path, int]]:
