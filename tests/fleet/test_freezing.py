@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -100,6 +101,16 @@ def test_a_blob_is_not_put_while_a_deletion_that_was_given_up_may_still_arrive(f
     assert not put_meanwhile
     blobs.put("default", digest, file)
     assert fleet.s3.client.head_object(Bucket=BUCKET, Key=f"{fleet.prefix}/blobs/default/{digest[:2]}/{digest}")
+
+
+def test_a_late_answer_does_not_hide_a_freeze(monkeypatch):
+    monkeypatch.setattr(watchdog, "_FROZEN_SECONDS", 0.3)
+    thawed = threading.Event()
+    guard = watchdog.Watchdog("The store", thawed.wait)
+    guard.note_timeout(time.monotonic())
+    guard.note_answer()
+    assert not works(lambda: guard.call(lambda: thawed.wait(30)))
+    thawed.set()
 
 
 def test_calls_that_hang_leave_the_threads_to_other_requests(monkeypatch):

@@ -32,9 +32,10 @@ class Lifecycle:
             self.worker = Worker(service.settings, service.store, self.queue, service.local_catalog)
             self.worker.start()
         threading.Thread(target=self._maintain, daemon=True).start()
+        # Apart from the sweep, which an object store's outage holds up.
+        self._watch = threading.Thread(target=self._watch_workers, daemon=True)
         if service.store.database.is_shared:
-            # Apart from the sweep, which an object store's outage holds up.
-            threading.Thread(target=self._watch_workers, daemon=True).start()
+            self._watch.start()
 
     def drain(self) -> None:
         """Start no more jobs, and give the running ones `shutdown_timeout`."""
@@ -62,6 +63,8 @@ class Lifecycle:
         self._stopped.set()
         if self.worker:
             self.worker.close()
+        if self._watch.is_alive():  # or it could open a connection after the database is closed
+            self._watch.join(_WATCH_SECONDS)
 
     def _watch_workers(self) -> None:
         service = self._service

@@ -108,7 +108,7 @@ def deliveries(
 
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
-    """Evict down to max_store_size, namespace_quotas and max_age_days. What dead processes left is swept too."""
+    """Evict down to the quotas and max_age_days. What dead processes left is swept too."""
     from epcache.store.eviction import evict, has_limits
     from epcache.store.store import Store
 

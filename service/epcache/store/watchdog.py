@@ -36,7 +36,8 @@ class Watchdog:
         self._probe = probe
         self._answered_at = float("-inf")
         self._silent_since: float | None = None
-        self._probing = threading.Lock()
+        self._is_probing = False
+        self._lock = threading.Lock()
         self._is_closed = False
 
     @property
@@ -89,9 +90,12 @@ class Watchdog:
             raise Outage(self._name)
 
     def _start_probing(self, silent_since: float) -> None:
-        if self._probing.acquire(blocking=False):
-            self._silent_since = silent_since
-            threading.Thread(target=self._probe_until_answered, daemon=True).start()
+        with self._lock:
+            # Also while a probe is out, since bytes that were on their way may have ended the last silence.
+            self._silent_since = self._silent_since or silent_since
+            if not self._is_probing:
+                threading.Thread(target=self._probe_until_answered, daemon=True).start()
+                self._is_probing = True
 
     def _probe_until_answered(self) -> None:
         has_warned = False
@@ -99,8 +103,9 @@ class Watchdog:
             if self.is_frozen and not has_warned:
                 logger.warning("%s does not answer. Calls to it fail until it does", self._name)
                 has_warned = True
-        self.note_answer()
-        self._probing.release()
+        with self._lock:
+            self.note_answer()
+            self._is_probing = False
 
     def _is_answered(self) -> bool:
         started = time.monotonic()
