@@ -42,7 +42,8 @@ def test_worker_memory_holds_for_what_no_shape_tells(start_server):
     logs = lambda: "".join(server.http.get(f"{job['url']}/log").text for job in jobs)  # noqa: E731
     eventually(lambda: "starts again alone" in logs(), "one of them makes room", 100)
     for job in jobs:
-        assert server.http.post(f"{job['url']}/cancel").status_code == 200  # so neither has failed
+        server.http.post(f"{job['url']}/cancel")
+        assert server.finished(job)["status"] in ("cancelled", "succeeded")
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from epcache.worker.worker import Worker
 _SWEEP_SECONDS = 5
 _TIDY_SECONDS = 60
 _WATCH_SECONDS = 3
+_LAST_LOOK_SECONDS = 2
 
 logger = logging.getLogger("epcache")
 
@@ -64,7 +65,7 @@ class Lifecycle:
         if self.worker:
             self.worker.close()
         if self._watch.is_alive():  # or it could open a connection after the database is closed
-            self._watch.join(_WATCH_SECONDS)
+            self._watch.join(_LAST_LOOK_SECONDS)
 
     def _watch_workers(self) -> None:
         service = self._service
