@@ -66,7 +66,9 @@ def scene(tmp_path, monkeypatch):
         yield made
 
 
-@pytest.mark.parametrize("state", [{"phase": None}, {"worker": "dead", "phase": "compile"}, {"phase": "agent"}], ids=str)
+@pytest.mark.parametrize(
+    "state", [{"phase": None}, {"worker": "dead", "phase": "compile"}, {"phase": "agent"}], ids=str
+)
 def test_it_says_so_and_fails_after_the_wait(scene, state):
     scene.join("dead", cpu(), lease=-1)
     scene.join("unable", npu())
