@@ -70,6 +70,7 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
             if redirects.seen and not avoids_store:
                 server.show("downloading through the server, since its object store failed")
                 _avoids_store_until[server] = time.monotonic() + _AVOID_STORE_SECONDS
+                server.made_progress()  # the wait for the store is not the server's fault
             else:
                 server.pause_after(problem)
 

@@ -64,7 +64,7 @@ def _without_noise(error: Exception) -> str:
     return _NODE_SIGNATURE.sub(r"\2 \1:", " ".join(_NOISE.sub("", str(error)).split()))
 
 
-def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:
+def optimise(model: Path, output: Path, skipped: Sequence[str], max_folded_bytes: int) -> None:
     """Write `model` after the basic optimisations, which keep to standard operators.
 
     A session would also insert the casts that the CPU's kernels want; `ModelCompiler` stops before that.
@@ -73,7 +73,7 @@ def optimise(model: Path, output: Path, skipped: Sequence[str]) -> None:
     disabled = ["MatMulAddFusion", *skipped]
     options = session_options(
         {
-            "optimization.constant_folding_max_output_size_in_bytes": str(_MAX_FOLDED_BYTES),
+            "optimization.constant_folding_max_output_size_in_bytes": str(min(max_folded_bytes, _MAX_FOLDED_BYTES)),
             "optimization.disable_specified_optimizers": ";".join(disabled),
         }
     )

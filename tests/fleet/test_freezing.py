@@ -4,17 +4,21 @@ import contextlib
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
 
 import anyio
 import pytest
 from sqlalchemy import select, text
 
+from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
 from epcache.store import watchdog
 from epcache.store.database import Database, postgres_url
+from epcache.store.holds import RELEASED
 from epcache.store.object_blobs import ObjectBlobs
-from epcache.store.schema import tokens
+from epcache.store.schema import holds, tokens
+from epcache.store.store import Store
 from support import models
 from support.infrastructure import BUCKET
 from support.servers import eventually, sha256
@@ -111,6 +115,33 @@ def test_a_late_answer_does_not_hide_a_freeze(monkeypatch):
     guard.note_answer()
     assert not works(lambda: guard.call(lambda: thawed.wait(30)))
     thawed.set()
+
+
+def test_bytes_from_a_buffer_do_not_hide_a_freeze(monkeypatch):
+    monkeypatch.setattr(watchdog, "_FROZEN_SECONDS", 0.3)
+    thawed = threading.Event()
+    guard = watchdog.Watchdog("The store", thawed.wait)
+    guard.note_timeout(time.monotonic())
+    eventually(lambda: not works(lambda: guard.call(bytes, may_be_local=True)), "it counts as frozen", 30)
+    thawed.set()
+
+
+def test_a_blobs_lock_is_held_until_a_deletion_that_was_given_up_has_ended(tmp_path, monkeypatch):
+    outcome, digest = Future(), sha256(b"blob")
+
+    def is_free():
+        with store.locks.attempt(f"blob:default:{digest}") as locked:
+            return locked
+
+    with contextlib.closing(Store(Settings(data_dir=tmp_path))) as store:
+        monkeypatch.setattr(store.blobs, "delete", mock.Mock(side_effect=watchdog.GivenUp("The store", outcome)))
+        with store.database.write() as connection:
+            hold = {"namespace": "default", "digest": digest, "owner": "test", "expires_at": RELEASED}
+            connection.execute(holds.insert(), hold)
+        store.collector.collect()
+        assert not is_free()
+        outcome.set_result(None)
+        assert is_free()
 
 
 def test_calls_that_hang_leave_the_threads_to_other_requests(monkeypatch):

@@ -74,6 +74,7 @@ REFUSED = {
     "a size that is computed": (squared("Tile"), ["Tile", f"{4 << 34:,} bytes"]),
     "inside a branch": (inside_branches(filled(1 << 40), 2), ["'fill'", f"{1 << 40:,} bytes"]),
     "many that fit alone": (many_filled(5, LIMIT // 4), ["Expand", f"{5 * LIMIT // 4:,} bytes"]),
+    "many that could be folded": (many_filled(65, MIB), ["Expand", f"{65 * MIB:,} bytes"]),
     "sparse": (sparse(1 << 42), ["'large'", f"{1 << 42:,} bytes"]),
     "functions": (function_tree(40), ["own.F39", f"{(1 << 40) - 1:,} nodes"]),
     "nesting": (inside_branches(filled(4), expansion.MAX_NESTING + 1), ["nested 17 deep", "at most 16"]),

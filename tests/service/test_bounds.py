@@ -82,6 +82,19 @@ def test_room_that_is_promised_is_not_promised_again(tmp_path, monkeypatch):
     disk_space.reserve(second, 5 * MIB, while_waiting=lambda: disk_space.release(first))
     with pytest.raises(OSError, match="no room"):  # no waiting would help
         disk_space.reserve(second, 8 * MIB, while_waiting=pytest.fail)
+    monkeypatch.setattr(disk_space, "_MAX_WAIT_SECONDS", 0)
+    disk_space.reserve(first, 6 * MIB)
+    with pytest.raises(OSError, match="no room"):
+        disk_space.reserve(second, 5 * MIB, while_waiting=lambda: None)
+
+
+def test_a_sender_cannot_keep_the_disk_by_declaring_a_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=10_000 * MIB))
+    monkeypatch.setattr(disk_space, "_promised", {})
+    for name in ("first", "second"):
+        Spools(tmp_path / name).expect(9_000 * MIB)
+    with pytest.raises(OSError, match="no room"):
+        Spools(tmp_path / "third").expect(10_000 * MIB)
 
 
 @pytest.mark.parametrize("pack", [models.zipped, lambda files: models.tar(files, "w:gz")], ids=["zip", "tar.gz"])

@@ -143,6 +143,14 @@ def test_a_step_cannot_have_the_service_publish_what_it_cannot_reach(name, diges
             compiling._require_own_files(built)
 
 
+def test_a_folder_with_a_secret_cannot_be_opened_for_writing(tmp_path, monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "keys" / "key.json"))
+    for folder, named in (("cache", "epcache"), ("keys", "key.json")):
+        settings = Settings(data_dir=tmp_path / "cache" / "epcache", sandbox_paths={tmp_path / folder: "write"})
+        with pytest.raises(Problem, match=f"holds .*{named}"):
+            sandbox.base_policy(settings)
+
+
 def test_a_kernel_without_landlock_is_named_and_refused_on_request(monkeypatch):
     def absent():
         raise OSError(errno.ENOSYS, "Function not implemented")

@@ -47,7 +47,9 @@ def fold(
     skipped = ["EliminateDropout"] if active_dropouts(model) else []
     if skipped or any(node.op_type == "Bernoulli" for node in all_nodes(model)):
         skipped.append("CommonSubexpressionElimination")
-    optimise(before, after, skipped)
+    # So that many small constants cannot pass the limit together. Those that stay unfolded are counted below.
+    each_values_share = limit // (sum(len(node.output) for node in all_nodes(model)) or 1)
+    optimise(before, after, skipped, each_values_share or 1)
     graph = read_graph(after)
     reference_in_place(graph, folder, lambda location: folder / location)
 

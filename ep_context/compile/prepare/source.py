@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import posixpath
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -165,6 +166,8 @@ def _dense(sparse: onnx.SparseTensorProto, folder: Path) -> TensorProto:
             tensors.hold_inline(tensor, dense.tobytes())
         else:
             span = _spill(folder, [])
+            with span.path.open("r+b") as file:  # a mapping that meets a full disk would end the process
+                os.posix_fallocate(file.fileno(), span.offset, size)
             np.memmap(span.path, values.dtype, "r+", span.offset, math.prod(sparse.dims))[indices] = values
             tensors.point_at(tensor, span.path.name, span.offset, size)
     except (ValueError, IndexError) as error:

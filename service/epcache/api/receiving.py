@@ -32,7 +32,7 @@ async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Pa
     UploadLimits(cache.settings).charge(length)
     async with contextmanager_in_threadpool(cache.store.scratch()) as scratch:
         with Spools.within(scratch) as spools:
-            await run_in_threadpool(spools.reserve, length)
+            await run_in_threadpool(spools.expect, length)
             yield scratch, spools
 
 

@@ -1,6 +1,7 @@
 """Whether the processes that read models are confined here, and what the settings let every one of them reach."""
 
 import functools
+import itertools
 import os
 import platform
 from pathlib import Path
@@ -11,6 +12,11 @@ from epcache.config.settings import Settings
 from epcache_client.problems import Problem
 
 _VENDORS_SOFTWARE = "/opt"
+_CREDENTIAL_FILES = (
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", "AZURE_FEDERATED_TOKEN_FILE", "PGPASSFILE"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH"),
+)
 
 
 def why_unconfined(settings: Settings) -> str | None:
@@ -32,7 +38,10 @@ def describe_sandbox(settings: Settings) -> str:
 
 
 def base_policy(settings: Settings) -> Policy | None:
-    """Return a new policy with only what the operator has named; None if steps are not confined."""
+    """Return a new policy with only what the operator has named; None if steps are not confined.
+
+    Raises `invalid_settings` if that would let a step write where a secret is.
+    """
     if why_unconfined(settings):
         return None
     # A declared provider's options and variables may name its libraries and its configuration.
@@ -42,9 +51,15 @@ def base_policy(settings: Settings) -> Policy | None:
     granted = {str(path): access for path, access in settings.sandbox_paths.items()}
     references = (each for hook in settings.hooks.values() for each in secrets_of(hook) if isinstance(each, SecretRef))
     secrets = [settings.data_dir, settings.file, os.path.expanduser("~/.aws"), *(each.file for each in references)]
+    secrets += map(os.environ.get, _CREDENTIAL_FILES)
+    writable = [path for path, access in granted.items() if access == "write"]
+    for path, secret in itertools.product(writable, filter(None, secrets)):
+        if Path(secret).resolve().is_relative_to(Path(path).resolve()):
+            detail = f"sandbox_paths lets steps write {path!r}, which holds {str(secret)!r}. Name a narrower folder."
+            raise Problem("invalid_settings", detail)
     return {
         "read": [*filter(os.path.isabs, named), *granted],
-        "write": [path for path, access in granted.items() if access == "write"],
+        "write": writable,
         "private": [],
         "secret": [os.path.abspath(each) for each in secrets if each],  # noqa: PTH100 (some are text)
         "local_sockets": False,

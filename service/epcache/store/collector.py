@@ -13,6 +13,7 @@ from epcache.store.holds import RELEASED, TASK, in_force
 from epcache.store.leases import LEASE_SECONDS
 from epcache.store.locks import Locks
 from epcache.store.schema import blobs, holds
+from epcache.store.watchdog import GivenUp
 
 
 class Collector:
@@ -62,15 +63,20 @@ class Collector:
     def _collect(self, namespace: str, digest: str, at: float) -> None:
         blob = {"namespace": namespace, "digest": digest}
         forget = delete(holds).filter_by(**blob).where(~in_force(at))
-        with self._locks.attempt(f"blob:{namespace}:{digest}") as locked:
-            if not locked:
+        with contextlib.ExitStack() as lock:
+            if not lock.enter_context(self._locks.attempt(f"blob:{namespace}:{digest}")):
                 return
             with self._database.write() as connection:
                 if _has_hold(connection, blob, in_force(at)) or not _has_hold(connection, blob, ~in_force(at)):
                     connection.execute(forget)
                     return
                 connection.execute(delete(blobs).filter_by(**blob))
-            self._blobs.delete(namespace, digest)
+            try:
+                self._blobs.delete(namespace, digest)
+            except GivenUp as error:  # it may yet arrive, so nobody may put this blob meanwhile
+                kept = lock.pop_all()
+                error.outcome.add_done_callback(lambda _: kept.close())
+                raise
             with self._database.write() as connection:
                 connection.execute(forget)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 _SPARE_BYTES = 1 << 20
 """Left for the index."""
 _WAIT_SECONDS = 0.25
+_MAX_WAIT_SECONDS = 300
 
 _promised: dict[Path, int] = {}
 """The size that each folder may reach. Other processes know nothing of it."""
@@ -21,8 +22,10 @@ _lock = threading.Lock()
 def reserve(folder: Path, size: int, while_waiting: Callable[[], None] | None = None) -> None:
     """Reserve `size` more bytes for `folder`, in place of what it had left. Raises OSError if they are not free.
 
-    With `while_waiting`, which may raise to give up, it waits for bytes that are free but promised to other folders.
+    With `while_waiting`, which may raise to give up, it waits for bytes that are free but promised to other folders,
+    for five minutes at most.
     """
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
     while True:
         with _lock:
             _promised.pop(folder, None)  # first, or two that wait could wait for each other
@@ -31,7 +34,7 @@ def reserve(folder: Path, size: int, while_waiting: Callable[[], None] | None = 
             if room >= sum(_promised.values()) or room >= sum(map(_unwritten, _promised)):
                 _promised[folder] = _size_of(folder) + size
                 return
-        if room < 0 or while_waiting is None:
+        if room < 0 or while_waiting is None or time.monotonic() > deadline:
             raise OSError(errno.ENOSPC, f"no room for {size:,} bytes")
         while_waiting()
         time.sleep(_WAIT_SECONDS)

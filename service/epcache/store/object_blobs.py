@@ -80,7 +80,9 @@ class ObjectBlobs:
         """Return a presigned URL, or None if the credentials cannot sign one, as Azure's SAS keys cannot."""
         path, lifetime = _path(namespace, digest), timedelta(seconds=seconds)
         try:
-            return str(self._watchdog.call(lambda: obstore.sign(self._signer, "GET", path, lifetime)))
+            return str(
+                self._watchdog.call(lambda: obstore.sign(self._signer, "GET", path, lifetime), may_be_local=True)
+            )
         except BaseError as error:
             if not self._has_failed_to_sign:
                 logger.warning("Downloads pass through the server, as no address can be signed: %s", cause_of(error))
@@ -154,7 +156,7 @@ class _ObjectReader:
                 options = {"range": (offset, offset + size)}
                 result = self._watchdog.call(lambda: self._store.get(self._path, options=options))
                 stream = paced(result.stream(min_chunk_size=MIN_CHUNK_BYTES))
-                while chunk := self._watchdog.call(lambda: next(stream, b"")):
+                while chunk := self._watchdog.call(lambda: next(stream, b""), may_be_local=True):
                     yield chunk
 
     def close(self) -> None:

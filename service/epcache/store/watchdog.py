@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from epcache.domain.errors import Outage
 
@@ -22,6 +22,14 @@ _MAX_REQUEST_THREADS = 500
 _Result = TypeVar("_Result")
 
 logger = logging.getLogger("epcache")
+
+
+class GivenUp(Outage):
+    """The server froze during a call, which may still take effect until `outcome` is done."""
+
+    def __init__(self, what: str, outcome: Future[Any]) -> None:
+        super().__init__(what)
+        self.outcome = outcome
 
 
 class Watchdog:
@@ -57,10 +65,11 @@ class Watchdog:
         """Record that a call which began at that monotonic time has given up. It counts as a probe's silence."""
         self._start_probing(max(since, self._answered_at))
 
-    def call(self, action: Callable[[], _Result]) -> _Result:
+    def call(self, action: Callable[[], _Result], *, may_be_local: bool = False) -> _Result:
         """Return the result of a call that cannot be interrupted. Raises `Outage` once the server is frozen.
 
         `action` runs in a thread, which is then left behind. So it needs a time limit of its own, however long.
+        A result that `may_be_local`, such as bytes from a socket's buffer, does not count as the server's answer.
         """
         self._wait_while_in_doubt(lambda: False)
         outcome: Future[_Result] = Future()
@@ -68,9 +77,13 @@ class Watchdog:
         since = time.monotonic()
         while not wait([outcome], _LOOK_SECONDS).done:
             self.note_waiting(since)
-            self._wait_while_in_doubt(outcome.done)
+            try:
+                self._wait_while_in_doubt(outcome.done)
+            except Outage:
+                raise GivenUp(self._name, outcome) from None
         result = outcome.result()
-        self.note_answer()
+        if not may_be_local:
+            self.note_answer()
         return result
 
     def close(self) -> None:

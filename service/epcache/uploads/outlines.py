@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from epcache.config.sandbox import base_policy
 from epcache.config.settings import Settings
 from epcache.domain.bundle_layout import Outline
 from epcache.domain.errors import Problem
+
+# Each child may parse a graph of max_graph_size, outside any worker's memory.
+_children = threading.Semaphore(2)
 
 
 def read_outlines(models: Sequence[Path], settings: Settings) -> list[Outline]:
@@ -23,9 +27,10 @@ def read_outlines(models: Sequence[Path], settings: Settings) -> list[Outline]:
         "OPENBLAS_NUM_THREADS": "1",
     }
     try:
-        child = subprocess.run(
-            [*command, *models], env=environment, capture_output=True, timeout=settings.compile_timeout
-        )
+        with _children:
+            child = subprocess.run(
+                [*command, *models], env=environment, capture_output=True, timeout=settings.compile_timeout
+            )
     except subprocess.TimeoutExpired:
         raise Problem("timeout", "Reading the model took longer than compile_timeout. Raise that limit.") from None
     if child.returncode:

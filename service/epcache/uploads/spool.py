@@ -11,6 +11,7 @@ from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.store import disk_space
 
+_MAX_KEPT_FOR_SENDER = 256 << 20
 _RESERVED_FROM_BYTES = 4 << 20
 """A smaller write finds out for itself just as soon."""
 
@@ -79,6 +80,12 @@ class Spools:
         """Reserve room for that many more bytes. Raises OSError if the disk lacks it."""
         if size >= _RESERVED_FROM_BYTES:
             disk_space.reserve(self._folder, size)
+
+    def expect(self, size: int) -> None:
+        """Do as `reserve` does, but keep only a part of a large size, since the sender may never send it."""
+        self.reserve(size)
+        if size > _MAX_KEPT_FOR_SENDER:
+            self.reserve(_MAX_KEPT_FOR_SENDER)
 
     def new(self) -> Spool:
         """Open the next spool. The one before must be finished."""

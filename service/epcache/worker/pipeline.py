@@ -14,6 +14,7 @@ from epcache.domain.budget import Budget, prepared_heap
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Outcomes, result_for
 from epcache.domain.targets import Plan, groups_of, vendor_refusals
+from epcache.store import disk_space
 from epcache.store.artifacts import DamagedError
 from epcache.store.cache import Cache
 from epcache.store.eviction import evict
@@ -212,6 +213,8 @@ class Pipeline:
         folder = model.folder / ARTIFACT_FOLDER
         folder.mkdir()
         self._cache.store.hold(self._cache.namespace, model.folder.parent.name, digests)
+        if not self._cache.files.are_linked:
+            disk_space.reserve(model.folder.parent, sum(file.size for file in manifest.files), self._progress.check)
         if not all(self._cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
         proved = checks.prove(manifest.route, cuts, manifest.report.nodes_on_cpu)

@@ -76,12 +76,12 @@ class Worker:
         ]
         self._pool = digest_of(announcement)[:24] if store.database.is_shared else LONE_POOL
         self._context = WorkerContext(
-            id=secrets.token_hex(8),
+            id=(worker_id := secrets.token_hex(8)),
             store=store,
             catalog=catalog,
             cache_of=lambda namespace: Cache(settings, store, namespace),
             admission=Admission(settings.worker_memory),
-            full_disk=FullDisk(store),
+            full_disk=FullDisk(store, worker_id),
             draining=threading.Event(),
             stopped=threading.Event(),
         )
