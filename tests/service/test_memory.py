@@ -7,15 +7,22 @@ import pytest
 
 from benchmarks import heap, synthetic
 from support import models, stock
-from support.servers import refused
+from support.servers import Server, refused
 
 MIB = 1 << 20
+NOT_FORKED = ["env"]  # so that all of the server's memory is its own
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("measured"), launcher=NOT_FORKED) as running:
+        yield running
 
 
 @pytest.mark.parametrize("storage", ["inline", "constant", "float_data"])
 def test_one_blob_from_upload_to_embedded_download(start_server, tmp_path, storage):
     size = 128 * MIB
-    source, server = synthetic.write_model(tmp_path / "source", size, storage), start_server()
+    source, server = synthetic.write_model(tmp_path / "source", size, storage), start_server(launcher=NOT_FORKED)
     with heap.watch(server.process.pid) as peaks:
         answer = server.compile(source, embed=True)
         server.save(answer, tmp_path / "result")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ep_context.compile.sandbox import landlock
+from ep_context.compile.sandbox import _linked_packages, landlock
 from epcache.config import sandbox
 from epcache.config.settings import Settings, load_settings
 from epcache.domain.errors import Problem
@@ -149,6 +149,19 @@ def test_a_folder_with_a_secret_cannot_be_opened_for_writing(tmp_path, monkeypat
         settings = Settings(data_dir=tmp_path / "cache" / "epcache", sandbox_paths={tmp_path / folder: "write"})
         with pytest.raises(Problem, match=f"holds .*{named}"):
             sandbox.base_policy(settings)
+
+
+@pytest.mark.parametrize("linked", ["folders", "files"])
+def test_an_environment_of_links_can_be_read(tmp_path, monkeypatch, linked):
+    wheel, site = tmp_path / "wheel", tmp_path / "site"
+    for name in ("vendor/__init__.py", "vendor-1.dist-info/METADATA"):
+        (wheel / name).parent.mkdir(parents=True)
+        (wheel / name).touch()
+        link = Path(name) if linked == "files" else Path(name).parent
+        (site / link).parent.mkdir(parents=True, exist_ok=True)
+        (site / link).symlink_to(wheel / link)
+    monkeypatch.setattr("site.getsitepackages", lambda: [str(site)])
+    assert any((wheel / "vendor").is_relative_to(Path(each).resolve()) for each in _linked_packages())
 
 
 def test_a_kernel_without_landlock_is_named_and_refused_on_request(monkeypatch):

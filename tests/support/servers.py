@@ -8,11 +8,14 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import httpx
 import psutil
+
+from .forking import Forked
 
 EPCACHE = str(Path(sys.executable).with_name("epcache"))
 # Every x86 machine can build it, and can run it natively or under emulation.
@@ -20,11 +23,11 @@ AVX2 = "openvino-cpu-avx2"
 
 
 def eventually(condition, what, seconds=240, pause=0.05):
-    """The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    """The limit only keeps a broken test from hanging. The pause grows, since asking takes the others' CPU."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"never happened: {what}"
-        time.sleep(pause)
+        assert (waited := time.monotonic() - started) < seconds, f"never happened: {what}"
+        time.sleep(pause * min(1 + waited, 5))
     return value
 
 
@@ -40,9 +43,19 @@ def environment(**settings):
     return os.environ | {name if name.isupper() else f"EPCACHE_{name.upper()}": value for name, value in values.items()}
 
 
+def _start(command, settings, **streams):
+    """A launcher, or a variable that Python or a library may read as it starts, needs a new interpreter."""
+    is_test = "PYTEST_CURRENT_TEST" in os.environ  # a benchmark measures the command as users start it
+    is_plain = command[0] == EPCACHE and all(name.startswith("AWS_") or not name.isupper() for name in settings)
+    return (Forked if is_test and is_plain else subprocess.Popen)(command, env=environment(**settings), **streams)
+
+
 def epcache(*arguments, status=0, cwd=None, **settings):
     command = [EPCACHE, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment(**settings), check=False)
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        code = _start(command, settings, stdout=stdout, stderr=stderr, cwd=cwd).wait()
+        stdout.seek(0), stderr.seek(0)
+        done = subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -78,7 +91,7 @@ class Process:
         self.data, self.log = folder / "data", folder / f"{time.monotonic_ns()}.log"
         with self.log.open("wb") as log:
             command = [*launcher, EPCACHE, *arguments, *(["--data-dir", self.data] * ("--server" not in arguments))]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment(**settings))
+            self.process = _start(command, settings, stdout=log, stderr=log)
 
     def wait_for_log(self, pattern):
         def find():

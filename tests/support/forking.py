@@ -1,0 +1,95 @@
+"""Runs `epcache` in a process that is forked after its imports, which are most of what a short command costs."""
+
+import functools
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+_IMPORTS = ("epcache.cli.app", "epcache.cli.serving", "epcache.app.local_builds", "alembic.command", "psycopg")
+
+
+class Forked:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, arguments, env, stdout, stderr, cwd=None):
+        self.args, self.returncode = list(map(str, arguments)), None
+        request = json.dumps([self.args, env, os.path.abspath(cwd or ".")]).encode()  # noqa: PTH100
+        self._reports, theirs = os.pipe()
+        socket.send_fds(_parent()[0], [request], [stdout.fileno(), stderr.fileno(), theirs])
+        os.close(theirs)
+        self.pid = int(os.read(self._reports, 16))
+
+    def poll(self, seconds=0):
+        if self.returncode is None:
+            ended = select.poll()
+            ended.register(self._reports)
+            if ended.poll(None if seconds is None else seconds * 1000):
+                self.returncode = int(os.read(self._reports, 16))
+                os.close(self._reports)
+        return self.returncode
+
+    def wait(self, timeout=None):
+        if self.poll(timeout) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+@functools.cache
+def _parent():
+    """It ends when this process does, and closes the socket."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        return ours, subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs)
+
+
+def _fork_for_each_request():
+    """Returns only in a command's own process."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with socket.socket(fileno=os.dup(0)) as requests:
+        while True:
+            request, files, _, _ = socket.recv_fds(requests, 1 << 17, 3)
+            if not request:
+                os._exit(0)
+            if not os.fork():
+                break
+            for each in files:
+                os.close(each)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    if pid := os.fork():  # this one stays to report how the command ends
+        os.write(files[2], b"%16d" % pid)
+        os.write(files[2], b"%16d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        os._exit(0)
+    files.append(os.open(os.devnull, os.O_RDONLY))
+    for source, target in ((files[3], 0), (files[0], 1), (files[1], 2)):
+        os.dup2(source, target)
+    for each in files:
+        os.close(each)
+    sys.argv, environment, folder = json.loads(request)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+
+
+if __name__ == "__main__":
+    gc.disable()
+    command, *_ = map(importlib.import_module, _IMPORTS)
+    gc.freeze()
+    gc.enable()
+    _fork_for_each_request()
+    command.main()
