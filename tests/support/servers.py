@@ -26,7 +26,8 @@ def eventually(condition, what, seconds=240, pause=0.05):
     """The limit only keeps a broken test from hanging. The pause grows, since asking takes the others' CPU."""
     started = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - started) < seconds, f"never happened: {what}"
+        waited = time.monotonic() - started
+        assert waited < seconds, f"never happened: {what}"
         time.sleep(pause * min(1 + waited, 5))
     return value
 
