@@ -9,8 +9,11 @@ import onnx
 import psutil
 import pytest
 
+from epcache.config.hooks import Rule
 from epcache.config.memory import memory_limit
 from epcache.config.settings import Settings
+from epcache.hooks.downloading import download_source
+from epcache.hooks.registry import RemoteFile
 from epcache.store import disk_space
 from epcache.uploads.bodies import Part
 from epcache.uploads.selection import select_source
@@ -98,13 +101,19 @@ def test_a_sender_cannot_keep_the_disk_by_declaring_a_length(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("pack", [models.zipped, lambda files: models.tar(files, "w:gz")], ids=["zip", "tar.gz"])
-def test_of_an_archive_that_expands_only_what_the_model_needs_is_unpacked(tmp_path, pack):
+@pytest.mark.parametrize("way", ["upload", "hook"])
+def test_of_an_archive_that_expands_only_what_the_model_needs_is_unpacked(tmp_path, pack, way):
     large = bytes(20 * MIB)
     source = expanding.reducing([], [onnx.numpy_helper.from_array(np.zeros(5 * MIB, np.float32), "large")])
     model, weights = models.split(source, "./sub/w.bin")
     files = {"a/unused.bin": large, "a/sub/w.bin": weights, "a/m.onnx": model, "a/notes": b"small"}
     files |= {"a/test_data_set_0/input_0.pb": large, "a/unused.npz": large}
     with Spools.within(tmp_path) as spools:
-        found = select_source([Part("", "", spools.copy([pack(files)]))], spools, Settings(), None, None)
-    assert (sorted(found.files), list(found.samples)) == (["notes", "sub/w.bin"], ["test_data_set_0/input_0.pb"])
+        if way == "upload":
+            found = select_source([Part("", "", spools.copy([pack(files)]))], spools, Settings(), None, None)
+        else:
+            version = {"model.zip": RemoteFile(lambda: iter([pack(files)]))}
+            found = download_source(version, Rule(match="*", samples="a/test_data_set_0"), spools, Settings())
+    assert found.files.keys() - {"notes"} == {"sub/w.bin"}
+    assert [path.removeprefix("a/") for path in found.samples] == ["test_data_set_0/input_0.pb"]
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 41 * MIB

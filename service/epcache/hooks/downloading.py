@@ -2,7 +2,7 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ep_context.paths import normal_path, require_portable
@@ -10,7 +10,7 @@ from epcache.config.hooks import Rule
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, listing
 from epcache.hooks.registry import RemoteFile
-from epcache.uploads.archives import unpack
+from epcache.uploads.archives import Archive
 from epcache.uploads.bodies import Part
 from epcache.uploads.folders import ReceivedFolder, samples_among
 from epcache.uploads.outlines import read_outlines
@@ -31,13 +31,14 @@ def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
     """Download the rule's model and samples from among `files`, with the weight files that the model names."""
     version = _VersionFiles(files, spools, settings)
     model = choose_model(version.paths, rule.model, "The version")
-    parts = [Part("model", model, version.fetch(model))]
+    parts = [Part("model", model, version.fetch([model])[model])]
     folder = model.removesuffix(posixpath.basename(model))
     beside = [path for path in version.paths if path.startswith(folder) and path != model]
     named = set(map(_file_name, _weight_locations(parts[0].file.path, settings))) if beside else set()
-    parts += [Part("files", path, version.fetch(path)) for path in beside if _file_name(path) in named]
+    weights = version.fetch([path for path in beside if _file_name(path) in named])
+    parts += [Part("files", path, file) for path, file in weights.items()]
     samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
-    parts += [Part("samples", path, version.fetch(path)) for path in samples.values()]
+    parts += [Part("samples", path, file) for path, file in version.fetch(samples.values()).items()]
     return select_source(parts, spools, settings, model, None)
 
 
@@ -49,33 +50,40 @@ def download_folder(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
         raise Problem("no_model", f"The version has no .onnx file. It holds: {listing(sorted(paths))}.")
     require_portable([INDEX_FILE, *paths])
     samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
-    return ReceivedFolder(
-        {path: version.fetch(path) for path in paths}, {name: version.fetch(path) for name, path in samples.items()}
-    )
+    found = version.fetch([*paths, *samples.values()])
+    return ReceivedFolder({path: found[path] for path in paths}, {name: found[path] for name, path in samples.items()})
 
 
 class _VersionFiles:
-    """A version's files with its archives unpacked. Any other is downloaded when it is first asked for."""
+    """A version's files, with those in its archives. Each is downloaded or unpacked when it is first asked for."""
 
     def __init__(
         self, files: Mapping[str, RemoteFile], spools: Spools, settings: Settings, omit: Sequence[str] = ()
     ) -> None:
         self._spools = spools
         self._limits = UploadLimits(settings, "The version")
-        self._files: dict[str, RemoteFile | SpooledFile] = {}
+        self._files: dict[str, RemoteFile | Archive | SpooledFile] = {}
         unpacking, has_model = UploadLimits(settings, "Unpacked, the version"), bool(find_models(files))
         for path, file in files.items():
             if file.is_packed or (not has_model and path.lower().endswith(_ARCHIVES)):
-                self._files.update(unpack(self._download(path, file), spools, unpacking, omit))
+                archive = Archive(self._download(path, file), spools, unpacking, omit)
+                self._files.update(dict.fromkeys(archive.paths, archive))
             else:
                 self._files[normal_path(path)] = file
         self.paths = list(self._files)
 
-    def fetch(self, path: str) -> SpooledFile:
-        file = self._files[path]
-        if isinstance(file, RemoteFile):
-            file = self._files[path] = self._download(path, file)
-        return file
+    def fetch(self, paths: Collection[str]) -> dict[str, SpooledFile]:
+        found = {}
+        for path in paths:
+            file = self._files[path]
+            if isinstance(file, RemoteFile):
+                file = self._files[path] = self._download(path, file)
+            elif isinstance(file, Archive):  # all of its files at once, since a tar is read from its start
+                unpacked = file.unpack(each for each in paths if self._files[each] is file)
+                self._files.update(unpacked)
+                file = unpacked[path]
+            found[path] = file
+        return found
 
     def _download(self, path: str, file: RemoteFile) -> SpooledFile:
         self._limits.charge(files=1)
