@@ -15,13 +15,14 @@ from tests.support.servers import Server
 
 _SIZE = 512 * MIB
 _NGINX = """daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
-http {{ access_log off; sendfile on; server {{ listen 127.0.0.1:{port}; root {folder}; }} }}"""
+http {{ access_log off; sendfile on; server {{ listen 127.0.0.1:{port}; root {folder}; }}
+client_body_temp_path t; proxy_temp_path t; fastcgi_temp_path t; uwsgi_temp_path t; scgi_temp_path t; }}"""
 
 
 def run(folder: Path, rounds: int) -> Iterator[Result]:
     model, (port, other) = synthetic.write_model(folder, _SIZE), free_ports(2)
     (folder / "nginx.conf").write_text(_NGINX.format(folder=folder, port=other))
-    command = [program("nginx", "the nginx package"), "-e", "stderr", "-c", str(folder / "nginx.conf")]
+    command = [program("nginx", "the nginx package"), "-e", "stderr", "-p", str(folder), "-c", "nginx.conf"]
     with Server(folder / "server", port) as server, peers.serving(command, f"http://127.0.0.1:{other}") as nginx:
         answers = {embed: ours.compile_upload(server, model, verify="load", embed=embed) for embed in (False, True)}
         separate, embedded = (server.url + answer["files"][-1]["url"] for answer in answers.values())
