@@ -22,13 +22,16 @@ EPCACHE = str(Path(sys.executable).with_name("epcache"))
 AVX2 = "openvino-cpu-avx2"
 
 
-def eventually(condition, what, seconds=240, pause=0.05):
-    """The limit only keeps a broken test from hanging. The pause grows, since asking takes the others' CPU."""
+def eventually(condition, what, seconds=240, pause=None):
+    """The limit only keeps a broken test from hanging.
+
+    In a long wait it asks less often, to leave the CPU to others. So give a `pause` to catch a state that is brief.
+    """
     started = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - started
         assert waited < seconds, f"never happened: {what}"
-        time.sleep(pause * min(1 + waited, 5))
+        time.sleep(pause or (0.05 if waited < 3 else 0.2))
     return value
 
 
@@ -117,7 +120,7 @@ class Process:
     def frozen(self, step="compile"):
         """Stops a step in its tracks, as a hang does. It needs the fixture `slow_steps`."""
         child = self.child(step)
-        eventually(lambda: "scratch" in child.cwd(), "the step has begun")
+        eventually(lambda: "scratch" in child.cwd(), "the step has begun", pause=0.02)
         child.suspend()
         return child
 
