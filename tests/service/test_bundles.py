@@ -59,7 +59,11 @@ def test_the_command_compiles_models_at_once_and_leaves_nothing_when_it_is_stopp
     with subprocess.Popen(command) as process:
         first = step_of(process.pid, "compile")
         first.suspend()
-        eventually(lambda: "compile" in " ".join(c.name() for c in first.parent().children() if c != first), "another")
+        eventually(
+            lambda: "compile" in " ".join(c.name() for c in first.parent().children() if c != first),
+            "another",
+            pause=0.05,
+        )
         process.terminate()
     assert (process.returncode, first.is_running(), list(tmp_path.iterdir())) == (143, False, [source])
 
