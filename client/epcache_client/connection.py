@@ -30,6 +30,8 @@ def parse(kind: type[_Reply], content: bytes) -> _Reply:
 
 class Connection:
     def __init__(self, url: str, token: str, patience: float, show: Show) -> None:
+        self.avoids_store_until = 0.0
+        """A monotonic time, so that a folder's files do not each wait for an object store that has failed."""
         self.patience = patience
         self.waits_when_busy = True
         self.show = show

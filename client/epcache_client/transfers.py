@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import httpx
 
 from epcache_client.connection import TIMEOUT, Connection
 from epcache_client.files import chunks_of, sha256_of
+from epcache_client.leftovers import resumable_name
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
 from epcache_client.replacing import move, scratch_folder
@@ -28,9 +28,6 @@ _Result = TypeVar("_Result")
 
 Download = Callable[[File, int], Iterator[bytes]]
 """A file's bytes from an offset on."""
-
-_avoids_store_until: WeakKeyDictionary[Connection, float] = WeakKeyDictionary()
-"""So that a folder's files do not each wait for a store that cannot be reached."""
 
 
 def with_uploads(
@@ -50,7 +47,7 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
     server.made_progress()
     while done < file.size:
         resume = {"Range": f"bytes={done}-"} if done else {}
-        avoids_store, redirects = time.monotonic() < _avoids_store_until.get(server, 0), _Redirects()
+        avoids_store, redirects = time.monotonic() < server.avoids_store_until, _Redirects()
         url = str(httpx.URL(file.url).copy_set_param("redirect", "false")) if avoids_store else file.url
         try:
             following = {"follow_redirects": True, "extensions": {"trace": redirects.trace}}
@@ -69,7 +66,7 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
         except Problem as problem:
             if redirects.seen and not avoids_store:
                 server.show("downloading through the server, since its object store failed")
-                _avoids_store_until[server] = time.monotonic() + _AVOID_STORE_SECONDS
+                server.avoids_store_until = time.monotonic() + _AVOID_STORE_SECONDS
                 server.made_progress()  # the wait for the store is not the server's fault
             else:
                 server.pause_after(problem)
@@ -107,7 +104,7 @@ def is_saved(file: File, folder: Path) -> bool:
 
 def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
     """Download one file. What has arrived stays under a name of its own, where a later process finds it."""
-    partial = path.with_name(f".{hashlib.sha256(file.sha256.encode()).hexdigest()}.partial")
+    partial = path.with_name(resumable_name(file.sha256))
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
         digest = hashlib.file_digest(output, "sha256")

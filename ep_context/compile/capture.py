@@ -49,7 +49,7 @@ def run_on_generated_inputs(probe: onnx.ModelProto, folder: Path) -> list[dict[s
         with contextlib.suppress(*RUNTIME_ERRORS):
             session = cpu_session(probe.SerializeToString(), folder)
             may_not_end = any(node.op_type == "Loop" for node in all_nodes(probe))
-            with stopping_after(_LOOP_SECONDS if may_not_end else None) as options:
+            with stopping_after(_LOOP_SECONDS) if may_not_end else contextlib.nullcontext() as options:
                 run = functools.partial(run_session, session, options=options)
                 for number in range(2):
                     with contextlib.suppress(RejectedInputsError):

@@ -112,10 +112,10 @@ def run_session(session: Any, feed: Mapping[str, Any], options: Any = None) -> d
 
 
 @contextlib.contextmanager
-def stopping_after(seconds: float | None) -> Iterator[Any]:
+def stopping_after(seconds: float) -> Iterator[Any]:
     """Yield options under which every run fails, between two of its nodes, once that time is over."""
     options = ort.RunOptions()
-    timer = threading.Timer(seconds or 0, setattr, (options, "terminate", seconds is not None))
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
     timer.start()
     try:
         yield options

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from epcache.domain.errors import Problem
-from epcache.store.buckets import open_bucket, put_stream
+from epcache.store.buckets import Bucket, put_stream
 from epcache.store.object_blobs import ObjectBlobs
 from support.infrastructure import BUCKET, SECRET_KEY, MinIO
 
@@ -53,7 +53,7 @@ def test_a_profile_gives_keys_region_and_endpoint(fleet, tmp_path, profile, conf
     assert address.startswith(fleet.s3.url)  # before anything is sent
     assert "eu-north-1" in address
 
-    put_stream(open_bucket(fleet.settings["store_url"], instance_credentials=False), "m.onnx", [b"model"], 5)
+    put_stream(Bucket(fleet.settings["store_url"], instance_credentials=False), "m.onnx", [b"model"], 5)
     assert fleet.s3.read(f"{fleet.prefix}/m.onnx") == b"model"
     assert blobs.abort_unfinished(lambda *_: False)
 
@@ -73,7 +73,7 @@ def test_a_profile_without_keys_is_explained_and_the_metadata_service_is_not_ask
     (tmp_path / ".aws/config").write_text(config)
     os.environ["AWS_PROFILE"] = "work"
     with pytest.raises(Problem) as raised:
-        open_bucket("s3://bucket", instance_credentials=False)
+        Bucket("s3://bucket", instance_credentials=False)
     assert (raised.value.code, named in raised.value.detail) == ("invalid_settings", True), raised.value.detail
 
 

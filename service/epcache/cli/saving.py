@@ -79,7 +79,7 @@ class _Bucket:
 
         self._url = url.rstrip("/")
         self._buckets = buckets
-        self._bucket = buckets.open_bucket(self._url, instance_credentials=settings.instance_credentials)
+        self._bucket = buckets.Bucket(self._url, instance_credentials=settings.instance_credentials)
 
     def check(self, path: PurePosixPath, originals: Collection[Path]) -> None:
         """Do nothing: the right to write need not come with a right to read, so only the write can tell."""

@@ -14,14 +14,14 @@ from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.hooks.registry import RemoteFile
 from epcache.hooks.remote import quoted
-from epcache.store.buckets import as_outage, open_bucket
+from epcache.store.buckets import Bucket, as_outage
 
 _MAX_SHOWN = 200
 
 
 def bucket_of(uri: str, settings: Settings) -> Any:
     """Return the bucket that an `s3://` address is in, without contacting it. Raises `invalid_settings`."""
-    return open_bucket(f"s3://{uri.split('/')[2]}", instance_credentials=settings.instance_credentials).store
+    return Bucket(f"s3://{uri.split('/')[2]}", instance_credentials=settings.instance_credentials).store
 
 
 def allowed_key(uri: str, prefixes: Sequence[str]) -> str:

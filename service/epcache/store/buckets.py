@@ -43,7 +43,10 @@ logger = logging.getLogger("epcache")
 
 
 class Bucket:
-    """obstore's stores for one address, each with the time limits of its job. Raises `invalid_settings`."""
+    """obstore's stores for one address, each with the time limits of its job.
+
+    Making one contacts nothing. Raises `invalid_settings`.
+    """
 
     def __init__(self, url: str, *, instance_credentials: bool) -> None:
         address = re.fullmatch(r"(s3|gs|az)://[\w.-]+(/[^?#]*)?", url)
@@ -122,11 +125,6 @@ def _require_endpoint(endpoint: str, setting: str) -> None:
     # obstore panics on any other.
     if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", endpoint, re.ASCII):
         raise Problem("invalid_settings", f"{setting} is http://HOST:PORT or https://HOST.")
-
-
-def open_bucket(url: str, *, instance_credentials: bool) -> Bucket:
-    """Return the bucket at `url`, without contacting it. Raises `invalid_settings`."""
-    return Bucket(url, instance_credentials=instance_credentials)
 
 
 def put_stream(bucket: Bucket, path: str, chunks: Iterable[bytes], size: int) -> None:

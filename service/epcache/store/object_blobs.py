@@ -15,7 +15,7 @@ from obstore.exceptions import BaseError
 from ep_context import Payload
 from epcache.domain.errors import Outage
 from epcache.store.blobs import BlobReader, Stat, blob_path
-from epcache.store.buckets import as_outage, cause_of, open_bucket, put_stream
+from epcache.store.buckets import Bucket, as_outage, cause_of, put_stream
 from epcache.store.pacing import MIN_CHUNK_BYTES, paced
 from epcache.store.watchdog import Watchdog
 
@@ -28,7 +28,7 @@ class ObjectBlobs:
     is_local = False
 
     def __init__(self, url: str, *, instance_credentials: bool, public_endpoint: str | None = None) -> None:
-        self._bucket = open_bucket(url, instance_credentials=instance_credentials)
+        self._bucket = Bucket(url, instance_credentials=instance_credentials)
         self._store = self._bucket.store
         self._signer = self._bucket.signer_for(public_endpoint) if public_endpoint else self._store
         self._address = urlsplit(url)

@@ -34,8 +34,7 @@ def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, 
     if budget and budget_route:  # no plan has a budget without such a route
         attempts = [(budget_route, budget.cuts(size)) for size in budget.partition_sizes()]
     failures = []
-    blob_bytes = max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
-    disk_space.reserve(steps.folder, blob_bytes, steps.progress.check)
+    disk_space.reserve(steps.folder, _blob_bytes(group), steps.progress.check)
     for route, cuts in attempts:
         try:
             return _Attempt(group, steps, route, cuts, repairs).run()
@@ -48,10 +47,13 @@ def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, 
     raise failures[0]
 
 
+def _blob_bytes(group: Sequence[Checks]) -> int:
+    return max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
+
+
 def _blame_full_disk(group: Sequence[Checks]) -> None:
     """Raise OSError if the disk is short. Compilers hide a failed write, and a blob is on disk twice for a moment."""
-    blob_bytes = max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
-    if shutil.disk_usage(group[0].model.folder).free < 2 * blob_bytes + _SPARE_DISK_BYTES:
+    if shutil.disk_usage(group[0].model.folder).free < 2 * _blob_bytes(group) + _SPARE_DISK_BYTES:
         raise OSError(errno.ENOSPC, "no room for the blob")
 
 
