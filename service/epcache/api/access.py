@@ -54,10 +54,21 @@ class Authenticator:
         except Problem:
             self._count(_address(request))
             raise
+        self.note_request(caller)
+        return caller
+
+    def note_request(self, caller: Caller) -> None:
+        """Count a request of a known caller. Raises `rate_limited`."""
         if caller.scope != "metrics":
             logs.extend_context(namespace=caller.namespace)
         self._count(caller.name)
-        return caller
+
+    @staticmethod
+    def credentials(request: Request, secret: str | None) -> list[str | None]:
+        """Return all of a request that `identify` goes by."""
+        if secret is not None:
+            return [secret]
+        return [_address(request), request.headers.get("host"), request.headers.get("origin")]
 
     def identify(self, request: Request, secret: str | None) -> Caller:
         """Return who sent a request with this token, as things stand now. Raises a 401 or 403 problem."""

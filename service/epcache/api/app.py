@@ -43,7 +43,17 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for_agents = (agents.router, agents.json_router)
     pages = (console.router, docs_page.router)
-    for router in (*submitting, *naming, *for_agents, jobs.router, artifacts.router, status.router, *pages):
+    # Routes are tried in this order, so the one that every machine calls is the first.
+    for router in (
+        models.resolve_router,
+        *submitting,
+        *naming,
+        *for_agents,
+        jobs.router,
+        artifacts.router,
+        status.router,
+        *pages,
+    ):
         app.include_router(router)
     errors.install(app)
     return RequestLog(app)

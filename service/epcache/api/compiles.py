@@ -9,8 +9,9 @@ from fastapi.concurrency import run_in_threadpool
 from python_multipart.multipart import parse_options_header
 
 from epcache.api.context import Context, MayCompile, MayRead
+from epcache.api.hit_route import HitResponse, HitRoute
 from epcache.api.queries import query_of
-from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
+from epcache.api.receiving import BINARY, receive, upload_space
 from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.domain.downloads import tar_download
 from epcache.domain.errors import Problem
@@ -23,7 +24,7 @@ from epcache_client.spec import Options, StrictModel, validated
 from epcache_client.wire import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
 
 router = APIRouter(tags=["compile"])
-json_router = APIRouter(tags=["compile"], route_class=JsonRoute)
+json_router = APIRouter(tags=["compile"], route_class=HitRoute)
 
 
 class Waiting(StrictModel):
@@ -93,11 +94,11 @@ async def compile_matrix(
 ) -> Response:
     """Compile several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, batch, {})
-    if isinstance(outcome, AcceptedJob) and not query.wait:
+    if not isinstance(outcome, AcceptedJob):
+        return HitResponse(BatchResult(results=outcome), outcome)
+    if not query.wait:
         return accepted_response(outcome)
-    return json_response(
-        BatchResult(results=await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome)
-    )
+    return json_response(BatchResult(results=await server.wait_for(outcome, request)))
 
 
 def _body(request: Request, spools: Spools, limits: UploadLimits, query: CompileQuery) -> Body:
@@ -122,7 +123,7 @@ async def _respond_with_one(
         return accepted_response(outcome)
     (result,) = await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome
     if TAR not in request.headers.get("accept", ""):
-        return json_response(result)
+        return json_response(result) if isinstance(outcome, AcceptedJob) else HitResponse(result, outcome)
     manifest = await run_in_threadpool(server.cache.servable, result.key)
     download = tar_download(manifest, result.model, batch.builds[0].embed)
     response = download_response(request, server, download, f"{Path(result.model).stem}.tar", TAR)

@@ -13,6 +13,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from epcache.api.access import Authenticator, Caller
 from epcache.api.metrics import Metrics
+from epcache.api.recent_hits import HitMemory
 from epcache.api.waiting import JobWatcher
 from epcache.app.bundling import Bundler
 from epcache.app.lifecycle import Lifecycle
@@ -39,6 +40,7 @@ class ApiState:
         self.submitter = Submitter(service, lifecycle.queue)
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
+        self.hit_memory = HitMemory(service.store.database)
         self.watcher = JobWatcher(service.store.database)
         if lifecycle.worker:
             lifecycle.worker.on_task_end = self.watcher.wake
@@ -47,6 +49,11 @@ class ApiState:
             from epcache.hooks.runner import Runner
 
             self.hooks = Runner(service, self.submitter, lifecycle.draining)
+
+    def count(self, namespace: str, cache_state: CacheState, saved_seconds: float) -> None:
+        """Add a request to the metrics and the namespace's figures."""
+        self.metrics.lookups.labels(namespace, cache_state).inc()
+        self.service.usage.add(namespace, cache_state, saved_seconds)
 
     def wake_hooks(self) -> None:
         """Have the deliveries that were just recorded started at once."""
@@ -86,15 +93,10 @@ class Context:
 
     def count(self, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
         """Add a request to the metrics and the namespace's figures."""
-        cache_state: CacheState = "hit"
-        saved_seconds = 0.0
         if isinstance(outcome, AcceptedJob):
-            cache_state = outcome.cache
+            self.state.count(self.caller.namespace, outcome.cache, 0)
         else:
-            results = outcome.models.values() if isinstance(outcome, BundleResult) else outcome
-            saved_seconds = sum(each.report.startup.without_artifact_seconds for each in results)
-        self.state.metrics.lookups.labels(self.caller.namespace, cache_state).inc()
-        self.state.service.usage.add(self.caller.namespace, cache_state, saved_seconds)
+            self.state.count(self.caller.namespace, "hit", saved_by(outcome))
 
     async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
         """Return a job's results once it has ended, or raise its problem. If the client goes, only the waiting ends."""
@@ -124,6 +126,17 @@ class Context:
         state = JobState(job.status, job.phase)
         while state.status in ACTIVE:
             state = await self.state.watcher.next_state(job.id, state, self.state.lifecycle.must_end_requests)
+
+
+def saved_by(hit: Sequence[CompileResult] | BundleResult) -> float:
+    """Return the seconds of compiling that a hit saves."""
+    results = hit.models.values() if isinstance(hit, BundleResult) else hit
+    return sum(each.report.startup.without_artifact_seconds for each in results)
+
+
+async def secret_of(request: Request) -> str | None:
+    """Return the token that a request bears."""
+    return await _secret(await _BEARER(request))
 
 
 async def _disconnection(request: Request) -> None:

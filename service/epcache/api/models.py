@@ -9,6 +9,7 @@ from pydantic import Discriminator, Tag
 from epcache.api.artifacts import Redirect, described_download
 from epcache.api.compiles import Waiting
 from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
+from epcache.api.hit_route import HitResponse, HitRoute
 from epcache.api.receiving import JsonRoute
 from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
 from epcache.domain.downloads import blob_download
@@ -31,6 +32,7 @@ from epcache_client.wire import AcceptedJob, Digest
 
 router = APIRouter(prefix="/v1", tags=["models"])
 json_router = APIRouter(prefix="/v1", tags=["models"], route_class=JsonRoute)
+resolve_router = APIRouter(prefix="/v1", tags=["models"], route_class=HitRoute)
 Named = Annotated[str, Path(description="`NAME:VERSION` or `NAME:ALIAS`.")]
 AnyPublication = Annotated[
     Annotated[Publication, Tag("(model)")] | Annotated[BundlePublication, Tag("(bundle)")],
@@ -39,7 +41,7 @@ AnyPublication = Annotated[
 ]
 
 
-@json_router.post(
+@resolve_router.post(
     "/resolve",
     response_model=Resolved | BundleResult,
     responses={202: {"model": PendingResolve | PendingBundle, "description": "A job builds it."}},
@@ -54,9 +56,11 @@ async def resolve(
         found = await run_in_threadpool(
             state.submitter.resolve, server.cache, wanted, lambda: server.caller.require("compile")
         )
-        server.count([found] if isinstance(found, Resolved) else found)
         if not isinstance(found, AcceptedJob):
-            return json_response(for_machine(found, wanted.machine))
+            hit = [found] if isinstance(found, Resolved) else found
+            server.count(hit)
+            return HitResponse(for_machine(found, wanted.machine), hit)
+        server.count(found)
         if not query.wait:
             return accepted_response(found)
         try:

@@ -23,6 +23,7 @@ from epcache.uploads.spool import Spools, UploadLimits
 MAX_JSON_BYTES = 4 << 20
 IDLE_SECONDS = 300
 BINARY = {"schema": {"type": "string", "format": "binary"}}
+Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
 
 @contextlib.asynccontextmanager
@@ -78,7 +79,7 @@ async def _chunks(request: Request, total_seconds: float = math.inf) -> AsyncIte
 class JsonRoute(APIRoute):
     """Takes a body of bounded size as JSON, whatever content type curl gave it."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    def get_route_handler(self) -> Handler:
         """Return the route's handler, which raises `too_large` for a longer body."""
         handler = super().get_route_handler()
 
@@ -90,13 +91,16 @@ class JsonRoute(APIRoute):
                 if len(body) > MAX_JSON_BYTES:
                     detail = f"This route takes at most {MAX_JSON_BYTES:,} bytes of JSON. Models go to /v1/compile."
                     raise Problem("too_large", detail)
-
-            unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await request.receive()
-
-            headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
-            return await handler(Request({**request.scope, "headers": headers}, replay))
+            return await self.answer(request, bytes(body), handler)
 
         return handle
+
+    async def answer(self, request: Request, body: bytes, handler: Handler) -> Response:
+        """Have FastAPI's handler answer a request whose body has been read."""
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await request.receive()
+
+        headers = [(b"content-type", b"application/json"), *request.scope["headers"]]
+        return await handler(Request({**request.scope, "headers": headers}, replay))

@@ -70,12 +70,17 @@ def mark_if_outdated(response: Response, manifest: Manifest) -> Response:
 
 def accepted_response(job: AcceptedJob) -> Response:
     """Return the 202 for a job."""
-    return Response(job.model_dump_json() + "\n", 202, {"Location": job.url}, "application/json")
+    return Response(json_text(job), 202, {"Location": job.url}, "application/json")
 
 
 def json_response(body: OpenModel) -> Response:
-    """Return `body` as JSON that ends with a newline, for a terminal."""
-    return Response(body.model_dump_json() + "\n", media_type="application/json")
+    """Return `body` as JSON."""
+    return Response(json_text(body), media_type="application/json")
+
+
+def json_text(body: OpenModel) -> str:
+    """Return JSON that ends with a newline, for a terminal."""
+    return body.model_dump_json() + "\n"
 
 
 class _BlobResponse(Response):

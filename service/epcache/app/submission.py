@@ -1,5 +1,6 @@
 """Answer a request from the cache, or submit a job for it."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -28,11 +29,12 @@ class Submitter:
     def __init__(self, service: Service, queue: Queue) -> None:
         self._fleet = service.fleet if service.store.database.is_shared else None
         self._queue = queue
-        self._catalog = FleetCatalog(self._fleet.pools) if self._fleet else service.local_catalog
+        self._local_catalog = service.local_catalog
 
     def targets_of(self, cache: Cache) -> Targets:
         """Return the targets that one request in this namespace can name."""
-        return cache.targets(self._catalog, cache.settings.aliases)
+        catalog = FleetCatalog(functools.cache(self._fleet.pools)) if self._fleet else self._local_catalog
+        return cache.targets(catalog, cache.settings.aliases)
 
     def submit(
         self,

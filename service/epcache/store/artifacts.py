@@ -92,7 +92,7 @@ class Artifacts:
             if fault := self._contents.find_damage(file.sha256, rehash=rehash):
                 raise DamagedError(f"its stored file {file.name} {fault}")
         if used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
-            row = update(artifacts).filter_by(namespace=self._namespace, key=key)
+            row = update(artifacts).filter_by(namespace=self._namespace, key=key).execution_options(records_use=True)
             # Neither a full disk nor a busy one must hold up a hit.
             with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
                 connection.execute(row.values(used_at=self._database.now()))

@@ -85,9 +85,10 @@ class Bundles:
         if row is None:
             return None
         if row.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+            use = update(bundles).filter_by(**self._row(key)).execution_options(records_use=True)
             # Neither a full disk nor a busy one must hold up a hit.
             with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
-                connection.execute(update(bundles).filter_by(**self._row(key)).values(used_at=self._database.now()))
+                connection.execute(use.values(used_at=self._database.now()))
         contents = BundleContents.model_validate_json(row.contents) if row.contents else None
         return StoredBundle(key, BundleLayout.model_validate_json(row.layout), contents, row.job)
 

@@ -13,6 +13,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url, text
 
 from epcache.domain.errors import Outage, Problem
+from epcache.store import revision
 from epcache.store.schema import FORMAT, OLDEST_READER, store_format
 
 _BUSY_SECONDS = 60
@@ -64,6 +65,7 @@ class Database:
         self._failed_at = time.monotonic() if self.is_shared else float("-inf")
         try:
             self._migrate()
+            revision.follow_changes(self.engine)
             if self.is_shared:
                 with self.write():  # sets the clock
                     pass
@@ -99,6 +101,11 @@ class Database:
                 return next(iter(self._direct.execute(query, values).fetchall()), None)
         with self.read() as connection:
             return connection.execute(text(query), values).first()
+
+    def revision(self) -> float:
+        """Return a number that differs after each change that can alter a hit."""
+        row = self.row(revision.QUERY)
+        return float(row[0]) if row else 0
 
     def write(self, *, durable: bool = True) -> contextlib.AbstractContextManager[Connection]:
         """Return a transaction that excludes every other writer from its start.

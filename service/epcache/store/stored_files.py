@@ -8,7 +8,7 @@ from sqlalchemy import delete, insert
 
 from ep_context.files import sha256_of, write_chunks
 from epcache.domain.errors import Outage
-from epcache.store import holds
+from epcache.store import holds, revision
 from epcache.store.schema import blobs
 from epcache.store.store import Store
 
@@ -73,10 +73,18 @@ class StoredFiles:
         With `mark`, a blob found wrong counts as wrong until it is put again.
         """
         recorded = self._recorded(digest)
-        stat = recorded and self._store.blobs.stat(self._namespace, digest)
-        if not (recorded and stat):
+        if recorded is None:
             return _MISSING
-        size, stamp = recorded
+        damage = self._compare(digest, *recorded, rehash=rehash, mark=mark)
+        if damage and mark:  # so that no server repeats a hit on it
+            with contextlib.suppress(OSError), self._store.database.write(durable=False) as connection:
+                revision.advance(connection)
+        return damage
+
+    def _compare(self, digest: str, size: int, stamp: str | None, *, rehash: bool, mark: bool) -> str | None:
+        stat = self._store.blobs.stat(self._namespace, digest)
+        if stat is None:
+            return _MISSING
         if stat.size != size:
             return f"has {stat.size:,} bytes instead of {size:,}"
         if stamp is None:

@@ -1,0 +1,67 @@
+"""The routes whose hits are repeated from memory, before FastAPI has parsed anything."""
+
+from collections.abc import Sequence
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from epcache.api.access import Caller
+from epcache.api.context import ApiState, saved_by, secret_of
+from epcache.api.receiving import Handler, JsonRoute
+from epcache.api.recent_hits import RecentHit, RecentHits, key_of
+from epcache.api.sending import json_text
+from epcache.domain.errors import Problem
+from epcache_client.bundle_wire import BundleResult
+from epcache_client.wire import CompileResult, OpenModel
+
+
+class HitResponse(Response):
+    """An answer that needed no job, and so is the same for whoever sends that request with the same rights."""
+
+    media_type = "application/json"
+
+    def __init__(self, body: OpenModel, outcome: Sequence[CompileResult] | BundleResult) -> None:
+        super().__init__(json_text(body))
+        self.hit = RecentHit(bytes(self.body), saved_by(outcome))
+
+
+class HitRoute(JsonRoute):
+    """Repeats each `HitResponse` of its handler. Any refusal is left to the handler."""
+
+    async def answer(self, request: Request, body: bytes, handler: Handler) -> Response:
+        """Return the answer that this request has just had, or else the handler's."""
+        state: ApiState = request.app.state.api
+        recent = await state.hit_memory.current()
+        caller = await _caller(request, state, recent)
+        if caller is None:
+            return await super().answer(request, body, handler)
+        # The scope counts, since one who may not compile gets the best target that is cached.
+        asked = (
+            caller.namespace,
+            caller.scope,
+            self.path,
+            request.scope["query_string"],
+            request.headers.get("accept"),
+        )
+        key = key_of(asked, body)
+        if hit := recent.hits.get(key):
+            state.authenticator.note_request(caller)
+            state.count(caller.namespace, "hit", hit.saved_seconds)
+            return Response(hit.body, media_type=HitResponse.media_type)
+        response = await super().answer(request, body, handler)
+        if isinstance(response, HitResponse):
+            recent.keep_hit(key, response.hit)
+        return response
+
+
+async def _caller(request: Request, state: ApiState, recent: RecentHits) -> Caller | None:
+    secret = await secret_of(request)
+    key = key_of(state.authenticator.credentials(request, secret))
+    if caller := recent.callers.get(key):
+        return caller
+    try:
+        caller = await run_in_threadpool(state.authenticator.identify, request, secret)
+    except Problem:
+        return None
+    recent.keep_caller(key, caller)
+    return caller
