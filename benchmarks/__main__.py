@@ -8,7 +8,20 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import agents, folders, graphs, hits, intel_npu, memory, misses, plots, startup, transfers, waiting
+from benchmarks import (
+    agents,
+    client_hits,
+    folders,
+    graphs,
+    hits,
+    intel_npu,
+    memory,
+    misses,
+    plots,
+    startup,
+    transfers,
+    waiting,
+)
 from benchmarks.results import HEADER, Check, Result
 from tests.support import stock
 
@@ -17,7 +30,8 @@ GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "start-local": startup.without_a_server,
     "miss": misses.run,
     "proof": misses.default_miss,
-    "hit": hits.run,
+    "hit": client_hits.run,
+    "large-index": hits.run,
     "waiting": waiting.run,
     "transfer": transfers.run,
     "graph": graphs.run,

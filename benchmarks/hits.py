@@ -3,37 +3,22 @@
 import contextlib
 import functools
 import json
-import re
 import sqlite3
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import heap, ours, peers
+from benchmarks import heap, ours, wrk
 from benchmarks.results import Result, in_turn
 from epcache.domain.keys import digest_of, request_keys
 from epcache.domain.targets import Plan
 from epcache_client.wire import Build
 from tests.support import models
-from tests.support.infrastructure import free_ports, program
 from tests.support.servers import AVX2, Server, epcache, sha256
 
-_HOT, _SECONDS = 100, 3
-_SCRIPT = """
-local requests, at = {}, 0
-init = function()
-  for body in io.lines(%s) do
-    requests[#requests + 1] = wrk.format("POST", "/v1/builds", {Authorization = %s}, body)
-  end
-end
-request = function() at = at %% #requests + 1; return requests[at] end
-done = function(summary, latency)
-  print("RESULT", summary.requests, summary.duration, latency:percentile(99), summary.errors.status)
-end
-"""
+_HOT = 100
 
 
 class Index:
@@ -69,38 +54,24 @@ class Index:
         with self.server():
             return time.perf_counter() - started
 
-    def load(self, url: str, connections: int = 16) -> tuple[float, float]:
-        """Requests a second, and the 99th percentile in ms. They go round a hundred artifacts."""
-        hot = self._bodies[:: self._count // _HOT]
-        (bodies := self.folder / "bodies").write_text("\n".join(map(json.dumps, hot)))
-        (script := self.folder / "load.lua").write_text(_SCRIPT % (json.dumps(str(bodies)), f'"Bearer {self.token}"'))
-        command = [program("wrk", "the wrk package"), "-t1", f"-c{connections}", f"-d{_SECONDS}", "-s", script, url]
-        (found,) = re.findall(r"RESULT(.*)", subprocess.check_output(command, text=True))
-        requests, microseconds, p99, refused = map(int, found.split())
-        assert not refused
-        return requests / microseconds * 1e6, p99 / 1000
+    def load(self, server: Any) -> wrk.Load:
+        """The requests go round a hundred artifacts."""
+        return wrk.post(f"{server.url}/v1/builds", self.token, self._bodies[:: self._count // _HOT])
 
 
 def run(folder: Path, rounds: int) -> Iterator[Result]:
-    small, large, (port,) = Index(folder / "small", 100), Index(folder / "large", 100_000), free_ports(1)
-    command = [sys.executable, "-m", "uvicorn", "benchmarks.bare_app:app", "--no-access-log", "--port", str(port)]
-    with small.server() as server, large.server() as other, peers.serving(command, f"http://127.0.0.1:{port}") as bare:
+    small, large = Index(folder / "small", 100), Index(folder / "large", 100_000)
+    with small.server() as server, large.server() as other:
         for each, index in ((server, small), (other, large)):
             heap.settle(each.process.pid)
-            index.load(each.url)
-        own, theirs, among_many = in_turn(
-            rounds,
-            lambda: small.load(server.url)[0],
-            lambda: small.load(bare)[0],
-            lambda: large.load(other.url)[0],
-        )
-        yield Result("hits by digest", "/s", own, "bare route", theirs)
+            index.load(each)
+        own, among_many = in_turn(rounds, lambda: small.load(server).per_second, lambda: large.load(other).per_second)
         yield Result("hits among 100,000 artifacts", "/s", among_many, "among 100", own, at_least=round(1 / 1.2, 3))
         (upload := folder / "upload").write_bytes(b"")
         with upload.open("r+b") as file:
             file.truncate(16 << 30)  # a hole, which outlasts the measure
         busy, idle = in_turn(
-            rounds, functools.partial(_p99_during, upload, small, server), lambda: small.load(server.url)[1]
+            rounds, functools.partial(_p99_during, upload, small, server), lambda: small.load(server).p99_ms
         )
         yield Result("p99 of a hit during an upload", "ms", busy, "idle", idle, 2)
     many, few = in_turn(min(rounds, 3), large.seconds_to_start, small.seconds_to_start)
@@ -113,7 +84,7 @@ def _p99_during(upload: Path, index: Index, server: Any) -> float:
     )
     with subprocess.Popen(command) as sender:
         try:
-            p99 = index.load(server.url)[1]
+            p99 = index.load(server).p99_ms
             assert sender.poll() is None
         finally:
             sender.terminate()

@@ -1,0 +1,55 @@
+"""Load a route with wrk."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import peers
+from tests.support.infrastructure import free_ports, program
+
+_SECONDS, _CONNECTIONS = 4, 16
+_SCRIPT = """
+local requests, at = {}, 0
+init = function()
+  for body in io.lines("bodies") do
+    requests[#requests + 1] = wrk.format("POST", nil, nil, body)
+  end
+end
+request = function() at = at % #requests + 1; return requests[at] end
+done = function(summary, latency)
+  print("RESULT", summary.requests, summary.duration, latency:percentile(99), summary.errors.status)
+end
+"""
+
+
+class Load(NamedTuple):
+    per_second: float
+    p99_ms: float
+
+
+def post(url: str, token: str, bodies: Sequence[object]) -> Load:
+    """Send these bodies round and round."""
+    flags = ["-t1", f"-c{_CONNECTIONS}", f"-d{_SECONDS}", "-H", f"Authorization: Bearer {token}", "-s", "load.lua"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "bodies").write_text("\n".join(map(json.dumps, bodies)))
+        Path(folder, "load.lua").write_text(_SCRIPT)
+        printed = subprocess.check_output([program("wrk", "the wrk package"), *flags, url], text=True, cwd=folder)
+    (found,) = re.findall(r"RESULT(.*)", printed)
+    requests, microseconds, p99, refused = map(int, found.split())
+    assert not refused
+    return Load(requests / microseconds * 1e6, p99 / 1000)
+
+
+@contextlib.contextmanager
+def bare_route() -> Iterator[str]:
+    """Yield the address of a FastAPI route that does nothing."""
+    (port,) = free_ports(1)
+    command = [sys.executable, "-m", "uvicorn", "benchmarks.bare_app:app", "--no-access-log", "--port", str(port)]
+    with peers.serving(command, f"http://127.0.0.1:{port}") as url:
+        yield f"{url}/v1/builds"
