@@ -55,8 +55,8 @@ def _fill(folder: Path, server: Any) -> tuple[list[dict[str, Any]], list[dict[st
             (path := folder / "model.onnx").write_bytes(models.dense().SerializeToString())
             version = client.push(path, f"model{n}:1", aliases=["live"])
             builds.append({"model": version.source.model, "target": AVX2, "verify": "load"})
-    results = ok(server.http.post("/v1/matrix", json={"builds": builds[:50]}))["results"]
-    results += ok(server.http.post("/v1/matrix", json={"builds": builds[50:]}))["results"]
+    results = ok(server.http.post("/v1/matrix", json={"builds": builds[: _MODELS // 2]}))["results"]
+    results += ok(server.http.post("/v1/matrix", json={"builds": builds[_MODELS // 2 :]}))["results"]
     assert len({each["key"] for each in results}) == _MODELS
     built = server.manifest(results[0])["fingerprint"]
     machine = {

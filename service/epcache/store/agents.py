@@ -25,6 +25,7 @@ from epcache_client.wire import AgentIdentity
 KEEP_SECONDS = 90 * 24 * 3600
 """How long an agent's targets stay listed after it was last heard from, so that their artifacts are found."""
 _MAX_AGENTS = 1000
+_ANY_AGENT = "SELECT id FROM agents WHERE namespace = :namespace LIMIT 1"
 
 
 class CallState(NamedTuple):
@@ -68,6 +69,10 @@ class Agents:
 
     def all(self) -> list[Agent]:
         """Return those whose token is in force, the one that joined last first."""
+        if not self._database.row(
+            _ANY_AGENT, namespace=self._namespace
+        ):  # far quicker, and each machine's request asks
+            return []
         now = self._database.now()
         row, is_live_now = agents.c, live(now, self._settings)
         query = select(row.id, row.token, row.announcement, row.seen_at, is_live_now, row.busy_until > now)

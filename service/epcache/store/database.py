@@ -56,6 +56,7 @@ class Database:
 
             self._postgres = Postgres(url)
         self.engine = self._postgres.engine if self._postgres else _sqlite_engine(url)
+        self._reading_engine = self._postgres.reading_engine if self._postgres else self.engine
         self.queue_engine = self._postgres.queue_engine if self._postgres else None
         """For a worker's DBOS. On SQLite, that makes its own."""
         self._clock_offset = 0.0
@@ -90,7 +91,7 @@ class Database:
     @contextlib.contextmanager
     def read(self) -> Iterator[Connection]:
         """Yield a connection for reading."""
-        with self.reaching(), self.engine.connect() as connection:
+        with self.reaching(), self._reading_engine.connect() as connection:
             yield connection
 
     def row(self, query: str, **values: object) -> Sequence[Any] | None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, true
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, func, insert, select, true
 
 from epcache.domain.scheduling import Offers, Pool
 from epcache.store.jobs import IS_ACTIVE
@@ -13,6 +13,10 @@ from epcache.store.records import KNOWN_OPTIONS
 from epcache.store.schema import jobs, pools, tasks, workers
 from epcache.store.store import Store
 from epcache_client.wire import WorkerInfo
+
+_TAKES_JOBS = ~workers.c.draining & (workers.c.expires_at > bindparam("now"))
+_SLOTS = select(func.sum(workers.c.jobs)).where(workers.c.pool == pools.c.name, _TAKES_JOBS).scalar_subquery()
+_POOLS = select(pools.c.name, _SLOTS, pools.c.options).order_by(pools.c.announced_at)
 
 
 class Fleet:
@@ -66,10 +70,8 @@ class Fleet:
 
         With `count_lapsed`, a worker is live until `remove_dead` has judged it, which waits after an outage.
         """
-        taking = ~workers.c.draining & (workers.c.expires_at > (0 if count_lapsed else self._database.now()))
-        slots = select(func.sum(workers.c.jobs)).where(workers.c.pool == pools.c.name, taking).scalar_subquery()
         with self._database.read() as connection:
-            rows = connection.execute(select(pools.c.name, slots, pools.c.options).order_by(pools.c.announced_at)).all()
+            rows = connection.execute(_POOLS, {"now": 0 if count_lapsed else self._database.now()}).all()
             # A pool's name is a digest of its offers, which are large and so are read once.
             offers = self._offers = {
                 name: self._offers.get(name) or connection.scalar(select(pools.c.offers).filter_by(name=name)) or {}

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select, tuple_
+from sqlalchemy import Connection, String, bindparam, delete, insert, select, tuple_
 
 from epcache.domain.bundle_layout import models_of
 from epcache.domain.errors import Problem, listing
@@ -19,6 +19,12 @@ from epcache_client.model_wire import BundlePublication, ModelVersion, Publicati
 from epcache_client.names import LATEST, is_digest, split_reference
 from epcache_client.paths import source_layout
 from epcache_client.wire import File, Source
+
+# Built once, since that takes longer than running them, and each machine's request does.
+_OF_MODEL = {"namespace": bindparam("namespace", type_=String), "name": bindparam("name", type_=String)}
+_NEWEST = select(versions.c.version).filter_by(**_OF_MODEL).order_by(versions.c.created_at.desc()).limit(1)
+_ALIASES = select(aliases).filter_by(**_OF_MODEL)
+_VERSION = select(versions).filter_by(**_OF_MODEL, version=bindparam("version"))
 
 
 class Models:
@@ -129,21 +135,20 @@ class Models:
 
     def _pointers(self, connection: Connection, name: str) -> dict[str, str]:
         model = {"namespace": self._namespace, "name": name}
-        newest = select(versions.c.version).filter_by(**model).order_by(versions.c.created_at.desc()).limit(1)
-        pointers = {LATEST: version} if (version := connection.scalar(newest)) else {}
-        return pointers | {row.alias: row.version for row in connection.execute(select(aliases).filter_by(**model))}
+        pointers = {LATEST: version} if (version := connection.scalar(_NEWEST, model)) else {}
+        return pointers | {row.alias: row.version for row in connection.execute(_ALIASES, model)}
 
     def _get(self, connection: Connection, name: str, tag: str) -> ModelVersion:
         return _described(*self._find(connection, name, tag))
 
     def _find(self, connection: Connection, name: str, tag: str) -> tuple[Any, dict[str, str]]:
         pointers = self._pointers(connection, name)
-        of_model = select(versions).filter_by(namespace=self._namespace, name=name)
-        if row := connection.execute(of_model.filter_by(version=pointers.get(tag, tag))).first():
+        model = {"namespace": self._namespace, "name": name}
+        if row := connection.execute(_VERSION, model | {"version": pointers.get(tag, tag)}).first():
             return row, pointers
         if not pointers:
             raise Problem("not_found", f"There is no model named {name!r}. Add it with `epcache model push`.")
-        recent = [each.version for each in connection.execute(of_model.order_by(versions.c.created_at.desc()).limit(9))]
+        recent = connection.scalars(_NEWEST.limit(9), model)
         raise Problem("not_found", f"{name} has no version or alias {tag!r}. It has {listing([*pointers, *recent])}.")
 
 

@@ -1,6 +1,7 @@
 """Connections to PostgreSQL. They keep no state in the session, so they work through PgBouncer's transaction mode."""
 
 import contextlib
+import select
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import psycopg
 from psycopg.abc import PQGen
 from psycopg.waiting import Ready
-from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, exc
 
 from epcache.store.watchdog import PROBE_SECONDS, Watchdog
 
@@ -24,8 +25,10 @@ class Postgres:
     """The engines of one process. None connects before it is used."""
 
     def __init__(self, url: URL) -> None:
-        self.engine = _engine(url, pool_size=8, max_overflow=0, pool_timeout=15, pool_pre_ping=True)
+        self.engine = _engine(url, pool_size=8, max_overflow=0, pool_timeout=15)
         """Its calls fail while the server is frozen."""
+        self.reading_engine = self.engine.execution_options(isolation_level="AUTOCOMMIT")
+        """The same connections. Each statement sees the latest commits anyway, so a transaction would only cost time."""
         self.migration_engine = _engine(url, poolclass=NullPool)
         """It has no time limit. Processes that wait for a migration may leave a pooler no connection for a probe."""
         self.queue_engine = _engine(url, pool_size=4, max_overflow=0, pool_pre_ping=True)
@@ -33,6 +36,7 @@ class Postgres:
         self._arguments: dict[str, Any] = {**self.engine.dialect.create_connect_args(url)[1], **_UNPREPARED}
         self._watchdog = Watchdog("The database", self._probe)
         event.listen(self.engine, "do_connect", self._connect)
+        event.listen(self.engine, "checkout", _refuse_if_closed)
         event.listen(self.queue_engine, "begin", _limit_idling)
 
     def close(self) -> None:
@@ -95,6 +99,14 @@ class _WatchedConnection(psycopg.Connection[Any]):
 
 def _engine(url: URL, **pooling: Any) -> Engine:
     return create_engine(url, connect_args=_UNPREPARED, **pooling)
+
+
+def _refuse_if_closed(connection: psycopg.Connection[Any], *_: object) -> None:
+    """Have the pool replace a connection that has ended. An idle one has nothing else to read, so this needs no ping."""
+    readable = select.poll()
+    readable.register(connection.fileno(), select.POLLIN)
+    if readable.poll(0):
+        raise exc.DisconnectionError
 
 
 def _limit_idling(connection: Connection) -> None:
