@@ -6,16 +6,19 @@ uvicorn times only the silence after an answer, and a single byte stops that clo
 import asyncio
 import fcntl
 import logging
+import os
 import resource
 import socket
 import struct
 import termios
 from typing import Any
 
+import h11
 from typing_extensions import override
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from epcache.api.errors import out_of_descriptors, respond
+from epcache.store.blobs import FileSpan
 
 _CHECKS_PER_TIMEOUT = 4
 _UNSENT_BYTES = 256 << 10
@@ -37,10 +40,46 @@ class Connection(H11Protocol):
 
     def __init__(self, timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.app_state = {**self.app_state, "connection": self}  # uvicorn hands this to each request
         self._check_seconds = timeout / _CHECKS_PER_TIMEOUT
         self._answers = 0
         self._drains = 0
         self._received_since_answer = 0
+
+    def is_open(self) -> bool:
+        """Return whether the answer can go on. If not, uvicorn drops the rest of it."""
+        self.cycle.disconnected |= self.transport.is_closing()  # uvicorn itself would learn that only later
+        return not self.cycle.disconnected
+
+    async def send_file(self, span: FileSpan) -> int:
+        """Send part of a body straight from a file, for which neither ASGI nor uvloop has a call.
+
+        Returns how many bytes went. If that is less than all, the connection has ended.
+        """
+        self.conn.send_with_data_passthrough(h11.Data(range(span.size)))  # type: ignore[arg-type] # only counted
+        self.transport.set_write_buffer_limits(0)  # so that a drain waits for the last byte
+        sent = 0
+        try:
+            while sent < span.size:
+                while self.flow.write_paused:
+                    await self.flow.drain()
+                if not self.is_open():
+                    break
+                sent += self._send_some(span.descriptor, span.offset + sent, span.size - sent)
+        except (OSError, EOFError):  # the client has gone, or the file was cut short just now
+            self.transport.abort()
+        return sent
+
+    def _send_some(self, descriptor: int, offset: int, size: int) -> int:
+        try:
+            sent = os.sendfile(self._socket.fileno(), descriptor, offset, size)
+        except BlockingIOError:
+            # The transport waits for room on behalf of this one byte, and notices a client that stalls or goes.
+            self.transport.write(byte := os.pread(descriptor, 1, offset))
+            sent = len(byte)
+        if not sent:
+            raise EOFError
+        return sent
 
     @override
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

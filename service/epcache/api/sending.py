@@ -2,19 +2,20 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from urllib.parse import quote
 
 from fastapi import Request, Response
 from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
-from fastapi.responses import RedirectResponse, StreamingResponse
+from fastapi.responses import RedirectResponse
 from starlette.types import Receive, Scope, Send
 
+from epcache.api.connections import Connection
 from epcache.api.context import Context
 from epcache.api.errors import respond
 from epcache.domain.downloads import Download
 from epcache.domain.errors import Problem
-from epcache.store.reading import presigned_address, read
+from epcache.store.blobs import FileSpan
+from epcache.store.reading import presigned_address, read_to_send
 from epcache_client.manifest import Manifest
 from epcache_client.wire import AcceptedJob, OpenModel
 
@@ -88,23 +89,25 @@ class _BlobResponse(Response):
 
     def __init__(self, server: Context, download: Download, part: range, head: Response) -> None:
         super().__init__(None, head.status_code, head.headers)
-        self._reading = read(server.cache, download, part)
+        self._reading = read_to_send(server.cache, download, part)
         self._served = server.state.metrics.served.labels(server.caller.namespace)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope["state"]["connection"]
         async with contextmanager_in_threadpool(self._reading) as chunks:
             # Read before the headers go, so that an early fault gets a proper answer.
-            first = [await run_in_threadpool(next, chunks, b"")]
+            chunk = await run_in_threadpool(next, chunks, None)
+            await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
             try:
-                body = self._counted(first, chunks)
-                await StreamingResponse(body, self.status_code, self.headers)(scope, receive, send)
+                while connection.is_open() and chunk is not None:
+                    if isinstance(chunk, FileSpan):
+                        self._served.inc(await connection.send_file(chunk))
+                    else:
+                        self._served.inc(len(chunk))
+                        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    chunk = await run_in_threadpool(next, chunks, None)
             except Problem as problem:
                 # The server then cuts the connection, short of the length that was promised.
                 logging.getLogger("epcache").error("The download was cut off: %s", problem.detail)
-
-    def _counted(self, first: list[bytes], rest: Iterator[bytes]) -> Iterator[bytes]:
-        chunk: bytes | None = first.pop()  # taken out, or it would stay in memory for the whole download
-        while chunk is not None:
-            self._served.inc(len(chunk))
-            yield chunk
-            chunk = next(rest, None)
+            else:
+                await send({"type": "http.response.body"})

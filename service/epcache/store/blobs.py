@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 from epcache.store.pacing import chunk_sizes
 
+_SPAN_BYTES = 16 << 20
+
 
 class Stat(NamedTuple):
     size: int
@@ -14,8 +16,19 @@ class Stat(NamedTuple):
     """Changes whenever the blob is written."""
 
 
+class FileSpan(NamedTuple):
+    """Bytes of an open file that are in the kernel's cache, so that sending them waits for no disk."""
+
+    descriptor: int
+    offset: int
+    size: int
+
+
 class BlobReader(Protocol):
     stat: Stat
+
+    def spans(self, offset: int, size: int) -> Iterator[bytes | FileSpan]:
+        """Do as `chunks` does, but leave the bytes in their file if the store has one."""
 
     def chunks(self, offset: int, size: int) -> Iterator[bytes]:
         """Stream `size` bytes from `offset`. Raises EOFError if the blob is shorter."""
@@ -129,6 +142,17 @@ class _FileReader:
                 raise EOFError(f"the stored blob {self._file.name} is cut short")
             offset += len(chunk)
             yield chunk
+
+    def spans(self, offset: int, size: int) -> Iterator[bytes | FileSpan]:
+        end, descriptor = offset + size, self._file.fileno()
+        while offset < end:
+            # This has the kernel read the disk now, and copies nothing.
+            with Path(os.devnull).open("wb", buffering=0) as nowhere:
+                cached = os.sendfile(nowhere.fileno(), descriptor, offset, min(_SPAN_BYTES, end - offset))
+            if not cached:
+                raise EOFError(f"the stored blob {self._file.name} is cut short")
+            yield FileSpan(descriptor, offset, cached)
+            offset += cached
 
     def close(self) -> None:
         self._file.close()

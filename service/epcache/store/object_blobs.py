@@ -159,6 +159,8 @@ class _ObjectReader:
                 while chunk := self._watchdog.call(lambda: next(stream, b""), may_be_local=True):
                     yield chunk
 
+    spans = chunks
+
     def close(self) -> None:
         self._store = None
 

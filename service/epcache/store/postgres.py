@@ -28,7 +28,7 @@ class Postgres:
         self.engine = _engine(url, pool_size=8, max_overflow=0, pool_timeout=15)
         """Its calls fail while the server is frozen."""
         self.reading_engine = self.engine.execution_options(isolation_level="AUTOCOMMIT")
-        """The same connections. Each statement sees the latest commits anyway, so a transaction would only cost time."""
+        """The same connections. Each statement sees the latest commits anyway, so a transaction only costs time."""
         self.migration_engine = _engine(url, poolclass=NullPool)
         """It has no time limit. Processes that wait for a migration may leave a pooler no connection for a probe."""
         self.queue_engine = _engine(url, pool_size=4, max_overflow=0, pool_pre_ping=True)
@@ -102,7 +102,7 @@ def _engine(url: URL, **pooling: Any) -> Engine:
 
 
 def _refuse_if_closed(connection: psycopg.Connection[Any], *_: object) -> None:
-    """Have the pool replace a connection that has ended. An idle one has nothing else to read, so this needs no ping."""
+    """Have the pool replace a connection that has ended. Only such a one is readable while idle."""
     readable = select.poll()
     readable.register(connection.fileno(), select.POLLIN)
     if readable.poll(0):

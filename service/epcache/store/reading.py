@@ -2,25 +2,47 @@
 
 import contextlib
 import hashlib
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import TypeVar
 
 from epcache.domain.downloads import Download, StoredPiece
 from epcache.domain.errors import Problem
 from epcache.store import holds
 from epcache.store.artifacts import DamagedError
-from epcache.store.blobs import BlobReader
+from epcache.store.blobs import BlobReader, FileSpan
 from epcache.store.cache import Cache, damaged
 
 _ADDRESS_SECONDS = 600
 _REDIRECT_HOLD_SECONDS = 3600
 
 
-@contextlib.contextmanager
-def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[bytes]]:
+_Chunk = TypeVar("_Chunk")
+_Read = Callable[[BlobReader, int, int], Iterator[_Chunk]]
+
+
+def read(cache: Cache, download: Download, part: range) -> contextlib.AbstractContextManager[Iterator[bytes]]:
     """Yield the chunks of the byte range `part` of a download. Raises `not_found` if it is gone or damaged.
 
     Every blob is opened or held first, so that no deletion can take one away half way.
     """
+    return _opened(cache, download, part, _read_chunks)
+
+
+def read_to_send(
+    cache: Cache, download: Download, part: range
+) -> contextlib.AbstractContextManager[Iterator[bytes | FileSpan]]:
+    """Do as `read` does, but leave in their files the bytes that need no hashing. They stay open for the block."""
+    return _opened(cache, download, part, lambda reader, offset, size: reader.spans(offset, size))
+
+
+def _read_chunks(reader: BlobReader, offset: int, size: int) -> Iterator[bytes]:
+    return reader.chunks(offset, size)
+
+
+@contextlib.contextmanager
+def _opened(
+    cache: Cache, download: Download, part: range, read_span: _Read[_Chunk]
+) -> Iterator[Iterator[bytes | _Chunk]]:
     store = cache.store
     with contextlib.ExitStack() as stack:
         if not store.blobs.is_local:
@@ -32,7 +54,7 @@ def read(cache: Cache, download: Download, part: range) -> Iterator[Iterator[byt
             }
         except FileNotFoundError:
             raise Problem("not_found", "The artifact has just been replaced or evicted. Ask for it again.") from None
-        yield stack.enter_context(contextlib.closing(_chunks(cache, download, readers, part)))
+        yield stack.enter_context(contextlib.closing(_chunks(cache, download, readers, part, read_span)))
 
 
 def presigned_address(cache: Cache, download: Download) -> str | None:
@@ -45,8 +67,8 @@ def presigned_address(cache: Cache, download: Download) -> str | None:
 
 
 def _chunks(
-    cache: Cache, download: Download, readers: Mapping[str, BlobReader], part: range
-) -> Generator[bytes, None, None]:
+    cache: Cache, download: Download, readers: Mapping[str, BlobReader], part: range, read_span: _Read[_Chunk]
+) -> Generator[bytes | _Chunk, None, None]:
     position = 0
     for piece in download.pieces:
         within = _overlap(part, position, len(piece))
@@ -55,24 +77,28 @@ def _chunks(
             if within:
                 yield piece[within.start : within.stop]
             continue
-        state = (piece.sha256, tuple(readers[digest].stat for digest in piece.digests()))
+        blobs = tuple((digest, readers[digest].stat) for digest in piece.digests())
+        sent = (piece.sha256, blobs)
+        is_verified = cache.files.remembers(sent) or all(map(cache.files.remembers, blobs))
         try:
-            if len(within) == len(piece) and not cache.files.remembers(("sent", state)):
-                yield from _checked(_spans(piece, readers, within), len(piece), piece.sha256)
-                cache.files.remember(("sent", state))
+            if len(within) == len(piece) and not is_verified:
+                yield from _checked(_spans(piece, readers, within, _read_chunks), len(piece), piece.sha256)
+                cache.files.remember(sent)
             else:
-                yield from _spans(piece, readers, within)
+                yield from _spans(piece, readers, within, read_span)
         except (EOFError, FileNotFoundError, DamagedError):
             for digest in piece.digests():
                 cache.files.find_damage(digest, rehash=True)
             raise damaged("a stored file is no longer what it was") from None
 
 
-def _spans(piece: StoredPiece, readers: Mapping[str, BlobReader], part: range) -> Iterator[bytes]:
+def _spans(
+    piece: StoredPiece, readers: Mapping[str, BlobReader], part: range, read_span: _Read[_Chunk]
+) -> Iterator[_Chunk]:
     position = 0
     for digest, offset, size in piece.spans:
         if within := _overlap(part, position, size):
-            yield from readers[digest].chunks(offset + within.start, len(within))
+            yield from read_span(readers[digest], offset + within.start, len(within))
         position += size
 
 
