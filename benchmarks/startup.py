@@ -49,7 +49,7 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
             point = Point(
                 "start", name, {"from the source": statistics.median(source), "with epcache": statistics.median(own)}
             )
-            yield Result(f"`session()` from its cache, {name}", "s", own, "bare load", bare, 1.15, point=point)
+            yield Result(f"`session()` from its cache, {name}", "s", own, "bare load", bare, 1.1, point=point)
             yield Result("the same", "s", own[: len(source)], "from the source", source)
 
     server_import, helping, importing = in_turn(

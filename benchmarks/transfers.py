@@ -26,13 +26,15 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     with Server(folder / "server", port) as server, peers.serving(command, f"http://127.0.0.1:{other}") as nginx:
         answers = {embed: ours.compile_upload(server, model, verify="load", embed=embed) for embed in (False, True)}
         separate, embedded = (server.url + answer["files"][-1]["url"] for answer in answers.values())
+        heap.settle(server.process.pid)
         first = [_download(each) for each in (separate, embedded)]
         own, spliced, theirs = in_turn(
             rounds, lambda: _download(separate), lambda: _download(embedded), lambda: _download(f"{nginx}/model.onnx")
         )
         yield Result("download, separate", "MB/s", own, "nginx", theirs, at_least=0.7)
         yield Result("download, embedded", "MB/s", spliced, "nginx", theirs, at_least=0.7)
-        yield Result("a file's first download, which is hashed", "MB/s", first, "nginx", [median(theirs)] * 2)
+        peer = [median(theirs)] * 2
+        yield Result("a file's first download", "MB/s", first, "nginx", peer, at_least=0.6)
 
         digests: list[str] = []
 
@@ -53,8 +55,13 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
             return _SIZE / (time.perf_counter() - started) / 1e6
 
         theirs, own, disk = in_turn(rounds, hashing, lambda: _speed(upload_command()), copying)
-        yield Result("upload, until it is on the disk", "MB/s", own, "one core's SHA-256", theirs, at_least=0.8)
-        yield Result("the same", "MB/s", own, "a local copy with fsync", disk)
+        yield Result("upload, until it is on the disk", "MB/s", own, "a local copy with fsync", disk, at_least=0.9)
+        yield Result("the same", "MB/s", own, "one core's SHA-256", theirs)
+
+    with Server(folder / "server", port) as restarted:
+        heap.settle(restarted.process.pid)
+        hashed = [_download(each) for each in (separate, embedded)]
+    yield Result("a first download after a restart, which is hashed", "MB/s", hashed, "nginx", peer)
 
     commands = [ours.curl("-o", "/dev/null", url) for url in (separate, embedded)] * 2 + [upload_command()] * 4
 

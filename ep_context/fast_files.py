@@ -3,10 +3,13 @@
 import ctypes
 import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 _WORTH_A_THREAD_BYTES = 256 << 10
+_MAX_UNHASHED_WRITES = 3
+"""The hash is the slowest part, so its thread must always find the next write waiting."""
 _WRITEBACK_BYTES = 8 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _PUNCH_HOLE = 3
@@ -14,7 +17,6 @@ _ZERO = ctypes.c_int64(0)
 
 # Python has neither call. Both are only hints, so a file system that refuses them does no harm.
 _libc = ctypes.CDLL(None)
-_hashers = ThreadPoolExecutor(thread_name_prefix="hash")
 
 
 class HashingWriter:
@@ -25,24 +27,32 @@ class HashingWriter:
         self._file = path.open("xb")
         self._digest = hashlib.sha256()
         self._handed_over = 0
+        self._hasher = ThreadPoolExecutor(1, "hash")  # one thread keeps the order
+        self._hashing: deque[Future[None]] = deque()
 
     def write(self, data: bytes | memoryview) -> None:
-        """Append `data` to the file, and hash it meanwhile."""
+        """Append `data` to the file. It may be hashed only later, so it must not change."""
         if len(data) < _WORTH_A_THREAD_BYTES:
+            self._wait_for_hash(0)
             self._digest.update(data)
-            self._store(data)
         else:
-            hashing = _hashers.submit(self._digest.update, data)
-            self._store(data)
-            hashing.result()
+            self._hashing.append(self._hasher.submit(self._digest.update, data))
+        self._store(data)
+        self._wait_for_hash(_MAX_UNHASHED_WRITES)
 
     def digest(self) -> str:
         """Return the SHA-256 of all that was written."""
+        self._wait_for_hash(0)
         return self._digest.hexdigest()
 
     def close(self) -> None:
         """Close the file. This does not wait for the disk."""
+        self._hasher.shutdown()
         self._file.close()
+
+    def _wait_for_hash(self, unhashed_writes: int) -> None:
+        while len(self._hashing) > unhashed_writes:
+            self._hashing.popleft().result()
 
     def _store(self, data: bytes | memoryview) -> None:
         self.size += self._file.write(data)

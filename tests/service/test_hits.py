@@ -24,6 +24,7 @@ def test_it_follows_the_artifact(server):
 
     assert ok(server.http.post("/v1/builds", json=build | {"verify": "outputs"}))["report"]["proof"]["errors"]
     server.blob(answer["files"][1]["sha256"]).write_bytes(b"damaged")
+    refused(server.http.get(answer["files"][1]["url"]), "not_found", "damaged")
     assert "damaged" in ok(server.http.post("/v1/builds", json=build))["miss_reason"]
     assert ok(server.http.post("/v1/builds", json=build))["cache"] == "hit"
     server.http.delete(answer["manifest"])

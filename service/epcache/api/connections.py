@@ -14,6 +14,7 @@ import termios
 from typing import Any
 
 import h11
+from h11._readers import ContentLengthReader
 from typing_extensions import override
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -25,6 +26,7 @@ _UNSENT_BYTES = 256 << 10
 """What the kernel queues for a client beyond what is on its way. By default that is megabytes."""
 _REFUSED_BODY_BYTES = 1 << 20
 """Many clients read an early refusal only once they have sent all. They may go on, at this much in each timeout."""
+_LARGE_READ_BYTES = 16 << 10
 _MAX_SPARE_DESCRIPTORS = 1024
 _REFUSAL_SECONDS = 1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -102,7 +104,24 @@ class Connection(H11Protocol):
     @override
     def data_received(self, data: bytes) -> None:
         self._received_since_answer += len(data)
-        super().data_received(data)
+        if not self._pass_on_uncopied(data):
+            super().data_received(data)
+
+    def _pass_on_uncopied(self, data: bytes) -> bool:
+        """Hand bytes from the middle of a large body to the request, and return whether they were such.
+
+        h11 and uvicorn would copy them four times, which takes as long as hashing them.
+        """
+        reader = self.conn._reader  # h11 has no public way to skip bytes
+        if not (isinstance(reader, ContentLengthReader) and _LARGE_READ_BYTES <= len(data) < reader._remaining):
+            return False
+        if self.cycle.body or self.cycle.response_complete or self.conn.trailing_data[0]:
+            return False
+        reader._remaining -= len(data)
+        self.cycle.body = data  # type: ignore[assignment]
+        self.flow.pause_reading()
+        self.cycle.message_event.set()
+        return True
 
     @override
     def resume_writing(self) -> None:

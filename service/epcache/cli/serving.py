@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -25,6 +26,7 @@ from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 
 _EXIT_SECONDS = 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 logger = logging.getLogger("epcache")
 
@@ -53,6 +55,7 @@ def serve(settings: Settings) -> None:
         raise Problem("invalid_settings", "With jobs = 0 nothing would compile: workers need a database_url.")
     # Each waiting client takes a descriptor, and the usual soft limit is 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _reuse_transfer_buffers()
     with _service(settings) as service:
         if not (settings.open or is_loopback(settings.host) or service.tokens.are_in_use()):
             raise Problem(
@@ -82,6 +85,13 @@ def work(settings: Settings) -> None:
         lifecycle.drain()
         while not (lifecycle.is_drained() or signal.SIGINT in signals[1:]):
             time.sleep(0.05)
+
+
+def _reuse_transfer_buffers() -> None:
+    """Have glibc keep a few freed megabytes. By default it returns each, so an upload keeps faulting pages in."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 @contextlib.contextmanager
