@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from epcache.config.settings import Settings
 from epcache.store import schema
 from epcache.store.store import open_database
+from epcache.store.tokens import Tokens
 from epcache_client.transfers import PART_BYTES
 from support import models, stock
 from support.disproofs import check_copy
@@ -84,6 +85,49 @@ def test_a_disproved_artifact_is_replaced_by_its_repair(site):
     assert (repaired["key"], len(repaired["report"]["repairs"])) == (first["key"], 1)
     assert ok(api.post(source, wait=False))["files"] == repaired["files"] != first["files"]
     assert [check_copy(api, each).status_code for each in (first, repaired)] == [410, 204]
+
+
+def test_a_repeated_hit_follows_each_change(site):
+    api, admin = site.api, token(site, "--namespace", "repeated", "--scope", "admin")
+    reader = site.json("token", "create", "--namespace", "repeated", "--scope", "read")
+
+    def resolve(headers=admin):
+        wanted = {"model": "m:live", "target": AVX2, "verify": "load"}
+        return api.http.post("/v1/resolve?wait=false", json=wanted, headers=headers)
+
+    def build(version):
+        source = models.dense().SerializeToString()
+        answer = api.compile(source, headers=admin, verify="load")
+        ok(api.http.put(f"/v1/models/m:{version}", json={"model": sha256(source), "aliases": ["live"]}, headers=admin))
+        return answer
+
+    first, before = build(1), metrics(site)
+    assert [ok(resolve())["key"] for _ in range(3)] == [first["key"]] * 3
+    assert metrics(site)["epcache_lookups_total", "hit"] == before["epcache_lookups_total", "hit"] + 3
+    refused(resolve({}), "not_found")  # in another namespace
+    second = build(2)
+    assert ok(resolve())["key"] == second["key"]
+    ok(api.http.put("/v1/aliases/m:live", json={"version": "1"}, headers=admin))
+    assert ok(resolve())["key"] == first["key"]
+
+    reading = {"Authorization": f"Bearer {reader['token']}"}
+    ok(resolve(reading))
+    with index_of(site) as database:  # as another process does, and too quickly for any time limit
+        ok(resolve(reading))
+        Tokens(database).revoke(reader["id"])
+        refused(resolve(reading), "unauthorized", "revoked")
+
+    reading = token(site, "--namespace", "repeated", "--scope", "read")
+    ok(resolve(reading))
+    api.http.delete(first["manifest"], headers=admin).raise_for_status()
+    refused(resolve(reading), "forbidden")
+
+    ok(api.http.put("/v1/aliases/m:live", json={"version": "2"}, headers=admin))
+    ok(resolve(reading))
+    site.overwrite(second["files"][1]["sha256"], b"damaged", "repeated")
+    eventually(lambda: resolve(reading).status_code == 403, "the damage is noticed", 30)
+    for path in (second["manifest"], "/v1/models/m:live", "/v1/models/m:1", "/v1/models/m:2"):
+        api.http.delete(path, headers=admin).raise_for_status()
 
 
 def test_the_migrations_give_the_schema(site):

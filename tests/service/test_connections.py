@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import resource
 import select
 import socket
@@ -117,17 +118,44 @@ def test_those_that_wait_for_the_server_or_move_slowly_are_not(strict):
             assert (received + rest.read()).endswith(FILE)
 
 
+def test_large_bodies_in_both_directions_leave_the_connection_in_step(strict):
+    upload = head(f"PUT /v1/uploads/{sha256(FILE)}", f"Content-Length: {len(FILE)}") + FILE
+    refused_upload = head("PUT /v1/nothing", f"Content-Length: {len(FILE)}") + FILE
+    requests = upload + refused_upload + head(f"GET {DOWNLOAD}") + head("GET /healthz", "Connection: close")
+    with connect(port_of(strict), requests) as connection, connection.makefile("rb") as answers:
+        before, _, after = answers.read().partition(FILE)
+    assert re.findall(rb"HTTP/1.1 (\d+)", before) == [b"201", b"404", b"200"]
+    assert after.startswith(b"HTTP/1.1 200")
+
+
+def test_a_file_that_shrinks_while_it_is_sent_cuts_the_download_off(server):
+    content = os.urandom(8) + FILE
+    ok(server.http.put(f"/v1/uploads/{sha256(content)}", content=content), 201)
+    (file,) = ok(server.http.put("/v1/models/shrinking:1", json={"model": sha256(content)}))["files"]
+    with connect(port_of(server), head(f"GET {file['url']}")) as connection, connection.makefile("rb") as answer:
+        assert answer.readline().startswith(b"HTTP/1.1 200")
+        os.truncate(server.blob(file["sha256"]), 4 << 20)
+        assert len(answer.read()) < len(content)
+    refused(server.http.get(file["url"]), "not_found", "lost")
+    server.http.delete("/v1/models/shrinking:1").raise_for_status()
+
+
 def test_with_no_descriptor_to_spare_the_answer_is_503(strict):
     process = psutil.Process(strict.process.pid)
     limits = process.rlimit(resource.RLIMIT_NOFILE)
-    with contextlib.ExitStack() as stack:
-        stack.callback(process.rlimit, resource.RLIMIT_NOFILE, limits)
-        process.rlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+
+    def upload_when_full():
         for _ in range(200):  # streams, since the timeout would free the descriptors of silent connections
             following = stack.enter_context(connect(port_of(strict), head(f"GET {strict.job['url']}/events")))
             if not following.recv(12).endswith(b"200"):
                 break
         response = httpx.post(f"{strict.url}/v1/uploads", content=b"a" * 100_000, trust_env=False)
+        return response.is_error and response  # or another test's connection has just ended
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(process.rlimit, resource.RLIMIT_NOFILE, limits)
+        process.rlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+        response = eventually(upload_when_full, "an upload is refused", 30)
         refused(response, "unavailable", "too many", status=503)
         assert int(response.headers["retry-after"]) > 0
     ok(httpx.get(f"{strict.url}/readyz", trust_env=False))

@@ -233,9 +233,9 @@ class Site(contextlib.ExitStack):
             return {key.rpartition("/")[2]: size for key, size in self.s3.objects(self.prefix).items()}
         return {path.name: path.stat().st_size for path in self.data.glob("blobs/*/*/*")}
 
-    def overwrite(self, digest, content):
+    def overwrite(self, digest, content, namespace="default"):
         """With None, deletes the blob."""
-        path = f"blobs/default/{digest[:2]}/{digest}"
+        path = f"blobs/{namespace}/{digest[:2]}/{digest}"
         if not self.s3:
             (self.data / path).unlink() if content is None else (self.data / path).write_bytes(content)
         elif content is None:
