@@ -1,7 +1,6 @@
 """Hits on the routes that the clients call, for real artifacts, on both kinds of store."""
 
 import functools
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,13 +8,14 @@ from typing import Any
 
 from benchmarks import heap, wrk
 from benchmarks.results import Result, in_turn
+from epcache.api.recent_hits import REPEAT_SECONDS
 from epcache_client import Client
 from tests.support import models
 from tests.support.infrastructure import S3, Postgres, Site
 from tests.support.servers import AVX2, ok
 
 _MODELS = 100
-_NEW_BODIES = 4000
+_NEW_BODIES = 10_000
 """More than a server answers in the time for which it repeats a hit."""
 
 
@@ -34,10 +34,10 @@ def _measured(site: Any, server: Any, bare: str, rounds: int, store: str, goal: 
     token = site.json("token", "create", "--scope", "read")["token"]
     distinct = [resolves[n % _MODELS] | {"name": f"m{n}.onnx"} for n in range(_NEW_BODIES)]
     heap.settle(server.process.pid)
-    time.sleep(3)
 
     def rate(url: str, bodies: Sequence[object]) -> float:
-        return wrk.post(url, token, bodies).per_second
+        """Long enough for each answer to be worked out again."""
+        return wrk.post(url, token, bodies, REPEAT_SECONDS).per_second
 
     resolve, matrix = (f"{server.url}/v1/{route}?wait=false" for route in ("resolve", "matrix"))
     loads = [(resolve, resolves), (matrix, matrices), (resolve, distinct), (bare, resolves)]

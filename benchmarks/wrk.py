@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchmarks import peers
 from tests.support.infrastructure import free_ports, program
 
-_SECONDS, _CONNECTIONS = 4, 16
+_CONNECTIONS = 16
 _SCRIPT = """
 local requests, at = {}, 0
 init = function()
@@ -33,9 +33,9 @@ class Load(NamedTuple):
     p99_ms: float
 
 
-def post(url: str, token: str, bodies: Sequence[object]) -> Load:
+def post(url: str, token: str, bodies: Sequence[object], seconds: int = 3) -> Load:
     """Send these bodies round and round."""
-    flags = ["-t1", f"-c{_CONNECTIONS}", f"-d{_SECONDS}", "-H", f"Authorization: Bearer {token}", "-s", "load.lua"]
+    flags = ["-t1", f"-c{_CONNECTIONS}", f"-d{seconds}", "-H", f"Authorization: Bearer {token}", "-s", "load.lua"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bodies").write_text("\n".join(map(json.dumps, bodies)))
         Path(folder, "load.lua").write_text(_SCRIPT)

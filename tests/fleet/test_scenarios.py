@@ -11,6 +11,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from prometheus_client.parser import text_string_to_metric_families
 
+from epcache.api.recent_hits import CHECK_SECONDS
 from epcache.config.settings import Settings
 from epcache.store import schema
 from epcache.store.store import open_database
@@ -125,7 +126,8 @@ def test_a_repeated_hit_follows_each_change(site):
     ok(api.http.put("/v1/aliases/m:live", json={"version": "2"}, headers=admin))
     ok(resolve(reading))
     site.overwrite(second["files"][1]["sha256"], b"damaged", "repeated")
-    eventually(lambda: resolve(reading).status_code == 403, "the damage is noticed", 30)
+    time.sleep(CHECK_SECONDS)
+    refused(resolve(reading), "forbidden")
     for path in (second["manifest"], "/v1/models/m:live", "/v1/models/m:1", "/v1/models/m:2"):
         api.http.delete(path, headers=admin).raise_for_status()
 

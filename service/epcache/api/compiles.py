@@ -95,7 +95,7 @@ async def compile_matrix(
     """Compile several builds in one job. If some fail, `matrix_failed` lists them, and the others are cached."""
     outcome = await _submit(server, batch, {})
     if not isinstance(outcome, AcceptedJob):
-        return HitResponse(BatchResult(results=outcome), outcome)
+        return HitResponse(server, BatchResult(results=outcome), outcome)
     if not query.wait:
         return accepted_response(outcome)
     return json_response(BatchResult(results=await server.wait_for(outcome, request)))
@@ -123,7 +123,7 @@ async def _respond_with_one(
         return accepted_response(outcome)
     (result,) = await server.wait_for(outcome, request) if isinstance(outcome, AcceptedJob) else outcome
     if TAR not in request.headers.get("accept", ""):
-        return json_response(result) if isinstance(outcome, AcceptedJob) else HitResponse(result, outcome)
+        return json_response(result) if isinstance(outcome, AcceptedJob) else HitResponse(server, result, outcome)
     manifest = await run_in_threadpool(server.cache.servable, result.key)
     download = tar_download(manifest, result.model, batch.builds[0].embed)
     response = download_response(request, server, download, f"{Path(result.model).stem}.tar", TAR)

@@ -1,14 +1,15 @@
 """The routes whose hits are repeated from memory, before FastAPI has parsed anything."""
 
+import time
 from collections.abc import Sequence
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
-from epcache.api.context import ApiState, saved_by, secret_of
+from epcache.api.context import ApiState, Context, saved_by, secret_of
 from epcache.api.receiving import Handler, JsonRoute
-from epcache.api.recent_hits import RecentHit, RecentHits, key_of
+from epcache.api.recent_hits import CHECK_SECONDS, RecentCaller, RecentHit, RecentHits, key_of
 from epcache.api.sending import json_text
 from epcache.domain.errors import Problem
 from epcache_client.bundle_wire import BundleResult
@@ -20,9 +21,9 @@ class HitResponse(Response):
 
     media_type = "application/json"
 
-    def __init__(self, body: OpenModel, outcome: Sequence[CompileResult] | BundleResult) -> None:
+    def __init__(self, server: Context, body: OpenModel, outcome: Sequence[CompileResult] | BundleResult) -> None:
         super().__init__(json_text(body))
-        self.hit = RecentHit(bytes(self.body), saved_by(outcome))
+        self.hit = RecentHit(bytes(self.body), saved_by(outcome), server.cache.files.found_intact)
 
 
 class HitRoute(JsonRoute):
@@ -44,24 +45,35 @@ class HitRoute(JsonRoute):
             request.headers.get("accept"),
         )
         key = key_of(asked, body)
-        if hit := recent.hits.get(key):
+        if (hit := recent.hits.get(key)) and await _is_intact(hit, state, caller):
             state.authenticator.note_request(caller)
             state.count(caller.namespace, "hit", hit.saved_seconds)
             return Response(hit.body, media_type=HitResponse.media_type)
+        asked_at = time.monotonic()
         response = await super().answer(request, body, handler)
         if isinstance(response, HitResponse):
+            response.hit.checked_at = asked_at
             recent.keep_hit(key, response.hit)
         return response
+
+
+async def _is_intact(hit: RecentHit, state: ApiState, caller: Caller) -> bool:
+    if (now := time.monotonic()) >= hit.checked_at + CHECK_SECONDS:
+        if not await run_in_threadpool(hit.is_intact, state.service.store.blobs, caller.namespace):
+            return False
+        hit.checked_at = now
+    return True
 
 
 async def _caller(request: Request, state: ApiState, recent: RecentHits) -> Caller | None:
     secret = await secret_of(request)
     key = key_of(state.authenticator.credentials(request, secret))
-    if caller := recent.callers.get(key):
-        return caller
+    now, known = time.monotonic(), recent.callers.get(key)
+    if known and now < known.checked_at + CHECK_SECONDS:
+        return known.caller
     try:
         caller = await run_in_threadpool(state.authenticator.identify, request, secret)
     except Problem:
         return None
-    recent.keep_caller(key, caller)
+    recent.keep_caller(key, RecentCaller(caller, now))
     return caller

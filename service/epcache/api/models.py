@@ -59,7 +59,7 @@ async def resolve(
         if not isinstance(found, AcceptedJob):
             hit = [found] if isinstance(found, Resolved) else found
             server.count(hit)
-            return HitResponse(for_machine(found, wanted.machine), hit)
+            return HitResponse(server, for_machine(found, wanted.machine), hit)
         server.count(found)
         if not query.wait:
             return accepted_response(found)

@@ -3,24 +3,39 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
+from epcache.store.blobs import Blobs, Stat
 from epcache.store.database import Database
 
-REPEAT_SECONDS = 2
-"""How late a hit may notice what the index's revision does not show, such as a damaged blob or an expired token."""
+CHECK_SECONDS = 2
+"""How late a hit may notice a damaged blob or an expired token, which the index's revision does not show."""
+REPEAT_SECONDS = 10
+"""The same for all else: another toolchain or agent, or a change by a release that has no revision."""
 _MAX_BYTES = 16 << 20
 _MAX_CALLERS = 10_000
 
 
-class RecentHit(NamedTuple):
+class RecentCaller(NamedTuple):
+    caller: Caller
+    checked_at: float
+
+
+@dataclass
+class RecentHit:
     body: bytes
     saved_seconds: float
+    blobs: Mapping[str, Stat]
+    checked_at: float = 0
+
+    def is_intact(self, blobs: Blobs, namespace: str) -> bool:
+        """Return whether each blob that the answer needs is as it was. Raises `Outage`."""
+        return all(blobs.stat(namespace, digest) == stat for digest, stat in self.blobs.items())
 
 
 @dataclass
@@ -29,13 +44,13 @@ class RecentHits:
 
     revision: float
     ends_at: float
-    callers: dict[bytes, Caller] = field(default_factory=dict)
+    callers: dict[bytes, RecentCaller] = field(default_factory=dict)
     hits: dict[bytes, RecentHit] = field(default_factory=dict)
     _size: int = 0
 
-    def keep_caller(self, key: bytes, caller: Caller) -> None:
+    def keep_caller(self, key: bytes, caller: RecentCaller) -> None:
         """Remember whom some credentials stand for, if there is room."""
-        if len(self.callers) < _MAX_CALLERS:
+        if key in self.callers or len(self.callers) < _MAX_CALLERS:
             self.callers[key] = caller
 
     def keep_hit(self, key: bytes, hit: RecentHit) -> None:

@@ -66,11 +66,11 @@ def _drop_withdrawn_proofs(connection: Connection, manifest: Manifest) -> None:
 
 
 class Artifacts:
-    def __init__(self, store: Store, namespace: str) -> None:
+    def __init__(self, store: Store, namespace: str, files: StoredFiles | None = None) -> None:
         self._store = store
         self._database = store.database
         self._namespace = namespace
-        self._contents = StoredFiles(store, namespace)
+        self._contents = files or StoredFiles(store, namespace)
 
     def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
         """Return an artifact's manifest and record the use. Raises `DamagedError`; `rehash` checks every byte."""

@@ -40,7 +40,7 @@ class Cache:
         self.store = store
         self.namespace = namespace
         self.files = StoredFiles(store, namespace)
-        self.artifacts = Artifacts(store, namespace)
+        self.artifacts = Artifacts(store, namespace, self.files)
         self.bundles = Bundles(store, namespace, settings.keep_failed_hours * 3600)
         self.outlines = Outlines(store.database, namespace)
         self.disproofs = Disproofs(store, namespace)

@@ -9,6 +9,7 @@ from sqlalchemy import delete, insert
 from ep_context.files import sha256_of, write_chunks
 from epcache.domain.errors import Outage
 from epcache.store import holds, revision
+from epcache.store.blobs import Stat
 from epcache.store.schema import blobs
 from epcache.store.store import Store
 
@@ -20,6 +21,8 @@ class StoredFiles:
     def __init__(self, store: Store, namespace: str) -> None:
         self._store = store
         self._namespace = namespace
+        self.found_intact: dict[str, Stat] = {}
+        """The blobs in which `find_damage` found none, as they were then."""
 
     @property
     def are_linked(self) -> bool:
@@ -90,6 +93,7 @@ class StoredFiles:
         if stamp is None:
             return _CHANGED
         if stat.stamp == stamp and not rehash:
+            self.found_intact[digest] = stat
             return None
         try:
             with contextlib.closing(self._store.blobs.open(self._namespace, digest)) as reader:
@@ -102,6 +106,7 @@ class StoredFiles:
                 row = blobs.update().filter_by(namespace=self._namespace, digest=digest, stamp=stamp)
                 connection.execute(row.values(stamp=stat.stamp if intact else None))
         if intact:
+            self.found_intact[digest] = stat
             self.remember((digest, stat))
         return None if intact else _CHANGED
 
