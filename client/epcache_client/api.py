@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
@@ -14,6 +14,7 @@ from epcache_client.bundle_saving import save_bundle
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.connection import Connection, parse
+from epcache_client.deltas.download import SeedGroups, save_with_deltas
 from epcache_client.file_saving import save_and_tidy
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
@@ -53,9 +54,11 @@ from epcache_client.wire import (
 )
 
 _PAGE = 500
+_MAX_REMEMBERED_PATHS = 1000
 _Result = TypeVar("_Result")
 Place = str | os.PathLike[str]
 ResolveReply = Resolved | PendingResolve | BundleResult | PendingBundle
+_Saveable = CompileResult | BundleResult | ModelVersion
 _Write = Callable[[Sequence[File], Path, transfers.Download, Show], None]
 
 
@@ -77,6 +80,9 @@ class Client:
             raise Problem("invalid_request", "No server is named. Give its address, or set EPCACHE_SERVER.")
         token = os.environ.get("EPCACHE_TOKEN", "") if token is None else token
         self._server = Connection(server, token.strip(), patience, progress)
+        # Downloads copy from both: the files of recent requests, and those that were saved.
+        self._sources: list[Path] = []
+        self._saved: list[Path] = []
 
     def __enter__(self) -> Self:
         return self
@@ -196,20 +202,24 @@ class Client:
         Each file appears whole and checked, or not at all. A later call resumes a model's file that was cut off.
         A bundle's files appear together, and never replace a file that is not an earlier bundle's.
         What a killed process left unfinished in the folder is removed.
+
+        What the folder's files already hold is copied and not downloaded. So is what this client has lately saved
+        elsewhere, and what the sources of its recent requests hold.
         """
-        if isinstance(answer, BundleResult):
-            self._save(answer, Path(folder), save_bundle)
-            return Path(folder)
-        self._save(answer, Path(folder), save_and_tidy)
-        is_folder = isinstance(answer, ModelVersion) and answer.bundle is not None
+        is_bundle = isinstance(answer, BundleResult)
+        self._save(
+            answer, Path(folder), save_bundle if is_bundle else save_and_tidy, lambda: [[Path(folder)], self._saved]
+        )
+        self._saved = _most_recent((Path(folder, file.name) for file in answer.files), self._saved)
+        is_folder = is_bundle or (isinstance(answer, ModelVersion) and answer.bundle is not None)
         return Path(folder) if is_folder else Path(folder, answer.files[0].name)
 
-    def _save_in_place(self, answer: CompileResult | BundleResult | ModelVersion, folder: Path) -> None:
-        self._save(answer, folder, transfers.save_files)
+    def _save_in_place(self, answer: _Saveable, folder: Path, seeds: SeedGroups) -> None:
+        self._save(answer, folder, transfers.save_files, seeds)
 
-    def _save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Path, write: _Write) -> None:
+    def _save(self, answer: _Saveable, folder: Path, write: _Write, seeds: SeedGroups) -> None:
         try:
-            write(answer.files, folder, self.download, self._server.show)
+            with_deltas(self, seeds, lambda fetch: write(answer.files, folder, fetch, self._server.show))
         except Problem as problem:
             if problem.code != "digest_mismatch":
                 raise
@@ -237,6 +247,7 @@ class Client:
     ) -> ModelVersion:
         """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
         check_paths(publication)
+        self._remember_sources(files)
         path, body = (
             f"/v1/models/{_checked_reference(reference)}",
             publication.model_dump(mode="json", exclude_defaults=True),
@@ -358,9 +369,14 @@ class Client:
             return self._server.call("POST", path, read, params={"wait": False}, json=fields)
 
         check_paths(body)
+        self._remember_sources(files or {})
         # Without the defaults, so that an older server is asked for nothing that it does not know.
         fields = body.model_dump(mode="json", exclude_defaults=True)
         return transfers.with_uploads(self._server, post, files or {})
+
+    def _remember_sources(self, files: Mapping[str, Path]) -> None:
+        if files:
+            self._sources = _most_recent(files.values(), self._sources)
 
     def _follow(self, job_id: str) -> Job:
         # The server speaks every ten seconds, so a longer silence is a dead connection.
@@ -373,6 +389,21 @@ class Client:
                     if job.status not in ACTIVE:
                         return job
         raise Problem("unavailable", f"The server stopped reporting on the job, which is kept: /v1/jobs/{job_id}.")
+
+
+class _Downloader(Protocol):
+    def download(self, file: File, offset: int, /) -> Iterator[bytes]: ...
+
+
+def with_deltas(backend: _Downloader, seeds: SeedGroups, save: Callable[[transfers.Download], None]) -> None:
+    """Call `save` with the way to download from `backend`.
+
+    If that is a server's client, the download copies from `seeds` and from the sources of its recent requests.
+    """
+    if isinstance(backend, Client):
+        save_with_deltas(backend._server, lambda: [backend._sources, *seeds()], backend.download, save)
+    else:
+        save(backend.download)
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
@@ -396,6 +427,10 @@ def why_disproved(check_copy: Callable[[str, list[str]], None], copies: Mapping[
         if problem.code != "not_found":  # an older server has no such route
             raise
     return None
+
+
+def _most_recent(new: Iterable[Path], earlier: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys([*(Path(path).absolute() for path in new), *earlier]))[:_MAX_REMEMBERED_PATHS]
 
 
 def _batch_reply(response: httpx.Response) -> list[CompileResult] | AcceptedJob:

@@ -19,6 +19,7 @@ TIMEOUT = httpx.Timeout(300, connect=10, write=60)
 
 # Not every transient code: to repeat a job's `timeout`, for one, would cost a whole compile.
 _RETRIED_CODES = ("unavailable", "rate_limited", "queue_full", "incomplete_upload")
+_AVOID_STORE_SECONDS = 600
 _Result = TypeVar("_Result")
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -30,8 +31,7 @@ def parse(kind: type[_Reply], content: bytes) -> _Reply:
 
 class Connection:
     def __init__(self, url: str, token: str, patience: float, show: Show) -> None:
-        self.avoids_store_until = 0.0
-        """A monotonic time, so that a folder's files do not each wait for an object store that has failed."""
+        self._avoids_store_until = 0.0
         self.patience = patience
         self.waits_when_busy = True
         self.show = show
@@ -52,6 +52,17 @@ class Connection:
             raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
         except OSError as error:
             raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
+
+    @property
+    def avoids_store(self) -> bool:
+        """Whether the server is to send all bytes itself."""
+        return time.monotonic() < self._avoids_store_until
+
+    def avoid_store(self) -> None:
+        """Note that the object store has failed, so that a folder's files do not each wait for it."""
+        self.show("downloading through the server, since its object store failed")
+        self._avoids_store_until = time.monotonic() + _AVOID_STORE_SECONDS
+        self.made_progress()  # the wait for the store is not the server's fault
 
     def limit_silence(self, seconds: float) -> None:
         """Give up a request, and so try it again, once nothing has moved for so long."""

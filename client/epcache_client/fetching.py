@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from epcache_client.helper_main import Helper
 
 _RETRY_SECONDS = 30
+_MAX_SEED_ENTRIES = 100
 _RECORDED_FIELDS = {"key", "target", "version", "provider", "device", "provider_options", "compatibility"}
 _Result = TypeVar("_Result")
 
@@ -109,6 +110,7 @@ class Fetcher:
             self._helper.send("withdrawn", [cached["entry"], reason])  # the cache may be read-only
 
     def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
+        self._client._remember_sources(files)  # the request below names none, so that it uploads none
         try:
             reply = self._call_once(lambda: self._client.request(request))
         except Problem as problem:
@@ -122,8 +124,13 @@ class Fetcher:
 
     def _download(self, found: Resolved | BundleResult | ModelVersion) -> CacheRecord:
         files = {file.name: (file.sha256, file.size) for file in found.files}
-        entry = self._cache.add(files, lambda folder: self._client._save_in_place(found, folder))
+        entry = self._cache.add(files, lambda folder: self._client._save_in_place(found, folder, self._seeds))
         return {"entry": entry, "model": found.files[0].name}
+
+    def _seeds(self) -> list[list[Path]]:
+        """Return the entry that this download follows, and apart from that, the rest of the cache."""
+        earlier = self._task.cached.get("entry")
+        return [[self._cache.folder_of(earlier)] if earlier else [], self._cache.recent_folders()[:_MAX_SEED_ENTRIES]]
 
     def _call_once(self, call: Callable[[], _Result]) -> _Result:
         self._helper.send("connecting")

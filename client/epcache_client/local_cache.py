@@ -60,6 +60,10 @@ class LocalCache:
         """Return the folder of an entry's files."""
         return self._root / "entries" / entry
 
+    def recent_folders(self) -> list[Path]:
+        """Return the folders of all entries, whole or not, the last used first."""
+        return sorted(self._root.glob("entries/*"), key=_used_at, reverse=True)
+
     def is_whole(self, entry: str, *, rehash: bool = False) -> bool:
         """Return whether an entry's files are intact, and count that as a use.
 

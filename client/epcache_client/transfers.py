@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +22,6 @@ from epcache_client.wire import MAX_PARTS, File
 # A file can vanish between its upload and its use, if another request with it ends meanwhile.
 _UPLOAD_ROUNDS = 3
 PART_BYTES = 32 << 20
-_AVOID_STORE_SECONDS = 600
 _Result = TypeVar("_Result")
 
 Download = Callable[[File, int], Iterator[bytes]]
@@ -47,7 +45,7 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
     server.made_progress()
     while done < file.size:
         resume = {"Range": f"bytes={done}-"} if done else {}
-        avoids_store, redirects = time.monotonic() < server.avoids_store_until, _Redirects()
+        avoids_store, redirects = server.avoids_store, _Redirects()
         url = str(httpx.URL(file.url).copy_set_param("redirect", "false")) if avoids_store else file.url
         try:
             following = {"follow_redirects": True, "extensions": {"trace": redirects.trace}}
@@ -65,9 +63,7 @@ def download(server: Connection, file: File, done: int) -> Iterator[bytes]:
             return
         except Problem as problem:
             if redirects.seen and not avoids_store:
-                server.show("downloading through the server, since its object store failed")
-                server.avoids_store_until = time.monotonic() + _AVOID_STORE_SECONDS
-                server.made_progress()  # the wait for the store is not the server's fault
+                server.avoid_store()
             else:
                 server.pause_after(problem)
 

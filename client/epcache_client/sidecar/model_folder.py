@@ -96,6 +96,11 @@ class ModelFolder(abc.ABC):
             raise FileExistsError(f"{self._path} is in the way, and is not the sidecar's. Move it")
         self._install(installed, fetch, self._versions.resolve() / digest_of(installed.model_dump())[:32])
 
+    def seeds(self) -> list[list[Path]]:
+        """Return where a download may find its bytes: in this model's versions, and in the other models."""
+        others = [each for each in self._path.parent.iterdir() if not each.name.startswith(".")]
+        return [[self._path, self._versions], others]
+
     @abc.abstractmethod
     def clear(self) -> None:
         """Take the model away."""

@@ -1,6 +1,7 @@
 """Keep one model or folder up to date."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from epcache_client.api import again_if_lost, why_disproved
+from epcache_client.api import again_if_lost, why_disproved, with_deltas
 from epcache_client.bundle_index import index_of
 from epcache_client.bundle_saving import bundle_warnings
 from epcache_client.bundle_wire import BundleResult
@@ -25,7 +26,6 @@ from epcache_client.sidecar.linked_folder import LinkedFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
 from epcache_client.sidecar.plain_folder import PlainFolder
-from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
 _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
@@ -126,13 +126,13 @@ class ModelUpdater:
         causes = causes_of(problem)
         if self._strict or not (problem.code == "no_fit" or (causes <= _COMPILE_FAILURES and not artifact)):
             raise problem
-        source, fetch = self._source(backend)
+        source = self._source(backend)
         was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
         source.disproved = was_disproved or "output_mismatch" in causes
         # An artifact of the same version stays, though the server may have moved on to another runtime.
         if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
             use = "run on the CPU provider" if source.disproved else "compile"
-            self._install(source, fetch, f"Its source is in place, for the application to {use}. {problem.detail}")
+            self._install(backend, source, f"Its source is in place, for the application to {use}. {problem.detail}")
 
     def _withdraw_if_disproved(self, backend: Backend) -> None:
         # Also one that was installed for another request, since the application would open it all the same.
@@ -161,9 +161,9 @@ class ModelUpdater:
                 return
         if not self._strict:
             with contextlib.suppress(Problem):
-                source, fetch = self._source(backend)
+                source = self._source(backend)
                 source.disproved = True
-                self._install(source, fetch, _UNTIL_REPAIRED)
+                self._install(backend, source, _UNTIL_REPAIRED)
 
     def _install_artifact(self, backend: Backend, result: Resolved | BundleResult) -> None:
         fields = dict(result) | self._digests
@@ -176,27 +176,32 @@ class ModelUpdater:
         for warning in warnings if installed != self._folder.current() else []:
             logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
         try:
-            self._install(installed, backend.download, "In place")
+            self._install(backend, installed, "In place")
         except Problem as problem:
             if problem.code == "digest_mismatch":
                 check(result.key)
             raise
 
-    def _source(self, backend: Backend) -> tuple[InstalledModel, Download]:
+    def _source(self, backend: Backend) -> InstalledModel:
         if not self._local:
             named = backend.model(self._entry.model)
             version = f"{named.name}:{named.version}"
-            return InstalledModel(version=version, files=named.files, **self._digests), backend.download
+            return InstalledModel(version=version, files=named.files, **self._digests)
         paths = self._local.by_digest()
         layout = {path: digest for path, digest in self._local.files.items() if path != INDEX_FILE}
         if self._local.model:
             layout = source_layout(self._local.model, self._local.files)
         files = [File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in layout.items()]
-        source = InstalledModel(version=None, files=files, **self._digests)
-        return source, lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset)
+        return InstalledModel(version=None, files=files, **self._digests)
 
-    def _install(self, installed: InstalledModel, fetch: Download, message: str) -> None:
-        if installed != self._folder.current():
-            self._folder.install(installed, fetch)
-            fields = {"model": self._name, "version": installed.version, "target": installed.target}
-            logger.info("%s", message, extra=fields)
+    def _install(self, backend: Backend, installed: InstalledModel, message: str) -> None:
+        if installed == self._folder.current():
+            return
+        install = functools.partial(self._folder.install, installed)
+        if self._local and not installed.key:  # a source that is on this machine
+            paths = self._local.by_digest()
+            install(lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset))
+        else:
+            with_deltas(backend, self._folder.seeds, install)
+        fields = {"model": self._name, "version": installed.version, "target": installed.target}
+        logger.info("%s", message, extra=fields)

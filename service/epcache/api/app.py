@@ -9,6 +9,7 @@ from epcache.api import (
     agents,
     artifacts,
     bundles,
+    chunks,
     compiles,
     console,
     docs_page,
@@ -21,6 +22,7 @@ from epcache.api import (
 )
 from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
+from epcache.app.describing import Describer
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 
@@ -39,9 +41,11 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.api = ApiState(service, lifecycle)
+    app.state.describer = Describer(lifecycle.draining)
     submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for_agents = (agents.router, agents.json_router)
+    downloading = (artifacts.router, chunks.router, chunks.json_router)
     pages = (console.router, docs_page.router)
     # Routes are tried in this order, so the one that every machine calls is the first.
     for router in (
@@ -50,7 +54,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         *naming,
         *for_agents,
         jobs.router,
-        artifacts.router,
+        *downloading,
         status.router,
         *pages,
     ):

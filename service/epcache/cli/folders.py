@@ -1,6 +1,7 @@
 """What `epcache compile` and `model push` do with a folder, and how a bundle is saved and shown."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +14,7 @@ from epcache.cli.saving import Destination, open_destination
 from epcache.cli.terminal import progress, table
 from epcache.domain.errors import Problem
 from epcache.uploads.folders import ReceivedFolder
-from epcache_client.api import again_if_lost
+from epcache_client.api import again_if_lost, with_deltas
 from epcache_client.bundle_saving import refuse_own_source, warn_of_bundle
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, BundleResult
@@ -83,8 +84,9 @@ def save_bundle(
     backend: CacheBackend, bundle: BundleResult, destination: Destination, folder: PurePosixPath, show: Show
 ) -> None:
     """Download and verify a bundle's files. After a wrong digest, the stored files are checked."""
+    write = functools.partial(destination.write_bundle, folder, bundle.files, show=show)
     try:
-        destination.write_bundle(folder, bundle.files, backend.download, show)
+        with_deltas(backend, lambda: destination.seeds(folder), write)
     except Problem as problem:
         if problem.code == "digest_mismatch":
             backend.check_bundle(bundle.key)

@@ -10,6 +10,7 @@ from ep_context.files import write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache_client.api import with_deltas
 from epcache_client.bundle_saving import save_bundle
 from epcache_client.leftovers import remove_leftovers
 from epcache_client.paths import relative_path, require_portable
@@ -31,6 +32,9 @@ class Destination(Protocol):
 
     def name_of(self, path: PurePosixPath) -> str:
         """Return `path` as it is shown to the user."""
+
+    def seeds(self, folder: PurePosixPath) -> list[list[Path]]:
+        """Return the places on this machine that may hold bytes of what is to be saved in `folder`."""
 
 
 def open_destination(output: str, settings: Settings) -> Destination:
@@ -72,6 +76,10 @@ class _Folder:
     def name_of(self, path: PurePosixPath) -> str:
         return str(self._root / path)
 
+    def seeds(self, folder: PurePosixPath) -> list[list[Path]]:
+        # A matrix has the other targets' results beside the folder.
+        return [[self._root / folder], [self._root]] if folder.parts else [[self._root]]
+
 
 class _Bucket:
     def __init__(self, url: str, settings: Settings) -> None:
@@ -97,22 +105,30 @@ class _Bucket:
     def name_of(self, path: PurePosixPath) -> str:
         return "/".join([self._url, *path.parts])
 
+    def seeds(self, folder: PurePosixPath) -> list[list[Path]]:
+        return []
+
 
 def save(
     backend: CacheBackend, result: CompileResult, destination: Destination, folder: PurePosixPath, show: Show
 ) -> None:
     """Download and verify a result's files. The model goes last, so a failure leaves an earlier result usable."""
     require_portable(file.name for file in result.files)
-    for file in reversed(result.files):
+    for file in result.files:
         if PurePosixPath(file.name).name != file.name or file.name == "..":
             raise Problem("unsafe_path", f"The result names a file {file.name!r}, which is outside the folder.")
-        chunks = counted(backend.download(file), show, f"saving {file.name}", file.size)
-        try:
+
+    def write(fetch: Download) -> None:
+        for file in reversed(result.files):
+            chunks = counted(fetch(file, 0), show, f"saving {file.name}", file.size)
             destination.write(folder / file.name, _checked(chunks, file), file.size)
-        except Problem as problem:
-            if problem.code == "digest_mismatch":
-                backend.check(result.key)
-            raise
+
+    try:
+        with_deltas(backend, lambda: destination.seeds(folder), write)
+    except Problem as problem:
+        if problem.code == "digest_mismatch":
+            backend.check(result.key)
+        raise
 
 
 def _checked(chunks: Iterable[bytes], file: File) -> Iterator[bytes]:

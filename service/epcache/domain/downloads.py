@@ -1,7 +1,7 @@
 """Each download is a list of spans of stored blobs, so every form has a size and ranges and is never built."""
 
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from epcache.domain.errors import Problem, listing
@@ -25,6 +25,15 @@ class StoredPiece:
     def digests(self) -> list[str]:
         """Return the blobs that the file is made of."""
         return sorted({digest for digest, _, _ in self.spans})
+
+    def spans_of(self, part: range) -> Iterator[tuple[str, int, int]]:
+        """Yield the spans that make up a range of the file."""
+        position = 0
+        for digest, offset, size in self.spans:
+            start, end = max(part.start - position, 0), min(part.stop - position, size)
+            if start < end:
+                yield digest, offset + start, end - start
+            position += size
 
 
 @dataclass(frozen=True)

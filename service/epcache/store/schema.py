@@ -1,8 +1,21 @@
 """The index's tables as they are now. Every change needs a migration. Times are seconds since 1970."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, String, Table, Text
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+)
 
-FORMAT = 5
+FORMAT = 6
 """The migration that gives these tables."""
 OLDEST_READER = 2
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
@@ -88,6 +101,8 @@ blobs = Table(
     Column("stamp", String),
     # `Outline`, for a model of a folder.
     Column("outline", Text),
+    # Its content-defined chunks, once a client has asked for them.
+    Column("chunks", LargeBinary),
 )
 
 # A blob exists for as long as something holds it.
