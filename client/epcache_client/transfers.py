@@ -1,7 +1,6 @@
 """Move files to and from a server, so that a dropped connection costs little and a wrong file never appears."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import httpx
 
 from epcache_client.connection import TIMEOUT, Connection
 from epcache_client.files import chunks_of, sha256_of
+from epcache_client.hashing import BackgroundDigest
 from epcache_client.leftovers import resumable_name
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
@@ -103,7 +103,7 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
     partial = path.with_name(resumable_name(file.sha256))
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
-        digest = hashlib.file_digest(output, "sha256")
+        digest = BackgroundDigest(output)
         for chunk in counted(fetch(file, output.tell()), show, f"saving {file.name}", file.size, output.tell()):
             digest.update(chunk)
             output.write(chunk)

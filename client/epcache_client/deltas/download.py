@@ -19,7 +19,7 @@ from epcache_client.wire import File
 
 MIN_FILE_BYTES = 4 << 20
 """A smaller file arrives about as soon as the answers about it would."""
-_SAMPLE_SECONDS, _INDEX_SECONDS = 5, 20
+_SAMPLE_SECONDS, _INDEX_SECONDS = 5, 30
 _INDEXED_BYTES_PER_SECOND = 50 << 20
 """A server that indexes more slowly than this is not waited for."""
 _POLL_SECONDS = 0.5

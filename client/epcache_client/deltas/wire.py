@@ -20,7 +20,7 @@ NO_ANCHOR = bytes(ANCHOR_BYTES)
 NO_DIGEST = bytes(16)
 MAX_CHUNK_BYTES = 16 << 20
 MAX_RANGES = 1024
-WINDOW_BYTES = 2048
+WINDOW_BYTES = 1024
 """So much of a file usually holds a few anchors."""
 
 _INDEX_MAGIC, _SAMPLE_MAGIC = b"EPCINDX1", b"EPCSMPL1"

@@ -18,6 +18,9 @@ _KEPT_BYTES = 16 << 20
 _MIN_INDEXED_BYTES = 64 << 10
 """A blob of which a file has less is not worth an index."""
 
+_Key = tuple[str, str, str]
+"""The kind of description, the namespace, and the file's digest."""
+
 
 class Describer:
     """Requests for one description share its work, and wait without a thread. Recent ones are kept in memory.
@@ -30,9 +33,9 @@ class Describer:
         # Apart, so that nothing quick waits behind the indexing of a large file.
         self._quick = ThreadPoolExecutor(4 * _THREADS, "describing")
         self._indexing = ThreadPoolExecutor(_THREADS, "indexing")
-        self._lock = threading.RLock()
-        self._running: dict[tuple[str, str, str], Future[bytes | None]] = {}
-        self._kept: OrderedDict[tuple[str, str, str], bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self._running: dict[tuple[ThreadPoolExecutor, _Key], Future[bytes | None]] = {}
+        self._kept: OrderedDict[_Key, bytes] = OrderedDict()
 
     def sample(self, cache: Cache, file: StoredPiece) -> Future[bytes | None]:
         """Return the file's encoded sample, for which only a few stretches are read."""
@@ -55,23 +58,15 @@ class Describer:
             found = {digest: self._index_blob(cache, digest) for digest in _indexed_blobs(file)}
             return encode_index(splice_chunks(file, found))
 
-        return self._shared(self._indexing, ("new index", cache.namespace, file.sha256), make, keep=False)
+        return self._shared(self._indexing, ("index", cache.namespace, file.sha256), make)
 
-    def _shared(
-        self, pool: ThreadPoolExecutor, key: tuple[str, str, str], work: Callable[[], bytes | None], keep: bool = True
-    ) -> Future[bytes | None]:
+    def _shared(self, pool: ThreadPoolExecutor, key: _Key, work: Callable[[], bytes | None]) -> Future[bytes | None]:
         def run() -> bytes | None:
-            result = None
             try:
-                result = work()
-                return result
+                return self._keep(key, work())
             finally:
                 with self._lock:
-                    del self._running[key]
-                    if result and keep:
-                        self._kept[key] = result
-                        while sum(map(len, self._kept.values())) > _KEPT_BYTES:
-                            self._kept.popitem(last=False)
+                    del self._running[pool, key]
 
         with self._lock:
             if key in self._kept:
@@ -79,9 +74,17 @@ class Describer:
                 done: Future[bytes | None] = Future()
                 done.set_result(self._kept[key])
                 return done
-            if key not in self._running:
-                self._running[key] = pool.submit(run)
-            return self._running[key]
+            if (pool, key) not in self._running:
+                self._running[pool, key] = pool.submit(run)
+            return self._running[pool, key]
+
+    def _keep(self, key: _Key, description: bytes | None) -> bytes | None:
+        if description:
+            with self._lock:
+                self._kept[key] = description
+                while sum(map(len, self._kept.values())) > _KEPT_BYTES:
+                    self._kept.popitem(last=False)
+        return description
 
     def _index_blob(self, cache: Cache, digest: str) -> Sequence[Chunk]:
         """Return a blob's chunks. Of the processes of a fleet, one reads the blob and the others wait for its row."""

@@ -20,11 +20,11 @@ from epcache_client.deltas.wire import (
     chunk_digest,
 )
 
-_STRETCHES = 12
+_STRETCHES = 10
 _STRIDE_FACTOR = 14
 """A stride is so many times the root of the size, which balances what the server reads against what a client does."""
-_MARKER_SPACING = 512
-_COUNTED_BYTES = 1024
+_MARKER_SPACING = 256
+_COUNTED_BYTES = 512
 """Of each stretch, to choose a marker."""
 _MIN_AVERAGE_BYTES = 16 << 10
 _MAX_CHUNKS = 1 << 15
@@ -40,7 +40,7 @@ def stretches_of(size: int) -> list[range]:
 
 def sample_of(size: int, stretches: Sequence[bytes]) -> Sample:
     """Return the sample of a file of `size` bytes, given the contents of its `stretches_of`."""
-    pattern, limit = anchor_pattern(marker_for(stretches)), 4 * _stride(size) // _MARKER_SPACING
+    pattern, limit = anchor_pattern(marker_for(stretches)), 2 * _stride(size) // _MARKER_SPACING
     anchors = {anchor: n for n, stretch in enumerate(stretches) for anchor in pattern.findall(stretch)[:limit]}
     return Sample(_stride(size), anchors)
 
