@@ -99,7 +99,7 @@ def _with_nothing_to_reuse(
 
     def seconds(variables: _Variables, source: str, options: dict[str, Any]) -> float:
         there = set(output.iterdir())
-        script = [sys.executable, "-P", Path(__file__).with_name("save_script.py")]
+        script = [sys.executable, "-P", str(Path(__file__).with_name("save_script.py"))]
         printed = subprocess.check_output([*script, server.url, source, json.dumps(options), output], env=variables)
         for path in set(output.iterdir()) - there:
             path.unlink()

@@ -320,3 +320,16 @@ def test_with_no_device_it_runs_on_the_cpu(start, nobody):
         assert "device" in start("cpu", application=amd)["log"][0]
         assert start("cpu", "known:1", amd)["version"] == "known:1"
         start("target_unavailable", application=amd, strict=True)
+
+
+def test_a_start_copies_from_the_source_and_from_the_cache(app, server, tmp_path):
+    path, feed = models.saved(models.dense(layers=5, width=512), tmp_path / "m.onnx"), models.feed(width=512)
+    with Client(server.url) as client:
+        client.push(path, "copied:1", verify="load")
+    with contextlib.closing(Proxy(server.url)) as proxy:
+        arguments = {"server": proxy.url, "cache_dir": tmp_path / "cache", "strict": True, "verify": "load"}
+        first = app.session(path, feed, **arguments)
+        second = app.session("copied", feed, dims={"batch": 2}, **arguments)
+    assert (first["origin"], second["origin"], first["key"] == second["key"]) == ("server", "server", False)
+    stock.assert_close(second["values"], first["values"])
+    assert proxy.passed["down"] < path.stat().st_size / 5

@@ -234,8 +234,9 @@ def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fle
     # A download that goes wrong on its way never becomes an object.
     proxy = fleet.proxy(api.url)
     proxy.faults = {"down": (20 * MIB, "cut")}
+    whole = ("pull", sha256(source.read_bytes()), *arguments[2:])  # with no source to copy from
     failing = ("--server", proxy.url, "-o", f"s3://{BUCKET}/{fleet.prefix}-cut")
-    assert "No answer" in epcache(*arguments, *failing, status=3, retry_timeout=0, **s3.variables).stderr
+    assert "No answer" in epcache(*whole, *failing, status=3, retry_timeout=0, **s3.variables).stderr
     assert (s3.objects(f"{fleet.prefix}-cut"), s3.unfinished(f"{fleet.prefix}-cut")) == ({}, [])
 
 

@@ -16,7 +16,10 @@ from epcache.config.settings import Settings
 from epcache.store import schema
 from epcache.store.store import open_database
 from epcache.store.tokens import Tokens
+from epcache_client import Client
+from epcache_client.deltas.ranges import route_of
 from epcache_client.transfers import PART_BYTES
+from epcache_client.wire import File
 from support import models, stock
 from support.disproofs import check_copy
 from support.infrastructure import PASSWORD, SECRET_KEY, Site
@@ -241,11 +244,14 @@ def test_transfers_resume_and_a_wrong_download_is_fetched_again(site, tmp_path):
     path, proxy = models.saved(source, tmp_path / "m.onnx"), site.proxy(site.api.url)
     size = path.stat().st_size
     assert size > PART_BYTES + 8 * MIB
-    arguments = ("compile", path, "--verify", "load", "--server", proxy.url, "-o", tmp_path / "out")
+    # By its digest, since with the source at hand little would be downloaded.
+    arguments = ("pull", sha256(path.read_bytes()), "--target", AVX2, "--verify", "load", "--server", proxy.url, "-o")
     before = site.blobs()
     proxy.faults = {"up": (PART_BYTES + 4 * MIB, "cut"), "down": (30 * MIB, "cut")}
 
-    answer = epcache_json(*arguments)
+    with Client(proxy.url) as client:
+        client.compile(path, target=AVX2, verify="load")
+    answer = epcache_json(*arguments, tmp_path / "resumed")
 
     assert proxy.faults == {}
     assert size < proxy.passed["up"] < size + 8 * MIB
@@ -253,7 +259,7 @@ def test_transfers_resume_and_a_wrong_download_is_fetched_again(site, tmp_path):
     assert sum(size for digest, size in site.blobs().items() if digest not in before) < 2.1 * size  # no part is left
 
     proxy.faults = {"down": (proxy.passed["down"] + MIB, "flip")}
-    assert epcache_json(*arguments)["cache"] == "hit"
+    assert epcache_json(*arguments, tmp_path / "out")["cache"] == "hit"
     assert f"POST {answer['manifest']}/check" in site.api.log.read_text()
     saved = {file.name: sha256(file.read_bytes()) for file in (tmp_path / "out").iterdir()}
     assert saved == {file["name"]: file["sha256"] for file in answer["files"]}
@@ -276,10 +282,14 @@ def test_namespaces_are_apart_and_scopes_hold(site):
     answer = api.compile(data, headers=owner, verify="load")
     build = {"model": sha256(data), "target": AVX2, "verify": "load"}
 
+    assert api.http.get(route_of(File(**answer["files"][1]), "index"), headers=reader).status_code == 200
+
     known = {answer["key"]: "f" * 64, sha256(data): "e" * 64, job["id"]: "d" * 32}
     for method, url, body in [
         *(("GET", url, None) for url in (answer["manifest"], answer["tar"], answer["files"][1]["url"])),
         *(("GET", job["url"] + end, None) for end in ("", "/log", "/events")),
+        *(("GET", route_of(File(**answer["files"][1]), what), None) for what in ("sample", "index")),
+        ("POST", route_of(File(**answer["files"][1]), "ranges"), json.dumps({"ranges": [[0, 9]]})),
         ("POST", f"{job['url']}/cancel", None),
         ("DELETE", answer["manifest"], None),
         ("PUT", f"{answer['manifest']}/pin", None),

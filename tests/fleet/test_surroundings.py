@@ -8,7 +8,7 @@ import pytest
 
 import epcache_client
 from epcache_client.wire import File
-from support import models
+from support import models, relatives
 from support.infrastructure import PgBouncer, Site
 from support.servers import eventually, ok, refused, sha256
 
@@ -73,3 +73,16 @@ def test_frozen_servers_are_a_503_and_lose_no_job(site, postgres):
                 refused(each.result(), "unavailable", status=503)
     eventually(lambda: api.http.get("/readyz").is_success, "it is ready again", 30)
     assert api.finished(job)["status"] == "succeeded"
+
+
+@pytest.mark.parametrize("is_reachable", [True, False])
+def test_what_is_new_comes_by_range_from_the_store_or_else_through_the_server(site, is_reachable, tmp_path):
+    data = relatives.noise()
+    with epcache_client.Client(site.api.url) as client:
+        version = relatives.pushed(client, data, tmp_path)
+    models.saved(relatives.edited(data), tmp_path / "earlier")
+    way, before = site.proxy(site.api.url), site.outside.passed["down"]
+    with contextlib.nullcontext() if is_reachable else site.outside.outage(), epcache_client.Client(way.url) as client:
+        assert client.save(version, tmp_path).read_bytes() == data
+    from_store = site.outside.passed["down"] - before
+    assert (from_store > 0, from_store + way.passed["down"] < len(data) / 10) == (is_reachable, True)

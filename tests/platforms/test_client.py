@@ -1,5 +1,6 @@
 """The slim client on Windows and on arm64, against a real server. Processes are costly there, and so shared."""
 
+import contextlib
 import json
 import re
 import tomllib
@@ -13,6 +14,7 @@ from epcache_client import Client, Problem, ResolveRequest
 from support import models, stock
 from support.folders import tree
 from support.platforms import ROOT, Arm64, Windows
+from support.proxy import Proxy
 from support.servers import AVX2, eventually, sha256
 from support.sidecars import record
 from support.tls import relaying, with_tls
@@ -85,6 +87,15 @@ def test_compile_and_pull_need_no_runtime(platform, named, tmp_path):
     assert tree(tmp_path / "模型") == tree(tmp_path / "built")
     status, problem = slim.command(*pull, "--json")
     assert (status, problem["code"], "--target" in problem["detail"]) == (1, "target_unavailable", True)
+
+
+def test_windows_replaces_the_file_that_it_copies_from(windows, named, server, tmp_path):
+    path = models.saved(models.dense(layers=5, width=512), tmp_path / "out" / "m.onnx")
+    named.client.push(path, "platforms/large:1")
+    with contextlib.closing(Proxy(server.url)) as proxy:
+        pull = ("pull", "platforms/large", *QUICK, "--embed", "--name", path.name, "--server", proxy.url)
+        assert_has(path.parent, succeeds(windows.slim, *pull, "-o", path.parent))
+    assert proxy.passed["down"] < path.stat().st_size / 10
 
 
 def test_a_server_cannot_make_it_write_elsewhere(platform, named, server, tmp_path):

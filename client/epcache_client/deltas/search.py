@@ -19,7 +19,7 @@ _MAX_MARKERS = 4
 _MAX_TRIES = 4
 """For each chunk, since repetitive data has an anchor in many places."""
 # A seed is read only if it is at most so many times the size of what is still missing.
-_RELATED_FACTOR, _UNRELATED_FACTOR = 32, 2
+_RELATED_FACTOR, _UNRELATED_FACTOR = 32, 4
 
 
 class Segment(NamedTuple):
