@@ -61,7 +61,7 @@ def _from_server(server: Connection, file: File, wanted: deque[range]) -> Genera
     asked = list(itertools.islice(wanted, MAX_RANGES))
     url = route_of(file, "ranges") + ("&redirect=false" if server.avoids_store else "")
     with server.stream("POST", url, json={"ranges": [(each.start, each.stop) for each in asked]}) as response:
-        if response.headers.get("content-type") == "application/json" and not server.avoids_store:
+        if response.headers.get("content-type", "").startswith("application/json") and not server.avoids_store:
             return parse(StoreAddress, response.read()).url
         yield from _take(response, asked, wanted)
     return None
