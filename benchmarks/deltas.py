@@ -98,12 +98,12 @@ def _with_nothing_to_reuse(
     output.mkdir()
 
     def seconds(variables: _Variables, source: str, options: dict[str, Any]) -> float:
+        os.sync()  # or one's fsync would wait for what the other wrote
         there = set(output.iterdir())
         script = [sys.executable, "-P", str(Path(__file__).with_name("save_script.py"))]
         printed = subprocess.check_output([*script, server.url, source, json.dumps(options), output], env=variables)
         for path in set(output.iterdir()) - there:
             path.unlink()
-        os.sync()
         return float(printed)
 
     def compared(name: str, source: str, target: str) -> Result:

@@ -10,11 +10,11 @@ _PASSED_HEADERS = ("content-type", "content-range", "retry-after", "location")
 
 class Meddler:
     def __init__(self, url):
-        self.upstream, self.rules = url, {}
+        self.rules = {}
         """By a word in the path: a function from the request and the real response to the one that is sent."""
         self.passed = []
         """Each request, with the size of its answer."""
-        self._upstream = httpx.Client(base_url=url, trust_env=False, timeout=60)
+        self._upstream = httpx.Client(base_url=url, trust_env=False, timeout=60, verify=False)  # no TLS
         meddler = self
 
         class Handler(http.server.BaseHTTPRequestHandler):
