@@ -1,7 +1,7 @@
 """The typed client for the HTTP API."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 from urllib.parse import quote
@@ -247,7 +247,7 @@ class Client:
     ) -> ModelVersion:
         """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
         check_paths(publication)
-        self._remember_sources(files)
+        remember_sources(self, files.values())
         path, body = (
             f"/v1/models/{_checked_reference(reference)}",
             publication.model_dump(mode="json", exclude_defaults=True),
@@ -369,14 +369,10 @@ class Client:
             return self._server.call("POST", path, read, params={"wait": False}, json=fields)
 
         check_paths(body)
-        self._remember_sources(files or {})
+        remember_sources(self, (files or {}).values())
         # Without the defaults, so that an older server is asked for nothing that it does not know.
         fields = body.model_dump(mode="json", exclude_defaults=True)
         return transfers.with_uploads(self._server, post, files or {})
-
-    def _remember_sources(self, files: Mapping[str, Path]) -> None:
-        if files:
-            self._sources = _most_recent(files.values(), self._sources)
 
     def _follow(self, job_id: str) -> Job:
         # The server speaks every ten seconds, so a longer silence is a dead connection.
@@ -393,6 +389,12 @@ class Client:
 
 class _Downloader(Protocol):
     def download(self, file: File, offset: int, /) -> Iterator[bytes]: ...
+
+
+def remember_sources(backend: _Downloader, paths: Collection[Path]) -> None:
+    """Let later downloads from `backend` copy from these files and folders, if it is a server's client."""
+    if paths and isinstance(backend, Client):
+        backend._sources = _most_recent(paths, backend._sources)
 
 
 def with_deltas(backend: _Downloader, seeds: SeedGroups, save: Callable[[transfers.Download], None]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from epcache_client.api import Client, again_if_lost, why_disproved
+from epcache_client.api import Client, again_if_lost, remember_sources, why_disproved
 from epcache_client.builtin_targets import ANY_CPU
 from epcache_client.bundle_wire import BundleResult, PendingBundle
 from epcache_client.local_cache import CacheRecord, digest_of
@@ -110,7 +110,7 @@ class Fetcher:
             self._helper.send("withdrawn", [cached["entry"], reason])  # the cache may be read-only
 
     def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
-        self._client._remember_sources(files)  # the request below names none, so that it uploads none
+        remember_sources(self._client, files.values())  # the request below names none, so that it uploads none
         try:
             reply = self._call_once(lambda: self._client.request(request))
         except Problem as problem:

@@ -10,6 +10,7 @@ from epcache.cli.matrix_file import MatrixBuild
 from epcache.cli.saving import write_whole
 from epcache.domain.errors import Problem, invalid, listing
 from epcache.domain.results import result_for
+from epcache_client.api import remember_sources
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.wire import Build, CompileResult, Digest, OpenModel
 
@@ -97,6 +98,8 @@ def require_same_source(locked: LockedBuild, source: str) -> None:
 def fetch_locked(backend: CacheBackend, entry: MatrixBuild, locked: LockedBuild) -> CompileResult | BundleResult:
     """Return the cached result that has exactly the locked files, and never compile. Raises `lock_unmet`."""
     subject = f"The locked files of {locked.build!r} for {locked.target} cannot be had"
+    # No request names the source, whose weight files lie beside it.
+    remember_sources(backend, [entry.model.parent if entry.model.is_file() else entry.model])
     found: CompileResult | BundleResult
     try:
         if locked.kind == "bundle":
