@@ -1,6 +1,7 @@
 """Move files to and from a server, so that a dropped connection costs little and a wrong file never appears."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,13 +12,13 @@ import httpx
 
 from epcache_client.connection import TIMEOUT, Connection
 from epcache_client.files import chunks_of, sha256_of
-from epcache_client.hashing import BackgroundDigest
 from epcache_client.leftovers import resumable_name
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.problems import Problem
 from epcache_client.replacing import move, scratch_folder
 from epcache_client.terminal import Show, counted, size
 from epcache_client.wire import MAX_PARTS, File
+from epcache_client.writeback import EagerWriter
 
 # A file can vanish between its upload and its use, if another request with it ends meanwhile.
 _UPLOAD_ROUNDS = 3
@@ -103,10 +104,10 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
     partial = path.with_name(resumable_name(file.sha256))
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
-        digest = BackgroundDigest(output)
+        digest, writer = hashlib.file_digest(output, "sha256"), EagerWriter(output)
         for chunk in counted(fetch(file, output.tell()), show, f"saving {file.name}", file.size, output.tell()):
             digest.update(chunk)
-            output.write(chunk)
+            writer.write(chunk)
         output.flush()
         os.fsync(output.fileno())
     if digest.hexdigest() != file.sha256:

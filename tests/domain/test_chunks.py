@@ -1,8 +1,6 @@
 """Describing a file, and finding its bytes in others, with no server."""
 
-import hashlib
 import itertools
-import threading
 
 import numpy as np
 import pytest
@@ -13,7 +11,6 @@ from epcache_client.deltas import wire
 from epcache_client.deltas.ranges import joined
 from epcache_client.deltas.search import plan_segments
 from epcache_client.deltas.seeds import choose_seeds, rank_seeds
-from epcache_client.hashing import BackgroundDigest
 from support import models
 from support.relatives import edited, noise
 
@@ -150,16 +147,3 @@ def test_what_is_no_index_or_sample_is_refused(data):
     for decode in (lambda: wire.decode_index(data, 5), lambda: wire.decode_sample(data)):
         with pytest.raises(ValueError, match=r"cut short|add up"):
             decode()
-
-
-@pytest.mark.parametrize("has_threads", [True, False])
-def test_a_digest_is_right_with_or_without_another_thread(has_threads, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
-    if not has_threads:
-        monkeypatch.setattr(threading.Thread, "start", refuse)
-    pieces, digest = [noise(700 * KIB) for _ in range(10)], BackgroundDigest()
-    for piece in pieces:
-        digest.update(piece)
-    assert digest.hexdigest() == hashlib.sha256(b"".join(pieces)).hexdigest()

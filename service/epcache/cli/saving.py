@@ -1,5 +1,6 @@
 """Write a result's files into a folder or a bucket. Each appears whole and checked, or not at all."""
 
+import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,6 @@ from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache_client.api import with_deltas
 from epcache_client.bundle_saving import save_bundle
-from epcache_client.hashing import BackgroundDigest
 from epcache_client.leftovers import remove_leftovers
 from epcache_client.paths import relative_path, require_portable
 from epcache_client.replacing import scratch_folder
@@ -132,7 +132,7 @@ def save(
 
 
 def _checked(chunks: Iterable[bytes], file: File) -> Iterator[bytes]:
-    digest = BackgroundDigest()
+    digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)
         yield chunk
