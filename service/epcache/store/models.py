@@ -57,7 +57,8 @@ class Models:
             if existing:
                 connection.execute(versions.update().filter_by(**row).values(defaults))
             else:
-                stored = select(blobs).filter_by(namespace=self._namespace).where(blobs.c.digest.in_(digests))
+                stored = select(blobs.c.digest, blobs.c.size).filter_by(namespace=self._namespace)
+                stored = stored.where(blobs.c.digest.in_(digests))
                 sizes = {source["model"]: 0} | {each.digest: each.size for each in connection.execute(stored)}
                 content = {"source": source, "sizes": sizes, **defaults, "created_at": self._database.now()}
                 connection.execute(insert(versions), row | content)
