@@ -91,6 +91,8 @@ class Call(OpenModel):
     """Time the runs for at most so long, and return no outputs."""
     seconds: Seconds | None = None
     """After so long, the work counts as hanging."""
+    memory: int | None = None
+    """The heap that the build's memory budget allows the work. The agent's own limit holds too."""
 
 
 class Assignment(OpenModel):

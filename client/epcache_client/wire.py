@@ -243,6 +243,10 @@ class Report(OpenModel):
     """Why none was measured, although outputs were to be compared."""
     reference: ReferenceComparison | None = None
     """In the result of a build that names a reference."""
+    partition_bytes: int | None = None
+    """If the graph was cut to save memory: how many bytes of weights a partition was to hold."""
+    cut_to_fit: str | None = None
+    """Why it was cut so, if no memory budget asked for that."""
 
 
 class CompileResult(OpenModel):

@@ -72,6 +72,7 @@ def finish(builder: Builder, backend: Backend) -> Built:
         "compatibility": compatibility,
         "provider_options": backend.provider_options(),
         "partitions": partitions,
+        "is_cut_by_size": builder.is_cut_by_size,
         "cpu_operators": cpu_operators,
         "compile_seconds": assembled.compile_seconds,
     }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx
 
 from ep_context import tensors
+from ep_context.compile.allocator import release_freed_memory
 from ep_context.compile.assembler import Piece, assemble, contexts_of
 from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter, Run
@@ -38,6 +39,7 @@ class Builder:
     ) -> None:
         """Plan the build. `on_cpu` has the reason for each node, by its id, that the backend must not get."""
         self.rejections: list[RejectedError] = []
+        self.is_cut_by_size = False
         self._backend = backend
         self._name = name
         self._cuts = cuts
@@ -56,8 +58,9 @@ class Builder:
         self._refuse_oversized_nodes()
         while True:
             for run in self._cutter.runs(self._done, self._placement.on_cpu, self._cuts["partition_bytes"]):
-                if not self._place(run):
-                    break  # some of its nodes moved to the CPU, so what is left is cut afresh
+                adjusted = self._adjusted(run)
+                if not self._place(adjusted) or adjusted != run:
+                    break  # some nodes moved to the CPU or across the cut, so what is left is cut afresh
             else:
                 return
 
@@ -78,6 +81,11 @@ class Builder:
             return None
         return self._backend.why_handed_back(self._cutter.submodel(self._untaken, self._placement.types))
 
+    def _adjusted(self, run: Run) -> Run:
+        if run.is_full and self._backend.needs_quantised_cuts:
+            return run._replace(nodes=self._cutter.ending_quantised(run.nodes, self._placement.on_cpu))
+        return run
+
     def _place(self, run: Run) -> bool:
         """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
         if run.on_cpu:
@@ -85,11 +93,14 @@ class Builder:
         elif not (self._placement.check_boundary(run.nodes) and self._compile(run.nodes)):
             return False
         self._done.update(run.nodes)
+        self.is_cut_by_size |= run.is_full
         return True
 
     def _compile(self, run: list[int]) -> bool:
         cutter, placement = self._cutter, self._placement
         placed = {*self._done, *run, *placement.on_cpu, *cutter.constant}
+        if self._cuts["partition_bytes"] is not None:
+            release_freed_memory()
         name, started = f"{self._name}_{len(self._pieces)}", time.perf_counter()
         print(f"Compiling partition {len(contexts_of(self._pieces)) + 1}: {len(run)} nodes")
         try:
@@ -116,11 +127,14 @@ class Builder:
         if room is None:
             return
         for index, node in enumerate(self._cutter.nodes):
+            # The CPU provider maps its weights, and a constant node counts with its readers.
+            if index in self._placement.on_cpu or index in self._cutter.constant:
+                continue
             size = sum(tensors.byte_size(self._cutter.weights[name]) for name in self._cutter.weights_of([index]))
             if size > room:
                 raise ModelError(
                     "budget_too_small",
                     f"The model cannot be split to fit the memory budget: the {node.op_type} node {node_label(node)!r} "
                     f"alone has {size >> 20:,} MiB of weights, and the budget leaves {room >> 20:,} MiB for them. "
-                    f"Raise memory_budget by at least {((size - room) >> 20) + 1:,} MiB.",
+                    "A weight is never divided. Raise memory_budget, or keep that node on the CPU (cpu).",
                 )

@@ -17,6 +17,8 @@ from ep_context.walk import values_read
 class Run(NamedTuple):
     nodes: list[int]
     on_cpu: bool
+    is_full: bool = False
+    """Whether it ends only because it may hold no more weights."""
 
 
 class Cutter:
@@ -70,15 +72,31 @@ class Cutter:
                     added = set(self.weights_of([queue[0]])) - held
                     cost += sum(self._compiled_bytes(name) for name in added)
                     if added and run.nodes and cost > max_bytes:
+                        run = run._replace(is_full=True)
                         break
                     held |= added
                 index = heapq.heappop(queue)
                 run.nodes.append(index)
-                for reader in (r for name in self.nodes[index].output for r in self.readers.get(name, ())):
+                for reader in self._readers_of(index):
                     waiting[reader] -= 1
                     if not waiting[reader]:
                         heapq.heappush(ready[reader in on_cpu], reader)
             yield run
+
+    def ending_quantised(self, run: Sequence[int], on_cpu: Collection[int]) -> list[int]:
+        """Return `run` with the QuantizeLinear nodes after it, and without the DequantizeLinear nodes at its end.
+
+        A provider computes a node in integers only if it sees both, so a cut belongs between the two.
+        """
+        inside = set(run)
+        for reader in {reader for index in run for reader in self._readers_of(index)}.difference(on_cpu):
+            makers = {self.maker[name] for name in self.reads[reader] if name in self.maker} - self.constant
+            if self.nodes[reader].op_type == "QuantizeLinear" and makers <= inside:
+                inside.add(reader)
+        for index in (each for each in run if self.nodes[each].op_type == "DequantizeLinear"):
+            if (readers := self._readers_of(index)) and inside.isdisjoint(readers):
+                inside.remove(index)
+        return sorted(inside or run)
 
     def with_constants(self, run: Iterable[int]) -> list[int]:
         """Return `run` and the constant nodes behind it, in the graph's order."""
@@ -130,6 +148,9 @@ class Cutter:
         opaque = {name for node in nodes if node.domain for name in node.output} - {value.name for value in outputs}
         graph.value_info.extend(helper.make_value_info(name, types[name]) for name in sorted(opaque) if name in types)
         return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph)
+
+    def _readers_of(self, index: int) -> list[int]:
+        return [reader for name in self.nodes[index].output for reader in self.readers.get(name, ())]
 
     def _compiled_bytes(self, weight: str) -> int:
         """Return a weight's size once it is compiled. A compiler may widen narrow weights to float32."""

@@ -130,8 +130,16 @@ class Sizes(TypedDict):
     """Of an input or a node's output, as far as its shape is fixed."""
 
 
+class Weight(TypedDict):
+    name: str
+    size: int
+
+
 class Prepared(TypedDict):
     sizes: Sizes
+    largest_weight: Weight
+    suits_every_target: bool
+    """Whether the request's own sizes fix every input, so that `static_shapes` makes no difference."""
     digest: str
     files_read: list[str]
     changes: dict[str, int | list[str] | dict[str, list[int | str | None]]]
@@ -181,7 +189,7 @@ class Cuts(TypedDict):
     partition_bytes: int | None
     """How many bytes of weights one partition should hold."""
     weight_room: int | None
-    """How many it can hold at the very most."""
+    """How many it can hold at the very most. A node with more is refused without a try."""
 
 
 NO_CUTS: Cuts = {"partition_bytes": None, "weight_room": None}
@@ -222,6 +230,8 @@ class Built(TypedDict):
     compatibility: str | None
     provider_options: dict[str, str]
     partitions: int
+    is_cut_by_size: bool
+    """Whether some partition ended because it was full."""
     cpu_operators: list[CpuOperator]
     compile_seconds: float
 
@@ -236,6 +246,8 @@ class CheckRequest(TypedDict):
     prover: Prover | None
     runs_on_agent: NotRequired[bool]
     """Whether that prover is an agent's."""
+    one_at_a_time: NotRequired[bool]
+    """Whether each partition is freed before the next is loaded."""
     samples: list[dict[str, str]]
     """Sets of sample files, each as in `PrepareRequest`."""
     generate: bool

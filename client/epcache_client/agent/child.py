@@ -38,6 +38,8 @@ class Child:
     def __init__(self, folder: Path, limits: Limits) -> None:
         """`folder` is for the temporary files of its libraries."""
         self.peak_heap = 0
+        self.allowed_heap: int | None = None
+        """A limit for the present work, beside the agent's own."""
         self._limits = limits
         self._pid: int | None = None
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -101,8 +103,9 @@ class Child:
     def _enforce_limits(self, elapsed: float, seconds: float | None) -> None:
         heap = system.heap_of(self._pid) if self._pid else 0
         self.peak_heap = max(self.peak_heap, heap)
-        if heap > self._limits.memory:
-            raise ChildEnded("out_of_memory", f"{self._limits.memory >> 20:,} MiB")
+        limit = min(self._limits.memory, self.allowed_heap or self._limits.memory)
+        if heap > limit:
+            raise ChildEnded("out_of_memory", f"{limit >> 20:,} MiB")
         if elapsed > self._limits.seconds:
             raise ChildEnded("out_of_time", f"{self._limits.seconds:g} s")
         if seconds is not None and elapsed > seconds:

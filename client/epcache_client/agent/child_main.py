@@ -129,6 +129,7 @@ def main() -> None:
         except Exception as error:  # the bindings' exceptions share no base class
             reply = {"outcome": "error", "detail": str(error)}
         print(json.dumps({**reply, "seconds": time.perf_counter() - started}), file=replies, flush=True)
+        system.release_freed_memory()
     os._exit(0)  # unloading the vendors' libraries takes time, and some crash while they do it
 
 

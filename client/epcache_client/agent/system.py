@@ -57,6 +57,9 @@ if sys.platform == "win32":
         _kernel32.CloseHandle(process)
         return int(counters.committed)
 
+    def release_freed_memory() -> None:
+        """Do nothing: Windows takes large blocks back as they are freed."""
+
     def bind_children() -> None:
         """Put this process into a job that ends with it. Its children inherit that, and show no dialog on a crash."""
         job, limits = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None)), _JobLimits(flags=_KILL_ON_JOB_CLOSE)
@@ -93,6 +96,11 @@ else:
             status = Path(f"/proc/{pid}/status").read_bytes()
             return sum(map(int, re.findall(rb"^(?:RssAnon|VmSwap):\s*(\d+)", status, re.M))) << 10
         return 0
+
+    def release_freed_memory() -> None:
+        """Return what the C library keeps for reuse, which would count against the next partition."""
+        if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):  # only glibc has it
+            libc.malloc_trim(0)
 
     def bind_children() -> None:
         """Let no child dump its core, which would hold the model. Each binds itself to this process."""

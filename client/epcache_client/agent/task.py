@@ -87,6 +87,7 @@ class Task:
         weights = [file.sha256 for file in call.files if file.name != call.model] if call.compilation else []
         self._files.lay_out(call.files, weights, self._download)
         child = self._child or self._start_child(call.process, check)
+        child.allowed_heap = call.memory
 
         on_device = {"device": call.device, "options": call.options, "model": str(self._files.inputs / call.model)}
         reply: dict[str, Any] = {"outcome": "done"}

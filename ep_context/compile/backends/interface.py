@@ -46,6 +46,8 @@ class Backend(abc.ABC):
 
     needs_fused_norms = False
     """Whether it computes the plain operators of an RMS normalisation one by one, in float16."""
+    needs_quantised_cuts = False
+    """Whether a cut must not part a node from the DequantizeLinear and QuantizeLinear nodes around it."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
@@ -104,5 +106,5 @@ class Backend(abc.ABC):
         """
 
     @abc.abstractmethod
-    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
-        """Return what loads an artifact from its own files. `one_at_a_time` keeps one partition in memory at most."""
+    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
+        """Return what loads an artifact from its own files."""

@@ -57,6 +57,14 @@ class Match(NamedTuple):
     """It is for older hardware, and no help where the right target has refused the model."""
 
 
+class CompilerHeap(NamedTuple):
+    """What a compile step takes for one partition. A budget's cuts follow from it and are in no key, so it is fixed."""
+
+    base: int
+    """For its code, whatever the model."""
+    per_weight_byte: float
+
+
 class Vendor:
     """The rules for any plugin execution provider. A vendor's subclass overrides those that differ.
 
@@ -214,17 +222,20 @@ class Vendor:
     route_imports: Mapping[Route, tuple[str, ...]] = {}
     """For a route that compiles without ONNX Runtime, the modules in `folder` that a launcher of its own imports."""
     budget_routes_hint = ""
-    """A phrase for the routes and targets that can keep to a memory budget."""
     names_blob_in_every_node = False
     """Whether, in the separate form, each node that shares a blob must name its file, and not only the first."""
 
     def heap_per_source_byte(self, target: Target) -> float:
-        """Return the bytes of heap that a compile takes for each byte of the source. Stock tools take about six."""
+        """Return the bytes of heap to reserve for each byte of the source. Stock tools take about six."""
         return 6
 
-    def budget_route(self, target: Target) -> Route | None:
-        """Return the route by which `target` keeps to a memory budget, if it has one here."""
+    def compiler_heap(self, target: Target) -> CompilerHeap | None:
+        """Return what its compiler needs for a plain model; None if that has not been measured."""
         return None
+
+    def budget_route(self, target: Target) -> Route:
+        """Return the route that builds under a memory budget. The first needs the least."""
+        return target["routes"][0]
 
     # How a result is proven
 

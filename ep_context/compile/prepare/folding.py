@@ -50,6 +50,7 @@ def fold(
     # So that many small constants cannot pass the limit together. Those that stay unfolded are counted below.
     each_values_share = limit // (sum(len(node.output) for node in all_nodes(model)) or 1)
     optimise(before, after, skipped, each_values_share or 1)
+    before.unlink()
     graph = read_graph(after)
     reference_in_place(graph, folder, lambda location: folder / location)
 

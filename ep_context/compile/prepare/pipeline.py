@@ -7,8 +7,9 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
+from ep_context import tensors
 from ep_context.compile.inputs.samples import read_samples
-from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest
+from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest, Weight
 from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
 from ep_context.compile.prepare.digest import WeightDigests, content_digest
@@ -17,13 +18,14 @@ from ep_context.compile.prepare.folding import fold
 from ep_context.compile.prepare.inference import fold_with_true_shapes
 from ep_context.compile.prepare.ranks import observe_ranks
 from ep_context.compile.prepare.selection import Selection
-from ep_context.compile.prepare.shapes import fix_shapes
+from ep_context.compile.prepare.shapes import fix_shapes, has_open_sums
 from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.compile.prepare.source import read_source
 from ep_context.compile.prepare.spelling import respell, restore
 from ep_context.compile.prepare.views import fold_views
 from ep_context.compile.quantisation import is_quantised
-from ep_context.signature import true_inputs, value_types
+from ep_context.compile.wording import shortened
+from ep_context.signature import is_static, true_inputs, value_types
 from ep_context.walk import all_nodes
 
 
@@ -44,6 +46,7 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     fed = {value.name for value in true_inputs(model.graph)}
     made_constant = [value.name for value in model.graph.input if value.name not in fed]
     drop_inferable_types(model)
+    has_sums = has_open_sums(model, request["dims"])
     shapes_fixed = fix_shapes(model, request["dims"], request["shapes"], static=request["static_shapes"])
     require_bounded_inputs(true_inputs(model.graph), limit)
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
@@ -69,6 +72,8 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     return {
         "digest": digest,
         "sizes": sizes_of(model),
+        "largest_weight": _largest_weight(model.graph),
+        "suits_every_target": not has_sums and all(is_static(value.type) for value in true_inputs(model.graph)),
         "files_read": files_read,
         "arithmetic": _arithmetic(model),
         "cpu": selection.ids_in(model.graph),
@@ -87,6 +92,11 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
 
 def _count_nodes(model: onnx.ModelProto) -> int:
     return sum(1 for _ in all_nodes(model))
+
+
+def _largest_weight(graph: onnx.GraphProto) -> Weight:
+    weights = (Weight(name=shortened(tensor.name), size=tensors.byte_size(tensor)) for tensor in graph.initializer)
+    return max(weights, key=lambda weight: weight["size"], default=Weight(name="", size=0))
 
 
 def _arithmetic(model: onnx.ModelProto) -> Literal["f32", "bf16", "f16", "quantised"]:

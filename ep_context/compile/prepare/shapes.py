@@ -52,6 +52,12 @@ def fix_shapes(
     return {name: shape for name, shape in after.items() if shape is not None and shape != before[name]}
 
 
+def has_open_sums(model: onnx.ModelProto, dims: Collection[str]) -> bool:
+    """Return whether an input has a dimension that is named as a sum, and is not among `dims`."""
+    sizes = (size for value in true_inputs(model.graph) for size in shape_of(value.type) or [])
+    return any(isinstance(size, str) and "+" in size and size not in dims for size in sizes)
+
+
 def _require_static_inputs(model: onnx.ModelProto, fixed: Collection[str]) -> None:
     """Raise `dynamic_shape` unless all inputs are fixed. Some targets would compile nothing and call it success."""
     free = [value for value in true_inputs(model.graph) if not is_static(value.type)]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -22,17 +21,33 @@ from ep_context.compile.messages import (
     Proved,
     ProveRequest,
 )
+from ep_context.compile.piecewise import open_timed
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, judge, load_failure
 from ep_context.compile.verify.latency import time_artifact, time_on_agent
 from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case, Reference
-from ep_context.errors import ModelError
+
+_NEVER_TOGETHER = "loading all partitions at once: to save memory, each was freed before the next"
 
 
-def run(request: ProveRequest) -> Proved:
-    """Load the artifact and compare it on each case, up to the first failure. Returns what was shown."""
+class _OutOfMemoryError(Exception):
+    """The artifact, and not the source, needs more than there is."""
+
+
+def run(request: ProveRequest) -> Proved | str:
+    """Load the artifact and compare it on each case, up to the first failure.
+
+    Returns what was shown, or else how the artifact ran out of memory.
+    """
+    try:
+        return _prove(request)
+    except _OutOfMemoryError as error:
+        return str(error)
+
+
+def _prove(request: ProveRequest) -> Proved:
     folder = Path(request["model"]["folder"])
     journal = Journal(folder, request["deadline"])
     reference = Reference(request, onnx.load(folder / PREPARED_MODEL, load_external_data=False), journal)
@@ -65,7 +80,10 @@ def run(request: ProveRequest) -> Proved:
             proved["differences"][name] = max(known, found, key=lambda each: each["error"])
     proved["cases"] = [case.summary for case in finished if case.compared]
     proved["finished"] = [case.name for case in finished]
-    if finished and request["timing_seconds"]:
+    if request.get("one_at_a_time"):
+        proved["left_out"].append(_NEVER_TOGETHER)
+        proved["timing"] = "its partitions do not fit into memory together, so each run loads them anew"
+    elif finished and request["timing_seconds"]:
         proved["timing"] = artifact.latency(finished[0], request["timing_seconds"])
     if cases and not finished:
         proved["reason"] = "the compiled model did not finish within the proof's time (proof_timeout)"
@@ -136,12 +154,10 @@ class _Artifact:
     def _opened(self) -> tuple[Runner, float]:
         request, folder = self._request, Path(self._request["model"]["folder"])
         backend = backend_for(request["recipe"], request["route"], folder)
-        opener = opener_for(backend, request, one_at_a_time=request["cuts"]["weight_room"] is not None)
-        started = time.perf_counter()
-        opened = opener((folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute())
-        return opened, opened.load_seconds if isinstance(opened, AgentSession) else time.perf_counter() - started
+        model = (folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()
+        return open_timed(functools.partial(opener_for(backend, request), model))
 
 
 def _require_memory(outcome: Unfinished) -> None:
     if outcome.cause == "memory":
-        raise ModelError("out_of_memory", outcome.detail)
+        raise _OutOfMemoryError(outcome.detail)

@@ -118,7 +118,7 @@ class Reference:
         if isinstance(outcome, Unfinished):
             # The samples and the first generated case are as small as the request allows.
             if outcome.cause == "memory" and (samples is not None or name == "generated-0"):
-                raise ModelError("out_of_memory", outcome.detail)
+                raise ModelError("out_of_memory", f"The source cannot be run for comparison. {outcome.detail}")
             obstacle = {
                 "timeout": f"the source did not finish within {seconds:g} s",
                 "no_time": "the source did not finish within the proof's time (proof_timeout)",

@@ -137,10 +137,9 @@ class _Search:
         with self._trials.build(model, apply_plan(model, plan, backend), request["cuts"]) as trial:
             if request["failure"]["code"] == "compiler_crashed":
                 return None
-            is_cut = request["cuts"]["weight_room"] is not None
             try:
                 if trial.partitions:
-                    runner = opener_for(backend, request, one_at_a_time=is_cut)(trial.model)
+                    runner = opener_for(backend, request)(trial.model)
                 else:
                     runner = open_on_cpu(self._prepared(), self._trials.folder)
             except RUNTIME_ERRORS as error:

@@ -1,5 +1,6 @@
 """Run the builds of one request in this process, as many at once as a worker would."""
 
+import secrets
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from datetime import datetime
@@ -8,11 +9,13 @@ from typing_extensions import override
 
 from epcache.domain.admission import Admission
 from epcache.domain.budget import expected_heap
+from epcache.domain.preparations import preparing_first, repeated_preparations
 from epcache.domain.results import Miss, Outcomes
 from epcache.domain.targets import Plan
 from epcache.store.cache import Cache
 from epcache.worker.pipeline import Pipeline
 from epcache.worker.progress import Progress
+from epcache.worker.shared_preparations import SharedPreparations, release_preparations
 from epcache_client.terminal import Show
 
 
@@ -49,22 +52,26 @@ def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outc
     cache.require_agents(miss)
     stopped, admission = threading.Event(), Admission(cache.settings.worker_memory)
     cached_keys = [each.key for each in miss.cached.values()]
+    job, repeated = secrets.token_hex(8), repeated_preparations(p.build for each in miss.groups for p in each.values())
+    preparations = SharedPreparations(cache, job, repeated)
 
     def run(group: dict[int, Plan]) -> Outcomes:
         label = f"{next(iter(group.values())).build.name}: " if len(miss.groups) > 1 else ""
         progress = _ShownProgress(show, label, stopped)
         heap = sum(expected_heap(plan.target, plan.build, cache.files.size) for plan in group.values())
         with admission.admit(heap, progress.check) as share:
-            return Pipeline(cache, progress, share, asked_at).run(group, miss.share_weights, cached_keys)
+            return Pipeline(cache, progress, share, preparations, asked_at).run(group, miss.share_weights, cached_keys)
 
     outcomes: Outcomes = dict(miss.cached)
     # A memory budget is for the whole command.
     has_budget = any(plan.build.memory_budget for plan in miss.plans)
     with ThreadPoolExecutor(1 if has_budget else max(cache.settings.jobs, 1)) as threads:
         try:
-            for done in as_completed([threads.submit(run, group) for group in miss.groups]):
+            for done in as_completed([threads.submit(run, group) for group in preparing_first(miss.groups)]):
                 outcomes |= done.result()
         finally:
             stopped.set()
             threads.shutdown(cancel_futures=True)
+            if repeated:
+                release_preparations(cache.store, cache.namespace, job)
     return outcomes

@@ -38,6 +38,7 @@ def show_result(result: CompileResult, model_path: str) -> None:
     rows += [("reference", line) for line in _reference(report.reference)] if report.reference else []
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
+    rows += [("cut to fit", report.cut_to_fit)] if report.cut_to_fit else []
     for left in report.cpu_operators:
         rows.append(("on the CPU", f"{left.count} {left.operator}" + (f": {left.reason}" if left.reason else "")))
     rows += [("preparation", change) for change in _changes(report)]

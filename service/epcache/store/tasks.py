@@ -74,6 +74,11 @@ def get(connection: Connection, task: TaskId) -> TaskRow | None:
     return connection.execute(query).first()
 
 
+def has_any(connection: Connection, job_id: str) -> bool:
+    """Return whether a job is active and has a task left."""
+    return connection.scalar(select(tasks.c.job).filter_by(job=job_id).where(_OF_ACTIVE_JOB).limit(1)) is not None
+
+
 def is_run_by(connection: Connection, task: TaskId, worker: str) -> bool:
     """Return whether the task is still wanted, and still that worker's."""
     own = select(tasks.c.job).join(jobs, jobs.c.id == tasks.c.job).where(task.row, IS_ACTIVE, tasks.c.worker == worker)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import CheckRequest, Cuts, Failure, Proved, Repair, Route, Screened, Searched
@@ -11,6 +11,7 @@ from epcache.domain import proofs
 from epcache.domain.agents import device_run
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
+from epcache.domain.partitioning import PartitionTooLarge
 from epcache.store.cache import Cache
 from epcache.store.disproofs import Samples
 from epcache.worker.child import Steps
@@ -24,6 +25,14 @@ _SOURCE_SHARE = 5
 """The source may take this part of `proof_timeout` on one set of inputs."""
 
 
+class Layout(NamedTuple):
+    """What an artifact consists of."""
+
+    partitions: int
+    nodes_on_cpu: int
+    size: int
+
+
 class Checks:
     def __init__(self, model: PreparedModel, key: str, steps: Steps, cache: Cache, stored: Manifest | None) -> None:
         """Load what is known against `key`. `stored` is the artifact that the key has now."""
@@ -35,6 +44,7 @@ class Checks:
         self._stored = stored
         self._measurements = Measurements(model, steps)
         self._rounds = 0
+        self._one_at_a_time = False
         self._screened: Screened | None = None
         self._vendor = vendor_for(model.plan.target["provider"])
         self._runner = steps.relay.crew.runner if steps.relay else None
@@ -85,13 +95,31 @@ class Checks:
         self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}
         return screened["repairs"]
 
-    def prove(self, route: Route, cuts: Cuts, nodes_on_cpu: int) -> Proved:
-        """Prove what lies in the artifact folder."""
+    def prove(self, route: Route, cuts: Cuts, layout: Layout) -> Proved:
+        """Prove what lies in the artifact folder, if need be one partition at a time. Raises `PartitionTooLarge`."""
+        build = self.model.plan.build
         more = {
-            "keep_outputs": bool(self.model.plan.build.reference),
-            "timing_seconds": self._measurements.timing_seconds(nodes_on_cpu),
+            "keep_outputs": bool(build.reference),
+            "timing_seconds": self._measurements.timing_seconds(layout.nodes_on_cpu),
         }
-        return cast(Proved, self._run("prove", route, cuts, more))
+        for one_at_a_time in self._ways_to_load(cuts, layout):
+            self._one_at_a_time = one_at_a_time
+            proved: Proved | str = self._run("prove", route, cuts, more)
+            if not isinstance(proved, str):
+                return proved
+            shortage = proved
+            if not one_at_a_time:
+                self._steps.progress.write("The whole result does not fit into memory.\n")
+        raise PartitionTooLarge(shortage, "prove")
+
+    def _ways_to_load(self, cuts: Cuts, layout: Layout) -> list[bool]:
+        """Return, for each try at a proof, whether it holds only one partition at a time."""
+        build = self.model.plan.build
+        # A device is asked whether an application can use the result there.
+        if build.require_device or self._awaits_device or (layout.partitions == 1 and not layout.nodes_on_cpu):
+            return [False]
+        is_too_large = cuts["partition_bytes"] and layout.size > self._steps.limit_for(self._runner).size
+        return [True] if is_too_large or (build.memory_budget and not self._is_on_device) else [False, True]
 
     def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[wire.Phase]:
         """Add the latency and the reference's comparison to `manifest`, and return the steps that this took.
@@ -114,7 +142,8 @@ class Checks:
         plan, source = self.model.plan, self.model.prepared["arithmetic"]
         proof = proofs.record(proved, self._screened, plan, source, self._prover)
         if self._runner:
-            proof.agent, proof.device = self._runner.agent.identity, device_run(self._runner, proved)
+            proof.agent = self._runner.agent.identity
+            proof.device = None if self._one_at_a_time else device_run(self._runner, proved)
         if all(error <= proofs.default_tolerance(plan, source) for error in proof.errors.values()):
             self._passed_samples = self._sample_sets
         else:
@@ -177,6 +206,7 @@ class Checks:
             "cuts": cuts,
             "prover": self._prover,
             "runs_on_agent": bool(self._runner),
+            "one_at_a_time": self._one_at_a_time,
             "samples": self._sample_sets,
             "generate": self._generates,
             "tolerance": proofs.fault_threshold(model.plan, model.prepared["arithmetic"]),

@@ -19,7 +19,9 @@ from ep_context.compile.messages import Target
 from ep_context.compile.sandbox import Policy
 from epcache.config.settings import Settings
 from epcache.domain.admission import Share
+from epcache.domain.agents import Role
 from epcache.domain.errors import Problem
+from epcache.domain.partitioning import MemoryLimit
 from epcache.worker import confinement, launchers
 from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
 from epcache.worker.progress import Progress
@@ -91,6 +93,13 @@ class Steps:
     share: Share | None = None
     """The task's part of the worker's memory."""
     phases: list[Phase] = field(default_factory=list)
+
+    def limit_for(self, role: Role | None) -> MemoryLimit:
+        """Return the limit on the heap of an agent's work, or without one, of a step's."""
+        if role is None:
+            return self._own_limit
+        memory, name = role.agent.equipment.announcement.memory, role.agent.identity.name
+        return MemoryLimit(memory, f"--memory of the agent {name!r}")
 
     def warm_for(self, target: Target) -> None:
         """Start the launchers that a build for `target` needs, so that their imports overlap its first steps."""
@@ -202,8 +211,8 @@ class Steps:
             heap = group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
             timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
-                needs = f"more than {self.heap_limit >> 20:,} MiB of memory ({self._limiting_settings})"
-                raise _OutOfMemory(step, f"{needs}. Raise the limit, or set a memory_budget", self._log_tail)
+                needs = f"more than {self.heap_limit >> 20:,} MiB of memory ({self._own_limit.name})"
+                raise _OutOfMemory(step, f"{needs}. Raise the limit, or make the shapes smaller", self._log_tail)
             if self.share:
                 self.share.use(heap)
             self._check(step, started)
@@ -220,11 +229,11 @@ class Steps:
         self.progress.check()
 
     @property
-    def _limiting_settings(self) -> str:
+    def _own_limit(self) -> MemoryLimit:
         names = [
             name for name in ("compile_memory", "worker_memory") if getattr(self.settings, name) == self.heap_limit
         ]
-        return " and ".join(names) or "compile_memory"
+        return MemoryLimit(self.heap_limit, " and ".join(names) or "compile_memory")
 
     @property
     def _log_tail(self) -> str:

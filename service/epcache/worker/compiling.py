@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ep_context.compile.backends import vendor_for
-from ep_context.compile.messages import NO_CUTS, Built, CompileRequest, Cuts, Proved, Route, failure_of
+from ep_context.compile.messages import Built, CompileRequest, Cuts, Proved, Route, failure_of
 from epcache.domain import proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Problem
 from epcache.domain.keys import PIPELINE_VERSION
+from epcache.domain.partitioning import Partitioning, PartitionTooLarge
 from epcache.domain.results import versions_in
 from epcache.store import disk_space
-from epcache.worker.checks import Checks
+from epcache.worker.checks import Checks, Layout
 from epcache.worker.child import Crash, Steps
 from epcache.worker.measuring import add_to_proof
 from epcache.worker.repairing import Repairs
@@ -28,23 +28,42 @@ _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "lo
 
 def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, repairs: Repairs) -> list[Manifest]:
     """Compile and prove each model into its artifact folder, and return the manifests. Raises the first failure."""
-    target = group[0].model.plan.target
-    attempts: list[tuple[Route, Cuts]] = [(route, NO_CUTS) for route in target["routes"]]
-    budget_route = vendor_for(target["provider"]).budget_route(target)
-    if budget and budget_route:  # no plan has a budget without such a route
-        attempts = [(budget_route, budget.cuts(size)) for size in budget.partition_sizes()]
-    failures = []
+    partitioning, failures = _partitioning(group, steps, budget), []
     disk_space.reserve(steps.folder, _blob_bytes(group), steps.progress.check)
-    for route, cuts in attempts:
+    for route in partitioning.routes():
         try:
-            return _Attempt(group, steps, route, cuts, repairs).run()
+            return _compile_to_fit(group, steps, route, partitioning, repairs)
         except Problem as problem:
-            if problem.code not in (("out_of_memory",) if budget else _WORTH_ANOTHER_ROUTE):
+            if problem.code not in _WORTH_ANOTHER_ROUTE:
                 raise
             _blame_full_disk(group)
             steps.progress.write(f"The {route} route failed: {problem.detail}\n")
             failures.append(problem)
     raise failures[0]
+
+
+def _partitioning(group: Sequence[Checks], steps: Steps, budget: Budget | None) -> Partitioning:
+    model, limit = group[0].model, steps.limit_for(steps.relay.crew.compiler if steps.relay else None)
+    largest = model.prepared["largest_weight"]
+    return Partitioning(model.plan.target, limit, budget, _blob_bytes(group), largest, shares_weights=len(group) > 1)
+
+
+def _compile_to_fit(
+    group: Sequence[Checks], steps: Steps, route: Route, partitioning: Partitioning, repairs: Repairs
+) -> list[Manifest]:
+    """Build by one route, in smaller partitions for as long as the memory runs out."""
+    attempts = partitioning.attempts()
+    for checks in group:
+        checks.screen(route, attempts[0].cuts)
+    for attempt in attempts:
+        if attempt.reason:
+            steps.progress.write(f"{attempt.reason}\n")
+        try:
+            return _Attempt(group, steps, route, attempt.cuts, attempt.reason, repairs).run()
+        except PartitionTooLarge as problem:
+            steps.progress.write(f"The {problem.step} step ran out of memory.\n")
+            failure = problem
+    raise partitioning.refusal(failure, attempts[-1])
 
 
 def _blob_bytes(group: Sequence[Checks]) -> int:
@@ -76,11 +95,10 @@ class _Attempt:
     steps: Steps
     route: Route
     cuts: Cuts
+    cut_reason: str | None
     repairs: Repairs
 
     def run(self) -> list[Manifest]:
-        for checks in self.group:
-            checks.screen(self.route, self.cuts)
         while True:
             try:
                 results = self._compile()
@@ -98,6 +116,10 @@ class _Attempt:
         request: CompileRequest = {"recipe": recipe, "route": self.route, "models": plans, "cuts": self.cuts}
         try:
             results: list[Built] = self.steps.run("compile", request)
+        except Problem as problem:
+            if problem.code == "out_of_memory":
+                raise PartitionTooLarge(problem.detail, **{**problem.extra, "step": "compile"}) from None
+            raise
         finally:
             for checks in self.group:
                 checks.phases += self.steps.phases[before:]
@@ -123,7 +145,8 @@ class _Attempt:
         """Prove one result; None if nothing here can load it. A failure is recorded, and a repair found for it."""
         if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
             return None
-        proved = checks.prove(self.route, self.cuts, _nodes_on_cpu(built))
+        layout = Layout(built["partitions"], _nodes_on_cpu(built), sum(file["size"] for file in built["files"]))
+        proved = checks.prove(self.route, self.cuts, layout)
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], [file["sha256"] for file in built["files"]])
             self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
@@ -143,6 +166,8 @@ class _Attempt:
             "versions": versions_in(target["fingerprint"]),
             "repairs": checks.repairs,
         }
+        if built["is_cut_by_size"]:
+            report |= {"partition_bytes": self.cuts["partition_bytes"], "cut_to_fit": self.cut_reason}
         compiler = self.steps.relay.crew.compiler if self.steps.relay else None
         # A library's place on this machine means nothing on the one that opens the result.
         options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}

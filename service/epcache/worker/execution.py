@@ -9,6 +9,7 @@ from epcache.config import logs
 from epcache.domain.agents import with_known_toolchain
 from epcache.domain.budget import expected_heap
 from epcache.domain.errors import Outage, as_problem
+from epcache.domain.preparations import repeated_preparations
 from epcache.domain.results import Outcomes
 from epcache.domain.targets import Plan, Targets
 from epcache.store import tasks
@@ -19,6 +20,7 @@ from epcache.store.tasks import TaskId, TaskRow
 from epcache.worker.pipeline import Pipeline
 from epcache.worker.relay import free_crews
 from epcache.worker.reporting import PutOff, TaskProgress, WorkerContext
+from epcache.worker.shared_preparations import SharedPreparations, release_preparations
 
 logger = logging.getLogger("epcache")
 
@@ -33,6 +35,17 @@ def run_task(worker: WorkerContext, task: TaskId, awaited_lock: str | None) -> N
         return
     logs.extend_context(namespace=row.namespace)
     execution = _Execution(worker, task, row)
+    try:
+        _run_and_settle(worker, task, row, execution, awaited_lock)
+    finally:
+        with contextlib.suppress(Outage, OSError):  # the holds then lapse
+            if execution.repeated and _has_ended(worker, task.job):
+                release_preparations(worker.store, row.namespace, task.job)
+
+
+def _run_and_settle(
+    worker: WorkerContext, task: TaskId, row: TaskRow, execution: "_Execution", awaited_lock: str | None
+) -> None:
     try:
         outcomes = execution.run(awaited_lock)
     except (Outage, IndexFullError):
@@ -60,12 +73,19 @@ def _read(worker: WorkerContext, task: TaskId) -> TaskRow | None:
         return tasks.get(connection, task)
 
 
+def _has_ended(worker: WorkerContext, job_id: str) -> bool:
+    with worker.store.database.read() as connection:
+        return not tasks.has_any(connection, job_id)
+
+
 class _Execution:
     def __init__(self, worker: WorkerContext, task: TaskId, row: TaskRow) -> None:
         self._worker, self._task, self._row = worker, task, row
         self.cache = worker.cache_of(row.namespace)
         self.owner: str | None = None
         """This worker's id, once it has started the task."""
+        self.repeated: set[str] = set()
+        """The preparations that the job's builds share."""
 
     def run(self, awaited_lock: str | None) -> Outcomes:
         worker, row = self._worker, self._row
@@ -81,11 +101,14 @@ class _Execution:
         plans = {position: _plan(self.cache, targets, record, position) for position in row.positions}
         if awaited_lock == tasks.AGENT and not free_crews(self.cache, list(plans.values())):
             raise PutOff(awaited_lock)
+        self.repeated = repeated_preparations(each.read()[0] for each in record.builds)
         heap = sum(expected_heap(plan.target, plan.build, self.cache.files.size) for plan in plans.values())
         with worker.admission.admit(heap, self._require_wanted) as share:
             self._start()
             progress = TaskProgress(self._task, worker, row.log)
-            pipeline = Pipeline(self.cache, progress, share, datetime.fromtimestamp(row.created_at, UTC), row.title)
+            preparations = SharedPreparations(self.cache, self._task.job, self.repeated)
+            asked_at = datetime.fromtimestamp(row.created_at, UTC)
+            pipeline = Pipeline(self.cache, progress, share, preparations, asked_at, row.title)
             try:
                 return pipeline.run(plans, record.share_weights, [each.get("key") for each in row.outcomes.values()])
             finally:

@@ -10,8 +10,9 @@ from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
 from epcache.domain import differences, keys, proofs
 from epcache.domain.admission import CrowdedOutError, Share
-from epcache.domain.budget import Budget, prepared_heap
+from epcache.domain.budget import Budget, budget_of, prepared_heap
 from epcache.domain.errors import Outage, Problem
+from epcache.domain.partitioning import PartitionTooLarge
 from epcache.domain.results import Outcomes, result_for
 from epcache.domain.targets import Plan, groups_of, vendor_refusals
 from epcache.store import disk_space
@@ -19,13 +20,14 @@ from epcache.store.artifacts import DamagedError
 from epcache.store.cache import Cache
 from epcache.store.eviction import evict
 from epcache.store.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
-from epcache.worker.checks import Checks
+from epcache.worker.checks import Checks, Layout
 from epcache.worker.child import Steps
 from epcache.worker.compiling import compile_group
 from epcache.worker.prepared_model import PreparedModel
 from epcache.worker.progress import Progress
 from epcache.worker.relay import relay_for
 from epcache.worker.repairing import Repairs
+from epcache.worker.shared_preparations import SharedPreparations
 from epcache.worker.toolchains import Toolchains
 from epcache_client.manifest import Manifest
 from epcache_client.spec import DEFAULT_MODEL_NAME, DEFAULT_TOOLCHAIN
@@ -34,7 +36,13 @@ from epcache_client.wire import Build, CacheState, CompileResult, Proof
 
 class Pipeline:
     def __init__(
-        self, cache: Cache, progress: Progress, share: Share, asked_at: datetime, title: str | None = None
+        self,
+        cache: Cache,
+        progress: Progress,
+        share: Share,
+        preparations: SharedPreparations,
+        asked_at: datetime,
+        title: str | None = None,
     ) -> None:
         """`title` is for the artifacts of builds that have no name of their own."""
         self._cache = cache
@@ -42,6 +50,7 @@ class Pipeline:
         self._artifacts = cache.artifacts
         self._progress = progress
         self._share = share
+        self._preparations = preparations
         self._asked_at = asked_at
 
     def run(self, plans: Mapping[int, Plan], share_weights: bool, earlier_keys: Collection[str]) -> Outcomes:
@@ -74,10 +83,12 @@ class Pipeline:
 
     def _attempt(self, group: Sequence[Plan]) -> list[CompileResult]:
         settings, build = self._cache.settings, group[0].build
-        budget = Budget(build.memory_budget) if build.memory_budget else None
+        budget = budget_of(group[0].target, build)
         heap_limit = min(settings.compile_memory, settings.worker_memory, *([budget.child] if budget else []))
         with contextlib.ExitStack() as stack:
             relay = stack.enter_context(relay_for(self._cache, group, self._progress))
+            if relay and budget:
+                relay.budgeted_heap = budget.child
             scratch = stack.enter_context(self._cache.store.scratch())
             name = DEFAULT_TOOLCHAIN if is_agents(group[0].fingerprint) else build.toolchain
             toolchain = Toolchains(settings.data_dir).get(name)
@@ -89,13 +100,14 @@ class Pipeline:
             try:
                 return self._build(group, steps, budget)
             except Problem as problem:
-                if problem.code == "out_of_memory" and budget and heap_limit == budget.child:
+                is_own = not (relay and isinstance(problem, PartitionTooLarge))  # or an agent's limit was lower
+                if problem.code == "out_of_memory" and budget and heap_limit == budget.child and is_own:
                     raise budget.exceeded(self._progress.phase or "compile") from None
                 raise
 
     def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[CompileResult]:
         models = [
-            PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files)
+            PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files, self._preparations)
             for position, plan in enumerate(group)
         ]
         with vendor_refusals():
@@ -202,7 +214,9 @@ class Pipeline:
         model, digests = checks.model, [file.sha256 for file in manifest.files]
         if proofs.matching_proof(manifest, model.plan):
             return True
-        cuts: Cuts = budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        # Earlier releases did not record the size of the partitions.
+        report, asked = manifest.report, budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        cuts: Cuts = {**asked, "partition_bytes": report.partition_bytes or asked["partition_bytes"]}
         if proofs.unprovable(model.plan, shared=bool(manifest.group)):  # so only a reference's comparison is lacking
             checks.measure(manifest, cuts, None)
             self._artifacts.amend(manifest)
@@ -217,7 +231,8 @@ class Pipeline:
             disk_space.reserve(model.folder.parent, sum(file.size for file in manifest.files), self._progress.check)
         if not all(self._cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
-        proved = checks.prove(manifest.route, cuts, manifest.report.nodes_on_cpu)
+        layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
+        proved = checks.prove(manifest.route, cuts, layout)
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], digests)
             repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)

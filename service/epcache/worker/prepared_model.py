@@ -11,6 +11,7 @@ from epcache.store import disk_space
 from epcache.store.cache import missing_uploads
 from epcache.store.stored_files import StoredFiles
 from epcache.worker.child import Steps
+from epcache.worker.shared_preparations import SharedPreparations
 from epcache_client.manifest import Origin
 from epcache_client.spec import BuildSpec
 from epcache_client.wire import Phase
@@ -24,7 +25,9 @@ class PreparedModel:
     phases: list[Phase]
 
     @classmethod
-    def prepare(cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles) -> "PreparedModel":
+    def prepare(
+        cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles, shared: SharedPreparations
+    ) -> "PreparedModel":
         """Fetch the source into `folder` and prepare it. Files are named by digest, never by what a user chose."""
         build = plan.build
         places = {folder: {build.model, *build.files.values(), *build.samples.values()}}
@@ -53,7 +56,7 @@ class PreparedModel:
         }
         if build.reference:
             request["reference"] = {"model": build.reference.model, "files": build.reference.files}
-        return cls(plan, folder, steps.run("prepare", request), steps.phases[-1:])
+        return cls(plan, folder, shared.prepare(build, request, steps), steps.phases[-1:])
 
     @property
     def files_read(self) -> dict[str, str]:

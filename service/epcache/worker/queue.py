@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from epcache.domain import keys
 from epcache.domain.errors import Problem
+from epcache.domain.preparations import preparing_first
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need, Pool, match
 from epcache.store import tasks
@@ -17,6 +18,7 @@ from epcache.store.fleet import Fleet
 from epcache.store.records import JobRecord
 from epcache.store.store import Store
 from epcache.store.tasks import NewTask, TaskId, TaskRow
+from epcache.worker.shared_preparations import release_preparations
 from epcache_client.wire import AcceptedJob
 
 APPLICATION, WORKFLOW = "epcache", "build"
@@ -69,7 +71,7 @@ class Queue:
         record, identity, pools = JobRecord.of(miss), identity_of(miss), self._fleet.pools()
         new = [
             NewTask(list(group), min(keys.request_keys(list(group.values()))), record.need(list(group)))
-            for group in miss.groups
+            for group in preparing_first(miss.groups)
         ]
         with self._database.write() as connection:
             job_id = active = cache.jobs.find_active(connection, identity)
@@ -86,7 +88,7 @@ class Queue:
             cache.jobs.finish(connection, job_id, Problem("cancelled", "The job was cancelled."))
         with self._database.reaching():
             self.dbos.cancel_workflows(self.waiting_workflows(workflow_id_prefix=f"{job_id}-"))
-        self._store.collector.collect()
+        release_preparations(self._store, cache.namespace, job_id)  # which also collects the sources
         self.on_change()
 
     def add_tasks(

@@ -75,6 +75,8 @@ class Relay:
     ) -> None:
         """`tasks` has the task's id for each agent. `holder` holds blobs. The job holds its `sources`."""
         self.crew = crew
+        self.budgeted_heap: int | None = None
+        """What a memory budget allows an agent's process."""
         self._cache = cache
         self._tasks = tasks
         self._holder = holder
@@ -102,7 +104,9 @@ class Relay:
             File(name=name, size=paths[name].stat().st_size, sha256=digest, url=f"{url}/{digest}")
             for name, digest in self._store(paths, folder).items()
         ]
-        call = Call.model_validate({**asked, "id": call_id, "device": role.device, "files": files})
+        # A budget is for building. On the device that the result is for, it loads as it would for an application.
+        memory = None if role.run and "compilation" not in asked else self.budgeted_heap
+        call = Call.model_validate({**asked, "id": call_id, "device": role.device, "files": files, "memory": memory})
         try:
             answer = self._exchange(role, call, check)
             if answer.outcome not in ("done", "error"):

@@ -1,13 +1,15 @@
 """What OpenVINO's two routes have in common."""
 
+import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import onnx
 
+from ep_context import attributes
 from ep_context.compile.backends.interface import Backend, Runner
-from ep_context.compile.backends.openvino.container import write_container
+from ep_context.compile.backends.openvino.container import read_container, write_container
 from ep_context.compile.backends.openvino.known_faults import known_faults
 from ep_context.compile.backends.openvino.versions import container_format, requirement_in
 from ep_context.compile.messages import Prover
@@ -46,16 +48,24 @@ class OpenVinoBackend(Backend):
                 raise ModelError("compile_failed", f"OpenVINO built for {built!r}, which is not {target['name']}.")
         return reported
 
-    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
+    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
         """Return what loads an artifact with the `openvino` package if that is the prover, or else with the plugin."""
         # Imported here, since a compile by the native route loads no ONNX Runtime.
         if prover == "openvino":
-            from ep_context.compile.backends.openvino.piecewise import Piecewise
+            from ep_context.compile.piecewise import Piecewise
 
-            return lambda model: Piecewise(model, self.properties, one_at_a_time=one_at_a_time).run
+            return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
         from ep_context.compile.backends.plugin.session import open_with_plugin
 
         return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
+
+    def _import(self, folder: Path, piece: onnx.ModelProto) -> Runner:
+        """Load the one context node of `piece` by the `openvino` package, since the plugin has no device on AMD."""
+        from ep_context.compile.backends.openvino.runtime import load_blob
+
+        (node,) = piece.graph.node
+        blobs = read_container(folder / attributes.text(node, BLOB))
+        return load_blob(blobs[attributes.text(node, "partition_name")], list(node.output), self.properties)
 
     def link_container(
         self, contexts: Sequence[ContextNode], blobs: Mapping[str, Payload], *, drain: bool

@@ -16,6 +16,7 @@ from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SE
 from ep_context.compile.backends.openvino.versions import bundled_openvino, newest_runtime_for, requirement_in
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
+    CompilerHeap,
     DeviceFacts,
     Differences,
     MachineFacts,
@@ -40,7 +41,6 @@ class OpenVino(Vendor):
     telemetry_opt_outs = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     inherited_variables = ("ONEDNN_MAX_CPU_ISA",)
     route_imports = {"native": ("native", "runtime")}
-    budget_routes_hint = "the native route to OpenVINO's CPU targets"
     names_blob_in_every_node = True
     is_genai_device = True
 
@@ -133,13 +133,15 @@ class OpenVino(Vendor):
         """Expect little more than one blob of the CPU targets."""
         return 1.1 if target["name"].startswith("openvino-cpu-") else super().heap_per_source_byte(target)
 
-    def budget_route(self, target: Target) -> Route | None:
-        """Return the native route, where the target has it."""
-        return "native" if "native" in target["routes"] else None
+    def compiler_heap(self, target: Target) -> CompilerHeap | None:
+        """Know the CPU's compiler, and the NPU's compiler with the Windows Python around it."""
+        if "isa" in target["fingerprint"]:
+            return CompilerHeap(96 << 20, 1)
+        return CompilerHeap(288 << 20, 1.5) if "npu_platform" in target["fingerprint"] else None
 
     def prover(self, target: Target, *, has_budget: bool) -> Prover | None:
-        """Prove by the `openvino` package under a budget, since the plugin loads every partition at once."""
-        return "openvino" if has_budget and target["prover"] else target["prover"]
+        """Prove by the `openvino` package where it compiles under a budget, since it needs less than the plugin."""
+        return "openvino" if has_budget and target["prover"] and "native" in target["routes"] else target["prover"]
 
     def screening_prover(self, route: Route) -> Prover | None:
         """Let the library that compiles also judge, so that the verdicts are the same with the plugin and without."""

@@ -39,6 +39,7 @@ class PluginBackend(Backend):
     # Most providers need their weights folded for them, at the cost of a copy.
     optimisation = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     compiles_subgraphs = False
+    needs_quantised_cuts = True
 
     def compile(self, piece: onnx.ModelProto, name: str, *, last: bool = False) -> CompiledPiece:
         """Have the provider compile `piece` into a folder, and move the nodes out of what it wrote."""
@@ -130,8 +131,8 @@ class PluginBackend(Backend):
                     digests[path] = sha256_of(Payload(path).chunks())
         return digests
 
-    def opener(self, prover: Prover | None, *, one_at_a_time: bool = False) -> Callable[[Path], Runner]:
-        """Return what loads an artifact with the plugin, which always loads all partitions at once."""
+    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
+        """Return what loads an artifact with the plugin."""
         return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
 
 

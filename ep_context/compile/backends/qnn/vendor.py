@@ -11,6 +11,7 @@ from ep_context.compile.backends.qnn.listing import all_targets
 from ep_context.compile.backends.qnn.socs import SOCS, Soc, describe, hardware_options, least_vtcm_mb, numbers_for
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
+    CompilerHeap,
     DeviceFacts,
     Differences,
     MachineFacts,
@@ -151,6 +152,10 @@ class Qnn(Vendor):
         if not (is_windows(platform) and "backend_path" in options):
             return dict(options)
         return {**options, "backend_path": re.sub(r"^lib(.+)\.so$", r"\1.dll", options["backend_path"])}
+
+    def compiler_heap(self, target: Target) -> CompilerHeap | None:
+        """Know the compiler for the NPU. A declared target may have another backend."""
+        return None if is_declared(target) else CompilerHeap(112 << 20, 2.25)
 
     def shared_blob_obstacle(self, target: Target) -> str | None:
         """Return that the emulator cannot load one. A real NPU can."""
