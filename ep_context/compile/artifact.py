@@ -24,7 +24,7 @@ from ep_context.compile.messages import (
 )
 from ep_context.compile.wording import first_few, shortened
 from ep_context.errors import ModelError
-from ep_context.files import sha256_of, write_chunks
+from ep_context.files import write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.paths import file_within
@@ -103,8 +103,7 @@ def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> N
 def _plan_embedded(model: Path, digests: Mapping[str, str], frame: Path) -> Embedded:
     """Write the small parts of the embedded form to `frame`, and list the spans that make up the whole."""
     stream = read_embedded(model).into_stream()
-    size, digest = stream.size, sha256_of(stream)
-    parts = stream.into_parts()
+    size, parts = stream.size, stream.into_parts()
     frame.unlink(missing_ok=True)
     frame_digest = write_chunks(frame, (part for part in parts if isinstance(part, bytes)))
     spans: list[tuple[str, int, int]] = []
@@ -116,7 +115,7 @@ def _plan_embedded(model: Path, digests: Mapping[str, str], frame: Path) -> Embe
         start = spans.pop()[1] if spans and spans[-1][0] == frame_digest else position
         position += len(part)
         spans.append((frame_digest, start, position - start))
-    return {"size": size, "sha256": digest, "frame": _file(frame, frame_digest), "spans": spans}
+    return {"size": size, "frame": _file(frame, frame_digest), "spans": spans}
 
 
 def _file(path: Path, digest: str) -> ArtifactFile:

@@ -211,7 +211,6 @@ class ArtifactFile(TypedDict):
 
 class Embedded(TypedDict):
     size: int
-    sha256: str
     frame: ArtifactFile
     spans: list[tuple[str, int, int]]
     """The SHA-256 of a file, an offset and a size; one after the other they are the embedded model."""

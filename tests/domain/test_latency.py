@@ -62,7 +62,7 @@ def test_the_first_run_is_left_out_and_an_outlier_does_not_count():
 
 def test_timing_is_bounded():
     assert timed([0.001] * 1000, 100)[0]["runs"] == 50
-    assert timed([1] * 1000, 100) == ({"seconds": 1, "runs": 9}, 10)
+    assert timed([1] * 1000, 400) == ({"seconds": 1, "runs": 9}, 10)
     assert timed([21] * 1000, 100) == ({"seconds": 21, "runs": 3}, 84)
     outcome, spent = timed([30] * 1000, 100)
     assert ("too long" in outcome, spent) == (True, 60)

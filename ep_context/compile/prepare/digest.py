@@ -1,7 +1,8 @@
 """Name a model and its weights by content, whichever way they were saved."""
 
-import functools
 import hashlib
+import mmap
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import onnx
@@ -12,14 +13,32 @@ from ep_context.files import sha256_of
 from ep_context.payload import Payload
 from ep_context.walk import all_tensors
 
+_HASHERS = 4
+_Span = tuple[str, int, int]
+
 
 class WeightDigests:
-    """The SHA-256 of each span of weights in a folder, computed once."""
+    """The SHA-256 of each span of weights in a folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.of_span = functools.cache(
-            lambda location, offset, size: sha256_of(Payload(folder / location, offset, size).chunks())
-        )
+        self._folder = folder
+        self._started: dict[_Span, Future[str]] = {}
+
+    def start(self, model: onnx.ModelProto) -> None:
+        """Begin to hash the model's weights in other threads, while the caller works on its graph."""
+        spans = {_span_of(tensor) for tensor in all_tensors(model) if tensors.is_external(tensor)}
+        # A thread that read in chunks would wait for the interpreter's lock after each.
+        files = {location: _mapped(self._folder / location) for location in {span[0] for span in spans}}
+        threads = ThreadPoolExecutor(_HASHERS)
+        for location, offset, size in sorted(spans, key=lambda span: -span[2]):
+            self._started[location, offset, size] = threads.submit(_sha256, files[location][offset : offset + size])
+        threads.shutdown(wait=False)
+
+    def of_span(self, location: str, offset: int, size: int | None) -> str:
+        """Return the digest of that part of a file."""
+        if size and (started := self._started.get((location, offset, size))):
+            return started.result()
+        return sha256_of(Payload(self._folder / location, offset, size).chunks())
 
     def of_tensor(self, tensor: ir.TensorProtocol) -> object:
         """Return a value that is equal for tensors with equal contents: a digest, or a small tensor's data."""
@@ -35,10 +54,24 @@ def content_digest(model: onnx.ModelProto, digests: WeightDigests) -> str:
     canonical = onnx.ModelProto()
     canonical.CopyFrom(model)
     for tensor in filter(tensors.is_external, all_tensors(canonical)):
-        location, offset, size = (entry.value for entry in tensor.external_data)
-        tensors.point_at(tensor, digests.of_span(location, int(offset), int(size)), 0, int(size))
+        location, offset, size = _span_of(tensor)
+        tensors.point_at(tensor, digests.of_span(location, offset, size), 0, size)
     canonical.graph.initializer.sort(key=lambda tensor: tensor.name)
     canonical.graph.value_info.sort(key=lambda value: value.name)
     canonical.metadata_props.sort(key=lambda entry: entry.key)
     canonical.opset_import.sort(key=lambda opset: opset.domain)
     return hashlib.sha256(canonical.SerializeToString(deterministic=True)).hexdigest()
+
+
+def _span_of(tensor: onnx.TensorProto) -> _Span:
+    location, offset, size = (entry.value for entry in tensor.external_data)
+    return location, int(offset), int(size)
+
+
+def _mapped(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _sha256(data: memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -1,5 +1,6 @@
 """Work out what a model would grow to, and refuse it before anything of that size is made."""
 
+import functools
 import graphlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -145,10 +146,13 @@ def _filled(model: onnx.ModelProto, values: Iterable[_Value]) -> list[_Value]:
 def _least_bytes(value_type: onnx.TypeProto) -> int:
     """Return a tensor's size with each free dimension at 1; 0 if its rank or its type is unknown."""
     shape, element = shape_of(value_type), value_type.tensor_type.elem_type
-    if shape is None or element not in onnx.helper.get_all_tensor_dtypes():
-        return 0
-    bits = tensors.byte_size(TensorProto(data_type=element, dims=[8]))
-    return math.prod(size for size in shape if isinstance(size, int)) * bits // 8
+    return 0 if shape is None else math.prod(size for size in shape if isinstance(size, int)) * _bits_of(element) // 8
+
+
+@functools.cache
+def _bits_of(element: int) -> int:
+    is_known = element in onnx.helper.get_all_tensor_dtypes()
+    return tensors.byte_size(TensorProto(data_type=element, dims=[8])) if is_known else 0
 
 
 def _extent(nodes: Iterable[onnx.NodeProto], functions: Mapping[_Call, _Extent]) -> _Extent:

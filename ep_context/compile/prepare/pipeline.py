@@ -52,6 +52,7 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
     digests = digests or WeightDigests(folder)
+    digests.start(model)
     respell(model)
     flat = flatten(model)
     constants_shared = share_constants(flat, digests)

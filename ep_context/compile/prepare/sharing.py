@@ -1,7 +1,5 @@
 """Keep one of each set of equal constants, and of equal nodes."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -9,7 +7,6 @@ from ep_context.compile.prepare.digest import WeightDigests
 from ep_context.compile.randomness import RANDOM_OPERATORS
 
 _DRAW = "epcache.draw"
-_HASHERS = 4
 
 
 def share_constants(model: ir.Model, digests: WeightDigests) -> int:
@@ -20,11 +17,6 @@ def share_constants(model: ir.Model, digests: WeightDigests) -> int:
     graph = model.graph
     first: dict[object, ir.Value] = {}
     before = len(graph.initializers)
-    large = [
-        each.const_value for each in graph.initializers.values() if isinstance(each.const_value, ir.ExternalTensor)
-    ]
-    with ThreadPoolExecutor(_HASHERS) as threads:
-        list(threads.map(digests.of_tensor, large))
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
         if tensor is None or value.is_graph_output():

@@ -25,7 +25,7 @@ from ep_context.compile.verify.reference import Case
 
 _FEED = "timed.feed"
 _MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
-_USUAL_SHARE = 0.1
+_USUAL_SHARE = 0.025
 """Of the time that is allowed, this much is used unless the usual number of runs needs more."""
 _TOO_SLOW = "takes too long to be timed within a small share of the compile"
 _ENDS = {"crash": "crashes while it is timed", "memory": "needs more memory than the compile did"}

@@ -4,11 +4,23 @@ import errno
 import re
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from ep_context.compile.messages import Built, CompileRequest, Cuts, Proved, Route, failure_of
+from ep_context.compile.messages import (
+    ARTIFACT_FOLDER,
+    EMBEDDED_FRAME,
+    Built,
+    CompileRequest,
+    Cuts,
+    Proved,
+    Route,
+    failure_of,
+)
+from ep_context.files import sha256_of
+from ep_context.payload import Payload
 from epcache.domain import proofs
 from epcache.domain.budget import Budget
 from epcache.domain.errors import Problem
@@ -20,7 +32,7 @@ from epcache.worker.checks import Checks, Layout
 from epcache.worker.child import Crash, Steps
 from epcache.worker.measuring import add_to_proof
 from epcache.worker.repairing import Repairs
-from epcache_client.manifest import Manifest
+from epcache_client.manifest import EmbeddedForm, Manifest
 
 _SPARE_DISK_BYTES = 1 << 20
 _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "load_failed", "nothing_compiled")
@@ -83,6 +95,16 @@ def _require_own_files(built: Built) -> None:
             raise Problem("compile_failed", f"The compile step names {file['name']!r}, which is no file of its own.")
 
 
+def _embedded_form(folder: Path, built: Built) -> EmbeddedForm | None:
+    """Return the embedded form with its digest, if there is one."""
+    if not (plan := built["embedded"]):
+        return None
+    paths = {file["sha256"]: folder / ARTIFACT_FOLDER / file["name"] for file in built["files"]}
+    paths[plan["frame"]["sha256"]] = folder / EMBEDDED_FRAME
+    parts = (Payload(paths[digest], offset, size) for digest, offset, size in plan["spans"])
+    return EmbeddedForm.model_validate({**plan, "sha256": sha256_of(c for part in parts for c in part.chunks())})
+
+
 def _nodes_on_cpu(built: Built) -> int:
     return sum(each["count"] for each in built["cpu_operators"])
 
@@ -106,9 +128,12 @@ class _Attempt:
                 self._repair_crash(crash)
                 continue
             pairs = list(zip(self.group, results, strict=True))
-            outcomes = [self._prove(checks, built) for checks, built in pairs]
+            with ThreadPoolExecutor(1) as hasher:  # beside the proof, whose start keeps only one core busy
+                embedded = [hasher.submit(_embedded_form, checks.model.folder, built) for checks, built in pairs]
+                outcomes = [self._prove(checks, built) for checks, built in pairs]
             if not any(proved and proved["failure"] for proved in outcomes):
-                return [self._manifest(*pair, proved) for pair, proved in zip(pairs, outcomes, strict=True)]
+                rows = zip(pairs, outcomes, embedded, strict=True)
+                return [self._manifest(*pair, proved, form.result()) for pair, proved, form in rows]
 
     def _compile(self) -> list[Built]:
         recipe, before = self.group[0].model.plan.recipe, len(self.steps.phases)
@@ -152,7 +177,7 @@ class _Attempt:
             self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
         return proved
 
-    def _manifest(self, checks: Checks, built: Built, proved: Proved | None) -> Manifest:
+    def _manifest(self, checks: Checks, built: Built, proved: Proved | None, embedded: EmbeddedForm | None) -> Manifest:
         model, plan, target = checks.model, checks.model.plan, checks.model.plan.target
         records = checks.accept(proved) if proved else [proofs.unprovable(plan, shared=True)]
         load_seconds = proved["load_seconds"] if proved else None
@@ -189,6 +214,7 @@ class _Attempt:
             "origin": model.origin,
             "source_arithmetic": model.prepared["arithmetic"],
             "group": [other.key for other in self.group if other is not checks],
+            "embedded": embedded,
             "report": report,
             "proofs": records,
             "disproofs": checks.disproofs,

@@ -23,10 +23,12 @@ from epcache.config.settings import Settings
 from epcache.worker.toolchains import Toolchain, Toolchains
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 
+# These load a vendor's library only when they are used.
+_BACKENDS = [f"backends.{each.folder}.{route}" for each in VENDORS for route in ("provider", *each.route_imports)]
 # By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
 _IMPORTS = {
     "prepare": ["prepare.step", "prepare.pipeline"],
-    "runtime": ["build", "backends.plugin.provider", "verify.proof", "verify.screening"],
+    "runtime": ["build", "verify.proof", "verify.screening", *_BACKENDS],
 } | {
     f"{vendor.provider} {route}": ["build", *(f"backends.{vendor.folder}.{module}" for module in modules)]
     for vendor in VENDORS
