@@ -24,6 +24,31 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     yield _compared(folder, "512 MiB, with the embedded download", large, rounds, 0.6, embed=True)
 
 
+def qnn(folder: Path, rounds: int) -> Iterator[Result]:
+    """The server stays, since a default miss is to find its verdicts cached."""
+    model, target = next(subjects.real()).path, "qnn-htp-v73"
+    sizes = [f"{name}={size}" for name, size in subjects.TOKENS.items()]
+
+    def miss(server: Any, verify: str) -> float:
+        started = time.perf_counter()
+        answer = ours.compile_upload(server, model, target=target, dim=sizes, verify=verify)
+        seconds = time.perf_counter() - started
+        assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", verify)
+        server.http.delete(f"/v1/artifacts/{answer['key']}").raise_for_status()
+        return seconds
+
+    with ours.fresh_server(folder) as server:
+        miss(server, "outputs")
+        loaded, script, compared = in_turn(
+            rounds,
+            lambda: miss(server, "load"),
+            lambda: peers.seconds("model-compiler", model, target=target, dims=subjects.TOKENS, embed=False),
+            lambda: miss(server, "outputs"),
+        )
+    yield Result("a miss, QNN, MiniLM at 1×128", "s", loaded, "stock", script, 1.1)  # noqa: RUF001
+    yield Result("a default miss, the same", "s", compared, "with `verify=load`", loaded, 3)
+
+
 def default_miss(folder: Path, rounds: int) -> Iterator[Result]:
     """What a sound model pays for the stronger proof, once the verdicts on its nodes are cached."""
     model, release = next(subjects.real()).path, folder / "release"

@@ -51,6 +51,17 @@ elif way == "session":
     ort, options = with_plugin()
     imported()
     ort.InferenceSession(model, options, enable_fallback=False)
+elif way == "inference":
+    import statistics
+    import timeit
+
+    import numpy as np
+
+    ort, options = with_plugin()
+    imported()
+    session = ort.InferenceSession(model, options, enable_fallback=False)
+    feed = {each.name: np.ones(each.shape, np.float32) for each in session.get_inputs()}
+    print(statistics.median(timeit.repeat(lambda: session.run(None, feed), number=1, repeat=16)[1:]))
 else:
     import onnx
     import openvino as ov

@@ -51,6 +51,12 @@ def seconds(way: str, model: Path, **asked: Any) -> float:
         return time.perf_counter() - started
 
 
+def inference(model: Path) -> float:
+    """Milliseconds of one run of a compiled model in the stock runtime: the median of several."""
+    with _script("inference", model, {}, []) as peer:
+        return 1000 * float(_finish(peer)[-2])
+
+
 @contextlib.contextmanager
 def serving(command: list[str], url: str) -> Iterator[str]:
     def answers() -> bool:
@@ -86,6 +92,7 @@ def _started(command: list[Any], **arguments: Any) -> Iterator[subprocess.Popen[
         yield peer
 
 
-def _finish(peer: subprocess.Popen[bytes]) -> None:
+def _finish(peer: subprocess.Popen[bytes]) -> list[bytes]:
     printed = peer.communicate(b"\n")[0]
     assert b"done" in printed.splitlines(), printed[-2000:]
+    return printed.splitlines()
