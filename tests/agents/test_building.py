@@ -43,6 +43,11 @@ def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, 
     assert_runs_on_qnn(source, models.feed(), answer, *results)
     refused(server.post(source, target=V73, require_device=True), "unproven", "no agent has one")
 
+    large = models.dense(3, width=2048, batch=1)
+    cut = server.compile(large, target=V73, memory_budget="368MiB")
+    assert (cut["report"]["partitions"], cut["report"]["proof"]["verified"]) == (2, "outputs")
+    assert_runs_on_qnn(large, models.feed(1, 2048), cut, server.save(cut, tmp_path / "cut"))
+
     device = {"provider": stock.QNN, "device": "npu", "isa": "v73", "soc_model": "43"}
     machine = {"onnxruntime": "1.32.1", "platform": "windows-arm64", "providers": {stock.QNN: "2.7.0"}}
     request = {"model": sha256(source.SerializeToString()), "machine": machine | {"devices": [device]}}

@@ -103,8 +103,6 @@ def test_listed_names(name, is_of_template):
         ({"precision": "f16"}, "unsupported_precision", "f32.*bf16.*not 'f16'"),
         ({"options": {"vtcm_mb": "8"}}, "option_not_allowed", "'vtcm_mb'.*Allowed: '?threads"),
         ({"options": {"threads": "12"}}, "option_not_allowed", "must match.*'12' does not"),
-        ({"target": V73, "memory_budget": "1GiB"}, "cannot_partition", f"native route to OpenVINO's CPU.*{V73}"),
-        ({"toolchain": "plain", "memory_budget": "1GiB"}, "cannot_partition", AVX2),
         ({"memory_budget": "263MiB"}, "budget_too_small", "at least 264MiB"),
     ],
 )

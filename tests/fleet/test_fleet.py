@@ -94,6 +94,8 @@ def test_jobs_go_to_the_workers_that_have_their_target_and_the_memory(fleet, tmp
     )
     results = epcache_json("matrix", matrix, "--server", api.url, "-o", tmp_path)["results"]
     assert [(each["target"], each["cache"]) for each in results] == [(SSE41, "miss"), (AVX2, "miss")]
+    # One worker prepared the model for both.
+    assert sorted(each["report"]["phases"][0]["peak_heap_bytes"] > 0 for each in results) == [False, True]
 
     old.process.terminate()
     old.process.wait()

@@ -1,4 +1,5 @@
 import json
+import zipfile
 
 import pytest
 
@@ -20,6 +21,10 @@ dims = {{ batch = 2 }}
 """
 
 
+def preparations_in(results):
+    return sum(each["report"]["phases"][0]["peak_heap_bytes"] > 0 for each in results)
+
+
 def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     source = models.dense()
     models.saved(source, tmp_path / "models" / "m.onnx")
@@ -28,6 +33,7 @@ def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     results = epcache_json("matrix", matrix, "-o", package, "--package", "--server", server.url)["results"]
 
     assert len({answer["key"] for answer in results}) == 4
+    assert preparations_in(results) == 2
     seen = stock.run([stock.Case(package, models.feed(1), "one"), stock.Case(package, models.feed(2), "two")])
     assert [facts["variant"] for facts in seen] == [AVX2] * 2
     for batch, facts in enumerate(seen, 1):
@@ -41,6 +47,10 @@ def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     assert problem["code"] == "matrix_failed"
     assert [(each["name"], each["code"]) for each in problem["failures"]] == [("wrong.onnx", "unknown_dimension")] * 2
     assert not (tmp_path / "none").exists()
+    matrix.write_text(MATRIX.replace("batch = ", "batch = 1"))
+    local = epcache_json("matrix", matrix, "-o", tmp_path / "local", "--data-dir", tmp_path / "data")["results"]
+    assert preparations_in(local) == 2
+    assert not any(map(zipfile.is_zipfile, tmp_path.glob("data/blobs/*/*/*")))
     matrix.write_text(MATRIX)
     assert epcache("matrix", matrix, "-o", tmp_path / "again", "--data-dir", server.data).stdout.count("(hit)") == 4
 

@@ -1,5 +1,6 @@
 """The one-blob rule and the memory budget, at a size that CI can afford."""
 
+import re
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks import heap, synthetic
 from support import models, stock
-from support.servers import Server, refused
+from support.servers import AVX2, Server, epcache, epcache_json, refused
 
 MIB = 1 << 20
 NOT_FORKED = ["env"]  # so that all of the server's memory is its own
@@ -44,6 +45,36 @@ def test_a_model_larger_than_its_budget(server, tmp_path):
     feed = {"x": np.ones((1, synthetic.WIDTH), np.float32)}
     stock.assert_runs_like(upload.with_name("model.onnx"), feed, result)
     shutil.rmtree(tmp_path)
+
+
+def test_a_budget_on_qnn(server, tmp_path):
+    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
+    budget, source = 368 * MIB, synthetic.write_model(tmp_path / "source", 96 * MIB)
+    with heap.watch(server.process.pid) as peaks:
+        answer = server.compile(source, target="qnn-htp-v73", memory_budget=budget, embed=True)
+    report = answer["report"]
+    assert peaks.tree < budget
+    assert (report["partitions"], report["proof"]["verified"], report["cut_to_fit"]) == (3, "outputs", None)
+    assert "all partitions at once" in report["proof"]["left_out"][0]
+    feed, how = {"x": np.ones((1, synthetic.WIDTH), np.float32)}, {"options": answer["provider_options"]}
+    result = server.save(answer, tmp_path / "result")
+    stock.assert_runs_like(source, feed, result, provider=stock.QNN, tolerance=0.05, **how)
+
+
+def test_a_model_is_cut_to_fit_its_worker_and_is_a_hit_for_all(server, tmp_path):
+    source = synthetic.write_model(tmp_path / "source", 160 * MIB)
+    command = ("compile", source, "--target", AVX2, "-o", tmp_path / "out", "--data-dir", server.data)
+    printed = epcache(*command, "--verify", "load", worker_memory="176MiB").stdout
+    assert re.search(r"cut to fit +The build would need more than 176 MiB \(worker_memory\)", printed)
+
+    stronger = epcache_json(*command, worker_memory="176MiB")
+    report = stronger["report"]
+    assert (stronger["cache"], report["partitions"], report["proof"]["verified"]) == ("hit", 3, "outputs")
+    assert "all partitions at once" in report["proof"]["left_out"][0]
+    assert (server.compile(source)["cache"], server.compile(source)["key"]) == ("hit", stronger["key"])
+    stock.assert_runs_like(
+        source, {"x": np.ones((1, synthetic.WIDTH), np.float32)}, tmp_path / "out" / stronger["model"]
+    )
 
 
 def test_a_budget_that_no_cut_can_meet(server, tmp_path):

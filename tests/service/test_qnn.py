@@ -40,6 +40,28 @@ def test_several_partitions_load_in_both_forms(server, tmp_path):
     assert_runs_on_qnn(source, models.feed(), answer, *results)
 
 
+def test_a_budget_cuts_a_quantised_model_where_its_values_are_integers(server, tmp_path):
+    """This SoC has no float16, so a MatMul that lost its quantisers to a cut would stay on the CPU."""
+    width, rounding, nodes = 2048, ["step", "zero"], []
+    weights = [models.constant("zero", 128, "u1"), models.constant("step", 0.04, "f4")]
+    weights.append(models.constant("weight_step", 3e-4, "f4"))
+    for n, (before, after) in enumerate([("q", "q1"), ("q1", "q2"), ("q2", "q3")]):
+        weights.append(
+            models.constant(f"levels{n}", (models.array(width, width) * width**0.5 * 50 + 128.5).clip(0, 255), "u1")
+        )
+        nodes += [
+            node("DequantizeLinear", [before, *rounding], [f"in{n}"]),
+            node("DequantizeLinear", [f"levels{n}", "weight_step", "zero"], [f"w{n}"]),
+            node("MatMul", [f"in{n}", f"w{n}"], [f"out{n}"]),
+            node("QuantizeLinear", [f"out{n}", *rounding], [after]),
+        ]
+    source = models.model(nodes, weights, *([value(name, (1, width), TensorProto.UINT8)] for name in ("q", "q3")))
+    answer = server.compile(source, target="qnn-soc-70", memory_budget="376MiB", verify="load")
+    assert (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (2, 0)
+    feed = {"q": (models.array(1, width) * 25 + 128).clip(0, 255).astype("u1")}
+    assert_runs_on_qnn(source, feed, answer, server.save(answer, tmp_path / "result"))
+
+
 def test_a_norm_whose_squares_pass_float16_stays_compiled(server, tmp_path):
     nodes = [
         node("Pow", ["x", "two"], ["square"]),
@@ -100,7 +122,7 @@ def test_what_qnn_cannot_do_is_refused(server):
     refused(server.post(models.dense(batch=1), target="qnn-soc-21", verify="load"), "nothing_compiled", "quantised")
     determinant = models.model([node("Det", ["x"], ["y"])], [], [value("x", (2, 3, 3))], [value("y", (2,))])
     refused(server.post(determinant, target=V73, verify="load"), "nothing_compiled", "`Det` are not supported")
-    refused(server.post(b"", target=V73, memory_budget="1GiB"), "cannot_partition", V73)
+    refused(server.post(b"", target=V73, memory_budget="280MiB"), "budget_too_small", "at least 290MiB")
     refused(server.post(b"", target=V73, option="backend_path=own.so"), "option_not_allowed", "vtcm_mb")
     refused(server.post(b"", target=V73, option="vtcm_mb=../x"), "option_not_allowed")
     order = {"builds": [{"model": sha256(b""), "target": AVX2}], "share_weights": True}

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper
 
-from .models import constant, model, node, value
+from .models import constant, model, node, value, weight
 
 ONE = constant("one", [1], np.float32)
 X, Y = value("x", [1]), value("y", [1])
@@ -19,6 +19,26 @@ def filled(size):
     return reducing(
         [node("ConstantOfShape", ["count"], ["large"], "fill", value=ONE)], [constant("count", [size // 4])]
     )
+
+
+def repeated_weights(layers, times):
+    """Each layer's weight is 4 MiB in the file, and so many `times` that once a compiler has folded it."""
+    width, nodes = 1024, []
+    names = ["x", *(f"h{n}" for n in range(1, layers)), "y"]
+    for n in range(layers):
+        nodes += [
+            node("Concat", [f"w{n}"] * times, [f"wide{n}"], axis=1),
+            node("MatMul", [names[n], f"wide{n}"], [f"m{n}"]),
+            node(
+                "Split",
+                [f"m{n}"],
+                [names[n + 1], *(f"rest{n}_{k}" for k in range(1, times))],
+                axis=1,
+                num_outputs=times,
+            ),
+        ]
+    weights = [weight(f"w{n}", width, width) for n in range(layers)]
+    return model(nodes, weights, [value("x", (1, width))], [value("y", (1, width))])
 
 
 def branch(nodes, result):
