@@ -19,7 +19,7 @@ from epcache.uploads.bodies import Part
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools
 from epcache.worker.heap import heap_of
-from support import expanding, models, stock
+from support import expanding, models
 from support.servers import eventually, refused
 
 MIB = 1 << 20
@@ -29,16 +29,9 @@ def test_a_model_past_the_limit_on_tensors_is_a_413(server):
     refused(server.post(expanding.filled(64 << 30)), "too_large", "'fill'", "max_tensor_size", status=413)
 
 
-def test_worker_memory_holds_for_what_no_shape_tells(start_server, tmp_path):
-    server = start_server(worker_memory="320MiB", proof_timeout=60)
-    refused(server.post(expanding.holding(1024 * MIB)), "out_of_memory", "320 MiB", "worker_memory")
-
-    # Its weights have 36 MiB, from which no estimate can tell that the compiler expands them.
-    job = server.finished(server.submit(source := expanding.repeated_weights(9, 10), verify="load"))
-    report, log = job["result"]["report"], server.http.get(f"{job['url']}/log").text
-    assert report["cut_to_fit"].startswith("The build needed more than 320 MiB (worker_memory)")
-    assert f"The compile step ran out of memory.\n{report['cut_to_fit']}" in log
-    stock.assert_runs_like(source, models.feed(1, 1024), server.save(job["result"], tmp_path / "result"))
+def test_worker_memory_holds_for_what_no_shape_tells(start_server):
+    server = start_server(worker_memory="640MiB", proof_timeout=60)
+    refused(server.post(expanding.holding(1024 * MIB)), "out_of_memory", "640 MiB", "worker_memory")
 
     def large_step():
         return next(

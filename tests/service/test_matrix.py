@@ -1,12 +1,13 @@
+import contextlib
 import json
-import zipfile
 
 import pytest
 
+from ep_context import Payload
 from epcache.cli.matrix_file import read_matrix
 from epcache.domain.errors import Problem
 from support import models, stock
-from support.servers import AVX2, epcache, epcache_json
+from support.servers import AVX2, epcache, epcache_json, eventually
 
 MATRIX = f"""
 model = "models/m.onnx"
@@ -25,6 +26,16 @@ def preparations_in(results):
     return sum(each["report"]["phases"][0]["peak_heap_bytes"] > 0 for each in results)
 
 
+def has_preparations(data):
+    """Such an archive starts with the header of its first file."""
+    with contextlib.suppress(FileNotFoundError):  # one is being deleted
+        return any(
+            b"prepared.json" in Payload(blob, 0, min(64, blob.stat().st_size)).read()
+            for blob in data.glob("blobs/*/*/*")
+        )
+    return True
+
+
 def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     source = models.dense()
     models.saved(source, tmp_path / "models" / "m.onnx")
@@ -34,6 +45,7 @@ def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
 
     assert len({answer["key"] for answer in results}) == 4
     assert preparations_in(results) == 2
+    eventually(lambda: not has_preparations(server.data), "the job's preparations go")
     seen = stock.run([stock.Case(package, models.feed(1), "one"), stock.Case(package, models.feed(2), "two")])
     assert [facts["variant"] for facts in seen] == [AVX2] * 2
     for batch, facts in enumerate(seen, 1):
@@ -50,7 +62,7 @@ def test_the_stock_runtime_picks_its_variant_from_a_package(server, tmp_path):
     matrix.write_text(MATRIX.replace("batch = ", "batch = 1"))
     local = epcache_json("matrix", matrix, "-o", tmp_path / "local", "--data-dir", tmp_path / "data")["results"]
     assert preparations_in(local) == 2
-    assert not any(map(zipfile.is_zipfile, tmp_path.glob("data/blobs/*/*/*")))
+    assert not has_preparations(tmp_path / "data")
     matrix.write_text(MATRIX)
     assert epcache("matrix", matrix, "-o", tmp_path / "again", "--data-dir", server.data).stdout.count("(hit)") == 4
 

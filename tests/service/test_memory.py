@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import heap, synthetic
-from support import models, stock
-from support.servers import AVX2, Server, epcache, epcache_json, refused
+from support import expanding, models, stock
+from support.servers import AVX2, Server, epcache, refused
 
 MIB = 1 << 20
 NOT_FORKED = ["env"]  # so that all of the server's memory is its own
@@ -17,6 +17,12 @@ NOT_FORKED = ["env"]  # so that all of the server's memory is its own
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("measured"), launcher=NOT_FORKED) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def small_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("small"), worker_memory="176MiB") as running:
         yield running
 
 
@@ -61,20 +67,30 @@ def test_a_budget_on_qnn(server, tmp_path):
     stock.assert_runs_like(source, feed, result, provider=stock.QNN, tolerance=0.05, **how)
 
 
-def test_a_model_is_cut_to_fit_its_worker_and_is_a_hit_for_all(server, tmp_path):
-    source = synthetic.write_model(tmp_path / "source", 160 * MIB)
-    command = ("compile", source, "--target", AVX2, "-o", tmp_path / "out", "--data-dir", server.data)
-    printed = epcache(*command, "--verify", "load", worker_memory="176MiB").stdout
-    assert re.search(r"cut to fit +The build would need more than 176 MiB \(worker_memory\)", printed)
+def test_a_model_is_cut_to_fit_its_worker_and_is_a_hit_for_all(small_server, tmp_path):
+    source = synthetic.write_model(tmp_path / "source", 144 * MIB)
+    answer = small_server.compile(source, verify="load")
+    assert answer["report"]["cut_to_fit"].startswith("The build would need more than 176 MiB (worker_memory)")
 
-    stronger = epcache_json(*command, worker_memory="176MiB")
+    stronger = small_server.compile(source)
     report = stronger["report"]
-    assert (stronger["cache"], report["partitions"], report["proof"]["verified"]) == ("hit", 3, "outputs")
+    assert (stronger["key"], report["partitions"], report["proof"]["verified"]) == (answer["key"], 3, "outputs")
     assert "all partitions at once" in report["proof"]["left_out"][0]
-    assert (server.compile(source)["cache"], server.compile(source)["key"]) == ("hit", stronger["key"])
-    stock.assert_runs_like(
-        source, {"x": np.ones((1, synthetic.WIDTH), np.float32)}, tmp_path / "out" / stronger["model"]
-    )
+
+    # The command has the whole machine's memory.
+    printed = epcache("compile", source, "--target", AVX2, "-o", tmp_path, "--data-dir", small_server.data).stdout
+    assert re.search(r"(?s)\(hit\).*cut to fit +The build would need", printed)
+    stock.assert_runs_like(source, {"x": np.ones((1, synthetic.WIDTH), np.float32)}, tmp_path / "model_ctx.onnx")
+
+
+def test_a_model_is_cut_once_its_compile_has_run_out_of_memory(small_server, tmp_path):
+    source = expanding.repeated_weights(5, 10)  # no estimate sees that its 20 MiB become 200
+    job = small_server.finished(small_server.submit(source, verify="load"))
+    reason, log = job["result"]["report"]["cut_to_fit"], small_server.http.get(f"{job['url']}/log").text
+    assert reason.startswith("The build needed more than 176 MiB (worker_memory)")
+    assert f"step ran out of memory.\n{reason}" in log
+    stock.assert_runs_like(source, models.feed(1, 1024), small_server.save(job["result"], tmp_path / "result"))
+    refused(small_server.post(expanding.repeated_weights(1, 60), verify="load"), "out_of_memory", "176 MiB")
 
 
 def test_a_budget_that_no_cut_can_meet(server, tmp_path):
