@@ -84,7 +84,7 @@ def test_a_model_is_cut_to_fit_its_worker_and_is_a_hit_for_all(small_server, tmp
 
 
 def test_a_model_is_cut_once_its_compile_has_run_out_of_memory(small_server, tmp_path):
-    source = expanding.repeated_weights(5, 10)  # no estimate sees that its 20 MiB become 200
+    source = expanding.repeated_weights(10, 4)  # no estimate sees that its 40 MiB become 160
     job = small_server.finished(small_server.submit(source, verify="load"))
     reason, log = job["result"]["report"]["cut_to_fit"], small_server.http.get(f"{job['url']}/log").text
     assert reason.startswith("The build needed more than 176 MiB (worker_memory)")
