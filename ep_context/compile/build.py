@@ -8,8 +8,9 @@ import onnx
 
 from ep_context.compile.artifact import finish
 from ep_context.compile.backends import backend_for
+from ep_context.compile.backends.interface import Backend
 from ep_context.compile.builder import Builder
-from ep_context.compile.messages import PREPARED_MODEL, Built, CompileRequest, ModelPlan
+from ep_context.compile.messages import PREPARED_MODEL, Built, CompileRequest, Cuts, ModelPlan
 from ep_context.compile.repairs import apply_plan
 
 
@@ -17,16 +18,31 @@ def run(request: CompileRequest) -> list[Built]:
     """Compile each model into its artifact folder, and describe the results."""
     plans = request["models"]
     backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
+    if len(plans) == 1:
+        return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0])]
     builders = []
     for plan, backend in zip(plans, backends, strict=True):
-        if len(plans) > 1:
-            backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
-        model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
-        on_cpu = apply_plan(model, plan, backend)
-        builders.append(Builder(model, backend, _name(plan), on_cpu, request["cuts"]))
+        backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
+        builders.append(_builder(plan, backend, request["cuts"], offers_norms=True))
     for builder in builders:
         builder.compile()
     return [finish(builder, backend) for builder, backend in zip(builders, backends, strict=True)]
+
+
+def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
+    """An offer costs a session of the vendor's, and it rarely refuses a norm. So the norms are offered only then."""
+    builder = _builder(plan, backend, cuts, offers_norms=False)
+    builder.compile()
+    if builder.needs_offers():
+        builder = _builder(plan, backend, cuts, offers_norms=True)
+        builder.compile()
+    return builder
+
+
+def _builder(plan: ModelPlan, backend: Backend, cuts: Cuts, *, offers_norms: bool) -> Builder:
+    model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
+    on_cpu = apply_plan(model, plan, backend)
+    return Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
 
 
 def _name(plan: ModelPlan) -> str:

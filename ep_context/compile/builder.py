@@ -12,9 +12,9 @@ from ep_context.compile.allocator import release_freed_memory
 from ep_context.compile.assembler import Piece, assemble, contexts_of
 from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter, Run
-from ep_context.compile.editing import node_label
+from ep_context.compile.editing import node_id, node_label
 from ep_context.compile.messages import NO_CUTS, Cuts
-from ep_context.compile.norm_fusion import fuse_rms_norms
+from ep_context.compile.norm_fusion import FUSED_NORM, fuse_rms_norms
 from ep_context.compile.placement import Placement
 from ep_context.compile.unfusing import unfuse_refused
 from ep_context.errors import ModelError
@@ -35,17 +35,27 @@ class Builder:
     """Compiles one piece at a time; each blob is on disk, and its memory freed, before the next."""
 
     def __init__(
-        self, model: onnx.ModelProto, backend: Backend, name: str, on_cpu: Mapping[str, str], cuts: Cuts = NO_CUTS
+        self,
+        model: onnx.ModelProto,
+        backend: Backend,
+        name: str,
+        on_cpu: Mapping[str, str],
+        cuts: Cuts = NO_CUTS,
+        *,
+        offers_norms: bool = True,
     ) -> None:
-        """Plan the build. `on_cpu` has the reason for each node, by its id, that the backend must not get."""
+        """Plan the build. `on_cpu` has the reason for each node, by its id, that the backend must not get.
+
+        Without `offers_norms`, the norms that are fused here are not first offered alone; see `needs_offers`.
+        """
         self.rejections: list[RejectedError] = []
         self.is_cut_by_size = False
         self._backend = backend
         self._name = name
         self._cuts = cuts
-        if backend.needs_fused_norms:
-            model = fuse_rms_norms(model, on_cpu)
-        self._cutter = Cutter(unfuse_refused(model, backend, on_cpu))
+        fused = fuse_rms_norms(model, on_cpu) if backend.needs_fused_norms else model
+        self._unoffered = set[str]() if offers_norms or fused is model else _norms_in(fused) - _norms_in(model)
+        self._cutter = Cutter(unfuse_refused(fused, backend, {*on_cpu, *self._unoffered}))
         self._placement = Placement(self._cutter, backend, on_cpu)
         self._done: set[int] = set()
         self._pieces: list[Piece] = []
@@ -63,6 +73,15 @@ class Builder:
                     break  # some nodes moved to the CPU or across the cut, so what is left is cut afresh
             else:
                 return
+
+    def needs_offers(self) -> bool:
+        """Return whether the compile left norms on the CPU that an offer would have had rewritten."""
+        cutter, unoffered = self._cutter, self._unoffered
+        moved = {node_id(cutter.nodes[index]) for index in self._placement.on_cpu}
+        if not unoffered or (FUSED_NORM not in self._handed_back and moved.isdisjoint(unoffered)):
+            return False
+        others = {node_id(node) for node in cutter.nodes} - unoffered
+        return unfuse_refused(cutter.model, self._backend, others) is not cutter.model
 
     def assemble(self) -> AssembledModel:
         """Move the compiled pieces into a context graph. In a group, call it once all models are compiled."""
@@ -138,3 +157,7 @@ class Builder:
                     f"alone has {size >> 20:,} MiB of weights, and the budget leaves {room >> 20:,} MiB for them. "
                     "A weight is never divided. Raise memory_budget, or keep that node on the CPU (cpu).",
                 )
+
+
+def _norms_in(model: onnx.ModelProto) -> set[str]:
+    return {node_id(node) for node in model.graph.node if node.op_type == FUSED_NORM}

@@ -19,6 +19,8 @@ from ep_context.compile.shapes import all_types
 from ep_context.signature import shape_of
 from ep_context.walk import operator_name
 
+FUSED_NORM = "SimplifiedLayerNormalization"
+
 
 class _Norm(NamedTuple):
     nodes: list[int]
@@ -44,7 +46,7 @@ def fuse_rms_norms(model: onnx.ModelProto, on_cpu: Collection[str]) -> onnx.Mode
             scale = numpy_helper.from_array(norm.ones, f"{node.output[0]}/unit_scale")
             inputs, how = [cutter.nodes[norm.nodes[0]].input[0], scale.name], {"axis": -1, "epsilon": norm.epsilon}
             fused.graph.initializer.append(scale)
-            fused.graph.node.append(helper.make_node("SimplifiedLayerNormalization", inputs, node.output, node.name))
+            fused.graph.node.append(helper.make_node(FUSED_NORM, inputs, node.output, node.name))
             fused.graph.node[-1].attribute.extend(helper.make_attribute(*pair) for pair in how.items())
         elif index not in replaced:
             fused.graph.node.append(node)
