@@ -30,7 +30,7 @@ def run(request: CompileRequest) -> list[Built]:
 
 
 def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
-    """An offer costs a session of the vendor's, and it rarely refuses a norm. So the norms are offered only then."""
+    """Compile one model, and offer its norms only if that fails: an offer costs a session, and is rarely refused."""
     builder = _builder(plan, backend, cuts, offers_norms=False)
     builder.compile()
     if builder.needs_offers():
