@@ -9,7 +9,6 @@ from ep_context.compile.norm_fusion import FUSED_NORM
 from ep_context.graph import ContextNode
 from support import models
 from support.catalogs import npu
-from support.models import node, value
 
 
 class Choosy(Backend):
@@ -31,15 +30,7 @@ class Choosy(Backend):
     [([], ["fused"], False), ([FUSED_NORM], ["fused", "plain"], True), ([FUSED_NORM, "Pow"], ["fused"], True)],
 )
 def test_what_the_vendor_gets(tmp_path, lacking, compiled, is_offered):
-    nodes = [
-        node("Pow", ["x", "two"], ["square"]),
-        node("ReduceMean", ["square", "axes"], ["mean"]),
-        node("Add", ["mean", "epsilon"], ["sum"]),
-        node("Sqrt", ["sum"], ["root"]),
-        node("Div", ["x", "root"], ["y"]),
-    ]
-    constants = [models.constant("axes", [-1]), models.constant("two", 2, "f4"), models.constant("epsilon", 1e-5, "f4")]
-    models.saved(models.model(nodes, constants, [value("x", (2, 8))], [value("y", (2, 8))]), tmp_path / PREPARED_MODEL)
+    models.saved(models.plain_rms_norm(), tmp_path / PREPARED_MODEL)
     backend = type("Vendor", (Choosy,), {"lacking": lacking, "seen": []})({"target": npu()}, tmp_path)
 
     build._compile_alone({"key": "", "cpu": [], "repairs": []}, backend, NO_CUTS)

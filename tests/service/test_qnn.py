@@ -63,15 +63,7 @@ def test_a_budget_cuts_a_quantised_model_where_its_values_are_integers(server, t
 
 
 def test_a_norm_whose_squares_pass_float16_stays_compiled(server, tmp_path):
-    nodes = [
-        node("Pow", ["x", "two"], ["square"]),
-        node("ReduceMean", ["square", "axes"], ["mean"]),
-        node("Add", ["mean", "epsilon"], ["sum"]),
-        node("Sqrt", ["sum"], ["root"]),
-        node("Div", ["x", "root"], ["y"]),
-    ]
-    constants = [models.constant("axes", [-1]), models.constant("two", 2, "f4"), models.constant("epsilon", 1e-5, "f4")]
-    source, feed = models.model(nodes, constants), {"x": models.feed()["x"] * 5000}
+    source, feed = models.plain_rms_norm(), {"x": models.feed()["x"] * 5000}
     answer = server.compile(source, target=V73, dim="batch=2", verify="load")
     assert_runs_on_qnn(source, feed, answer, server.save(answer, tmp_path / "result"))
 

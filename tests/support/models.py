@@ -66,6 +66,18 @@ def with_cpu_only_operator(batch="batch"):
     return model(nodes, [weight("a"), weight("b")], [value("x", shape)], [value("y", shape)], ["ai.onnx.ml"])
 
 
+def plain_rms_norm():
+    nodes = [
+        node("Pow", ["x", "two"], ["square"]),
+        node("ReduceMean", ["square", "axes"], ["mean"]),
+        node("Add", ["mean", "epsilon"], ["sum"]),
+        node("Sqrt", ["sum"], ["root"]),
+        node("Div", ["x", "root"], ["y"]),
+    ]
+    constants = [constant("axes", [-1]), constant("two", 2, "f4"), constant("epsilon", 1e-5, "f4")]
+    return model(nodes, constants)
+
+
 def small_variances(layers=1):
     """OpenVINO's Softplus gives 0 far below zero, where no generated input goes."""
     nodes = [node("Add", ["x", "bias"], ["h0"])]
