@@ -221,7 +221,6 @@ class Vendor:
     """Environment variables that pass from the service to its steps."""
     route_imports: Mapping[Route, tuple[str, ...]] = {}
     """For a route that compiles without ONNX Runtime, the modules in `folder` that a launcher of its own imports."""
-    budget_routes_hint = ""
     names_blob_in_every_node = False
     """Whether, in the separate form, each node that shares a blob must name its file, and not only the first."""
 

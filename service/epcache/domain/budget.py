@@ -8,6 +8,7 @@ from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import CompilerHeap, is_agents
 from ep_context.compile.messages import Cuts, Sizes, Target
 from epcache.domain.errors import Problem
+from epcache_client.spec import BuildSpec
 from epcache_client.wire import Build
 
 # Fixed, so that one budget gives the same cuts on every machine. benchmarks/ checks that they hold.
@@ -80,7 +81,7 @@ class Budget:
         return Problem("budget_too_small", " ".join(filter(None, sentences)))
 
 
-def budget_of(target: Target, build: Build) -> Budget | None:
+def budget_of(target: Target, build: BuildSpec) -> Budget | None:
     """Return a build's budget, if it has one. Raises `budget_too_small` if the target's compiler alone needs more."""
     if not build.memory_budget:
         return None

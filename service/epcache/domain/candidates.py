@@ -94,7 +94,7 @@ def _defaults_for(fit: Fit, defaults: Defaults, targets: Targets) -> dict[str, A
         try:
             targets.resolve(BuildSpec(**{name: value} | fit.fields))
         except Problem as problem:
-            if problem.code in ("unsupported_precision", "option_not_allowed", "cannot_partition"):
+            if problem.code in ("unsupported_precision", "option_not_allowed", "budget_too_small"):
                 del fields[name]
     return fields
 

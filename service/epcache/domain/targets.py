@@ -9,7 +9,7 @@ from typing import Any
 from ep_context.compile.backends import VENDORS, vendor_for
 from ep_context.compile.messages import Recipe, Target
 from ep_context.errors import ModelError
-from epcache.domain.budget import Budget
+from epcache.domain.budget import budget_of
 from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage, Problem, as_problem, listing
 from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec
@@ -136,8 +136,7 @@ def _recipe(options: BuildSpec, target: Target) -> Recipe:
         offered = listing(target["precisions"])
         raise Problem("unsupported_precision", f"{target['name']} computes in {offered}, not {precision!r}.")
     _check_provider_options(options.options, target)
-    if options.memory_budget:
-        _check_budget(Budget(options.memory_budget), target)
+    budget_of(target, options)  # refuses one that is too small
     return {"target": target, "precision": precision, "options": options.options}
 
 
@@ -162,15 +161,6 @@ def _compile_alike(plan: Plan, other: Plan) -> bool:
     of_one_model = ("dims", "shapes", "cpu")
     same_toolchain = plan.build.toolchain == other.build.toolchain
     return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
-
-
-def _check_budget(budget: Budget, target: Target) -> None:
-    if not vendor_for(target["provider"]).budget_route(target):
-        able = " or ".join(each.budget_routes_hint for each in VENDORS if each.budget_routes_hint)
-        needs = f"A memory_budget needs the graph cut into partitions, which only {able} can do"
-        detail = f"{needs}, and {target['name']} is built by its provider here. Leave the budget out."
-        raise Problem("cannot_partition", detail)
-    budget.require_room()
 
 
 def _check_provider_options(options: dict[str, str], target: Target) -> None:

@@ -1,8 +1,8 @@
 """Who needs which blob. A blob is deleted only while nothing holds it.
 
 An owner is `artifact:KEY`, `source:KEY`, `samples:KEY`, `bundle:KEY`, `job:ID`, `delivery:ID`, `model:NAME:VERSION`,
-`call:ID`, `upload`, `retry`, `redirect`, or a `task:` of a live process. Any job's end releases `upload`, and only its
-success `retry`.
+`call:ID`, `upload`, `retry`, `redirect`, `task:prepared:JOB:KEY`, or a `task:` of a live process. Any job's end
+releases `upload`, and only its success `retry`.
 """
 
 from collections.abc import Collection, Iterable
