@@ -46,6 +46,28 @@ class Origin(OpenModel):
     metadata_digest: str
 
 
+class FlowPart(OpenModel):
+    """A partition, or connected nodes that stay on the CPU."""
+
+    kind: Literal["partition", "cpu"]
+    operators: dict[str, int]
+    reads: list[int]
+    """The positions of the earlier parts whose values it reads."""
+    inputs: list[str]
+    outputs: list[str]
+    """These two are the first few of the model's that it reads and makes."""
+    repaired: list[str]
+    """The `output` of each repair in it."""
+
+
+class Flow(OpenModel):
+    inputs: list[str]
+    parts: list[FlowPart]
+    """In an order in which they can run."""
+    parts_left_out: int
+    outputs: list[str]
+
+
 class Manifest(OpenModel):
     format: Literal[1] = 1
     pipeline: int = 1
@@ -79,6 +101,8 @@ class Manifest(OpenModel):
     """Where there is no embedded form, the code and the reason."""
     report: Report
     """As it was compiled, with its strongest proof."""
+    flow: Flow | None = None
+    """The graph's data flow. Earlier releases did not record it."""
     proofs: list[Proof]
     """All that was proven, oldest first."""
     references: list[ReferenceComparison] = []
@@ -87,6 +111,10 @@ class Manifest(OpenModel):
     """The proofs that failed under this key, oldest first. Unless it is `disproved`, these files are the repair."""
     disproved: bool = False
     """These files were shown to be wrong, and are no longer served."""
+
+    def spec(self) -> dict[str, Any]:
+        """Return the options of the build that were set. Where a release did not record them, the fixed shapes."""
+        return self.origin.spec if self.origin else {"shapes": self.report.preparation.get("shapes_fixed", {})}
 
     def stored_files(self) -> list[StoredFile]:
         """Return every file that the store keeps for the artifact."""

@@ -3,7 +3,7 @@
 import functools
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -11,6 +11,7 @@ from onnx import helper
 
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.builder import AssembledModel, Builder
+from ep_context.compile.flow import flow_of
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -20,6 +21,7 @@ from ep_context.compile.messages import (
     Built,
     CpuOperator,
     Embedded,
+    Repair,
     Target,
 )
 from ep_context.compile.wording import first_few, shortened
@@ -32,7 +34,7 @@ from ep_context.signature import is_static
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
 
 
-def finish(builder: Builder, backend: Backend) -> Built:
+def finish(builder: Builder, backend: Backend, repairs: Sequence[Repair]) -> Built:
     """Write the artifact folder and describe it. Uses `builder` up; raises `ModelError` if nothing compiled."""
     assembled = builder.assemble()
     model, folder, target = assembled.graph.skeleton, backend.folder, backend.recipe["target"]
@@ -45,6 +47,7 @@ def finish(builder: Builder, backend: Backend) -> Built:
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     if not partitions:
         raise _nothing_compiled(target, cpu_operators, builder.vendor_reason(), prepared.graph)
+    flow = flow_of(assembled.source, model, {repair["output"] for repair in repairs})
     _restore_description(model, prepared)
     del prepared
     compatibility = None
@@ -71,6 +74,7 @@ def finish(builder: Builder, backend: Backend) -> Built:
         "embed_refusal": refusal,
         "compatibility": compatibility,
         "provider_options": backend.provider_options(),
+        "flow": flow,
         "partitions": partitions,
         "is_cut_by_size": builder.is_cut_by_size,
         "cpu_operators": cpu_operators,

@@ -19,14 +19,17 @@ def run(request: CompileRequest) -> list[Built]:
     plans = request["models"]
     backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
     if len(plans) == 1:
-        return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0])]
+        return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0], plans[0]["repairs"])]
     builders = []
     for plan, backend in zip(plans, backends, strict=True):
         backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
         builders.append(_builder(plan, backend, request["cuts"], offers_norms=True))
     for builder in builders:
         builder.compile()
-    return [finish(builder, backend) for builder, backend in zip(builders, backends, strict=True)]
+    return [
+        finish(builder, backend, plan["repairs"])
+        for builder, backend, plan in zip(builders, backends, plans, strict=True)
+    ]
 
 
 def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:

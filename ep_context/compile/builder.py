@@ -29,6 +29,7 @@ class AssembledModel(NamedTuple):
     compile_seconds: float
     digests: Mapping[Path, str]
     """Of the files that were hashed already."""
+    source: Cutter
 
 
 class Builder:
@@ -91,7 +92,7 @@ class Builder:
         for index, reason in reversed(self._placement.on_cpu.items()):
             reasons[operator_name(self._cutter.nodes[index])] = reason
         return AssembledModel(
-            assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests
+            assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests, self._cutter
         )
 
     def vendor_reason(self) -> str | None:

@@ -222,7 +222,26 @@ class CpuOperator(TypedDict):
     reason: str | None
 
 
+class FlowPart(TypedDict):
+    kind: Literal["partition", "cpu"]
+    operators: dict[str, int]
+    reads: list[int]
+    inputs: list[str]
+    outputs: list[str]
+    repaired: list[str]
+
+
+class Flow(TypedDict):
+    """As in the manifest, which describes the fields."""
+
+    inputs: list[str]
+    parts: list[FlowPart]
+    parts_left_out: int
+    outputs: list[str]
+
+
 class Built(TypedDict):
+    flow: Flow
     files: list[ArtifactFile]
     embedded: Embedded | None
     embed_refusal: tuple[str, str] | None
