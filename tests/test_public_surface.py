@@ -120,6 +120,7 @@ ROUTES = {
     "/v1/jobs/{job_id}/log": "get",
     "/v1/jobs/{job_id}/events": "get",
     "/v1/jobs/{job_id}/cancel": "post",
+    "/v1/jobs/{job_id}/retry": "post",
     "/metrics": "get",
     "/v1/workers": "get",
     "/v1/agents": "post",

@@ -1,6 +1,7 @@
 """The typed client for the HTTP API."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
@@ -18,6 +19,7 @@ from epcache_client.deltas.download import SeedGroups, save_with_deltas
 from epcache_client.file_saving import save_and_tidy
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
+from epcache_client.local_cache import digest_of
 from epcache_client.local_model import LocalModel, require_file
 from epcache_client.manifest import Manifest
 from epcache_client.model_wire import (
@@ -37,6 +39,7 @@ from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
 from epcache_client.terminal import Show, silent
 from epcache_client.wire import (
     ACTIVE,
+    REPEAT_HEADER,
     AcceptedJob,
     ArtifactList,
     ArtifactSummary,
@@ -54,7 +57,7 @@ from epcache_client.wire import (
 )
 
 _PAGE = 500
-_MAX_REMEMBERED_PATHS = 1000
+_MAX_REMEMBERED_PATHS = _MAX_REMEMBERED_REQUESTS = 1000
 _Result = TypeVar("_Result")
 Place = str | os.PathLike[str]
 ResolveReply = Resolved | PendingResolve | BundleResult | PendingBundle
@@ -83,6 +86,7 @@ class Client:
         # Downloads copy from both: the files of recent requests, and those that were saved.
         self._sources: list[Path] = []
         self._saved: list[Path] = []
+        self._resolved: deque[str] = deque(maxlen=_MAX_REMEMBERED_REQUESTS)
 
     def __enter__(self) -> Self:
         return self
@@ -194,7 +198,13 @@ class Client:
 
     def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> ResolveReply:
         """Return the best artifact or bundle for the request's machine if it is cached, or else its job."""
-        return self._post("/v1/resolve", wish, files, _resolve_reply)
+        # A machine asks again as it follows a job or an alias, and that is not another build in the server's figures.
+        asked = digest_of(wish.model_dump(mode="json", exclude={"force"}))
+        is_repeat = asked in self._resolved
+        reply = self._post("/v1/resolve", wish, files, _resolve_reply, {REPEAT_HEADER: "true"} if is_repeat else {})
+        if not is_repeat:
+            self._resolved.append(asked)
+        return reply
 
     def save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Place) -> Path:
         """Write an artifact, a bundle or a version's source into `folder`. Returns the path of the model or the folder.
@@ -362,11 +372,16 @@ class Client:
         self._server.send("DELETE", _bundle_path(key))
 
     def _post(
-        self, path: str, body: BaseModel, files: Mapping[str, Path] | None, read: Callable[[httpx.Response], _Result]
+        self,
+        path: str,
+        body: BaseModel,
+        files: Mapping[str, Path] | None,
+        read: Callable[[httpx.Response], _Result],
+        headers: Mapping[str, str] = {},
     ) -> _Result:
         def post() -> _Result:
             self._server.show("looking in the cache")
-            return self._server.call("POST", path, read, params={"wait": False}, json=fields)
+            return self._server.call("POST", path, read, params={"wait": False}, json=fields, headers=headers)
 
         check_paths(body)
         remember_sources(self, (files or {}).values())

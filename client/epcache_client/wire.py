@@ -18,6 +18,8 @@ from epcache_client.spec import Options, Precision, StrictModel, Verify
 
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
+REPEAT_HEADER = "Epcache-Repeat"
+"""Marks a request for builds that this client has just asked for, so that they are not counted twice."""
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:
@@ -308,6 +310,8 @@ class Job(OpenModel):
     """The first of `results`."""
     results: list[CompileResult]
     problem: ProblemDocument | None
+    retryable: bool = False
+    """It failed or was cancelled, the same builds may succeed, and their files can still be had."""
 
 
 class AcceptedJob(Job):
@@ -381,6 +385,16 @@ class ArtifactSummary(OpenModel):
     """Its files were shown to be wrong, and are no longer served."""
     bundles: list[str] = []
     """The keys of the bundles that it is part of."""
+    spec: dict[str, Any] = {}
+    """The options of its build that were set, such as `dims`."""
+    verified: Literal["outputs", "load", "none"] | None = None
+    """By its strongest proof."""
+    on_device: bool = False
+    """An agent's matching device has proven it."""
+    models: list[str] = []
+    """Those of the versions that the listing was asked for that it belongs to."""
+    cursor: str | None = None
+    """Continues the listing after it, even once it has been used again or deleted."""
 
 
 class ArtifactList(OpenModel):

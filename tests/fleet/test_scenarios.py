@@ -18,8 +18,9 @@ from epcache.store.store import open_database
 from epcache.store.tokens import Tokens
 from epcache_client import Client
 from epcache_client.deltas.ranges import route_of
+from epcache_client.model_wire import ResolveRequest
 from epcache_client.transfers import PART_BYTES
-from epcache_client.wire import File
+from epcache_client.wire import BatchRequest, Build, File
 from support import models, stock
 from support.disproofs import check_copy
 from support.infrastructure import PASSWORD, SECRET_KEY, Site
@@ -135,6 +136,53 @@ def test_a_repeated_hit_follows_each_change(site):
         api.http.delete(path, headers=admin).raise_for_status()
 
 
+def test_each_build_counts_once_and_a_version_finds_its_artifacts(site, tmp_path):
+    api, headers, source = site.api, token(site, "--namespace", "builds", "--scope", "admin"), models.dense()
+
+    def counts():
+        text = api.http.get("/metrics", headers=headers).text
+        found = {
+            each.labels.get("result"): each.value
+            for f in text_string_to_metric_families(text)
+            for each in f.samples
+            if each.name == "epcache_lookups_total"
+        }
+        overview = ok(api.http.get("/v1/overview", headers=headers))
+        assert found == {"hit": overview["hits"], "miss": overview["misses"], "joined": overview["joined"]}
+        return list(found.values())
+
+    def listed(**query):
+        return ok(api.http.get("/v1/artifacts", params=query, headers=headers))["artifacts"]
+
+    with Client(api.url, headers["Authorization"].split()[1]) as client:
+        first = client.push(models.saved(source, tmp_path / "m.onnx"), "ranker:1", verify="load")
+        source.doc_string = "exported again"
+        client.push(models.saved(source, tmp_path / "m.onnx"), "ranker:2", verify="load")
+        client.push(models.saved(models.dense(), tmp_path / "m.onnx"), "ranker:10")
+        wanted = ResolveRequest(model="ranker:1", target=AVX2)
+        client.request(wanted)  # as `session()` does, which then asks again to wait for the job
+        key = client.resolve(wanted).key
+        assert counts() == [0, 1, 0]
+        assert client.resolve(ResolveRequest(model="ranker:2", target=AVX2)).cache == "hit"
+        assert counts() == [1, 1, 0]
+        build = Build(model=first.source.model, target=AVX2, verify="load")
+        builds = [build, build.model_copy(update={"embed": True}), build.model_copy(update={"dims": {"batch": 3}})]
+        other = client.build(BatchRequest(builds=builds))[2].key
+        assert counts() == [3, 2, 0]
+
+    related = {each["key"]: each["models"] for each in listed(model=["ranker:1", "ranker:2", "ranker:10"])}
+    assert related == {key: ["ranker:1", "ranker:2"], other: ["ranker:1"]}
+    assert listed(model="ranker:10") == []
+    assert [(each["key"], each["spec"]["dims"]) for each in listed(search="batch=3")] == [(other, {"batch": 3})]
+    versions = ok(api.http.get("/v1/models?sort=number&after=ranker:1", headers=headers))["models"]
+    assert [each["version"] for each in versions] == ["2", "10"]
+    newer, older = listed(sort="used")
+    api.http.delete(f"/v1/artifacts/{newer['key']}", headers=headers).raise_for_status()
+    assert listed(sort="used", cursor=newer["cursor"]) == [older]
+    for path in (f"artifacts/{older['key']}", *(f"models/ranker:{version}" for version in (1, 2, 10))):
+        api.http.delete(f"/v1/{path}", headers=headers).raise_for_status()
+
+
 def test_the_migrations_give_the_schema(site):
     with index_of(site) as database, database.read() as connection:
         # On SQLite, DBOS's tables lie among ours.
@@ -149,6 +197,8 @@ def test_a_failed_job_leaves_nothing_and_keeps_its_text(site):
     assert problem["status"] == 422
     assert metrics(site)["epcache_jobs_failed_last_hour",] == 1
     assert ok(site.api.http.get(problem["job"]))["order"]["builds"][0]["dims"] == {"nul\0": 1}
+    (found,) = ok(site.api.http.get("/v1/jobs", params={"search": f"nul=1 {problem['code']}"}))["jobs"]
+    assert (found["url"], found["retryable"]) == (problem["job"], False)
     refused(site.api.http.get("/v1/jobs/%00"), "not_found")
     eventually(lambda: site.blobs().keys() <= before.keys(), "the source is gone", 30)
 

@@ -48,6 +48,9 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             now = ok(server.http.get(path))[kind][0]
             assert {field: now[field] for field in stored} == stored
         assert len(ok(server.http.get("/v1/jobs?search=avx2"))["jobs"]) >= 3
+        if "listings" in expected:
+            related = ok(server.http.get("/v1/artifacts?model=m:prod"))["artifacts"]
+            assert [(each["key"], each["models"]) for each in related] == [(answer["key"], ["m:1"])]
         listed = ok(server.http.get("/v1/artifacts?search=avx2"))["artifacts"]
     assert [(each["key"], each["predates_checks"]) for each in listed if each["pinned"]] == [(answer["key"], is_older)]
     assert epcache_json("fsck", "--dry-run", "--data-dir", server.data)["artifacts"] == 3

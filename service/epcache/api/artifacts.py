@@ -9,7 +9,9 @@ from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import file_download, tar_download
+from epcache.store.artifact_list import CURSOR_PATTERN, ArtifactQuery
 from epcache_client.manifest import Manifest
+from epcache_client.model_wire import Reference
 from epcache_client.paths import relative_path
 from epcache_client.spec import DEFAULT_MODEL_NAME, ModelName
 from epcache_client.wire import ArtifactList, Digest
@@ -37,9 +39,18 @@ def list_artifacts(
     after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
     search: Search = "",
     sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
+    cursor: Annotated[
+        str | None, Query(pattern=CURSOR_PATTERN, description="In place of `after`, the last artifact's `cursor`.")
+    ] = None,
+    model: Annotated[
+        list[Reference], Query(max_length=100, description="Only those of this `NAME:TAG`. Repeatable.")
+    ] = [],  # noqa: B006
 ) -> ArtifactList:
     """List the artifacts of the caller's namespace."""
-    return ArtifactList(artifacts=server.cache.summaries(limit, after or "", search, by_use=sort == "used"))
+    cache = server.cache
+    sources = {f"{each.name}:{each.version}": cache.source_digests(each) for each in map(cache.models.get, model)}
+    wanted = ArtifactQuery(limit, after or "", cursor or "", search, sort == "used", sources)
+    return ArtifactList(artifacts=cache.summaries(wanted))
 
 
 @router.delete("/{key}", status_code=204)
@@ -82,7 +93,7 @@ def check_copy(
 def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
     """Read what the artifact was built for, by what, and what was proven or disproved."""
     response.headers["Cache-Control"] = "no-cache"
-    return server.cache.manifest(key)
+    return server.cache.manifest(key, is_use=False)
 
 
 @router.get("/{key}/tar", **described_download(TAR))

@@ -26,7 +26,7 @@ from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
 from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
 from epcache_client.request_paths import check_paths
-from epcache_client.wire import ACTIVE, AcceptedJob, BatchRequest, CacheState, CompileResult
+from epcache_client.wire import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
 
@@ -50,11 +50,6 @@ class ApiState:
 
             self.hooks = Runner(service, self.submitter, lifecycle.draining)
 
-    def count(self, namespace: str, cache_state: CacheState, saved_seconds: float) -> None:
-        """Add a request to the metrics and the namespace's figures."""
-        self.metrics.lookups.labels(namespace, cache_state).inc()
-        self.service.usage.add(namespace, cache_state, saved_seconds)
-
     def wake_hooks(self) -> None:
         """Have the deliveries that were just recorded started at once."""
         if self.hooks:
@@ -70,6 +65,7 @@ class Context:
     cache: Cache
     check_access: Callable[[], object]
     """Raises `unauthorized` if the caller would no longer be let in."""
+    is_counted: bool
 
     @property
     def targets(self) -> Targets:
@@ -92,11 +88,9 @@ class Context:
         return found
 
     def count(self, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
-        """Add a request to the metrics and the namespace's figures."""
-        if isinstance(outcome, AcceptedJob):
-            self.state.count(self.caller.namespace, outcome.cache, 0)
-        else:
-            self.state.count(self.caller.namespace, "hit", saved_by(outcome))
+        """Add a request's builds to the metrics and the namespace's figures."""
+        if self.is_counted:
+            self.state.submitter.count(self.cache, outcome)
 
     async def wait_for(self, job: AcceptedJob, request: Request) -> list[CompileResult]:
         """Return a job's results once it has ended, or raise its problem. If the client goes, only the waiting ends."""
@@ -128,10 +122,9 @@ class Context:
             state = await self.state.watcher.next_state(job.id, state, self.state.lifecycle.must_end_requests)
 
 
-def saved_by(hit: Sequence[CompileResult] | BundleResult) -> float:
-    """Return the seconds of compiling that a hit saves."""
-    results = hit.models.values() if isinstance(hit, BundleResult) else hit
-    return sum(each.report.startup.without_artifact_seconds for each in results)
+def is_counted(request: Request) -> bool:
+    """Return False if the client only asks again for what an earlier request was counted for."""
+    return REPEAT_HEADER not in request.headers
 
 
 async def secret_of(request: Request) -> str | None:
@@ -163,7 +156,7 @@ def _with_scope(scope: Scope) -> Callable[..., Context]:
         caller = state.authenticator.admit(request, secret)
         caller.require(scope)
         check_access = functools.partial(state.authenticator.identify, request, secret)
-        return Context(state, caller, state.service.cache(caller.namespace), check_access)
+        return Context(state, caller, state.service.cache(caller.namespace), check_access, is_counted(request))
 
     return context
 

@@ -7,10 +7,11 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
-from epcache.api.context import ApiState, Context, saved_by, secret_of
+from epcache.api.context import ApiState, Context, is_counted, secret_of
 from epcache.api.receiving import Handler, JsonRoute
 from epcache.api.recent_hits import CHECK_SECONDS, RecentCaller, RecentHit, RecentHits, key_of
 from epcache.api.sending import json_text
+from epcache.app.submission import amounts_of_hit
 from epcache.domain.errors import Problem
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.wire import CompileResult, OpenModel
@@ -23,7 +24,7 @@ class HitResponse(Response):
 
     def __init__(self, server: Context, body: OpenModel, outcome: Sequence[CompileResult] | BundleResult) -> None:
         super().__init__(json_text(body))
-        self.hit = RecentHit(bytes(self.body), saved_by(outcome), server.cache.files.found_intact)
+        self.hit = RecentHit(bytes(self.body), amounts_of_hit(outcome), server.cache.files.found_intact)
 
 
 class HitRoute(JsonRoute):
@@ -47,7 +48,8 @@ class HitRoute(JsonRoute):
         key = key_of(asked, body)
         if (hit := recent.hits.get(key)) and await _is_intact(hit, state, caller):
             state.authenticator.note_request(caller)
-            state.count(caller.namespace, "hit", hit.saved_seconds)
+            if is_counted(request):
+                state.service.usage.add(caller.namespace, hit.amounts)
             return Response(hit.body, media_type=HitResponse.media_type)
         asked_at = time.monotonic()
         response = await super().answer(request, body, handler)

@@ -11,6 +11,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead, Search
+from epcache.app.retrying import Retried, retry
 from epcache.domain.errors import Problem
 from epcache.store.jobs import JobState
 from epcache_client.wire import ACTIVE, Job, JobList, Status
@@ -61,6 +62,14 @@ def cancel_job(job_id: str, server: MayCompile) -> Job:
     if job.status != "cancelled":
         raise Problem("job_finished", f"The job has already {job.status}.")
     return job
+
+
+@router.post("/{job_id}/retry")
+def retry_job(job_id: str, server: MayCompile) -> Retried:
+    """Start a job that failed or was cancelled again, under its title. For a hook's job, start its delivery again."""
+    retried = retry(server.state.submitter, server.cache, job_id)
+    server.state.wake_hooks()
+    return retried
 
 
 async def _events(server: Context, job: Job) -> AsyncIterator[bytes]:

@@ -22,12 +22,11 @@ from epcache_client.wire import CacheState
 
 
 class Metrics:
-    """The counters are labelled by namespace here, and are summed over what the caller may see."""
+    """The counters are kept by namespace, and are summed over what the caller may see."""
 
     def __init__(self, service: Service) -> None:
         self.service = service
         self.started_at = time.time()
-        self.lookups = Counter("lookups", "", ["namespace", "result"], registry=None)
         self.served = Counter("served_bytes", "", ["namespace"], registry=None)
 
     def render(self, namespace: str | None) -> bytes:
@@ -42,6 +41,8 @@ class _View(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """Yield the counters, and what the index has unless it is out of reach."""
+        with contextlib.suppress(Outage, OSError):
+            self.metrics.service.usage.claim_jobs()
         yield from self._counters()
         with contextlib.suppress(Outage), self.metrics.service.store.database.read() as connection:
             for name, value in self._gauges(connection).items():
@@ -55,17 +56,18 @@ class _View(Collector):
 
     def _counters(self) -> Iterator[Metric]:
         started_at = self.metrics.started_at
-        lookups = CounterMetricFamily("epcache_lookups", "Compile requests, by what the cache had.", labels=["result"])
+        lookups = CounterMetricFamily("epcache_lookups", "Builds that were asked for, by outcome.", labels=["result"])
+        builds = self.metrics.service.usage.own(self.namespace)
         for result in get_args(CacheState):
-            lookups.add_metric([result], self._sum(self.metrics.lookups, result=result), started_at)
+            lookups.add_metric([result], builds[result], started_at)
         yield lookups
         served = self._sum(self.metrics.served)
         yield CounterMetricFamily(
             "epcache_served_bytes", "Bytes of artifacts sent, redirects aside.", served, created=started_at
         )
 
-    def _sum(self, counter: Counter, **labels: str) -> float:
-        wanted = labels | ({"namespace": self.namespace} if self.namespace else {})
+    def _sum(self, counter: Counter) -> float:
+        wanted = {"namespace": self.namespace} if self.namespace else {}
         totals = (each for family in counter.collect() for each in family.samples if each.name.endswith("_total"))
         return sum(each.value for each in totals if wanted.items() <= each.labels.items())
 

@@ -1,6 +1,6 @@
 """Routes for named models, and for machines that ask what fits them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Body, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -81,9 +81,10 @@ def list_models(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[str | None, Query(description="The last `NAME:VERSION` of the page before.")] = None,
     search: Search = "",
+    sort: Annotated[Literal["text", "number"], Query(description="With `number`, version 2 comes before 10.")] = "text",
 ) -> ModelList:
     """List the versions of the named models."""
-    return ModelList(models=server.cache.models.page(limit, after, name, search))
+    return ModelList(models=server.cache.models.page(limit, after, name, search, by_number=sort == "number"))
 
 
 @router.get("/models/{reference:path}")

@@ -12,6 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from epcache.api.access import Caller
 from epcache.store.blobs import Blobs, Stat
 from epcache.store.database import Database
+from epcache.store.usage import Amounts
 
 CHECK_SECONDS = 2
 """How late a hit may notice a damaged blob or an expired token, which the index's revision does not show."""
@@ -29,7 +30,7 @@ class RecentCaller(NamedTuple):
 @dataclass
 class RecentHit:
     body: bytes
-    saved_seconds: float
+    amounts: Amounts
     blobs: Mapping[str, Stat]
     checked_at: float = 0
 

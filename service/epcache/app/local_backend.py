@@ -19,6 +19,7 @@ from epcache.domain.downloads import blob_download, file_download
 from epcache.domain.errors import Problem
 from epcache.domain.results import Hit, all_or_raise
 from epcache.domain.targets import Targets
+from epcache.store.artifact_list import ArtifactQuery
 from epcache.store.reading import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_client.bundle_wire import BundleRequest, BundleResult, BundleSummary, FolderSource
@@ -126,7 +127,7 @@ class LocalBackend:
         self._cache.bundles.delete(key)
 
     def manifest(self, key: str) -> Manifest:
-        return self._cache.manifest(key)
+        return self._cache.manifest(key, is_use=False)
 
     def check(self, key: str) -> None:
         self._cache.servable(key, rehash=True)
@@ -136,7 +137,7 @@ class LocalBackend:
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = ""
-        while page := self._cache.summaries(1000, after):
+        while page := self._cache.summaries(ArtifactQuery(1000, after)):
             yield from page
             after = page[-1].key
 

@@ -19,7 +19,7 @@ class Overview(OpenModel):
     hits: int
     misses: int
     joined: int
-    """Requests, by what the cache had. Other processes' last five seconds may be missing."""
+    """Builds, by their outcome. Other processes' last five seconds may be missing."""
     saved_seconds: float
     """The sum, over the hits, of the time that the provider took to compile."""
     artifacts: int

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from epcache.app.bundling import Bundler
@@ -15,6 +15,7 @@ from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
 from epcache.store.cache import Cache
 from epcache.store.records import JobRecord
+from epcache.store.usage import Amounts, amounts_of
 from epcache.worker.queue import Queue, identity_of
 from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
 from epcache_client.model_wire import PendingResolve, Resolved, ResolveRequest
@@ -29,12 +30,20 @@ class Submitter:
     def __init__(self, service: Service, queue: Queue) -> None:
         self._fleet = service.fleet if service.store.database.is_shared else None
         self._queue = queue
+        self._usage = service.usage
         self._local_catalog = service.local_catalog
 
     def targets_of(self, cache: Cache) -> Targets:
         """Return the targets that one request in this namespace can name."""
         catalog = FleetCatalog(functools.cache(self._fleet.pools)) if self._fleet else self._local_catalog
         return cache.targets(catalog, cache.settings.aliases)
+
+    def count(self, cache: Cache, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
+        """Count the builds of a request that was answered, unless it started a job, which counts its own."""
+        if not isinstance(outcome, AcceptedJob):
+            self._usage.add(cache.namespace, amounts_of_hit(outcome))
+        elif outcome.cache == "joined":
+            self._usage.add(cache.namespace, {"joined": len(outcome.order.builds)})
 
     def submit(
         self,
@@ -113,6 +122,11 @@ class Submitter:
             job = self._queue.submit(cache, miss, title)
         logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
         return job
+
+
+def amounts_of_hit(hit: Sequence[CompileResult] | BundleResult) -> Amounts:
+    """Return what an answer from the cache adds to the figures."""
+    return amounts_of(hit.models.values() if isinstance(hit, BundleResult) else hit)
 
 
 def _recent_rejection(cache: Cache, miss: Miss) -> Problem | None:

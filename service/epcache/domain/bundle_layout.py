@@ -125,6 +125,16 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
     return BundlePlan(key, plans[0].target["name"], layout, batch)
 
 
+def source_digests(folder: Mapping[str, str], outlines: Mapping[str, Outline]) -> list[str]:
+    """Return the source digest of each model of a folder that has an outline."""
+    digests = []
+    for path, model in folder.items():
+        if is_model(path) and model in outlines:
+            weights = {location: folder[each] for location, each in _weights(folder, path, outlines[model]).items()}
+            digests.append(keys.source_digest(model, weights))
+    return digests
+
+
 def _folders_of(path: str) -> set[str]:
     return {path[:position] for position, character in enumerate(path) if character == "/"}
 

@@ -15,6 +15,11 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+def source_digest(model: str, files: Mapping[str, str]) -> str:
+    """Return one digest for a model and its weight files, as they were sent."""
+    return digest_of([model, files])
+
+
 def request_keys(group: Sequence[Plan], files: Sequence[Mapping[str, str]] | None = None) -> list[str]:
     """Return a key for each plan over the bytes as they were sent. It needs no parsing, and leads to an artifact's key.
 

@@ -39,6 +39,8 @@ class FolderImport(VersionImport):
         fields = self._files_of(source).values_of(FolderSource)
         requests = [validated(BundleRequest, each.values_of(Options) | fields | {"name": None}) for each in builds]
         replies = [submitter.submit_bundle(self._cache, request, {}, title=title) for request in requests]
+        for reply in replies:
+            submitter.count(self._cache, reply)
         downloaded = self._record(version, source)
         downloaded.bundles = [(each.key, each.id if isinstance(each, PendingBundle) else None) for each in replies]
         return self._go_on(version, downloaded, replies)

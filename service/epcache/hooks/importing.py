@@ -83,6 +83,7 @@ class VersionImport:
         source = self._source(version)
         batch = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
         found = submitter.submit(cache, batch, {}, title=self._reference(version))
+        submitter.count(cache, found)
         if isinstance(found, AcceptedJob):
             self._deliveries.save_progress(row, job=found.id, problem=None)
             return None

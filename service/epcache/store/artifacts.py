@@ -5,19 +5,18 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, delete, insert, select, tuple_, update
+from sqlalchemy import Connection, delete, insert, select, update
 
 from epcache.domain.errors import Problem
 from epcache.domain.proofs import drop_proofs_of
 from epcache.store import holds
 from epcache.store.disproofs import Disproofs
-from epcache.store.schema import agent_builds, aliases, artifacts
-from epcache.store.search import matching
+from epcache.store.schema import agent_builds, aliases, artifact_sources, artifacts
+from epcache.store.search import labels_of
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
 from epcache.store.tokens import withdrawn_among
 from epcache_client.manifest import Manifest, Origin
-from epcache_client.wire import ArtifactSummary
 
 _USE_RESOLUTION_SECONDS = 1
 _RELATIVES_LISTED, _RELATIVES_READ = 500, 24
@@ -41,7 +40,7 @@ def owners_of(key: str) -> list[str]:
 
 def remove_artifact(connection: Connection, namespace: str, key: str) -> None:
     """Delete an artifact's rows and release its blobs, which the next collection deletes."""
-    for table in (artifacts, aliases):
+    for table in (artifacts, aliases, artifact_sources):
         connection.execute(delete(table).filter_by(namespace=namespace, key=key))
     for owner in owners_of(key):
         holds.release(connection, namespace, owner)
@@ -72,18 +71,18 @@ class Artifacts:
         self._namespace = namespace
         self._contents = files or StoredFiles(store, namespace)
 
-    def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
+    def get(self, key: str, *, rehash: bool = False, is_use: bool = True) -> Manifest | None:
         """Return an artifact's manifest and record the use. Raises `DamagedError`; `rehash` checks every byte."""
         row = self._database.row(f"{_SELECT} :key", namespace=self._namespace, key=key)
-        return self._open(*row, rehash=rehash) if row else None
+        return self._open(*row, rehash=rehash, is_use=is_use) if row else None
 
     def by_request(self, request_key: str) -> Manifest | None:
         """Return the manifest of the artifact that a request key leads to, as `get` does."""
         query = f"{_SELECT} (SELECT key FROM aliases WHERE namespace = :namespace AND request_key = :request_key)"
         row = self._database.row(query, namespace=self._namespace, request_key=request_key)
-        return self._open(*row, rehash=False) if row else None
+        return self._open(*row, rehash=False, is_use=True) if row else None
 
-    def _open(self, key: str, stored: str, used_at: float, *, rehash: bool) -> Manifest:
+    def _open(self, key: str, stored: str, used_at: float, *, rehash: bool, is_use: bool) -> Manifest:
         try:
             manifest = Manifest.model_validate_json(stored)
         except ValidationError:
@@ -91,36 +90,12 @@ class Artifacts:
         for file in manifest.stored_files():
             if fault := self._contents.find_damage(file.sha256, rehash=rehash):
                 raise DamagedError(f"its stored file {file.name} {fault}")
-        if used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+        if is_use and used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
             row = update(artifacts).filter_by(namespace=self._namespace, key=key).execution_options(records_use=True)
             # Neither a full disk nor a busy one must hold up a hit.
             with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
                 connection.execute(row.values(used_at=self._database.now()))
         return manifest
-
-    def page(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
-        """Return the artifacts after the key `after`: in key order or, with `by_use`, most recently used first."""
-        columns, own = artifacts.c, select(artifacts).filter_by(namespace=self._namespace)
-        query = own.where(matching(search, columns.key, columns.title, columns.target)).limit(limit)
-        with self._database.read() as connection:
-            if not by_use:
-                query = query.where(columns.key > after).order_by(columns.key)
-            else:
-                query = query.order_by(columns.used_at.desc(), columns.key.desc())
-                if after:
-                    last = connection.execute(own.filter_by(key=after)).first()
-                    if last is None:
-                        raise no_such_artifact(after)
-                    query = query.where(tuple_(columns.used_at, columns.key) < (last.used_at, after))
-            rows = connection.execute(query).all()
-        summaries = []
-        for row in rows:
-            with contextlib.suppress(ValidationError):  # fsck reports those
-                manifest = Manifest.model_validate_json(row.manifest)
-                described = manifest.model_dump(include={"target", "created_at", "pipeline", "disproved"})
-                size = sum(file.size for file in manifest.files)
-                summaries.append(ArtifactSummary.model_validate({**row._asdict(), **described, "size": size}))
-        return summaries
 
     def relatives(self, origin: Origin, title: str | None, target: str) -> list[Manifest]:
         """Return some artifacts with the same source, graph or title, and record no use of them.
@@ -157,7 +132,11 @@ class Artifacts:
                 manifest.created_at = datetime.fromtimestamp(now, UTC)
                 pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))
                 content = {"manifest": manifest.model_dump_json(), "used_at": now, "pinned": bool(pinned)}
-                labels = {"title": titles[manifest.key], "target": manifest.target}
+                labels = {
+                    "title": titles[manifest.key],
+                    "target": manifest.target,
+                    "labels": labels_of(manifest.spec()),
+                }
                 if manifest.origin:
                     labels |= manifest.origin.model_dump(include={"source_digest", "graph_digest"})
                 connection.execute(insert(artifacts), row | content | labels)
@@ -185,6 +164,15 @@ class Artifacts:
             for key in present:
                 holds.release(connection, self._namespace, f"source:{key}")
                 holds.hold(connection, self._namespace, f"source:{key}", sources_by_key[key])
+
+    def link_sources(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Record that sources have led to artifacts. Each pair is a source's digest and a key."""
+        with self._database.write() as connection:
+            for source_digest, key in set(pairs):
+                row = {"namespace": self._namespace, "source_digest": source_digest, "key": key}
+                connection.execute(delete(artifact_sources).filter_by(**row))
+                if self._pinned(connection, key) is not None:
+                    connection.execute(insert(artifact_sources), row)
 
     def pin(self, key: str, pinned: bool) -> None:
         """Set whether an artifact is protected from eviction and deletion. Raises `not_found`."""

@@ -8,12 +8,14 @@ from pathlib import Path
 from epcache.config.settings import Settings
 from epcache.domain import keys, proofs
 from epcache.domain.agents import WithAgents, needs_agent, require_crew
+from epcache.domain.bundle_layout import source_digests
 from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage, Problem
 from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Plan, Targets, groups_of
 from epcache.store import tasks
 from epcache.store.agents import Agents
+from epcache.store.artifact_list import ArtifactQuery, list_artifacts
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.bundles import Bundles
 from epcache.store.disproofs import Disproofs
@@ -25,6 +27,8 @@ from epcache.store.stored_files import StoredFiles
 from epcache.store.tasks import TaskId
 from epcache_client.bundle_wire import FolderSource
 from epcache_client.manifest import Manifest
+from epcache_client.model_wire import ModelVersion
+from epcache_client.paths import is_model
 from epcache_client.wire import ArtifactSummary, BatchRequest, CompileResult, Source
 
 
@@ -127,10 +131,10 @@ class Cache:
             self.files.put(task, {digest: received[digest] for digest in digests - stored})
             yield
 
-    def manifest(self, key: str, *, rehash: bool = False) -> Manifest:
+    def manifest(self, key: str, *, rehash: bool = False, is_use: bool = True) -> Manifest:
         """Return an artifact's manifest. Raises `not_found`, also for damage, which `rehash` looks harder for."""
         try:
-            manifest = self.artifacts.get(key, rehash=rehash)
+            manifest = self.artifacts.get(key, rehash=rehash, is_use=is_use)
         except DamagedError as damage:
             raise damaged(damage) from None
         if manifest is None:
@@ -150,14 +154,20 @@ class Cache:
         if disproof := self.disproofs.of_copy(key, digests):
             raise disproved(key, disproof)
 
-    def summaries(self, limit: int, after: str, search: str = "", *, by_use: bool = False) -> list[ArtifactSummary]:
-        """Return a page of artifacts that follow the key `after`, by key or from the last used back."""
-        page = self.artifacts.page(limit, after, search, by_use=by_use)
+    def summaries(self, wanted: ArtifactQuery) -> list[ArtifactSummary]:
+        """Return a page of artifacts."""
+        page = list_artifacts(self.store.database, self.namespace, wanted)
         bundles = self.bundles.containing([each.key for each in page])
         for each in page:
             each.bundles = bundles[each.key]
-            each.predates_checks = each.pipeline < keys.PIPELINE_VERSION
         return page
+
+    def source_digests(self, version: ModelVersion) -> list[str]:
+        """Return the source digest of a version's model, or of each of its folder's models that has been read."""
+        if version.bundle is None:
+            return [keys.source_digest(version.source.model, version.source.files)]
+        folder = version.source.files
+        return source_digests(folder, self.outlines.get({folder[path] for path in folder if is_model(path)}))
 
 
 def damaged(cause: object) -> Problem:

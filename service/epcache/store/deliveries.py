@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, Row, delete, func, insert, or_, select, tuple_
+from sqlalchemy import Connection, Row, Select, Text, cast, delete, func, insert, or_, select, tuple_
 
 from epcache.domain.errors import Problem
 from epcache.store import holds
@@ -53,6 +53,11 @@ def delete_older_than(connection: Connection, before: float) -> None:
     connection.execute(delete(deliveries).where(old))
 
 
+def failed_with(namespace: str, job_id: str) -> Select[Any]:
+    """Return the query for the incoming deliveries that have failed with a job."""
+    return select(deliveries).filter_by(namespace=namespace, status="failed", direction="in", job=job_id)
+
+
 class Deliveries:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -73,7 +78,8 @@ class Deliveries:
     def newest(self, namespace: str, limit: int, before: str | None, search: str = "") -> list[Delivery]:
         """Return a page of deliveries, newest first, starting after the one whose id is `before`."""
         query = select(deliveries).filter_by(namespace=namespace).order_by(*_NEWEST_FIRST).limit(limit)
-        query = query.where(matching(search, *(deliveries.c[name] for name in ("hook", "subject", "model", "status"))))
+        shown = (deliveries.c[name] for name in ("hook", "subject", "model", "status", "reason", "job"))
+        query = query.where(matching(search, *shown, cast(deliveries.c.problem, Text)))
         with self._database.read() as connection:
             if before:
                 last = _row(connection, namespace, before)
@@ -86,11 +92,19 @@ class Deliveries:
             row = _row(connection, namespace, delivery_id)
             if row.status != "failed":
                 raise Problem("invalid_request", f"Only a failed delivery can be retried. This one is {row.status}.")
-            values = {"status": "pending", "faults": 0, "problem": None, "finished_at": None}
-            if row.direction == "in":
-                values |= {"job": None, "version": None}
-            connection.execute(deliveries.update().filter_by(id=row.id).values(**values, due_at=self._database.now()))
-            return _to_delivery(_row(connection, namespace, row.id))
+            return self._restart(connection, row)
+
+    def retry_for_job(self, namespace: str, job_id: str) -> list[Delivery]:
+        """Make the deliveries that have failed with a job pending again, and return them."""
+        with self._database.write() as connection:
+            return [self._restart(connection, row) for row in connection.execute(failed_with(namespace, job_id)).all()]
+
+    def _restart(self, connection: Connection, row: DeliveryRow) -> Delivery:
+        values = {"status": "pending", "faults": 0, "problem": None, "finished_at": None}
+        if row.direction == "in":
+            values |= {"job": None, "version": None}
+        connection.execute(deliveries.update().filter_by(id=row.id).values(**values, due_at=self._database.now()))
+        return _to_delivery(_row(connection, row.namespace, row.id))
 
     def due(
         self, hooks: Collection[str], limit: int, only: str | None = None, busy: Collection[str] = ()

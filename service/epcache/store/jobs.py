@@ -6,23 +6,25 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, Select, delete, insert, select, update
+from sqlalchemy import Connection, Select, delete, func, insert, select, update
 
 from epcache.domain.errors import Problem
 from epcache.domain.results import Outcomes, all_or_raise
 from epcache.domain.targets import listed_name
-from epcache.store import deliveries, holds
+from epcache.store import deliveries, holds, usage
 from epcache.store.database import Database
 from epcache.store.disproofs import Disproofs
 from epcache.store.records import JobRecord
-from epcache.store.schema import artifacts, jobs, tasks
-from epcache.store.search import matching
+from epcache.store.schema import artifacts, blobs, jobs, tasks
+from epcache.store.search import labels_of, matching
 from epcache.store.store import Store
 from epcache_client.wire import ACTIVE, CompileResult, Job, Status
 
 MAX_LOG_CHARACTERS = 256 * 1024
 IS_ACTIVE = jobs.c.status.in_(ACTIVE)
 _WITHOUT_LOG = select(*(column for column in jobs.c if column.name not in ("log", "outcomes")))
+_WORTH_A_RETRY = ("cancelled", "internal_error", "missing_uploads")
+"""Beside the transient errors."""
 _ID = re.compile("[0-9a-f]{32}")
 
 
@@ -74,10 +76,12 @@ class Jobs:
             "created_at": self._database.now(),
             "title": title or ", ".join(dict.fromkeys(build.name for build in request.builds if build.name)) or None,
             "targets": " ".join(dict.fromkeys(build.target for build in request.builds)),
+            "labels": " ".join(dict.fromkeys(labels_of(build.options) for build in record.builds)),
         }
         format_2 = {"request": released, "need": f"{first['toolchain']} {listed_name(first['target'])}"}
         connection.execute(insert(jobs), {**row, **format_2, "results": [], "log": "", "round": 0, "attempts": 0})
         holds.hold(connection, self._namespace, f"job:{job_id}", request.digests())
+        usage.count_in_job(connection, self._namespace, cached.values())
         return job_id
 
     def get(self, job_id: str) -> Job:
@@ -89,7 +93,7 @@ class Jobs:
     def newest(self, limit: int, status: Status | None, before: str | None, search: str = "") -> list[Job]:
         """Return a page of jobs, newest first. `before` is the id of the last one on the page before."""
         query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)
-        query = query.where(matching(search, jobs.c.id, jobs.c.title, jobs.c.targets, jobs.c.status))
+        query = query.where(matching(search, jobs.c.id, jobs.c.title, jobs.c.targets, jobs.c.status, jobs.c.labels))
         if status:
             query = query.filter_by(status=status)
         with self._database.read() as connection:
@@ -116,6 +120,7 @@ class Jobs:
         job = self._row(connection, select(jobs), job_id)
         if job.status not in ACTIVE:
             return
+        usage.count_in_job(connection, self._namespace, outcomes.values())
         done = job.outcomes | _dump(outcomes)
         # What was a hit when the job was accepted may have been evicted since. It is then given a task.
         hits = {each["key"] for each in job.outcomes.values() if each.get("cache") == "hit"}
@@ -149,6 +154,7 @@ class Jobs:
         values: dict[str, Any] = {"identity": None, "past_identity": job.identity, "phase": None, "outcomes": {}}
         if isinstance(outcome, Problem):
             values["status"] = "cancelled" if outcome.code == "cancelled" else "failed"
+            values["labels"] = f"{job.labels or ''} {outcome.code}"
             values["problem"] = outcome.document() | {"job": f"/v1/jobs/{job_id}"}
         else:
             values |= {"status": "succeeded", "results": [result.model_dump(mode="json") for result in outcome]}
@@ -174,7 +180,19 @@ class Jobs:
         self._disproofs.mark_disproved([result for job in found for result in job.results])
         for job in found:
             job.result = next(iter(job.results), None)
+            job.retryable = self._is_retryable(job)
         return found
+
+    def _is_retryable(self, job: Job) -> bool:
+        if not job.problem or not (job.problem.transient or job.problem.code in _WORTH_A_RETRY):
+            return False
+        digests = job.order.digests()
+        stored = select(func.count()).select_from(blobs).filter_by(namespace=self._namespace)
+        with self._database.read() as connection:
+            # A delivery downloads the files again.
+            if connection.execute(deliveries.failed_with(self._namespace, job.id)).first():
+                return True
+            return connection.scalar(stored.where(blobs.c.digest.in_(digests))) == len(digests)
 
     def _row(self, connection: Connection, query: Select[Any], job_id: str) -> Any:
         own = query.filter_by(namespace=self._namespace, id=job_id)

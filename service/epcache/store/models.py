@@ -1,8 +1,9 @@
 """The named models of one namespace. A version holds its source until it is deleted."""
 
+import re
 from typing import Any
 
-from sqlalchemy import Connection, String, bindparam, delete, insert, select, tuple_
+from sqlalchemy import Connection, String, bindparam, delete, insert, select
 
 from epcache.domain.bundle_layout import models_of
 from epcache.domain.errors import Problem, listing
@@ -12,7 +13,7 @@ from epcache.store.records import load_defaults, read_known, store_defaults
 from epcache.store.schema import blobs
 from epcache.store.schema import model_aliases as aliases
 from epcache.store.schema import model_versions as versions
-from epcache.store.search import matching
+from epcache.store.search import labels_of, matches
 from epcache.store.store import Store
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.model_wire import BundlePublication, ModelVersion, Publication
@@ -92,19 +93,30 @@ class Models:
             raise Problem("newer_store", detail)
         return _described(row, pointers)
 
-    def page(self, limit: int, after: str | None, name: str | None = None, search: str = "") -> list[ModelVersion]:
-        """Return the versions that follow `after`, by name and version; with `name`, only that model's."""
-        order = (versions.c.name, versions.c.version)
-        query = select(versions).filter_by(namespace=self._namespace).order_by(*order).limit(limit)
-        query = query.where(matching(search, versions.c.name + ":" + versions.c.version))
-        if after:
-            query = query.where(tuple_(*order) > split_reference(after))
+    def page(
+        self, limit: int, after: str | None, name: str | None = None, search: str = "", *, by_number: bool = False
+    ) -> list[ModelVersion]:
+        """Return the versions that follow `after`, by name and version; with `name`, only that model's.
+
+        Versions are compared as text, or with `by_number` so that 2 comes before 10.
+        """
+        order = _by_number if by_number else lambda version: [version]
+        last_name, last_version = split_reference(after) if after else ("", "")
+        names = select(versions.c.name).filter_by(namespace=self._namespace).where(versions.c.name >= last_name)
         if name:
-            query = query.filter_by(name=split_reference(name)[0])
+            names = names.filter_by(name=split_reference(name)[0])
+        found: list[ModelVersion] = []
         with self._database.read() as connection:
-            rows = connection.execute(query).all()
-            pointers = {name: self._pointers(connection, name) for name in {row.name for row in rows}}
-        return [_described(row, pointers[row.name]) for row in rows]
+            for each in connection.scalars(names.distinct().order_by(versions.c.name)).all():
+                pointers = self._pointers(connection, each)
+                rows = connection.execute(select(versions).filter_by(namespace=self._namespace, name=each))
+                for row in sorted(rows, key=lambda row: order(row.version)):
+                    is_later = each != last_name or order(row.version) > order(last_version)
+                    if is_later and matches(search, _labels(row, pointers)):
+                        found.append(_described(row, pointers))
+                    if len(found) == limit:
+                        return found
+        return found
 
     def delete(self, reference: str) -> None:
         """Delete an alias, or a version. Raises `pinned` if an alias points to it. Its artifacts stay until evicted."""
@@ -151,6 +163,18 @@ class Models:
             raise Problem("not_found", f"There is no model named {name!r}. Add it with `epcache model push`.")
         recent = connection.scalars(_NEWEST.limit(9), model)
         raise Problem("not_found", f"{name} has no version or alias {tag!r}. It has {listing([*pointers, *recent])}.")
+
+
+def _by_number(version: str) -> list[Any]:
+    """Return a key in which each run of digits counts as a number."""
+    parts = re.split("([0-9]+)", version)
+    return [[int(part) if position % 2 else part for position, part in enumerate(parts)], version]
+
+
+def _labels(row: Any, pointers: dict[str, str]) -> list[str]:
+    own = [alias for alias, version in pointers.items() if version == row.version]
+    options = row.defaults | (row.record or {}).get("options", {})
+    return [*(f"{row.name}:{tag}" for tag in (row.version, *own)), labels_of(options)]
 
 
 def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -39,10 +39,22 @@ artifacts = Table(
     # These two and the title find an artifact's nearest relative. Releases before format 4 leave them null.
     Column("source_digest", String),
     Column("graph_digest", String),
+    # Its shapes and other options, for a search.
+    Column("labels", Text),
     Index("artifacts_by_use", "used_at"),
     Index("artifacts_by_source", "namespace", "source_digest"),
     Index("artifacts_by_graph", "namespace", "graph_digest"),
     Index("artifacts_by_title", "namespace", "title"),
+)
+
+# Every source that has led to an artifact, so that a version finds those which a re-export of it shares.
+artifact_sources = Table(
+    "artifact_sources",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("source_digest", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Index("artifact_sources_by_key", "namespace", "key"),
 )
 
 bundles = Table(
@@ -148,6 +160,7 @@ jobs = Table(
     # For people to find it by, as in `artifacts`.
     Column("title", String),
     Column("targets", String),
+    Column("labels", Text),
     Index("jobs_by_past_identity", "namespace", "past_identity"),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),

@@ -208,6 +208,11 @@ class Pipeline:
         self._artifacts.link_requests(
             dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
         )
+        self._artifacts.link_sources(
+            (keys.source_digest(model.plan.build.model, files), key)
+            for model, key in zip(models, artifact_keys, strict=True)
+            for files in (model.plan.build.files, model.files_read)
+        )
 
     def _passes_proof(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
         """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""

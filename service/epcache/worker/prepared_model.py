@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
-from epcache.domain.keys import digest_of
+from epcache.domain.keys import source_digest
 from epcache.domain.targets import Plan
 from epcache.store import disk_space
 from epcache.store.cache import missing_uploads
@@ -65,8 +65,8 @@ class PreparedModel:
     @property
     def origin(self) -> Origin:
         build = self.plan.build
-        source_digest = digest_of([build.model, self.files_read])
-        return Origin(spec=build.values_of(BuildSpec), source_digest=source_digest, **self.prepared["identity"])
+        source = source_digest(build.model, self.files_read)
+        return Origin(spec=build.values_of(BuildSpec), source_digest=source, **self.prepared["identity"])
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
