@@ -1,6 +1,10 @@
 // The HTTP API. The token stays in this tab's session storage, and is never put into an address.
 
+import { markStale } from "./dom.js";
+
 const STORED = "epcache-token";
+const LATE_MILLISECONDS = 5000;
+const LIMIT_MILLISECONDS = 120_000;
 const OF_PROXIES = {
   413: "A proxy before epcache refuses a file of this size. Lift its limit (nginx: client_max_body_size 0).",
   502: "A proxy cannot reach epcache. Check that the server runs.",
@@ -10,7 +14,8 @@ const unreachable = () => Object.assign(new Error("The server cannot be reached.
 
 export const token = {
   get: () => sessionStorage.getItem(STORED),
-  set: (secret) => sessionStorage.setItem(STORED, secret),
+  /** People copy it with the rest of its header or its variable. */
+  set: (pasted) => sessionStorage.setItem(STORED, pasted.match(/epc_\w+/)?.[0] ?? encodeURIComponent(pasted.trim())),
   drop: () => sessionStorage.removeItem(STORED),
 };
 
@@ -27,34 +32,51 @@ function refusal(status, text) {
     // a proxy's own page
   }
   const mayPass = status >= 500 || status === 429;
-  const error = Object.assign(new Error(problem.detail), { code: problem.code, status, mayPass });
+  const error = Object.assign(new Error(problem.detail), {
+    code: problem.code,
+    missing: problem.missing,
+    status,
+    mayPass,
+  });
   if (status === 401) dispatchEvent(new CustomEvent("unauthorized", { detail: error }));
   return error;
 }
 
-export async function request(method, path, body) {
-  const options = { method, headers: credentials(), body: body && JSON.stringify(body) };
-  const response = await fetch(address(path), options).catch(() => Promise.reject(unreachable()));
-  if (!response.ok) throw refusal(response.status, await response.text());
-  return response;
+async function open(path, options) {
+  const late = setTimeout(() => markStale(options, "The server does not answer."), LATE_MILLISECONDS);
+  try {
+    const response = await fetch(address(path), { ...options, headers: credentials() });
+    if (response.ok) return response;
+    throw refusal(response.status, await response.text());
+  } catch (error) {
+    throw error.status ? error : unreachable();
+  } finally {
+    clearTimeout(late);
+    markStale(options, null);
+  }
 }
 
+export const request = (method, path, body) =>
+  open(path, { method, body: body && JSON.stringify(body), signal: AbortSignal.timeout(LIMIT_MILLISECONDS) });
+
+/** A list in `query` repeats its name. What is empty is left out. */
 export async function get(path, query = {}) {
-  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
-  return (await request("GET", `${path}?${given}`)).json();
+  const pairs = Object.entries(query).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
+  const given = String(new URLSearchParams(pairs.filter(([, value]) => value)));
+  return (await request("GET", given ? `${path}?${given}` : path)).json();
 }
 
-/** Resolves to the job, or to `{results}` if all is cached. */
-export const submit = async (order) => (await request("POST", "/v1/matrix?wait=false", order)).json();
+/** Resolves to a job, or to the result if it is cached. */
+export const submit = async (path, body) => (await request("POST", `${path}?wait=false`, body)).json();
 
 /** Resolves to the file's digest. `fetch` would tell nothing of an upload's progress. */
-export function upload(file, onProgress, signal) {
+export function upload(name, file, onProgress, signal) {
   return new Promise((resolve, reject) => {
     const sending = new XMLHttpRequest();
     sending.open("POST", address("/v1/uploads"));
     for (const header of Object.entries(credentials())) sending.setRequestHeader(...header);
     sending.upload.onprogress = (event) => onProgress(event.loaded);
-    sending.onerror = () => reject(new Error(`The upload of ${file.name} was cut off.`));
+    sending.onerror = () => reject(new Error(`The upload of ${name} was cut off.`));
     sending.onabort = () => reject(new Error("The upload was stopped."));
     sending.onload = () =>
       sending.status === 201
@@ -67,7 +89,7 @@ export function upload(file, onProgress, signal) {
 
 /** A link cannot carry a token, so with one the browser takes the whole file first. */
 export async function download(path, name) {
-  const response = await request("GET", path); // so that a refusal is shown, and not saved
+  const response = await open(path, {}); // so that a refusal is shown, and not saved
   const href = token.get() ? URL.createObjectURL(await response.blob()) : address(path);
   if (!response.bodyUsed) await response.body.cancel();
   Object.assign(document.createElement("a"), { href, download: name }).click();

@@ -1,13 +1,12 @@
 // An artifact's page, and what can be done to one.
 
 import { get, request } from "./api.js";
-import { action, badge, facts, h, heading, refresh, section } from "./dom.js";
-import { moment, short, size } from "./format.js";
-import { readModel } from "./onnx.js";
-import { graphPicture, memoryPicture, startPicture } from "./pictures.js";
-import { proofScope, proofText, repairList } from "./proof.js";
-import { runtimeLines } from "./snippets.js";
-import { taking } from "./taking.js";
+import { action, badge, facts, h, heading, problemText, refresh, section } from "./dom.js";
+import { flowPicture } from "./flow.js";
+import { moment, short, size, variant } from "./format.js";
+import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
+import { deviceGap, failedProofs, proofScope, proofText, repairList } from "./proof.js";
+import { artifactTaking } from "./taking.js";
 
 const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
 const PREDATES = "It predates the checks of this release, so a fault may have gone unseen. Compile the model again.";
@@ -26,7 +25,8 @@ export function artifactActions(artifact, afterPin, afterDelete) {
     await afterPin();
   }
   async function remove() {
-    if (!confirm(`Delete ${titleOf(artifact)} for ${artifact.target}? The next request for it compiles again.`)) return;
+    const which = [artifact.target, variant(artifact.spec), short(artifact.key)].filter(Boolean).join("; ");
+    if (!confirm(`Delete ${titleOf(artifact)} (${which})? The next request for it compiles again.`)) return;
     await request("DELETE", path);
     await afterDelete();
   }
@@ -36,17 +36,11 @@ export function artifactActions(artifact, afterPin, afterDelete) {
   ];
 }
 
-async function graphOf({ key }) {
-  // This page may not read from an object store.
-  const response = await request("GET", `/v1/artifacts/${key}/separate/model.onnx?redirect=false`);
-  return readModel(new File([await response.blob()], "The compiled model"));
-}
-
 export async function artifactPage({ signal, may, id }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
   const { key, report, disproved } = manifest;
   const listed = async () => (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
-  const [summary, graph] = await Promise.all([listed(), !disproved && graphOf(manifest)]);
+  const summary = await listed();
   const controls = h("div", { class: "row" });
   const draw = (now) => [
     standing(now),
@@ -64,6 +58,7 @@ export async function artifactPage({ signal, may, id }) {
     ([name, shape]) => `${name} [${shape.join(", ")}]`,
   );
   const proofs = [...new Set([report.proof, ...manifest.proofs].map(proofText))];
+  const which = [manifest.target, variant(summary.spec)].filter(Boolean).join(", ");
   const details = facts({
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
@@ -74,32 +69,32 @@ export async function artifactPage({ signal, may, id }) {
     ),
     "Fixed shapes": shapes.join(", "),
     Files: manifest.files.map((file) => h("div", {}, h("code", {}, file.name), ` ${size(file.size)}`)),
+    "Cut to fit": report.cut_to_fit,
     "As one file": manifest.embed_refusal?.[1],
   });
   return [
-    h("div", { class: "row title" }, heading(titleOf(summary)), h("span", { class: "dim" }, manifest.target), controls),
+    h("div", { class: "row title" }, heading(titleOf(summary)), h("span", { class: "dim" }, which), controls),
     h(
       "section",
       { class: `card proof ${report.proof.verified}` },
       h("h2", {}, "What was proven"),
-      disproved && h("p", { class: "problem" }, DISPROVED),
-      manifest.predates_checks && h("p", { class: "problem" }, PREDATES),
+      disproved && problemText(DISPROVED),
+      manifest.predates_checks && problemText(PREDATES),
       proofs.map((text) => h("p", {}, text)),
+      !disproved && deviceGap(manifest),
       proofScope(report.proof),
     ),
+    manifest.disproofs.length > 0 && section("Proofs that failed", failedProofs(manifest)),
     report.repairs.length > 0 && section("What was repaired", repairList(report.repairs)),
-    graph && section("What was compiled", graphPicture(manifest, graph)),
+    section("What was compiled", flowPicture(manifest)),
+    section("Memory over the compile", memoryPicture(manifest)),
     h(
       "div",
       { class: "pair" },
-      section("Memory over the compile", memoryPicture(manifest)),
       section("Start-up", startPicture(manifest)),
+      section("Latency", latencyPicture(manifest)),
     ),
-    !disproved &&
-      section(
-        "Use it",
-        taking({ key, model, canEmbed: Boolean(manifest.embedded), python: runtimeLines(model, manifest) }),
-      ),
+    !disproved && section("Use it", artifactTaking(manifest, { model, canEmbed: Boolean(manifest.embedded) })),
     section("Details", details),
   ];
 }

@@ -1,87 +1,181 @@
-// The form between a model and its builds: shapes, targets and the proof.
+// The form between a model and its builds: shapes, targets, the proof, and the options that an error may call for.
 
-import { h } from "./dom.js";
+import { get } from "./api.js";
+import { fill, h, labelled, notify } from "./dom.js";
+import { shapeFields } from "./shape_fields.js";
 
-const isFree = (dimension) => typeof dimension === "string";
-const labelled = (text, control) => h("label", { class: "field" }, h("span", {}, text), control);
-const filled = (fields) => [...fields].filter(([, field]) => field.value.trim());
-
-function inputList(inputs) {
-  const describe = ({ type, shape }) =>
-    `${type} ${shape ? `[${shape.map((d) => (d === "" ? "?" : d)).join(", ")}]` : ""}`;
-  const rows = inputs.map((input) =>
-    h("li", {}, h("code", {}, input.name), h("span", { class: "dim" }, describe(input))),
+const listed = (field) => field.value.split(",").flatMap((each) => each.trim() || []);
+const control = (tag, name, attributes, ...children) => h(tag, { name, "data-option": name, ...attributes }, children);
+const select = (name, choices) =>
+  control(
+    "select",
+    name,
+    {},
+    Object.entries(choices).map(([value, text]) => h("option", { value }, text)),
   );
-  return h("ul", { class: "inputs", "aria-label": "Inputs" }, rows);
-}
+const checkbox = (name, attributes) =>
+  h("input", { type: "checkbox", name: `target ${name}`, "data-option": "target", ...attributes });
 
 /** The list has one entry for all of Qualcomm's SoCs. */
-function socBox() {
-  const box = h("input", { type: "checkbox", value: "qnn-soc-", onchange: () => (number.required = box.checked) });
-  function oninput() {
-    box.value = `qnn-soc-${Number(number.value)}`;
-    number.required = box.checked = Boolean(number.value);
-  }
-  const number = h("input", {
-    type: "number",
-    min: 1,
-    max: 9999,
-    "aria-label": "Qualcomm's number for the SoC",
-    oninput,
-  });
-  return h("div", { class: "target" }, h("label", { class: "row" }, box, "qnn-soc-"), number);
+function socBox({ name }) {
+  const box = checkbox(name, {});
+  const oninput = () => (box.checked = Boolean(number.value));
+  const label = "Qualcomm's number for the SoC";
+  const number = h("input", { type: "number", name: "soc", min: 1, max: 9999, "aria-label": label, oninput });
+  const element = h("div", { class: "target" }, h("label", { class: "row" }, box, "qnn-soc-"), number);
+  return { element, box, number };
 }
 
 function targetBox(target, checked) {
-  if (target.name === "qnn-soc-N") return socBox();
+  if (target.name === "qnn-soc-N") return socBox(target);
   const notes = [target.precisions[0], target.static_shapes && "fixed shapes", !target.proven_by && "unproven"];
-  const box = h("input", { type: "checkbox", value: target.name, checked });
+  const box = checkbox(target.name, { checked });
   const label = h("span", {}, target.name, h("small", {}, notes.filter(Boolean).join(", ")));
-  return h("label", { class: "target" }, box, label);
+  return { element: h("label", { class: "target", title: target.hardware }, box, label), box };
 }
 
-/** `read()` gives the options of one build for each chosen target. */
-export function choices({ inputs }, offer) {
-  const names = new Set(inputs.flatMap(({ shape }) => shape ?? []).filter((each) => isFree(each) && each));
-  const number = () => h("input", { type: "number", min: 0, max: 2 ** 31 - 1, placeholder: "free" });
-  const dims = new Map([...names].map((name) => [name, number()]));
-  const whole = () =>
-    h("input", { pattern: "\\s*\\d+(\\s*[xX×,]\\s*\\d+)*\\s*", title: "As in 1x3x224x224", placeholder: "free" });
-  const unnamed = inputs.filter(({ isTensor, shape }) => isTensor && (!shape || shape.includes("")));
-  const shapes = new Map(unnamed.map(({ name }) => [name, whole()]));
-  const usual = offer.aliases["openvino-cpu"];
-  const targets = h(
-    "div",
-    { class: "targets" },
-    offer.targets.map((each) => targetBox(each, each.name === usual)),
-  );
-  const verify = h(
-    "select",
-    {},
-    h("option", { value: "outputs" }, "that it loads, and its outputs match"),
-    h("option", { value: "required" }, "the same, and fail unless all are compared"),
-    h("option", { value: "load" }, "only that it loads"),
-  );
-  const cpu = h("input", { class: "wide", placeholder: "operator types or nodes, with commas" });
-  const fields = [
-    [...dims].map(([name, field]) => labelled(name, field)),
-    [...shapes].map(([name, field]) => labelled(`shape of ${name}`, field)),
-  ];
-  const element = [
-    h("fieldset", {}, h("legend", {}, "Inputs"), inputList(inputs), h("div", { class: "row" }, fields)),
-    h("fieldset", {}, h("legend", {}, "Targets"), offer.targets.length ? targets : "No worker is running."),
-    labelled("Prove", verify),
-    labelled("Keep on the CPU", cpu),
-  ];
+export class Choices {
+  #shapes;
+  #targets = [];
+  #targetList = h("div", { class: "targets" });
+  #fields;
+  #more;
 
-  function read() {
-    const common = {
-      dims: Object.fromEntries(filled(dims).map(([name, { value }]) => [name, Number(value)])),
-      shapes: Object.fromEntries(filled(shapes).map(([name, { value }]) => [name, value.match(/\d+/g).map(Number)])),
-      ...(verify.value === "required" ? { verify: "outputs", require: "outputs" } : { verify: verify.value }),
-      cpu: cpu.value.split(",").flatMap((name) => name.trim() || []),
-    };
-    return [...targets.querySelectorAll(":checked")].map(({ value }) => ({ ...common, target: value }));
+  /** `offer` is the server's list of targets. */
+  constructor({ inputs, isBundle }, offer) {
+    const toolchains = Object.fromEntries(["default", ...offer.toolchains].map((name) => [name, name]));
+    const fields = (this.#fields = {
+      verify: select("verify", {
+        outputs: "that it loads, and its outputs match",
+        required: "the same, and fail unless all are compared",
+        load: "only that it loads",
+      }),
+      cpu: control("input", "cpu", { class: "wide", placeholder: "operator types or nodes, with commas" }),
+      tolerance: control("input", "tolerance", { type: "number", min: 0, step: "any", placeholder: "by precision" }),
+      precision: select("precision", { "": "the target's own", f32: "f32", bf16: "bf16", f16: "f16" }),
+      budget: control("input", "budget", {
+        pattern: "\\s*[\\d.]+\\s*[MGmg]i?[Bb]\\s*",
+        title: "As in 768MiB",
+        placeholder: "none",
+      }),
+      toolchain: select("toolchain", toolchains),
+      options: control("input", "options", {
+        pattern: "[^=,]+=[^,]+(,[^=,]+=[^,]+)*,?\\s*",
+        title: "As in vtcm_mb=2",
+        placeholder: "NAME=VALUE",
+      }),
+      keepFailed: control("input", "keepFailed", { type: "checkbox" }),
+    });
+    fields.toolchain.addEventListener("change", () => this.#followToolchain().catch((error) => notify(error.message)));
+    const further = [
+      labelled("Tolerance", fields.tolerance),
+      labelled("Precision", fields.precision),
+      labelled("Memory budget", fields.budget),
+      labelled("Toolchain", fields.toolchain),
+      labelled("Provider options", fields.options),
+    ];
+    this.#shapes = shapeFields(inputs);
+    this.#more = h("details", {}, h("summary", {}, "More options"), h("div", { class: "row" }, further));
+    this.#more.addEventListener("invalid", () => (this.#more.open = true), { capture: true });
+    this.element = h(
+      "div",
+      { class: "stack", oninput: () => this.#validate() },
+      this.#shapes.element,
+      h("fieldset", {}, h("legend", {}, "Targets"), this.#targetList),
+      h("div", { class: "row" }, labelled("Prove", fields.verify), labelled("Keep on the CPU", fields.cpu)),
+      isBundle &&
+        h("label", { class: "row" }, fields.keepFailed, "Carry a model that cannot be compiled over as it is"),
+      this.#more,
+    );
+    this.#offer(offer);
   }
-  return { element, read };
+
+  /** The options of one build for each chosen target. */
+  read() {
+    const { verify, cpu, tolerance, precision, budget, toolchain, options, keepFailed } = this.#fields;
+    const common = {
+      ...this.#shapes.read(),
+      ...(verify.value === "required" ? { verify: "outputs", require: "outputs" } : { verify: verify.value }),
+      ...(keepFailed.checked && { keep_failed: true }),
+      cpu: listed(cpu),
+      tolerance: tolerance.value ? Number(tolerance.value) : null,
+      precision: precision.value || null,
+      memory_budget: budget.value.trim() || null,
+      toolchain: toolchain.value,
+      options: Object.fromEntries(listed(options).map((pair) => pair.match(/(.*?)\s*=\s*(.*)/).slice(1))),
+    };
+    return this.#chosen().map(({ name }) => ({ ...common, target: name }));
+  }
+
+  /** What is in the fields, for `restore`. */
+  values() {
+    return this.#controls().map((each) => [each.name, each.type === "checkbox" ? each.checked : each.value]);
+  }
+
+  async restore(values) {
+    this.#set(values);
+    this.#fields.toolchain.value ||= "default"; // it may have been removed
+    if (this.#fields.toolchain.value !== "default") await this.#followToolchain(values);
+    const { tolerance, precision, budget, toolchain, options } = this.#fields;
+    this.#more.open =
+      toolchain.value !== "default" || [tolerance, precision, budget, options].some(({ value }) => value);
+  }
+
+  has(option) {
+    return Boolean(this.#controlFor(option));
+  }
+
+  /** Puts the keyboard into an option's control. */
+  pointAt(option) {
+    const found = this.#controlFor(option);
+    this.#more.open ||= this.#more.contains(found);
+    found?.focus();
+  }
+
+  #controlFor(option) {
+    return this.#controls().find((each) => each.dataset.option === option);
+  }
+
+  #controls() {
+    return [...this.element.querySelectorAll("[name]")];
+  }
+
+  #set(values) {
+    const byName = new Map(values);
+    for (const each of this.#controls().filter(({ name }) => byName.has(name))) {
+      each[each.type === "checkbox" ? "checked" : "value"] = byName.get(each.name);
+    }
+    this.#validate();
+  }
+
+  async #followToolchain(values = this.values()) {
+    this.#offer(await get("/v1/targets", { toolchain: this.#fields.toolchain.value }));
+    this.#set(values.filter(([name]) => name.startsWith("target ") || name === "soc"));
+  }
+
+  #offer({ targets, aliases }) {
+    this.#targets = targets.map((target) => ({
+      ...target,
+      ...targetBox(target, target.name === aliases["openvino-cpu"]),
+    }));
+    fill(this.#targetList, targets.length ? this.#targets.map(({ element }) => element) : "No worker is running.");
+    this.#validate();
+  }
+
+  #chosen() {
+    const checked = this.#targets.filter(({ box }) => box.checked);
+    return checked.map((each) =>
+      each.number ? { ...each, name: `qnn-soc-${Number(each.number.value) || "N"}` } : each,
+    );
+  }
+
+  #validate() {
+    const chosen = this.#chosen();
+    const { precision } = this.#fields;
+    this.#shapes.requireFor(chosen.find((each) => each.static_shapes)?.name);
+    for (const { box, number } of this.#targets) if (number) number.required = box.checked;
+    this.#targets[0]?.box.setCustomValidity(chosen.length ? "" : "Choose at least one target.");
+    const unable = precision.value && chosen.find((each) => !each.precisions.includes(precision.value));
+    precision.setCustomValidity(unable ? `${unable.name} computes in ${unable.precisions.join(" or ")}.` : "");
+  }
 }

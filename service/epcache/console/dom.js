@@ -26,15 +26,34 @@ export function refresh(element, data, draw) {
   const text = JSON.stringify(data);
   if (shown.get(element) === text) return;
   shown.set(element, text);
-  const controls = () => [...element.querySelectorAll("a, button, summary")];
+  const controls = () => [...element.querySelectorAll("a, button, summary, input, select")];
   const place = controls().indexOf(document.activeElement);
+  const label = (control) => control.ariaLabel ?? control.textContent;
+  const focused = place >= 0 && label(document.activeElement);
   fill(element, draw(data));
-  if (place >= 0) (controls()[place] ?? controls().at(-1))?.focus({ preventScroll: true });
+  if (place < 0) return;
+  const alike = controls().filter((control) => label(control) === focused);
+  const next = alike.length === 1 ? alike[0] : (controls()[place] ?? controls().at(-1) ?? document.querySelector("h1"));
+  next.focus({ preventScroll: true });
 }
+
+/** A message, with what it has between backticks as code. */
+export const prose = (text) => text.split(/`([^`]+)`/).map((part, n) => (n % 2 ? h("code", {}, part) : part));
 
 export function notify(text) {
   const notice = document.getElementById("notice");
-  fill(notice, text && [h("span", {}, text), h("button", { onclick: () => notify("") }, "Dismiss")]);
+  fill(notice, text && [h("span", {}, prose(text)), h("button", { onclick: () => notify("") }, "Dismiss")]);
+}
+
+const staleCauses = new Map();
+
+/** Warns for as long as any `owner` has a `cause` why the page is not being updated. */
+export function markStale(owner, cause) {
+  if (cause) staleCauses.set(owner, cause);
+  else staleCauses.delete(owner);
+  refresh(document.getElementById("stale"), [...staleCauses.values()].at(0) ?? "", (first) =>
+    first ? h("span", {}, prose(first), " What you see may be out of date.") : [],
+  );
 }
 
 /** A button whose action runs once at a time, and whose failure is shown. */
@@ -56,28 +75,31 @@ export function action(label, run, attributes = {}) {
 
 /** Calls `step` until it returns true or `signal` aborts. A fault of the server is shown for as long as it lasts. */
 export async function poll(signal, milliseconds, step) {
-  let failed = false;
-  do {
-    await new Promise((resolve) => setTimeout(resolve, failed ? 3000 : milliseconds));
+  const owner = {};
+  let hasEnded = false;
+  signal?.addEventListener("abort", () => markStale(owner, null));
+  while (!hasEnded) {
+    await new Promise((resolve) => setTimeout(resolve, staleCauses.has(owner) ? 3000 : milliseconds));
     if (signal?.aborted) return;
     if (document.hidden) continue;
     try {
-      const ended = await step();
-      if (failed) notify("");
-      failed = false;
-      if (ended) return;
+      hasEnded = await step();
+      markStale(owner, null);
     } catch (error) {
       if (signal?.aborted) return;
-      notify(error.message);
-      if (error.status < 500 && error.status !== 429) return;
-      failed = true;
+      hasEnded = error.status < 500 && error.status !== 429;
+      markStale(owner, hasEnded ? null : error.message);
+      if (hasEnded) notify(error.message);
     }
-  } while (!signal?.aborted);
+  }
 }
 
 export const heading = (text) => h("h1", { tabindex: -1 }, text);
 export const badge = (status) => h("span", { class: `badge ${status}` }, status);
 export const link = (page, id, text) => h("a", { href: `#/${page}/${encodeURIComponent(id)}` }, text);
+export const note = (text) => text && h("small", {}, text);
+export const problemText = (text) => h("p", { class: "problem" }, prose(text));
+export const labelled = (text, control) => h("label", { class: "field" }, h("span", {}, text), control);
 export const section = (title, ...children) => h("section", { class: "card" }, h("h2", {}, title), children);
 
 export function facts(pairs) {

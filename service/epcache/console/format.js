@@ -9,6 +9,7 @@ export function size(bytes) {
 }
 
 export function duration(seconds) {
+  if (seconds > 0 && seconds < 0.001) return `${digits(seconds * 1e6)} µs`;
   if (seconds < 1) return `${digits(seconds * 1000)} ms`;
   if (seconds < 120) return `${digits(seconds)} s`;
   return seconds < 7200 ? `${digits(seconds / 60)} min` : `${digits(seconds / 3600)} h`;
@@ -16,9 +17,29 @@ export function duration(seconds) {
 
 export const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+export const sentence = (text) => text.replace(/\.?$/, ".");
 export const short = (digest) => digest.slice(0, 12);
 
-export function fixedShapes({ dims, shapes }) {
+/** A few names, and how many more there are. */
+export function some(names, most = 5) {
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${names.length - most} more` : "");
+}
+
+export function fixedShapes({ dims = {}, shapes = {} }) {
   const named = Object.entries(dims).map(([name, value]) => `${name}=${value}`);
   return [...named, ...Object.entries(shapes).map(([name, shape]) => `${name}=${shape.join("x")}`)].join(", ");
+}
+
+/** What tells a build from the others of its model and target. */
+export function variant(build) {
+  const { precision, options = {}, cpu = [], memory_budget: budget, toolchain = "default" } = build;
+  const parts = [
+    fixedShapes(build),
+    precision,
+    ...Object.entries(options).map(([name, value]) => `${name}=${value}`),
+    cpu.length && `${some(cpu, 2)} on the CPU`,
+    budget && `budget ${typeof budget === "number" ? size(budget) : budget}`,
+    toolchain !== "default" && `toolchain ${toolchain}`,
+  ];
+  return parts.filter(Boolean).join(", ");
 }

@@ -1,11 +1,9 @@
 // One job as it goes on, and then its results.
 
-import { get, request, submit } from "./api.js";
-import { action, badge, h, link, poll, refresh } from "./dom.js";
-import { count, duration, fixedShapes, size } from "./format.js";
-import { proofText, repairList } from "./proof.js";
-import { sessionLines } from "./snippets.js";
-import { taking } from "./taking.js";
+import { get, request } from "./api.js";
+import { action, badge, h, link, poll, problemText, refresh } from "./dom.js";
+import { duration, variant } from "./format.js";
+import { result } from "./results.js";
 
 const PHASES = ["prepare", "compile", "prove", "publish"];
 // These come only in some jobs, and take the place of the step that they belong to.
@@ -15,7 +13,9 @@ const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 
 export const isActive = (job) => !job.finished_at;
 export const targetsOf = (job) => [...new Set(job.order.builds.map(({ target }) => target))].join(", ");
-export const canRetry = (job) => Boolean(job.problem);
+export const statusOf = (job) => WAITING[job.phase] ?? job.status;
+/** Other titles are the names of files, which cannot hold a colon. */
+const namedModelOf = ({ title }) => (title?.includes(":") && !title.endsWith(".onnx") ? title : null);
 
 export function elapsed(job) {
   const end = job.finished_at ? new Date(job.finished_at) : new Date();
@@ -24,35 +24,16 @@ export function elapsed(job) {
 
 export const cancel = (job) => request("POST", `${job.url}/cancel`);
 
-/** Resolves to the new job, or to the results if they have come meanwhile. */
-export async function retry(job) {
-  try {
-    return await submit(job.order);
-  } catch (error) {
-    if (error.code !== "missing_uploads") throw error;
-    throw new Error("Its files are gone: send the model again. The setting keep_failed_hours keeps them for a retry.");
-  }
-}
+/** Resolves to the new `job`, to the `results` if they have come meanwhile, or to the `delivery` of a hook's job. */
+export const retry = async (job) => (await request("POST", `${job.url}/retry`)).json();
 
-export function show(reply) {
-  location.hash = reply.id ? `#/jobs/${reply.id}` : `#/artifacts/${reply.results[0].key}`;
-}
-
-function result(answer, build, source) {
-  const { report, key, model } = answer;
-  const bytes = answer.files.reduce((sum, file) => sum + file.size, 0);
-  const parts = `${count(report.partitions, "partition")}, ${count(report.nodes_on_cpu, "node")} on the CPU`;
-  const python = sessionLines(source, { ...build, target: answer.target });
-  return [
-    h("p", {}, h("code", {}, model), ` for ${answer.target}: ${size(bytes)}, ${parts}.`),
-    h("p", { class: "dim" }, proofText(report.proof)),
-    report.repairs.length > 0 && repairList(report.repairs),
-    !answer.disproved && taking({ key, model, python }, link("artifacts", key, "See the artifact")),
-  ];
+export function showRetried({ job, results, delivery }) {
+  if (delivery) location.hash = `#/deliveries?${new URLSearchParams({ search: delivery.model ?? "" })}`;
+  else location.hash = job ? `#/jobs/${job.id}` : `#/artifacts/${results[0].key}`;
 }
 
 function title(target, build, source, status, ...more) {
-  const what = [source && h("code", {}, source), h("span", { class: "dim" }, fixedShapes(build))];
+  const what = [source && h("code", {}, source), h("span", { class: "dim" }, variant(build))];
   return h("div", { class: "row" }, h("h2", {}, target), h("span", { role: "status" }, badge(status)), what, more);
 }
 
@@ -72,45 +53,73 @@ function phases({ phase }) {
   return h("ol", { class: "phases" }, PHASES.map(item));
 }
 
-/** `source` is the model's file name, where it is known. `onUpdate` is awaited with each look at the job. */
-export function jobCard(first, { source, signal, mayAct = true, onUpdate } = {}) {
+/** A bundle's job as its folder fared. That can be usable although a model failed. */
+async function withBundle(job, bundle) {
+  try {
+    return { ...job, status: "succeeded", problem: null, ready: await get(bundle.url) };
+  } catch (error) {
+    if (error.mayPass && !job.problem) throw error;
+    return { ...job, results: [], retryable: false, problem: { detail: error.message, code: error.code } };
+  }
+}
+
+/**
+ * `source` is the model's path, where it is known, and `bundle` has the `url` and the `choice` of a folder's job.
+ * `onUpdate` is awaited with each look at the job. With `onRetry`, the card itself goes on to the new job.
+ * `advise(detail)` gives what to show below a problem.
+ */
+export function jobCard(first, { source, bundle, signal, mayAct = true, onUpdate, onRetry, advise } = {}) {
   const card = h("section", { class: "card stack" });
   const clock = h("span", { class: "dim" });
 
+  async function again(job) {
+    const retried = await retry(job);
+    if (!onRetry || !retried.job) return showRetried(retried);
+    onRetry(retried.job);
+    follow(retried.job);
+  }
+
   function draw(job) {
-    const { builds } = job.order;
-    const again = async () => {
-      const reply = await retry(job);
-      if (source && reply.id) card.replaceWith(jobCard(reply, { source }));
-      else show(reply);
-    };
-    const named = job.title?.includes(":") && !job.title.endsWith(".onnx") ? job.title : null;
-    const sourceOf = (build) => source ?? named ?? (Object.keys(build.files).length ? "model.onnx" : build.model);
+    const { order, problem } = job;
+    // Retry is never where Cancel was.
     const controls = [
       mayAct && isActive(job) && action("Cancel", () => cancel(job)),
-      mayAct && canRetry(job) && action("Retry", again),
       source && link("jobs", job.id, "Log"),
     ];
+    const made = job.ready
+      ? result(job.ready, bundle.choice, source)
+      : job.results.map((answer, n) => result(answer, order.builds[n], source ?? namedModelOf(job)));
     return [
-      title(targetsOf(job), builds[0], source, WAITING[job.phase] ?? job.status, clock, controls),
+      title(targetsOf(job), order.builds[0], source, statusOf(job), clock, controls),
       isActive(job) && phases(job),
-      job.problem && h("p", { class: "problem" }, `${job.problem.detail} (${job.problem.code})`),
-      job.results.map((answer, n) => result(answer, builds[n], sourceOf(builds[n]))),
+      problem && [problemText(`${problem.detail} (${problem.code})`), advise?.(problem.detail)],
+      mayAct &&
+        job.retryable &&
+        h(
+          "div",
+          { class: "row" },
+          action("Retry", () => again(job)),
+        ),
+      made,
     ];
   }
 
   function update(job) {
     refresh(card, job, draw);
     clock.textContent = elapsed(job);
-    return !isActive(job);
   }
 
-  async function look() {
-    const job = await get(first.url);
-    await onUpdate?.(job);
-    return update(job);
+  function follow(job) {
+    update(bundle ? { ...job, results: [], retryable: false } : job);
+    if (!isActive(job) && !bundle) return;
+    poll(signal, 400, async () => {
+      const now = await get(job.url);
+      await onUpdate?.(now);
+      update(bundle && !isActive(now) ? await withBundle(now, bundle) : now);
+      return !isActive(now);
+    });
   }
 
-  if (!update(first)) poll(signal, 400, look);
+  follow(first);
   return card;
 }

@@ -1,62 +1,92 @@
-// A table that can be searched, has pages, and keeps itself up to date.
+// A table that can be searched, has pages, and keeps itself up to date without moving under the pointer.
 
-import { h, heading, notify, poll, refresh } from "./dom.js";
+import { action, h, heading, notify, poll, prose, refresh } from "./dom.js";
 
 const PAGE = 50;
+const TOUCH_MILLISECONDS = 4000;
+
+/** Puts `lines` into `body`, and keeps the keyboard's place, or else moves it to the row that took that place. */
+function arrange(body, lines) {
+  const focused = body.contains(document.activeElement) && document.activeElement;
+  const place = [...body.children].indexOf(focused && focused.closest("tr"));
+  for (const line of lines) line.style.height = "";
+  if (lines.length === body.children.length && lines.every((line, n) => line === body.children[n])) return;
+  body.replaceChildren(...lines);
+  if (!focused) return;
+  const next = focused.isConnected ? focused : (lines[place] ?? lines.at(-1))?.querySelector("a, button");
+  (next ?? document.querySelector("h1")).focus({ preventScroll: true });
+}
 
 /**
- * `load(search, cursor, limit)` gives rows, and `idOf(row)` the cursor after one. `columns` maps each title to a
- * function of a row and of `reload`.
+ * `load(search, cursor, limit)` gives rows. `idOf(row)` tells them apart, and `cursorOf(row)` is the cursor after one.
+ * `columns` maps each title to a function of a row and of `reload`. `above` is shown below the title.
  */
-export async function listing({ signal, search }, { title, load, idOf, columns, empty }) {
+export async function listing({ signal, query }, { title, load, idOf, cursorOf = idOf, columns, empty, above }) {
   const cursors = [];
-  const body = h("tbody");
-  const head = h(
-    "thead",
-    {},
-    h(
-      "tr",
-      {},
-      Object.keys(columns).map((name) => h("th", { scope: "col" }, name)),
-    ),
-  );
+  let next = null;
+  let latest = 0;
+  let touchedAt = -Infinity;
+  let typing;
+  const body = h("tbody", {
+    onpointerdown: ({ pointerType }) => pointerType === "touch" && (touchedAt = performance.now()),
+  });
+  const titles = Object.keys(columns).map((name) => h("th", { scope: "col", "data-name": name }, name));
+  const head = h("thead", {}, h("tr", {}, titles));
   const nothing = h("p", { class: "empty dim", role: "status" });
-  const pages = h("div", { class: "row" });
+  const waiting = h("span", { class: "dim waiting" });
   const field = h("input", {
     type: "search",
-    value: search,
+    value: query.get("search") ?? "",
     maxlength: 200,
     placeholder: "Search",
     "aria-label": `Search ${title}`,
     oninput,
   });
-  let latest = 0;
-  let typing;
+  const back = action("Previous", () => cursors.length && (cursors.pop(), reload()));
+  const forth = action("Next", () => next && (cursors.push(next), reload()));
+  const pages = h("div", { class: "row" }, back, forth);
 
   const cells = (row) =>
-    Object.entries(columns).map(([name, cell]) => h("td", { "data-name": name }, h("div", {}, cell(row, reload))));
-  const turn = (label, change) => h("button", { onclick: () => (change(), again()) }, label);
-  const again = () => reload().catch((error) => notify(error.message));
+    Object.entries(columns).map(([name, cell]) =>
+      h(
+        "td",
+        { "data-name": name },
+        h(
+          "div",
+          {},
+          cell(row, () => reload(true)),
+        ),
+      ),
+    );
+  // After a touch, a browser has the place hovered for good.
+  const isPointedAt = () =>
+    touchedAt > 0 && matchMedia("(hover: none)").matches
+      ? performance.now() - touchedAt < TOUCH_MILLISECONDS
+      : body.matches(":hover");
 
-  async function reload() {
+  /** With `mayWait`, rows under the pointer change only in place. */
+  async function reload(mayWait = false) {
     const own = ++latest;
     const found = await load(field.value, cursors.at(-1), PAGE + 1);
     if (own !== latest) return;
     const rows = found.slice(0, PAGE);
-    // Row by row, so that a change in one takes the keyboard from no other.
     const old = new Map([...body.children].map((line) => [line.dataset.id, line]));
     const lines = rows.map((row) => old.get(idOf(row)) ?? h("tr", { "data-id": idOf(row) }));
-    for (const line of old.values()) if (!lines.includes(line)) line.remove();
-    lines.forEach((line, n) => {
-      if (body.children[n] !== line) body.insertBefore(line, body.children[n] ?? null);
-      refresh(line, rows[n], cells);
-    });
+    const mustWait = mayWait && isPointedAt();
+    if (mustWait) for (const line of old.values()) line.style.height ||= `${line.getBoundingClientRect().height}px`;
+    lines.forEach((line, n) => refresh(line, rows[n], cells));
+    for (const line of old.values()) line.classList.toggle("gone", !lines.includes(line));
+    const hasMoved = lines.length !== old.size || lines.some((line, n) => line !== body.children[n]);
+    waiting.textContent = mustWait && hasMoved ? "Updates when the pointer leaves" : "";
+    if (mustWait) return;
+    arrange(body, lines);
     head.hidden = !rows.length;
-    nothing.textContent = rows.length ? "" : field.value.trim() ? "Nothing matches." : empty;
-    refresh(pages, [cursors.length, found.length > PAGE && idOf(rows.at(-1))], ([page, next]) => [
-      page > 0 && turn("Previous", () => cursors.pop()),
-      next && turn("Next", () => cursors.push(next)),
-    ]);
+    const isPastTheEnd = cursors.length > 0 && "No more are left.";
+    refresh(nothing, rows.length ? "" : isPastTheEnd || (field.value.trim() ? "Nothing matches." : empty), prose);
+    next = found.length > PAGE && cursorOf(rows.at(-1));
+    back.ariaDisabled = String(!cursors.length);
+    forth.ariaDisabled = String(!next);
+    pages.hidden = !cursors.length && !next && !pages.contains(document.activeElement);
   }
 
   function oninput() {
@@ -64,17 +94,18 @@ export async function listing({ signal, search }, { title, load, idOf, columns, 
     typing = setTimeout(() => {
       if (signal.aborted) return;
       cursors.length = 0;
-      history.replaceState(null, "", `${location.hash.split("?")[0]}?${new URLSearchParams({ search: field.value })}`);
-      again();
+      query.set("search", field.value);
+      history.replaceState(null, "", `${location.hash.split("?")[0]}?${query}`);
+      reload().catch((error) => notify(error.message));
     }, 150);
   }
 
   await reload();
-  poll(signal, 2000, reload);
-  const table = h("table", { "aria-label": title }, head, body);
+  poll(signal, 2000, () => reload(true));
   return [
-    h("div", { class: "row title" }, heading(title), field),
-    h("div", { class: "card flush" }, table, nothing),
+    h("div", { class: "row title" }, heading(title), waiting, field),
+    above,
+    h("div", { class: "card flush" }, h("table", { class: "listing", "aria-label": title }, head, body), nothing),
     pages,
   ];
 }

@@ -2,24 +2,27 @@
 
 import { get, request } from "./api.js";
 import { artifactActions, standing, titleOf } from "./artifact.js";
-import { action, badge, h, heading, link } from "./dom.js";
-import { count, fixedShapes, moment, short, size } from "./format.js";
-import { cancel, canRetry, elapsed, isActive, retry, show, targetsOf } from "./job_card.js";
+import { action, badge, h, heading, link, note, prose } from "./dom.js";
+import { count, moment, short, size, variant } from "./format.js";
+import { cancel, elapsed, isActive, retry, showRetried, targetsOf } from "./job_card.js";
 import { listing } from "./listing.js";
+import { artifactsLink, deleteVersion, reference } from "./model.js";
 
-const note = (text) => text && h("small", {}, text);
-const searching = (page, text, label) => h("a", { href: `#/${page}?${new URLSearchParams({ search: text })}` }, label);
 const actions = (allowed, cell) =>
   allowed ? { Actions: (...given) => h("div", { class: "row" }, cell(...given)) } : {};
-const reference = ({ name, version }) => `${name}:${version}`;
+const modelLink = (named, label) => link("models", named.slice(0, named.lastIndexOf(":")), label);
 
-export const artifactsPage = (view) =>
-  listing(view, {
+export function artifactsPage(view) {
+  const model = view.query.get("model");
+  return listing(view, {
     title: "Artifacts",
-    load: async (search, after, limit) =>
-      (await get("/v1/artifacts", { search, after, limit, sort: "used" })).artifacts,
+    above:
+      model && h("p", {}, "Only those of ", modelLink(model, model), ". ", h("a", { href: "#/artifacts" }, "Show all")),
+    load: async (search, cursor, limit) =>
+      (await get("/v1/artifacts", { search, cursor, limit, model, sort: "used" })).artifacts,
     idOf: (row) => row.key,
-    empty: "Nothing has been compiled yet.",
+    cursorOf: (row) => row.cursor,
+    empty: model ? "Nothing has been compiled for this version yet." : "Nothing has been compiled yet.",
     columns: {
       Name: (row) => [
         link("artifacts", row.key, titleOf(row)),
@@ -28,12 +31,13 @@ export const artifactsPage = (view) =>
         row.pinned && badge("pinned"),
         note(row.title && short(row.key)),
       ],
-      Target: (row) => row.target,
+      Target: (row) => [row.target, note(variant(row.spec))],
       Size: (row) => size(row.size),
       "Last used": (row) => moment(row.used_at),
       ...actions(view.may("admin"), (row, reload) => artifactActions(row, reload, reload)),
     },
   });
+}
 
 export const jobsPage = (view) =>
   listing(view, {
@@ -42,38 +46,28 @@ export const jobsPage = (view) =>
     idOf: (row) => row.id,
     empty: "No job has run in the last 30 days.",
     columns: {
-      Name: (row) => [link("jobs", row.id, row.title ?? short(row.id)), note(fixedShapes(row.order.builds[0]))],
+      Name: (row) => [link("jobs", row.id, row.title ?? short(row.id)), note(variant(row.order.builds[0]))],
       Targets: targetsOf,
-      Status: (row) => [badge(row.status), note(row.phase ?? (row.status === "failed" && row.problem.code))],
+      // The second line is always there, so that a row keeps its height.
+      Status: (row) => [badge(row.status), note(row.phase ?? (row.status === "failed" ? row.problem.code : "\xa0"))],
       Submitted: (row) => moment(row.created_at),
       Took: (row) => !isActive(row) && elapsed(row),
       ...actions(view.may("compile"), (row, reload) => [
         isActive(row) && action("Cancel", () => cancel(row).then(reload)),
-        canRetry(row) && action("Retry", () => retry(row).then(show)),
+        row.retryable && action("Retry", () => retry(row).then(showRetried), { class: "apart" }),
       ]),
     },
   });
 
-function deleteVersion(row, reload) {
-  const aliases = row.aliases.filter((alias) => alias !== "latest");
-  const tag = aliases[0] ?? row.version;
-  async function remove() {
-    if (!confirm(`Delete ${row.name}:${tag}? Machines can then no longer ask for it.`)) return;
-    await request("DELETE", `/v1/models/${encodeURIComponent(`${row.name}:${tag}`)}`);
-    await reload();
-  }
-  // A version that an alias points to cannot go.
-  return action(aliases.length ? `Delete alias ${tag}` : "Delete", remove, { class: "danger" });
-}
-
 export const modelsPage = (view) =>
   listing(view, {
     title: "Models",
-    load: async (search, after, limit) => (await get("/v1/models", { search, after, limit })).models,
+    load: async (search, after, limit) => (await get("/v1/models", { search, after, limit, sort: "number" })).models,
     idOf: reference,
     empty: "No model has a name yet. `epcache model push` gives one, and so do a registry's hooks.",
     columns: {
-      Version: (row) => [searching("artifacts", reference(row), reference(row)), note(fixedShapes(row.defaults))],
+      Version: (row) => [artifactsLink(row), note(variant(row.defaults))],
+      Model: (row) => link("models", row.name, "All builds"),
       Aliases: (row) => row.aliases.join(", "),
       Source: (row) => [
         size(row.files.reduce((sum, file) => sum + file.size, 0)),
@@ -93,7 +87,9 @@ function targetsByToolchain({ targets }) {
 async function loadWorkers(search, after, limit) {
   const words = search.toLowerCase().split(/\s+/);
   const matches = (row) =>
-    words.every((word) => [row.id, row.kind, row.host, row.devices, Object.entries(row.targets)].join().toLowerCase().includes(word));
+    words.every((word) =>
+      [row.id, row.kind, row.host, row.devices, Object.entries(row.targets)].join().toLowerCase().includes(word),
+    );
   const found = (await get("/v1/workers")).workers.filter(matches);
   return found.slice(found.findIndex(({ id }) => id === after) + 1).slice(0, limit);
 }
@@ -129,9 +125,12 @@ export const deliveriesPage = (view) =>
     idOf: (row) => row.id,
     empty: "No hook has sent or received anything in the last 30 days.",
     columns: {
-      Subject: (row) => [row.subject, note(row.model && searching("models", row.model, row.model))],
+      Subject: (row) => [row.subject, note(row.model && modelLink(row.model, row.model))],
       Hook: (row) => `${row.direction === "in" ? "from" : "to"} ${row.hook}`,
-      Status: (row) => [badge(row.status), note(row.problem?.detail ?? row.reason)],
+      Status: (row) => [
+        badge(row.status),
+        note(prose(row.problem ? `${row.problem.detail} (${row.problem.code})` : (row.reason ?? ""))),
+      ],
       At: (row) => moment(row.created_at),
       Job: (row) => row.job && link("jobs", row.job, short(row.job)),
       ...actions(

@@ -3,9 +3,10 @@
 import { get, token } from "./api.js";
 import { artifactPage } from "./artifact.js";
 import { compilePage } from "./compile.js";
-import { fill, h, heading, notify, poll } from "./dom.js";
+import { fill, h, heading, labelled, notify, poll, problemText, prose } from "./dom.js";
 import { jobPage } from "./job.js";
 import { artifactsPage, deliveriesPage, jobsPage, modelsPage, workersPage } from "./lists.js";
+import { modelPage } from "./model.js";
 
 const SCOPES = ["read", "compile", "admin"];
 const PAGES = new Map([
@@ -15,6 +16,7 @@ const PAGES = new Map([
   ["jobs", jobsPage],
   ["jobs/", jobPage],
   ["models", modelsPage],
+  ["models/", modelPage],
   ["workers", workersPage],
   ["deliveries", deliveriesPage],
 ]);
@@ -30,7 +32,7 @@ function present(content, { focus }) {
 }
 
 function signOut() {
-  token.drop();
+  sessionStorage.clear();
   location.reload(); // so that nothing of this namespace stays on the page
 }
 
@@ -40,17 +42,17 @@ function signIn({ detail: error }) {
   const wasRefused = token.get();
   token.drop();
   caller = null;
-  const field = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });
+  const field = h("input", { type: "password", required: true, autocomplete: "off" });
   function onsubmit(event) {
     event.preventDefault();
-    token.set(field.value.trim());
+    token.set(field.value);
     location.reload();
   }
   const form = h(
     "form",
     { class: "card stack narrow", onsubmit },
-    wasRefused && h("p", { class: "problem", role: "alert" }, error.message),
-    h("label", { class: "field" }, h("span", {}, "Token"), field),
+    wasRefused && h("p", { class: "problem", role: "alert" }, prose(error.message)),
+    labelled("Token", field),
     h("p", { class: "dim" }, h("code", {}, "epcache token create"), " makes one. It is kept until this tab is closed."),
     h("div", { class: "row" }, h("button", { class: "primary" }, "Sign in")),
   );
@@ -81,14 +83,22 @@ async function route(event) {
     const page = PAGES.get(id ? `${name}/` : name);
     if (!page) throw new Error("There is no such page.");
     caller ??= await identify();
-    content = await page({ ...caller, signal, id, search: new URLSearchParams(query).get("search") ?? "" });
+    content = await page({ ...caller, signal, id: id && decodeURIComponent(id), query: new URLSearchParams(query) });
   } catch (error) {
-    content = [heading("This cannot be shown"), h("p", { class: "problem" }, error.message)];
+    content = [heading("This cannot be shown"), problemText(error.message)];
     if (error.mayPass) poll(signal, 2000, () => route().then(() => true));
   }
   if (!signal.aborted) present(content, { focus: Boolean(event) });
 }
 
+/** The first click may have changed what is under the pointer. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("a, button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreSecondClick, { capture: true });
 addEventListener("unauthorized", signIn);
 addEventListener("hashchange", route);
 route();

@@ -1,9 +1,11 @@
-// Read an ONNX file's inputs, operators and weight files in the browser, skipping over its weights.
+// Read an ONNX file's inputs and weight files in the browser, skipping over its weights.
 
 const WINDOW = 1 << 18;
 const MAX_DEPTH = 32;
 const TYPES = "? float uint8 int8 uint16 int16 int32 int64 string bool float16 double uint32 uint64".split(" ");
 TYPES[16] = "bfloat16";
+
+class CutShort extends RangeError {}
 
 class Reader {
   #start = 0;
@@ -23,7 +25,7 @@ class Reader {
         value += (byte & 127) * scale;
         if (byte < 128) return value;
       }
-      throw new RangeError();
+      throw at === this.file.size ? new CutShort() : new RangeError();
     };
     while (at < end) {
       await this.#load(at, Math.min(at + 20, end));
@@ -34,7 +36,8 @@ class Reader {
         const length = tag % 8 === 2 ? varint() : { 1: 8, 5: 4 }[tag % 8];
         Object.assign(field, { start: at, end: (at += length) });
       }
-      if (!field.number || !(at <= end)) throw new RangeError();
+      if (!field.number || Number.isNaN(at)) throw new RangeError();
+      if (at > end) throw end === this.file.size ? new CutShort() : new RangeError();
       yield field;
     }
   }
@@ -99,28 +102,44 @@ async function findWeightFiles(reader, message, kind, found, depth) {
 async function read(file) {
   const reader = new Reader(file);
   const whole = { start: 0, end: file.size };
-  const model = { inputs: [], outputs: [], operators: [] };
+  const inputs = [];
+  let hasOutput = false;
   const constants = new Set();
   // A file may have its graph in several pieces, which protobuf joins.
   for await (const graph of reader.all(whole, 7)) {
     for await (const field of reader.fields(graph)) {
-      if (field.number === 1) model.operators.push(await reader.text(field, 4));
       if (field.number === 5) constants.add(await reader.text(field, 8));
-      if (field.number === 11) model.inputs.push(await readValue(reader, field));
-      if (field.number === 12) model.outputs.push(await readValue(reader, field));
+      if (field.number === 11) inputs.push(await readValue(reader, field));
+      if (field.number === 12) hasOutput = true;
     }
   }
-  if (!model.outputs.length) throw new RangeError();
+  if (!hasOutput) throw new RangeError();
   const weightFiles = new Set();
   await findWeightFiles(reader, whole, "model", weightFiles, 0);
-  return { ...model, inputs: model.inputs.filter(({ name }) => !constants.has(name)), weightFiles: [...weightFiles] };
+  return { inputs: inputs.filter(({ name }) => !constants.has(name)), weightFiles: [...weightFiles] };
 }
 
-export async function readModel(file) {
+/** Why a file is of no use whatever it should hold, or nothing. */
+export async function emptiness(file) {
+  if (!file.size) return "is empty. Export or download it again.";
+  const isPointer = /^version https:\/\/git-lfs/.test(await file.slice(0, 64).text());
+  return isPointer && "is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.";
+}
+
+async function causeOf(error, file) {
+  const head = await file.slice(0, 64).text();
+  if (head.startsWith("PK")) return "is a zip, such as PyTorch saves, and not an ONNX model. Export it to ONNX.";
+  if (head.trimStart().startsWith("<")) return "is a web page, and not an ONNX model. Download the raw file.";
+  // Each exporter writes the IR version first.
+  if (error instanceof CutShort && head.startsWith("\x08")) return "is cut short. Copy or download it again.";
+  return "is not an ONNX model.";
+}
+
+export async function readModel(name, file) {
   try {
     return await read(file);
   } catch (error) {
     if (!(error instanceof RangeError)) throw error;
-    throw new Error(`${file.name} is not a whole ONNX model. It may be cut short, or be only a Git LFS pointer.`);
+    throw new Error(`${name} ${(await emptiness(file)) || (await causeOf(error, file))}`);
   }
 }

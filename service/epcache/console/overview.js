@@ -8,15 +8,11 @@ const tile = (name, value, note) =>
   h("div", {}, h("dt", {}, name), h("dd", {}, h("strong", {}, value), h("small", {}, note)));
 
 function tiles(now) {
-  const requests = now.hits + now.misses + now.joined;
+  const builds = now.hits + now.misses + now.joined;
   const limit = Math.min(now.namespace_quota ?? Infinity, now.max_store_size ?? Infinity);
   const quota = limit < Infinity ? `, limit ${size(limit)}` : "";
   return [
-    tile(
-      "Hit rate",
-      requests ? `${Math.round((100 * now.hits) / requests)}%` : "none yet",
-      `of ${count(requests, "request")}`,
-    ),
+    tile("Hit rate", builds ? `${Math.round((100 * now.hits) / builds)}%` : "none yet", `of ${count(builds, "build")}`),
     tile("Compile time saved", duration(now.saved_seconds), `by ${count(now.hits, "hit")}`),
     tile("Space used", size(now.stored_bytes), count(now.artifacts, "artifact") + quota),
     tile("Jobs running", String(now.running_jobs), `${now.queued_jobs} waiting`),

@@ -1,66 +1,11 @@
-// An artifact's three pictures. Each has its figures in words too.
+// An artifact's pictures of memory and time. Each has its figures in words too.
 
 import { h } from "./dom.js";
-import { count, duration, size } from "./format.js";
+import { count, duration, sentence, size } from "./format.js";
 
 const MIB = 1 << 20;
-const MAX_PIECES = 40;
-const MAX_NAMED = 5;
 const share = (part, whole) => `${(100 * part) / (whole || 1)}%`;
-const figure = (caption, ...children) => h("figure", {}, children, h("figcaption", {}, caption));
-
-function some(names) {
-  return (
-    names.slice(0, MAX_NAMED).join(", ") + (names.length > MAX_NAMED ? ` and ${names.length - MAX_NAMED} more` : "")
-  );
-}
-
-/** Each partition alone, and the CPU's nodes between two partitions together. */
-function piecesOf(operators) {
-  const pieces = [];
-  let partitions = 0;
-  for (const operator of operators) {
-    if (operator === "EPContext") pieces.push({ partition: ++partitions });
-    else {
-      if (!pieces.at(-1)?.counts) pieces.push({ counts: new Map() });
-      const { counts } = pieces.at(-1);
-      counts.set(operator, (counts.get(operator) ?? 0) + 1);
-    }
-  }
-  return pieces;
-}
-
-/** `graph` is the compiled model's own. */
-export function graphPicture({ report, target }, graph) {
-  const box = (kind, name, text) => h("li", { class: kind }, h("strong", {}, name), h("span", {}, text));
-  const ends = (name, values) => box("end", name, some(values.map((value) => value.name)) || "none");
-  const pieces = piecesOf(graph.operators);
-  const boxes = pieces
-    .slice(0, MAX_PIECES)
-    .map(({ partition, counts }) =>
-      partition
-        ? box("compiled", `Partition ${partition}`, `compiled for ${target}`)
-        : box("cpu", "On the CPU", some([...counts].map(([name, times]) => (times > 1 ? `${times} × ${name}` : name)))),
-    );
-  const rest = pieces.length > MAX_PIECES && box("end", "…", `${pieces.length - MAX_PIECES} more parts`);
-  const reasons = report.cpu_operators.map(({ operator, count: times, reason }) =>
-    h("li", {}, `${times} × ${operator}`, reason && h("span", { class: "dim" }, `: ${reason}`)),
-  );
-  const left = report.nodes_on_cpu
-    ? `${count(report.nodes_on_cpu, "node")} stayed on the CPU`
-    : "none stayed on the CPU";
-  return figure(
-    [`The prepared graph has ${count(report.preparation.nodes_after, "node")}, and ${left}.`, h("ul", {}, reasons)],
-    h(
-      "ol",
-      { class: "flow", "aria-label": "The graph, in its order" },
-      ends("Inputs", graph.inputs),
-      boxes,
-      rest,
-      ends("Outputs", graph.outputs),
-    ),
-  );
-}
+export const figure = (caption, ...children) => h("figure", {}, children, h("figcaption", {}, caption));
 
 /** A repair repeats steps. Each name gets one column, with all its time and the course of its highest run. */
 function merged(phases) {
@@ -76,7 +21,8 @@ function merged(phases) {
 
 export function memoryPicture({ report, files }) {
   const phases = merged(report.phases);
-  const blob = files.slice(1).reduce((sum, file) => sum + file.size, 0);
+  // The other files are the graph, and the weights of the nodes on the CPU.
+  const blob = files.filter(({ name }) => name.endsWith(".bin")).reduce((sum, file) => sum + file.size, 0);
   const peak = Math.max(...phases.map((phase) => phase.peak_heap_bytes));
   const top = 1.15 * Math.max(peak, blob, 1);
 
@@ -106,24 +52,37 @@ export function memoryPicture({ report, files }) {
   );
 }
 
-export function startPicture({ report: { startup } }) {
-  const { with_artifact_seconds: loaded, without_artifact_seconds: compiled } = startup;
-  const bar = (kind, name, seconds) =>
+/** Two times, each with its name. A time is null if it was not measured. */
+function timeBars(without, withArtifact) {
+  const longest = Math.max(without[1], withArtifact[1] ?? 0);
+  const bar = (kind, [name, seconds]) =>
     h(
       "li",
       {},
       h("span", {}, name),
       h("strong", {}, seconds === null ? "not measured" : duration(seconds)),
-      h("div", { class: kind, style: { width: share(seconds ?? 0, Math.max(loaded ?? 0, compiled)) } }),
+      h("div", { class: kind, style: { width: share(seconds ?? 0, longest) } }),
     );
+  return h("ul", { class: "bars" }, bar("cpu", without), bar("compiled", withArtifact));
+}
+
+export function startPicture({ report: { startup } }) {
+  const { with_artifact_seconds: loaded, without_artifact_seconds: compiled } = startup;
   const gain = loaded && compiled / loaded >= 1.1 ? `It opens ${(compiled / loaded).toFixed(1)} times as fast. ` : "";
   return figure(
     `${gain}Measured once, on the machine that built it.`,
-    h(
-      "ul",
-      { class: "bars" },
-      bar("cpu", "Without: compile the source", compiled),
-      bar("compiled", "With: open the artifact", loaded),
-    ),
+    timeBars(["Without: compile the source", compiled], ["With: open the artifact", loaded]),
+  );
+}
+
+export function latencyPicture({ report: { latency, no_latency: reason } }) {
+  if (!latency) return h("p", { class: "dim" }, `Not measured: ${sentence(reason ?? "no outputs were compared")}`);
+  const { artifact_seconds: own, cpu_provider_seconds: onCpu, runs, machine } = latency;
+  const verdict =
+    own <= onCpu ? `${(onCpu / own).toFixed(1)} times as fast` : `${(own / onCpu).toFixed(1)} times as slow`;
+  const unpacked = latency.cpu_prepacked ? "" : " The CPU provider lacked the memory to prepack its weights.";
+  return figure(
+    `One inference is ${verdict}. Medians of ${count(runs, "run")} on ${machine}, with ${latency.case.description}.${unpacked}`,
+    timeBars(["The source, on the CPU provider", onCpu], ["The artifact", own]),
   );
 }

@@ -1,7 +1,7 @@
 // What was proven of an artifact, and by what.
 
-import { facts, h } from "./dom.js";
-import { count } from "./format.js";
+import { facts, h, prose } from "./dom.js";
+import { count, moment, sentence } from "./format.js";
 
 const PROVERS = {
   provider: "the provider itself, on the build machine's hardware",
@@ -9,7 +9,6 @@ const PROVERS = {
   openvino: "the openvino runtime, not ONNX Runtime's plugin",
 };
 const REPAIRS = { kept_on_cpu: "kept on the CPU", rewritten: "rewritten" };
-const sentence = (text) => text.replace(/\.?$/, ".");
 const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
 const milliseconds = (seconds) => `${figure(seconds * 1000)} ms`;
 
@@ -45,8 +44,28 @@ export function proofScope({ cases, node_kinds: kinds, left_out: leftOut }) {
   ];
 }
 
-export function repairList(repairs) {
+export function repairList(repairs, label = "Repairs") {
   const item = ({ node, operator, error, action }) =>
     h("li", {}, h("code", {}, node), ` (${operator}) was ${REPAIRS[action] ?? action}: ${error}`);
-  return h("ul", { "aria-label": "Repairs" }, repairs.map(item));
+  return h("ul", { "aria-label": label }, repairs.map(item));
+}
+
+/** Whether the hardware that it is for has run it, where no proof above says so. */
+export function deviceGap({ device, proofs }) {
+  const hasRun = proofs.some((proof) => proof.device || proof.by === "provider");
+  return (
+    device !== "cpu" &&
+    !hasRun &&
+    h("p", {}, `No real ${device.toUpperCase()} has run it. An agent on one can prove it there.`)
+  );
+}
+
+export function failedProofs({ disproofs, files }) {
+  function item({ at, detail, samples, agent, files: wrong }) {
+    const where = agent ? `, on the agent ${agent.name}` : "";
+    const which = files.every(({ sha256 }) => wrong.includes(sha256)) ? "These files" : "An earlier build";
+    const head = `${which}, ${moment(at)}${samples ? ", on sample inputs" : ""}${where}: `;
+    return h("li", {}, h("span", { class: "dim" }, head), prose(detail));
+  }
+  return h("ul", { "aria-label": "Failed proofs" }, disproofs.map(item));
 }

@@ -3,46 +3,88 @@
 import { address, token } from "./api.js";
 
 const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-const python = JSON.stringify; // of strings, numbers, lists and dictionaries
-const PLUGINS = { OpenVINOExecutionProvider: "onnxruntime_ep_openvino", QNNExecutionProvider: "onnxruntime_qnn" };
+const python = (value) => (value === true ? "True" : JSON.stringify(value));
+const PLUGINS = {
+  OpenVINOExecutionProvider: { module: "onnxruntime_ep_openvino", needs: "It works only with Intel's hardware." },
+  QNNExecutionProvider: {
+    module: "onnxruntime_qnn",
+    needs: "It needs a Snapdragon, or Linux on x86 for its emulator.",
+  },
+};
+const CLIENT_OPTIONS = "target dims shapes options cpu precision tolerance memory_budget require keep_failed".split(
+  " ",
+);
+const isSet = (value) =>
+  value != null && value !== false && (typeof value !== "object" || Object.keys(value).length > 0);
 
-export function curlLines(tar) {
-  const credentials = token.get() ? ' -H "Authorization: Bearer $EPCACHE_TOKEN"' : "";
-  return `curl --fail-with-body${credentials} -o result.tar \\\n  ${shell(address(tar))}\ntar xf result.tar`;
+/** Unpacks a tar into a new folder. */
+export function curlLines(tar, folder) {
+  const credentials = token.get() ? ' -H "Authorization: Bearer ${EPCACHE_TOKEN:?set it to your token}"' : "";
+  const [place, archive] = [shell(`./${folder}`), shell(`./${folder}.tar`)];
+  return [
+    `curl --fail${credentials} -o ${archive} \\`,
+    `  ${shell(address(tar))} &&`,
+    `mkdir -p ${place} && tar xf ${archive} -C ${place}`,
+  ].join("\n");
 }
 
-/** Starts from the source, and falls back to it. */
-export function sessionLines(source, build) {
-  const given = { server: address("/").slice(0, -1), target: build.target };
-  for (const name of ["dims", "shapes", "options", "cpu"])
-    if (Object.keys(build[name] ?? {}).length) given[name] = build[name];
-  if (build.precision) given.precision = build.precision;
-  if (build.tolerance != null) given.tolerance = build.tolerance;
-  if (build.verify === "load") given.verify = "load";
-  if (build.require) given.require = build.require;
-  const rest = Object.entries(given).map(([name, value]) => `    ${name}=${python(value)},\n`);
-  const remark = token.get() ? "  # the token comes from EPCACHE_TOKEN" : "";
-  return `import epcache_client\n\nsession = epcache_client.session(${remark}\n    ${python(source)},\n${rest.join("")})`;
+/** Calls `session` or `bundle`, which start from the source, and fall back to it. */
+export function clientLines(call, source, build) {
+  const given = [
+    ["server", python(address("/").slice(0, -1))],
+    ...(token.get() ? [["token", 'os.environ["EPCACHE_TOKEN"]']] : []),
+    ...CLIENT_OPTIONS.filter((name) => isSet(build[name])).map((name) => [name, python(build[name])]),
+    ...(build.verify === "load" ? [["verify", '"load"']] : []),
+  ];
+  const variable = call === "bundle" ? "folder" : "session";
+  return [
+    "# Needs epcache-client, onnxruntime and the provider's plugin. A path is from the current folder.",
+    "# On a machine that the target does not fit, it says why and uses the source.",
+    ...(token.get() ? ["import os", ""] : []),
+    "import epcache_client",
+    "",
+    `${variable} = epcache_client.${call}(`,
+    `    ${python(source)},`,
+    ...given.map(([name, value]) => `    ${name}=${value},`),
+    ")",
+    `print(${variable}.epcache)`,
+  ].join("\n");
 }
 
 /** Opens the downloaded files with a stock ONNX Runtime. */
-export function runtimeLines(model, { provider, device, provider_options: options }) {
+export function runtimeLines(folder, model, { target, provider, device, provider_options: options }) {
   const plugin = PLUGINS[provider];
-  const isQnn = plugin === "onnxruntime_qnn";
+  const isQnn = plugin?.module === "onnxruntime_qnn";
   // QNN's emulator is listed as a CPU.
   const ofDevice =
     isQnn || !plugin ? "" : ` and d.ep_metadata["ov_device"].startswith(${python(device.toUpperCase())})`;
+  const library = plugin ? "plugin.get_library_path()" : 'os.environ["PLUGIN_LIBRARY"]';
+  const exit = (text) => `    raise SystemExit(${python(text)})`;
   return [
-    "import onnxruntime as ort",
-    ...(plugin ? [`import ${plugin} as plugin`] : []),
+    plugin
+      ? `# Needs: pip install onnxruntime ${plugin.module.replaceAll("_", "-")}`
+      : "# Needs the plugin's path in PLUGIN_LIBRARY.",
+    "import os",
     "",
+    'os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
+    "import onnxruntime as ort",
+    ...(plugin ? [`import ${plugin.module} as plugin`] : []),
+    "",
+    `model = ${python(`${folder}/${model}`)}`,
+    "if not os.path.exists(model):",
+    exit(`Run the curl lines here first, or unpack the download into the folder ${folder}.`),
     `name = ${python(provider)}`,
-    `ort.register_execution_provider_library(name, ${plugin ? "plugin.get_library_path()" : '"path/of/the/plugin.so"'})`,
+    `ort.register_execution_provider_library(name, ${library})`,
     `devices = [d for d in ort.get_ep_devices() if d.ep_name == name${ofDevice}]`,
+    "if not devices:",
+    exit(`${provider} finds no ${device.toUpperCase()} on this machine. ${plugin?.needs ?? ""}`.trim()),
     `chosen = ${python(options)}`,
     ...(isQnn ? ['chosen["backend_path"] = plugin.get_qnn_htp_path()'] : []),
     "options = ort.SessionOptions()",
     "options.add_provider_for_devices(devices[:1], chosen)",
-    `session = ort.InferenceSession(${python(model)}, options)`,
+    "try:",
+    "    session = ort.InferenceSession(model, options, enable_fallback=False)",
+    "except Exception as error:",
+    `    raise SystemExit(${python(`It was compiled for ${target}, and does not load on this machine: `)} + str(error))`,
   ].join("\n");
 }

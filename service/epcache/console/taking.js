@@ -2,7 +2,7 @@
 
 import { download } from "./api.js";
 import { action, h } from "./dom.js";
-import { curlLines } from "./snippets.js";
+import { curlLines, runtimeLines } from "./snippets.js";
 
 function snippet(title, text) {
   const code = h("pre", { tabindex: 0, "aria-label": `${title} lines` }, text);
@@ -21,18 +21,27 @@ function snippet(title, text) {
   );
 }
 
-export function taking({ key, model, canEmbed = true, python }, ...more) {
-  const tar = `/v1/artifacts/${key}/tar?${new URLSearchParams({ name: model })}`;
-  const embedded = `/v1/artifacts/${key}/embedded/${encodeURIComponent(model)}`;
-  const buttons = [
-    action("Download", () => download(tar, `${model.slice(0, -5)}.tar`), { class: "primary" }),
-    canEmbed && action("Download as one .onnx", () => download(embedded, model)),
-  ];
+/** A name that no other target or shape of the model downloads under. */
+const nameOf = (model, { target, key }) => `${model.replace(/\.onnx$/i, "")}-${target}-${key.slice(0, 8)}`;
+
+function taking(name, tar, python, ...more) {
+  const save = action("Download", () => download(tar, `${name}.tar`), { class: "primary" });
   return h(
     "div",
     { class: "stack" },
-    h("div", { class: "row" }, buttons, more),
-    snippet("curl", curlLines(tar)),
+    h("div", { class: "row" }, save, more),
+    snippet("curl", curlLines(tar, name)),
     snippet("Python", python),
   );
 }
+
+/** `built` is a result or a manifest. Without `python`, the lines open what was downloaded. */
+export function artifactTaking(built, { model, python, canEmbed = true }, ...more) {
+  const name = nameOf(model, built);
+  const tar = `/v1/artifacts/${built.key}/tar?${new URLSearchParams({ name: model })}`;
+  const embedded = `/v1/artifacts/${built.key}/embedded/${encodeURIComponent(`${name}.onnx`)}`;
+  const asOneFile = canEmbed && action("Download as one .onnx", () => download(embedded, `${name}.onnx`));
+  return taking(name, tar, python || runtimeLines(name, model, built), asOneFile, more);
+}
+
+export const bundleTaking = (bundle, folder, python) => taking(nameOf(folder, bundle), bundle.tar, python);
