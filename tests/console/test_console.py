@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -12,11 +13,12 @@ from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
 from support import models, registries, stock
-from support.browser import button, chromium, copied, downloaded, drop, go, visit
-from support.servers import AVX2, Server, environment, epcache, epcache_json, ok
+from support.browser import button, copied, downloaded, drop, go, visit
+from support.servers import AVX2, Server, environment, epcache, epcache_json, eventually, ok
 
 MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
 FILE_NAME = "&lt;img src=x onerror=alert(1)&gt;'$(touch owned)&"  # as much of that as Windows allows
+in_chromium_only = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 _CONTRASTS = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
   const luminance = (layers) => {
@@ -30,12 +32,6 @@ _CONTRASTS = """() => {
     .map((element) => [luminance(behind(element)), luminance([getComputedStyle(element).color])])
     .map((pair) => Math.max(...pair) / Math.min(...pair));
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -53,16 +49,23 @@ def used(tmp_path_factory):
             registries.ended(server, "failed", id=sent["id"])
             registry.offer("/minilm/3", server.files)
             registries.ended(
-                server, id=registries.announce(server, "minilm", "3", server.files, aliases=["prod"])["id"]
+                server, id=registries.announce(server, "minilm", "3", server.files, aliases=["prod", "a" * 40])["id"]
             )
             yield server
 
 
 def run(language, lines, folder, **variables):
     command = ["sh", "-ec", lines] if language == "curl" else [sys.executable, "-c", lines]
-    return subprocess.check_output(command, cwd=folder, env=environment(**variables), text=True)
+    return subprocess.check_output(command, cwd=folder, env=environment(**variables), text=True, stderr=subprocess.PIPE)
 
 
+def failure_of(language, lines, folder):
+    with pytest.raises(subprocess.CalledProcessError) as failed:
+        run(language, lines, folder)
+    return failed.value.stderr
+
+
+@in_chromium_only
 def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_server, tmp_path):
     server = start_server(aliases={"openvino-cpu": AVX2})
     secret = epcache("token", "create", "--data-dir", server.data).stdout.strip()
@@ -71,7 +74,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         page.get_by_label("Token").fill("wrong")
         page.keyboard.press("Enter")
         expect(page.get_by_text("The token is not known")).to_be_visible()
-        page.get_by_label("Token").fill(f" {secret} ")
+        page.get_by_label("Token").fill(f" Bearer {secret} ")
         page.keyboard.press("Enter")
 
         drop(page, {f"{FILE_NAME}.onnx": graph, "README.md": b"notes"})
@@ -88,7 +91,9 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         embedded = downloaded(page, "Download as one .onnx", tmp_path)
         (tmp_path / "curl").mkdir()
         run("curl", lines := copied(page, "curl"), tmp_path / "curl", token=secret)
-        results = [tmp_path / way / f"{FILE_NAME}_ctx.onnx" for way in ("tar", "curl")]
+        results = [*tmp_path.glob("tar/*.onnx"), *tmp_path.glob("curl/*/*.onnx")]
+        assert [each.name for each in results] == [f"{FILE_NAME}_ctx.onnx"] * 2
+        assert "EPCACHE_TOKEN: set it" in failure_of("curl", lines, tmp_path / "curl")
         seen = stock.assert_runs_like(source, models.feed(), embedded, *results)
         assert (len(seen), secret in lines, list(tmp_path.rglob("owned"))) == (3, False, [])
 
@@ -97,7 +102,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         button(page, "Compile").click()
         card = page.locator("section", has=page.get_by_role("heading", name="qnn-soc-43"))
         expect(card).to_contain_text("emulator")
-        assert server.log.read_text().count("POST /v1/uploads") == 2
+        assert downloaded(card, "Download", tmp_path).name.startswith(f"{FILE_NAME}_ctx-qnn-soc-43-")
         models.saved(graph, tmp_path / "app" / f"{FILE_NAME}.onnx")
         models.saved(weights, tmp_path / "app" / "data" / "é.bin")
         lines = card.get_by_label("Python lines", exact=True).text_content() + "\nprint(session.epcache.origin)"
@@ -106,8 +111,9 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         card.get_by_role("link", name="See the artifact").click()
         expect(page.get_by_role("heading", name="Use it")).to_be_visible()
         expect(button(page, "Pin")).to_have_count(0)
-        run("curl", copied(page, "curl"), tmp_path / "curl", token=secret)
         lines = copied(page, "Python") + "\nprint(session.get_providers()[0])"
+        assert "Run the curl lines here first" in failure_of("Python", lines, tmp_path / "curl")
+        run("curl", copied(page, "curl"), tmp_path / "curl", token=secret)
         assert run("Python", lines, tmp_path / "curl").endswith(f"{stock.QNN}\n")
 
         epcache("token", "revoke", secret, "--data-dir", server.data)
@@ -117,9 +123,8 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
 
 
 @pytest.mark.usefixtures("slow_steps")
-def test_by_keyboard_watch_cancel_and_retry(browser, start_server, tmp_path):
-    server = start_server()
-    source = models.dense(batch=None)
+def test_by_keyboard_watch_cancel_and_retry(browser, used, tmp_path):
+    server, source = used, models.dense(batch=None)
 
     def press(name, key="Enter"):
         """Tab on to a control."""
@@ -148,10 +153,18 @@ def test_by_keyboard_watch_cancel_and_retry(browser, start_server, tmp_path):
         press("Log")
         expect(page.get_by_label("Log")).to_contain_text("== publish")
         expect(page.get_by_role("heading", level=1)).to_be_focused()
+        expect(page.get_by_role("heading", level=1)).to_have_text("m_ctx.onnx")
+
+        # The page cannot know the source's path, so its lines open the download.
+        run("curl", copied(page, "curl"), tmp_path)
+        if stock.IS_INTEL:
+            run("Python", copied(page, "Python"), tmp_path)
+        else:
+            assert "only with Intel's hardware" in failure_of("Python", copied(page, "Python"), tmp_path)
     assert ok(server.http.get("/v1/jobs"))["jobs"][0]["order"]["builds"][0]["shapes"] == {"x": [3, models.WIDTH]}
 
 
-def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, used):
+def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, used, tmp_path):
     outside = TensorProto(name="c", data_type=TensorProto.FLOAT, dims=[1], data_location=TensorProto.EXTERNAL)
     outside.external_data.add(key="location", value="inner.bin")
     branch = helper.make_graph([models.node("Constant", [], ["c"], value=outside)], "b", [], [models.value("c")])
@@ -163,32 +176,51 @@ def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, use
         listed = page.get_by_role("list", name="Inputs").get_by_role("listitem")
         expect(listed).to_have_text([f"{MARKUP}bfloat16 [{MARKUP}, ?, 0]", "anyfloat"])
         expect(page.get_by_role("list", name="Files")).to_contain_text("inner.binmissing")
-        page.locator("[type=file]").set_input_files(models.minilm())
+        page.locator("[multiple]").set_input_files(shutil.copy(models.minilm(), tmp_path))
         expect(listed.locator("code")).to_have_text([each.name for each in onnx.load(models.minilm()).graph.input])
         for files, cause in (
-            ({"cut.onnx": awkward[:-900]}, "cut.onnx is not a whole"),
-            ({"lfs.onnx": b"version https://git-lfs.github.com/spec/v1\n"}, "lfs.onnx is not a whole"),
-            ({"empty.onnx": b""}, "empty.onnx is not a whole"),
-            ({"a.onnx": awkward, "b.onnx": awkward}, "one model at a time"),
+            ({"cut.onnx": awkward[:-900]}, "cut.onnx is cut short"),
+            (
+                {"lfs.onnx": b"version https://git-lfs.github.com/spec/v1\n"},
+                "Git LFS pointer. Fetch the file itself with git",
+            ),
+            ({"empty.onnx": b""}, "empty.onnx is empty"),
+            ({"page.onnx": b"\n<!doctype html><title>Sign in</title>"}, "page.onnx is a web page"),
+            ({"torch.onnx": models.zipped({"data.pkl": b"x"})}, "such as PyTorch saves"),
+            ({"notes.onnx": b"Notes on the model"}, "notes.onnx is not an ONNX model"),
+            ({"m.tar.gz": models.tar({"m.onnx": awkward}, "w:gz")}, "Unpack m.tar.gz"),
+            ({"cut.zip": models.zipped({"m.onnx": awkward})[:-30]}, "cut.zip is damaged"),
         ):
+            drop(page, used.files)
+            expect(button(page, "Compile")).to_be_visible()
             drop(page, files)
             expect(page.get_by_role("alert")).to_contain_text(cause)
+            expect(button(page, "Compile")).to_be_hidden()
 
 
 def test_an_artifacts_pictures(browser, used, tmp_path):
     report, embedded = used.answer["report"], f"{used.answer['manifest']}/embedded/m.onnx"
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
         expect(page.get_by_role("heading", level=1)).to_have_text(f"{FILE_NAME}.onnx")
-        pieces = page.get_by_role("list", name="The graph").get_by_role("listitem")
-        expect(pieces).to_contain_text(
-            ["Inputsx", "Partition 1", "On the CPULinearRegressor", "Partition 2", "Outputsy"]
+        expect(page.locator(".flow .box")).to_have_text(
+            [
+                "Inputsx",
+                "Partition 1MatMulfrom x",
+                "CPU part 1ai.onnx.ml.LinearRegressorfrom Partition 1",
+                "Partition 2MatMulfrom CPU part 1",
+                "Outputsyfrom Partition 2",
+            ]
         )
+        latency = "One inference is" if report["latency"] else report["no_latency"]
+        expect(page.locator("section", has_text="Latency")).to_contain_text(latency)
         names = list(dict.fromkeys(phase["name"] for phase in report["phases"]))
         expect(page.get_by_role("list", name="Steps").locator("strong")).to_contain_text(names)
         heights = page.locator("polygon").evaluate_all("all => all.map((each) => each.getBBox().height)")
         peaks = [max(each["peak_heap_bytes"] for each in report["phases"] if each["name"] == name) for name in names]
         assert [each / max(heights) for each in heights] == pytest.approx([p / max(peaks) for p in peaks], abs=0.02)
-        without, loaded = page.locator(".bars div").evaluate_all("all => all.map((each) => each.offsetWidth)")
+        without, loaded = (
+            page.locator(".bars").first.locator("div").evaluate_all("all => all.map((each) => each.offsetWidth)")
+        )
         startup = report["startup"]
         ratio = startup["with_artifact_seconds"] / startup["without_artifact_seconds"]
         assert loaded / without == pytest.approx(ratio, rel=0.1, abs=0.02)
@@ -196,10 +228,11 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
         expect(page.locator(".proof")).to_contain_text("Proven by the " + report["proof"]["by"])
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize(("browser", "scheme"), [("chromium", "dark"), ("firefox", "light")], indirect=["browser"])
 def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
     (failed,) = ok(used.http.get("/v1/jobs?search=broken"))["jobs"]
     pages = {"": "Compile", f"artifacts/{used.answer['key']}": FILE_NAME, f"jobs/{failed['id']}": "broken"}
+    pages |= {"models/minilm": "minilm"}
     pages |= {name.lower(): name for name in ("Artifacts", "Jobs", "Models", "Workers", "Deliveries")}
     with visit(browser, used, color_scheme=scheme, viewport={"width": 340, "height": 700}) as page:
         drop(page, used.files)
@@ -207,13 +240,14 @@ def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
         for where, title in pages.items():
             page.goto(f"{used.url}/#/{where}")
             expect(page.get_by_role("heading", level=1)).to_contain_text(title)
-            assert page.evaluate("document.documentElement.scrollWidth") == 340, where
+            assert page.evaluate("document.documentElement.scrollWidth") <= 340, where
             assert min(page.evaluate(_CONTRASTS)) >= 4.5, where
             assert page.locator("main img").count() == 0
         red = int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
         assert (red < 128) == (scheme == "dark")
 
 
+@in_chromium_only
 def test_browse_search_pin_delete_and_retry(browser, used):
     with visit(browser, used) as page:
         rows, search = page.locator("tbody tr"), page.get_by_role("searchbox")
@@ -224,8 +258,7 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         go(page, "Jobs")
         search.fill("FAILED broken")
         expect(rows).to_have_count(1)
-        button(rows, "Retry").click()
-        expect(page.get_by_role("alert")).to_contain_text("keep_failed_hours")
+        expect(button(rows, "Retry")).to_have_count(0)
         rows.get_by_role("link").click()
         expect(page.get_by_label("Log")).to_contain_text("no operator '<img'")
 
@@ -236,8 +269,13 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         button(rows, "Retry").click()
         expect(rows).to_contain_text("succeeded")
         rows.get_by_role("link", name="ranker:1").click()
-        button(page, "Delete alias prod").click()
+        button(page, "Delete prod").click()
+        expect(button(page, "Delete prod")).to_have_count(0)
+        go(page, "Models")
+        search.fill("ranker")
+        expect(rows).to_have_count(1)
         button(page, "Delete").click()
+        page.mouse.move(0, 0)
         expect(page.get_by_text("Nothing matches")).to_be_visible()
 
         search.fill("")
@@ -248,34 +286,37 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         assert [each["title"] for each in listed if each["pinned"]] == ["minilm:3"]
         button(page, "Unpin").click()
         button(page, "Delete").click()
+        page.mouse.move(0, 0)
         expect(rows).to_have_count(0)
         assert ok(used.http.get("/v1/overview"))["artifacts"] == overview["artifacts"] - 1
 
         go(page, "Workers")
         expect(rows).to_contain_text([AVX2])
 
-        source = {"model": ok(used.http.post("/v1/uploads", content=b"any"), 201)["sha256"]}
-        for number in range(51):
-            ok(used.http.put(f"/v1/models/many:{number:02}", json=source))
-        go(page, "Models")
-        search.fill("many:")
-        page.wait_for_url("**search=many*")
-        expect(rows.last).to_contain_text("many:49")
-        button(page, "Next").click()
-        expect(rows).to_have_text([re.compile("many:50")])
-        button(page, "Previous").click()
-        expect(rows).to_have_count(50)
+
+@pytest.mark.usefixtures("slow_steps")
+def test_a_hooks_job_is_retried_through_its_delivery(browser, used):
+    name, files = f"again-{browser.browser_type.name}", {"model.onnx": models.dense().SerializeToString()}
+    used.registry.offer(f"/{name}/1", files)
+    sent = registries.announce(used, name, "1", files)
+    (job,) = eventually(lambda: ok(used.http.get(f"/v1/jobs?search={name}"))["jobs"], "the job is there")
+    ok(used.http.post(f"{job['url']}/cancel"))
+    registries.ended(used, "failed", id=sent["id"])
+    with visit(browser, used, f"jobs/{job['id']}") as page:
+        button(page, "Retry").click()
+        expect(page.get_by_role("table", name="Deliveries").locator(".badge")).to_have_text(["succeeded"])
+    assert [each["title"] for each in ok(used.http.get(f"/v1/jobs?search={name}"))["jobs"]] == [f"{name}:1"] * 2
 
 
 def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
     would_ask = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
     with visit(browser, used) as page:
         page.route("**/v1/uploads", lambda _: None)  # never answered
-        drop(page, used.files)
+        drop(page, {"new.onnx": models.dense().SerializeToString()})
         button(page, "Compile").click()
         expect(button(page, "Stop")).to_be_visible()
         assert page.evaluate(would_ask)
-        drop(page, {"other.onnx": used.files["model.onnx"]})
+        page.locator("[multiple]").set_input_files(models.minilm())
         expect(page.get_by_role("alert")).to_contain_text("An upload is under way")
         button(page, "Stop").click()
         expect(page.get_by_role("alert")).to_contain_text("The upload was stopped")

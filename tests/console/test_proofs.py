@@ -1,24 +1,26 @@
 """What the console shows of repairs, of a proof's reach, and of an artifact that cannot be trusted."""
 
-import pytest
+import re
+
 from playwright.sync_api import expect
 
 from epcache.store import tasks
-from epcache_client.wire import AgentIdentity, DeviceRun, ProofCase, Repair
+from epcache_client.wire import AgentIdentity, DeviceRun, Latency, ProofCase, Repair
 from support import models
 from support.agents import new_token
-from support.browser import button, chromium, drop, go, visit
+from support.browser import button, drop, go, visit
 from support.catalogs import QNN, announcement
-from support.disproofs import DETAIL, cache_in, disprove
+from support.disproofs import DETAIL, cache_in, disproof_of, disprove
 from support.servers import ok
 
 PHONE = {"viewport": {"width": 340, "height": 700}}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
+_ARROWS = """() => {
+  const boxes = [...document.querySelectorAll(".flow .box")];
+  const nameAt = (y) => boxes.find((box) => Math.abs(y - (({top, bottom}) => Math.min(Math.max(y, top), bottom))(
+    box.getBoundingClientRect())) < 2)?.firstChild.textContent;
+  const ends = ({top, bottom}) => [nameAt(top), nameAt(bottom)];
+  return [...document.querySelectorAll(".flow .arrow")].map((arrow) => ends(arrow.getBoundingClientRect()));
+}"""
 
 
 def test_repairs_and_what_a_proof_tried(browser, server):
@@ -33,19 +35,22 @@ def test_repairs_and_what_a_proof_tried(browser, server):
         ]
         report.proof.cases = [ProofCase(description="a decoding step", inputs={long_name: "float [1, 3] in -1..1"})]
         report.proof.node_kinds, report.proof.left_out = 12, ["the else branch: no time"]
+        times = {"artifact_seconds": 0.002, "cpu_provider_seconds": 0.005, "runs": 9, "cpu_prepacked": True}
+        report.latency = Latency(**times, by="provider", case=report.proof.cases[0], machine="a laptop")
         cache.artifacts.amend(manifest)
 
     with visit(browser, server, f"artifacts/{key}", **PHONE) as page:
-        expect(page.get_by_role("list", name="Repairs").get_by_role("listitem")).to_have_text(
+        expect(page.locator("section", has_text="Latency")).to_contain_text("2.5 times as fast. Medians of 9 runs")
+        expect(page.get_by_role("list", name="Repairs", exact=True).get_by_role("listitem")).to_have_text(
             ["<b>soft</b> (Softmax) was kept on the CPU: NaN", "mod (Mod) was rewritten: wrong sign"]
         )
         expect(page.get_by_role("list", name="Left out")).to_have_text("the else branch: no time")
         expect(page.locator(".proof")).to_contain_text("12 kinds of node")
-        page.get_by_text("a decoding step").click()
+        page.get_by_text("a decoding step", exact=True).click()
         expect(page.get_by_text("float [1, 3] in -1..1")).to_be_visible()
         columns = page.get_by_role("list", name="Steps").locator("strong")
         expect(columns).to_have_text(["prepare", "screen", "compile \xd72", "prove \xd72", "search"])
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 
 def test_a_disproved_artifact_is_not_offered_and_an_old_one_says_so(browser, server):
@@ -110,4 +115,25 @@ def test_agents_and_their_proofs(browser, start_server):
         row = page.get_by_role("row").filter(has_text="<i>laptop</i>")
         for text in ("agent", "<b>Hexagon</b> (NPU, v73)", "qnn-htp-v73", "0 of 1"):
             expect(row).to_contain_text(text)
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_independent_branches_are_not_joined_and_failed_proofs_are_listed(browser, server):
+    key = server.compile(models.with_two_branches(), cpu="Tanh", verify="load")["key"]
+    with cache_in(server.data) as cache:
+        manifest = cache.manifest(key)
+        manifest.disproofs = [disproof_of(["0" * 64])]
+        manifest.files.append(manifest.files[0].model_copy(update={"name": "weights.data"}))
+        cache.artifacts.amend(manifest)
+    with visit(browser, server, f"artifacts/{key}") as page:
+        expect(page.get_by_role("list", name="Failed proofs")).to_contain_text(
+            re.compile(f"An earlier build.*{DETAIL}")
+        )
+        expect(page.locator(".level")).to_have_text(f"blob, {manifest.files[1].size / 1024:.0f} KiB")
+        assert sorted(page.evaluate(_ARROWS)) == [
+            ["CPU part 1", "Outputs"],
+            ["CPU part 2", "Outputs"],
+            ["Inputs", "CPU part 1"],
+            ["Inputs", "Partition 1"],
+            ["Partition 1", "CPU part 2"],
+        ]

@@ -78,6 +78,12 @@ def plain_rms_norm():
     return model(nodes, constants)
 
 
+def with_two_branches():
+    """With Tanh on the CPU, one output needs the only partition, and the other nothing of it."""
+    nodes = [node("MatMul", ["x", "w"], ["m"]), node("Tanh", ["m"], ["y"]), node("Tanh", ["other"], ["z"])]
+    return model(nodes, [weight("w")], [value("x"), value("other")], [value("y"), value("z")])
+
+
 def small_variances(layers=1):
     """OpenVINO's Softplus gives 0 far below zero, where no generated input goes."""
     nodes = [node("Add", ["x", "bias"], ["h0"])]

@@ -1,0 +1,129 @@
+"""Lists that hold still, and the page of a named model."""
+
+import re
+import secrets
+
+import psutil
+from playwright.sync_api import expect
+
+from support import models
+from support.browser import button, go, visit
+from support.disproofs import cache_in
+from support.servers import AVX2, ok, sha256
+
+
+def push(server, reference, source, **fields):
+    content = source.SerializeToString()
+    ok(server.http.put(f"/v1/uploads/{sha256(content)}", content=content), 201)
+    ok(server.http.put(f"/v1/models/{reference}", json={"model": sha256(content), "verify": "load", **fields}))
+
+
+def search_for(page, text):
+    page.get_by_role("searchbox").fill(text)
+    page.wait_for_function("text => new URLSearchParams(location.hash.split('?')[1]).get('search') === text", arg=text)
+
+
+def test_rows_hold_still_under_the_pointer_and_a_second_click_retries_nothing(browser, stuck):
+    name = secrets.token_hex(4)
+    push(stuck, f"{name}:1", source := models.dense())
+    first, second = (stuck.submit(source, name=name, dim=f"batch={size}") for size in (1, 2))
+    with visit(browser, stuck, f"jobs?search={name}") as page:
+        rows = page.locator("tbody tr")
+        place = button(rows.filter(has_text="batch=2"), "Cancel").bounding_box()
+        page.mouse.move(*(point := (place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)))
+        third = stuck.submit(source, name=name, dim="batch=3")
+        expect(page.get_by_text("Updates when the pointer leaves")).to_be_visible()
+        page.mouse.click(*point)
+        expect(rows.filter(has_text="batch=2")).to_contain_text("cancelled")
+        expect(button(rows, "Retry")).to_be_focused()
+        page.mouse.click(*point)
+        page.mouse.move(0, 0)
+        expect(rows).to_contain_text(["batch=3", "batch=2", "batch=1"])
+        found = ok(stuck.http.get("/v1/jobs", params={"search": name}))["jobs"]
+        statuses = [(third["id"], "queued"), (second["id"], "cancelled"), (first["id"], "queued")]
+        assert [(job["id"], job["status"]) for job in found] == statuses
+
+        search_for(page, f"{name} batch=2")
+        expect(rows).to_have_count(1)
+        button(rows, "Retry").click()
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"{name}.onnx")
+
+
+def test_versions_go_by_number_and_a_long_alias_fits(browser, stuck):
+    name, alias, source = secrets.token_hex(4), "w" * 40, models.dense()
+    for version in range(1, 52):
+        push(stuck, f"{name}:{version}", source, aliases=[alias] * (version == 2), dims={"batch": version})
+    with visit(browser, stuck, f"models?search={name}", viewport={"width": 800, "height": 700}) as page:
+        versions = page.locator("tbody td:first-child a")
+        expect(versions).to_have_text([f"{name}:{version}" for version in range(1, 51)])
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        button(page, "Next").dblclick()
+        expect(versions).to_have_text([f"{name}:51"])
+        expect(button(page, "Next")).to_be_focused()
+        button(page, "Previous").click()
+        expect(versions).to_have_count(50)
+        for text, version in ((alias[:9], 2), ("batch=37", 37), ("latest", 51)):
+            search_for(page, f"{name} {text}")
+            expect(versions).to_have_text([f"{name}:{version}"])
+
+
+def test_a_frozen_server_is_noticed_and_backticks_are_code(browser, stuck):
+    with visit(browser, stuck, "deliveries") as page:
+        expect(page.get_by_text("No hook has sent")).to_be_visible()
+        (process := psutil.Process(stuck.process.pid)).suspend()
+        try:
+            expect(page.get_by_text("does not answer. What you see may be out of date")).to_be_visible()
+        finally:
+            process.resume()
+        expect(page.get_by_text("out of date")).to_be_hidden()
+        page.goto(f"{stuck.url}/#/artifacts?model=nothing:1")
+        expect(page.locator(".problem code")).to_have_text("epcache model push")
+
+
+def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
+    name, source = f"team/{secrets.token_hex(4)}", models.dense()
+    push(server, f"{name}:1", source, dims={"batch": 1}, aliases=["prod"])
+    push(server, f"{name}:10", source := models.dense(), dims={"batch": 10})
+    source.doc_string = "exported again"
+    push(server, f"{name}:2", source, dims={"batch": 10})
+    ok(server.http.post("/v1/resolve", json={"model": f"{name}:10", "target": AVX2}))
+    with visit(browser, server, f"models?search={name}") as page:
+        page.get_by_role("link", name="All builds").first.click()
+        cells = page.locator("tbody td")
+        expect(cells).to_have_text(["batch=10 loads", "Build", "Build"])
+        button(page, "Build the rest").click()
+        expect(cells).to_have_text(["batch=10 loads", "batch=10 loads", "batch=1 loads"])
+
+        page.get_by_label("Target").select_option("qnn-htp-v73")
+        button(page, "Add the target").click()
+        page.get_by_label("Shapes").fill("batch")
+        button(page, f"Build {name}:1 for qnn-htp-v73").click()
+        expect(page.get_by_role("alert")).to_contain_text("batch is no shape")
+
+        page.get_by_label("Version of prod").select_option("10")
+        button(page, "Move prod").click()
+        expect(page.get_by_role("rowheader").first).to_contain_text("prod")
+        page.get_by_label("New alias", exact=True).fill("canary")
+        button(page, "Add").click()
+        button(page, "Delete prod").click()
+        expect(page.get_by_role("rowheader").first).to_have_text(f"{name}:10canary")
+
+        page.get_by_role("link", name=f"{name}:1", exact=True).click()
+        rows = page.locator(".listing tbody tr")
+        expect(rows).to_have_text([re.compile(r"batch=1\d+(\.\d)? KiB")])
+        button(rows, "Delete").click()
+        expect(rows).to_have_class("gone")
+        page.mouse.move(0, 0)
+        expect(rows).to_have_count(0)
+        assert f"({AVX2}; batch=1; " in page.questions[-1]
+        go(page, "Artifacts")
+        search_for(page, f"{name} batch=10")
+        expect(rows).to_have_count(1)
+        key = rows.get_attribute("data-id")
+
+        with cache_in(server.data) as cache:
+            cache.store.database._direct.execute("UPDATE artifacts SET used_at = 1 WHERE key = ?", [key])
+        rows.get_by_role("link").click()
+        expect(page.get_by_role("heading", name="Use it")).to_be_visible()
+    (listed,) = ok(server.http.get("/v1/artifacts", params={"search": key}))["artifacts"]
+    assert listed["used_at"].startswith("1970")  # looking at it was no use
