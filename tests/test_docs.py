@@ -11,9 +11,10 @@ import typer
 
 from epcache.cli.app import app
 from epcache.config.settings import Settings
+from epcache_client.problems import MEANINGS
 from support import models, stock
 from support.folders import Folder, untarred
-from support.servers import AVX2, EPCACHE
+from support.servers import EPCACHE
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,18 +31,36 @@ def shell(script, server, folder):
     return done.stdout
 
 
-def test_the_readme_and_the_library_page(start_server, tmp_path):
-    server = start_server(aliases={"openvino-cpu": AVX2})
+def test_the_readme_and_the_library_page(server, tmp_path):
     (tmp_path / "minilm.onnx").symlink_to(models.minilm())
-    _, with_curl, _ = examples("README.md", "sh")
-    shell(with_curl.split("\n", 1)[1], server, tmp_path)
-    command = [*([] if stock.IS_INTEL else stock.emulator()), sys.executable, "-c", *examples("README.md", "python")]
-    printed = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"})
-    assert printed == b"(1, 4, 384)\n"
+    _, with_command, with_curl = examples("README.md", "sh")
+    shell(with_command.split("\n", 1)[1] + with_curl, server, tmp_path)
+    printed = subprocess.check_output([sys.executable, "-c", *examples("README.md", "python")], cwd=tmp_path)
+    assert b"(1, 4, 384)" in printed.splitlines()
+    assert untarred((tmp_path / "result.tar").read_bytes())["model_ctx.onnx"] == (tmp_path / "model_ctx.onnx").read_bytes()
 
     assert "Wrote apart/model.onnx" in shell(*examples("docs/library.md", "sh"), server, tmp_path)
     subprocess.run([sys.executable, "-c", *examples("docs/library.md", "python")], cwd=tmp_path, check=True)
     assert (tmp_path / "built.onnx").stat().st_size > 1_000_000
+
+
+def test_the_tutorial(start_server, tmp_path):
+    for name in ("model.onnx", "tuned.onnx"):
+        source = models.dense(batch="batch_size")
+        source.graph.input.append(models.value("mask", ["sequence_length"]))
+        models.saved(source, tmp_path / name)
+    _, tokens, release, _, alias, _, update = examples("docs/tutorial.md", "sh")
+    (application,) = examples("docs/tutorial.md", "python")
+    start = f"EPCACHE_TOKEN=$LAPTOP_TOKEN EPCACHE_CACHE_DIR=cache python <<'END'\n{application}END\n"
+    printed = shell(tokens + release + alias + start + start + update, start_server(), tmp_path)
+    assert re.findall("^(server|cache) (.*)", printed, re.M) == [("server", "minilm:1"), ("cache", "minilm:1")]
+    assert "minilm:2" in printed
+
+
+def test_the_common_errors_are_errors():
+    named = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "errors.md").read_text(), re.M)
+    assert named
+    assert set(named) <= MEANINGS.keys()
 
 
 def test_the_build_farm_page(server, tmp_path):
