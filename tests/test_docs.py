@@ -37,7 +37,9 @@ def test_the_readme_and_the_library_page(server, tmp_path):
     shell(with_command.split("\n", 1)[1] + with_curl, server, tmp_path)
     printed = subprocess.check_output([sys.executable, "-c", *examples("README.md", "python")], cwd=tmp_path)
     assert b"(1, 4, 384)" in printed.splitlines()
-    assert untarred((tmp_path / "result.tar").read_bytes())["model_ctx.onnx"] == (tmp_path / "model_ctx.onnx").read_bytes()
+    assert (
+        untarred((tmp_path / "result.tar").read_bytes())["model_ctx.onnx"] == (tmp_path / "model_ctx.onnx").read_bytes()
+    )
 
     assert "Wrote apart/model.onnx" in shell(*examples("docs/library.md", "sh"), server, tmp_path)
     subprocess.run([sys.executable, "-c", *examples("docs/library.md", "python")], cwd=tmp_path, check=True)

@@ -86,7 +86,7 @@ class Client:
         # Downloads copy from both: the files of recent requests, and those that were saved.
         self._sources: list[Path] = []
         self._saved: list[Path] = []
-        self._resolved: deque[str] = deque(maxlen=_MAX_REMEMBERED_REQUESTS)
+        self._resolved = resolve_memory()
 
     def __enter__(self) -> Self:
         return self
@@ -421,6 +421,11 @@ def with_deltas(backend: _Downloader, seeds: SeedGroups, save: Callable[[transfe
         save_with_deltas(backend._server, lambda: [backend._sources, *seeds()], backend.download, save)
     else:
         save(backend.download)
+
+
+def resolve_memory() -> deque[str]:
+    """Return a place for the digests of the latest resolve requests that were answered."""
+    return deque(maxlen=_MAX_REMEMBERED_REQUESTS)
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:

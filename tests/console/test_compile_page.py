@@ -66,7 +66,18 @@ def test_weights_that_were_overwritten_are_never_taken_for_the_old_ones(browser,
         expect(page.get_by_role("alert")).to_be_empty()
         settled(page)
         assert compile_and_queue(page, stuck)[0]["files"] == {"weights.bin": sha256(new)}
-    assert stuck.log.read_text().count("POST /v1/uploads") == uploads + 1  # the server had the graph
+        assert stuck.log.read_text().count("POST /v1/uploads") == uploads + 1  # the server had the graph
+
+        os.utime(
+            archive := models.saved(models.zipped({"z.onnx": graph, "weights.bin": weights}), tmp_path / "z.zip"),
+            (1, 1),
+        )
+        page.locator("[multiple]").set_input_files(archive)
+        expect(page.get_by_role("list", name="Files")).to_contain_text("z.onnx")
+        settled(page)
+        archive.write_bytes(models.zipped({"z.onnx": graph, "weights.bin": new}))
+        button(page, "Compile").click()
+        expect(page.get_by_role("alert")).to_contain_text("The zip has changed")
 
 
 def test_the_form_asks_for_sizes_and_comes_back_after_a_reload_with_its_job(browser, stuck):

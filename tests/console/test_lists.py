@@ -35,7 +35,7 @@ def test_rows_hold_still_under_the_pointer_and_a_second_click_retries_nothing(br
         expect(page.get_by_text("Updates when the pointer leaves")).to_be_visible()
         page.mouse.click(*point)
         expect(rows.filter(has_text="batch=2")).to_contain_text("cancelled")
-        expect(button(rows, "Retry")).to_be_focused()
+        expect(rows.filter(has_text="batch=2").get_by_role("link")).to_be_focused()
         page.mouse.click(*point)
         page.mouse.move(0, 0)
         expect(rows).to_contain_text(["batch=3", "batch=2", "batch=1"])
@@ -93,6 +93,9 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
         expect(cells).to_have_text(["batch=10 loads", "Build", "Build"])
         button(page, "Build the rest").click()
         expect(cells).to_have_text(["batch=10 loads", "batch=10 loads", "batch=1 loads"])
+
+        page.get_by_label("Shapes").fill("batch=1")
+        expect(cells).to_have_text(["batch=10 loadsBuild", "batch=10 loadsBuild", "batch=1 loads"])
 
         page.get_by_label("Target").select_option("qnn-htp-v73")
         button(page, "Add the target").click()

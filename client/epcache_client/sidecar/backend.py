@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from epcache_client.api import Client
+from epcache_client.api import Client, resolve_memory
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.wire import File
@@ -29,10 +29,12 @@ Connect = Callable[[bool], contextlib.AbstractContextManager[Backend]]
 
 def through_server(server: str | None, patience: float) -> Connect:
     """Return the way to a server."""
+    resolved = resolve_memory()
 
     @contextlib.contextmanager
     def connect(retry: bool) -> Iterator[Backend]:
         with Client(server, patience=patience if retry else 0) as client:
+            client._resolved = resolved  # so that each look at a model is not counted as another hit
             client.ping()
             yield client
 

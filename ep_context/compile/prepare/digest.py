@@ -27,11 +27,9 @@ class WeightDigests:
     def start(self, model: onnx.ModelProto) -> None:
         """Begin to hash the model's weights in other threads, while the caller works on its graph."""
         spans = {_span_of(tensor) for tensor in all_tensors(model) if tensors.is_external(tensor)}
-        # A thread that read in chunks would wait for the interpreter's lock after each.
-        files = {location: _mapped(self._folder / location) for location in {span[0] for span in spans}}
         threads = ThreadPoolExecutor(_HASHERS)
         for location, offset, size in sorted(spans, key=lambda span: -span[2]):
-            self._started[location, offset, size] = threads.submit(_sha256, files[location][offset : offset + size])
+            self._started[location, offset, size] = threads.submit(_sha256, self._folder / location, offset, size)
         threads.shutdown(wait=False)
 
     def of_span(self, location: str, offset: int, size: int | None) -> str:
@@ -68,10 +66,7 @@ def _span_of(tensor: onnx.TensorProto) -> _Span:
     return location, int(offset), int(size)
 
 
-def _mapped(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def _sha256(data: memoryview) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _sha256(path: Path, offset: int, size: int) -> str:
+    """Hash a span in one call, since a thread that read in chunks would wait for the interpreter's lock after each."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        return hashlib.sha256(memoryview(mapped)[offset : offset + size]).hexdigest()

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from epcache.app.bundling import Bundler
 from epcache.app.service import Service
+from epcache.domain import keys
 from epcache.domain.bundle_results import failures_in, require_usable
-from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for, without_new_budget
 from epcache.domain.errors import Problem
 from epcache.domain.results import Hit, Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
@@ -43,7 +44,8 @@ class Submitter:
         if not isinstance(outcome, AcceptedJob):
             self._usage.add(cache.namespace, amounts_of_hit(outcome))
         elif outcome.cache == "joined":
-            self._usage.add(cache.namespace, {"joined": len(outcome.order.builds)})
+            hits = cache.jobs.hits_so_far(outcome.id)
+            self._usage.add(cache.namespace, {**amounts_of(hits), "joined": len(outcome.order.builds) - len(hits)})
 
     def submit(
         self,
@@ -97,12 +99,21 @@ class Submitter:
         candidates = candidates_for(request, cache.models.for_building(request.model), targets)
 
         def attempt(build: Build | BundleRequest) -> Resolved | PendingResolve | BundleResult | PendingBundle:
+            earlier = None if request.memory_budget else without_new_budget(build, targets)
             if isinstance(build, BundleRequest):
-                bundle = self.submit_bundle(cache, build, {}, on_miss, candidates.version, remember_rejection=True)
+                cached = Bundler(cache).look_up(earlier, targets) if isinstance(earlier, BundleRequest) else None
+                bundle = cached or self.submit_bundle(
+                    cache, build, {}, on_miss, candidates.version, remember_rejection=True
+                )
                 bundle.version = candidates.version
                 return bundle
             found = cache.look_up(BatchRequest(builds=[build]), targets)
+            if isinstance(found, Miss) and isinstance(earlier, Build):
+                uncut = cache.look_up(BatchRequest(builds=[earlier]), targets)
+                found = uncut if isinstance(uncut, Hit) else found
             if isinstance(found, Hit):
+                if candidates.version:
+                    cache.artifacts.link_hit(keys.source_digest(build.model, build.files), found.results[0].key)
                 return Resolved(**dict(found.results[0]), version=candidates.version)
             if rejection := _recent_rejection(cache, found):
                 raise rejection

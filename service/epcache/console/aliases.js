@@ -16,6 +16,14 @@ export function aliasSection(name, may, reload) {
     await reload();
   }
 
+  async function followNewest() {
+    // The server refuses if `latest` does so already.
+    await request("DELETE", path("models", name, "latest")).catch(
+      (error) => error.status === 400 || Promise.reject(error),
+    );
+    await reload();
+  }
+
   function versionList(versions, label, now) {
     const options = versions.map(({ version }) => h("option", { value: version, selected: version === now }, version));
     return h("select", { "aria-label": label }, options);
@@ -33,7 +41,10 @@ export function aliasSection(name, may, reload) {
       choice,
       action("Move", () => point(alias, choice.value), { "aria-label": `Move ${alias}` }),
       // `latest` is always there.
-      may("admin") && alias !== "latest" && action("Delete", () => remove(alias), deleting),
+      may("admin") &&
+        (alias === "latest"
+          ? action("Follow the newest", followNewest)
+          : action("Delete", () => remove(alias), deleting)),
     );
   }
 

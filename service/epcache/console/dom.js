@@ -33,7 +33,10 @@ export function refresh(element, data, draw) {
   fill(element, draw(data));
   if (place < 0) return;
   const alike = controls().filter((control) => label(control) === focused);
-  const next = alike.length === 1 ? alike[0] : (controls()[place] ?? controls().at(-1) ?? document.querySelector("h1"));
+  // A control that stands apart must not get the key press that was meant for another.
+  const inPlace = controls()[place] ?? controls().at(-1);
+  const fallback = inPlace?.matches(".apart") ? controls()[0] : inPlace;
+  const next = alike.length === 1 ? alike[0] : (fallback ?? document.querySelector("h1"));
   next.focus({ preventScroll: true });
 }
 

@@ -14,8 +14,6 @@ const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 export const isActive = (job) => !job.finished_at;
 export const targetsOf = (job) => [...new Set(job.order.builds.map(({ target }) => target))].join(", ");
 export const statusOf = (job) => WAITING[job.phase] ?? job.status;
-/** Other titles are the names of files, which cannot hold a colon. */
-const namedModelOf = ({ title }) => (title?.includes(":") && !title.endsWith(".onnx") ? title : null);
 
 export function elapsed(job) {
   const end = job.finished_at ? new Date(job.finished_at) : new Date();
@@ -88,7 +86,7 @@ export function jobCard(first, { source, bundle, signal, mayAct = true, onUpdate
     ];
     const made = job.ready
       ? result(job.ready, bundle.choice, source)
-      : job.results.map((answer, n) => result(answer, order.builds[n], source ?? namedModelOf(job)));
+      : job.results.map((answer, n) => result(answer, order.builds[n], source));
     return [
       title(targetsOf(job), order.builds[0], source, statusOf(job), clock, controls),
       isActive(job) && phases(job),

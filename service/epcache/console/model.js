@@ -40,6 +40,8 @@ function shapesIn(text) {
   return found;
 }
 
+const shapeEntries = ({ dims = {}, shapes = {} }) => [...Object.entries(dims), ...Object.entries(shapes)].map(String);
+
 async function everyPage(path, kind, query, cursorOf) {
   const rows = [];
   for (let page; !page || page.length === MAX_LISTED; rows.push(...page)) {
@@ -79,14 +81,17 @@ export async function modelPage({ signal, may, id: name }) {
   const started = new Map();
   let shown = SHOWN_AT_FIRST;
   let latest = 0;
+  let drawn = 0;
   let grid;
 
   async function build({ model, target }) {
     const reply = await submit("/v1/resolve", { model, target, ...shapesIn(shapes.value) });
     if (reply.id) started.set(`${model} ${target}`, reply);
+    else started.delete(`${model} ${target}`);
   }
 
   async function buildTheRest() {
+    await reload(); // the shapes may have just been typed
     const lacking = grid.rows.flatMap(({ cells }) => cells).filter(({ isLacking }) => isLacking);
     if (!lacking.length)
       throw new Error(grid.targets.length ? "Every cell is built or under way." : "Add a target first.");
@@ -106,15 +111,34 @@ export async function modelPage({ signal, may, id: name }) {
       artifacts.push(...(await everyPage("/v1/artifacts", "artifacts", { model }, ({ key }) => key)));
     }
     for (const [cell, job] of started) if (isActive(job)) started.set(cell, await get(job.url));
-    const { jobs } = await get("/v1/jobs", { search: `${name}:`.slice(-200), limit: 200 });
-    return { versions, artifacts, jobs: jobs.filter(({ title }) => models.includes(title)) };
+    const search = `${name}:`.slice(-200);
+    const { jobs } = await get("/v1/jobs", { search, limit: 200 });
+    const hasFolders = versions.some(({ bundle }) => bundle);
+    const bundles = hasFolders ? await everyPage("/v1/bundles", "bundles", { search }, ({ key }) => key) : [];
+    return { versions, artifacts, bundles, jobs: jobs.filter(({ title }) => models.includes(title)) };
   }
 
-  function cellOf(model, target, { artifacts, jobs }) {
+  /** The sizes that Build would ask for. */
+  function wantedShapes({ defaults }) {
+    try {
+      return shapeEntries(shapes.value.trim() ? shapesIn(shapes.value) : defaults);
+    } catch {
+      return shapeEntries(defaults); // Build says what is wrong with the text
+    }
+  }
+
+  function cellOf(version, target, { artifacts, bundles, jobs }) {
+    const model = reference(version);
     const own = artifacts.filter((each) => each.target === target && each.models.includes(model));
     const isFor = (job) => job.title === model && job.order.builds.some((each) => each.target === target);
     const job = started.get(`${model} ${target}`) ?? jobs.find(isFor);
-    const isBuilt = own.some((each) => !each.disproved && !each.predates_checks);
+    const sound = own.filter((each) => !each.disproved && !each.predates_checks);
+    const wanted = wantedShapes(version);
+    const isWhole = (bundle) =>
+      bundle.title === model && bundle.artifacts.every((key) => sound.some((each) => each.key === key));
+    const isBuilt = version.bundle
+      ? !shapes.value.trim() && bundles.some(isWhole)
+      : sound.some(({ spec }) => wanted.every((entry) => shapeEntries(spec).includes(entry)));
     const isUnderWay = Boolean(job) && isActive(job);
     const shownJob = (isUnderWay || (job?.problem && !isBuilt)) && job;
     return { model, target, own, job: shownJob, isLacking: !isBuilt && !isUnderWay };
@@ -143,13 +167,14 @@ export async function modelPage({ signal, may, id: name }) {
   async function reload() {
     const own = ++latest;
     const found = await load();
-    if (own !== latest) return;
+    if (own < drawn) return;
+    drawn = own;
     const { versions, artifacts, jobs } = found;
     if (!versions.length) throw Object.assign(new Error(`There is no model named ${name}.`), { status: 404 });
     const tried = [...artifacts, ...jobs.flatMap((job) => job.order.builds)].map(({ target }) => target);
     for (const target of tried.sort()) added.add(target); // so a column stays where it is
     const targets = [...added];
-    const cellsOf = (version) => targets.map((target) => cellOf(reference(version), target, found));
+    const cellsOf = (version) => targets.map((target) => cellOf(version, target, found));
     grid = { targets, rows: versions.slice(0, shown).map((version) => ({ version, cells: cellsOf(version) })) };
     refresh(table, grid, draw);
     refresh(

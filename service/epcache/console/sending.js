@@ -26,8 +26,11 @@ export class Sending {
   }
 
   /** Reads every file again, since one that was overwritten must not pass for what it was. */
-  hash() {
-    return this.#each("Read", this.#files, async (name, file, show) => {
+  async hash() {
+    for (const isCurrent of new Set(this.#files.map(([, file]) => file.isCurrent))) {
+      if (isCurrent && !(await isCurrent())) throw changed("The zip");
+    }
+    await this.#each("Read", this.#files, async (name, file, show) => {
       const digest = await this.#digestOf(name, file, show);
       if (digest !== (firstDigests.get(file) ?? digest)) throw changed(name);
       firstDigests.set(file, digest);

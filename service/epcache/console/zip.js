@@ -83,16 +83,24 @@ async function unpack(file, entry) {
   return new Blob(pieces);
 }
 
-/** Resolves to pairs of a path and its content, for the paths that are `wanted`. */
+/**
+ * Resolves to pairs of a path and its content, for the paths that are `wanted`. Each content is a copy, whose
+ * `isCurrent()` resolves to whether the zip still has the same checksums.
+ */
 export async function unzip(file, wanted) {
+  const list = async () => [...entriesOf(await centralDirectory(file))];
   try {
-    const entries = [...entriesOf(await centralDirectory(file))].filter(
-      ({ path }) => !path.endsWith("/") && wanted(path),
-    );
+    const all = await list();
+    const isCurrent = () =>
+      list().then(
+        (now) => JSON.stringify(now) === JSON.stringify(all),
+        () => false,
+      );
+    const entries = all.filter(({ path }) => !path.endsWith("/") && wanted(path));
     if (entries.reduce((sum, { size }) => sum + size, 0) > MAX_UNPACKED_BYTES)
       throw new Unsupported("holds over 16 GiB");
     const files = [];
-    for (const entry of entries) files.push([entry.path, await unpack(file, entry)]);
+    for (const entry of entries) files.push([entry.path, Object.assign(await unpack(file, entry), { isCurrent })]);
     return files;
   } catch (error) {
     if (error instanceof Unsupported) throw new Error(`${file.name} ${error.message}. Unpack it, and drop the folder.`);

@@ -174,6 +174,13 @@ class Artifacts:
                 if self._pinned(connection, key) is not None:
                     connection.execute(insert(artifact_sources), row)
 
+    def link_hit(self, source_digest: str, key: str) -> None:
+        """Record the source of a hit, unless that is known. Releases before store format 6 recorded only the first."""
+        query = "SELECT 1 FROM artifact_sources WHERE namespace = :namespace AND source_digest = :source AND key = :key"
+        if not self._database.row(query, namespace=self._namespace, source=source_digest, key=key):
+            with contextlib.suppress(OSError):  # a full disk must not hold up a hit
+                self.link_sources([(source_digest, key)])
+
     def pin(self, key: str, pinned: bool) -> None:
         """Set whether an artifact is protected from eviction and deletion. Raises `not_found`."""
         with self._database.write() as connection:

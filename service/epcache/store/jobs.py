@@ -90,6 +90,12 @@ class Jobs:
             row = self._row(connection, _WITHOUT_LOG, job_id)
         return self._describe([row])[0]
 
+    def hits_so_far(self, job_id: str) -> list[CompileResult]:
+        """Return the results of an active job's builds that were cached."""
+        with self._database.read() as connection:
+            outcomes = self._row(connection, select(jobs.c.outcomes), job_id).outcomes
+        return [CompileResult.model_validate(each) for each in outcomes.values() if each.get("cache") == "hit"]
+
     def newest(self, limit: int, status: Status | None, before: str | None, search: str = "") -> list[Job]:
         """Return a page of jobs, newest first. `before` is the id of the last one on the page before."""
         query = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(limit)

@@ -1,6 +1,8 @@
 """The named models of one namespace. A version holds its source until it is deleted."""
 
+import itertools
 import re
+from collections import defaultdict
 from typing import Any
 
 from sqlalchemy import Connection, String, bindparam, delete, insert, select
@@ -105,17 +107,24 @@ class Models:
         names = select(versions.c.name).filter_by(namespace=self._namespace).where(versions.c.name >= last_name)
         if name:
             names = names.filter_by(name=split_reference(name)[0])
+        names = names.distinct().order_by(versions.c.name).limit(None if search else limit + 1)
+        own = select(versions).filter_by(namespace=self._namespace).where(versions.c.name.in_(names))
+        set_aliases: dict[str, dict[str, str]] = defaultdict(dict)
         found: list[ModelVersion] = []
         with self._database.read() as connection:
-            for each in connection.scalars(names.distinct().order_by(versions.c.name)).all():
-                pointers = self._pointers(connection, each)
-                rows = connection.execute(select(versions).filter_by(namespace=self._namespace, name=each))
-                for row in sorted(rows, key=lambda row: order(row.version)):
-                    is_later = each != last_name or order(row.version) > order(last_version)
-                    if is_later and matches(search, _labels(row, pointers)):
-                        found.append(_described(row, pointers))
-                    if len(found) == limit:
-                        return found
+            pointing = select(aliases).filter_by(namespace=self._namespace).where(aliases.c.name.in_(names))
+            for alias in connection.execute(pointing):
+                set_aliases[alias.name][alias.alias] = alias.version
+            all_rows = connection.execute(own.order_by(versions.c.name, versions.c.created_at)).all()
+        for each, group in itertools.groupby(all_rows, lambda row: row.name):
+            rows = list(group)
+            pointers = {LATEST: rows[-1].version} | set_aliases[each]
+            for row in sorted(rows, key=lambda row: order(row.version)):
+                is_later = each != last_name or order(row.version) > order(last_version)
+                if is_later and matches(search, _labels(row, pointers)):
+                    found.append(_described(row, pointers))
+                if len(found) == limit:
+                    return found
         return found
 
     def delete(self, reference: str) -> None:

@@ -79,9 +79,10 @@ class StoredFiles:
         if recorded is None:
             return _MISSING
         damage = self._compare(digest, *recorded, rehash=rehash, mark=mark)
-        if damage and mark:  # so that no server repeats a hit on it
+        if damage and mark and not self.remembers(announced := ("damaged", digest, recorded)):
             with contextlib.suppress(OSError), self._store.database.write(durable=False) as connection:
-                revision.advance(connection)
+                revision.advance(connection)  # so that no server repeats a hit on it
+            self.remember(announced)
         return damage
 
     def _compare(self, digest: str, size: int, stamp: str | None, *, rehash: bool, mark: bool) -> str | None:

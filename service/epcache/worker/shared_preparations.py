@@ -50,11 +50,14 @@ class SharedPreparations:
         for_all = _prefix(self._job) + digest_of([PIPELINE_VERSION, toolchain.packages or _own_versions(), *inputs])
         owners = [for_all, f"{for_all}:{'static' if request['static_shapes'] else 'free'}"]
         with self._turn(for_all, steps):
-            if not (archive := self._fetch(owners, steps)):
+            archive = self._fetch(owners, steps)
+            if not (archive or self._has_been_tried(owners[1], build)):
                 given = set(Path(request["folder"]).rglob("*"))
                 prepared = _run(request, steps)
                 self._offer(owners[not prepared["suits_every_target"]], prepared, Path(request["folder"]), given, steps)
                 return prepared
+        if not archive:  # it failed or was too large, so no task is to wait for another's try
+            return _run(request, steps)
         steps.progress.enter("prepare")
         steps.progress.write("Another build of this job has prepared the model.\n")
         prepared = _unpack(archive, Path(request["folder"]))
@@ -73,6 +76,16 @@ class SharedPreparations:
                     return
             steps.progress.check()
             time.sleep(min(_RETRY_SECONDS + (time.monotonic() - started) / 20, 1))
+
+    def _has_been_tried(self, owner: str, build: Build) -> bool:
+        """Return whether another task has had its turn to prepare this, and mark that one now has."""
+        cache, mark = self._cache, f"{owner}:tried"
+        with cache.store.database.write() as connection:
+            marks = select(schema.holds).filter_by(namespace=cache.namespace, owner=mark)
+            if connection.execute(marks).first():
+                return True
+            holds.hold(connection, cache.namespace, mark, [build.model], cache.store.database.now() + _HOLD_SECONDS)
+        return False
 
     def _fetch(self, owners: list[str], steps: Steps) -> Path | None:
         cache, rows = self._cache, schema.holds
