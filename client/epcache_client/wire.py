@@ -19,7 +19,7 @@ from epcache_client.spec import Options, Precision, StrictModel, Verify
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
 REPEAT_HEADER = "Epcache-Repeat"
-"""Marks a request for builds that this client has just asked for, so that they are not counted twice."""
+"""Marks a request for builds that this client has asked for before, so that they are not counted twice."""
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:

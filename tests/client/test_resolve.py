@@ -76,6 +76,19 @@ def test_a_snapdragon_laptop_gets_its_own_soc_and_the_options_of_windows(server)
     assert (on_linux["key"], on_linux["provider_options"]["backend_path"]) == (answers[0].key, "libQnnHtp.so")
 
 
+def test_a_default_budget_does_not_hide_what_a_release_built_without_it(server):
+    data = models.dense(batch=1).SerializeToString()
+    uncut = server.compile(data, target="qnn-htp-v73", verify="load")
+    ok(
+        server.http.put(
+            "/v1/models/budgeted:1", json={"model": sha256(data), "memory_budget": "1GiB", "verify": "load"}
+        )
+    )
+    wanted = {"model": "budgeted", "target": "qnn-htp-v73"}
+    assert ok(server.http.post("/v1/resolve?wait=false", json=wanted))["key"] == uncut["key"]
+    assert ok(server.http.post("/v1/resolve", json=wanted | {"memory_budget": "1GiB"}))["key"] != uncut["key"]
+
+
 def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_path):
     source = models.dense()
     source.graph.node[1].op_type = "RandomNormalLike"

@@ -1,13 +1,18 @@
 """A source's digests tell a changed graph from changed weights."""
 
+import resource
+
 import onnx
+import psutil
 import pytest
 
+from ep_context import tensors
 from ep_context.compile.prepare.digest import WeightDigests
 from ep_context.compile.prepare.identity import identify
 from ep_context.compile.prepare.source import read_source
 from support import models
 from support.models import WIDTH, constant, node, weight
+from support.servers import sha256
 
 A, B, BIAS = weight("a"), weight("b"), weight("bias", WIDTH)
 
@@ -64,3 +69,18 @@ def test_how_a_model_was_saved_changes_none(tmp_path):
     graph, data = models.split(reordered)
     models.saved(data, tmp_path / "apart" / "data")
     assert identity(tmp_path / "apart", graph, {"weights.bin": "data"}) == identity(tmp_path / "whole", source())
+
+
+def test_many_weight_files_take_few_descriptors(tmp_path):
+    many = onnx.ModelProto()
+    for number in range(300):
+        (tmp_path / str(number)).write_bytes(bytes([number % 256]) * 4)
+        tensors.point_at(many.graph.initializer.add(), str(number), 0, 4)
+    digests, limits = WeightDigests(tmp_path), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 100, limits[1]))
+    try:
+        digests.start(many)
+        found = [digests.of_span(str(number), 0, 4) for number in range(300)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert found == [sha256(bytes([number % 256]) * 4) for number in range(300)]
