@@ -114,7 +114,8 @@ def test_the_form_asks_for_sizes_and_comes_back_after_a_reload_with_its_job(brow
         button(page, "Compile").click()
         expect(page.get_by_role("alert")).to_contain_text("Choose m.onnx again")
         drop(page, source)
-        page.get_by_label("batch").fill("4")
+        page.get_by_label("batch").press("Control+a")
+        page.keyboard.type("4")
         assert compile_and_queue(page, stuck) == [build | {"dims": {"batch": 4}}]
 
 

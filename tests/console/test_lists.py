@@ -7,7 +7,7 @@ import psutil
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import button, go, visit
+from support.browser import button, visit
 from support.disproofs import cache_in
 from support.servers import AVX2, ok, sha256
 
@@ -119,7 +119,8 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
         page.mouse.move(0, 0)
         expect(rows).to_have_count(0)
         assert f"({AVX2}; batch=1; " in page.questions[-1]
-        go(page, "Artifacts")
+        page.get_by_role("link", name="Show all").click()
+        expect(page.get_by_text("Only those of")).to_be_hidden()
         search_for(page, f"{name} batch=10")
         expect(rows).to_have_count(1)
         key = rows.get_attribute("data-id")

@@ -11,7 +11,7 @@ import pytest
 
 from epcache_client import Client, Problem
 from support import models
-from support.browser import button, chromium, downloaded, visit
+from support.browser import button, downloaded, launched, visit
 from support.folders import tree, untarred
 from support.infrastructure import free_ports, program
 from support.servers import AVX2, epcache_json, eventually, ok, refused, sha256
@@ -112,7 +112,7 @@ def test_a_server_with_no_tokens_is_not_opened_by_a_callers_host_header(front):
 
 def test_the_console_and_the_api_page_work_under_a_path(front, compiled, tmp_path):
     where = f"artifacts/{compiled.answer['key']}"
-    with chromium() as browser, visit(browser, front, where, ignore_https_errors=True) as page:
+    with launched("chromium") as browser, visit(browser, front, where, ignore_https_errors=True) as page:
         assert compiled.answer["files"][1]["name"] in untarred(downloaded(page, "Download", tmp_path).read_bytes())
         page.get_by_role("link", name="API", exact=True).click()
         page.locator('[data-path="/healthz"]').click()

@@ -149,7 +149,7 @@ def test_each_build_counts_once_and_a_version_finds_its_artifacts(site, tmp_path
         }
         overview = ok(api.http.get("/v1/overview", headers=headers))
         assert found == {"hit": overview["hits"], "miss": overview["misses"], "joined": overview["joined"]}
-        return list(found.values())
+        return [found[each] for each in ("hit", "miss", "joined")]
 
     def listed(**query):
         return ok(api.http.get("/v1/artifacts", params=query, headers=headers))["artifacts"]

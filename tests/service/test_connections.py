@@ -204,9 +204,10 @@ def test_a_token_sees_its_own_figures_and_the_scope_metrics_sees_the_totals_alon
     source = models.dense().SerializeToString()
     strict.http.get(DOWNLOAD, headers={"Range": "bytes=0-9"})
     before = metrics(operator)
-    ok(strict.post(source, headers=vision, wait=False), 202)
+    for _ in range(2):  # the first counts only once its job has ended
+        ok(strict.post(source, headers=vision, wait=False), 202)
 
-    own = {("lookups_total", "miss"): 1, ("queued_jobs",): 1, ("stored_bytes",): len(source)}
+    own = {("lookups_total", "joined"): 1, ("queued_jobs",): 1, ("stored_bytes",): len(source)}
     shared = {("namespace_info", "vision"): 1, ("workers",): 1}
     assert {name: value for name, value in metrics(vision).items() if value} == own | shared
     assert metrics(operator) == metrics({}) == {name: value + own.get(name, 0) for name, value in before.items()}

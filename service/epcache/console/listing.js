@@ -25,6 +25,7 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
   const cursors = [];
   let next = null;
   let latest = 0;
+  let isAskedFor = false;
   let touchedAt = -Infinity;
   let typing;
   const body = h("tbody", {
@@ -67,12 +68,14 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
   /** With `mayWait`, rows under the pointer change only in place. */
   async function reload(mayWait = false) {
     const own = ++latest;
+    isAskedFor ||= !mayWait; // a poll may overtake the search or the page that the user asked for
     const found = await load(field.value, cursors.at(-1), PAGE + 1);
     if (own !== latest) return;
     const rows = found.slice(0, PAGE);
     const old = new Map([...body.children].map((line) => [line.dataset.id, line]));
     const lines = rows.map((row) => old.get(idOf(row)) ?? h("tr", { "data-id": idOf(row) }));
-    const mustWait = mayWait && isPointedAt();
+    const mustWait = !isAskedFor && isPointedAt();
+    isAskedFor = false;
     if (mustWait) for (const line of old.values()) line.style.height ||= `${line.getBoundingClientRect().height}px`;
     lines.forEach((line, n) => refresh(line, rows[n], cells));
     for (const line of old.values()) line.classList.toggle("gone", !lines.includes(line));
