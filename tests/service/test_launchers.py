@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.worker import launchers
+from epcache.worker import child, launchers
 from epcache.worker.child import Steps
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchains
@@ -57,6 +57,12 @@ def test_a_step_that_begins_just_as_its_job_gives_up_is_ended(steps_in):
     with (steps.folder / "log").open("wb") as log, pytest.raises(InterruptedError):
         launcher.launch({"step": "probe", "folder": str(steps.folder), "environment": {}}, log.fileno(), give_up)
     assert not begun[0].is_running()
+
+
+def test_a_step_that_ends_before_it_is_sampled_still_has_a_heap(steps_in, monkeypatch):
+    monkeypatch.setattr(child, "heap_of", lambda _: 0)  # as for a process that has ended
+    (steps := steps_in("quick", Progress())).run("probe", QUICK_PROBE)
+    assert steps.phases[0].peak_heap_bytes > 10 << 20
 
 
 def test_launchers_are_started_ahead_of_need_but_not_under_a_budget(steps_in):

@@ -155,7 +155,7 @@ class Steps:
         reading, writing = os.pipe()
         with os.fdopen(reading, "rb", buffering=0) as output:
             try:
-                pid = self._launch(start, writing, started)
+                pid = self._launch(start, writing, started, timeline)
             finally:
                 os.close(writing)
             try:
@@ -176,7 +176,7 @@ class Steps:
             raise Problem(answer["code"], answer["detail"])
         return answer["result"]
 
-    def _launch(self, start: _Start, output: int, started: float) -> int:
+    def _launch(self, start: _Start, output: int, started: float, timeline: MemoryTimeline) -> int:
         step = start.step
         policy = None if launchers.is_confined_whole(self.settings, start.kind) else start.policy
         request = {"step": step, "folder": str(self.folder), "environment": start.environment, "policy": policy}
@@ -186,11 +186,15 @@ class Steps:
         for _ in range(_LAUNCH_ATTEMPTS):
             try:
                 launcher = self._launcher(start.kind, start.policy)
-                return launcher.launch(request, output, lambda: self._check(step, started))
+                pid = launcher.launch(request, output, lambda: self._check(step, started))
             except (FileNotFoundError, PermissionError) as error:
                 raise Problem("unavailable", f"The {step} step cannot start: {error}.") from None
             except launchers.LaunchError as error:
                 self.progress.write(str(error))
+            else:
+                # A step begins with its launcher's heap, and a quick one ends before its own is first sampled.
+                timeline.add(time.monotonic() - started, launcher.heap)
+                return pid
         detail = f"The {step} step ended as it started. The job's log has its output."
         raise Problem("interrupted", detail, log=self._log_tail)
 

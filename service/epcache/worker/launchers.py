@@ -20,6 +20,7 @@ from ep_context.compile.messages import Route, Target
 from ep_context.compile.sandbox import Policy
 from epcache.config.sandbox import why_unconfined
 from epcache.config.settings import Settings
+from epcache.worker.heap import heap_of
 from epcache.worker.toolchains import Toolchain, Toolchains
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 
@@ -65,6 +66,10 @@ class Launcher:
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def heap(self) -> int:
+        return heap_of(self._process.pid)
 
     @property
     def is_awaited(self) -> bool:
