@@ -6,9 +6,11 @@ import secrets
 import psutil
 from playwright.sync_api import expect
 
+from epcache_client import Client, ResolveRequest
 from support import models
 from support.browser import button, visit
 from support.disproofs import cache_in
+from support.folders import Folder
 from support.servers import AVX2, ok, sha256
 
 
@@ -131,3 +133,21 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
         expect(page.get_by_role("heading", name="Use it")).to_be_visible()
     (listed,) = ok(server.http.get("/v1/artifacts", params={"search": key}))["artifacts"]
     assert listed["used_at"].startswith("1970")  # looking at it was no use
+
+
+def test_a_folders_cell_is_built_only_with_all_its_models_and_latest_follows_again(browser, server, tmp_path):
+    name, folder = secrets.token_hex(4), Folder()
+    with Client(server.url) as client:
+        client.push(folder.saved(tmp_path / "folder"), f"{name}:1", verify="load", aliases=["latest"])
+        built = client.resolve(ResolveRequest(model=f"{name}:1", target=AVX2))
+        client.delete(built.models["encoder.onnx"].key)
+    push(server, f"{name}:2", models.dense())
+    with visit(browser, server, f"models/{name}") as page:
+        cell = page.locator("tbody td").last
+        expect(cell).to_have_text("as exported loadsBuild")
+        button(cell, f"Build {name}:1 for {AVX2}").click()
+        expect(cell).to_have_text("as exported loads" * 2)
+
+        expect(page.get_by_role("rowheader")).to_have_text([f"{name}:2", f"{name}:1latest"])
+        button(page, "Follow the newest").click()
+        expect(page.get_by_role("rowheader")).to_have_text([f"{name}:2latest", f"{name}:1"])

@@ -71,6 +71,7 @@ def test_the_command_compiles_models_at_once_and_leaves_nothing_when_it_is_stopp
 def test_an_archive_and_its_digests_give_one_bundle(server, tmp_path):
     pending = ok(post(server, FOLDER.files, wait=False), 202)
     server.finished(pending)
+    assert pending["key"] in [each["key"] for each in ok(server.http.get("/v1/bundles"))["bundles"]]
     bundle = ok(server.http.get(pending["bundle"]))
     assert (bundle["key"], set(states(bundle).values())) == (pending["key"], {"miss"})
 

@@ -93,7 +93,7 @@ def list_bundles(
     search: Search = "",
 ) -> BundleList:
     """List the bundles of the caller's namespace."""
-    return BundleList(bundles=server.cache.bundles.page(limit, after or "", search))
+    return BundleList(bundles=Bundler(server.cache).page(limit, after or "", search))
 
 
 @router.get("/{key}", response_model=BundleResult, responses=_PENDING)

@@ -18,7 +18,7 @@ from epcache.store.cache import Cache, missing_uploads
 from epcache.store.reading import read
 from epcache.uploads.outlines import read_outlines
 from epcache.uploads.spool import Spools
-from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
+from epcache_client.bundle_wire import BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.manifest import Manifest
 from epcache_client.paths import INDEX_FILE
 from epcache_client.wire import ACTIVE, AcceptedJob, Build, CacheState, CompileResult, Job, ProblemDocument, StoredFile
@@ -109,6 +109,12 @@ class Bundler:
             for path, artifact in stored.contents.artifacts.items()
         }
         return bundle_result(key, stored.layout, stored.contents, results)
+
+    def page(self, limit: int, after: str, search: str = "") -> list[BundleSummary]:
+        """Return the bundles that follow the key `after`, including those whose job has only just ended."""
+        for key in self._cache.bundles.with_ended_job():
+            self.catch_up(key)
+        return self._cache.bundles.page(limit, after, search)
 
     def download(self, key: str, path: str) -> Download:
         """Return one file of a bundle. Raises `not_found`."""

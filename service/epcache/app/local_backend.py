@@ -113,7 +113,7 @@ class LocalBackend:
 
     def bundles(self) -> Iterator[BundleSummary]:
         after = ""
-        while page := self._cache.bundles.page(1000, after):
+        while page := self._bundler.page(1000, after):
             yield from page
             after = page[-1].key
 

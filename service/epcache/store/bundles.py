@@ -132,6 +132,11 @@ class Bundles:
                     holds.prolong(connection, self._namespace, holds.RETRY, digests, until)
         self._store.collector.collect()
 
+    def with_ended_job(self) -> list[str]:
+        """Return the key of each bundle that has yet to take the results of a job that has ended."""
+        with self._database.read() as connection:
+            return [key for namespace, key in with_ended_job(connection) if namespace == self._namespace]
+
     def page(self, limit: int, after: str, search: str = "") -> list[BundleSummary]:
         """Return the bundles that follow the key `after`."""
         columns = bundles.c
