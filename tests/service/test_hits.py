@@ -4,7 +4,9 @@ import contextlib
 import socket
 import sqlite3
 
+from epcache.store import revision
 from support import models
+from support.disproofs import cache_in
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
 
 
@@ -29,6 +31,20 @@ def test_it_follows_the_artifact(server):
     assert ok(server.http.post("/v1/builds", json=build))["cache"] == "hit"
     server.http.delete(answer["manifest"])
     refused(server.http.post("/v1/builds", json=build), "missing_uploads")
+
+
+def test_damage_makes_servers_forget_their_hits_once(server):
+    """Otherwise a client that keeps asking for one damaged file would slow down every other hit."""
+    answer, _ = compiled(server)
+    digest = answer["files"][1]["sha256"]
+    server.blob(digest).write_bytes(b"damaged")
+    with cache_in(server.data) as cache:
+        revisions = [cache.store.database.row(revision.QUERY)]
+        for _ in range(3):
+            assert "bytes instead of" in cache.files.find_damage(digest)
+            revisions.append(cache.store.database.row(revision.QUERY))
+    assert revisions[0] < revisions[1] == revisions[3]
+    server.http.delete(answer["manifest"])
 
 
 def test_it_counts_as_a_use_and_obeys_tokens_and_limits(start_server):
