@@ -39,12 +39,13 @@ class Index:
         with contextlib.closing(sqlite3.connect(server.data / "index.sqlite")) as index, index:
             for body in self._bodies:
                 key, (request,) = digest_of(body), request_keys([Plan(Build.model_validate(body), recipe)])
-                row = (key, json.dumps(manifest | {"key": key}), time.time(), AVX2)
-                index.execute("INSERT INTO artifacts VALUES ('default', ?, ?, ?, 0, NULL, ?)", row)
-                index.execute("INSERT INTO aliases VALUES ('default', ?, ?)", (request, key))
-                index.execute("INSERT INTO blobs VALUES ('default', ?, 1, '1')", (body["model"],))
-                holds = [(body["model"], f"source:{key}"), *((each, f"artifact:{key}") for each in stored)]
-                index.executemany("INSERT INTO holds VALUES ('default', ?, ?, NULL)", holds)
+                text = json.dumps(manifest | {"key": key})
+                _insert(index, "artifacts", key=key, manifest=text, used_at=time.time(), pinned=False, target=AVX2)
+                _insert(index, "aliases", request_key=request, key=key)
+                _insert(index, "blobs", digest=body["model"], size=1, stamp="1")
+                _insert(index, "holds", digest=body["model"], owner=f"source:{key}")
+                for digest in stored:
+                    _insert(index, "holds", digest=digest, owner=f"artifact:{key}")
 
     def server(self) -> Any:
         return Server(self.folder, max_requests_per_minute=10**9)
@@ -76,6 +77,11 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
         yield Result("p99 of a hit during an upload", "ms", busy, "idle", idle, 2)
     many, few = in_turn(min(rounds, 3), large.seconds_to_start, small.seconds_to_start)
     yield Result("start-up with 100,000 artifacts", "s", many, "with 100", few, 1.2)
+
+
+def _insert(index: sqlite3.Connection, table: str, **row: object) -> None:
+    columns, places = ", ".join(row), ", ".join(f":{name}" for name in row)
+    index.execute(f"INSERT INTO {table} (namespace, {columns}) VALUES ('default', {places})", row)
 
 
 def _p99_during(upload: Path, index: Index, server: Any) -> float:

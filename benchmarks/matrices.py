@@ -63,7 +63,8 @@ def _without_a_server(folder: Path, rounds: int) -> Iterator[Result | Check]:
     def timed(commands: list[list[str]]) -> float:
         flags = ["--json", "-o", str(folder / "local/out"), "--data-dir", str(folder / "local/data")]
         started = time.perf_counter()
-        printed[:] = [subprocess.check_output([EPCACHE, *command, *flags]) for command in commands]
+        # Each warns that no output was compared. With --json, an error goes to the standard output.
+        printed[:] = [subprocess.check_output([EPCACHE, *each, *flags], stderr=subprocess.DEVNULL) for each in commands]
         seconds = time.perf_counter() - started
         shutil.rmtree(folder / "local")
         return seconds

@@ -77,5 +77,5 @@ def require_file(path: Path) -> None:
 
 def is_path(model: str | os.PathLike[str]) -> bool:
     """Return whether `model` is a path, and not a name or a digest."""
-    could_be_name = isinstance(model, str) and is_reference(model) and not model.lower().endswith(".onnx")
+    could_be_name = isinstance(model, str) and not model.lower().endswith(".onnx") and is_reference(model)
     return not could_be_name or Path(model).is_file()

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from http import HTTPStatus
 from typing import Any, Literal, NamedTuple
 
 # fmt: off
@@ -84,12 +83,16 @@ class Problem(Exception):
 
     def document(self) -> dict[str, Any]:
         """Return the RFC 9457 document."""
+        from http import HTTPStatus  # not at the top, since a start from the local cache would pay for it
+
         standard = {"type": "about:blank", "title": HTTPStatus(self.status).phrase, "status": self.status}
         return {**standard, "code": self.code, "detail": self.detail, "transient": self.is_transient, **self.extra}
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> "Problem":
         """Return the problem that a document describes. A newer server's codes mean what their documents say."""
+        from http import HTTPStatus
+
         derived = ("type", "title", "status", "transient")
         problem = cls(**{key: value for key, value in document.items() if key not in derived})
         problem.status = HTTPStatus(document.get("status", problem.status)).value

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from epcache_client.problems import Code, Problem
 
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = "[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 
 Show = Callable[[str], None]
 """Says what is going on now."""
@@ -20,7 +20,7 @@ def silent(_: str) -> None:
 
 def plain(text: str) -> str:
     """Return `text` with its control characters escaped."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(_CONTROL, lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str, *, error: bool = False) -> None:
