@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx
 
 from ep_context import tensors
-from ep_context.compile.allocator import release_freed_memory
+from ep_context.allocator import release_freed_memory
 from ep_context.compile.assembler import Piece, assemble, contexts_of
 from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter, Run

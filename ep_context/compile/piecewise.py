@@ -10,7 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from ep_context import attributes, tensors
-from ep_context.compile.allocator import release_freed_memory
+from ep_context.allocator import release_freed_memory
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.cutting import Cutter

@@ -14,6 +14,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
+from ep_context.allocator import release_freed_memory
 from ep_context.payload import CHUNK_BYTES
 from epcache.domain.errors import Problem
 from epcache.store.cache import Cache
@@ -22,6 +23,7 @@ from epcache.uploads.spool import Spools, UploadLimits
 
 MAX_JSON_BYTES = 4 << 20
 IDLE_SECONDS = 300
+_WORTH_A_RELEASE_BYTES = 8 << 20
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -35,6 +37,9 @@ async def upload_space(request: Request, cache: Cache) -> AsyncIterator[tuple[Pa
         with Spools.within(scratch) as spools:
             await run_in_threadpool(spools.expect, length)
             yield scratch, spools
+    if length >= _WORTH_A_RELEASE_BYTES:
+        # The compile that follows should not run beside this upload's idle buffers.
+        await run_in_threadpool(release_freed_memory)
 
 
 async def receive(request: Request, body: Body) -> tuple[list[Part], str]:
