@@ -9,7 +9,7 @@ import zipfile
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import button, downloaded, drop, drop_folder, settled, visit
+from support.browser import button, downloaded, drop, drop_folder, is_chromium, settled, visit
 from support.folders import Folder, untarred
 from support.servers import AVX2, ok, sha256
 
@@ -162,6 +162,8 @@ def test_a_zip_or_a_folder_takes_the_place_of_the_model_before(browser, stuck, t
             lambda: drop(page, {"wide.ZIP": wide}),
             lambda: drop_folder(page, tmp_path / "top"),
         ]
+        if is_chromium(browser):  # Playwright cannot hand Firefox a folder
+            ways.append(lambda: page.get_by_label("Choose a folder").set_input_files(tmp_path / "top"))
         for batch, way in enumerate(ways, 1):
             drop(page, {"earlier.onnx": stored.getvalue()[36:].partition(b"PK\x01\x02")[0]})
             expect(page.get_by_role("list", name="Files")).to_contain_text("earlier.onnx")
