@@ -30,3 +30,12 @@ def test_the_judge_sees_what_a_proof_of_loading_lets_through(server, tmp_path, t
     answer = server.compile(test.model, verify="load")
     with contextlib.closing(Judge()) as judge:
         assert "255 instead of" in judge.find_damage(test, server.save(answer, tmp_path / "result"), answer)
+
+
+def test_the_judge_is_right_about_tanh_on_every_cpu(server, tmp_path, tests):
+    test = tests["test_tanh_example"]
+    answer = server.compile(test.model, verify="load")
+    model, negated = server.save(answer, tmp_path / "result"), [-each for each in test.expected]
+    with contextlib.closing(Judge()) as judge:
+        assert judge.find_damage(test, model, answer) is None
+        assert judge.find_damage(test._replace(expected=negated), model, answer).startswith("-0.76")
