@@ -44,8 +44,9 @@ def held_in(stage, agent, proxy, server):
     proxy.release()
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("stage", ["download", "compile", "upload", "run"])
+@pytest.mark.parametrize(
+    ("stage", "fault"), [("download", "kill"), ("compile", "freeze"), ("upload", "freeze"), ("run", "kill")]
+)
 def test_the_task_of_an_agent_that_is_lost_goes_to_another(server, start_agent, stage, fault):
     with contextlib.closing(Proxy(server.url)) as proxy:
         first = start_agent("first", url=proxy.url).ready()

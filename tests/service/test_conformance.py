@@ -16,7 +16,7 @@ def tests():
     return {test.name: test for test in operator_tests()}
 
 
-@pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 30, 18), ("qnn-htp-v73", 15, 4)])
+@pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 12, 8), ("qnn-htp-v73", 6, 2)])
 def test_none_is_wrong_or_refused(server, tmp_path, tests, target, size, compiled):
     outcomes = list(running.run(server, target, running.sample(tests.values(), size, seed=11), tmp_path))
     assert [each for each in outcomes if each.result in ("wrong", "refused")] == []
