@@ -230,6 +230,8 @@ class ReferenceComparison(OpenModel):
 
 
 class Report(OpenModel):
+    compute_share: float | None = None
+    """The share of the model's arithmetic that is compiled, from 0 to 1. Earlier releases did not record it."""
     partitions: int
     nodes_on_cpu: int
     cpu_operators: list[CpuOperator]

@@ -114,6 +114,10 @@ class PrepareRequest(TypedDict):
     samples: dict[str, str]
     dims: dict[str, int]
     shapes: dict[str, list[int]]
+    ranges: NotRequired[dict[str, tuple[float, float]]]
+    """The lowest and the highest value of an input, where the user has said."""
+    fixed: NotRequired[dict[str, bool | int | float]]
+    """The scalar inputs that become constants."""
     cpu: list[str]
     """Operator types, and names of nodes."""
     static_shapes: bool
@@ -183,6 +187,8 @@ class ModelPlan(TypedDict):
     key: str
     cpu: list[str]
     repairs: list[Repair]
+    ranges: NotRequired[dict[str, tuple[float, float]]]
+    """As in `PrepareRequest`."""
 
 
 class Cuts(TypedDict):
@@ -251,6 +257,7 @@ class Built(TypedDict):
     is_cut_by_size: bool
     """Whether some partition ended because it was full."""
     cpu_operators: list[CpuOperator]
+    compute_share: NotRequired[float]
     compile_seconds: float
 
 
