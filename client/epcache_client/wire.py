@@ -167,6 +167,13 @@ class Proof(OpenModel):
     errors: dict[str, float] = {}
     """The error of each output that was compared."""
     tolerance: float | None = None
+    """The request's own, or else the largest of `tolerances`."""
+    tolerances: dict[str, float] = {}
+    """What each output was allowed by default, on the inputs of its error. Earlier releases did not record it."""
+    expected_errors: dict[str, float] = {}
+    """What rounding should cost each output there, where that was worked out."""
+    notes: list[str] = []
+    """How outputs were compared, where that was not as they are."""
     cases: list[ProofCase] = []
     node_kinds: int = 0
     """How many distinct kinds of node were tried alone."""

@@ -37,9 +37,9 @@ def probe_of(cutter: Cutter, values: Collection[str], shapes: Collection[str] = 
     return probe
 
 
-def open_on_cpu(model: onnx.ModelProto, folder: Path) -> Runner:
+def open_on_cpu(model: onnx.ModelProto, folder: Path, *, optimised: bool = False) -> Runner:
     """Open a model whose large weights lie in `folder`."""
-    return functools.partial(run_session, cpu_session(model.SerializeToString(), folder))
+    return functools.partial(run_session, cpu_session(model.SerializeToString(), folder, optimised=optimised))
 
 
 def run_on_generated_inputs(probe: onnx.ModelProto, folder: Path) -> list[dict[str, Any]]:

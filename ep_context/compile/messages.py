@@ -8,6 +8,7 @@ from typing import Literal, NotRequired, TypedDict
 Route = Literal["native", "provider"]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
+Blame = Literal["some_node", "the_target", "the_source"]
 FailureCode = Literal["output_mismatch", "load_failed", "compiler_crashed"]
 
 # Inside the folder of one model. The source's own files lie beside these under neutral names.
@@ -278,7 +279,9 @@ class CheckRequest(TypedDict):
     generate: bool
     """Whether outputs are compared on generated inputs too."""
     tolerance: float
-    """An output that is further off is a fault."""
+    """The request's own, or 0. An output is at fault only if it is further off than this and than its default."""
+    arithmetic: Literal["f32", "bf16", "f16", "quantised"]
+    """As in `Prepared`."""
     round: int
     """Tells this step's work in the journal from that of earlier ones."""
     deadline: float
@@ -314,6 +317,13 @@ class Difference(TypedDict):
     description: str
 
 
+class Finding(Difference):
+    tolerance: float
+    """The default one."""
+    expected: float | None
+    """What rounding should cost, where that was worked out."""
+
+
 class Failure(TypedDict):
     code: FailureCode
     description: str
@@ -323,6 +333,12 @@ class Failure(TypedDict):
     """Which set of samples those are from."""
     output: str | None
     error: float
+    tolerances: NotRequired[dict[str, float]]
+    """Of each value that was compared."""
+    is_inner: NotRequired[bool]
+    """Whether it was found with the choices held equal, and the values before them compared."""
+    explained: NotRequired["Searched"]
+    """What a search would find, if the proof knows that already."""
 
 
 def failure_of(code: FailureCode, description: str) -> Failure:
@@ -356,8 +372,10 @@ class ArtifactTiming(Timing):
 class Proved(TypedDict):
     failure: Failure | None
     load_seconds: float
-    differences: dict[str, Difference]
+    differences: dict[str, Finding]
     """For each output that was compared, the worst over all sets of inputs."""
+    notes: list[str]
+    """How outputs were compared, where that was not as they are."""
     reason: str | None
     """Why some or all outputs were not compared."""
     cases: list[ProofCase]
@@ -408,3 +426,5 @@ class Searched(TypedDict):
     """For the first node at fault, and others that are wrong in the same way."""
     reason: str | None
     """Why no node was found."""
+    blames: NotRequired[Blame]
+    """With a `reason`: where the fault lies all the same, which decides what can help."""

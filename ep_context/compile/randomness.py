@@ -31,10 +31,10 @@ def active_dropouts(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in all_nodes(model) if node.op_type == "Dropout" and not off.issuperset(node.input[2:])]
 
 
-def random_outputs(graph: onnx.GraphProto) -> list[str]:
-    """Return the outputs of a sorted graph that depend on random numbers."""
+def random_values(graph: onnx.GraphProto) -> set[str]:
+    """Return the values of a sorted graph that depend on random numbers."""
     random: set[str] = set()
     for node in graph.node:
         if draws_random_numbers(node) or (random and not random.isdisjoint(values_read(node))):
             random.update(node.output)
-    return [value.name for value in graph.output if value.name in random]
+    return random

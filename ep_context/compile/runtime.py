@@ -91,13 +91,14 @@ def optimise(model: Path, output: Path, skipped: Sequence[str], max_folded_bytes
         raise ModelError("invalid_model", f"ONNX Runtime refuses the model: {explain(error)}") from None
 
 
-def cpu_session(model: Path | bytes, weights_folder: Path | None = None) -> Any:
-    """Return a session on the CPU provider that maps the weights and never copies them."""
+def cpu_session(model: Path | bytes, weights_folder: Path | None = None, *, optimised: bool = False) -> Any:
+    """Return a session on the CPU provider that maps the weights. Only if it is `optimised` may it copy some."""
     entries = {"session.disable_prepacking": "1"}
     if weights_folder is not None:
         entries["session.model_external_initializers_file_folder_path"] = str(weights_folder)
     options = session_options(entries)
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     # The graph's own order, so that an error tells how far the run got.

@@ -11,8 +11,10 @@ from onnx import TensorProto, helper
 
 from ep_context.compile.inputs import arguments, values
 from ep_context.compile.inputs.dimensions import Dimensions, Sizes
+from ep_context.compile.inputs.hints import Hint
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.inputs.samples import Feed
+from ep_context.compile.inputs.variations import Variation, vary
 from ep_context.compile.quantisation import weight_names
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain, failed_node
 from ep_context.compile.shapes import all_types, shapes_agree, type_of
@@ -70,14 +72,25 @@ class RejectedInputsError(Exception):
     """The model accepted none of the inputs that were tried. The message is its first error."""
 
 
+class TooSmallError(ValueError):
+    """The model ran, but on sizes that leave no room for one of its kernels."""
+
+    def __init__(self, outputs: dict[str, Any]) -> None:
+        super().__init__("a pool's kernel is larger than its input")
+        self.outputs = outputs
+
+
 class InputGenerator:
     """Everything is seeded, so one model always gets the same inputs."""
 
-    def __init__(self, model: onnx.ModelProto, ran: onnx.ModelProto | None = None) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, ran: onnx.ModelProto | None = None, hints: Mapping[str, Hint] | None = None
+    ) -> None:
         """Read the roles and dimensions of `model`. `ran` is the model whose errors are read, if that is another."""
         self._model = model
         self._ran = ran or model
         self._inputs = {value.name: value.type for value in true_inputs(model.graph)}
+        self._hints = hints or dict.fromkeys(self._inputs, Hint())
         self._types = all_types(model)
         self._weights = weight_names(model.graph)
         self.roles = Roles(model)
@@ -105,7 +118,7 @@ class InputGenerator:
         Other sizes and values are tried for as long as `run` raises, and for `seconds` at most.
         """
         profile, deadline, first_error = self.profiles()[number], time.monotonic() + seconds, None
-        search, gives_up = self._dimensions.search(profile.sizes), False
+        search, gives_up, too_small = self._dimensions.search(profile.sizes), False, None
         for attempt in range(_MAX_TRIES):
             feed = self._feed(profile, search.sizes, seed=number * _MAX_TRIES + attempt, is_last=gives_up)
             try:
@@ -113,6 +126,8 @@ class InputGenerator:
                 self._require_declared_shapes(outputs)
             except RUNTIME_ERRORS as error:
                 first_error = first_error or explain(error)
+                if isinstance(error, TooSmallError) and not too_small:
+                    too_small = Generated(self._describe(profile, search.sizes), feed, error.outputs)
                 node, message = failed_node(error)
                 if gives_up or time.monotonic() > deadline:
                     break
@@ -121,7 +136,23 @@ class InputGenerator:
             else:
                 search.succeed()
                 return Generated(self._describe(profile, search.sizes), feed, outputs)
+        if too_small:  # at every size, so it is how the model was made
+            return too_small
         raise RejectedInputsError(first_error)
+
+    def vary(self, variation: Variation, feed: Feed) -> Feed | None:
+        """Return `feed` with the variation's values; None if that suits none of the inputs."""
+        return vary(variation, feed, self.roles.of_inputs, self._hints, self.tables)
+
+    @functools.cached_property
+    def tables(self) -> dict[str, int]:
+        """How many rows an input can look up, where it looks up a table of a fixed size."""
+        roles, shape = self.roles.of_inputs, functools.partial(self._shape_of, sizes={}, shapes={})
+        return {name: rows for name, role in roles.items() if (rows := values.smallest_table(role, shape))}
+
+    def _shape_of(self, name: str, sizes: Mapping[str, int], shapes: Mapping[str, list[int]]) -> list[int | None]:
+        declared = shapes.get(name) or shape_of(self._types.get(name, onnx.TypeProto())) or []
+        return [sizes.get(size) if isinstance(size, str) else size for size in declared]
 
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
@@ -139,11 +170,6 @@ class InputGenerator:
     def _feed(self, profile: Profile, sizes: Mapping[str, int], seed: int, *, is_last: bool) -> Feed:
         """Return one set of inputs. With `is_last`, every integer is 1, in case a role was misread."""
         shapes, (past, new) = self._dimensions.shapes(sizes), self._dimensions.steps(sizes)
-
-        def known_shape(name: str) -> list[int | None]:
-            declared = shapes.get(name) or shape_of(self._types.get(name, onnx.TypeProto())) or []
-            return [sizes.get(size) if isinstance(size, str) else size for size in declared]
-
         feed, random = {}, np.random.default_rng(seed)
         for name, declared in self._inputs.items():
             slot = values.Slot(
@@ -152,15 +178,16 @@ class InputGenerator:
                 shape=shapes[name],
                 random=random,
                 node_seed=seed,
-                shape_of=known_shape,
+                shape_of=functools.partial(self._shape_of, sizes=sizes, shapes=shapes),
                 is_weight=self._weights.__contains__,
                 past=past,
                 new=new,
                 is_plain=profile.is_plain,
                 flag=profile.flags in (True, name),
             )
-            array = np.ones(slot.shape, slot.dtype) if is_last and slot.dtype.kind in "iu" else _fill(slot)
-            feed[name] = _contain(array, declared)
+            hint = self._hints[name]
+            array = np.ones(slot.shape, slot.dtype) if is_last and slot.dtype.kind in "iu" else _fill(slot, hint)
+            feed[name] = _contain(hint.limit(array), declared)
         return feed
 
     def _describe(self, profile: Profile, sizes: Mapping[str, int]) -> str:
@@ -180,13 +207,28 @@ class InputGenerator:
         return ", ".join(parts)
 
 
-def _fill(slot: values.Slot) -> values.Array:
+def _fill(slot: values.Slot, hint: Hint) -> values.Array:
     try:
-        array = (_VALUES | _ARGUMENTS).get(slot.role.name, values.data)(slot)
+        make = (_VALUES | _ARGUMENTS).get(slot.role.name)
+        if hint.default is not None and list(hint.default.shape) == slot.shape and slot.dtype.kind != "b":
+            array = hint.default
+        else:
+            array = make(slot) if make else _data(slot, hint)
         return np.array(array).reshape(slot.shape).astype(slot.dtype)
     except (ValueError, IndexError, KeyError, ZeroDivisionError):
         # The input is rearranged on its way to the node, or the shapes around that are unknown.
         return np.ones(slot.shape, slot.dtype)
+
+
+def _data(slot: values.Slot, hint: Hint) -> values.Array:
+    if slot.dtype.kind == "f":
+        return hint.fit(values.data(slot))
+    if slot.dtype.kind in "iu" and hint.stated:
+        return slot.random.integers(int(hint.stated[0]), int(hint.stated[1]), slot.shape, slot.dtype, endpoint=True)
+    # A single number that is compared with a constant is a setting, such as a sample rate.
+    if slot.dtype.kind in "iu" and slot.count == 1 and hint.compared and slot.is_plain:
+        return np.array(hint.compared[-1])
+    return values.data(slot)
 
 
 def _element_type(container: onnx.TypeProto) -> onnx.TypeProto:

@@ -12,6 +12,7 @@ from ep_context import attributes
 from ep_context.compile.inputs.roles import Role, Use
 
 Array = NDArray[Any]
+ShapeOf = Callable[[str], list[int | None]]
 
 _TABLES = {"input_ids": 2, "segment_ids": 4, "position_ids": 3}
 """Which input of `EmbedLayerNormalization` each kind of id looks up."""
@@ -27,7 +28,7 @@ class Slot:
     random: np.random.Generator
     node_seed: int
     """Equal for all inputs of a case, so that those of one node can agree with each other."""
-    shape_of: Callable[[str], list[int | None]]
+    shape_of: ShapeOf
     is_weight: Callable[[str], bool]
     past: int
     new: int
@@ -97,7 +98,7 @@ def mask(slot: Slot) -> Array:
 
 def position(slot: Slot) -> Array:
     """Return successive positions that follow the cached steps and stay within their table."""
-    limit = _smallest_table(slot)
+    limit = smallest_table(slot.role, slot.shape_of)
     width = slot.shape[-1] if slot.shape else 1
     room = 0 if slot.is_plain or slot.past or limit is None else max(limit - width - 2, 0)
     start = slot.past + slot.random.integers(0, room + 1)
@@ -128,7 +129,7 @@ def index(slot: Slot) -> Array:
         sizes = slot.input_shape()[attributes.integer(node, "batch_dims", 0) :][: slot.shape[-1]]
         rows = _distinct(slot, math.prod(sizes), math.prod(slot.shape[:-1]))
         return np.stack(np.unravel_index(rows, sizes), axis=-1).reshape(slot.shape)
-    limit = _smallest_table(slot) or 2
+    limit = smallest_table(slot.role, slot.shape_of) or 2
     if node.op_type in ("Scatter", "ScatterElements"):
         axis = attributes.integer(node, "axis", 0)
         values = np.apply_along_axis(lambda row: _distinct(slot, limit, row.size), axis, np.empty(slot.shape))
@@ -158,12 +159,13 @@ def boxes(slot: Slot) -> Array:
     return _as_half(np.concatenate([np.zeros([*slot.shape[:-1], slot.shape[-1] - 4]), corners], axis=-1))
 
 
-def _smallest_table(slot: Slot) -> int | None:
-    limits = (_index_limit(slot, use) for use in slot.role.uses)
+def smallest_table(role: Role, shape_of: ShapeOf) -> int | None:
+    """Return the fewest rows among the tables that an input looks up, if their sizes are known."""
+    limits = (_index_limit(use, shape_of) for use in role.uses)
     return min(filter(None, limits), default=None)
 
 
-def _index_limit(slot: Slot, use: Use) -> int | None:
+def _index_limit(use: Use, shape_of: ShapeOf) -> int | None:
     node = use.node
     if use.role not in ("index", "position"):
         return None
@@ -175,12 +177,12 @@ def _index_limit(slot: Slot, use: Use) -> int | None:
     elif node.op_type == "OneHot":
         table, axis = node.output[0], attributes.integer(node, "axis", -1)
     elif node.op_type == "MaxUnpool":
-        return math.prod(size or 1 for size in slot.shape_of(node.output[0]))
+        return math.prod(size or 1 for size in shape_of(node.output[0]))
     elif use.formal in ("target", "labels"):
         axis = 1
     elif use.formal not in ("indices", "batch_indices"):
         return None
-    shape = slot.shape_of(table)
+    shape = shape_of(table)
     return shape[axis] if -len(shape) <= axis < len(shape) else None
 
 

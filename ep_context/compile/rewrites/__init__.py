@@ -9,6 +9,7 @@ from ep_context.compile.rewrites import fused_attention, fused_layers
 from ep_context.compile.rewrites.attention import group_query_attention, rotary_embedding
 from ep_context.compile.rewrites.dynamic_quantisation import dynamic_quantize_linear
 from ep_context.compile.rewrites.expansion import expand_function
+from ep_context.compile.rewrites.exponentials import floored_exponential
 from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.compile.shapes import all_types
 from ep_context.walk import operator_name
@@ -28,11 +29,13 @@ _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.SkipLayerNormalization": fused_layers.skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
+    "Exp": floored_exponential,
     "RotaryEmbedding": rotary_embedding,
     "SimplifiedLayerNormalization": fused_layers.simplified_layer_norm,
+    "Softplus": floored_exponential,
 }
 # A vendor may refuse a quantiser alone, and yet take it with the product that follows.
-FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear"}
+FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", "Exp", "Softplus"}
 
 
 def rewrite_nodes(model: onnx.ModelProto, wanted: Collection[str]) -> bool:

@@ -4,6 +4,7 @@ import onnx
 from onnx import inliner
 
 from ep_context.compile.editing import rename_values
+from ep_context.compile.rewrites.exponentials import floored
 from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.walk import subgraphs
 
@@ -22,5 +23,7 @@ def expand_function(new: Replacement) -> bool:
     rename_values(graph, {name: new.new_name() for name in made})
     for inner in graph.node:
         inner.name = new.new_name()
+        if inner.op_type == "Exp" and node.op_type.endswith("Softmax"):
+            inner.input[0] = floored(new, inner.input[0], like=node.input[0])
         new.nodes.append(inner)
     return True

@@ -12,6 +12,11 @@ _BLOCK = 1 << 18
 _LIMITLESS = 1e30
 """Attention masks are filled with the lowest float, which would drown every other value."""
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+CHANNEL_ALLOWANCE = 4
+"""How many times the whole output's tolerance a single channel may be off."""
+_LEAST_CHANNEL_VALUES = 8
+_CHANNEL_FLOOR = 0.02
+"""A channel counts as no smaller than this share of its output's RMS, or of 1 if that is less."""
 
 
 class Comparison(NamedTuple):
@@ -25,6 +30,10 @@ class Comparison(NamedTuple):
     """The worst value counts, and integers are exact. That suits one node, where no errors have added up."""
     is_quantised: bool = False
     """With `each_value`: integers are rounded results, which may be one step off."""
+    floor: float = 0
+    """The output counts as no smaller than this, so that nobody's rounding looks large beside next to nothing."""
+    parts: tuple[int, tuple[int, ...]] | None = None
+    """An axis, and the sizes of the values that were joined along it. Each is a channel, however small."""
 
 
 _WHOLE_MODEL = Comparison()
@@ -33,7 +42,8 @@ _WHOLE_MODEL = Comparison()
 def difference(actual: Any, expected: Any, comparison: Comparison = _WHOLE_MODEL) -> Difference:
     """Return how far `actual` is from `expected`.
 
-    For numbers, that is the RMS of the difference over the RMS of `expected`; for labels, the share that differ.
+    For numbers, that is the RMS of the difference over the RMS of `expected`, or a part of the worst channel's if that
+    is more. For labels, it is the share that differ.
     """
     if isinstance(expected, dict):
         if actual.keys() != expected.keys():
@@ -62,6 +72,14 @@ def has_finite_values(expected: Any) -> bool:
     return not is_float or bool(np.isfinite(expected).any())
 
 
+def size_of(output: Any) -> float | None:
+    """Return the RMS of a tensor's ordinary numbers; None if it is no tensor of numbers."""
+    if not (isinstance(output, np.ndarray) and output.dtype.kind in "biuf"):
+        return None
+    total = sum(float(np.square(block[np.abs(block) < _LIMITLESS]).sum()) for block in _blocks(output))
+    return float((total / max(output.size, 1)) ** 0.5)
+
+
 def _label_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
     differs = np.asarray(actual != expected)
     share = int(np.count_nonzero(differs)) / max(expected.size, 1)
@@ -80,11 +98,49 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())
         largest = max(largest, float(error.max(initial=0)))
-    size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR)
+    size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR, comparison.floor)
     if comparison.each_value:
         return _worst_value(actual, expected, comparison, size)
     relative = min((squared_error / max(expected.size, 1)) ** 0.5 / size, INCOMPARABLE)
-    return {"error": relative, "description": f"its relative error is {relative:.3g} (largest {largest:.3g})"}
+    whole: Difference = {
+        "error": relative,
+        "description": f"its relative error is {relative:.3g} (largest {largest:.3g})",
+    }
+    channels = _channel_differences(actual, expected, comparison, size) if relative and expected.ndim else ()
+    return max([whole, *channels], key=lambda found: found["error"])
+
+
+def _channel_differences(actual: Any, expected: Any, comparison: Comparison, size: float) -> Iterator[Difference]:
+    """Yield the worst slice along each axis. One RMS would let boxes of 640 drown scores that are all ruined."""
+    sums = {axis: np.zeros((3, length)) for axis, length in enumerate(expected.shape) if length > 1}
+    along = int(np.argmax(expected.shape))
+    step = max(_BLOCK * expected.shape[along] // expected.size, 1)
+    for start in range(0, expected.shape[along], step):
+        block = (*[slice(None)] * along, slice(start, start + step))
+        wanted = expected[block].astype(np.float64)
+        ordinary = _is_ordinary(wanted, comparison)
+        wanted = np.where(ordinary, wanted, 0)
+        terms = np.square(np.where(ordinary, actual[block], 0) - wanted), np.square(wanted), wanted != 0
+        for axis, totals in sums.items():
+            others = tuple(each for each in range(expected.ndim) if each != axis)
+            totals[:, block[-1] if axis == along else slice(None)] += [term.sum(others) for term in terms]
+    for axis, totals in sums.items():
+        count = expected.size // expected.shape[axis]
+        if count >= _LEAST_CHANNEL_VALUES:
+            yield _worst_channel(totals, count, size, f"at index {{}} of axis {axis}")
+        elif comparison.parts and comparison.parts[0] == axis and sum(comparison.parts[1]) == expected.shape[axis]:
+            lengths = np.array(comparison.parts[1])
+            joined = np.add.reduceat(totals, np.cumsum(lengths) - lengths, axis=1)
+            yield _worst_channel(joined, count * lengths, size, f"in part {{}} along axis {axis}")
+
+
+def _worst_channel(totals: Any, count: Any, size: float, place: str) -> Difference:
+    squared_error, squared_size, filled = totals / count
+    errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), _CHANNEL_FLOOR * min(size, 1))
+    errors[filled < 0.5] = 0  # what is mostly zero, as after a Relu, has no size of its own
+    worst = int(errors.argmax())
+    description = f"its relative error {place.format(worst)} is {errors[worst]:.3g}"
+    return {"error": min(float(errors[worst]) / CHANNEL_ALLOWANCE, INCOMPARABLE), "description": description}
 
 
 def _worst_value(actual: Any, expected: Any, comparison: Comparison, size: float) -> Difference:

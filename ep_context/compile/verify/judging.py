@@ -1,42 +1,43 @@
 """Judge one run of a compiled model. The proof and the search for a fault judge alike."""
 
-from typing import TypedDict
+from collections.abc import Callable, Mapping
 
-from ep_context.compile.backends.interface import Runner
 from ep_context.compile.journal import Unfinished
 from ep_context.compile.messages import CheckRequest, Difference, Failure, failure_of
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
-from ep_context.compile.verify.compare import Comparison, difference
 from ep_context.compile.verify.reference import Case
+
+Differences = dict[str, Difference]
+Judged = tuple[Differences, Failure | None]
+"""How far each value is off, or the failure that kept the run from showing that."""
 
 _MAX_SLOWDOWN = 200
 """How many times as long as the source a run on hardware may take before it counts as a hang."""
 
 
-class Judged(TypedDict):
-    differences: dict[str, Difference]
-    failure: Failure | None
-
-
-def judge(run: Runner, case: Case, request: CheckRequest) -> Judged:
-    """Run one case, and return each output's difference from the source's, and the failure if there is one."""
-    feed, expected = case.read()
+def judged(case: Case, compare: Callable[[], Differences]) -> Judged:
+    """Return what `compare` finds on the case, or that the run failed."""
     try:
-        actual = run(feed)
+        return compare(), None
     except RUNTIME_ERRORS as error:
-        description = f"the result fails on {case.label}, which the source accepts: {explain(error)}"
-        return {"differences": {}, "failure": failure_on(case, description)}
-    comparison = Comparison(is_generated=case.samples is None, is_half=request["recipe"]["precision"] == "f16")
-    differences = {
-        name: difference(actual[name], wanted, comparison._replace(each_value=name in case.exact))
-        for name, wanted in expected.items()
-    }
-    worst = max(differences, key=lambda name: differences[name]["error"], default=None)
-    if worst is None or differences[worst]["error"] <= request["tolerance"]:
-        return {"differences": {name: differences[name] for name in case.compared}, "failure": None}
-    found = differences[worst]
-    failure = failure_on(case, f"output {worst!r} differs from the source's on {case.label}: {found['description']}")
-    return {"differences": differences, "failure": {**failure, "output": worst, "error": found["error"]}}
+        return {}, failure_on(case, f"the result fails on {case.label}, which the source accepts: {explain(error)}")
+
+
+def beyond(found: Mapping[str, Difference], tolerances: Mapping[str, float]) -> list[str]:
+    """Return the values that are further off than their tolerance, the worst first. Others are not judged."""
+    names = [name for name in found if name in tolerances and found[name]["error"] > tolerances[name]]
+    return sorted(names, key=lambda name: -found[name]["error"] / tolerances[name])
+
+
+def mismatch(case: Case, found: Differences, tolerances: dict[str, float], outputs: set[str]) -> Failure | None:
+    """Return the failure for the worst value that is beyond its tolerance, if one is."""
+    for name in beyond(found, tolerances)[:1]:
+        what, error = "output" if name in outputs else "the inner value", found[name]["error"]
+        failure = failure_on(
+            case, f"{what} {name!r} differs from the source's on {case.label}: {found[name]['description']}"
+        )
+        return {**failure, "output": name, "error": error, "tolerances": tolerances}
+    return None
 
 
 def hang_timeout(case: Case, request: CheckRequest) -> float | None:

@@ -3,32 +3,43 @@
 import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, cast
 
-import onnx
-
+from ep_context.allocator import release_freed_memory
 from ep_context.compile.backends import backend_for
-from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.backends.interface import Backend, Runner, Values
 from ep_context.compile.backends.plugin.on_agent import AgentSession
-from ep_context.compile.journal import Journal, Unfinished
+from ep_context.compile.journal import Unfinished
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
-    PREPARED_MODEL,
     ArtifactTiming,
     Failure,
+    Finding,
     Proved,
     ProveRequest,
 )
 from ep_context.compile.piecewise import open_timed
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, judge, load_failure
+from ep_context.compile.verify.assessment import Assessment
+from ep_context.compile.verify.expectation import Expectation
+from ep_context.compile.verify.judging import (
+    Differences,
+    Judged,
+    describe_end,
+    failure_on,
+    hang_timeout,
+    judged,
+    load_failure,
+)
 from ep_context.compile.verify.latency import time_artifact, time_on_agent
 from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.quantising_cost import keep_outputs
-from ep_context.compile.verify.reference import Case, Reference
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.survey import Survey
+from ep_context.compile.verify.views import Outputs
 
+_ILL_SUITED = "rounding ruins these inputs all over the model, so they show nothing of it"
 _NEVER_TOGETHER = "loading all partitions at once: to save memory, each was freed before the next"
 
 
@@ -48,54 +59,88 @@ def run(request: ProveRequest) -> Proved | str:
 
 
 def _prove(request: ProveRequest) -> Proved:
-    folder = Path(request["model"]["folder"])
-    journal = Journal(folder, request["deadline"])
-    reference = Reference(request, onnx.load(folder / PREPARED_MODEL, load_external_data=False), journal)
-    cases = reference.cases(generated=request["generate"], samples=True)
+    survey = Survey(request)
+    backend = backend_for(request["recipe"], request["route"], survey.folder)
+    expectation = Expectation(survey, backend)
+    cases = expectation.picks()
+    survey.release()
     proved: Proved = {
         "failure": None,
         "load_seconds": 0.0,
         "differences": {},
+        "notes": [],
         "reason": None,
         "cases": [],
-        "left_out": reference.left_out,
+        "left_out": survey.reference.left_out if survey.is_asked else [],
         "finished": [],
         "timing": None,
     }
-    artifact = _Artifact(request, journal)
+    artifact = _Artifact(request, survey, backend)
     loaded = artifact.load()
     if not isinstance(loaded, float):
         return {**proved, "failure": loaded}
     proved["load_seconds"], finished = loaded, []
     for case in cases:
-        judged = artifact.judge(case)
-        if judged is None:
+        outcome = artifact.judge(case)
+        if outcome is None:
             proved["left_out"].append(f"{case.label}: the proof's time ran out (proof_timeout)")
-            continue
-        if judged["failure"]:
-            return {**proved, "failure": judged["failure"]}
-        finished.append(case)
-        for name, found in judged["differences"].items():
-            known = proved["differences"].get(name, found)
-            proved["differences"][name] = max(known, found, key=lambda each: each["error"])
-    proved["cases"] = [case.summary for case in finished if case.compared]
-    proved["finished"] = [case.name for case in finished]
+        elif outcome[1]:
+            return {**proved, "failure": outcome[1]}
+        else:
+            finished.append((case, outcome[0]))
+    proved["finished"] = [case.name for case, _ in finished]
     if request.get("one_at_a_time"):
         proved["left_out"].append(_NEVER_TOGETHER)
         proved["timing"] = "its partitions do not fit into memory together, so each run loads them anew"
     elif finished and request["timing_seconds"]:
-        proved["timing"] = artifact.latency(finished[0], request["timing_seconds"])
+        proved["timing"] = artifact.latency(finished[0][0], request["timing_seconds"])
+    artifact.close()
+
+    _assess(survey, expectation, finished, proved)
     if cases and not finished:
         proved["reason"] = "the compiled model did not finish within the proof's time (proof_timeout)"
-    elif request["generate"] or request["samples"]:
-        proved["reason"] = reference.reason(finished)
+    elif survey.is_asked:
+        proved["reason"] = survey.reference.reason(proved["differences"])
     return proved
 
 
+def _assess(survey: Survey, expectation: Expectation, runs: list[tuple[Case, Differences]], proved: Proved) -> None:
+    """Put into `proved` what the runs show, or the first failure."""
+    shown: list[str] = []
+    # The calmest first, since a case may be set aside only once another has passed.
+    for case, found in sorted(runs, key=lambda run: expectation.worst(run[0])):
+        assessment, is_sample = Assessment(survey, expectation, case, found), case.samples is not None
+        is_telling = is_sample or case.variation is None or case is runs[0][0]
+        looks_inside = is_telling and not any(each.name in shown and each.variation is None for each, _ in runs)
+        assessed = assessment.run(looks_inside=looks_inside, may_set_aside=bool(shown) and not is_sample)
+        if assessed.failure:
+            proved["failure"] = assessed.failure
+            return
+        if assessed.findings:
+            shown.append(case.name)
+        elif case.compared:
+            proved["left_out"].append(f"{case.label}: {_ILL_SUITED}")
+        proved["notes"] = list(dict.fromkeys([*proved["notes"], *assessed.notes]))
+        for name, finding in assessed.findings.items():
+            proved["differences"][name] = max(proved["differences"].get(name, finding), finding, key=_gravity)
+    proved["cases"] = [case.summary for case, _ in runs if case.name in shown]
+
+
+def _gravity(finding: Finding) -> tuple[bool, float]:
+    return finding["error"] > finding["tolerance"], finding["error"]
+
+
 class _Artifact:
-    def __init__(self, request: ProveRequest, journal: Journal) -> None:
+    def __init__(self, request: ProveRequest, survey: Survey, backend: Backend) -> None:
         self._request = request
-        self._journal = journal
+        self._survey = survey
+        self._journal = survey.journal
+        self._backend = backend
+
+    def close(self) -> None:
+        """Free the blob, so that another may be compiled."""
+        vars(self).pop("_opened", None)
+        release_freed_memory()
 
     def load(self) -> float | Failure:
         """Return how long it took. No time limit excuses an artifact from loading."""
@@ -118,7 +163,7 @@ class _Artifact:
         _require_memory(outcome)
         if outcome.cause == "no_time":
             return None
-        return {"differences": {}, "failure": failure_on(case, f"the result {describe_end(outcome)} on {case.label}")}
+        return {}, failure_on(case, f"the result {describe_end(outcome)} on {case.label}")
 
     def latency(self, case: Case, seconds: float) -> ArtifactTiming | str:
         """Return the latency on `case`, or why there is none."""
@@ -135,10 +180,10 @@ class _Artifact:
             outputs.update(opened(feed))
             return outputs
 
-        judged = judge(run_and_keep, case, self._request)
-        if self._request["keep_outputs"] and not judged["failure"]:
+        found, failure = judged(case, lambda: Outputs(self._survey).compare(case, run_and_keep))
+        if self._request["keep_outputs"] and not failure:
             keep_outputs(case, outputs)
-        return judged
+        return found, failure
 
     def _time_load(self) -> float | Failure:
         try:
@@ -152,10 +197,8 @@ class _Artifact:
 
     @functools.cached_property
     def _opened(self) -> tuple[Runner, float]:
-        request, folder = self._request, Path(self._request["model"]["folder"])
-        backend = backend_for(request["recipe"], request["route"], folder)
-        model = (folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()
-        return open_timed(functools.partial(opener_for(backend, request), model))
+        model = (self._survey.folder / ARTIFACT_FOLDER / ARTIFACT_MODEL).absolute()
+        return open_timed(functools.partial(opener_for(self._backend, self._request), model))
 
 
 def _require_memory(outcome: Unfinished) -> None:

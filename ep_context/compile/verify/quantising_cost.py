@@ -37,6 +37,9 @@ def run(request: ReferenceRequest) -> QuantisingCost:
     journal = Journal(folder, request["deadline"])
     source = Reference(request, onnx.load(folder / PREPARED_MODEL, load_external_data=False), journal)
     cases = source.cases(generated=request["generate"], samples=True)
+    # Beside the compiled result, only on what that ran. Silence and the like say nothing of a quantiser's cost.
+    ran = [case for case in cases if case.name in request["finished"]]
+    cases = [case for case in ran or cases if case.variation is None] or ran
     session = functools.cache(lambda: cpu_session(folder / REFERENCE_FOLDER / SOURCE_MODEL))
 
     def compare(case: Case) -> dict[str, OutputCost] | str:

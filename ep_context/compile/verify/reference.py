@@ -6,7 +6,7 @@ import json
 import pickle
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +14,18 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
+from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError, TooSmallError
+from ep_context.compile.inputs.hints import Hint, hints_for
+from ep_context.compile.inputs.kernels import Kernels
 from ep_context.compile.inputs.samples import Feed, read_samples
+from ep_context.compile.inputs.variations import VARIATIONS
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
 from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.randomness import random_outputs
+from ep_context.compile.randomness import random_values
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.shapes import FLOATS, all_types, type_of
-from ep_context.compile.verify.compare import difference, has_finite_values
+from ep_context.compile.verify.compare import difference, has_finite_values, size_of
 from ep_context.compile.wording import described, listed
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, is_static
@@ -46,6 +49,14 @@ class Case(NamedTuple):
     """Those that are made of integers alone, where no rounding excuses a difference."""
     seconds: float
     """How long the source took."""
+    sizes: dict[str, float]
+    """The RMS of each output that is a tensor of numbers."""
+    variation: int | None = None
+    """Which of `VARIATIONS` made it from the first generated case."""
+
+    @property
+    def is_guess(self) -> bool:
+        return self.variation is not None and VARIATIONS[self.variation].is_guess
 
     def read(self) -> tuple[Feed, Values]:
         """Return the inputs, and the source's outputs for them."""
@@ -65,7 +76,8 @@ class Reference:
         self._folder = Path(request["model"]["folder"])
         self._prepared = prepared
         self._journal = journal
-        self._random = random_outputs(prepared.graph)
+        random = random_values(prepared.graph)
+        self._random = [value.name for value in prepared.graph.output if value.name in random]
         self._obstacle: str | None = None
         self._deadline = (time.monotonic() + journal.deadline) / 2  # the rest is the artifact's
         self._session: Any = None
@@ -77,11 +89,10 @@ class Reference:
         self._session = None
         return found
 
-    def reason(self, cases: list[Case]) -> str | None:
-        """Return why some or all outputs are in none of the cases."""
-        skipped = [value.name for value in self._prepared.graph.output]
-        skipped = [name for name in skipped if all(name not in case.compared for case in cases)]
-        if not skipped or (self._obstacle and not cases):
+    def reason(self, compared: Collection[str]) -> str | None:
+        """Return why some or all outputs are not among those that were `compared`."""
+        skipped = [value.name for value in self._prepared.graph.output if value.name not in compared]
+        if not skipped or (self._obstacle and not compared):
             return self._obstacle if skipped else None
         if set(skipped) <= set(self._random):
             return f"the model draws random numbers, so {listed(skipped)} cannot be compared"
@@ -97,17 +108,38 @@ class Reference:
         return [case for case in found if isinstance(case, Case)]
 
     def _generated_cases(self) -> list[Case]:
-        if unranked := self._generator.unranked:
+        if unranked := self.generator.unranked:
             self._obstacle = f"inputs cannot be generated, as the rank of {unranked[0]!r} is unknown"
             return []
         found = []
-        for number in range(len(self._generator.profiles())):
+        for number in range(len(self.generator.profiles())):
             work = functools.partial(self._run_generated, number)
             outcome = self._attempt(f"generated-{number}", work, f"set {number + 1} of generated inputs", None)
             found.append(outcome)
             if isinstance(outcome, Unfinished) and outcome.cause in ("timeout", "no_time"):
-                break
-        return [case for case in found if isinstance(case, Case)]
+                return [case for case in found if isinstance(case, Case)]
+        cases = [case for case in found if isinstance(case, Case)]
+        return [*cases, *self._varied_cases(cases[0])] if cases else []
+
+    def _varied_cases(self, first: Case) -> Iterator[Case]:
+        """Yield the variations that suit the model. The source may reject one, and then no user can send it."""
+        for number in range(len(VARIATIONS)):
+            work = functools.partial(self._run_varied, first, number)
+            seconds = self._request["source_seconds"]
+            outcome = self._journal.attempt(f"source varied-{number}", work, seconds=seconds, deadline=self._deadline)
+            if isinstance(outcome, list):
+                yield Case(self._folder, None, *outcome)._replace(variation=number)
+
+    def _run_varied(self, first: Case, number: int) -> list[Any] | None:
+        feed = self.generator.vary(VARIATIONS[number], first.read()[0])
+        if feed is None or isinstance(run := self._open(), str):
+            return None
+        started = time.monotonic()
+        try:
+            outputs = run(feed)
+        except RUNTIME_ERRORS:
+            return None
+        return self._store(f"varied-{number}", VARIATIONS[number].description, feed, outputs, self._random, started)
 
     def _attempt(self, name: str, work: Callable[[], Any], label: str, samples: int | None) -> Case | Unfinished | None:
         seconds = self._request["source_seconds"]
@@ -135,10 +167,18 @@ class Reference:
             return run
         started = time.monotonic()
         try:
-            description, feed, outputs = self._generator.generate(number, run, self._request["source_seconds"] / 4)
+            description, feed, outputs = self.generator.generate(
+                number, self._run_if_large_enough, self._request["source_seconds"] / 4
+            )
         except RejectedInputsError as error:
             return f"the source rejects the generated inputs: {error}"
         return self._store(f"generated-{number}", description, feed, outputs, self._random, started)
+
+    def _run_if_large_enough(self, feed: Feed) -> Values:
+        outputs = run_session(self._session, feed)
+        if not self._kernels.fit(outputs):
+            raise TooSmallError(outputs)
+        return outputs
 
     def _run_samples(self, name: str, label: str, feed: Feed) -> list[Any] | str:
         run = self._open()
@@ -158,21 +198,23 @@ class Reference:
         self, name: str, description: str, feed: Feed, outputs: Values, noisy: list[str], started: float
     ) -> list[Any]:
         seconds, path = time.monotonic() - started, self._folder / f"{name}.case"
-        kept = {name: value for name, value in outputs.items() if name not in noisy and has_finite_values(value)}
+        names = [value.name for value in self._prepared.graph.output if value.name not in noisy]
+        kept = {name: outputs[name] for name in names if has_finite_values(outputs[name])}
         with path.open("wb") as file:
             pickle.dump((feed, kept), file, protocol=5)
         # An output that a threshold has left empty shows nothing of the nodes that would fill it.
         static = {value.name for value in self._prepared.graph.output if is_static(value.type)}
         compared = [name for name, value in kept.items() if name in static or not _is_empty(value)]
         summary = {"description": description, "inputs": _describe(feed)}
-        return [name, summary, compared, _integer_outputs(self._prepared), seconds]
+        sizes = {name: size for name in compared if (size := size_of(kept[name])) is not None}
+        return [name, summary, compared, self._exact, seconds, sizes]
 
     def _open(self) -> Runner | str:
         """Return the source, or why it cannot be run."""
         if foreign := _beyond_numpy(self._prepared.graph):
             return f"ONNX Runtime's Python interface cannot pass {foreign}, as NumPy lacks the type"
         if self._session is None:
-            (self._folder / _NAMED_SOURCE).write_bytes(self._source.SerializeToString())
+            (self._folder / _NAMED_SOURCE).write_bytes(self._kernels.watched().SerializeToString())
             try:
                 self._session = cpu_session(self._folder / _NAMED_SOURCE)
             except RUNTIME_ERRORS as error:
@@ -188,8 +230,20 @@ class Reference:
         return source
 
     @functools.cached_property
-    def _generator(self) -> InputGenerator:
-        return InputGenerator(self._prepared, self._source)
+    def generator(self) -> InputGenerator:
+        return InputGenerator(self._prepared, self._source, self.hints)
+
+    @functools.cached_property
+    def hints(self) -> dict[str, Hint]:
+        return hints_for(self._prepared, self._source, self._folder, self._request["model"].get("ranges", {}))
+
+    @functools.cached_property
+    def _kernels(self) -> Kernels:
+        return Kernels(self._source)
+
+    @functools.cached_property
+    def _exact(self) -> list[str]:
+        return _integer_outputs(self._prepared)
 
 
 def _describe(feed: Feed) -> dict[str, str]:

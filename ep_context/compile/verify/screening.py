@@ -1,4 +1,4 @@
-"""The screen step: try each distinct kind of node alone, on hard inputs, unless it is known to be sound.
+"""The screen step: try each distinct kind of node alone on hard inputs that it can get, unless that has passed.
 
 A whole model's error can hide a wrong node, and its generated inputs may never reach the node's weak spot.
 """
@@ -6,20 +6,24 @@ A whole model's error can hide a wrong node, and its generated inputs may never 
 import contextlib
 import functools
 import pickle
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
 
-from ep_context import tensors
 from ep_context.compile.backends.interface import Values
 from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.editing import node_id, node_label
-from ep_context.compile.journal import Journal, Unfinished
-from ep_context.compile.messages import PREPARED_MODEL, Screened, ScreenRequest, Verdict
-from ep_context.compile.repairs import apply_plan, repair_for
+from ep_context.compile.journal import Unfinished
+from ep_context.compile.messages import Screened, ScreenRequest, Verdict
+from ep_context.compile.repairs import repair_for
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.reference import Case, Reference
-from ep_context.compile.verify.trial_feeds import feeds_for, settings_for, size_of
+from ep_context.compile.verify.counting import counting_trial, counting_units
+from ep_context.compile.verify.expectation import Expectation
+from ep_context.compile.verify.node_trials import NodeTrial, group_key, trial_of
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.resizing import is_resize_of_free_size, resize_trial
+from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.compile.wording import first_few
@@ -30,59 +34,82 @@ _NO_INPUTS = "no inputs could be made for them"
 
 
 def run(request: ScreenRequest) -> Screened:
-    """Try each kind of node that is not known to be sound, and return a repair for every node of a wrong kind."""
+    """Run each trial that is not known to pass, and return a repair for every node that fails one."""
     return _Screening(request).run()
 
 
 class _Screening:
     def __init__(self, request: ScreenRequest) -> None:
         self._request = request
+        self._survey = Survey(request)
         self._trials = Trials(request)
-        self._journal = Journal(self._trials.folder, request["deadline"])
-        self._model = onnx.load(self._trials.folder / PREPARED_MODEL, load_external_data=False)
-        plan = request["model"]
-        on_cpu = {*apply_plan(self._model, {**plan, "repairs": []}, self._trials.backend)}
-        self._skipped = on_cpu | {repair["output"] for repair in plan["repairs"]}
-        self._units = Units(self._model)
+        self._units = Units(self._survey)
+        self._nodes = self._survey.cutter.nodes
+        file = Path(request["sound_kinds"])
+        self._known = set(file.read_bytes().decode("latin-1").split() if file.exists() else ())
+        self._screened: Screened = {"repairs": [], "kinds": 0, "left_out": [], "sound_kinds": []}
+        self._missed: dict[str, set[str]] = {}
+        self._tried = 0
 
     def run(self) -> Screened:
-        nodes, kinds = self._units.cutter.nodes, dict[str, list[Unit]]()
-        for unit in self._units.on_data(self._skipped):
-            kinds.setdefault(self._units.kind(unit), []).append(unit)
-        file = Path(self._request["sound_kinds"])
-        known = kinds.keys() & (file.read_bytes().decode("latin-1").split() if file.exists() else ())
-        untried = {
-            kind: min(units, key=lambda unit: node_id(nodes[unit.index]))  # the order of nodes varies between runs
-            for kind, units in kinds.items()
-            if kind not in known
-        }
-        print(f"Trying {len(untried)} of {len(kinds)} kinds of node")
-        captures = self._capture([unit for unit in untried.values() if self._units.needs_capture(unit)])
-        screened: Screened = {"repairs": [], "kinds": len(known), "left_out": [], "sound_kinds": []}
-        missed: dict[str, set[str]] = {}
-        for kind, unit in untried.items():
-            verdict = self._try(kind, unit, captures)
-            if isinstance(verdict, str):
-                missed.setdefault(verdict, set()).add(operator_name(nodes[unit.index]))
-                continue
-            screened["kinds"] += 1
-            if error := verdict["error"]:
-                wrong = (nodes[each.index] for each in kinds[kind])
-                screened["repairs"] += [repair_for(node, error, rewritten=verdict["rewritten"]) for node in wrong]
-            else:
-                screened["sound_kinds"].append(kind)
-        screened["left_out"] = [f"{first_few(sorted(names))} nodes alone: {why}" for why, names in missed.items()]
-        return screened
+        survey, units = self._survey, self._units
+        compiled = {*Expectation(survey, self._trials.backend).compiled}
+        compiled -= {repair["output"] for repair in self._request["model"]["repairs"]}
+        single, counting = units.on_data(compiled), counting_units(units, compiled)
+        resizing = [unit for unit in single if is_resize_of_free_size(units, unit)]
+        survey.seen  # noqa: B018 - before any other session is opened
+        survey.release()
+        captures = self._capture([*filter(units.needs_capture, single), *counting], resizing)
+        for unit in counting:
+            self._screen(counting_trial(units, unit, captures, self._request), unit)
+        for unit in resizing:
+            self._screen(resize_trial(units, unit, captures, self._request), unit)
+        repaired, groups = {each["output"] for each in self._screened["repairs"]}, dict[str, list[Unit]]()
+        for unit in single:
+            if node_id(self._nodes[unit.index]) not in repaired:
+                groups.setdefault(group_key(units, unit, captures), []).append(unit)
+        for group in groups.values():
+            self._screen_group(group, captures)
+        print(f"Tried {self._tried} of {self._screened['kinds']} kinds of node; the others passed before")
+        left_out = [f"{first_few(sorted(names))} nodes alone: {why}" for why, names in self._missed.items()]
+        return {**self._screened, "left_out": left_out}
 
-    def _capture(self, units: list[Unit]) -> list[Values]:
+    def _screen(self, trial: NodeTrial | None, unit: Unit) -> None:
+        if trial and (verdict := self._counted(self._verdict(trial), unit)):
+            self._repair(trial.repaired, verdict)
+
+    def _screen_group(self, group: list[Unit], captures: list[Values]) -> None:
+        """Try one node on all that any of the group can get. If that fails, each node answers for itself."""
+        verdict = self._counted(self._verdict(trial_of(self._units, group, captures)), group[0])
+        for unit in group if verdict and verdict["error"] else ():
+            own = self._verdict(trial_of(self._units, [unit], captures))
+            self._repair([unit.index], verdict if isinstance(own, str) else own)
+
+    def _counted(self, verdict: Verdict | str, unit: Unit) -> Verdict | None:
+        if isinstance(verdict, str):
+            self._missed.setdefault(verdict, set()).add(operator_name(self._nodes[unit.index]))
+            return None
+        self._screened["kinds"] += 1
+        return verdict
+
+    def _repair(self, indices: Sequence[int], verdict: Verdict) -> None:
+        if error := verdict["error"]:
+            self._screened["repairs"] += [
+                repair_for(self._nodes[i], error, rewritten=verdict["rewritten"]) for i in indices
+            ]
+
+    def _capture(self, units: list[Unit], resizing: list[Unit]) -> list[Values]:
         """Return, for each case, the shapes of the units' inputs, and the values of those that cannot be invented."""
         if not units:
             return []
-        reference = Reference(self._request, self._model, self._journal)
-        cases = reference.cases(generated=True, samples=False) or reference.cases(generated=False, samples=True)
-        shapes = sorted({name for unit in units for name in unit.inputs})
-        values = sorted({name for unit in units for name, origin in unit.inputs.items() if origin == "captured"})
-        probe = functools.cache(lambda: open_on_cpu(probe_of(self._units.cutter, values, shapes), self._trials.folder))
+        survey = self._survey
+        shapes = {name for unit in units for name in unit.inputs} | {
+            self._nodes[unit.index].output[0] for unit in resizing
+        }
+        values = {name for unit in units for name, origin in unit.inputs.items() if origin == "captured"}
+        probe = functools.cache(
+            lambda: open_on_cpu(probe_of(survey.cutter, sorted(values), sorted(shapes)), survey.folder)
+        )
 
         def capture(case: Case) -> str | None:
             with contextlib.suppress(*RUNTIME_ERRORS):
@@ -92,34 +119,38 @@ class _Screening:
             return None
 
         seconds, label = self._request["source_seconds"], f"{self._request['round']} capture"
+        cases = [case for case in survey.cases if case.variation is None]
         paths = [
-            self._journal.attempt(f"{label} {c.name}", functools.partial(capture, c), seconds=seconds) for c in cases
+            survey.journal.attempt(f"{label} {c.name}", functools.partial(capture, c), seconds=seconds) for c in cases
         ]
         return [pickle.loads(Path(path).read_bytes()) for path in paths if isinstance(path, str)]
 
-    def _try(self, kind: str, unit: Unit, captures: list[Values]) -> Verdict | str:
+    def _verdict(self, trial: NodeTrial | None) -> Verdict | str:
         """Return the verdict, or why there is none."""
-        settings = settings_for(self._units, unit, captures)
-        if not settings:
+        if trial is None:
             return _NO_INPUTS
-        cutter = self._units.cutter
-        node, size = cutter.nodes[unit.index], size_of(unit, settings)
-        work = size + sum(tensors.byte_size(cutter.weights[name]) for name in cutter.weights_of(unit.nodes))
-
-        def judge() -> Verdict | None:
-            feeds = feeds_for(self._units, unit, settings)
-            verdict = self._trials.verdict(self._units.model_of(unit, feeds[0]), node_id(node), feeds, generated=True)
-            if verdict and verdict["error"]:
-                print(f"When the {node.op_type} node {node_label(node)!r} is compiled, {verdict['error']}")
-            return verdict
-
+        if trial.digest in self._known:
+            return {"error": None, "rewritten": False}
+        self._tried += 1
         # A small node that takes long must not use up the time of all the others.
-        seconds = self._request["source_seconds"] if work < _SMALL_WORK else None
-        outcome = self._journal.attempt(f"{self._request['round']} {kind}", judge, seconds=seconds)
+        seconds = self._request["source_seconds"] if trial.work < _SMALL_WORK else None
+        work = functools.partial(self._judge, trial, self._nodes[trial.repaired[-1]])
+        outcome = self._survey.journal.attempt(f"{self._request['round']} {trial.digest}", work, seconds=seconds)
         if not isinstance(outcome, Unfinished):
+            if outcome and not outcome["error"]:
+                self._known.add(trial.digest)
+                self._screened["sound_kinds"].append(trial.digest)
             return outcome or _NO_INPUTS
         if outcome.cause == "crash":
             return {"error": f"the process crashes ({outcome.detail})", "rewritten": False}
         if outcome.cause == "timeout":
             return f"they did not finish within {seconds:g} s"
         return "the memory ran out" if outcome.cause == "memory" else "the proof's time ran out (proof_timeout)"
+
+    def _judge(self, trial: NodeTrial, node: onnx.NodeProto) -> Verdict | None:
+        model, feeds = trial.make()
+        rewritable = None if trial.is_sweep else node_id(node)
+        verdict = self._trials.verdict(model, rewritable, feeds, generated=True, counts=trial.is_sweep)
+        if verdict and verdict["error"]:
+            print(f"When the {node.op_type} node {node_label(node)!r} is compiled, {verdict['error']}")
+        return verdict

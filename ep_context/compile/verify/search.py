@@ -2,27 +2,36 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
-
-import onnx
+from collections.abc import Collection
 
 from ep_context.compile.capture import open_on_cpu, probe_of
-from ep_context.compile.cutting import Cutter
 from ep_context.compile.editing import node_id
-from ep_context.compile.journal import Journal, Unfinished
-from ep_context.compile.messages import PREPARED_MODEL, Failure, ModelPlan, Repair, Searched, SearchRequest, Verdict
-from ep_context.compile.repairs import apply_plan, repair_for
+from ep_context.compile.journal import Unfinished
+from ep_context.compile.messages import Blame, Failure, Repair, Searched, SearchRequest, Verdict
+from ep_context.compile.repairs import repair_for
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.judging import describe_end, hang_timeout, judge, load_failure
-from ep_context.compile.verify.opening import opener_for
-from ep_context.compile.verify.reference import Case, Reference
+from ep_context.compile.verify.expectation import Expectation
+from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, mismatch
+from ep_context.compile.verify.partial_builds import run_partly_compiled
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
+from ep_context.compile.verify.views import Outputs
+
+_LONGEST_FUSION = 16
+_LEAST_JUMP = 1.25
+"""In a longer stretch, a node is to blame only if the error grows by this factor with it."""
+_REPEATED_DISTANCE = 3
 
 
 class _GiveUpError(Exception):
     """The message says why no node was found."""
+
+    def __init__(self, reason: str, blames: Blame = "some_node") -> None:
+        super().__init__(reason)
+        self.blames = blames
 
 
 def run(request: SearchRequest) -> Searched:
@@ -31,73 +40,112 @@ def run(request: SearchRequest) -> Searched:
     try:
         index, repair = search.first_fault()
     except _GiveUpError as error:
-        return {"repairs": [], "reason": str(error)}
-    return {"repairs": [repair, *search.similar_faults(index)], "reason": None}
+        return {"repairs": [], "reason": str(error), "blames": error.blames}
+    return {"repairs": [repair, *search.similar_faults(index, repair)], "reason": None}
 
 
 class _Search:
     def __init__(self, request: SearchRequest) -> None:
         self._request = request
+        self._sought = request["failure"]
+        # A compiler's crash shows without a run.
+        self._survey = Survey({**request, "prover": None} if self._sought["code"] == "compiler_crashed" else request)
         self._trials = Trials(request)
-        self._journal = Journal(self._trials.folder, request["deadline"])
-        self._cutter = Cutter(self._prepared())
-        self._on_cpu = apply_plan(self._prepared(), request["model"], self._trials.backend)
-        nodes = self._cutter.nodes
-        self._compiled = [
-            i for i, n in enumerate(nodes) if i not in self._cutter.constant and node_id(n) not in self._on_cpu
-        ]
-        self._case: Case | None = None
-        if name := request["failure"]["case"]:
-            reference = Reference(request, self._cutter.model, self._journal)
-            cases = reference.cases(generated=request["generate"], samples=True)
-            self._case = next(case for case in cases if case.name == name)
+        self._cutter = self._survey.cutter
+        expectation = Expectation(self._survey, self._trials.backend)
+        self._compiled = expectation.compiled
+        self._view = expectation.inner if self._sought.get("is_inner") else Outputs(self._survey)
+        name = self._sought["case"]
+        self._case = next(case for case in self._survey.cases if case.name == name) if name else None
 
     def first_fault(self) -> tuple[int, Repair]:
-        """Find the shortest start of the model that fails when it is compiled, with the rest on the CPU.
+        """Find a short stretch of the model that fails when it alone is compiled, and blame the node that ends it.
 
-        Each try is a real artifact, so this also finds what shows only in fused nodes, or only in the plugin.
+        Only that stretch runs on the vendor, so all tries together cost little more than two runs of the whole.
         """
-        total = len(self._compiled)
-        count = bisect.bisect_left(range(total), True, lo=min(1, total), key=lambda n: bool(self._fails(n)))
-        error = self._fails(count) if total else None
-        if not error:
-            raise _GiveUpError("it did not happen again")
-        if count == 1 and self._fails(0):
-            raise _GiveUpError("it happens with no node compiled, so it comes from the preparation or the CPU provider")
-        index = self._compiled[count - 1]
+        if self._case and self._fails(0, 0):
+            raise _GiveUpError(
+                "it happens with no node compiled, so it comes from the preparation or the CPU provider", "the_source"
+            )
+        start, end = self._shortest_stretch()
+        failure = self._fails(start, end) if end else None
+        if not failure:
+            raise _GiveUpError("it did not happen again", "the_target")
+        if end - start > _LONGEST_FUSION and failure["error"] < _LEAST_JUMP * self._error(start, end - 1, failure):
+            raise _GiveUpError("no node is at fault, as the small errors of many add up", "the_target")
+        index = self._cutter.maker[self._compiled[end - 1]]
         node = self._cutter.nodes[index]
-        rewrite = repair_for(node, error, rewritten=True)
+        rewrite = repair_for(node, failure["description"], rewritten=True)
         is_new = all(repair["output"] != node_id(node) for repair in self._request["model"]["repairs"])
-        if is_new and rewrite_nodes(self._prepared(), {node_id(node)}) and not self._fails(count, rewrite):
+        if is_new and rewrite_nodes(self._survey.prepared(), {node_id(node)}) and not self._fails(start, end, rewrite):
             return index, rewrite
-        return index, repair_for(node, error, rewritten=False)
+        return index, repair_for(node, failure["description"], rewritten=False)
 
-    def similar_faults(self, culprit: int) -> list[Repair]:
+    def _shortest_stretch(self) -> tuple[int, int]:
+        start, end = 0, len(self._compiled)
+        while end - start > 1:
+            middle = (start + end) // 2
+            if self._fails(start, middle):
+                end = middle
+            elif self._fails(middle, end):
+                start = middle
+            else:  # the fault needs nodes of both halves
+                ends = range(end)
+                return start, bisect.bisect_left(ends, True, middle + 1, key=lambda n: bool(self._fails(start, n)))
+        return start, end
+
+    def similar_faults(self, culprit: int, repair: Repair) -> list[Repair]:
         """Try the nodes of the same operator, and those that read a wrong one, alone on what they really get.
 
         A model with the same fault in each of its layers would otherwise take a round for each.
         """
         if self._case is None:
             return []
-        units, nodes = Units(self._cutter.model), self._cutter.nodes
-        repaired = {repair["output"] for repair in self._request["model"]["repairs"]}
-        untried = {unit.index: unit for unit in units.on_data({*self._on_cpu, *repaired})}
-        alike = [index for index in untried if nodes[index].op_type == nodes[culprit].op_type]
+        units, nodes = Units(self._survey), self._cutter.nodes
+        repaired = {each["output"] for each in self._request["model"]["repairs"]}
+        untried = {unit.index: unit for unit in units.on_data({*self._compiled} - repaired)}
+        alike = [index for index in untried if nodes[index].op_type == nodes[culprit].op_type and index != culprit]
         suspects, repairs = [culprit, *self._readers(culprit)], []
         for index in suspects:
             unit = untried.pop(index, None)
             if unit is None:
                 continue
             work = functools.partial(self._replay, units, unit, self._case)
-            verdict = self._journal.attempt(f"{self._request['round']} replay {index}", work)
+            verdict = self._survey.journal.attempt(f"{self._request['round']} replay {index}", work)
             if not (isinstance(verdict, dict) and verdict["error"]):
+                if index == culprit:  # it is right by itself, so the fault is in how it is fused
+                    repairs += self._fused_alike(culprit, alike, repair)
                 continue
-            if index == culprit:  # if it is right by itself, trying similar nodes alone would show nothing either
+            if index == culprit:
                 suspects += alike
             else:
                 repairs.append(repair_for(nodes[index], verdict["error"], rewritten=verdict["rewritten"]))
                 suspects += self._readers(index)
         return repairs
+
+    def _fused_alike(self, culprit: int, alike: list[int], repair: Repair) -> list[Repair]:
+        """Return the same repair for each node that follows the same operators as the culprit, and fails with them."""
+        nodes, repairs = self._cutter.nodes, []
+
+        def operators(index: int) -> list[str]:
+            return sorted(nodes[each].op_type for each in self._with_makers(index))
+
+        for index in (each for each in alike if operators(each) == operators(culprit)):
+            together = [node_id(nodes[each]) for each in self._with_makers(index)]
+            try:
+                failure = self._try(f"fused {index}", {*together}.intersection(self._compiled))
+            except _GiveUpError:
+                break
+            if failure:
+                is_rewritten = repair["action"] == "rewritten"
+                repairs.append(repair_for(nodes[index], failure["description"], rewritten=is_rewritten))
+        return repairs
+
+    def _with_makers(self, index: int) -> set[int]:
+        cutter, found = self._cutter, {index}
+        for _ in range(_REPEATED_DISTANCE):
+            found |= {cutter.maker[name] for each in found for name in cutter.reads[each] if name in cutter.maker}
+        return found
 
     def _replay(self, units: Units, unit: Unit, case: Case) -> Verdict | None:
         try:
@@ -110,41 +158,40 @@ class _Search:
     def _readers(self, index: int) -> list[int]:
         return [reader for name in self._cutter.nodes[index].output for reader in self._cutter.readers.get(name, ())]
 
-    def _fails(self, count: int, *more: Repair) -> str | None:
-        """Return how a build fails in which only the first `count` nodes are compiled, if it is the sought failure."""
-        request, sought = self._request, self._request["failure"]
-        limit = hang_timeout(self._case, request) if self._case else None
-        outcome = self._journal.attempt(
-            f"{request['round']} first {count} {len(more)}",
-            functools.partial(self._build_and_run, count, more),
-            seconds=limit and limit + request["compile_seconds"] * 4,
+    def _fails(self, start: int, end: int, *more: Repair) -> Failure | None:
+        return self._try(f"{start} to {end} {len(more)}", self._compiled[start:end], *more)
+
+    def _error(self, start: int, end: int, like: Failure) -> float:
+        outcome = self._outcome(f"{start} to {end} 0", self._compiled[start:end])
+        return (
+            0
+            if isinstance(outcome, Unfinished) or like["output"] not in outcome[0]
+            else outcome[0][like["output"]]["error"]
         )
-        if not isinstance(outcome, Unfinished):
-            # A cut can bring a failure of its own, which would lead the search astray.
-            return outcome["description"] if outcome and outcome["code"] == sought["code"] else None
-        if outcome.cause == "no_time":
+
+    def _try(self, label: str, nodes: Collection[str], *more: Repair) -> Failure | None:
+        """Return how a build fails in which only these nodes are compiled, if it is the sought kind of failure."""
+        outcome = self._outcome(label, nodes, *more)
+        if isinstance(outcome, Unfinished):
+            return failure_on(self._case, f"the process {describe_end(outcome)}")
+        found, failure = outcome
+        if self._case and not failure:
+            failure = mismatch(self._case, found, self._sought.get("tolerances", {}), self._cutter.graph_outputs)
+        # A cut can bring a failure of its own, which would lead the search astray.
+        return failure if failure and failure["code"] == self._sought["code"] else None
+
+    def _outcome(self, label: str, nodes: Collection[str], *more: Repair) -> Judged | Unfinished:
+        request = self._request
+
+        def work() -> Judged:
+            print(f"Trying {len(nodes)} of {len(self._compiled)} nodes")
+            return run_partly_compiled(self._survey, self._view, self._case, nodes, more)
+
+        limit = hang_timeout(self._case, request) if self._case else None
+        seconds = limit and limit + request["compile_seconds"] * 4
+        outcome = self._survey.journal.attempt(f"{request['round']} only {label}", work, seconds=seconds)
+        if isinstance(outcome, Unfinished) and outcome.cause == "no_time":
             raise _GiveUpError("the time for repairs ran out (repair_timeout)")
-        if outcome.cause == "memory":
+        if isinstance(outcome, Unfinished) and outcome.cause == "memory":
             raise _GiveUpError("the search ran out of memory (compile_memory)")
-        return f"the process {describe_end(outcome)}"
-
-    def _build_and_run(self, count: int, more: Sequence[Repair]) -> Failure | None:
-        request, model, backend = self._request, self._prepared(), self._trials.backend
-        later = [node_id(self._cutter.nodes[index]) for index in self._compiled[count:]]
-        plan: ModelPlan = {**request["model"]}
-        plan["cpu"], plan["repairs"] = [*plan["cpu"], *later], [*plan["repairs"], *more]
-        print(f"Trying the first {count} of {len(self._compiled)} nodes")
-        with self._trials.build(model, apply_plan(model, plan, backend), request["cuts"]) as trial:
-            if request["failure"]["code"] == "compiler_crashed":
-                return None
-            try:
-                if trial.partitions:
-                    runner = opener_for(backend, request)(trial.model)
-                else:
-                    runner = open_on_cpu(self._prepared(), self._trials.folder)
-            except RUNTIME_ERRORS as error:
-                return load_failure(error)
-            return judge(runner, self._case, request)["failure"] if self._case else None
-
-    def _prepared(self) -> onnx.ModelProto:
-        return onnx.load(self._trials.folder / PREPARED_MODEL, load_external_data=False)
+        return outcome

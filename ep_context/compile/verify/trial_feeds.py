@@ -1,6 +1,7 @@
 """The sets of inputs on which one node is tried: shapes and arguments from the model's runs, and hard data."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from onnx import helper
 from ep_context import attributes
 from ep_context.compile.backends.interface import Values
 from ep_context.compile.capture import shape_name
+from ep_context.compile.inputs.kernels import least_sizes
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.verify.hard_inputs import STYLES, attention_mask, hard_values
+from ep_context.compile.verify.hard_inputs import STYLES, Reach, attention_mask, far_values, hard_values
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.signature import shape_of
 from ep_context.walk import nested_nodes
@@ -28,12 +30,13 @@ def settings_for(units: Units, unit: Unit, captures: list[Values]) -> list[Value
     found = [{name: each[name] for name in wanted} for each in captures] if units.needs_capture(unit) else []
     declared = {shape_name(name): shape_of(units.types[name]) for name in unit.inputs}
     if len(wanted) == len(declared) and None not in declared.values():
+        least = max([_ANY_SIZE, *least_sizes(units.cutter.nodes[unit.index])])
 
         def resized(added: int) -> Values:
             """Free sizes of 1 stay, as they may be broadcast. Empty ones, as after a threshold, are filled."""
             return {
                 name: [
-                    size if isinstance(size, int) else 1 if seen == 1 else (seen or _ANY_SIZE) + added
+                    size if isinstance(size, int) else 1 if seen == 1 else (seen or least) + added
                     for size, seen in zip(shape or [], found[0][name] if found else [0] * len(shape or []), strict=True)
                 ]
                 for name, shape in declared.items()
@@ -51,7 +54,7 @@ def size_of(unit: Unit, settings: list[Values]) -> int:
     return max(sum(math.prod(map(int, each[shape_name(name)])) for name in unit.inputs) for each in settings)
 
 
-def feeds_for(units: Units, unit: Unit, settings: list[Values]) -> list[Feed]:
+def feeds_for(units: Units, unit: Unit, settings: list[Values], reaches: Mapping[str, Reach]) -> list[Feed]:
     """Return sets of inputs that have each setting, in each state of a flag, among them."""
     node, random = units.cutter.nodes[unit.index], np.random.default_rng(0)
     states = (False, True) if "flag" in unit.inputs.values() else (False,)
@@ -65,12 +68,16 @@ def feeds_for(units: Units, unit: Unit, settings: list[Values]) -> list[Feed]:
         for name, origin in unit.inputs.items():
             dtype, shape = helper.tensor_dtype_to_np_dtype(units.element(name)), list(setting[shape_name(name)])
             if origin == "invented":
-                feed[name] = hard_values(random, dtype, shape, style, node)
+                feed[name] = hard_values(random, dtype, shape, style, node, reaches[name].bounds)
             elif origin == "mask":
                 feed[name] = attention_mask(random, dtype, shape, style)
             else:
                 feed[name] = np.full(shape, state, dtype) if origin == "flag" else setting[name]
         feeds.append(feed)
+    for name, (_, far) in reaches.items():
+        if far and unit.inputs[name] == "invented":
+            like = feeds[0][name]
+            feeds += [feeds[0] | {name: values.astype(like.dtype)} for values in far_values(random, like.shape, far)]
     if is_quantised(node):  # silence has no range to take a scale from
         silent = [name for name, origin in unit.inputs.items() if origin == "invented"]
         feeds.append(feeds[0] | {name: np.zeros_like(feeds[0][name]) for name in silent})

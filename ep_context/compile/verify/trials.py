@@ -6,7 +6,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -38,6 +38,12 @@ class Trial(NamedTuple):
     wrong_shape: str | None
 
 
+class _Standard(NamedTuple):
+    comparison: Comparison
+    tolerance: float
+    exact: set[str]
+
+
 class Trials:
     def __init__(self, request: CheckRequest) -> None:
         self.folder = Path(request["model"]["folder"])
@@ -66,8 +72,13 @@ class Trials:
                 else:
                     left.unlink()
 
-    def verdict(self, alone: onnx.ModelProto, node: str, feeds: Sequence[Feed], *, generated: bool) -> Verdict | None:
-        """Judge the node with that id, which `alone` has by itself. Returns None if `feeds` give nothing to judge."""
+    def verdict(
+        self, alone: onnx.ModelProto, node: str | None, feeds: Sequence[Feed], *, generated: bool, counts: bool = False
+    ) -> Verdict | None:
+        """Judge a few nodes that `alone` has by themselves, and the rewrite of the one with the id `node`.
+
+        With `counts`, an output of whole numbers must be exact. Returns None if `feeds` give nothing to judge.
+        """
         cases = self._on_cpu(alone, feeds)
         if not cases:
             return None
@@ -76,17 +87,19 @@ class Trials:
         arithmetic = (self._precision, "f16" if is_half else "f32", "quantised" if quantised else "f32")
         comparison = Comparison(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
         tolerance = max(_TOLERANCES[each] for each in arithmetic)
+        exact = _whole_outputs([outputs for _, outputs in cases]) if counts else set()
+        standard = _Standard(comparison, tolerance, exact)
 
         self._dirty_device_memory()
         with self.build(alone, {}) as trial:
             # A node that the vendor refuses stays on the CPU anyway, but a wrong shape can hide inside a partition.
-            error = self._fault(trial, cases, comparison, tolerance) if trial.partitions else trial.wrong_shape
+            error = self._fault(trial, cases, standard) if trial.partitions else trial.wrong_shape
         if error is None and trial.partitions and not any(np.size(a) for _, out in cases for a in out.values()):
             return None
-        if error is None or not rewrite_nodes(alone, {node}):
+        if error is None or node is None or not rewrite_nodes(alone, {node}):
             return {"error": error, "rewritten": False}
         with self.build(alone, {}) as trial:
-            is_right = trial.partitions == 1 and not self._fault(trial, cases, comparison, tolerance)
+            is_right = trial.partitions == 1 and not self._fault(trial, cases, standard)
         return {"error": error, "rewritten": is_right}
 
     def _on_cpu(self, model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[tuple[Feed, Values]]:
@@ -111,9 +124,7 @@ class Trials:
                 self._filler = opener_for(self.backend, self._request)(trial.model) if trial.partitions else dict
         self._filler({"x": np.full(_FILLER_SHAPE, 77, np.float32)})
 
-    def _fault(
-        self, trial: Trial, cases: Sequence[tuple[Feed, Values]], comparison: Comparison, tolerance: float
-    ) -> str | None:
+    def _fault(self, trial: Trial, cases: Sequence[tuple[Feed, Values]], standard: _Standard) -> str | None:
         try:
             run = opener_for(self.backend, self._request)(trial.model)
         except RUNTIME_ERRORS as error:
@@ -124,8 +135,26 @@ class Trials:
             except RUNTIME_ERRORS as error:
                 return f"it fails on inputs that the CPU provider accepts: {explain(error)}"
             for number, (name, wanted) in enumerate(expected.items(), 1):
-                found = difference(actual[name], wanted, comparison)
-                if found["error"] > tolerance:
+                found = difference(actual[name], wanted, standard.comparison)
+                if name in standard.exact and found["error"] <= standard.tolerance:
+                    found = difference(_rounded(actual[name]), _rounded(wanted), standard.comparison)
+                if found["error"] > standard.tolerance:
                     which = f"output number {number}" if len(expected) > 1 else "output"
                     return f"its {which} is wrong: {found['description']}"
         return None
+
+
+def sweep_runs(request: CheckRequest) -> int:
+    """Return how many small runs a trial may make. Each is a round trip to an agent, or takes an emulator's time."""
+    return 64 if request.get("runs_on_agent") else 256 if request["prover"] == "emulator" else 2048
+
+
+def _whole_outputs(runs: Sequence[Values]) -> set[str]:
+    """Return the float outputs that hold a count or an index. A mask has only two values, of which one may be huge."""
+    floats = {name for name, array in runs[0].items() if array.dtype.kind == "f"}
+    seen = {name: np.unique(np.concatenate([run[name].ravel() for run in runs])) for name in floats}
+    return {name for name, values in seen.items() if values.size > 2 and np.array_equal(values, _rounded(values))}
+
+
+def _rounded(values: Any) -> Any:
+    return np.rint(np.clip(np.nan_to_num(np.asarray(values, np.float64)), -(2**24), 2**24)).astype(np.int64)

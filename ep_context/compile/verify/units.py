@@ -1,22 +1,25 @@
 """Cut single nodes out of a model, and tell which of them are of one kind."""
 
-import functools
 import hashlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from ep_context import tensors
-from ep_context.compile.cutting import Cutter
+from ep_context.compile.constants import is_plain_number
 from ep_context.compile.dataflow import Dataflow
 from ep_context.compile.editing import node_id
-from ep_context.compile.inputs.roles import DATA, Roles
+from ep_context.compile.inputs.roles import DATA
 from ep_context.compile.randomness import draws_random_numbers
-from ep_context.compile.shapes import FLOATS, all_types
+from ep_context.compile.shapes import FLOATS
+from ep_context.compile.verify.survey import Survey
+from ep_context.files import sha256_of
+from ep_context.payload import Payload
 from ep_context.signature import is_static, shape_of
 from ep_context.walk import nested_nodes, subgraphs
 
@@ -25,6 +28,8 @@ Origin = Literal["invented", "flag", "mask", "captured"]
 
 _SMALL_CONSTANT = 16
 _HUGE_SCALE = 1e4
+_GLIMPSE_BYTES = 4096
+_HALF_RANGE = (2.0**-14, 65504.0)
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
@@ -37,32 +42,31 @@ class Unit(NamedTuple):
 
 
 class Units:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.cutter = Cutter(model)
-        self.types = all_types(model)
-        self._roles = Roles(model)
-        flow = Dataflow(model)
-        self._fed = set(self._roles.of_inputs)
+    def __init__(self, survey: Survey) -> None:
+        self.survey = survey
+        self.cutter = survey.cutter
+        self.types = survey.types
+        self.element = survey.element
+        self.roles = survey.reference.generator.roles
+        self.fed = set(self.roles.of_inputs)
+        """The values that depend on what the model is fed, as opposed to its weights or its shapes."""
         for node, reads in zip(self.cutter.nodes, self.cutter.reads, strict=True):
-            if node.op_type not in ("Shape", "Size") and not self._fed.isdisjoint(reads):
-                self._fed.update(node.output)
-        data = (name for name, role in self._roles.of_inputs.items() if not role.is_bounded)
-        self._integer_data = flow.downstream(data, lambda name: self.element(name) not in (*FLOATS, TensorProto.BOOL))
+            if node.op_type not in ("Shape", "Size") and not self.fed.isdisjoint(reads):
+                self.fed.update(node.output)
+        data = (name for name, role in self.roles.of_inputs.items() if not role.is_bounded)
+        flow = Dataflow(self.cutter.model)
+        self.integer_data = flow.downstream(data, lambda name: self.element(name) not in (*FLOATS, TensorProto.BOOL))
 
-    def on_data(self, on_cpu: Collection[str]) -> list[Unit]:
-        """Return the compiled nodes that work on what the model is fed, as opposed to its weights or its shapes."""
-        nodes = self.cutter.nodes
+    def on_data(self, compiled: Collection[str]) -> list[Unit]:
+        """Return those of the `compiled` nodes that work on what the model is fed."""
         units = [
             self._around(index)
-            for index, node in enumerate(nodes)
-            if node_id(node) not in on_cpu and node_id(node) in self._fed and not draws_random_numbers(node)
+            for index, node in enumerate(self.cutter.nodes)
+            if node_id(node) in compiled and node_id(node) in self.fed and not draws_random_numbers(node)
         ]
         fused = {index for unit in units for index in unit.nodes if index != unit.index}
-        return [unit for unit in units if unit.index not in fused and all(map(self._can_be_fed, unit.inputs))]
-
-    def element(self, name: str) -> int:
-        """Return a value's element type, which is `UNDEFINED` if the graph states none."""
-        return self.types[name].tensor_type.elem_type if name in self.types else TensorProto.UNDEFINED
+        alone = (unit for unit in units if unit.index not in fused)
+        return [unit for unit in alone if all(is_plain_number(self.element(name)) for name in unit.inputs)]
 
     def needs_capture(self, unit: Unit) -> bool:
         """Return whether a trial of `unit` needs shapes or values from a run of the whole model."""
@@ -93,37 +97,48 @@ class Units:
             [
                 [node.domain, node.op_type],
                 sorted(each.SerializeToString(deterministic=True).hex() for each in node.attribute),
-                [describe(name, self._roles.at(node, position).role) for position, name in enumerate(node.input)],
+                [describe(name, self.roles.at(node, position).role) for position, name in enumerate(node.input)],
                 [describe(name) for name in (*cutter.reads[index][len(node.input) :], *node.output)],
             ]
             for index in cutter.with_constants(unit.nodes)
             for node in [cutter.nodes[index]]
         ]
         opsets = sorted((opset.domain, opset.version) for opset in cutter.model.opset_import)
-        # What is captured depends on the rest of the model, so such a verdict holds for models of its build only.
-        context = self._architecture if self.needs_capture(unit) else None
-        return hashlib.sha256(json.dumps([described, opsets, context]).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps([described, opsets]).encode()).hexdigest()
 
-    @functools.cached_property
-    def _architecture(self) -> str:
-        graph = self.cutter.model.graph
-        operators = sorted(node.op_type for node in nested_nodes(graph.node))
-        values = [value.SerializeToString(deterministic=True).hex() for value in (*graph.input, *graph.output)]
-        return hashlib.sha256(json.dumps([operators, values]).encode()).hexdigest()
+    def weight_bytes(self, unit: Unit) -> int:
+        """Return the size of the unit's constants."""
+        return sum(tensors.byte_size(self.cutter.weights[name]) for name in self.cutter.weights_of(unit.nodes))
 
-    def _value(self, name: str, role: str) -> str | None:
+    def weights_digest(self, unit: Unit) -> list[str]:
+        """Return a digest of each of the unit's constants."""
+        return [sha256_of(self._bytes_of(name)) for name in self.cutter.weights_of(unit.nodes)]
+
+    def weights_glimpse(self, unit: Unit) -> list[bytes]:
+        """Return the start of each of the unit's constants, which tells nodes apart at little cost."""
+        return [b"".join(self._bytes_of(name, _GLIMPSE_BYTES)) for name in self.cutter.weights_of(unit.nodes)]
+
+    def _bytes_of(self, name: str, limit: int | None = None) -> Iterable[bytes]:
+        tensor = self.cutter.weights[name]
+        if not tensors.is_external(tensor):
+            return [tensor.raw_data or repr(onnx.numpy_helper.to_array(tensor).tolist()).encode()]
+        span = tensors.external_payload(tensor, self.survey.folder.joinpath)
+        return Payload(span.path, span.offset, min(span.size, limit or span.size)).chunks()
+
+    def _value(self, name: str, role: str) -> object:
         """Return a constant's values if they are an argument, such as axes or an exponent.
 
-        Scales are weights. But a huge one, as a quantised attention mask has, breaks kernels that are sound otherwise.
+        Of weights and scales it tells only whether they are extreme, which breaks kernels that are sound otherwise.
         """
         tensor = self.cutter.weights.get(name)
-        if tensor is None or tensors.is_external(tensor) or role == "zero_point":
+        if tensor is None or role == "zero_point":
             return None
-        if role == "positive":
-            return "huge" if (onnx.numpy_helper.to_array(tensor) > _HUGE_SCALE).any() else None
-        if math.prod(tensor.dims) > _SMALL_CONSTANT or (role == DATA and math.prod(tensor.dims) > 1):
-            return None
-        return tensor.raw_data.hex() or repr(onnx.numpy_helper.to_array(tensor).tolist())
+        count = math.prod(tensor.dims)
+        if role != "positive" and not tensors.is_external(tensor) and count <= (1 if role == DATA else _SMALL_CONSTANT):
+            return b"".join(self._bytes_of(name)).hex()
+        sizes = np.abs(self.survey.constants.values(name)) if tensor.data_type in FLOATS else np.zeros(0)
+        largest = float(sizes.max(initial=0))
+        return largest > _HUGE_SCALE, largest > _HALF_RANGE[1], 0 < largest < _HALF_RANGE[0]
 
     def _around(self, index: int) -> Unit:
         cutter = self.cutter
@@ -143,21 +158,15 @@ class Units:
         if any(node.op_type == "Loop" and not _is_counted(node) for node in nodes):
             return "captured"  # invented values might never end it
         uses = (
-            self._roles.at(node, position) for node in nodes for position, each in enumerate(node.input) if each == name
+            self.roles.at(node, position) for node in nodes for position, each in enumerate(node.input) if each == name
         )
         roles, element = {use.role for use in uses} - {DATA, "cache"}, self.element(name)
         if roles == {"mask"} and element in (*FLOATS, TensorProto.BOOL):
             return "mask"
         if roles:
             return "flag" if roles == {"flag"} else "captured"
-        is_data = element in (*FLOATS, *_BYTES, TensorProto.BOOL) or name in self._integer_data
-        return "invented" if is_data and name in self._fed else "captured"
-
-    def _can_be_fed(self, name: str) -> bool:
-        return (
-            TensorProto.UNDEFINED < self.element(name) <= TensorProto.UINT64
-            and self.element(name) != TensorProto.STRING
-        )
+        is_data = element in (*FLOATS, *_BYTES, TensorProto.BOOL) or name in self.integer_data
+        return "invented" if is_data and name in self.fed else "captured"
 
 
 def _is_counted(loop: onnx.NodeProto) -> bool:

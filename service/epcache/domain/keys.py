@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from epcache.domain.targets import Plan
 
-PIPELINE_VERSION = 3
+PIPELINE_VERSION = 4
 """Raise it with any change that makes the same inputs give another result."""
 
 

@@ -11,23 +11,31 @@ from epcache.domain.targets import Plan
 from epcache_client.manifest import Arithmetic, Manifest
 from epcache_client.wire import Build, Proof, ProofCase
 
-TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
+_UNRECORDED_TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
+"""The defaults of the stored proofs that do not record their own."""
 _STRENGTH = ("none", "load", "outputs")
 
 
-def default_tolerance(plan: Plan, source: Arithmetic) -> float:
-    """Return the error allowed by the source's arithmetic or the target's, whichever is coarser."""
-    return max(TOLERANCES[source], TOLERANCES[plan.recipe["precision"]])
+def default_tolerances(proof: Proof, plan: Plan, source: Arithmetic) -> dict[str, float]:
+    """Return the error that each compared output is allowed unless the request says otherwise."""
+    unrecorded = max(_UNRECORDED_TOLERANCES[source], _UNRECORDED_TOLERANCES[plan.recipe["precision"]])
+    return {name: proof.tolerances.get(name, unrecorded) for name in proof.errors}
 
 
-def tolerance_for(plan: Plan, source: Arithmetic) -> float:
-    """Return the request's own tolerance, or else the default."""
-    return default_tolerance(plan, source) if plan.build.tolerance is None else plan.build.tolerance
+def is_sound(proof: Proof, plan: Plan, source: Arithmetic, tolerance: float | None = None) -> bool:
+    """Return whether each output is within its default tolerance, or within a larger `tolerance`."""
+    defaults = default_tolerances(proof, plan, source)
+    return all(error <= max(defaults[name], tolerance or 0) for name, error in proof.errors.items())
 
 
-def fault_threshold(plan: Plan, source: Arithmetic) -> float:
-    """Return the error above which an artifact is wrong. A stricter tolerance is only that caller's business."""
-    return max(tolerance_for(plan, source), default_tolerance(plan, source))
+def _for_request(proof: Proof, plan: Plan, source: Arithmetic) -> Proof:
+    """Return `proof` with the request's own tolerance, or else the largest default."""
+    if not proof.errors:
+        return proof
+    own = plan.build.tolerance
+    return proof.model_copy(
+        update={"tolerance": max(default_tolerances(proof, plan, source).values()) if own is None else own}
+    )
 
 
 def strongest(proofs: Iterable[Proof]) -> Proof:
@@ -62,7 +70,7 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
 
     It takes a new proof to compare the artifact with a new reference, so until then there is none.
     """
-    build, tolerance = plan.build, tolerance_for(plan, manifest.source_arithmetic)
+    build = plan.build
     if manifest.disproved or references.is_lacking(manifest, build):
         return None
     proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
@@ -76,13 +84,14 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
         # Somebody's real inputs stand in only for generated ones that were tried and allowed no comparison.
         if proofs and not (build.samples or any(proof.errors for proof in proofs)):
             proofs += [proof for proof in compared if proof.errors]
-        proofs = [proof.model_copy(update={"tolerance": tolerance}) if proof.errors else proof for proof in proofs]
+        proofs = [_for_request(proof, plan, manifest.source_arithmetic) for proof in proofs]
     return strongest(proofs) if proofs else unprovable(plan, shared=bool(manifest.group))
 
 
 def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
     """Return the proofs that passed only by somebody's larger tolerance."""
-    return [proof for proof in manifest.proofs if _worst(proof) > fault_threshold(plan, manifest.source_arithmetic)]
+    source, tolerance = manifest.source_arithmetic, plan.build.tolerance
+    return [proof for proof in manifest.proofs if not is_sound(proof, plan, source, tolerance)]
 
 
 def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
@@ -99,31 +108,35 @@ def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
 
 def record(proved: Proved, screened: Screened | None, plan: Plan, source: Arithmetic, by: Prover | None) -> Proof:
     """Return what a proof that passed has shown."""
-    build, errors = plan.build, {name: found["error"] for name, found in proved["differences"].items()}
-    return Proof(
+    build, findings = plan.build, proved["differences"]
+    errors = {name: found["error"] for name, found in findings.items()}
+    proof = Proof(
         asked=build.verify,
         verified="outputs" if errors else "load",
         by=by,
         reason=proved["reason"],
         samples=_samples_digest(build) if build.verify == "outputs" else None,
         errors=errors,
-        tolerance=tolerance_for(plan, source) if errors else None,
+        tolerances={name: found["tolerance"] for name, found in findings.items()},
+        expected_errors={name: found["expected"] for name, found in findings.items() if found["expected"]},
+        notes=proved["notes"],
         cases=[ProofCase(**case) for case in proved["cases"]],
         node_kinds=screened["kinds"] if screened else 0,
         left_out=[*proved["left_out"], *(screened["left_out"] if screened else [])],
     )
+    return _for_request(proof, plan, source)
 
 
 def require_tolerance(proof: Proof, plan: Plan, source: Arithmetic) -> Proof:
     """Return `proof`, or raise `output_mismatch` if it is further off than this one request tolerates."""
-    error, tolerance = _worst(proof), tolerance_for(plan, source)
-    if plan.build.verify != "outputs" or error <= tolerance:
+    error, tolerance = _worst(proof), plan.build.tolerance
+    if plan.build.verify != "outputs" or tolerance is None or error <= tolerance:
         return proof
     output = max(proof.errors, key=proof.errors.__getitem__)
     detail = (
         f"On {'the sample' if proof.samples else 'generated'} inputs, output {output!r} has a relative error of "
         f"{error:.3g}, and this request's tolerance is {tolerance:g}. That is within the "
-        f"{default_tolerance(plan, source):g} that its arithmetic allows, so no node counts as wrong. "
+        f"{default_tolerances(proof, plan, source)[output]:.2g} that its rounding allows, so no node counts as wrong. "
         "Set a larger tolerance (tolerance), or keep the least exact operators on the CPU (cpu)."
     )
     raise Problem("output_mismatch", detail, output=output, error=error)

@@ -88,7 +88,8 @@ class Checks:
         crew = self._steps.relay.crew if self._steps.relay and not own_prover else None
         sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route, crew)
         judge = {"prover": own_prover, "runs_on_agent": False} if own_prover else {}
-        known = sound.copy_into(self._steps.folder)
+        # A forced or doubted build trusts nothing that is remembered.
+        known = sound.copy_into(self._steps.folder, trusted=not (plan.build.force or self._is_doubted))
         screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(known), **judge})
         sound.add(screened["sound_kinds"])
         self._screened = screened
@@ -133,7 +134,7 @@ class Checks:
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
         """Find the node that `failure` comes from, and add its repair."""
         more = {"failure": failure, "compile_seconds": compile_seconds, "deadline": deadline}
-        searched: Searched = self._run("search", route, cuts, more)
+        searched: Searched = failure.get("explained") or self._run("search", route, cuts, more)
         self._repairs |= {repair["output"]: repair for repair in searched["repairs"]}
         return searched
 
@@ -144,11 +145,11 @@ class Checks:
         if self._runner:
             proof.agent = self._runner.agent.identity
             proof.device = None if self._one_at_a_time else device_run(self._runner, proved)
-        if all(error <= proofs.default_tolerance(plan, source) for error in proof.errors.values()):
+        if proofs.is_sound(proof, plan, source):
             self._passed_samples = self._sample_sets
         else:
             self._steps.progress.persist(lambda: self._cache.disproofs.keep_samples(self.key, self._own_samples))
-        if self._generates and (proof.samples or proof.asked == "load"):
+        if self._generates and proof.asked == "load":
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
 
@@ -187,7 +188,7 @@ class Checks:
 
     @property
     def _generates(self) -> bool:
-        return self._is_doubted or (self.model.plan.build.verify == "outputs" and not self._own_samples)
+        return not self._own_samples and (self._is_doubted or self.model.plan.build.verify == "outputs")
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
         before = len(self._steps.phases)
@@ -209,7 +210,8 @@ class Checks:
             "one_at_a_time": self._one_at_a_time,
             "samples": self._sample_sets,
             "generate": self._generates,
-            "tolerance": proofs.fault_threshold(model.plan, model.prepared["arithmetic"]),
+            "tolerance": model.plan.build.tolerance or 0,
+            "arithmetic": model.prepared["arithmetic"],
             "round": self._rounds,
             "deadline": time.monotonic() + limit / 2,  # half for the nodes alone, and half for the whole
             "source_seconds": limit / _SOURCE_SHARE,

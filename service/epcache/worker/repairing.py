@@ -2,7 +2,7 @@
 
 import time
 
-from ep_context.compile.messages import Cuts, Failure, Repair, Route
+from ep_context.compile.messages import Blame, Cuts, Failure, Repair, Route
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.worker.checks import Checks, as_sentence
@@ -25,25 +25,38 @@ class Repairs:
         self._rounds += 1
         searched = checks.search(route, cuts, failure, compile_seconds, self._deadline)
         if searched["reason"]:
-            raise _refusal(failure, f"The search for the node at fault ended: {searched['reason']}.", checks.repairs)
+            outcome = f"The search for the node at fault ended: {searched['reason']}."
+            raise _refusal(failure, outcome, searched["blames"], checks.repairs)
         if self._rounds > MAX_ROUNDS:
             first = searched["repairs"][0]
             outcome = f"After {MAX_ROUNDS} rounds of repairs, the next node at fault is {_name(first)}."
             done = [each for each in checks.repairs if each not in searched["repairs"]]
-            raise _refusal(failure, outcome, done, first)
+            raise _refusal(failure, outcome, "some_node", done, first)
 
 
-def _refusal(failure: Failure, outcome: str, done: list[Repair], culprit: Repair | None = None) -> Problem:
+def _refusal(
+    failure: Failure, outcome: str, blames: Blame, done: list[Repair], culprit: Repair | None = None
+) -> Problem:
     sentences = [as_sentence(failure["description"]), outcome]
     if done:
         sentences.append(f"{len(done)} nodes were repaired before that, the last being {_name(done[-1])}.")
-    way_out = "Keep the operators at fault on the CPU (cpu), or choose another target"
-    if failure["output"] and failure["error"] < _GROSS_ERROR:
-        way_out += "; or, if that error is acceptable, allow it (tolerance)"
+    sentences.append(_advice(failure, blames))
     extra = {"output": failure["output"], "error": failure["error"]} if failure["output"] else {}
     if culprit or done:
         extra["node"] = (culprit or done[-1])["node"]
-    return Problem(failure["code"], " ".join([*sentences, f"{way_out}."]), **extra)
+    return Problem(failure["code"], " ".join(sentences), **extra)
+
+
+def _advice(failure: Failure, blames: Blame) -> str:
+    """Return the ways out that can work. Keeping nodes on the CPU does only if some are at fault."""
+    ways = ["keep the operators at fault on the CPU (cpu)"] if blames == "some_node" else []
+    if failure["case"] and failure["samples"] is None:
+        ways.append("give real inputs (--samples) or their ranges (--range), if yours are unlike the generated ones")
+    if failure["output"] and failure["error"] < _GROSS_ERROR:
+        ways.append("allow that error if it is acceptable (tolerance)")
+    if blames != "the_source":
+        ways.append("choose another target")
+    return as_sentence("; or ".join(ways or ["run the source as it is"]))
 
 
 def _name(repair: Repair) -> str:

@@ -1,7 +1,7 @@
-"""Remember the kinds of node that a vendor gets right, so that a later model pays only for its other kinds.
+"""Remember the trials of single nodes that a vendor has passed, so that a later model pays only for its other ones.
 
-They are a cache on each worker's disk: losing them costs time and nothing else. A wrong kind is not remembered, since
-one model's weights may have been the cause.
+They are a cache on each worker's disk: losing them costs time and nothing else. Each is named by a digest of the node,
+its constants and all its inputs, so it stands for nothing but that very trial.
 """
 
 import contextlib
@@ -27,11 +27,13 @@ class SoundKinds:
         name = digest_of([PIPELINE_VERSION, namespace, compiler, settings.emulator, *agents])
         self.path = settings.data_dir / "verdicts" / name
 
-    def copy_into(self, folder: Path) -> Path:
-        """Return where a step that is confined to `folder` finds them. There is no file while none is known."""
+    def copy_into(self, folder: Path, *, trusted: bool) -> Path:
+        """Return where a step that is confined to `folder` finds them. There is no file unless some are `trusted`."""
         copy = folder / self.path.name
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(self.path, copy)
+        copy.unlink(missing_ok=True)
+        if trusted:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(self.path, copy)
         return copy
 
     def add(self, kinds: Collection[str]) -> None:

@@ -1,0 +1,19 @@
+"""Keep an exponent above where a float16 kernel may wrap around. Below that, the result is zero to it anyway."""
+
+import numpy as np
+
+from ep_context.compile.rewrites.replacement import Replacement
+
+_LOWEST_EXPONENT = -50
+
+
+def floored_exponential(new: Replacement) -> bool:
+    """Spell an `Exp` or a `Softplus` as the same node, after a floor on its input."""
+    node = new.node
+    new.add(node.op_type, floored(new, node.input[0], like=node.input[0]), output=node.output[0])
+    return True
+
+
+def floored(new: Replacement, exponent: str, *, like: str) -> str:
+    """Add the floor on an exponent that has the type of the model's value `like`, and return its output."""
+    return new.add("Max", exponent, np.array(_LOWEST_EXPONENT, new.dtype(like)))

@@ -1,0 +1,159 @@
+"""Decide what an artifact's differences on one case mean: rounding, a near tie, a lack of precision, or a fault."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ep_context.compile.editing import node_id
+from ep_context.compile.journal import Unfinished
+from ep_context.compile.messages import Failure, Finding, Repair
+from ep_context.compile.repairs import repair_for
+from ep_context.compile.verify import tolerances
+from ep_context.compile.verify.expectation import Errors, Expectation
+from ep_context.compile.verify.judging import Differences, beyond, mismatch
+from ep_context.compile.verify.partial_builds import run_partly_compiled, surroundings
+from ep_context.compile.verify.precision import fragile_regions
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.survey import Survey
+from ep_context.compile.wording import listed
+
+_NAMES = {"f16": "float16", "bf16": "bfloat16"}
+_SPREAD_OVER_ALL = "no node is at fault, as the rounding of many adds up to that error"
+
+
+class Assessed(NamedTuple):
+    findings: dict[str, Finding]
+    """Of the outputs that were compared. There are none if the case shows nothing."""
+    notes: list[str]
+    failure: Failure | None = None
+
+
+class Assessment:
+    """It may compile the model again, so the artifact must be closed first."""
+
+    def __init__(self, survey: Survey, expectation: Expectation, case: Case, found: Differences) -> None:
+        self._survey = survey
+        self._expectation = expectation
+        self._case = case
+        self._found = found
+        self._expected = expectation.errors(case)
+        self._own: Errors = {}
+        self._ceiling = tolerances.UNQUESTIONED
+        self._is_inner = False
+        self._notes: list[str] = []
+
+    def run(self, *, looks_inside: bool, may_set_aside: bool) -> Assessed:
+        """Return the outcome.
+
+        With `looks_inside`, the values before mute outputs are compared too. With `may_set_aside`, the case shows
+        nothing if rounding ruins it all over the model, as noise can in a network that real data does not trouble.
+        """
+        if self._wrong():
+            self._own = self._expectation.own_errors(self._case)
+        wrong, past = self._wrong(), self._survey.choices.past
+        if past.issuperset(wrong) and (wrong or (looks_inside and self._expectation.inner.stand_ins)):
+            self._hold_choices_equal(wrong)
+        if not self._wrong():
+            return self._passed()
+        if max(self._expected.values(), default=0) > self._expectation.floor:
+            regions = fragile_regions(self._survey, self._expectation, self._case, whatever_size=not may_set_aside)
+            if repairs := [repair for region in regions or [] for repair in self._confirmed(region)]:
+                return self._failed(repairs=repairs)
+            if regions is None:
+                self._ceiling = tolerances.SPREAD
+                if self._wrong() and self._is_explained():
+                    return Assessed({}, [])
+            else:
+                self._discount(regions)
+        self._ceiling = tolerances.SPREAD
+        if not self._wrong():
+            return self._passed()
+        return self._failed(reason=_SPREAD_OVER_ALL if self._is_explained() else None)
+
+    def _default(self, name: str) -> float:
+        expected, own = self._expected.get(name, 0), self._own.get(name, 0)
+        return tolerances.tolerance(self._expectation.floor, expected, own, self._ceiling)
+
+    def _tolerances(self) -> dict[str, float]:
+        return {name: max(self._default(name), self._survey.request["tolerance"]) for name in self._found}
+
+    def _wrong(self) -> list[str]:
+        return beyond(self._found, self._tolerances())
+
+    def _is_explained(self) -> bool:
+        errors = ((self._found[name]["error"], self._expected.get(name, 0)) for name in self._wrong())
+        return all(error <= tolerances.MULTIPLE * expected for error, expected in errors)
+
+    def _hold_choices_equal(self, wrong: list[str]) -> None:
+        inner = self._with_vendor("all", self._expectation.compiled)
+        if inner is None:
+            return
+        past = self._survey.choices.past
+        self._found = inner | {name: found for name, found in self._found.items() if name not in past}
+        self._is_inner = True
+        if wrong:
+            self._notes.append(
+                f"{listed(wrong)}: near ties fall the other way on some inputs, so the values before each choice were "
+                "compared, and the rest with the source's choices"
+            )
+
+    def _confirmed(self, region: list[int]) -> list[Repair]:
+        """Return the region's repairs, if the vendor does suffer there. It may fuse the nodes, and never round."""
+        around = surroundings(self._survey, region)
+        found = self._with_vendor(f"around {region[0]}", around.intersection(self._expectation.compiled)) or {}
+        floor = self._expectation.floor
+        for name in beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in found})[
+            :1
+        ]:
+            precision = _NAMES[self._survey.request["recipe"]["precision"]]
+            effect = f"{name!r} is wrong on {self._case.label}: {found[name]['description']}"
+            error = f"{precision} cannot hold its values, so {effect}"
+            return [repair_for(self._survey.cutter.nodes[index], error, rewritten=False) for index in sorted(region)]
+        return []
+
+    def _discount(self, regions: list[list[int]]) -> None:
+        """Take the false alarms out of the expected error, or they would excuse a fault elsewhere."""
+        exact = {node_id(self._survey.cutter.nodes[index]) for region in regions for index in region}
+        if exact:
+            rest = self._expectation.errors_of({*self._expectation.compiled} - exact, "but false alarms", self._case)
+            self._expected = {} if isinstance(rest, Unfinished) else rest
+
+    def _with_vendor(self, label: str, nodes: Collection[str]) -> Differences | None:
+        survey = self._survey
+        work = functools.partial(run_partly_compiled, survey, self._expectation.inner, self._case, nodes)
+        outcome = survey.journal.attempt(f"{survey.request['round']} compile {label} {self._case.name}", work)
+        return None if isinstance(outcome, Unfinished) or outcome[1] else outcome[0]
+
+    def _passed(self) -> Assessed:
+        survey, findings = self._survey, {}
+        stand_ins = self._expectation.inner.stand_ins if self._is_inner else {}
+        for output in (value.name for value in survey.cutter.model.graph.output):
+            names = [output] if output in self._case.compared else []
+            names += [name for name in stand_ins.get(output, []) if name in self._found]
+            if self._is_inner and names and output in survey.choices.past:
+                names += [name for name in self._found if name not in survey.cutter.graph_outputs]
+            if names:
+                name = max(names, key=lambda name: self._found[name]["error"] / self._default(name))
+                expected = max(self._expected.get(name, 0), self._own.get(name, 0)) or None
+                findings[output] = Finding(**self._found[name], tolerance=self._default(name), expected=expected)
+        for output, names in stand_ins.items():
+            self._notes.append(
+                f"{output!r} is constant, empty or near zero, wholly or in part, on every input that was tried, so "
+                f"{listed(names)} before it {'were' if names[1:] else 'was'} compared"
+            )
+        if unstable := [name for name in findings if self._own.get(name, 0) > tolerances.SPREAD]:
+            self._notes.append(
+                f"{listed(unstable)}: the CPU provider differs from itself, so only a gross fault would show"
+            )
+        return Assessed(findings, self._notes)
+
+    def _failed(self, repairs: list[Repair] | None = None, reason: str | None = None) -> Assessed:
+        allowed, past = self._tolerances(), self._survey.choices.past
+        if not past.issuperset(self._wrong()) and not self._is_inner:  # or the search would follow a near tie
+            allowed = {name: each for name, each in allowed.items() if name not in past}
+        failure = mismatch(self._case, self._found, allowed, self._survey.cutter.graph_outputs)
+        if failure:
+            failure["is_inner"] = self._is_inner
+        if failure and (repairs or reason):
+            failure["explained"] = {"repairs": repairs or [], "reason": reason, "blames": "the_target"}
+        return Assessed({}, [], failure)

@@ -1,0 +1,60 @@
+"""Compile some nodes of a model, leave the rest on the CPU, and run that. It shows what those nodes alone do."""
+
+from collections.abc import Collection, Sequence
+
+from ep_context.compile.backends.interface import Runner
+from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.editing import node_id
+from ep_context.compile.messages import ModelPlan, Repair
+from ep_context.compile.repairs import apply_plan
+from ep_context.compile.runtime import RUNTIME_ERRORS
+from ep_context.compile.verify.judging import Judged, judged, load_failure
+from ep_context.compile.verify.opening import opener_for
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.survey import Survey
+from ep_context.compile.verify.trials import Trials
+from ep_context.compile.verify.views import Outputs
+
+_FUSED_DISTANCE = 6
+
+
+def run_partly_compiled(
+    survey: Survey, view: Outputs, case: Case | None, nodes: Collection[str], more: Sequence[Repair] = ()
+) -> Judged:
+    """Compile only the nodes with these ids, and compare on `case`. Without one, the result is only loaded.
+
+    Each build is a real artifact, so this also shows what goes wrong only in fused nodes, or only in the plugin.
+    """
+    request, trials, model, cutter = survey.request, Trials(survey.request), view.model(), survey.cutter
+    others = {node_id(node) for index, node in enumerate(cutter.nodes) if index not in cutter.constant} - {*nodes}
+    plan: ModelPlan = {**request["model"]}
+    plan["cpu"], plan["repairs"] = [*plan["cpu"], *others], [*plan["repairs"], *more]
+    with trials.build(model, apply_plan(model, plan, trials.backend), request["cuts"]) as trial:
+        if request["prover"] is None:
+            return {}, None
+        try:
+            if trial.partitions:
+                run: Runner = opener_for(trials.backend, request)(trial.model)
+            else:
+                run = open_on_cpu(view.model(), survey.folder)
+        except RUNTIME_ERRORS as error:
+            return {}, load_failure(error)
+        return judged(case, lambda: view.compare_vendor(case, run)) if case else ({}, None)
+
+
+def surroundings(survey: Survey, indices: Collection[int]) -> set[str]:
+    """Return the ids of the nodes, and of all that a compiler may fuse them with: up to the next layers of weights."""
+    cutter, found, edge = survey.cutter, set(indices), set(indices)
+    for _ in range(_FUSED_DISTANCE):
+        edge = {other for index in edge for other in neighbours(survey, index)} - found
+        found |= edge
+        edge = {index for index in edge if not survey.has_weights(index)}
+    return {node_id(cutter.nodes[index]) for index in found}
+
+
+def neighbours(survey: Survey, index: int) -> set[int]:
+    """Return the nodes that make a node's inputs or read its outputs, apart from constant ones."""
+    cutter = survey.cutter
+    makers = {cutter.maker[name] for name in cutter.reads[index] if name in cutter.maker}
+    readers = {reader for name in cutter.nodes[index].output for reader in cutter.readers.get(name, ())}
+    return (makers | readers) - cutter.constant

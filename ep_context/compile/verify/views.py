@@ -1,0 +1,207 @@
+"""The two ways to hold a model against its source: by its outputs, and by the values before its choices as well."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from ep_context import attributes
+from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.capture import open_on_cpu, probe_of
+from ep_context.compile.inputs.samples import Feed
+from ep_context.compile.messages import Difference
+from ep_context.compile.operators import MOVING
+from ep_context.compile.verify.choices import held_name
+from ep_context.compile.verify.compare import Comparison, difference, has_finite_values
+from ep_context.compile.verify.reference import Case
+from ep_context.compile.verify.survey import Survey
+from ep_context.signature import shape_of
+
+_NEAR_ZERO = 0.01
+"""Of an output's usual size, or of the span of a bounded one such as a probability."""
+_FEW_VALUES, _FEW_VALUES_FLOOR = 8, 0.5
+"""A few numbers can all lie near zero by chance."""
+_FAINT = 0.05
+"""A detector's scores stay below this on inputs that show nothing."""
+_OWN_TIES = 0.05
+"""The share of a vendor's choices that may differ from those that its own values call for."""
+
+
+class Outputs:
+    """The model as an application sees it."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    def model(self) -> onnx.ModelProto:
+        """Return a copy of the model that is run."""
+        return self._survey.prepared()
+
+    def read(self, case: Case) -> tuple[Feed, Values]:
+        """Return the inputs, and the right values for them."""
+        return case.read()
+
+    def compare(self, case: Case, run: Runner) -> dict[str, Difference]:
+        """Run the case, and return how far each value is off."""
+        feed, expected = self.read(case)
+        return self._differences(case, {**feed, **run(feed)}, expected)
+
+    def compare_vendor(self, case: Case, run: Runner) -> dict[str, Difference]:
+        """Return the same for a compiled model."""
+        return self.compare(case, run)
+
+    def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
+        return {
+            name: difference(actual[name], wanted, self._comparison(case, name, wanted))
+            for name, wanted in expected.items()
+        }
+
+    def _comparison(self, case: Case, name: str, wanted: object) -> Comparison:
+        survey = self._survey
+        sizes = [each.sizes[name] for each in survey.cases if name in each.sizes]
+        is_small = isinstance(wanted, np.ndarray) and wanted.size < _FEW_VALUES
+        usual = statistics.median_low(sizes or [0]) * (_FEW_VALUES_FLOOR if is_small else _NEAR_ZERO)
+        low, high = survey.bounds[name]
+        # A softmax over many classes is small by nature, and its order still counts.
+        is_bounded = math.isfinite(high - low) and self._computed_by(name).op_type != "Softmax"
+        return Comparison(
+            is_generated=case.samples is None,
+            is_half=survey.request["recipe"]["precision"] == "f16",
+            each_value=name in case.exact,
+            floor=max(usual, _NEAR_ZERO * min(high - low, 1) if is_bounded else 0),
+            parts=self._parts(name),
+        )
+
+    def _parts(self, name: str) -> tuple[int, tuple[int, ...]] | None:
+        node, types = self._maker(name), self._survey.types
+        shapes = [shape_of(types[each]) if each in types else None for each in node.input]
+        if node.op_type != "Concat" or not all(shapes):
+            return None
+        axis = attributes.integer(node, "axis", 0) % len(shapes[0] or [])
+        sizes = [shape[axis] for shape in shapes if shape]
+        return axis, tuple(size for size in sizes if isinstance(size, int) and size)
+
+    def _maker(self, name: str) -> onnx.NodeProto:
+        cutter = self._survey.cutter
+        return cutter.nodes[cutter.maker[name]] if name in cutter.maker else onnx.NodeProto()
+
+    def _computed_by(self, name: str) -> onnx.NodeProto:
+        while (node := self._maker(name)).op_type in MOVING:
+            name = node.input[0]
+        return node
+
+
+class InnerValues(Outputs):
+    """The model with its choices held equal to the source's. It also shows what goes into them, and into mute outputs.
+
+    For a model with neither, this is the same as its outputs.
+    """
+
+    def model(self) -> onnx.ModelProto:
+        """Return a copy of the model that is run."""
+        return self._survey.choices.opened(super().model(), self._shown)
+
+    def read(self, case: Case) -> tuple[Feed, Values]:
+        """Return the inputs with the choices, and the right values for them."""
+        feed, expected = case.read()
+        if not self._shown:
+            return feed, expected
+        choices, exact = self._survey.choices, self._exact(feed)
+        inner = {name: exact[name] for name in self._shown if has_finite_values(exact[name])}
+        if case.variation is not None:  # silence is full of ties, which even the preparation may tip
+            expected |= {name: exact[name] for name in expected if name in choices.past}
+        compared = {name: value for name, value in (inner | expected).items() if name not in choices.chosen}
+        return feed | {held_name(name): exact[name] for name in choices.held}, compared
+
+    def compare_vendor(self, case: Case, run: Runner) -> dict[str, Difference]:
+        """Return what `compare` does, and whether each choice follows from the values that the vendor made it on."""
+        feed, expected = self.read(case)
+        actual = {**feed, **run(feed)}
+        own = {name: self._choice_difference(name, actual) for name in self._survey.choices.chosen}
+        return self._differences(case, actual, expected) | own
+
+    @functools.cached_property
+    def stand_ins(self) -> dict[str, list[str]]:
+        """For each output that is constant, empty or near zero on every input, the last values before it that vary."""
+        outputs = (value.name for value in self._survey.cutter.model.graph.output)
+        found = {name: self._stand_ins_for(name) for name in outputs if name not in self._survey.choices.random}
+        return {name: values for name, values in found.items() if values}
+
+    def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
+        found = super()._differences(case, actual, expected)
+        # Boxes may lie far from the origin, and it is their sizes that decide what overlaps.
+        for index in self._survey.choices.chosen.values():
+            node = self._survey.cutter.nodes[index]
+            name, has_corners = node.input[0], not attributes.integer(node, "center_point_box", 0)
+            is_like = name in found and actual[name].shape == expected[name].shape
+            if node.op_type == "NonMaxSuppression" and has_corners and is_like:
+                with np.errstate(invalid="ignore"):
+                    sizes = [values[name][..., 2:] - values[name][..., :2] for values in (actual, expected)]
+                of_sizes = difference(sizes[0], sizes[1], Comparison(is_generated=case.samples is None))
+                of_sizes["description"] = f"for the boxes' sizes, {of_sizes['description']}"
+                found[name] = max(found[name], of_sizes, key=lambda each: each["error"])
+        return found
+
+    def _choice_difference(self, name: str, actual: Values) -> Difference:
+        survey, index = self._survey, self._survey.choices.chosen[name]
+        alone = survey.cutter.submodel([index], survey.types)
+        alone.graph.ClearField("output")
+        alone.graph.output.add(name=name)
+        feed = {each: actual.get(held_name(each), actual[each]) for each in survey.choices.inputs_of(index)}
+        wanted, made = open_on_cpu(alone, survey.folder)(feed)[name], actual[name]
+        share = (
+            float(np.mean(made != wanted))
+            if made.shape == wanted.shape and made.size
+            else float(made.shape != wanted.shape)
+        )
+        description = f"a share of {share:.3g} of its choices do not follow from the values before them"
+        return {"error": share if share > _OWN_TIES else 0, "description": description}
+
+    @functools.cached_property
+    def _shown(self) -> list[str]:
+        choices, made = self._survey.choices, self._survey.cutter.maker
+        before = [name for index in choices.chosen.values() for name in choices.inputs_of(index) if name in made]
+        return list(dict.fromkeys([*before, *choices.chosen, *(n for each in self.stand_ins.values() for n in each)]))
+
+    @functools.cached_property
+    def _exact(self) -> Runner:
+        cutter = self._survey.cutter
+        names = list(dict.fromkeys([*self._shown, *(cutter.graph_outputs & self._survey.choices.past)]))
+        return open_on_cpu(probe_of(cutter, names), self._survey.folder)
+
+    def _stand_ins_for(self, output: str) -> list[str]:
+        survey = self._survey
+
+        def varies(name: str) -> bool:
+            is_float = survey.element(name) in (TensorProto.FLOAT, TensorProto.FLOAT16)
+            return is_float and name in survey.choices.continuous and name in survey.seen and name not in mute
+
+        tail = self._before([output], lambda node: not any(map(survey.constants.is_matrix, node.input)))
+        mute = {name for name in tail if self._is_faint(name)}
+        sizes = [case.sizes.get(output) for case in survey.cases if output in case.compared]
+        if not sizes or (None not in sizes and len(set(sizes)) == 1 and (len(sizes) > 1 or not sizes[0])):
+            mute.add(output)
+        if not mute:
+            return []
+        starts = sorted(mute)
+        mute |= {name for name, (low, high) in survey.seen.items() if low >= high}
+        reached = self._before(starts, lambda node: not any(map(varies, node.output)))
+        return [name for name in reached if varies(name) and name in survey.cutter.maker]
+
+    def _is_faint(self, name: str) -> bool:
+        is_score = self._maker(name).op_type in ("HardSigmoid", "Sigmoid")
+        return is_score and name in self._survey.seen and self._survey.seen[name][1] < _FAINT
+
+    def _before(self, names: list[str], goes_through: Callable[[onnx.NodeProto], bool]) -> Iterator[str]:
+        """Yield `names` and what they are made from, as far as `goes_through` holds for the nodes on the way."""
+        cutter, queue, seen = self._survey.cutter, list(names), set(names)
+        for name in queue:
+            yield name
+            if name in cutter.maker and goes_through(self._maker(name)):
+                added = [each for each in cutter.reads[cutter.maker[name]] if each not in seen]
+                queue += added
+                seen.update(added)
