@@ -11,7 +11,7 @@ from epcache_client.files import sha256_of
 from epcache_client.leftovers import remove_leftovers
 from epcache_client.paths import INDEX_FILE, is_portable, relative_path, require_portable
 from epcache_client.problems import Problem, listing
-from epcache_client.proof_gaps import warning_for
+from epcache_client.proof_gaps import share_warning, warning_for
 from epcache_client.replacing import scratch_folder, swap_in
 from epcache_client.spec import Verify
 from epcache_client.terminal import Show, say
@@ -68,8 +68,9 @@ def bundle_warnings(bundle: BundleResult, require: Verify | None) -> list[str]:
 
 
 def warn_of_bundle(bundle: BundleResult, require: Verify | None) -> None:
-    """Print the warnings of `bundle_warnings`."""
-    for warning in bundle_warnings(bundle, require):
+    """Print a warning for each model that runs mostly on the CPU, and those of `bundle_warnings`."""
+    shares = (share_warning(each.model_copy(update={"model": path})) for path, each in bundle.models.items())
+    for warning in (*filter(None, shares), *bundle_warnings(bundle, require)):
         say(f"epcache: warning: {warning}", error=True)
 
 

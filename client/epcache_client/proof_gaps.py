@@ -1,8 +1,10 @@
-"""How a proof falls short, and what to do about it."""
+"""How a result falls short, in its proof or in what is compiled, and what to do about it."""
 
 from epcache_client.spec import Verify
-from epcache_client.terminal import say
+from epcache_client.terminal import percentage, say
 from epcache_client.wire import CompileResult, Proof
+
+_LOW_SHARE = 0.5
 
 
 def gap_in(proof: Proof, level: Verify) -> str | None:
@@ -27,7 +29,18 @@ def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
     return f"{answer.model} for {answer.target}: {gap} --require outputs insists on a full proof{accept}."
 
 
+def share_warning(answer: CompileResult) -> str | None:
+    """Return the warning for a result that leaves most of the arithmetic on the CPU."""
+    share = answer.report.compute_share
+    if share is None or share >= _LOW_SHARE:
+        return None
+    return (
+        f"{answer.model} for {answer.target}: Most of the model runs on the CPU, with {percentage(share)} of its "
+        "arithmetic compiled, so it may be no faster than the source. The report says why each node is there."
+    )
+
+
 def warn_of_gap(answer: CompileResult, require: Verify | None) -> None:
-    """Print the warning of `warning_for`, if there is one."""
-    if warning := warning_for(answer, require):
+    """Print the warnings of `share_warning` and `warning_for`, if there are any."""
+    for warning in filter(None, (share_warning(answer), warning_for(answer, require))):
         say(f"epcache: warning: {warning}", error=True)

@@ -33,6 +33,13 @@ def size(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"
 
 
+def percentage(share: float) -> str:
+    """Return a share as text, which says 0% or 100% only if it is exactly that."""
+    if 0 < share < 0.001:
+        return "under 0.1%"
+    return "over 99.9%" if 0.999 < share < 1 else f"{round(share * 100, 1):g}%"
+
+
 def counted(chunks: Iterable[bytes], show: Show, what: str, total: int, done: int = 0) -> Iterator[bytes]:
     """Yield `chunks`, and show how many of `total` bytes have passed, counting from `done`."""
     for chunk in chunks:

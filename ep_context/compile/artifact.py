@@ -2,8 +2,7 @@
 
 import functools
 import shutil
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -11,6 +10,8 @@ from onnx import helper
 
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.builder import AssembledModel, Builder
+from ep_context.compile.causes import cpu_operators
+from ep_context.compile.coverage import coverage_of
 from ep_context.compile.flow import flow_of
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
@@ -19,35 +20,34 @@ from ep_context.compile.messages import (
     PREPARED_MODEL,
     ArtifactFile,
     Built,
-    CpuOperator,
     Embedded,
-    Repair,
-    Target,
+    ModelPlan,
 )
-from ep_context.compile.wording import first_few, shortened
+from ep_context.compile.origins import Origins
+from ep_context.compile.refusal import nothing_compiled
 from ep_context.errors import ModelError
 from ep_context.files import write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.paths import file_within
-from ep_context.signature import is_static
-from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
+from ep_context.walk import all_nodes, context_nodes, is_context
 
 
-def finish(builder: Builder, backend: Backend, repairs: Sequence[Repair]) -> Built:
-    """Write the artifact folder and describe it. Uses `builder` up; raises `ModelError` if nothing compiled."""
+def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
+    """Write the artifact folder and describe it. Uses `builder` up; raises `ModelError` if next to nothing compiled."""
     assembled = builder.assemble()
     model, folder, target = assembled.graph.skeleton, backend.folder, backend.recipe["target"]
     partitions = len(context_nodes(model))
-    left = Counter(operator_name(node) for node in all_nodes(model) if not is_context(node))
-    cpu_operators: list[CpuOperator] = [
-        {"operator": operator, "count": count, "reason": assembled.reasons.get(operator)}
-        for operator, count in left.most_common()
-    ]
+    origins = Origins(assembled.source, model, assembled.pieces)
+    coverage = coverage_of(origins)
+    on_cpu = (index for index, node in enumerate(origins.result.nodes) if not is_context(node))
+    reasons = builder.reasons({origin for index in on_cpu for origin in origins.of(index)})
+    left = cpu_operators(origins, reasons, plan["repairs"], f"{backend.vendor} does not take it")
+    # A user who places nodes by hand gets what was asked for.
+    if not partitions or (coverage.is_next_to_none and not plan["cpu"]):
+        raise nothing_compiled(builder, backend, plan, coverage, left)
+    flow = flow_of(assembled.source, model, {repair["output"] for repair in plan["repairs"]})
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
-    if not partitions:
-        raise _nothing_compiled(target, cpu_operators, builder.vendor_reason(), prepared.graph)
-    flow = flow_of(assembled.source, model, {repair["output"] for repair in repairs})
     _restore_description(model, prepared)
     del prepared
     compatibility = None
@@ -77,7 +77,8 @@ def finish(builder: Builder, backend: Backend, repairs: Sequence[Repair]) -> Bui
         "flow": flow,
         "partitions": partitions,
         "is_cut_by_size": builder.is_cut_by_size,
-        "cpu_operators": cpu_operators,
+        "cpu_operators": left,
+        "compute_share": coverage.share,
         "compile_seconds": assembled.compile_seconds,
     }
 
@@ -124,19 +125,3 @@ def _plan_embedded(model: Path, digests: Mapping[str, str], frame: Path) -> Embe
 
 def _file(path: Path, digest: str) -> ArtifactFile:
     return {"name": path.name, "size": path.stat().st_size, "sha256": digest}
-
-
-def _nothing_compiled(target: Target, left: list[CpuOperator], cause: str | None, graph: onnx.GraphProto) -> ModelError:
-    by_reason: dict[str | None, list[str]] = {}
-    for each in sorted(left, key=lambda each: not each["reason"]):
-        by_reason.setdefault(each["reason"], []).append(each["operator"])
-    groups = (first_few(names, room=60) + (f" ({reason})" if reason else "") for reason, names in by_reason.items())
-    listed = first_few(groups, "; ", room=300)
-    said = f" The provider says: {shortened(cause).rstrip('.')}." if cause else ""
-    free = any(value.type.HasField("tensor_type") and not is_static(value.type) for value in graph.input)
-    advice = "Fix its shapes (dim, shape), choose another target," if free else "Choose another target,"
-    return ModelError(
-        "nothing_compiled",
-        f"No node of the model was compiled for {target['name']}.{said} Left on the CPU: {listed or 'no node at all'}. "
-        f"{advice} or run the source as it is.",
-    )

@@ -19,17 +19,14 @@ def run(request: CompileRequest) -> list[Built]:
     plans = request["models"]
     backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
     if len(plans) == 1:
-        return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0], plans[0]["repairs"])]
+        return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0], plans[0])]
     builders = []
     for plan, backend in zip(plans, backends, strict=True):
         backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
         builders.append(_builder(plan, backend, request["cuts"], offers_norms=True))
     for builder in builders:
         builder.compile()
-    return [
-        finish(builder, backend, plan["repairs"])
-        for builder, backend, plan in zip(builders, backends, plans, strict=True)
-    ]
+    return [finish(*each) for each in zip(builders, backends, plans, strict=True)]
 
 
 def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
@@ -45,7 +42,9 @@ def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
 def _builder(plan: ModelPlan, backend: Backend, cuts: Cuts, *, offers_norms: bool) -> Builder:
     model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
     on_cpu = apply_plan(model, plan, backend)
-    return Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
+    builder = Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
+    builder.placement.move_slivers()  # not in a trial, which has to compile the very nodes that it is given
+    return builder
 
 
 def _name(plan: ModelPlan) -> str:

@@ -1,7 +1,7 @@
 """Place, cut and compile one model, the same way for every backend."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ep_context.compile.editing import node_id, node_label
 from ep_context.compile.messages import NO_CUTS, Cuts
 from ep_context.compile.norm_fusion import FUSED_NORM, fuse_rms_norms
 from ep_context.compile.placement import Placement
+from ep_context.compile.slivers import leading_on_cpu
 from ep_context.compile.unfusing import unfuse_refused
 from ep_context.errors import ModelError
 from ep_context.graph import ContextGraph
@@ -24,12 +25,12 @@ from ep_context.walk import operator_name
 
 class AssembledModel(NamedTuple):
     graph: ContextGraph
-    reasons: Mapping[str, str]
-    """Why an operator was left on the CPU, where that is known."""
     compile_seconds: float
     digests: Mapping[Path, str]
     """Of the files that were hashed already."""
     source: Cutter
+    pieces: Collection[str]
+    """The names under which the backend compiled them."""
 
 
 class Builder:
@@ -56,19 +57,25 @@ class Builder:
         self._cuts = cuts
         fused = fuse_rms_norms(model, on_cpu) if backend.needs_fused_norms else model
         self._unoffered = set[str]() if offers_norms or fused is model else _norms_in(fused) - _norms_in(model)
-        self._cutter = Cutter(unfuse_refused(fused, backend, {*on_cpu, *self._unoffered}))
-        self._placement = Placement(self._cutter, backend, on_cpu)
+        self.source = Cutter(unfuse_refused(fused, backend, {*on_cpu, *self._unoffered}))
+        self.placement = Placement(self.source, backend, on_cpu)
         self._done: set[int] = set()
         self._pieces: list[Piece] = []
         self._handed_back: set[str] = set()
-        self._untaken: list[int] = []
+        self._names: set[str] = set()
         self._seconds = 0.0
+
+    @property
+    def has_partitions(self) -> bool:
+        return bool(contexts_of(self._pieces))
 
     def compile(self) -> None:
         """Compile all that the backend takes."""
         self._refuse_oversized_nodes()
         while True:
-            for run in self._cutter.runs(self._done, self._placement.on_cpu, self._cuts["partition_bytes"]):
+            if leading := leading_on_cpu(self.source, self._done, self.placement.on_cpu):
+                self._place(Run(leading, on_cpu=True))
+            for run in self.source.runs(self._done, self.placement.on_cpu, self._cuts["partition_bytes"]):
                 adjusted = self._adjusted(run)
                 if not self._place(adjusted) or adjusted != run:
                     break  # some nodes moved to the CPU or across the cut, so what is left is cut afresh
@@ -77,8 +84,8 @@ class Builder:
 
     def needs_offers(self) -> bool:
         """Return whether the compile left norms on the CPU that an offer would have had rewritten."""
-        cutter, unoffered = self._cutter, self._unoffered
-        moved = {node_id(cutter.nodes[index]) for index in self._placement.on_cpu}
+        cutter, unoffered = self.source, self._unoffered
+        moved = {node_id(cutter.nodes[index]) for index in self.placement.on_cpu}
         if not unoffered or (FUSED_NORM not in self._handed_back and moved.isdisjoint(unoffered)):
             return False
         others = {node_id(node) for node in cutter.nodes} - unoffered
@@ -88,36 +95,40 @@ class Builder:
         """Move the compiled pieces into a context graph. In a group, call it once all models are compiled."""
         contexts = contexts_of(self._pieces)
         digests = self._backend.link(contexts) if contexts else {}
-        reasons = dict.fromkeys(self._handed_back, f"{self._backend.vendor} does not take it")
-        for index, reason in reversed(self._placement.on_cpu.items()):
-            reasons[operator_name(self._cutter.nodes[index])] = reason
-        return AssembledModel(
-            assemble(self._cutter, self._pieces, self._placement.types), reasons, self._seconds, digests, self._cutter
-        )
+        graph = assemble(self.source, self._pieces, self.placement.types)
+        return AssembledModel(graph, self._seconds, digests, self.source, self._names)
 
-    def vendor_reason(self) -> str | None:
-        """Return why the vendor handed a whole run back, if it did and says why. This offers the run again."""
-        if not self._untaken:
-            return None
-        return self._backend.why_handed_back(self._cutter.submodel(self._untaken, self._placement.types))
+    def reasons(self, left: Collection[int]) -> dict[int, str]:
+        """Return why these nodes are on the CPU, where that is known. Those that were handed back are offered again."""
+        cutter, placement = self.source, self.placement
+        reasons = {index: placement.on_cpu[index] for index in left if index in placement.on_cpu}
+        offered: dict[int, None] = {}
+        for index in sorted(set(left) - reasons.keys()):
+            fed = (name for name in cutter.boundary([index])[0] if cutter.maker.get(name) not in offered)
+            if all(name in placement.types for name in fed):
+                offered[index] = None
+        if offered and (self._backend.explains_each_node or not self.has_partitions):
+            said = self._backend.why_handed_back(cutter.submodel(list(offered), placement.types))
+            reasons |= {index: said[name] for index in offered if (name := node_id(cutter.nodes[index])) in said}
+        return reasons
 
     def _adjusted(self, run: Run) -> Run:
         if run.is_full and self._backend.needs_quantised_cuts:
-            return run._replace(nodes=self._cutter.ending_quantised(run.nodes, self._placement.on_cpu))
+            return run._replace(nodes=self.source.ending_quantised(run.nodes, self.placement.on_cpu))
         return run
 
     def _place(self, run: Run) -> bool:
         """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
         if run.on_cpu:
             self._pieces.append(run.nodes)
-        elif not (self._placement.check_boundary(run.nodes) and self._compile(run.nodes)):
+        elif not (self.placement.check_boundary(run.nodes) and self._compile(run.nodes)):
             return False
         self._done.update(run.nodes)
         self.is_cut_by_size |= run.is_full
         return True
 
     def _compile(self, run: list[int]) -> bool:
-        cutter, placement = self._cutter, self._placement
+        cutter, placement = self.source, self.placement
         placed = {*self._done, *run, *placement.on_cpu, *cutter.constant}
         if self._cuts["partition_bytes"] is not None:
             release_freed_memory()
@@ -138,19 +149,18 @@ class Builder:
         left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]
         self._handed_back.update(operator_name(node) for node in left if isinstance(node, onnx.NodeProto))
         self._pieces.append(piece if is_taken else run)
-        if not is_taken and len(run) > len(self._untaken):
-            self._untaken = run
+        self._names.add(name)
         return True
 
     def _refuse_oversized_nodes(self) -> None:
         room = self._cuts["weight_room"]
         if room is None:
             return
-        for index, node in enumerate(self._cutter.nodes):
+        for index, node in enumerate(self.source.nodes):
             # The CPU provider maps its weights, and a constant node counts with its readers.
-            if index in self._placement.on_cpu or index in self._cutter.constant:
+            if index in self.placement.on_cpu or index in self.source.constant:
                 continue
-            size = sum(tensors.byte_size(self._cutter.weights[name]) for name in self._cutter.weights_of([index]))
+            size = sum(tensors.byte_size(self.source.weights[name]) for name in self.source.weights_of([index]))
             if size > room:
                 raise ModelError(
                     "budget_too_small",

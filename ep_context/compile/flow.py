@@ -1,12 +1,13 @@
 """Describe a compiled graph for people: its partitions, its connected nodes on the CPU, and the values between them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable
 
 import onnx
 
 from ep_context.compile.cutting import Cutter
 from ep_context.compile.messages import Flow, FlowPart
+from ep_context.compile.origins import nodes_behind
 from ep_context.compile.wording import shortened
 from ep_context.signature import true_inputs
 from ep_context.walk import is_context, operator_name
@@ -29,7 +30,7 @@ def flow_of(source: Cutter, compiled: onnx.ModelProto, repaired: Collection[str]
         read = {name for index in group for name in result.reads[index]}
         made = [name for node in nodes for name in node.output]
         is_partition = is_context(nodes[0])
-        inner = _nodes_behind(source, made, result.maker) if is_partition else nodes
+        inner = [source.nodes[index] for index in nodes_behind(source, made, result.maker)] if is_partition else nodes
         parts.append(
             {
                 "kind": "partition" if is_partition else "cpu",
@@ -74,14 +75,3 @@ def _groups(graph: Cutter) -> list[list[int]]:
     for index in sorted(depths, key=lambda index: (depths[index], not is_context(graph.nodes[index]))):
         groups.setdefault(leader_of(index), []).append(index)
     return list(groups.values())
-
-
-def _nodes_behind(source: Cutter, outputs: Sequence[str], visible: Mapping[str, int]) -> list[onnx.NodeProto]:
-    """Return the source's nodes that make `outputs` from the values that are still `visible` in the result."""
-    found, unvisited = set[int](), list(outputs)
-    while unvisited:
-        index = source.maker.get(unvisited.pop())
-        if index is not None and index not in found and index not in source.constant:
-            found.add(index)
-            unvisited += [name for name in source.reads[index] if name not in visible]
-    return [source.nodes[index] for index in sorted(found)]

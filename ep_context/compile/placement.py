@@ -9,10 +9,13 @@ from onnx import TensorProto
 from ep_context.compile.backends.interface import Backend, RejectedError
 from ep_context.compile.cutting import Cutter
 from ep_context.compile.editing import node_id, node_label
+from ep_context.compile.slivers import slivers
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, shape_of, value_types
 from ep_context.walk import nested_nodes, operator_name
 
+INDEPENDENT = "it does not depend on the model's inputs"
+_SLIVER = "it has next to no arithmetic, and compiling it would take one more partition"
 _MAX_SEARCHES = 64
 """Of those that take a compile for each try."""
 
@@ -27,11 +30,20 @@ class Placement:
         self._backend = backend
         self._searches = 0
         self._move({index: kept[name] for index, name in enumerate(map(node_id, cutter.nodes)) if name in kept})
+        self._whatever_the_shapes = {index for index, reason in self.on_cpu.items() if "shape" not in reason}
+
+    def may_turn_on_shapes(self, index: int) -> bool:
+        """Return whether a node that is not compiled might be, if the model's shapes were fixed."""
+        return index not in self._whatever_the_shapes
+
+    def move_slivers(self) -> None:
+        """Move the nodes that would cost a partition, and do next to none of the work."""
+        self._move(dict.fromkeys(slivers(self._cutter, self.on_cpu, self.types), _SLIVER))
 
     def check_boundary(self, run: Sequence[int]) -> bool:
         """Return whether every value into and out of `run` can cross a cut. If not, move the nodes at fault."""
         inputs, outputs = self._cutter.boundary(run)
-        moved = dict.fromkeys(() if inputs else run, "it does not depend on the model's inputs")
+        moved = dict.fromkeys(() if inputs else run, INDEPENDENT)
         for name in outputs:
             if name in self.types and (obstacle := _obstacle(self.types[name])):
                 moved[self._cutter.maker[name]] = f"its output {name!r} {obstacle}"
@@ -64,6 +76,7 @@ class Placement:
             if operator_name(node) in rejection.lacking
         }
         if lacking:
+            self._whatever_the_shapes.update(lacking)
             self._move(lacking)
             return
         # The message names no node, so find the shortest start of the run that fails in the same way.

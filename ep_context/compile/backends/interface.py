@@ -48,6 +48,8 @@ class Backend(abc.ABC):
     """Whether it computes the plain operators of an RMS normalisation one by one, in float16."""
     needs_quantised_cuts = False
     """Whether a cut must not part a node from the DequantizeLinear and QuantizeLinear nodes around it."""
+    explains_each_node = False
+    """Whether it gives a reason for each node that it hands back. Others are asked only if they take nothing."""
 
     def __init__(self, recipe: Recipe, folder: Path) -> None:
         self.recipe = recipe
@@ -90,9 +92,9 @@ class Backend(abc.ABC):
             return False
         return all(isinstance(node, ContextNode) for node in nodes)
 
-    def why_handed_back(self, piece: onnx.ModelProto) -> str | None:
-        """Return the vendor's own reason for taking no node of `piece`, if it gives one."""
-        return None
+    def why_handed_back(self, piece: onnx.ModelProto) -> dict[str, str]:
+        """Return the vendor's own reasons for not taking the nodes of `piece`, by their ids, where it gives any."""
+        return {}
 
     def check(self, piece: onnx.ModelProto, like: RejectedError) -> None:
         """Raise `RejectedError` if `piece` fails as an earlier one did, with no more work than it takes to tell."""

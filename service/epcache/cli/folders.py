@@ -9,7 +9,7 @@ from epcache.app.backend import CacheBackend
 from epcache.cli import hub_source
 from epcache.cli.local_files import LocalFiles, sample_files
 from epcache.cli.parameters import Place
-from epcache.cli.reports import show_result
+from epcache.cli.reports import describe_share, show_result
 from epcache.cli.saving import Destination, open_destination
 from epcache.cli.terminal import progress, table
 from epcache.domain.errors import Problem
@@ -113,7 +113,8 @@ def show_bundle(bundle: BundleResult, folder: str) -> None:
     for path, result in bundle.models.items():
         report = result.report
         graph = f"partitions: {report.partitions}, nodes on the CPU: {report.nodes_on_cpu}"
-        rows.append((path, f"{_CACHE[result.cache]}; verified: {report.proof.verified}; {graph}"))
+        share = f"{text} is compiled; " if (text := describe_share(report)) else ""
+        rows.append((path, f"{share}{_CACHE[result.cache]}; verified: {report.proof.verified}; {graph}"))
     rows += [(path, "carried over, as it was not chosen") for path in bundle.excluded]
     rows += [(path, f"carried over, as it failed ({each.code})") for path, each in bundle.failed.items()]
     table(rows, "  ")

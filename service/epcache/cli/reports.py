@@ -3,9 +3,10 @@
 from ep_context.compile.backends.vendor import is_agents
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
-from epcache_client.terminal import say, size
+from epcache_client.terminal import percentage, say, size
 from epcache_client.wire import (
     CompileResult,
+    CpuOperator,
     DeviceRun,
     Latency,
     Proof,
@@ -22,13 +23,15 @@ _PROVERS = {"provider": "the provider on this hardware", "emulator": "an emulato
 _NOISE = 1.1
 """Two latencies within this factor count as the same."""
 _OUTPUTS_SHOWN = 4
+_OPERATORS_SHOWN = 6
 
 
 def show_result(result: CompileResult, model_path: str) -> None:
-    """Print a result: its files, which were saved beside `model_path`, its proof and its costs."""
+    """Print a result: how much is compiled, its files, which were saved beside `model_path`, its proof and its costs."""
     say(f"{_CACHE[result.cache]} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
     report, folder = result.report, model_path.removesuffix(result.model)
-    rows = [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
+    rows = [("compiled", share)] if (share := describe_share(report)) else []
+    rows += [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
     rows += [("key", result.key), ("proof", _proof(report.proof))]
     rows += [("device", _device(report.proof.device))] if report.proof.device else []
     rows += [("tried", _case(case)) for case in report.proof.cases]
@@ -39,8 +42,7 @@ def show_result(result: CompileResult, model_path: str) -> None:
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     rows += [("cut to fit", report.cut_to_fit)] if report.cut_to_fit else []
-    for left in report.cpu_operators:
-        rows.append(("on the CPU", f"{left.count} {left.operator}" + (f": {left.reason}" if left.reason else "")))
+    rows += [("on the CPU", line) for line in _causes(report.cpu_operators)]
     rows += [("preparation", change) for change in _changes(report)]
     rows += [(each.name, f"{each.seconds:.2f} s, peak heap {size(each.peak_heap_bytes)}") for each in report.phases]
     loaded, compiled = report.startup.with_artifact_seconds, report.startup.without_artifact_seconds
@@ -51,6 +53,24 @@ def show_result(result: CompileResult, model_path: str) -> None:
     elif report.no_latency:
         rows.append(("latency", f"not measured: {report.no_latency}"))
     table(rows, "  ")
+
+
+def describe_share(report: Report) -> str | None:
+    """Return how much is compiled; None for an artifact of a release that did not record it."""
+    return None if report.compute_share is None else f"{percentage(report.compute_share)} of the arithmetic"
+
+
+def _causes(left: list[CpuOperator]) -> list[str]:
+    """Describe the nodes on the CPU, with one line for each cause."""
+    groups: dict[str | None, list[CpuOperator]] = {}
+    for each in left:
+        groups.setdefault(each.reason, []).append(each)
+    lines = []
+    for reason, group in groups.items():
+        nodes = ", ".join(f"{each.count} {each.operator}" for each in group[:_OPERATORS_SHOWN])
+        others = sum(each.count for each in group[_OPERATORS_SHOWN:])
+        lines.append(nodes + (f" and {others} more" if others else "") + (f": {reason}" if reason else ""))
+    return lines
 
 
 def describe_latency(latency: Latency) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import { get, request } from "./api.js";
 import { action, badge, facts, h, heading, problemText, refresh, section } from "./dom.js";
-import { flowPicture } from "./flow.js";
+import { flowPicture, shareText } from "./flow.js";
 import { moment, short, size, variant } from "./format.js";
 import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
 import { deviceGap, failedProofs, proofScope, proofText, repairList } from "./proof.js";
@@ -59,6 +59,7 @@ export async function artifactPage({ signal, may, id }) {
   );
   const proofs = [...new Set([report.proof, ...manifest.proofs].map(proofText))];
   const which = [manifest.target, variant(summary.spec)].filter(Boolean).join(", ");
+  const share = shareText(report);
   const details = facts({
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
@@ -74,6 +75,7 @@ export async function artifactPage({ signal, may, id }) {
   });
   return [
     h("div", { class: "row title" }, heading(titleOf(summary)), h("span", { class: "dim" }, which), controls),
+    share && h("p", {}, h("strong", {}, share)),
     h(
       "section",
       { class: `card proof ${report.proof.verified}` },

@@ -1,11 +1,12 @@
 // The data flow of a compiled graph: its partitions, what stayed on the CPU, and which reads from which.
 
 import { h } from "./dom.js";
-import { count, some } from "./format.js";
+import { count, percentage, some } from "./format.js";
 import { figure } from "./pictures.js";
 import { repairList } from "./proof.js";
 
 const MAX_OPERATORS = 8;
+const LOW_SHARE = 0.5;
 const UNRECORDED = "The release that built it did not record its data flow. Compile it with force to see that.";
 const counted = (operators) =>
   Object.entries(operators).map(([name, times]) => (times > 1 ? `${times} × ${name}` : name));
@@ -63,10 +64,26 @@ function drawBox({ kind, name, text, reads, inputs = [], repairs = [] }, row, bo
   );
 }
 
-export function flowPicture({ report, flow }) {
-  const reasons = report.cpu_operators.map(({ operator, count: times, reason }) =>
-    h("li", {}, `${times} × ${operator}`, reason && h("span", { class: "dim" }, `: ${reason}`)),
+/** How much is compiled. An artifact of an earlier release does not say. */
+export function shareText({ compute_share: share }) {
+  if (typeof share !== "number") return null;
+  const warning = share < LOW_SHARE ? " Most of the model runs on the CPU, so it may be no faster than the source." : "";
+  return `Compiled: ${percentage(share)} of the arithmetic.${warning}`;
+}
+
+/** One line for each cause. */
+function causeLines(left) {
+  const causes = new Map();
+  for (const { operator, count: times, reason } of left) {
+    causes.set(reason, [...(causes.get(reason) ?? []), `${times} × ${operator}`]);
+  }
+  return [...causes].map(([reason, operators]) =>
+    h("li", {}, some(operators, MAX_OPERATORS), reason && h("span", { class: "dim" }, `: ${reason}`)),
   );
+}
+
+export function flowPicture({ report, flow }) {
+  const reasons = causeLines(report.cpu_operators);
   const left = report.nodes_on_cpu ? count(report.nodes_on_cpu, "node") : "none";
   const sizes = `${count(report.preparation.nodes_after, "node")} became ${count(report.partitions, "partition")}`;
   const caption = [`The prepared graph's ${sizes}, and ${left} stayed on the CPU.`, h("ul", {}, reasons)];

@@ -15,6 +15,12 @@ export function duration(seconds) {
   return seconds < 7200 ? `${digits(seconds / 60)} min` : `${digits(seconds / 3600)} h`;
 }
 
+/** It says 0% or 100% only if the share is exactly that. */
+export function percentage(share) {
+  if (share > 0 && share < 0.001) return "under 0.1%";
+  return share > 0.999 && share < 1 ? "over 99.9%" : `${Math.round(share * 1000) / 10}%`;
+}
+
 export const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const sentence = (text) => text.replace(/\.?$/, ".");

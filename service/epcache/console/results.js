@@ -1,6 +1,7 @@
 // What a build gave: an artifact or a bundle, with the ways to take it away.
 
 import { h, link, problemText } from "./dom.js";
+import { shareText } from "./flow.js";
 import { count, size } from "./format.js";
 import { proofText, repairList } from "./proof.js";
 import { clientLines } from "./snippets.js";
@@ -12,8 +13,10 @@ const partsOf = (report) =>
 
 function artifact(answer, build, source) {
   const { report, key, model, target } = answer;
+  const share = shareText(report);
   const python = source && clientLines("session", source, { ...build, target });
   return [
+    share && h("p", {}, h("strong", {}, share)),
     h("p", {}, h("code", {}, model), ` for ${target}: ${sizeOf(answer)}, ${partsOf(report)}.`),
     h("p", { class: "dim" }, proofText(report.proof)),
     report.cut_to_fit && h("p", { class: "dim" }, report.cut_to_fit),
@@ -28,7 +31,7 @@ function bundle(answer, build, source) {
       "li",
       {},
       link("artifacts", key, path),
-      `: ${partsOf(report)}. `,
+      `: ${shareText(report) ?? ""} ${partsOf(report)}. `,
       h("span", { class: "dim" }, proofText(report.proof)),
     );
   return [

@@ -15,7 +15,7 @@ from ep_context import attributes, tensors
 from ep_context.compile.agent_calls import Compilation
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
 from ep_context.compile.backends.plugin import wine
-from ep_context.compile.backends.plugin.log import first_complaint, logging_to
+from ep_context.compile.backends.plugin.log import complaints, logging_to, tag_nodes
 from ep_context.compile.backends.plugin.on_agent import compile_on_agent
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
@@ -23,6 +23,7 @@ from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.editing import rename_values
 from ep_context.compile.messages import Plugin, Prover
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
+from ep_context.compile.wording import shortened
 from ep_context.files import sha256_of
 from ep_context.forms import BLOB
 from ep_context.graph import ContextGraph, ContextNode
@@ -45,16 +46,21 @@ class PluginBackend(Backend):
         """Have the provider compile `piece` into a folder, and move the nodes out of what it wrote."""
         return self._compile_with(piece, name, self.session_entries(last=last), _DEFAULT_LOG)
 
-    def why_handed_back(self, piece: onnx.ModelProto) -> str | None:
-        """Offer `piece` again with a verbose log, and return the reason that is in it."""
-        log = self.folder / "offered.log"
-        with logging_to(log), contextlib.suppress(RejectedError):
-            self._compile_with(piece, "offered", {}, _VERBOSE_LOG)
-        return self.reason_in(log.read_text(errors="replace"))
+    def why_handed_back(self, piece: onnx.ModelProto) -> dict[str, str]:
+        """Offer `piece` again with a verbose log, and return the reasons that are in it.
 
-    def reason_in(self, log: str) -> str | None:
-        """Return why the provider took no node, from its verbose log."""
-        return first_complaint(log)
+        The first compile is not logged so, as that costs time and megabytes for every model, and most need no reason.
+        """
+        log, ids = self.folder / "offered.log", tag_nodes(piece)
+        with logging_to(log), contextlib.suppress(RejectedError):
+            # A backend of its own keeps the piece out of a group's blob.
+            type(self)(self.recipe, self.folder)._compile_with(piece, "offered", {}, _VERBOSE_LOG)
+        reasons = self.reasons_in(log.read_text(errors="replace"), piece.graph.node)
+        return {ids[index]: f"{self.vendor} says: {shortened(reason)}" for index, reason in reasons.items()}
+
+    def reasons_in(self, log: str, nodes: Sequence[onnx.NodeProto]) -> dict[int, str]:
+        """Return why the provider did not take the tagged `nodes`, by their index, from its verbose log."""
+        return complaints(log, len(nodes))
 
     def _compile_with(
         self, piece: onnx.ModelProto, name: str, entries: dict[str, str], log_level: int

@@ -5,19 +5,21 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx
+
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.compile.backends.qnn.compatibility import with_arch
+from ep_context.compile.backends.qnn.log import listed_reasons
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
 
-_REASON = re.compile(r"REASON : (.+?)(?:\.(?=\w)|$)", re.M)
 _ARCH = re.compile(rb";arch=([0-9]+)")
-_INVALID_NODE = "backendValidateOpConfig"
 
 
 class QnnBackend(PluginBackend):
     needs_fused_norms = True
+    explains_each_node = True
     _group_folder: Path | None = None
     _closes_group = False
     _arch = 0
@@ -37,12 +39,9 @@ class QnnBackend(PluginBackend):
             return {}
         return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(last and self._closes_group))}
 
-    def reason_in(self, log: str) -> str | None:
-        """Return the provider's complaint, or else the reason that it lists for the first node."""
-        complaint, listed = super().reason_in(log), _REASON.search(log)
-        if complaint and _INVALID_NODE in complaint:
-            return f"{complaint} (the NPU lacks its types or its rank; the oldest take only quantised models)"
-        return complaint or (listed[1] if listed else None)
+    def reasons_in(self, log: str, nodes: Sequence[onnx.NodeProto]) -> dict[int, str]:
+        """Return the reasons that the provider lists, or its complaint if it did not get as far as the nodes."""
+        return listed_reasons(log, nodes) or super().reasons_in(log, nodes)
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
         """Give the nodes their blobs. Only the first node carries a shared one."""
