@@ -13,15 +13,15 @@ import onnx
 from onnx import numpy_helper
 
 from ep_context import attributes, tensors
-from ep_context.compile.nominal_shapes import NOMINAL_SIZE, Sizes, guessed, with_nominal_shapes
+from ep_context.compile.nominal_shapes import NOMINAL_SIZE, Sizes, expected, guessed, with_nominal_shapes
 from ep_context.compile.randomness import draws_random_numbers
 from ep_context.signature import value_types
 from ep_context.walk import is_context, subgraphs, values_read
 
-_RESHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze", "DepthToSpace", "SpaceToDepth", "Transpose"}
+_RESHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze", "DepthToSpace", "SpaceToDepth"}
 _REARRANGING = _RESHAPING | {
     *("CenterCropPad", "Compress", "Concat", "Dropout", "Expand", "Identity", "Pad", "ReverseSequence", "Slice"),
-    *("Split", "Tile", "Trilu", "Gather", "GatherElements", "GatherND", "TensorScatter"),
+    *("Split", "Tile", "Transpose", "Trilu", "Gather", "GatherElements", "GatherND", "TensorScatter"),
     *("Scatter", "ScatterElements", "ScatterND", "Optional", "OptionalGetElement", "OptionalHasElement"),
     *("ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"),
 }
@@ -34,11 +34,18 @@ class Work(NamedTuple):
     operations: int = 0
     layers: int = 0
     """How many nodes multiply by a matrix of weights."""
+    weights: int = 0
+    """How many numbers those matrices hold."""
 
 
 def total(works: Iterable[Work]) -> Work:
     """Return the sum of `works`."""
     return Work(*map(sum, zip(*works, strict=True)))
+
+
+def computes(node: onnx.NodeProto) -> bool:
+    """Return whether the node does arithmetic of its own, if it is given data."""
+    return node.op_type not in _REARRANGING and node.op_type not in _MEASURING and not is_context(node)
 
 
 class _Value(NamedTuple):
@@ -54,12 +61,9 @@ _ABSENT = _Value((), is_data=False)
 class Arithmetic:
     """`work` has an entry for each node of the main graph, which includes its subgraphs. A partition counts nothing."""
 
-    def __init__(self, model: onnx.ModelProto, source: "Arithmetic | None" = None) -> None:
-        """Count `model`. If it was compiled from `source`, the values that both have are counted alike."""
-        self._source: Mapping[str, _Value] = source._values if source else {}
+    def __init__(self, model: onnx.ModelProto) -> None:
         self._values = ChainMap[str, _Value]()
-        graph = with_nominal_shapes(model, {name: value.sizes for name, value in self._source.items()}).graph
-        self.work = self._count(graph, self._values, [1, NOMINAL_SIZE])
+        self.work = self._count(with_nominal_shapes(model).graph, self._values, [1, NOMINAL_SIZE])
 
     def is_data(self, name: str) -> bool:
         """Return whether a value of the main graph depends on more than weights and shapes."""
@@ -68,23 +72,25 @@ class Arithmetic:
     def _count(self, graph: onnx.GraphProto, values: ChainMap[str, _Value], like: Sizes) -> list[Work]:
         """Count the nodes of `graph`, and add its values. An input of unknown shape is taken to be `like` that."""
         types, work = value_types(graph), []
-        known = self._source if values is self._values else {}
         values.update({each.name: _Value(guessed(each.type, like)) for each in graph.input})
         values.update({each.name: _Value(each.dims, False, each) for each in graph.initializer})
         for node in graph.node:
             read = [values.get(name, _ABSENT) for name in values_read(node)]
-            data = [each.sizes for each in read if each.is_data]
-            largest = max(data or [each.sizes for each in read], key=math.prod, default=())
-            is_data = (bool(data) and node.op_type not in _MEASURING) or draws_random_numbers(node)
+            is_data = any(each.is_data for each in read) and node.op_type not in _MEASURING
+            is_data = is_data or draws_random_numbers(node)
+            operands = [each.sizes for each in read if each.is_data] or [each.sizes for each in read]
+            largest = max(operands, key=math.prod, default=())
             for name in filter(None, node.output):
-                sizes = guessed(types.get(name), largest, keeps_elements=node.op_type in _RESHAPING)
+                sizes = guessed(
+                    types.get(name), expected(node, largest, operands), keeps_elements=node.op_type in _RESHAPING
+                )
                 constant = attributes.find(node, "value") if node.op_type == "Constant" else None
-                values[name] = known.get(name) or _Value(sizes, is_data, constant.t if constant else None)
+                values[name] = _Value(sizes, is_data, constant.t if constant else None)
             if bodies := list(subgraphs(node)):
                 # One branch runs, so the heaviest stands for all.
                 heaviest = max(total(self._count(body, values.new_child(), largest)) for body in bodies)
                 work.append(heaviest._replace(operations=heaviest.operations * _trips(node, values)))
-            elif is_data and node.op_type not in _REARRANGING and not is_context(node):
+            elif is_data and computes(node):
                 work.append(_work_of(node, values))
             else:
                 work.append(Work())
@@ -110,7 +116,8 @@ def _work_of(node: onnx.NodeProto, values: Mapping[str, _Value]) -> Work:
     products = _products(node, [each.sizes for each in inputs], result)
     if products is None:
         return Work(max(map(math.prod, (result, *(each.sizes for each in inputs if each.is_data)))))
-    return Work(products, any(len(each.sizes) > 1 and not each.is_data for each in inputs[:4]))
+    weights = sum(math.prod(each.sizes) for each in inputs if len(each.sizes) > 1 and not each.is_data)
+    return Work(products, int(weights > 0), weights)
 
 
 def _products(node: onnx.NodeProto, inputs: Sequence[Sizes], result: Sizes) -> int | None:

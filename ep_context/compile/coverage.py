@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from ep_context.compile.arithmetic import Arithmetic, Work, total
+from ep_context.compile.arithmetic import Arithmetic, Work, computes, total
 from ep_context.compile.origins import Origins
 
 _NEXT_TO_NONE = 0.01
-_SMALLEST_NETWORK = Work(operations=100_000, layers=3)
+_SMALLEST_NETWORK = Work(operations=100_000, layers=3, weights=20_000)
 
 
 def is_network(work: Work) -> bool:
     """Return whether that is the work of a network, rather than of an operator or two. Only then do shares matter."""
-    return work.operations >= _SMALLEST_NETWORK.operations and work.layers >= _SMALLEST_NETWORK.layers
+    return all(has >= needs for has, needs in zip(work, _SMALLEST_NETWORK, strict=True))
 
 
 class Coverage(NamedTuple):
@@ -30,12 +30,14 @@ def coverage_of(origins: Origins) -> Coverage:
     source, result = origins.source, origins.result
     if origins.partitions and len(origins.partitions) == len(result.nodes):
         return Coverage(1.0, {})
-    before = Arithmetic(source.model)
-    left = total(Arithmetic(result.model, before).work).operations
+    work = Arithmetic(source.model).work
+    left = {index: origins.of(index) for index, node in enumerate(result.nodes) if computes(node)}
     compiled = {origin for index in origins.partitions for origin in origins.of(index)}
-    on_cpu = {index: work for index, work in enumerate(before.work) if index not in compiled}
-    # Either can be too high: the first where a node is compiled in part, the second where nodes are handed back fused.
-    done = min(total(before.work[index] for index in compiled).operations, total(before.work).operations - left)
-    if not left:
-        return Coverage(float(bool(origins.partitions)), on_cpu)
-    return Coverage(max(done, 0) / (max(done, 0) + left), on_cpu)
+    compiled.difference_update(*left.values())
+    done, whole = total(work[index] for index in compiled).operations, total(work).operations
+    # A node that the provider made up, between two partitions, took its work out of what they seem to do.
+    if made_up := [index for index, found in left.items() if not found and index not in result.constant]:
+        after = Arithmetic(result.model).work
+        done = max(done - total(after[index] for index in made_up).operations, 0)
+    on_cpu = {index: each for index, each in enumerate(work) if index not in compiled}
+    return Coverage(done / whole if whole else float(bool(origins.partitions)), on_cpu)

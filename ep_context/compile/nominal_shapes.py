@@ -2,11 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import onnx
 from onnx import shape_inference
 
+from ep_context import attributes
 from ep_context.signature import is_static, shape_of, value_types
 from ep_context.walk import all_graphs
 
@@ -16,11 +17,8 @@ NOMINAL_SIZE = 128
 Sizes = Sequence[int]
 
 
-def with_nominal_shapes(model: onnx.ModelProto, known: Mapping[str, Sizes]) -> onnx.ModelProto:
-    """Return `model`, or a copy whose inputs have nominal sizes and whose other shapes are inferred from those.
-
-    `known` has the sizes of values that inference cannot reach, such as the outputs of a partition.
-    """
+def with_nominal_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return `model`, or a copy whose inputs have nominal sizes and whose other shapes are inferred from those."""
     types = value_types(model.graph)
     made = (name for node in model.graph.node for name in node.output if name)
     if len(list(all_graphs(model))) == 1 and all(name in types and is_static(types[name]) for name in made):
@@ -30,11 +28,8 @@ def with_nominal_shapes(model: onnx.ModelProto, known: Mapping[str, Sizes]) -> o
     graph, named = sized.graph, _named_sizes(model.graph)
     for value in (*graph.input, *graph.value_info, *graph.output):
         dims = value.type.tensor_type.shape.dim
-        given = known.get(value.name, ())
         for axis, size in enumerate(shape_of(value.type) or ()):
-            if not isinstance(size, int) and len(given) == len(dims):
-                dims[axis].dim_value = given[axis]
-            elif size in named:
+            if size in named:
                 dims[axis].dim_value = named[size]
             elif not isinstance(size, int):
                 dims[axis].Clear()
@@ -47,13 +42,31 @@ def with_nominal_shapes(model: onnx.ModelProto, known: Mapping[str, Sizes]) -> o
     return sized  # the nominal sizes do not suit it, so the rest is guessed
 
 
+def expected(node: onnx.NodeProto, largest: Sizes, operands: Sequence[Sizes]) -> Sizes:
+    """Return roughly the shape of a node's output, from those of its operands alone."""
+    if node.op_type == "Transpose":
+        order = attributes.find(node, "perm")
+        return [largest[axis] for axis in order.ints] if order and len(order.ints) == len(largest) else largest[::-1]
+    if "MatMul" in node.op_type and len(operands) > 1:
+        return [*operands[0][:-1], *operands[1][-1:]]
+    if strides := attributes.find(node, "strides"):
+        steps = zip(largest[2:], strides.ints, strict=False)
+        grows = "Transpose" in node.op_type
+        return [*largest[:2], *(size * step if grows else -(-size // max(step, 1)) for size, step in steps)]
+    alike = (sizes for sizes in operands if len(sizes) == len(largest))
+    return [max(sizes) for sizes in zip(*alike, strict=True)]
+
+
 def guessed(stated: onnx.TypeProto | None, like: Sizes, *, keeps_elements: bool = False) -> Sizes:
-    """Return the stated shape, with what it leaves open taken from `like`, the node's largest input."""
+    """Return the stated shape, with what it leaves open taken from `like`."""
     shape = None if stated is None else shape_of(stated)
     if shape is None:
         return like
     sizes = [size if isinstance(size, int) else 1 for size in shape]
     unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    if len(unknown) == 1 and math.prod(like) <= len(shape):  # it is made from sizes alone, as by Range
+        sizes[unknown[0]] = 1 if keeps_elements else NOMINAL_SIZE
+        return sizes
     if len(shape) == len(like) and not keeps_elements:
         return [like[axis] if axis in unknown else size for axis, size in enumerate(sizes)]
     for axis in unknown:

@@ -202,6 +202,7 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
     report, embedded = used.answer["report"], f"{used.answer['manifest']}/embedded/m.onnx"
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
         expect(page.get_by_role("heading", level=1)).to_have_text(f"{FILE_NAME}.onnx")
+        expect(page.get_by_text("Compiled: 66.7% of the arithmetic.", exact=True)).to_be_visible()
         expect(page.locator(".flow .box")).to_have_text(
             [
                 "Inputsx",

@@ -106,12 +106,23 @@ def test_the_table_of_socs_agrees_with_qualcomms_compiler():
     assert found == [[soc.number, soc.arch, soc.vtcm_mb, soc.has_float16 or soc.number == 30] for soc in SOCS.values()]
 
 
+def test_each_node_that_qnn_hands_back_has_its_own_reason(server):
+    nodes = [node("MatMul", ["x", "w"], ["a"]), node("Det", ["a"], ["y"]), node("Relu", ["deep"], ["z"])]
+    inputs, outputs = [value("x", (2, 3, 3)), value("deep", (1,) * 7)], [value("y", (2,)), value("z", (1,) * 7)]
+    report = server.compile(models.model(nodes, [weight("w", 3, 3)], inputs, outputs), target=V73, verify="load")[
+        "report"
+    ]
+    reasons = {each["operator"]: each["reason"] for each in report["cpu_operators"]}
+    assert ("`Det` are not supported" in reasons["Det"], "rank 7" in reasons["Relu"]) == (True, True), reasons
+    assert report["compute_share"] == pytest.approx(54 / (54 + 18 + 1))
+
+
 def test_what_qnn_cannot_do_is_refused(server):
     refused(server.post(models.dense(batch=None), target=V73), "dynamic_shape", "'x'", "shape")
     refused(server.post(models.dense(), target=V73), "dynamic_shape", "'x'", "batch")
     refused(server.post(models.dense(batch=1), target="qnn-soc-999"), "nothing_compiled", "INVALID_CONFIG")
     refused(server.post(models.dense(batch=1), target="qnn-soc-70"), "unsupported_precision", "7+ Gen 3", "Quantise")
-    refused(server.post(models.dense(batch=1), target="qnn-soc-21", verify="load"), "nothing_compiled", "quantised")
+    refused(server.post(models.dense(batch=1), target="qnn-soc-21", verify="load"), "nothing_compiled", "Quantise")
     determinant = models.model([node("Det", ["x"], ["y"])], [], [value("x", (2, 3, 3))], [value("y", (2,))])
     refused(server.post(determinant, target=V73, verify="load"), "nothing_compiled", "`Det` are not supported")
     refused(server.post(b"", target=V73, memory_budget="280MiB"), "budget_too_small", "at least 290MiB")

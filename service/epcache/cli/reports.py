@@ -27,7 +27,7 @@ _OPERATORS_SHOWN = 6
 
 
 def show_result(result: CompileResult, model_path: str) -> None:
-    """Print a result: how much is compiled, its files, which were saved beside `model_path`, its proof and its costs."""
+    """Print a result: how much is compiled, its files, which were saved beside `model_path`, its proof and costs."""
     say(f"{_CACHE[result.cache]} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
     report, folder = result.report, model_path.removesuffix(result.model)
     rows = [("compiled", share)] if (share := describe_share(report)) else []
