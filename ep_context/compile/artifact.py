@@ -30,7 +30,7 @@ from ep_context.files import write_chunks
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.paths import file_within
-from ep_context.walk import all_nodes, context_nodes, is_context
+from ep_context.walk import all_nodes, context_nodes
 
 
 def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
@@ -40,8 +40,7 @@ def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
     partitions = len(context_nodes(model))
     origins = Origins(assembled.source, model, assembled.pieces)
     coverage = coverage_of(origins)
-    on_cpu = (index for index, node in enumerate(origins.result.nodes) if not is_context(node))
-    reasons = builder.reasons({origin for index in on_cpu for origin in origins.of(index)})
+    reasons = builder.reasons(origins.on_cpu())
     left = cpu_operators(origins, reasons, plan["repairs"], f"{backend.vendor} does not take it")
     # A user who places nodes by hand gets what was asked for.
     if not partitions or (coverage.is_next_to_none and not plan["cpu"]):

@@ -73,14 +73,17 @@ class Builder:
         """Compile all that the backend takes."""
         self._refuse_oversized_nodes()
         while True:
-            if leading := leading_on_cpu(self.source, self._done, self.placement.on_cpu):
-                self._place(Run(leading, on_cpu=True))
-            for run in self.source.runs(self._done, self.placement.on_cpu, self._cuts["partition_bytes"]):
+            leading = leading_on_cpu(self.source, self._done, self.placement.on_cpu)
+            first = len(self._pieces)
+            for run in self.source.runs({*self._done, *leading}, self.placement.on_cpu, self._cuts["partition_bytes"]):
                 adjusted = self._adjusted(run)
                 if not self._place(adjusted) or adjusted != run:
                     break  # some nodes moved to the CPU or across the cut, so what is left is cut afresh
             else:
+                self._place_before(first, leading)
                 return
+            if len(self._pieces) > first:
+                self._place_before(first, leading)
 
     def needs_offers(self) -> bool:
         """Return whether the compile left norms on the CPU that an offer would have had rewritten."""
@@ -111,6 +114,12 @@ class Builder:
             said = self._backend.why_handed_back(cutter.submodel(list(offered), placement.types))
             reasons |= {index: said[name] for index in offered if (name := node_id(cutter.nodes[index])) in said}
         return reasons
+
+    def _place_before(self, position: int, on_cpu: list[int]) -> None:
+        """Add nodes that run first. That waits for a compile, since a refusal may move a constant that they read."""
+        if on_cpu:
+            self._pieces.insert(position, on_cpu)
+            self._done.update(on_cpu)
 
     def _adjusted(self, run: Run) -> Run:
         if run.is_full and self._backend.needs_quantised_cuts:

@@ -30,6 +30,11 @@ class Origins:
         counts = Counter(node.name for node in source.nodes)
         self._named = {(node.name, node.op_type): n for n, node in enumerate(source.nodes) if counts[node.name] == 1}
 
+    def on_cpu(self) -> set[int]:
+        """Return the source's nodes that the result runs on the CPU, but for those that only prepare weights."""
+        others = set(range(len(self.result.nodes))).difference(self.partitions, self.result.constant)
+        return {origin for index in others for origin in self.of(index)}
+
     def of(self, index: int) -> list[int]:
         """Return the source's nodes that a node of the result stands for, or has a part in."""
         node = self.result.nodes[index]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 from onnx import numpy_helper
+from onnx.shape_inference import infer_shapes
 
 from ep_context import tensors
 from ep_context.compile.backends.interface import Backend
@@ -15,6 +16,7 @@ from ep_context.compile.editing import node_id
 from ep_context.compile.messages import CpuOperator, ModelPlan
 from ep_context.compile.placement import INDEPENDENT
 from ep_context.compile.quantisation import is_quantised
+from ep_context.compile.shapes import all_types
 from ep_context.compile.tiny_model import tiny_model
 from ep_context.compile.wording import first_few
 from ep_context.errors import ModelError
@@ -96,4 +98,6 @@ def _needs_quantising(model: onnx.ModelProto, backend: Backend) -> bool:
     if any(map(is_quantised, all_nodes(model))):
         return False
     in_floats, quantised = (onnx.load_from_string(tiny_model(quantised=each)) for each in (False, True))
-    return not backend.takes(in_floats) and backend.takes(quantised)
+    # A provider may leave the first and the last node, which convert floats, to the CPU.
+    inner = Cutter(quantised).submodel(range(1, len(quantised.graph.node) - 1), all_types(infer_shapes(quantised)))
+    return not backend.takes(in_floats) and backend.takes(inner)

@@ -11,7 +11,7 @@ from ep_context.compile.backends.plugin.log import complaints
 from ep_context.compile.backends.qnn.log import listed_reasons
 from ep_context.compile.coverage import coverage_of
 from ep_context.compile.cutting import Cutter
-from ep_context.compile.messages import NO_CUTS, PREPARED_MODEL
+from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, NO_CUTS, PREPARED_MODEL
 from ep_context.compile.origins import Origins
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
@@ -197,6 +197,17 @@ def masked(count):
 def test_next_to_no_arithmetic_gets_no_partition_of_its_own(built, source, cpu, partitions, on_cpu):
     result = built(source, cpu=[cpu])
     assert (result["partitions"], sum(each["count"] for each in result["cpu_operators"])) == (partitions, on_cpu)
+
+
+def test_a_node_that_runs_first_still_comes_after_a_constant_that_is_refused(built, tmp_path):
+    nodes = [
+        node("Softplus", ["w"], ["soft"]),
+        node("MatMul", ["x", "soft"], ["a"]),
+        node("MatMul", ["a", "soft"], ["y"]),
+    ]
+    built(model_of(nodes), cpu=["a"])
+    result = onnx.load(tmp_path / ARTIFACT_FOLDER / ARTIFACT_MODEL, load_external_data=False)
+    assert [each.op_type for each in result.graph.node] == ["Softplus", "MatMul", "EPContext"]
 
 
 QNN_LOG = """\
