@@ -390,12 +390,21 @@ class Client:
         return transfers.with_uploads(self._server, post, files or {})
 
     def _follow(self, job_id: str) -> Job:
+        seen = set[str | None]()
         # The server speaks every ten seconds, so a longer silence is a dead connection.
         with self._server.stream("GET", f"/v1/jobs/{job_id}/events", timeout=45) as response:
             for line in _lines(response):
                 self._server.made_progress()
                 if line.startswith(b"data:"):
                     job = parse(Job, line.removeprefix(b"data:"))
+                    seen.add(job.phase)
+                    # A phase can begin and end between two looks at the job.
+                    for phase in (
+                        phase for each in job.results if each.cache == "miss" for phase in each.report.phases
+                    ):
+                        if phase.name not in seen:
+                            seen.add(phase.name)
+                            self._server.show(f"{phase.name} took {phase.seconds:.2f} s")
                     self._server.show(job.phase or job.status)
                     if job.status not in ACTIVE:
                         return job

@@ -14,7 +14,7 @@ from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
 from epcache_client.flags import Flag, flags_of, read_flags
 from epcache_client.problems import Problem
 from epcache_client.spec import MachineOptions, Options, validated
-from epcache_client.terminal import EXIT_CODES, report_failure, say, size
+from epcache_client.terminal import EXIT_CODES, line_by_line, report_failure, say, size
 
 if TYPE_CHECKING:
     from epcache_client.bundle_wire import BundleResult
@@ -135,7 +135,7 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
 
     given = read_flags(flags_of(Options, BundleOptions), vars(flags))
     options = validated(MachineBundleOptions, given)
-    with Client(flags.server, patience=_patience()) as client:
+    with Client(flags.server, patience=_patience(), progress=line_by_line()) as client:
 
         def get() -> "CompileResult | BundleResult":
             if flags.command == "pull":

@@ -1,14 +1,17 @@
 """Text for people. Names in a model are a stranger's text, so nothing is taken as an escape code."""
 
+import contextlib
 import errno
 import json
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 
 from epcache_client.problems import Code, Problem
 
 _CONTROL = "[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+_COUNT = r":? [\d,.]+( MiB| bytes)? of [\d,.]+( MiB| bytes)?$"
 
 Show = Callable[[str], None]
 """Says what is going on now."""
@@ -26,6 +29,26 @@ def plain(text: str) -> str:
 def say(text: str, *, error: bool = False) -> None:
     """Print `text` with its control characters escaped, to standard error with `error`."""
     print(plain(text), file=sys.stderr if error else sys.stdout)
+
+
+def line_by_line() -> Show:
+    """Return a function that prints each step once, as a line on standard error, and no count of how far it is."""
+    lock, last, counted_steps = threading.Lock(), "", set[str]()
+
+    def show(text: str) -> None:
+        nonlocal last
+        step = re.sub(_COUNT, "", text)
+        with lock:
+            if step == last or step in counted_steps:
+                return
+            last = step
+            if step != text:  # several transfers may take turns
+                counted_steps.add(step)
+            with contextlib.suppress(OSError):  # the work goes on if nobody reads this
+                if sys.stderr:
+                    say(step.replace("\n", " "), error=True)
+
+    return show
 
 
 def size(count: int) -> str:

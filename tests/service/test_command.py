@@ -22,7 +22,9 @@ def test_with_no_server_on_the_same_cache(server, tmp_path):
 
     for expected in ("(miss)", "my model_ctx.onnx", "1 ai.onnx.ml.LinearRegressor", "on sample inputs", "start-up"):
         assert expected in printed.stdout
-    assert printed.stderr == ""
+    lines = printed.stderr.splitlines()
+    assert [each for each in lines if each in ("prepare", "compile")] == ["prepare", "compile"]
+    assert "warning" not in printed.stderr.lower()
     over_http = server.compile(models.tar({"my model.onnx": graph, "sub/w.bin": data}), dim="batch=2")
     assert epcache_json(*arguments, "-o", tmp_path / "again") == over_http
     assert over_http["cache"] == "hit"

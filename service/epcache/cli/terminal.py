@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_jsonable_python
 
-from epcache_client.terminal import Show, plain, say, silent
+from epcache_client.terminal import Show, line_by_line, plain, say
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
@@ -28,9 +28,9 @@ def table_or_json(rows: Sequence[Sequence[str]], document: object, as_json: bool
 
 @contextlib.contextmanager
 def progress() -> Iterator[Show]:
-    """Yield a function that shows the current step: beside a spinner on a terminal, and not at all elsewhere."""
+    """Yield a function that shows the current step: beside a spinner on a terminal, and elsewhere as a line."""
     if not sys.stderr.isatty():
-        yield silent
+        yield line_by_line()
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
