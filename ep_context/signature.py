@@ -1,10 +1,22 @@
 """A graph's inputs and outputs, and the types of its values."""
 
+import functools
+import re
+
 import onnx
 from onnx import TensorProto
 
 Shape = list[int | str | None]
 """A size, a dimension's name, or None for a free dimension without one."""
+
+_NO_NAMES = "none|null|nil|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|variable"
+_PLACEHOLDER = re.compile(rf"[\W_]*(({_NO_NAMES})[\W_]*)?|\s*-\d+\s*", re.IGNORECASE)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_placeholder(name: str) -> bool:
+    """Return whether a dimension's name says only that it is free, as `?` and `None` do. Two such are not equal."""
+    return not isinstance(name, str) or bool(_PLACEHOLDER.fullmatch(name))  # protobuf gives bytes if it is not UTF-8
 
 
 def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -24,10 +36,13 @@ def shape_of(value_type: onnx.TypeProto) -> Shape | None:
     """Return the shape of a tensor of known rank; None for any other type."""
     if not value_type.tensor_type.HasField("shape"):
         return None
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in value_type.tensor_type.shape.dim
-    ]
+    return [_size_of(dim) for dim in value_type.tensor_type.shape.dim]
+
+
+def _size_of(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if is_placeholder(dim.dim_param) else dim.dim_param
 
 
 def is_static(value_type: onnx.TypeProto) -> bool:

@@ -48,7 +48,7 @@ CLIENT_METHODS = (
 )
 WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest Wish"
-SPEC = "--toolchain --dim --shape --precision --option --cpu --memory-budget"
+SPEC = "--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget"
 PROOF = "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu"
 FOLDER = "--include --exclude --omit --keep-failed --share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
@@ -56,7 +56,7 @@ SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
-    "--target --dim --shape --precision --option --cpu --memory-budget --embed --no-require-device"
+    "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed --no-require-device"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
@@ -83,7 +83,7 @@ COMMANDS = {
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    f"--precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device",
+    f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

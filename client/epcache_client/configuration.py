@@ -80,6 +80,11 @@ class Configuration:
         return options
 
 
+def weights_folder_of(options: Any) -> str:
+    """Return the folder of external initializers that `configure` has named in these options; empty if none."""
+    return str(options.entries.get(_WEIGHTS_FOLDER, ""))
+
+
 def _effects_of(options: Any) -> Effects:
     entries = {key: value for key, value in options.entries.items() if not key.startswith(_THREAD_ENTRIES)}
     folder = entries.pop(_WEIGHTS_FOLDER, "")

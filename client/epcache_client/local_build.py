@@ -7,15 +7,18 @@ artifact; or the mark of a compile that has begun. The build's lock is taken bef
 import math
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.builtin_targets import ProviderChoice
-from epcache_client.configuration import Configuration
+from epcache_client.configuration import Configuration, weights_folder_of
 from epcache_client.local_cache import CacheRecord, LocalCache, digest_of
 from epcache_client.local_model import LocalModel
 from epcache_client.problems import Problem, as_problem
 from epcache_client.runtime import PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
+
+if TYPE_CHECKING:
+    from epcache_client.onnx_file import Constant
 
 _VERSION = 1
 """Raise it when the same source gives another result or another verdict."""
@@ -39,6 +42,33 @@ class Source(NamedTuple):
     shapes: dict[str, list[int]]
     compares: bool
     tolerance: float | None
+    ranges: dict[str, list[float]]
+    fix: dict[str, float]
+
+    def constants(self) -> list["Constant"]:
+        """Return the fixed inputs. Raises `Problem` if `fix` or `ranges` does not fit the model."""
+        if not (self.fix or self.ranges):
+            return []
+        from epcache_client.stated_inputs import constants_for
+
+        return constants_for(self.path, self.fix, self.ranges, self.dims, self.shapes)
+
+    def model(self) -> Path | bytes:
+        """Return what the runtime opens: the file or, if inputs are fixed, a copy that has constants for them."""
+        if not self.fix:
+            return self.path
+        from epcache_client.onnx_file import with_constants
+
+        return with_constants(self.path, self.constants())
+
+    def options(self, configuration: Configuration, dims: dict[str, int]) -> Any:
+        """Return new session options for `model`."""
+        options = configuration.for_source(dims)
+        if self.fix:
+            from epcache_client.stated_inputs import add_weight_files
+
+            add_weight_files(options, self.path, Path(weights_folder_of(options) or self.path.parent))
+        return options
 
 
 class Opened(NamedTuple):
@@ -49,15 +79,15 @@ class Opened(NamedTuple):
 
 def open_source(runtime: Runtime, source: Source, configuration: Configuration) -> Opened:
     """Open the source as ONNX Runtime would by itself; on the CPU provider if it has no other, or that one fails."""
-    problem = None
+    problem, model = None, source.model()
     if source.choice:
         try:
             return Opened(
-                runtime.open(source.path, source.choice, configuration.for_source(source.dims)), "source", None
+                runtime.open(model, source.choice, source.options(configuration, source.dims)), "source", None
             )
         except Exception as error:
             problem = Problem("compile_failed", f"{source.choice.provider} fails on it, so it runs on the CPU: {error}")
-    return Opened(runtime.open(source.path, None, configuration.for_source(source.dims)), "cpu", problem)
+    return Opened(runtime.open(model, None, source.options(configuration, source.dims)), "cpu", problem)
 
 
 class LocalBuild:
@@ -68,7 +98,8 @@ class LocalBuild:
         self._runtime = runtime
         self._source = source
         self._files = files
-        how = [source.choice, source.dims, source.shapes, source.compares, source.tolerance, effects]
+        how: list[object] = [source.choice, source.dims, source.shapes, source.compares, source.tolerance, effects]
+        how += [source.ranges, source.fix] if source.ranges or source.fix else []  # released caches have neither
         self._key = ["local build", _VERSION, files.model, files.files, runtime.identity(), how]
         self._record = cache.read(self._key)
 

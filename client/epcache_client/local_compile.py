@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from epcache_client.builtin_targets import OPENVINO, ProviderChoice
 from epcache_client.configuration import Configuration
 from epcache_client.local_cache import CacheRecord
+from epcache_client.names import is_placeholder
 from epcache_client.onnx_file import Summary, summary_of
 from epcache_client.output_check import Reference
 from epcache_client.problems import Problem, as_problem
@@ -59,26 +60,27 @@ class LocalCompile:
             self.record["problem"] = Problem("unproven", detail).document()
 
     def _compile(self, model: Path) -> None:
-        provider = self._choice.provider
+        provider, source = self._choice.provider, self._source
         try:
-            self._runtime.compile(self._source.path, self._choice, self._configuration.for_source(self._dims), model)
+            self._runtime.compile(source.model(), self._choice, source.options(self._configuration, self._dims), model)
         except Exception as error:
             raise Problem("not_compiled", f"{provider} writes no EPContext model of it: {error}") from None
         result = summary_of(model)
         if _CONTEXT not in result.operators:
-            free = sorted(set().union(*self._summary.dimension_names.values()) - {"", *self._dims})
+            free = sorted(set().union(*self._summary.dimension_names.values()) - self._dims.keys())
+            free = [name for name in free if not is_placeholder(name)]
             advice = f" It may need `dims` for {', '.join(free)}." if free else ""
             raise Problem("nothing_compiled", f"{provider} compiles no part of it.{advice}")
         self.record["compatibility"] = result.metadata.get(f"ep_compatibility_info.{provider}")
 
     def _reference(self) -> Reference:
-        reference = Reference(self._runtime.run_options)
+        reference = Reference(self._runtime.run_options, self._source.ranges)
         try:
-            options = _quiet(self._configuration.for_source(self._dims))
+            options = _quiet(self._source.options(self._configuration, self._dims))
             options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
             if _NO_CPU_FALLBACK in options.entries:
                 options.add_session_config_entry(_NO_CPU_FALLBACK, "0")
-            session = self._runtime.open(self._source.path, None, options)
+            session = self._runtime.open(self._source.model(), None, options)
         except Exception as error:
             reference.gap = f"no output was compared, since the CPU provider does not load the source: {error}"
         else:
@@ -109,7 +111,10 @@ def dims_of(shapes: dict[str, list[int]], summary: Summary) -> dict[str, int]:
     for name, shape in shapes.items():
         for dimension, size in zip(summary.dimension_names.get(name, []), shape, strict=False):
             sizes.setdefault(dimension, set()).add(size)
-    return {dimension: min(found) for dimension, found in sizes.items() if dimension and len(found) == 1}
+    # A size for a placeholder would also reach the inputs that have it for another dimension.
+    unsized = (names for name, names in summary.dimension_names.items() if name not in shapes)
+    shared = {"", *(name for names in unsized for name in names if is_placeholder(name))}
+    return {dimension: min(found) for dimension, found in sizes.items() if dimension not in shared and len(found) == 1}
 
 
 def arithmetic_of(choice: ProviderChoice, summary: Summary) -> str:

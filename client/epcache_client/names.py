@@ -1,4 +1,4 @@
-"""How a model is referred to: `NAME:TAG`, where a tag is a version or an alias."""
+"""How a model is referred to: `NAME:TAG`, where a tag is a version or an alias. And what is no name."""
 
 import re
 
@@ -35,3 +35,9 @@ def split_reference(reference: str) -> tuple[str, str]:
 def short_name(reference: str) -> str:
     """Return the last part of the name: `model` for `team/model:3`."""
     return reference.partition(":")[0].rpartition("/")[2]
+
+
+def is_placeholder(dimension: str) -> bool:
+    """Return whether a dimension's name says only that it is free, as `?` and `None` do. The library has this too."""
+    words = "none|null|nil|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|variable"
+    return bool(re.fullmatch(rf"[\W_]*(({words})[\W_]*)?|\s*-\d+\s*", dimension, re.IGNORECASE))

@@ -1,10 +1,12 @@
-"""Read a little of an ONNX file, without onnx and without bringing its tensors into memory."""
+"""Read a little of an ONNX file, without onnx and without bringing its tensors into memory, and fix an input of it."""
 
 import contextlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from epcache_client.problems import Problem
 
 # For each message of onnx.proto that can lead to a tensor, the kind of message in each such field.
 _FIELDS: dict[str, dict[int, str]] = {
@@ -19,6 +21,7 @@ _FIELDS: dict[str, dict[int, str]] = {
 _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
 _OP_TYPE, _DATA_TYPE, _METADATA, _NAME, _DIM_PARAM = 4, 2, 14, 1, 2
 _INPUTS, _DIMS, _ELEM_TYPE = (7, 11), (2, 1, 2, 1), (2, 1, 1)
+_IR_VERSION, _GRAPH, _INITIALIZER, _INPUT, _DIM_VALUE, _TENSOR_DIMS, _TENSOR_NAME, _RAW_DATA = 1, 7, 5, 11, 1, 1, 8, 9
 _FIXED_SIZES = {1: 8, 5: 4}
 _LOCATION_MARK = b"\x0a\x08location"
 _NOT_A_MODEL = (ValueError, IndexError, KeyError, RecursionError)
@@ -31,6 +34,22 @@ class Summary(NamedTuple):
     dimension_names: dict[str, list[str]]
     """For each input, the name of each axis; empty for one that has none."""
     metadata: dict[str, str]
+
+
+class Input(NamedTuple):
+    element_type: int
+    """0 for what is not a tensor."""
+    shape: list[int | str]
+    """A size, or else a name, which may be empty."""
+
+
+class Constant(NamedTuple):
+    """A tensor of one element."""
+
+    name: str
+    element_type: int
+    rank: int
+    data: bytes
 
 
 def external_locations(model: Path) -> set[str]:
@@ -60,6 +79,72 @@ def summary_of(model: Path) -> Summary:
             found.dimension_names[_text(data, value, _NAME)] = names
         found.metadata.update(_entries(data, whole, _METADATA))
     return found
+
+
+def inputs_of(model: Path) -> dict[str, Input]:
+    """Return a model's inputs, with those that have an initializer. Raises `invalid_model`."""
+    inputs = {}
+    with _as_model(model) as data:
+        for value in _spans(data, range(len(data)), *_INPUTS):
+            axes = _spans(data, value, *_DIMS)
+            shape = [next(iter(_numbers(data, axis, _DIM_VALUE)), _text(data, axis, _DIM_PARAM)) for axis in axes]
+            inputs[_text(data, value, _NAME)] = Input((*_numbers(data, value, *_ELEM_TYPE), 0)[0], shape)
+    return inputs
+
+
+def with_constants(model: Path, constants: Sequence[Constant]) -> bytes:
+    """Return a model's bytes with each constant in place of the input of its name. Raises `invalid_model`."""
+    with _as_model(model) as data, memoryview(data) as view:
+        whole, fixed = range(len(data)), {each.name for each in constants}
+        version, not_fed = max(_numbers(data, whole, _IR_VERSION), default=0), set(fixed)
+        if version < 4:  # until then, every initializer had to be an input, and none could be fed
+            not_fed.update(_text(data, span, _TENSOR_NAME) for span in _spans(data, whole, _GRAPH, _INITIALIZER))
+        dropped = {_INPUT: (_NAME, not_fed), _INITIALIZER: (_TENSOR_NAME, fixed)}
+        graph = []
+        for number, body in (field for span in _spans(data, whole, _GRAPH) for field in _fields(data, span)):
+            name_field, names = dropped.get(number, (0, set()))
+            if not (names and isinstance(body, range) and _text(data, body, name_field) in names):
+                graph.append((number, body))
+        outer = [field for field in _fields(data, whole) if field[0] not in (_GRAPH, _IR_VERSION)]
+        added = b"".join(_field(_INITIALIZER, _tensor(each)) for each in constants)
+        size = len(added) + sum(map(len, _copied(view, graph)))
+        head = _field(_IR_VERSION, max(version, 4)) + _header(_GRAPH, size)
+        return b"".join([head, *_copied(view, graph), added, *_copied(view, outer)])
+
+
+def _tensor(constant: Constant) -> bytes:
+    described = _field(_TENSOR_DIMS, 1) * constant.rank + _field(_DATA_TYPE, constant.element_type)
+    return described + _field(_TENSOR_NAME, constant.name.encode()) + _field(_RAW_DATA, constant.data)
+
+
+def _copied(view: memoryview, fields: Sequence[tuple[int, int | range]]) -> Iterator[bytes | memoryview]:
+    for number, body in fields:
+        if isinstance(body, range):
+            yield from (_header(number, len(body)), view[body.start : body.stop])
+        else:
+            yield _field(number, body)
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    return _encoded(number << 3) + _encoded(value) if isinstance(value, int) else _header(number, len(value)) + value
+
+
+def _header(number: int, size: int) -> bytes:
+    return _encoded(number << 3 | 2) + _encoded(size)
+
+
+def _encoded(value: int) -> bytes:
+    shifts = range(0, value.bit_length() or 1, 7)
+    return bytes(value >> shift & 0x7F | (0x80 if value >> shift + 7 else 0) for shift in shifts)
+
+
+@contextlib.contextmanager
+def _as_model(model: Path) -> Iterator[mmap.mmap]:
+    try:
+        with _mapped(model) as data:
+            yield data
+    except _NOT_A_MODEL as error:
+        raise Problem("invalid_model", f"{model.name} is not an ONNX model, or is cut short: {error}.") from None
 
 
 @contextlib.contextmanager

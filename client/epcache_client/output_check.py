@@ -4,11 +4,12 @@ This is the one module that uses NumPy, which comes with ONNX Runtime. A server'
 input's role from the graph, and tries each kind of node alone.
 """
 
+import functools
 import itertools
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,8 +47,9 @@ class _Case(NamedTuple):
 class Reference:
     """What the source computes. The inputs are seeded, so a model always gets the same ones."""
 
-    def __init__(self, run_options: Callable[[], Any]) -> None:
+    def __init__(self, run_options: Callable[[], Any], ranges: Mapping[str, Sequence[float]] = {}) -> None:
         self._run_options = run_options
+        self._ranges = ranges
         self._cases: list[_Case] = []
         self.gap: str | None = None
         """What cannot be compared, and why."""
@@ -61,7 +63,8 @@ class Reference:
         timer.start()
         try:
             for attempts in _ATTEMPTS:
-                self._cases += itertools.islice(_accepted(session, attempts, options, errors, may_be_random), 1)
+                feeds = (functools.partial(_feed, session, attempt, self._ranges) for attempt in attempts)
+                self._cases += itertools.islice(_accepted(session, feeds, options, errors, may_be_random), 1)
         finally:
             timer.cancel()
             timer.join()
@@ -113,13 +116,12 @@ def error_of(found: Any, expected: Any, largest: float = _LARGEST_EXACT) -> floa
 
 
 def _accepted(
-    session: Any, attempts: Sequence[_Attempt], options: Any, errors: list[str], may_be_random: bool
+    session: Any, feeds: Iterable[Callable[[], dict[str, Any]]], options: Any, errors: list[str], may_be_random: bool
 ) -> Iterator[_Case]:
-    """Yield a case for each attempt that the source runs, and add to `errors` for the others."""
-    for attempt in attempts:
+    """Yield a case for each feed that the source runs, and add to `errors` for the others."""
+    for make_feed in feeds:
         try:
-            random = np.random.default_rng(0)
-            feed = {each.name: _generated(each, attempt, random) for each in session.get_inputs()}
+            feed = make_feed()
             outputs = _outputs(session, feed, options)
             again = _outputs(session, feed, options) if may_be_random else None
         except Exception as error:
@@ -141,6 +143,29 @@ def _says_something(value: Any) -> bool:
     if not isinstance(value, np.ndarray):
         return bool(value)
     return bool(np.isfinite(value).any() if value.dtype.kind == "f" else value.size)
+
+
+def _feed(session: Any, attempt: _Attempt, ranges: Mapping[str, Sequence[float]]) -> dict[str, Any]:
+    """Return a value for each input that must be fed, or has a range."""
+    random, feed = np.random.default_rng(0), {}
+    for each in (
+        *session.get_inputs(),
+        *(each for each in session.get_overridable_initializers() if each.name in ranges),
+    ):
+        values = _generated(each, attempt, random)
+        feed[each.name] = _within(values, ranges[each.name], attempt, random) if each.name in ranges else values
+    return feed
+
+
+def _within(values: Any, ends: Sequence[float], attempt: _Attempt, random: np.random.Generator) -> Any:
+    """Return the plain case's values if they are in the range, and otherwise values from all of it."""
+    low, high = ends
+    if not attempt.is_signed and ((values >= low) & (values <= high)).all():
+        return values
+    if values.dtype.kind == "f":
+        share = random.random(values.shape)
+        return np.array(np.clip(low * (1 - share) + high * share, low, high), values.dtype)
+    return np.array(random.integers(low, high, values.shape, values.dtype, endpoint=True))  # type: ignore[call-overload]
 
 
 def _generated(declared: Any, attempt: _Attempt, random: np.random.Generator) -> Any:

@@ -142,24 +142,27 @@ class Runtime:
         """Return the maker of the options that `open` and `compile` take. Each set of options is used once."""
         return Configuration(self._ort.SessionOptions, configure)
 
-    def open(self, model: Path, choice: ProviderChoice | None, options: Any) -> Any:
+    def open(self, model: Path | bytes, choice: ProviderChoice | None, options: Any) -> Any:
         """Open a session with `choice`, or on the CPU provider. A failure raises, with no fallback to the CPU."""
         if choice is None:
-            return self._ort.InferenceSession(str(model), options, providers=[CPU])
+            return self._ort.InferenceSession(_argument(model), options, providers=[CPU])
         self._add_provider(options, choice)
-        session = self._ort.InferenceSession(str(model), options, enable_fallback=False)
+        session = self._ort.InferenceSession(_argument(model), options, enable_fallback=False)
         if choice.provider not in session.get_providers():
             raise RuntimeError(f"{choice.provider} took no part of the model")
         return session
 
-    def compile(self, model: Path, choice: ProviderChoice, options: Any, output: Path) -> None:
+    def compile(self, model: Path | bytes, choice: ProviderChoice, options: Any, output: Path) -> None:
         """Write an EPContext model in the separate form. It succeeds even if the provider takes no node."""
         # By default nothing is optimised, and QNN then leaves hundreds of nodes on the CPU. Higher levels are for
         # the CPU's own nodes, and come when the result is loaded.
         level = min(options.graph_optimization_level, self._ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, key=int)
         self._add_provider(options, choice)
         self._ort.ModelCompiler(
-            options, str(model), external_initializers_file_path=f"{output.stem}.data", graph_optimization_level=level
+            options,
+            _argument(model),
+            external_initializers_file_path=f"{output.stem}.data",
+            graph_optimization_level=level,
         ).compile_to_file(str(output))
 
     def run_options(self) -> Any:
@@ -236,6 +239,10 @@ def _import_runtime() -> Any:
     except ImportError as error:
         raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
     return onnxruntime
+
+
+def _argument(model: Path | bytes) -> str | bytes:
+    return model if isinstance(model, bytes) else str(model)
 
 
 def _all_devices(ort: Any) -> list[Any]:

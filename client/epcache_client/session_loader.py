@@ -79,6 +79,7 @@ class SessionLoader:
         """Open what the provider makes of the source, or run on the CPU if the provider cannot be trusted with it."""
         named = {} if self._request.is_path else self._named_source()
         source = self._source(named, cause)
+        source.constants()  # raises now, since no way of opening it would do what was asked
         if not configuration.has_worked:  # then nothing was looked up, and there may be a disproof
             source = source._replace(choice=None)
         # Without `wait`, nothing is spent on a local result while the server may yet bring its own.
@@ -201,6 +202,8 @@ class SessionLoader:
             shapes=sizes.get("shapes", {}),
             compares=(defaults | options).get("verify") != "load",
             tolerance=(defaults | options).get("tolerance"),
+            ranges=defaults.get("ranges", {}) | options.get("ranges", {}),
+            fix=defaults.get("fix", {}) | options.get("fix", {}),
         )
 
     def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:

@@ -38,7 +38,7 @@ def session(
     CPU provider. So it is if a server gives no artifact within `timeout` seconds, and then the reason is logged.
     Without `wait`, a miss opens the source at once. With `refresh`, the server is asked before the local cache is used.
     `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
-    `cpu`, `require` and `memory_budget`. The session's `epcache` attribute says where it came from.
+    `ranges`, `fix`, `cpu` and `require`. The session's `epcache` attribute says where it came from.
 
     Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` if there is no server's
     artifact. Raises TypeError for an unknown keyword.

@@ -3,8 +3,11 @@
 A field of `BuildSpec` changes the result, and so is in the cache key. A field of `DeliveryOptions` does not.
 """
 
+import contextlib
+import math
 import unicodedata
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -50,6 +53,33 @@ def default_name(source: str) -> str:
     return name if is_portable(name) else DEFAULT_MODEL_NAME
 
 
+def _number(value: object) -> int | float:
+    """Return a number in its one form, so that equal ones give equal keys: an int wherever 64 bits hold it exactly."""
+    if isinstance(value, str):
+        value = {"true": "1", "false": "0"}.get(value.strip().lower(), value)
+    if isinstance(value, str | int | float):
+        with contextlib.suppress(ArithmeticError, ValueError):
+            exact = Decimal(value)
+            if -(2**63) <= exact < 2**64 and exact == exact.to_integral_value():
+                return int(exact)
+            if math.isfinite(rounded := float(exact)):
+                # Text with more digits than a float has may round to a whole number.
+                return int(rounded) if rounded.is_integer() and -(2**63) < rounded < 2**64 else rounded
+    raise ValueError(f"{value!r:.40} is not a finite number, true or false")
+
+
+def _range(value: object) -> list[int | float]:
+    ends = value.split(":") if isinstance(value, str) else value
+    if not (isinstance(ends, list | tuple) and len(ends) == 2):
+        raise ValueError("give the lowest and the highest value, as LOW:HIGH or as a list of two")
+    low, high = map(_number, ends)
+    if low > high:
+        raise ValueError(f"its lowest value, {low}, is above its highest, {high}")
+    return [low, high]
+
+
+Number = Annotated[int | float, BeforeValidator(_number, json_schema_input_type=bool | int | float)]
+Range = Annotated[list[int | float], Field(min_length=2, max_length=2), BeforeValidator(_range)]
 ModelName = Annotated[str, AfterValidator(model_name)]
 Size = Annotated[int, Field(ge=0, lt=2**31)]
 Bytes = Annotated[ByteSize, Field(gt=0, lt=2**63)]
@@ -125,6 +155,10 @@ class BuildSpec(OptionSet):
     """Fix the size of a dimension, by its name."""
     shapes: Annotated[dict[str, list[Size]], Metavar("INPUT=1x3x8")] = {}
     """Fix the whole shape of an input, by its name."""
+    ranges: Annotated[dict[str, Range], Metavar("INPUT=LOW:HIGH")] = {}
+    """The lowest and the highest value that an input takes, by its name. The result is proven for those."""
+    fix: Annotated[dict[str, Number], Metavar("INPUT=VALUE")] = {}
+    """Make an input of one element a constant. The result does not have that input."""
     precision: Precision | None = None
     """By default, the first that the target lists."""
     options: Annotated[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], Metavar("NAME=VALUE")] = {}
@@ -133,6 +167,14 @@ class BuildSpec(OptionSet):
     """Keep an operator type, or the node of that name, on the CPU."""
     memory_budget: Annotated[Bytes | None, Metavar("SIZE")] = None
     """Cut the graph so that the service and the job together keep within this heap: bytes, or a size such as 768MiB."""
+
+    @model_validator(mode="after")
+    def _fixed_within_range(self) -> Self:
+        for name in self.fix.keys() & self.ranges.keys():
+            low, high = self.ranges[name]
+            if not low <= self.fix[name] <= high:
+                raise ValueError(f"{name!r} is fixed at {self.fix[name]}, outside its range {low}:{high}; drop one")
+        return self
 
 
 class ProofOptions(OptionSet):

@@ -7,6 +7,7 @@ from onnx import helper
 
 from ep_context.compile.backends.interface import CompiledPiece
 from ep_context.compile.cutting import Cutter
+from ep_context.compile.defaults import restore_optional_inputs
 from ep_context.graph import ContextGraph, ContextNode
 
 Piece = CompiledPiece | list[int]
@@ -52,4 +53,5 @@ def assemble(cutter: Cutter, pieces: Sequence[Piece], types: Mapping[str, onnx.T
                 output.node.append(node)
     inner = (name for node in output.node for name in node.output if name not in cutter.graph_outputs)
     output.value_info.extend(helper.make_value_info(name, types[name]) for name in inner if name in types)
+    restore_optional_inputs(output)
     return graph

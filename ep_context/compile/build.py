@@ -10,6 +10,7 @@ from ep_context.compile.artifact import finish
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.builder import Builder
+from ep_context.compile.defaults import rename_optional_inputs
 from ep_context.compile.messages import PREPARED_MODEL, Built, CompileRequest, Cuts, ModelPlan
 from ep_context.compile.repairs import apply_plan
 
@@ -45,6 +46,7 @@ def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
 def _builder(plan: ModelPlan, backend: Backend, cuts: Cuts, *, offers_norms: bool) -> Builder:
     model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
     on_cpu = apply_plan(model, plan, backend)
+    rename_optional_inputs(model.graph)
     return Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
 
 

@@ -14,6 +14,7 @@ from ep_context.allocator import release_freed_memory
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.cutting import Cutter
+from ep_context.compile.defaults import remove_defaults
 from ep_context.compile.runtime import cpu_session, run_session
 from ep_context.compile.shapes import type_of, types_agree
 from ep_context.forms import BLOB
@@ -57,7 +58,9 @@ class Piecewise:
         self._folder = model.parent
         self._load_compiled = load_compiled
         self._one_at_a_time = one_at_a_time
-        self._cutter = Cutter(onnx.load(model, load_external_data=False))
+        whole = onnx.load(model, load_external_data=False)
+        self._defaults = self._arrays(remove_defaults(whole.graph))
+        self._cutter = Cutter(whole)
         # A weight's DequantizeLinear goes along with its reader, or all weights would be widened at the start.
         self._cutter.find_constants(excluding=self._fixed_nodes())
         runs = ([index for index in run if index not in self._cutter.constant] for run in runs_of(self._cutter.nodes))
@@ -72,7 +75,7 @@ class Piecewise:
 
     def __call__(self, feed: Mapping[str, Any]) -> Values:
         """Run the partitions and the CPU's nodes in turn, and return values that include every output."""
-        cutter, values = self._cutter, {**feed, **self._constant_outputs()}
+        cutter, values = self._cutter, {**self._defaults, **feed, **self._constant_outputs()}
         for run in self._runs:
             inputs = {name: values[name] for name in cutter.boundary(run)[0]}
             outputs = (self._loaded.get(run[0]) or self._load(run))(inputs)
@@ -108,7 +111,10 @@ class Piecewise:
                 raise RuntimeError(f"a partition makes {name!r} {describe_type(found)} instead of {declared}")
 
     def _constant_outputs(self) -> Values:
-        weights = [self._cutter.weights[name] for name in self._cutter.graph_outputs & self._cutter.weights.keys()]
+        cutter = self._cutter
+        return self._arrays([cutter.weights[name] for name in cutter.graph_outputs & cutter.weights.keys()])
+
+    def _arrays(self, weights: Sequence[onnx.TensorProto]) -> Values:
         # onnx's own loader refuses a file with several hard links, as a stored one has.
         for tensor in filter(tensors.is_external, weights):
             tensors.hold_inline(tensor, tensors.external_payload(tensor, self._folder.joinpath).read())

@@ -126,3 +126,16 @@ def test_shapes_fix_the_named_dimensions_on_which_they_agree(tmp_path):
     source = models.model([], inputs=[value("a", ("batch", "n", None, 3)), value("b", ("batch", "n"))])
     summary = summary_of(models.saved(source, tmp_path / "m.onnx"))
     assert dims_of({"a": [2, 5, 7, 3], "b": [2, 6], "absent": [1]}, summary) == {"batch": 2}
+    unnamed = summary._replace(dimension_names={"a": ["?"], "b": ["?"]})
+    assert (dims_of({"a": [2]}, unnamed), dims_of({"a": [2], "b": [2]}, unnamed)) == ({}, {"?": 2})
+
+
+def test_generated_inputs_keep_within_their_range():
+    source = models.model([models.node("Sqrt", ["x"], ["y"])])
+    session = ort.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
+    reference = Reference(ort.RunOptions, {"x": [100, 400]})
+    reference.run(session, may_be_random=False)
+    clipped = [models.node("Clip", ["x", "low", "high"], ["c"]), models.node("Sqrt", ["c"], ["y"])]
+    for high, is_same in ((400, True), (300, False)):
+        other = models.model(clipped, [models.constant("low", 100, "f4"), models.constant("high", high, "f4")])
+        assert (reference.difference(reference_of(other)[1], 1e-6, is_exact=True) is None) == is_same

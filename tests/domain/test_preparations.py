@@ -25,6 +25,8 @@ OTHER = "b" * 64
         ({"samples": {"s.npz": OTHER}}, False),
         ({"dims": {"n": 1}}, False),
         ({"shapes": {"x": [1]}}, False),
+        ({"ranges": {"x": [0, 1]}}, False),
+        ({"fix": {"x": 1}}, False),
         ({"cpu": ["Softmax"]}, False),
         ({"reference": {"model": OTHER}}, False),
     ],

@@ -6,27 +6,12 @@ import pytest
 from onnx import TensorProto, helper
 
 from ep_context.compile.backends.openvino.known_faults import known_faults
-from ep_context.compile.prepare import pipeline
 from ep_context.errors import ModelError
 from ep_context.signature import shape_of, value_types
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
 
 INT64, ML = TensorProto.INT64, "ai.onnx.ml"
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    def run(source, **request):
-        models.saved(source, tmp_path / "upload")
-        defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "cpu": [], "static_shapes": False}
-        defaults["max_tensor_bytes"] = 1 << 34
-        run.result = pipeline.run(
-            {"folder": str(tmp_path), "model": "upload", "max_graph_bytes": 1 << 26, **defaults, **request}
-        )
-        return onnx.load(tmp_path / "prepared.onnx", load_external_data=False)
-
-    return run
 
 
 def regressor(source, result):

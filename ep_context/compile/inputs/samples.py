@@ -1,6 +1,7 @@
 """Read the user's own sample inputs."""
 
 import io
+import json
 import math
 import posixpath
 import re
@@ -8,7 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from ep_context.compile.defaults import default_of
 from ep_context.compile.wording import listed
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, shape_of
@@ -27,10 +29,35 @@ _TEST_DATA = re.compile(r"input_(\d+)\.pb")
 _MAX_UNPACKED_BYTES = 2 << 30
 _MAX_HEADER_BYTES = 1 << 14
 _UNREADABLE = (ValueError, TypeError, KeyError, EOFError, RuntimeError, DecodeError, zipfile.BadZipFile, zlib.error)
+_STATED_FILE = "inputs.json"
+
+
+class StatedInputs(NamedTuple):
+    """What samples must agree with, besides the prepared model's inputs. Preparation leaves it in the folder."""
+
+    required: list[str]
+    """The inputs that the source must be fed, in order. They include the fixed ones."""
+    ranges: dict[str, list[float]]
+    fixed: dict[str, float]
+
+    def write(self, folder: Path) -> None:
+        """Keep it for every later reading of samples in this folder."""
+        (folder / _STATED_FILE).write_text(json.dumps(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "StatedInputs":
+        """Return what was written; for a folder that was not prepared, that nothing is stated."""
+        path = folder / _STATED_FILE
+        return cls(*json.loads(path.read_text())) if path.exists() else cls([], {}, {})
 
 
 def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Feed]:
-    """Return a set for each `.npz` and each folder of `input_N.pb` files, by its path, checked against `inputs`."""
+    """Return a set for each `.npz` and each folder of `input_N.pb` files, by its path, checked against `inputs`.
+
+    A set may leave out an input that has a default, which it then gets, and one that was fixed, which it never has.
+    """
+    stated = StatedInputs.read(folder)
+    known = {*stated.fixed, *(value.name for value in inputs)}
     sets: dict[str, dict[str, NDArray[Any]]] = {}
     unpacked = 0
     for path, file in sorted(samples.items()):
@@ -39,7 +66,7 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                 tensor = onnx.TensorProto.FromString((folder / file).read_bytes())
                 if tensor.external_data:
                     raise ValueError("its values are external")
-                name = tensor.name if any(tensor.name == value.name for value in inputs) else f"arr_{numbered[1]}"
+                name = tensor.name if tensor.name in known else f"arr_{numbered[1]}"
                 sets.setdefault(posixpath.dirname(path) or path, {})[name] = numpy_helper.to_array(tensor)
             else:
                 with zipfile.ZipFile(folder / file) as packed:
@@ -50,7 +77,7 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except _UNREADABLE as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None
-    return {label: _feed(label, arrays, inputs) for label, arrays in sets.items()}
+    return {label: _feed(label, arrays, inputs, stated) for label, arrays in sets.items()}
 
 
 def _require_room(path: str, unpacked: int) -> None:
@@ -73,10 +100,23 @@ def _check_headers(archive: zipfile.ZipFile) -> None:
                 raise ValueError(f"{entry.filename!r} declares {size:,} bytes, and holds {entry.file_size:,}")
 
 
-def _feed(label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto]) -> Feed:
+def _feed(
+    label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
+) -> Feed:
+    order = list(dict.fromkeys([*stated.required, *(value.name for value in inputs)]))
+    # Arrays without names are numbered as the source's inputs are or, if they are too few for that, as the result's.
+    if len(arrays) < len(stated.required) and f"arr_{len(stated.required) - 1}" not in arrays:
+        order = [name for name in order if name not in stated.fixed]
+    given = {name: arrays[f"arr_{n}"] for n, name in enumerate(order) if f"arr_{n}" in arrays} | dict(arrays)
+    for name in sorted(stated.fixed.keys() & given.keys()):
+        if not _is_only(given[name], stated.fixed[name]):
+            found = given[name].item() if given[name].size == 1 else f"{given[name].size} values"
+            raise _invalid(label, f"input {name!r} is fixed at {stated.fixed[name]} (fix), but it has {found!r}")
     feed = {}
-    for position, value in enumerate(inputs):
-        array = arrays.get(value.name, arrays.get(f"arr_{position}"))
+    for value in inputs:
+        array = given.get(value.name)
+        if array is None and (default := default_of(value)) is not None:
+            array = numpy_helper.to_array(default)
         if array is None:
             raise _invalid(label, f"it has no array for input {value.name!r}, only {listed(arrays) or 'none'}")
         shape = shape_of(value.type)
@@ -88,7 +128,24 @@ def _feed(label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.
             found = f"{array.dtype}{list(array.shape)}"
             raise _invalid(label, f"input {value.name!r} is {describe_type(value.type)}, but its array is {found}")
         feed[value.name] = array.astype(_dtype(value))
+        if value.name in stated.ranges:
+            _require_within(label, value.name, feed[value.name], *stated.ranges[value.name])
     return feed
+
+
+def _is_only(array: NDArray[Any], number: float) -> bool:
+    """Return whether the array is that number alone, as nearly as its own type holds it."""
+    if array.size != 1 or array.dtype.kind in "OUS":
+        return False
+    with np.errstate(over="ignore"):
+        return bool(array.item() == number or (array.dtype.kind == "f" and array == np.array(number, array.dtype)))
+
+
+def _require_within(label: str, name: str, array: NDArray[Any], low: float, high: float) -> None:
+    # In the input's own type, where 0.1 is a little more than 0.1, and large integers are exact.
+    outside = array[~((array >= np.array(low).astype(array.dtype)) & (array <= np.array(high).astype(array.dtype)))]
+    if outside.size:
+        raise _invalid(label, f"input {name!r} has the value {outside[0]!s}, outside its range {low}:{high} (range)")
 
 
 def _converts(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:

@@ -6,11 +6,13 @@ from pathlib import Path
 import onnx
 
 from ep_context.compile.messages import REFERENCE_FOLDER, SOURCE_MODEL, PrepareRequest
+from ep_context.compile.prepare.shapes import set_shape
 from ep_context.compile.prepare.source import read_source
+from ep_context.compile.prepare.stated_values import constants_for, make_constant
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain
 from ep_context.compile.shapes import types_agree
 from ep_context.errors import ModelError
-from ep_context.signature import describe_type, true_inputs
+from ep_context.signature import describe_type, shape_of, true_inputs
 
 _MAX_NAMED = 3
 
@@ -23,8 +25,15 @@ def prepare_reference(request: PrepareRequest, prepared: onnx.GraphProto) -> Non
         model, _ = read_source(own, reference["model"], reference["files"], *limits)
     except ModelError as error:
         raise ModelError(error.code, f"The reference cannot be used. {error.detail}") from None
+    inputs = {value.name: value for value in model.graph.input}
+    # Any shape of one element will do, so the reference's own free sizes are no obstacle.
+    fixed = {name: number for name, number in request.get("fixed", {}).items() if name in inputs}
+    for name in fixed:
+        set_shape(inputs[name], [size if isinstance(size, int) else 1 for size in shape_of(inputs[name].type) or []])
+    make_constant(model, constants_for(inputs, fixed))
+    fed = {value.name for value in (*true_inputs(model.graph), *prepared.input)}
     mismatches = [
-        *_mismatches("input", true_inputs(model.graph), true_inputs(prepared)),
+        *_mismatches("input", [value for value in model.graph.input if value.name in fed], prepared.input),
         *_mismatches("output", model.graph.output, prepared.output),
     ]
     if mismatches:

@@ -9,27 +9,28 @@ from onnx import TensorProto
 
 from ep_context import tensors
 from ep_context.compile.inputs.samples import read_samples
-from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Prepared, PrepareRequest, Weight
+from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Identified, PrepareRequest, Weight
 from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
 from ep_context.compile.prepare.digest import WeightDigests, content_digest
 from ep_context.compile.prepare.expansion import require_bounded_inputs, sizes_of
 from ep_context.compile.prepare.folding import fold
+from ep_context.compile.prepare.identity import identify
 from ep_context.compile.prepare.inference import fold_with_true_shapes
+from ep_context.compile.prepare.interface import settle_inputs
 from ep_context.compile.prepare.ranks import observe_ranks
 from ep_context.compile.prepare.selection import Selection
-from ep_context.compile.prepare.shapes import fix_shapes, has_open_sums
 from ep_context.compile.prepare.sharing import merge_duplicate_nodes, share_constants
 from ep_context.compile.prepare.source import read_source
 from ep_context.compile.prepare.spelling import respell, restore
 from ep_context.compile.prepare.views import fold_views
 from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.wording import shortened
-from ep_context.signature import is_static, true_inputs, value_types
+from ep_context.signature import true_inputs, value_types
 from ep_context.walk import all_nodes
 
 
-def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepared:
+def run(request: PrepareRequest) -> Identified:
     """Write the source and its prepared form into the request's folder, and return the digest and what changed.
 
     Raises `ModelError` if the model, its weights, the shapes or the samples are at fault.
@@ -38,20 +39,18 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     limit = request["max_tensor_bytes"]
     model, files_read = read_source(folder, request["model"], request["files"], request["max_graph_bytes"], limit)
     documentation_bytes = drop_documentation(model)
-    # The proof compares with this, so it checks everything below as well as the compiler.
-    (folder / SOURCE_MODEL).write_bytes(model.SerializeToString())
-
+    as_sent = model.SerializeToString()
     selection = Selection(model, request["cpu"])
     nodes_before, functions = _count_nodes(model), len(model.functions)
-    fed = {value.name for value in true_inputs(model.graph)}
-    made_constant = [value.name for value in model.graph.input if value.name not in fed]
     drop_inferable_types(model)
-    has_sums = has_open_sums(model, request["dims"])
-    shapes_fixed = fix_shapes(model, request["dims"], request["shapes"], static=request["static_shapes"])
+    interface = settle_inputs(model, request)
+    # The proof compares with this, so it checks everything below as well as the compiler.
+    (folder / SOURCE_MODEL).write_bytes(interface.source)
+    interface.stated.write(folder)
     require_bounded_inputs(true_inputs(model.graph), limit)
     read_samples(folder, request["samples"], true_inputs(model.graph))  # refuse bad ones before compiling
 
-    digests = digests or WeightDigests(folder)
+    digests = WeightDigests(folder)
     digests.start(model)
     respell(model)
     flat = flatten(model)
@@ -72,17 +71,18 @@ def run(request: PrepareRequest, digests: WeightDigests | None = None) -> Prepar
     (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     return {
         "digest": digest,
+        "identity": identify(onnx.ModelProto.FromString(as_sent), digests),
         "sizes": sizes_of(model),
         "largest_weight": _largest_weight(model.graph),
-        "suits_every_target": not has_sums and all(is_static(value.type) for value in true_inputs(model.graph)),
+        "suits_every_target": interface.suits_every_target,
         "files_read": files_read,
         "arithmetic": _arithmetic(model),
         "cpu": selection.ids_in(model.graph),
         "changes": {
             "nodes_before": nodes_before,
             "nodes_after": _count_nodes(model),
-            "shapes_fixed": shapes_fixed,
-            "inputs_made_constant": made_constant,
+            "shapes_fixed": interface.shapes_fixed,
+            "inputs_made_constant": interface.weights,
             "functions_inlined": functions,
             "constants_shared": constants_shared,
             "nodes_merged": nodes_merged,

@@ -1,55 +1,91 @@
 """Fix the sizes of a model's inputs."""
 
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
 from ep_context.compile.wording import described, first_few, listed
 from ep_context.errors import ModelError
-from ep_context.signature import Shape, is_static, shape_of, true_inputs
+from ep_context.signature import Shape, is_placeholder, is_static, shape_of, true_inputs
 from ep_context.walk import all_graphs
 
 
 def fix_shapes(
     model: onnx.ModelProto, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], *, static: bool = False
-) -> dict[str, Shape]:
-    """Apply sizes by dimension name and by whole input. Returns the new shape of each input that changed.
+) -> dict[str, int]:
+    """Apply sizes by dimension name and by whole input, and drop placeholders. Returns the sizes by name.
 
-    With `static`, every input must end up fixed, and a dimension that is named as a sum follows from its terms.
+    With `static`, a dimension that is named as a sum follows from its terms.
     """
     inputs = {value.name: value for value in true_inputs(model.graph)}
-    before = {name: shape_of(value.type) for name, value in inputs.items()}
-    names = sorted({size for shape in before.values() for size in shape or [] if isinstance(size, str)})
-    if unknown := sorted(set(dims) - set(names)):
-        valid = f"Its dimensions are {listed(names)}" if names else "It has no named dimensions"
-        unnamed = [value for name, value in inputs.items() if None in (before[name] or [])]
-        more = f" To fix the unnamed ones in {described(unnamed)}, give the whole shape: --shape INPUT=1x3."
-        raise ModelError(
-            "unknown_dimension",
-            f"The model has no dimension {listed(unknown)}. {valid}.{more if unnamed else ''}",
-        )
-    sizes = dict(dims)
+    spelled = [dim for value in inputs.values() for dim in value.type.tensor_type.shape.dim if dim.dim_param]
+    _require_dimensions(set(dims) - {dim.dim_param for dim in spelled}, inputs.values())
+    ambiguous = ambiguous_names(model.graph, shapes)
+    # `dims` may name a placeholder. It then stands for the inputs' dimensions of that name that no shape gives.
+    for value in (each for name, each in inputs.items() if name not in shapes):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param in dims and (dim.dim_param in ambiguous or is_placeholder(dim.dim_param)):
+                dim.dim_value = dims[dim.dim_param]
+    drop_placeholders(model, ambiguous)
+    sizes = {name: size for name, size in dims.items() if name not in ambiguous and not is_placeholder(name)}
+    names = _dimension_names(inputs.values())
     for name, shape in shapes.items():
-        if name not in inputs:
-            raise ModelError(
-                "unknown_input", f"The model has no input {name!r}. Its inputs are {listed(list(inputs))}."
-            )
         _fix_whole(inputs[name], shape, sizes)
     for name in names:
         if static and _is_sum_of(name, sizes):
             sizes.setdefault(name, sum(int(term) if term.isdecimal() else sizes[term] for term in _terms(name)))
+    for dim in _all_dimensions(model):
+        if dim.dim_param in sizes:
+            dim.dim_value = sizes[dim.dim_param]
+    return sizes
+
+
+def ambiguous_names(graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]]) -> set[str]:
+    """Return the names that one input has on several axes, to which its shape gives several sizes."""
+    found = set()
+    for value in (each for each in graph.input if each.name in shapes):
+        first: dict[str, int] = {}
+        for name, size in zip(shape_of(value.type) or [], shapes[value.name], strict=False):
+            if isinstance(name, str) and first.setdefault(name, size) != size:
+                found.add(name)
+    return found
+
+
+def drop_placeholders(model: onnx.ModelProto, ambiguous: Collection[str]) -> None:
+    """Leave such dimensions without a name. A runtime takes two of one name for equal, whatever the name is."""
+    for dim in _all_dimensions(model):
+        is_nameless = dim.HasField("dim_param") and (dim.dim_param in ambiguous or is_placeholder(dim.dim_param))
+        if is_nameless or dim.dim_value < 0:  # some exporters write -1 for a free dimension
+            dim.ClearField("value")
+
+
+def set_shape(value: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
+    """Give a tensor these sizes, whatever it had."""
+    dims = [onnx.TensorShapeProto.Dimension(dim_value=size) for size in shape]
+    value.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=dims))
+
+
+def _all_dimensions(model: onnx.ModelProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
     for graph in all_graphs(model):
         for value in (*graph.input, *graph.output, *graph.value_info):
-            for dim in value.type.tensor_type.shape.dim:
-                if dim.dim_param in sizes:
-                    dim.dim_value = sizes[dim.dim_param]
-                elif dim.dim_value < 0:
-                    dim.ClearField("dim_value")  # some exporters write -1 for a free dimension
-    if static:
-        _require_static_inputs(model, sizes)
-    after = {name: shape_of(value.type) for name, value in inputs.items()}
-    return {name: shape for name, shape in after.items() if shape is not None and shape != before[name]}
+            yield from value.type.tensor_type.shape.dim
+
+
+def _dimension_names(inputs: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    return sorted({size for value in inputs for size in shape_of(value.type) or [] if isinstance(size, str)})
+
+
+def _require_dimensions(unknown: Collection[str], inputs: Collection[onnx.ValueInfoProto]) -> None:
+    if not unknown:
+        return
+    names = _dimension_names(inputs)
+    valid = f"Its dimensions are {listed(names)}" if names else "It has no named dimensions"
+    unnamed = [value for value in inputs if None in (shape_of(value.type) or [])]
+    more = f" To fix the unnamed ones in {described(unnamed)}, give the whole shape: --shape INPUT=1x3."
+    raise ModelError(
+        "unknown_dimension", f"The model has no dimension {listed(sorted(unknown))}. {valid}.{more if unnamed else ''}"
+    )
 
 
 def has_open_sums(model: onnx.ModelProto, dims: Collection[str]) -> bool:
@@ -58,7 +94,7 @@ def has_open_sums(model: onnx.ModelProto, dims: Collection[str]) -> bool:
     return any(isinstance(size, str) and "+" in size and size not in dims for size in sizes)
 
 
-def _require_static_inputs(model: onnx.ModelProto, fixed: Collection[str]) -> None:
+def require_static_inputs(model: onnx.ModelProto, fixed: Collection[str]) -> None:
     """Raise `dynamic_shape` unless all inputs are fixed. Some targets would compile nothing and call it success."""
     free = [value for value in true_inputs(model.graph) if not is_static(value.type)]
     if not free:
@@ -114,5 +150,4 @@ def _fix_whole(value: onnx.ValueInfoProto, shape: Sequence[int], sizes: dict[str
             "invalid_shape",
             f"The shape {list(shape)} does not fit input {described([value])}. Only free dimensions can be set.",
         )
-    dims = [onnx.TensorShapeProto.Dimension(dim_value=size) for size in shape]
-    value.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=dims))
+    set_shape(value, shape)

@@ -4,23 +4,19 @@ from pathlib import Path
 
 import onnx
 
-from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Identified, PrepareRequest
+from ep_context.compile.messages import PREPARED_MODEL, Identified, PrepareRequest
 from ep_context.compile.prepare import pipeline
-from ep_context.compile.prepare.digest import WeightDigests
 from ep_context.compile.prepare.float_reference import prepare_reference
-from ep_context.compile.prepare.identity import identify
 from ep_context.compile.quantisation import separate_quantised_constants
 
 
 def run(request: PrepareRequest) -> Identified:
     """Return the prepared model's description, with the source's digests. Raises `ModelError` for a faulty input."""
     folder = Path(request["folder"])
-    digests = WeightDigests(folder)
-    prepared = pipeline.run(request, digests)
+    prepared = pipeline.run(request)
     model = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     if separate_quantised_constants(model.graph):
         (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     if "reference" in request:
         prepare_reference(request, model.graph)
-    source = onnx.load(folder / SOURCE_MODEL, load_external_data=False)
-    return {**prepared, "identity": identify(source, digests)}
+    return prepared

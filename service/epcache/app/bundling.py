@@ -36,7 +36,7 @@ class Bundler:
         """Return the bundle if the index alone can answer the request. Raises for one that cannot be built."""
         digests = set(models_of(request).values())
         targets.resolve(request)
-        outlines = self._cache.outlines.get(digests)
+        outlines = self._known_outlines(digests, request)
         if request.force or len(outlines) < len(digests):
             return None
         plan = plan_bundle(request, outlines, targets)
@@ -56,7 +56,7 @@ class Bundler:
     def planning(self, request: BundleRequest, received: Mapping[str, Path], targets: Targets) -> Iterator[BundlePlan]:
         """Yield the plan of a request, and hold its files for the block. Raises `missing_uploads`."""
         digests = set(models_of(request).values())
-        outlines = self._cache.outlines.get(digests)
+        outlines = self._known_outlines(digests, request)
         # Before the store takes these files over, from where they might have to be downloaded again.
         outlines |= self._outline(
             {digest: received[digest] for digest in (digests & received.keys()) - outlines.keys()}
@@ -230,6 +230,9 @@ class Bundler:
     def _has_files(self, contents: BundleContents, *, rehash: bool = False) -> bool:
         faults = [self._cache.files.find_damage(file.sha256, rehash=rehash) for file in contents.files]
         return not any(faults)
+
+    def _known_outlines(self, digests: set[str], request: BundleRequest) -> dict[str, Outline]:
+        return {digest: each for digest, each in self._cache.outlines.get(digests).items() if each.answers(request)}
 
     def _outline(self, models: Mapping[str, Path]) -> dict[str, Outline]:
         found = read_outlines(list(models.values()), self._cache.settings) if models else []

@@ -15,8 +15,10 @@ from epcache_client.spec import (
     DEFAULT_MODEL_NAME,
     DEFAULT_TARGET,
     BuildSpec,
+    Number,
     Options,
     ProofOptions,
+    Range,
     Size,
     StrictModel,
 )
@@ -93,9 +95,11 @@ def read_secret(secret: Secret) -> str:
     return text
 
 
-class VariantShapes(StrictModel):
+class Variant(StrictModel):
     dims: dict[str, Size] = {}
     shapes: dict[str, list[Size]] = {}
+    ranges: dict[str, Range] = {}
+    fix: dict[str, Number] = {}
 
 
 class Rule(BuildSpec, ProofOptions, BundleOptions):
@@ -112,7 +116,7 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
     model: str | None = None
     samples: str | None = None
     targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
-    variants: dict[_Label, VariantShapes] = {}
+    variants: dict[_Label, Variant] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -126,6 +130,7 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
             raise ValueError(f"{min(of_folders)} needs bundle = true")
         if len(self.targets) * len(self.variants or [""]) > MAX_BUILDS:
             raise ValueError(f"a rule has at most {MAX_BUILDS} builds")
+        self.builds()  # a variant may contradict its rule
         return self
 
     def matches(self, model: str, tag: str | None) -> bool:
@@ -137,9 +142,9 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
         """Return the options of each variant for each target, with the variant's label."""
         common: dict[str, Any] = self.values_of(BuildSpec, ProofOptions) | {"name": DEFAULT_MODEL_NAME}
         builds = []
-        for label, own in (self.variants or {"": VariantShapes()}).items():
-            shapes: dict[str, Any] = {"dims": self.dims | own.dims, "shapes": self.shapes | own.shapes}
-            builds += [(label, Options(**common | shapes, target=target)) for target in dict.fromkeys(self.targets)]
+        for label, own in (self.variants or {"": Variant()}).items():
+            tables: dict[str, Any] = {name: getattr(self, name) | table for name, table in own}
+            builds += [(label, Options(**common | tables, target=target)) for target in dict.fromkeys(self.targets)]
         return builds
 
 

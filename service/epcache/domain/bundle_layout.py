@@ -10,9 +10,10 @@ from epcache.domain.errors import Code, Problem, listing
 from epcache.domain.targets import Targets, groups_of
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, FolderSource
+from epcache_client.names import is_placeholder
 from epcache_client.paths import INDEX_FILE, is_model, normal_path
 from epcache_client.patterns import matches, split_scope
-from epcache_client.spec import DeliveryOptions, Options, validated
+from epcache_client.spec import BuildSpec, DeliveryOptions, Options, validated
 from epcache_client.wire import MAX_BUILDS, BatchRequest, Build, OpenModel
 
 BUNDLE_VERSION = 1
@@ -28,7 +29,19 @@ class Outline(OpenModel):
     weights: list[str] = []
     """The locations of its weight files, as it spells them."""
     inputs: list[str] = []
+    optional_inputs: list[str] | None = None
+    """Those that have an initializer. Earlier releases did not list them."""
     dims: list[str] = []
+    """As the inputs spell them, with placeholders such as `?`."""
+
+    @property
+    def all_inputs(self) -> list[str]:
+        return [*self.inputs, *(self.optional_inputs or [])]
+
+    def answers(self, request: BuildSpec) -> bool:
+        """Return False if an earlier release has stored it, and left out inputs that the request may name."""
+        named = {split_scope(entry)[1] for entry in (*request.shapes, *request.ranges, *request.fix)}
+        return bool(self.error) or self.optional_inputs is not None or named <= set(self.inputs)
 
     @property
     def is_final(self) -> bool:
@@ -99,7 +112,8 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
     files = request.kept_files()
     models = {path: outlines[digest] for path, digest in models_of(request).items()}
     _require_known(request.dims, models, "dimension", "unknown_dimension", lambda outline: outline.dims)
-    _require_known(request.shapes, models, "input", "unknown_input", lambda outline: outline.inputs)
+    named = (*request.shapes, *request.ranges, *request.fix)
+    _require_known(named, models, "input", "unknown_input", lambda outline: outline.all_inputs)
     _require_matches(filter(None, (split_scope(name)[0] for name in (*request.cpu, *request.samples))), models)
 
     builds = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
@@ -164,20 +178,24 @@ def _require_known(
         known = sorted({each for outline in meant for each in names_of(outline)})
         if name not in known and not any(outline.error for outline in meant):
             subject = f"No model that {pattern!r} fits" if pattern else "No model of the folder"
+            if code == "unknown_dimension":
+                known = [each for each in known if not is_placeholder(each)]
             valid = listing(known[:12]) + (f" and {len(known) - 12} more" if len(known) > 12 else "")
             hint = " To name some models only, end their pattern in .onnx or *." if ":" in name else ""
             raise Problem(code, f"{subject} has the {what} {name!r}. They have {valid}.{hint}")
 
 
 def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline: Outline) -> Build:
-    dims, shapes = _for_model(request.dims, path), _for_model(request.shapes, path)
+    dims, inputs = _for_model(request.dims, path), outline.all_inputs
     own = {
         "model": files[path],
         "name": posixpath.basename(path),
         "files": {location: files[each] for location, each in _weights(files, path, outline).items()},
         "samples": _for_model(request.samples, path),
         "dims": {name: size for name, size in dims.items() if name in outline.dims},
-        "shapes": {name: shape for name, shape in shapes.items() if name in outline.inputs},
+        "shapes": {name: shape for name, shape in _for_model(request.shapes, path).items() if name in inputs},
+        "ranges": {name: ends for name, ends in _for_model(request.ranges, path).items() if name in inputs},
+        "fix": {name: number for name, number in _for_model(request.fix, path).items() if name in inputs},
         "cpu": list(_for_model(dict.fromkeys(request.cpu), path)),
     }
     return validated(Build, request.values_of(Options) | own)

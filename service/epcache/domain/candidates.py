@@ -113,6 +113,10 @@ def _overlay(inherited: dict[str, Any], request: ResolveRequest) -> dict[str, An
     fields = inherited | request.values_of(Options)
     # A node that the version keeps on the CPU is wrong on the device, whoever asks.
     fields["cpu"] = [*inherited.get("cpu", []), *request.cpu]
+    for option in ("ranges", "fix"):
+        fields[option] = inherited.get(option, {}) | getattr(request, option)
+        if fields[option] != inherited.get(option, {}):
+            fields["samples"] = {}  # the version's may have other values
     # What the machine says of the proof overrides a default that contradicts it.
     if request.require == "outputs":
         fields["verify"] = "outputs"

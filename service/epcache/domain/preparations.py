@@ -7,7 +7,7 @@ from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache_client.wire import Build
 
-_READ_BY_PREPARATION = {"model", "files", "samples", "dims", "shapes", "cpu", "reference"}
+_READ_BY_PREPARATION = {"model", "files", "samples", "dims", "shapes", "ranges", "fix", "cpu", "reference"}
 
 
 def preparation_key(build: Build) -> str:

@@ -158,7 +158,7 @@ def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, 
 
 
 def _compile_alike(plan: Plan, other: Plan) -> bool:
-    of_one_model = ("dims", "shapes", "cpu")
+    of_one_model = ("dims", "shapes", "ranges", "fix", "cpu")
     same_toolchain = plan.build.toolchain == other.build.toolchain
     return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
 

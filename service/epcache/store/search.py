@@ -22,7 +22,9 @@ def matches(text: str, labels: Iterable[str]) -> bool:
 def labels_of(options: Mapping[str, Any]) -> str:
     """Return the options that tell a model's builds apart, spelt as the console shows them."""
     sizes = {name: "x".join(map(str, shape)) for name, shape in options.get("shapes", {}).items()}
-    pairs = (*options.get("dims", {}).items(), *sizes.items(), *options.get("options", {}).items())
+    ranges = {name: ":".join(map(str, ends)) for name, ends in options.get("ranges", {}).items()}
+    tables = (options.get("dims", {}), sizes, ranges, options.get("fix", {}), options.get("options", {}))
+    pairs = (pair for table in tables for pair in table.items())
     toolchain = options.get("toolchain")
     names = (options.get("precision"), toolchain != DEFAULT_TOOLCHAIN and toolchain, *options.get("cpu", []))
     # PostgreSQL's text cannot hold a NUL.

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto
 
 from ep_context import MAX_MODEL_BYTES, ModelError, read_graph, tensors
 from ep_context.compile.sandbox import confine
-from ep_context.signature import shape_of, true_inputs
+from ep_context.signature import true_inputs
 from ep_context.walk import all_tensors, context_nodes
 
 
@@ -44,10 +44,18 @@ def _outline(skeleton: ModelProto) -> dict[str, list[str]]:
         with contextlib.suppress(ModelError):  # the compile reports a tensor that has no location
             locations.add(tensors.location_of(tensor))
     inputs = true_inputs(skeleton.graph)
-    dims = {size for value in inputs for size in shape_of(value.type) or [] if isinstance(size, str)}
+    required = {value.name for value in inputs}
+    # Before version 4, every weight is an input too, and none can be fed.
+    optional = [value for value in skeleton.graph.input if value.name not in required and skeleton.ir_version >= 4]
+    spelled = {dim.dim_param for value in inputs for dim in value.type.tensor_type.shape.dim}
     # protobuf gives bytes for a name that is not UTF-8, which no request can spell.
-    names = [value.name for value in inputs if isinstance(value.name, str)]
-    return {"weights": sorted(locations), "inputs": names, "dims": sorted(dims)}
+    dims = sorted(name for name in spelled if name and isinstance(name, str))
+    return {
+        "weights": sorted(locations),
+        "inputs": [value.name for value in inputs if isinstance(value.name, str)],
+        "optional_inputs": [value.name for value in optional if isinstance(value.name, str)],
+        "dims": dims,
+    }
 
 
 if __name__ == "__main__":

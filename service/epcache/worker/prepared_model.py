@@ -49,6 +49,8 @@ class PreparedModel:
             "samples": build.samples,
             "dims": build.dims,
             "shapes": build.shapes,
+            "ranges": _ranges_of(build),
+            "fixed": build.fix,
             "cpu": build.cpu,
             "static_shapes": plan.target["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
@@ -70,8 +72,14 @@ class PreparedModel:
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
-        return {"folder": str(self.folder), "key": key, "cpu": self.prepared["cpu"], "repairs": repairs}
+        build, cpu = self.plan.build, self.prepared["cpu"]
+        ranges = {name: ends for name, ends in _ranges_of(build).items() if name not in build.fix}
+        return {"folder": str(self.folder), "key": key, "cpu": cpu, "repairs": repairs, "ranges": ranges}
 
     def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
         """Put more held files into the folder. Returns whether all are there."""
         return all((self.folder / each).exists() or contents.fetch(each, self.folder / each) for each in digests)
+
+
+def _ranges_of(build: BuildSpec) -> dict[str, tuple[float, float]]:
+    return {name: (low, high) for name, (low, high) in build.ranges.items()}
