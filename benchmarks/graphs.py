@@ -31,14 +31,30 @@ def wide_graph(nodes: int) -> onnx.ModelProto:
     return graph
 
 
+def chain(nodes: int) -> onnx.ModelProto:
+    """Small layers one after the other, each with weights of its own."""
+    made, weights, value = [], [], "x"
+    for layer in range(nodes // 2):
+        weights.append(models.weight(name := f"w{layer}", 8, 8))
+        made.append(helper.make_node("MatMul", [value, name], [f"m{layer}"]))
+        made.append(helper.make_node("Tanh", [f"m{layer}"], [value := f"t{layer}"]))
+    graph: onnx.ModelProto = models.model(made, weights, [models.value("x", (1, 8))], [models.value(value, (1, 8))])
+    return graph
+
+
 def run(folder: Path, rounds: int) -> Iterator[Result]:
-    paths = [models.saved(wide_graph(nodes), folder / f"{nodes}.onnx") for nodes in (50_000, 5_000)]
+    for label, make in (("50,000 nodes", wide_graph), ("a chain of 50,000 nodes", chain)):
+        paths = [models.saved(make(nodes), folder / f"{make.__name__}{nodes}.onnx") for nodes in (50_000, 5_000)]
+        yield from _growth(label, paths, folder, rounds)
+
+
+def _growth(label: str, paths: list[Path], folder: Path, rounds: int) -> Iterator[Result]:
     large, small = zip(
         *([_outside_the_vendor(folder, path) for path in paths] for _ in range(min(rounds, 2))), strict=True
     )
     for position, (what, unit) in enumerate([("time", "s"), ("heap of the preparation", "MiB")]):
         own, theirs = ([each[position] for each in runs] for runs in (large, small))
-        yield Result(f"50,000 nodes: {what}", unit, own, "5,000 nodes", theirs, 12)
+        yield Result(f"{label}: {what}", unit, own, "5,000 nodes", theirs, 12)
 
 
 def _outside_the_vendor(folder: Path, model: Path) -> tuple[float, float]:
