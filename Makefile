@@ -3,7 +3,7 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test test-fast lint benchmark exporters platforms lock
+.PHONY: serve test test-fast lint benchmark exporters real-model-exporters platforms lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
@@ -28,10 +28,20 @@ benchmark: $(UV) exporters
 # The tools that export and run whole folders. Each has an environment of its own, as they disagree on transformers.
 exporters: .tools/optimum/installed .tools/genai/installed
 
-.tools/%/installed: tests/runtimes/%.txt | $(UV)
+# `python -m benchmarks.real_models` asks for these when a model is not cached.
+real-model-exporters: .tools/optimum/installed .tools/real_models/installed
+
+define INSTALL_TOOLS
 	$(UV) venv --quiet --clear --no-python-downloads --python .uv/bin/python $(@D)
 	$(UV) pip install --quiet --python $(@D)/bin/python --requirement $< $(addprefix --find-links=,$(PIP_FIND_LINKS))
 	touch $@
+endef
+
+.tools/%/installed: tests/runtimes/%.txt | $(UV)
+	$(INSTALL_TOOLS)
+
+.tools/real_models/installed: benchmarks/real_models/requirements.txt | $(UV)
+	$(INSTALL_TOOLS)
 
 # Real Pythons for Wine and qemu-aarch64. The runtimes lie apart, so that a test can do without them.
 platforms: .tools/windows/installed .tools/arm64/installed
