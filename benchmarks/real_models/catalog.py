@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks.real_models import CACHE, Feed, inputs
 from benchmarks.real_models.sources import Source, hub, optimum, pytorch, short_whisper_encoder, wheel
 
@@ -13,6 +15,8 @@ class Model(NamedTuple):
     kind: str
     source: Source
     make_feeds: Callable[[], list[Feed]]
+    channel_axis: int | None = None
+    """Along it the outputs hold unlike things, such as boxes and scores, which are judged apart."""
     noisy_speech: bool = False
     """Its waveform changes with the last bit of a float, so its spectrogram is judged."""
     qnn_may_refuse: bool = False
@@ -26,6 +30,12 @@ class Model(NamedTuple):
     @property
     def feed_files(self) -> list[Path]:
         return sorted(self.path.parent.glob("inputs*.npz"))
+
+    def feeds(self) -> list[Feed]:
+        return [dict(np.load(file)) for file in self.feed_files]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: array.shape for name, array in self.feeds()[0].items()}
 
 
 def _rapid_ocr(name: str) -> Source:
@@ -71,6 +81,7 @@ DEVELOPMENT = (
         "detection",
         wheel("TorchScript", "ddddocr==1.6.1", "ddddocr/common_det.onnx"),
         lambda: inputs.named("images", inputs.signs(416, 416, 64)[:2]),
+        channel_axis=-1,
     ),
     Model(
         "mel_spectrogram", "audio", wheel("TorchScript", inputs.WAKE_WORD, inputs.MEL_FILE), lambda: inputs.pcm(12800)

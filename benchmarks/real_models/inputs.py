@@ -137,16 +137,13 @@ def melodies(samples: int, rate: int) -> list[Any]:
 
 
 def kokoro_phonemes() -> list[Feed]:
-    """The style is drawn at random, at about the size of a voice's."""
-    ids = json.loads(sources.hub_file(KOKORO, "tokenizer.json").read_text())["model"]["vocab"]
-    return [
-        {
-            "input_ids": np.array([[0, *map(ids.get, word), 0]], np.int64),
-            "style": np.random.default_rng(seed).normal(0, 0.1, (1, 256)).astype(np.float32),
-            "speed": np.ones(1, np.float32),
-        }
-        for seed, word in enumerate(("θˈæŋks", "ɹˈɛdi?"))  # noqa: RUF001
-    ]
+    """Real voices, from its makers' npm package: a made-up style gives a roar far above full scale."""
+    ids, feeds = json.loads(sources.hub_file(KOKORO, "tokenizer.json").read_text())["model"]["vocab"], []
+    for voice, word in (("af_heart", "θˈæŋks"), ("am_michael", "ɹˈɛdi?")):  # noqa: RUF001
+        styles = np.frombuffer(sources.npm_member("kokoro-js@1.2.1", f"voices/{voice}.bin"), np.float32)
+        row, style = [0, *map(ids.get, word), 0], styles.reshape(-1, 1, 256)[len(word)]  # one for each length
+        feeds.append({"input_ids": np.array([row]), "style": style, "speed": np.ones(1, np.float32)})
+    return feeds
 
 
 def piper_phonemes() -> list[Feed]:
