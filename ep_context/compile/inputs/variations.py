@@ -126,7 +126,7 @@ def _large(each: _Input) -> Array | None:
 
 def _raw_pixels(each: _Input) -> Array | None:
     shape = each.array.shape
-    is_picture = len(shape) > 2 and min(shape[-3:]) <= 4 and sorted(shape[-3:])[1] >= 8
+    is_picture = (len(shape) > 3 or 3 in shape) and len(shape) > 2 and min(shape[-3:]) <= 4 < 8 <= sorted(shape[-3:])[1]
     return _pixels(each) if each.is_signal and is_picture and each.hint.scale == 1 and not each.hint.stated else None
 
 

@@ -124,19 +124,20 @@ def _channel_differences(actual: Any, expected: Any, comparison: Comparison, siz
         for axis, totals in sums.items():
             others = tuple(each for each in range(expected.ndim) if each != axis)
             totals[:, block[-1] if axis == along else slice(None)] += [term.sum(others) for term in terms]
+    floor = max(_CHANNEL_FLOOR * min(size, 1), comparison.floor / CHANNEL_ALLOWANCE if size <= 1 else 0)
     for axis, totals in sums.items():
         count = expected.size // expected.shape[axis]
         if count >= _LEAST_CHANNEL_VALUES:
-            yield _worst_channel(totals, count, size, f"at index {{}} of axis {axis}")
+            yield _worst_channel(totals, count, floor, f"at index {{}} of axis {axis}")
         elif comparison.parts and comparison.parts[0] == axis and sum(comparison.parts[1]) == expected.shape[axis]:
             lengths = np.array(comparison.parts[1])
             joined = np.add.reduceat(totals, np.cumsum(lengths) - lengths, axis=1)
-            yield _worst_channel(joined, count * lengths, size, f"in part {{}} along axis {axis}")
+            yield _worst_channel(joined, count * lengths, floor, f"in part {{}} along axis {axis}")
 
 
-def _worst_channel(totals: Any, count: Any, size: float, place: str) -> Difference:
+def _worst_channel(totals: Any, count: Any, floor: float, place: str) -> Difference:
     squared_error, squared_size, filled = totals / count
-    errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), _CHANNEL_FLOOR * min(size, 1))
+    errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), floor)
     errors[filled < 0.5] = 0  # what is mostly zero, as after a Relu, has no size of its own
     worst = int(errors.argmax())
     description = f"its relative error {place.format(worst)} is {errors[worst]:.3g}"

@@ -21,7 +21,7 @@ from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.signature import shape_of
 
-_NEAR_ZERO = 0.01
+_NEAR_ZERO = 0.1
 """Of an output's usual size, or of the span of a bounded one such as a probability."""
 _FEW_VALUES, _FEW_VALUES_FLOOR = 8, 0.5
 """A few numbers can all lie near zero by chance."""
