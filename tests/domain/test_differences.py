@@ -58,6 +58,8 @@ CHANGES = {
     "toolchain": ({"toolchain": "older"}, [("toolchain plugin", "2", "1")]),
     "dims": ({"fixed": {"x": [1]}, "dims": {"n": 1}}, [("shape n", "not set", "1")]),
     "shapes": ({"fixed": {"x": [1, 3]}, "shapes": {"x": [1, 3]}}, [("shape x", "not set", "[1,3]")]),
+    "ranges": ({"ranges": {"x": "0:1"}}, [("ranges x", "not set", "[0, 1]")]),
+    "fix": ({"fix": {"on": False}}, [("fix on", "not set", "0")]),
     "precision": ({"precision": "bf16"}, [("precision", "f32", "bf16")]),
     "options": ({"options": {"threads": "4"}}, [("options threads", "not set", "4")]),
     "cpu": ({"cpu": list("abcdef")}, [("cpu", "not set", "a b c d and 2 more")]),
@@ -88,7 +90,16 @@ def test_two_ways_to_say_the_same_are_no_difference():
 def test_what_an_earlier_release_did_not_record_is_not_called_equal():
     old = batch(1, recorded=False)
     assert told(old, batch(2)) == [("shape mask", "[1,?]", "[2,?]"), ("shape x", "[1,8]", "[2,8]")]
-    assert explain(batch(1), old).unknown == ["graph", "weights", "metadata", "options", "cpu", "memory_budget"]
+    assert explain(batch(1), old).unknown == [
+        "graph",
+        "weights",
+        "metadata",
+        "ranges",
+        "fix",
+        "options",
+        "cpu",
+        "memory_budget",
+    ]
     assert "may differ: graph, weights" in miss_reason(batch(1), [old])
     assert caveat(explain(old, old)) == "They are the same artifact."
 

@@ -9,6 +9,7 @@ from ep_context import signature
 from ep_context.compile.defaults import default_of, rename_optional_inputs, restore_optional_inputs
 from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.piecewise import Piecewise
+from ep_context.compile.prepare.float_reference import prepare_reference
 from ep_context.errors import ModelError
 from ep_context.signature import shape_of, value_types
 from epcache_client import names
@@ -52,6 +53,15 @@ def test_a_fixed_input_is_the_same_constant_on_a_server_and_on_a_machine(prepare
         held = numpy_helper.to_array(source.graph.initializer[0])
         assert (list(inputs_of(source)), held.shape) == (["x"], shape or ())
         assert held.item() == np.array(number, helper.tensor_dtype_to_np_dtype(kind)).item()
+
+
+def test_a_reference_takes_the_same_inputs_as_its_model(prepare, tmp_path):
+    (tmp_path / "reference").mkdir()
+    models.saved(scaled(), tmp_path / "reference" / "float")
+    request = {"folder": str(tmp_path), "reference": {"model": "float", "files": {}}, "fixed": {"by": 2}}
+    limits = {"max_graph_bytes": 1 << 26, "max_tensor_bytes": 1 << 30}
+    prepare_reference(request | limits, prepare(scaled(), fixed={"by": 2}).graph)
+    assert list(inputs_of(onnx.load(tmp_path / "reference" / "source.onnx"))) == ["x"]
 
 
 def test_an_old_model_with_a_fixed_input_still_runs(prepare, tmp_path):

@@ -11,24 +11,25 @@ from epcache_client.problems import Problem
 from support import models, stock
 from support.application import Application
 from support.models import constant, model, node, value, weight
-from support.servers import AVX2, epcache, refused
+from support.servers import AVX2, epcache, epcache_json, refused
 
 QNN = "qnn-htp-v73"
 FEED, HEAT, GAIN = models.feed(), {"heat": np.array([0.5], np.float32)}, {"a=b:0": np.array(-3, np.float32)}
 
 
-def tempered():
+def tempered(heats=1):
     nodes = [node("MatMul", ["x", "w"], ["m"]), node("Div", ["m", "heat"], ["d"]), node("Mul", ["d", "a=b:0"], ["y"])]
-    inputs = [value("x"), value("heat", [1]), value("a=b:0", ())]
+    inputs = [value("x"), value("heat", [heats]), value("a=b:0", ())]
     return model(nodes, [weight("w"), constant("heat", [2], np.float32)], inputs)
 
 
 @pytest.mark.parametrize("target", [AVX2, QNN])
 def test_a_default_can_be_fed_or_left_out_and_a_fixed_input_is_gone(server, tmp_path, target):
-    source = tempered()
+    source = tempered("heats")
     answer = server.compile(source, target=target, dim="batch=2", fix="a=b:0=-3", range="x=-9:9", verify="load")
     assert answer["report"]["partitions"] == 1
     path, feeds = server.save(answer, tmp_path / "result"), [FEED, FEED | HEAT]
+    feeds += [FEED | {"heat": np.linspace(1, 2, models.WIDTH, dtype=np.float32)}] if target == AVX2 else []
     how = {"provider": stock.QNN, "options": {"backend_path": onnxruntime_qnn.get_qnn_htp_path()}}
     seen = stock.run([stock.Case(path, feed) for feed in feeds], **how if target == QNN else {})
     for facts, feed in zip(seen, feeds, strict=True):
@@ -45,6 +46,13 @@ def test_a_folder_takes_what_only_some_models_have_and_the_command_names_each_ph
     assert {"prepare", "compile"} <= {line.split()[0] for line in done.stderr.splitlines()}
     assert b"heat" not in (tmp_path / "out" / "tempered.onnx").read_bytes()
     assert "unknown_input" in epcache(*arguments, "--fix", "cold=1", "-o", tmp_path / "out", status=1).stderr
+
+
+def test_the_values_of_a_version_are_kept_where_the_machine_gives_no_others(server, tmp_path):
+    path, place = models.saved(tempered(), tmp_path / "m.onnx"), ["--server", server.url]
+    epcache("model", "push", path, "tempered:1", "--fix", "heat=4", "--fix", "a=b:0=2", "--verify", "load", *place)
+    pulled = epcache_json("pull", "tempered:1", "--target", AVX2, "--fix", "heat=5", "-o", tmp_path / "out", *place)
+    assert server.manifest(pulled)["origin"]["spec"]["fix"] == {"heat": 5, "a=b:0": 2}
 
 
 def test_a_request_is_refused_with_the_cause(server):
