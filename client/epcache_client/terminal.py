@@ -3,9 +3,11 @@
 import contextlib
 import errno
 import json
+import math
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from epcache_client.problems import Code, Problem
@@ -31,19 +33,25 @@ def say(text: str, *, error: bool = False) -> None:
     print(plain(text), file=sys.stderr if error else sys.stdout)
 
 
-def line_by_line() -> Show:
-    """Return a function that prints each step once, as a line on standard error, and no count of how far it is."""
-    lock, last, counted_steps = threading.Lock(), "", set[str]()
+def line_by_line(patience: float = 2) -> Show:
+    """Return a function that prints each step once, as a line on standard error.
+
+    A step that counts how far it is gets its line once it has lasted `patience` seconds, and a look-up gets none. So a
+    hit prints nothing.
+    """
+    lock, last, due = threading.Lock(), "", dict[str, float]()
 
     def show(text: str) -> None:
         nonlocal last
-        step = re.sub(_COUNT, "", text)
+        step, now = re.sub(_COUNT, "", text), time.monotonic()
         with lock:
-            if step == last or step in counted_steps:
+            if step != text:
+                if now < due.setdefault(step, now + patience):
+                    return
+                due[step] = math.inf  # several transfers may take turns
+            elif step == last or step.startswith("looking "):
                 return
             last = step
-            if step != text:  # several transfers may take turns
-                counted_steps.add(step)
             with contextlib.suppress(OSError):  # the work goes on if nobody reads this
                 if sys.stderr:
                     say(step.replace("\n", " "), error=True)

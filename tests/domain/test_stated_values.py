@@ -63,8 +63,8 @@ def test_an_outline_of_an_earlier_release_is_read_again_only_for_an_input_that_i
 
 
 def test_redirected_progress_has_a_line_for_each_step_and_none_for_its_counts(capsys):
-    show = line_by_line()
+    show = line_by_line(patience=0)
     list(zip(*(counted([bytes(1 << 19)] * 4, show, f"saving {name}", 1 << 21) for name in "ab"), strict=True))
-    for phase in ("compile", "compile", "prove", "compile"):
+    for phase in ("looking in the cache", "compile", "compile", "prove", "compile"):
         show(phase)
     assert capsys.readouterr() == ("", "saving a\nsaving b\ncompile\nprove\ncompile\n")
