@@ -104,7 +104,9 @@ DEVELOPMENT = (
         hub("optimum", _MINILM, "onnx/model.onnx"),
         lambda: inputs.tokens(_MINILM, 32, "token_type_ids"),
     ),
-    Model("piper", "speech", hub("TorchScript", inputs.PIPER, inputs.PIPER_FILE), inputs.piper_phonemes),
+    Model(
+        "piper", "speech", hub("TorchScript", inputs.PIPER, inputs.PIPER_FILE), inputs.piper_phonemes, noisy_speech=True
+    ),
     Model(
         "resnet",
         "vision",

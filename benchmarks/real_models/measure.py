@@ -1,9 +1,11 @@
 """How far a result is from the CPU provider's on the source. It shares no code with the product's measure."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from benchmarks.real_models.catalog import Model
@@ -18,15 +20,19 @@ _NOISE_MULTIPLE = 3
 class Reference:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._runs = _run_on_cpu(model, ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
-        self._noise = 0.0
-        if model.noisy_speech:
-            self._noise = self.error(_run_on_cpu(model, ort.GraphOptimizationLevel.ORT_ENABLE_ALL))
-            assert math.isfinite(self._noise), f"{model.name} needs inputs whose speech has a steady length"
+        self._runs = _run_on_cpu(model.path, model, ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
 
-    def limit(self, tolerance: float) -> float:
-        """A noisy model is allowed a multiple of the CPU provider's difference from itself, optimised against not."""
-        return max(tolerance, _NOISE_MULTIPLE * self._noise)
+    def limit(self, tolerance: float, *, is_half: bool) -> float:
+        """Noisy speech is allowed a multiple of the CPU provider's difference from itself.
+
+        That is optimised against not; for a target of float16, also with the weights rounded as any compiler must.
+        """
+        if not self._model.noisy_speech:
+            return tolerance
+        source = _with_half_weights(self._model.path) if is_half else self._model.path
+        noise = self.error(_run_on_cpu(source, self._model, ort.GraphOptimizationLevel.ORT_ENABLE_ALL))
+        assert math.isfinite(noise), f"{self._model.name} needs inputs whose speech has a steady length"
+        return max(tolerance, _NOISE_MULTIPLE * noise)
 
     def error(self, runs: Runs) -> float:
         """Return the worst over all outputs and feeds. Another type or shape is an infinite error."""
@@ -66,8 +72,17 @@ def _spectrogram(waveform: Any) -> Any:
     return np.abs(np.fft.rfft(frames * np.hanning(512)))
 
 
-def _run_on_cpu(model: Model, level: Any) -> Runs:
+def _with_half_weights(path: Path) -> bytes:
+    proto, largest = onnx.load(path), np.finfo(np.float16).max
+    for tensor in proto.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            rounded = onnx.numpy_helper.to_array(tensor).clip(-largest, largest).astype(np.float16)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(rounded.astype(np.float32), tensor.name))
+    return proto.SerializeToString()
+
+
+def _run_on_cpu(source: Path | bytes, model: Model, level: Any) -> Runs:
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level, options.intra_op_num_threads = level, 3, 1
-    session = ort.InferenceSession(model.path, options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
     return [session.run(None, feed) for feed in model.feeds()]

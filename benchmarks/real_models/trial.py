@@ -53,7 +53,7 @@ class Trial:
 
 
 def stock_only(model: Model, target: str, reference: Reference) -> Trial:
-    limit = reference.limit(TOLERANCES[target])
+    limit = reference.limit(TOLERANCES[target], is_half=target == stock.V73)
     if target == stock.V73 and model.no_qnn:
         return Trial(model, target, limit, Verdict("skipped"), Verdict("skipped"))
     partitions, runs, failure = stock.compiled(model, target)
