@@ -34,7 +34,9 @@ def partition(name: bytes) -> Any:
 
 def run_partition(node: onnx.NodeProto, values: dict[str, Any]) -> dict[str, Any]:
     compiled = partition(helper.get_node_attr_value(node, "partition_name"))
-    results = compiled({name: values[name] for port in compiled.inputs for name in port.names & set(node.input)})
+    arrays = {name: values[name] for port in compiled.inputs for name in port.names & set(node.input)}
+    # ONNX Runtime gives int64 as C's `long long`, a NumPy type that OpenVINO does not know.
+    results = compiled({name: array.view(array.dtype.str) for name, array in arrays.items()})
     return {name: results[name] for name in node.output}
 
 

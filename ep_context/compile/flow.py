@@ -9,7 +9,6 @@ from ep_context.compile.cutting import Cutter
 from ep_context.compile.messages import Flow, FlowPart
 from ep_context.compile.origins import nodes_behind
 from ep_context.compile.wording import shortened
-from ep_context.signature import true_inputs
 from ep_context.walk import is_context, operator_name
 
 _MAX_PARTS = 64
@@ -23,7 +22,7 @@ def flow_of(source: Cutter, compiled: onnx.ModelProto, repaired: Collection[str]
     result.find_constants(excluding=[index for index, node in enumerate(result.nodes) if is_context(node)])
     groups = _groups(result)
     position_of = {index: position for position, group in enumerate(groups) for index in group}
-    inputs = [value.name for value in true_inputs(compiled.graph)]
+    inputs = [value.name for value in compiled.graph.input]
     parts: list[FlowPart] = []
     for position, group in enumerate(groups[:_MAX_PARTS]):
         nodes = [result.nodes[index] for index in group]

@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from ep_context import attributes
 from ep_context.compile.constants import Constants
+from ep_context.compile.defaults import default_of
 from ep_context.compile.inputs.values import Array
 from ep_context.compile.operators import COMPARING, MOVING, PERIODIC, moved_inputs
 from ep_context.compile.shapes import FLOATS
@@ -19,12 +20,33 @@ from ep_context.signature import true_inputs
 from ep_context.walk import all_nodes
 
 Interval = tuple[float, float]
+_Test = Callable[[onnx.NodeProto], bool]
 
 _LEAST_SCALE, _LARGEST_SCALE = 50, 30_000
 """A smaller divisor is a temperature or the like. Values up to the largest fit into float16."""
 _ANGLE_SCALE = 1000
 _MAX_COMPARED = 1024
 _TOWARDS_AN_ANGLE = MOVING | {"Add", "Cast", "CumSum", "Div", "Einsum", "MatMul", "Mod", "Mul", "Resize", "Sub"}
+_FILTERS = {"Conv", "DFT", "Gemm", "MatMul", "STFT"}
+_TOWARDS_A_LEVEL = (
+    MOVING
+    | _FILTERS
+    | {
+        "Abs",
+        "Add",
+        "Cast",
+        "Clip",
+        "Max",
+        "Mul",
+        "Neg",
+        "Pad",
+        "Pow",
+        "ReduceL2",
+        "ReduceSum",
+        "ReduceSumSquare",
+        "Sqrt",
+    }
+)
 
 
 class Hint(NamedTuple):
@@ -38,6 +60,8 @@ class Hint(NamedTuple):
     becomes_float: bool = False
     becomes_angle: bool = False
     """Whether a multiple of it goes into a sine, as a position's or a time step's does."""
+    becomes_level: bool = False
+    """Whether it goes through filters into a logarithm, as sound does. That suits any loudness."""
 
     def fit(self, unit: Array) -> Array:
         """Return data of about unit size at the size that this input takes."""
@@ -51,24 +75,21 @@ class Hint(NamedTuple):
         return array if self.stated is None else np.asarray(np.clip(array, *self.stated)).astype(array.dtype)
 
 
-def hints_for(
-    model: onnx.ModelProto, source: onnx.ModelProto, folder: Path, ranges: Mapping[str, Interval]
-) -> dict[str, Hint]:
-    """Return a hint for each input of the prepared `model`. Defaults are in its `source`."""
-    uses, defaults = _Uses(model, folder), Constants(source.graph, folder)
-    shapes = {tensor.name: list(tensor.dims) for tensor in source.graph.initializer}
-    hints = {}
+def hints_for(model: onnx.ModelProto, folder: Path, ranges: Mapping[str, Interval]) -> dict[str, Hint]:
+    """Return a hint for each input of a prepared model."""
+    uses, hints = _Uses(model, folder), {}
     for value in true_inputs(model.graph):
         name, element = value.name, value.type.tensor_type.elem_type
-        default, becomes_angle = defaults.values(name), uses.becomes_angle(name)
+        default, becomes_angle = default_of(value), uses.becomes_angle(name)
         scale = _ANGLE_SCALE if becomes_angle and len(value.type.tensor_type.shape.dim) <= 2 else 1  # not features
         hints[name] = Hint(
             stated=_as_interval(ranges[name], element) if name in ranges else None,
-            default=default.reshape(shapes[name]) if default.size else None,
+            default=None if default is None else numpy_helper.to_array(default),
             compared=uses.compared(name),
             scale=max(uses.scale(name), scale) if element in FLOATS else 1,
             becomes_float=uses.becomes_float(name),
             becomes_angle=becomes_angle,
+            becomes_level=uses.becomes_level(name),
         )
     return hints
 
@@ -100,19 +121,29 @@ class _Uses:
         return min(least, _LARGEST_SCALE) if least >= _LEAST_SCALE else 1
 
     def becomes_angle(self, name: str) -> bool:
-        queue, seen = [(name, False)], {name}
-        for current, is_multiplied in queue:
+        def is_on_the_way(node: onnx.NodeProto) -> bool:
+            return node.op_type in _TOWARDS_AN_ANGLE and not any(map(self._constants.is_matrix, node.input))
+
+        def grows(node: onnx.NodeProto) -> bool:
+            """Return whether it makes a large angle of a moderate value: by a row of frequencies, or a running sum."""
+            by_row = node.op_type in ("Div", "Mul") and self._operand(node).size > 1
+            return by_row or node.op_type in ("CumSum", "Einsum", "MatMul")
+
+        return self._leads_to(name, PERIODIC, is_on_the_way, grows)
+
+    def becomes_level(self, name: str) -> bool:
+        return self._leads_to(name, {"Log"}, lambda n: n.op_type in _TOWARDS_A_LEVEL, lambda n: n.op_type in _FILTERS)
+
+    def _leads_to(self, name: str, ends: Container[str], only_through: _Test, at_least_one: _Test) -> bool:
+        queue, seen = [(name, False)], {(name, False)}
+        for current, has_passed in queue:
             for node in self._readers[current]:
-                if node.op_type in PERIODIC and is_multiplied:
+                if node.op_type in ends and has_passed:
                     return True
-                is_learned = any(map(self._constants.is_matrix, node.input))
-                is_argument = node.op_type in MOVING and current not in moved_inputs(node)
-                if node.op_type in _TOWARDS_AN_ANGLE and not (is_learned or is_argument):
-                    # A row of frequencies, or a running sum, makes a large angle of a moderate value.
-                    by_row = node.op_type in ("Div", "Mul") and self._operand(node).size > 1
-                    grows = by_row or node.op_type in ("CumSum", "Einsum", "MatMul")
-                    queue += [(made, is_multiplied or grows) for made in node.output if made not in seen]
-                    seen.update(node.output)
+                if only_through(node) and (node.op_type not in MOVING or current in moved_inputs(node)):
+                    onward = [(made, has_passed or at_least_one(node)) for made in node.output]
+                    queue += [each for each in onward if each not in seen]
+                    seen.update(onward)
         return False
 
     def _scale_at(self, node: onnx.NodeProto, read: str) -> float:

@@ -89,6 +89,13 @@ def _fading(each: _Input) -> Array | None:
     return each.hint.fit(unit.astype(np.float16)) if each.is_signal else np.clip(unit, -1, 1) * 32767
 
 
+def _loud(each: _Input) -> Array | None:
+    is_sound = each.is_signal and each.hint.becomes_level and sum(size > 2 for size in each.array.shape) == 1
+    if not is_sound or each.hint.stated or each.hint.scale != 1:
+        return None
+    return np.rint(np.clip(_patches(each).astype(np.float32) * 8192, -32767, 32767)).astype(np.float16)
+
+
 def _silence(each: _Input) -> Array | None:
     return np.zeros(()) if each.is_data and each.array.size >= _LEAST_SIGNAL else None
 
@@ -157,6 +164,7 @@ VARIATIONS = (
     Variation("smooth values", _smooth),
     Variation("values that fade into silence", _fading),
     Variation("silence", _silence),
+    Variation("sound in the range of 16 bits", _loud),
     Variation("the whole range of a byte", _bytes),
     Variation("the constants that inputs are compared with", _compared),
     Variation("late positions", _late),

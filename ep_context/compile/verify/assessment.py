@@ -55,19 +55,16 @@ class Assessment:
             self._hold_choices_equal(wrong)
         if not self._wrong():
             return self._passed()
-        if max(self._expected.values(), default=0) > self._expectation.floor:
+        if max(self._expected.values(), default=0) > tolerances.UNQUESTIONED:
             regions = fragile_regions(self._survey, self._expectation, self._case, whatever_size=not may_set_aside)
             if repairs := [repair for region in regions or [] for repair in self._confirmed(region)]:
                 return self._failed(repairs=repairs)
-            if regions is None:
-                self._ceiling = tolerances.SPREAD
-                if self._wrong() and self._is_explained():
-                    return Assessed({}, [])
-            else:
-                self._discount(regions)
+            self._discount(regions or [])
         self._ceiling = tolerances.SPREAD
         if not self._wrong():
             return self._passed()
+        if may_set_aside and self._is_explained():
+            return Assessed({}, [])
         return self._failed(reason=_SPREAD_OVER_ALL if self._is_explained() else None)
 
     def _default(self, name: str) -> float:

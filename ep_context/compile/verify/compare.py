@@ -15,8 +15,10 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 CHANNEL_ALLOWANCE = 4
 """How many times the whole output's tolerance a single channel may be off."""
 _LEAST_CHANNEL_VALUES = 8
-_CHANNEL_FLOOR = 0.02
-"""A channel counts as no smaller than this share of its output's RMS, or of 1 if that is less."""
+_DROWNED_SHARE = 0.25
+"""A channel that is smaller than this share of its output's RMS hardly counts in that."""
+_CHANNEL_FLOOR = 0.05
+"""A channel counts as no smaller than this, or than this share of its output's largest value if that is below 1."""
 
 
 class Comparison(NamedTuple):
@@ -89,7 +91,7 @@ def _label_difference(actual: Any, expected: Any, comparison: Comparison) -> Dif
 
 
 def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
-    squared_error = squared_size = largest = 0.0
+    squared_error = squared_size = largest = peak = 0.0
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
         ordinary = _is_ordinary(wanted, comparison)
         if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], comparison)):
@@ -98,6 +100,7 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())
         largest = max(largest, float(error.max(initial=0)))
+        peak = max(peak, float(np.abs(wanted[ordinary]).max(initial=0)))
     size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR, comparison.floor)
     if comparison.each_value:
         return _worst_value(actual, expected, comparison, size)
@@ -106,12 +109,15 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
         "error": relative,
         "description": f"its relative error is {relative:.3g} (largest {largest:.3g})",
     }
-    channels = _channel_differences(actual, expected, comparison, size) if relative and expected.ndim else ()
+    limits = _CHANNEL_FLOOR * min(max(peak, 10 * comparison.floor, size), 1), _DROWNED_SHARE * size
+    channels = _channel_differences(actual, expected, comparison, limits) if relative and expected.ndim else ()
     return max([whole, *channels], key=lambda found: found["error"])
 
 
-def _channel_differences(actual: Any, expected: Any, comparison: Comparison, size: float) -> Iterator[Difference]:
-    """Yield the worst slice along each axis. One RMS would let boxes of 640 drown scores that are all ruined."""
+def _channel_differences(
+    actual: Any, expected: Any, comparison: Comparison, limits: tuple[float, float]
+) -> Iterator[Difference]:
+    """Yield the worst small slice along each axis. One RMS would let boxes of 640 drown scores that are all ruined."""
     sums = {axis: np.zeros((3, length)) for axis, length in enumerate(expected.shape) if length > 1}
     along = int(np.argmax(expected.shape))
     step = max(_BLOCK * expected.shape[along] // expected.size, 1)
@@ -124,21 +130,22 @@ def _channel_differences(actual: Any, expected: Any, comparison: Comparison, siz
         for axis, totals in sums.items():
             others = tuple(each for each in range(expected.ndim) if each != axis)
             totals[:, block[-1] if axis == along else slice(None)] += [term.sum(others) for term in terms]
-    floor = max(_CHANNEL_FLOOR * min(size, 1), comparison.floor / CHANNEL_ALLOWANCE if size <= 1 else 0)
     for axis, totals in sums.items():
         count = expected.size // expected.shape[axis]
         if count >= _LEAST_CHANNEL_VALUES:
-            yield _worst_channel(totals, count, floor, f"at index {{}} of axis {axis}")
+            yield _worst_channel(totals, count, limits, f"at index {{}} of axis {axis}")
         elif comparison.parts and comparison.parts[0] == axis and sum(comparison.parts[1]) == expected.shape[axis]:
             lengths = np.array(comparison.parts[1])
             joined = np.add.reduceat(totals, np.cumsum(lengths) - lengths, axis=1)
-            yield _worst_channel(joined, count * lengths, floor, f"in part {{}} along axis {axis}")
+            yield _worst_channel(joined, count * lengths, limits, f"in part {{}} along axis {axis}")
 
 
-def _worst_channel(totals: Any, count: Any, floor: float, place: str) -> Difference:
-    squared_error, squared_size, filled = totals / count
+def _worst_channel(totals: Any, count: Any, limits: tuple[float, float], place: str) -> Difference:
+    """Return the worst of the channels below the second limit. None counts as smaller than the first."""
+    (squared_error, squared_size, filled), (floor, drowned) = totals / count, limits
     errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), floor)
-    errors[filled < 0.5] = 0  # what is mostly zero, as after a Relu, has no size of its own
+    # What is mostly zero, as after a Relu, has no size of its own.
+    errors[(filled < 0.5) | (squared_size >= drowned**2)] = 0
     worst = int(errors.argmax())
     description = f"its relative error {place.format(worst)} is {errors[worst]:.3g}"
     return {"error": min(float(errors[worst]) / CHANNEL_ALLOWANCE, INCOMPARABLE), "description": description}

@@ -22,11 +22,8 @@ from ep_context.walk import all_nodes
 
 Errors = dict[str, float]
 
-_SUSPECT = 0.02
-"""A case on which rounding should cost more than this is shown to the vendor."""
-_MAX_SUSPECTS = 2
-_EMULATED_OPERATIONS = 200_000_000
-"""About a second of an emulator's time."""
+_EMULATED_OPERATIONS = 20_000_000
+"""An emulator gets as many cases as fit into this, and at least one."""
 
 
 class Expectation:
@@ -75,7 +72,9 @@ class Expectation:
 
     def picks(self) -> list[Case]:
         """Return the cases for the vendor. An emulator gets all samples, and the few generated ones that show most."""
-        cases = [case for case in self._survey.cases if not (case.is_guess and self.worst(case) > _SUSPECT)]
+        cases = [
+            case for case in self._survey.cases if not (case.is_guess and self.worst(case) > tolerances.UNQUESTIONED)
+        ]
         if self._survey.request["prover"] == "emulator":
             cases = self._fewest(cases)
         for case in cases:
@@ -90,8 +89,8 @@ class Expectation:
     def _fewest(self, cases: list[Case]) -> list[Case]:
         generated = [case for case in cases if case.samples is None]
         by_error = sorted(generated, key=self.worst, reverse=True)
-        suspects = [case for case in by_error if self.worst(case) > _SUSPECT]
-        picked, rest = suspects[:_MAX_SUSPECTS], [case for case in generated if case not in suspects] or by_error[::-1]
+        suspects = [case for case in by_error if self.worst(case) > tolerances.UNQUESTIONED]
+        picked, rest = list[Case](), [case for case in generated if case not in suspects] or by_error[::-1]
         operations = total(Arithmetic(self._survey.cutter.model).work).operations
         room = max(_EMULATED_OPERATIONS // max(operations, 1), 1)
         covered = set[object]()

@@ -65,7 +65,9 @@ def trial_of(units: Units, group: list[Unit], captures: list[Values]) -> NodeTri
         feeds = feeds_for(units, unit, settings, dict(zip(unit.inputs, reaches, strict=True)))
         return units.model_of(unit, feeds[0]), feeds
 
-    digest = digest_of(group_key(units, unit, captures), units.weights_digest(unit), reaches)
+    digest = digest_of(
+        group_key(units, unit, captures), units.weights_digest(unit), reaches, units.survey.request["prover"]
+    )
     return NodeTrial(digest, [unit.index], size_of(unit, settings) + units.weight_bytes(unit), make)
 
 

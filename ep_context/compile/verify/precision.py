@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ep_context.compile.editing import node_id
 from ep_context.compile.journal import Unfinished
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.partial_builds import neighbours
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
+from ep_context.compile.verify.tolerances import UNQUESTIONED
 
 _MAX_FRAGILE_LAYERS = 4
 
@@ -17,32 +17,33 @@ def fragile_regions(
 ) -> list[list[int]] | None:
     """Return the connected groups of nodes of which each, rounded alone, puts an output past the least tolerance.
 
-    None means that many layers of weights are among them, so the inputs are as likely the cause as the model. With
-    `whatever_size`, they are returned all the same.
+    One of each group does far more harm than that. None means that many layers of weights do, so the inputs are as
+    likely the cause as the model. With `whatever_size`, they are returned all the same.
     """
-    index_of = {node_id(node): index for index, node in enumerate(survey.cutter.nodes)}
-    nodes, fragile = expectation.compiled, set[int]()
+    nodes, fragile = expectation.compiled, list[int]()
+    position_of = {survey.cutter.maker[name]: position for position, name in enumerate(nodes)}
+
+    def harm(start: int, end: int) -> float:
+        errors = expectation.errors_of(nodes[start:end], f"{start} to {end}", case)
+        return 0 if isinstance(errors, Unfinished) else max(errors.values(), default=0)
 
     def culprits(start: int, end: int) -> Iterator[int]:
-        errors = expectation.errors_of(nodes[start:end], f"{start} to {end}", case)
-        if isinstance(errors, Unfinished) or max(errors.values(), default=0) <= expectation.floor:
-            return
-        if end - start == 1:
-            yield index_of[nodes[start]]
-        elif end > start:
-            yield from culprits(start, (start + end) // 2)
-            yield from culprits((start + end) // 2, end)
+        if end > start and harm(start, end) > UNQUESTIONED:
+            if end - start == 1:
+                yield survey.cutter.maker[nodes[start]]
+            else:
+                yield from culprits(start, (start + end) // 2)
+                yield from culprits((start + end) // 2, end)
 
-    for index in culprits(0, len(nodes)):
-        fragile.add(index)
-        if not whatever_size and sum(map(survey.has_weights, fragile)) > _MAX_FRAGILE_LAYERS:
-            return None
     regions = []
-    while fragile:
-        region = [min(fragile)]
-        fragile.remove(region[0])
+    for first in culprits(0, len(nodes)):
+        region, tried = [] if first in fragile else [first], {first, *fragile}
         for index in region:
-            region += sorted(neighbours(survey, index) & fragile)
-            fragile.difference_update(region)
-        regions.append(region)
+            fragile.append(index)
+            if not whatever_size and sum(map(survey.has_weights, fragile)) > _MAX_FRAGILE_LAYERS:
+                return None
+            others = sorted((neighbours(survey, index) & position_of.keys()) - tried)
+            region += [each for each in others if harm(position_of[each], position_of[each] + 1) > expectation.floor]
+            tried.update(others)
+        regions += [region] if region else []
     return regions

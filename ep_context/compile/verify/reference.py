@@ -235,7 +235,7 @@ class Reference:
 
     @functools.cached_property
     def hints(self) -> dict[str, Hint]:
-        return hints_for(self._prepared, self._source, self._folder, self._request["model"].get("ranges", {}))
+        return hints_for(self._prepared, self._folder, self._request["model"].get("ranges", {}))
 
     @functools.cached_property
     def _kernels(self) -> Kernels:

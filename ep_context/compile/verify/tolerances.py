@@ -4,7 +4,7 @@ MULTIPLE = 10
 """Sound results were seen within 6 times the expected error, and miscompiles over 300 times."""
 FLOAT32_FLOOR, NARROW_FLOOR = 1e-3, 0.01
 """Vendors approximate functions such as `Exp`, which no model of rounding shows."""
-UNQUESTIONED = 0.03
+UNQUESTIONED = 0.04
 """Up to here, an error that rounding explains passes. Beyond, the nodes that cause it are sought."""
 SPREAD = 0.1
 """The most that rounding may cost where no node stands out as its cause."""

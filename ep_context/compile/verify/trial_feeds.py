@@ -13,6 +13,7 @@ from ep_context.compile.capture import shape_name
 from ep_context.compile.inputs.kernels import least_sizes
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.quantisation import is_quantised
+from ep_context.compile.shapes import FLOATS
 from ep_context.compile.verify.hard_inputs import STYLES, Reach, attention_mask, far_values, hard_values
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.signature import shape_of
@@ -20,6 +21,8 @@ from ep_context.walk import nested_nodes
 
 # By the number of values that go into a node. Few values need many runs to meet each combination.
 _RUNS = ((1 << 8, 12), (1 << 14, 6), (1 << 18, 3), (math.inf, 1))
+_EMULATED_VALUES = 1 << 11
+"""From here on, an emulator gets floats in a single run that has every style."""
 _ANY_SIZE = 5
 _MAX_STRIDE = 8
 
@@ -60,14 +63,21 @@ def feeds_for(units: Units, unit: Unit, settings: list[Values], reaches: Mapping
     states = (False, True) if "flag" in unit.inputs.values() else (False,)
     turns = [(setting, state) for setting in settings for state in states]
     runs = next(runs for limit, runs in _RUNS if size_of(unit, settings) <= limit)
+    are_floats = all(origin == "invented" and units.element(name) in FLOATS for name, origin in unit.inputs.items())
+    is_mixed = (
+        are_floats and units.survey.request["prover"] == "emulator" and size_of(unit, settings) > _EMULATED_VALUES
+    )
     feeds = []
-    for number in range(max(runs, len(turns))):
+    for number in range(max(1 if is_mixed else runs, len(turns))):
         (setting, state), feed = turns[number % len(turns)], dict[str, Any]()
         # Each turn meets each style, also where their numbers have a common factor.
         style = (number % len(turns) + number // len(turns)) % STYLES
         for name, origin in unit.inputs.items():
             dtype, shape = helper.tensor_dtype_to_np_dtype(units.element(name)), list(setting[shape_name(name)])
-            if origin == "invented":
+            if is_mixed:
+                styles = [hard_values(random, dtype, shape, each, node, reaches[name].bounds) for each in range(STYLES)]
+                feed[name] = np.choose(np.arange(styles[0].size).reshape(shape) * STYLES // styles[0].size, styles)
+            elif origin == "invented":
                 feed[name] = hard_values(random, dtype, shape, style, node, reaches[name].bounds)
             elif origin == "mask":
                 feed[name] = attention_mask(random, dtype, shape, style)

@@ -27,9 +27,9 @@ Origin = Literal["invented", "flag", "mask", "captured"]
 """Where a trial gets an input: data is invented, and what has to fit the rest of the model is taken from a run."""
 
 _SMALL_CONSTANT = 16
-_HUGE_SCALE = 1e4
 _GLIMPSE_BYTES = 4096
-_HALF_RANGE = (2.0**-14, 65504.0)
+_MAGNITUDES = (0, 2.0**-14, 2.0**-7, 256, 2048, 1e4, 65504, 2.0**24, 2.0**31)
+"""Where a constant passes one of these, some number format starts to lose it, its square or its inverse."""
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
 
 
@@ -87,17 +87,27 @@ class Units:
         cutter, numbers = self.cutter, dict[str, int]()
         exported = cutter.boundary(unit.nodes)[1]
 
-        def describe(name: str, role: str = DATA) -> list[Any]:
+        def describe(name: str, role: str = DATA, operator: str = "") -> list[Any]:
             shape = shape_of(self.types[name]) if name in self.types else None
             sizes = shape and [size if isinstance(size, int) else None for size in shape]
             number = numbers.setdefault(name, len(numbers)) if name else None
-            return [number, self.element(name), sizes, unit.inputs.get(name), name in exported, self._value(name, role)]
+            return [
+                number,
+                self.element(name),
+                sizes,
+                unit.inputs.get(name),
+                name in exported,
+                self._value(name, role, operator),
+            ]
 
         described = [
             [
                 [node.domain, node.op_type],
                 sorted(each.SerializeToString(deterministic=True).hex() for each in node.attribute),
-                [describe(name, self.roles.at(node, position).role) for position, name in enumerate(node.input)],
+                [
+                    describe(name, self.roles.at(node, position).role, node.op_type)
+                    for position, name in enumerate(node.input)
+                ],
                 [describe(name) for name in (*cutter.reads[index][len(node.input) :], *node.output)],
             ]
             for index in cutter.with_constants(unit.nodes)
@@ -125,20 +135,24 @@ class Units:
         span = tensors.external_payload(tensor, self.survey.folder.joinpath)
         return Payload(span.path, span.offset, min(span.size, limit or span.size)).chunks()
 
-    def _value(self, name: str, role: str) -> object:
+    def _value(self, name: str, role: str, operator: str) -> object:
         """Return a constant's values if they are an argument, such as axes or an exponent.
 
-        Of weights and scales it tells only whether they are extreme, which breaks kernels that are sound otherwise.
+        Of weights, scales and operands it tells only how large they are, since extreme ones break sound kernels.
         """
         tensor = self.cutter.weights.get(name)
         if tensor is None or role == "zero_point":
             return None
-        count = math.prod(tensor.dims)
-        if role != "positive" and not tensors.is_external(tensor) and count <= (1 if role == DATA else _SMALL_CONSTANT):
+        is_float, is_operand = tensor.data_type in FLOATS, operator in ("Add", "Div", "Mul", "Sub")
+        is_few = not tensors.is_external(tensor) and math.prod(tensor.dims) <= (1 if role == DATA else _SMALL_CONSTANT)
+        if is_few and role != "positive" and not (is_float and is_operand):
             return b"".join(self._bytes_of(name)).hex()
-        sizes = np.abs(self.survey.constants.values(name)) if tensor.data_type in FLOATS else np.zeros(0)
-        largest = float(sizes.max(initial=0))
-        return largest > _HUGE_SCALE, largest > _HALF_RANGE[1], 0 < largest < _HALF_RANGE[0]
+        values = self.survey.constants.values(name)
+        if not values.size or not (is_float or is_operand):
+            return None
+        sizes = np.abs(values.astype(np.float64))
+        ends = (sizes.max(), sizes.min()) if operator == "Div" else (sizes.max(),)
+        return [int(np.searchsorted(_MAGNITUDES, end)) for end in ends], bool(values.max() < 0)
 
     def _around(self, index: int) -> Unit:
         cutter = self.cutter

@@ -11,7 +11,7 @@ const PLUGINS = {
     needs: "It needs a Snapdragon, or Linux on x86 for its emulator.",
   },
 };
-const CLIENT_OPTIONS = "target dims shapes options cpu precision tolerance memory_budget require keep_failed".split(
+const CLIENT_OPTIONS = "target dims shapes ranges fix options cpu precision tolerance memory_budget require keep_failed".split(
   " ",
 );
 const isSet = (value) =>
