@@ -43,7 +43,7 @@ def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
     reasons = builder.reasons(origins.on_cpu())
     left = cpu_operators(origins, reasons, plan["repairs"], f"{backend.vendor} does not take it")
     # A user who places nodes by hand gets what was asked for.
-    if not partitions or (coverage.is_next_to_none and not plan["cpu"]):
+    if not partitions or (coverage.is_next_to_none(has_repairs=bool(plan["repairs"])) and not plan["cpu"]):
         raise nothing_compiled(builder, backend, plan, coverage, left)
     flow = flow_of(assembled.source, model, {repair["output"] for repair in plan["repairs"]})
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)

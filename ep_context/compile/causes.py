@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
+from ep_context.compile.defaults import is_relay
 from ep_context.compile.editing import node_id
 from ep_context.compile.messages import CpuOperator, Repair
 from ep_context.compile.origins import Origins
@@ -25,7 +26,7 @@ def cpu_operators(
     result, causes = origins.result, dict[int, str]()
     wordings = _merged(origins, reasons, {repair["output"] for repair in repairs})
     for index in reversed(range(len(result.nodes))):
-        if is_context(result.nodes[index]):
+        if is_context(result.nodes[index]) or is_relay(result.nodes[index]):
             continue
         found = (wordings.get(origin) for origin in origins.of(index))
         if index in result.constant:  # it only prepares a weight for another node

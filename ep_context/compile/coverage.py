@@ -7,6 +7,8 @@ from ep_context.compile.origins import Origins
 
 _NEXT_TO_NONE = 0.01
 _SMALLEST_NETWORK = Work(operations=100_000, layers=3, weights=20_000)
+_FILTER_BANK_LAYERS = 3
+"""A spectrogram has so many, and float16 cannot hold it. Its repair is the right result, however little is left."""
 
 
 def is_network(work: Work) -> bool:
@@ -19,10 +21,11 @@ class Coverage(NamedTuple):
     on_cpu: dict[int, Work]
     """By the index of a source node. It leaves out those that are compiled."""
 
-    @property
-    def is_next_to_none(self) -> bool:
-        """Whether a network is left on the CPU, and the partitions do hardly anything."""
-        return self.share < _NEXT_TO_NONE and is_network(total(self.on_cpu.values()))
+    def is_next_to_none(self, *, has_repairs: bool) -> bool:
+        """Return whether a network is left on the CPU, and the partitions do hardly anything."""
+        left = total(self.on_cpu.values())
+        is_filter_bank = has_repairs and left.layers <= _FILTER_BANK_LAYERS
+        return self.share < _NEXT_TO_NONE and is_network(left) and not is_filter_bank
 
 
 def coverage_of(origins: Origins) -> Coverage:

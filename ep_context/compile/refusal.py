@@ -63,7 +63,7 @@ def _ways_out(builder: Builder, backend: Backend, plan: ModelPlan, coverage: Cov
     if is_free and any(map(placement.may_turn_on_shapes, stuck)):
         yield "fix the shapes (dim, shape)"
     if any(node_id(source.nodes[index]) in wrong for index in stuck):
-        yield "if the model never gets the values that a node is wrong on, give real inputs (samples)"
+        yield "if the model never gets the values that a node is wrong on, give real inputs (samples) or ranges (range)"
     if any(index not in placement.on_cpu for index in stuck) and _needs_quantising(source.model, backend):
         yield "quantise the model, as this target takes no other"
     if stuck:

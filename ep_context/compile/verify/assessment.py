@@ -51,7 +51,12 @@ class Assessment:
         if self._wrong():
             self._own = self._expectation.own_errors(self._case)
         wrong, past = self._wrong(), self._survey.choices.past
-        if past.issuperset(wrong) and (wrong or (looks_inside and self._expectation.inner.stand_ins)):
+        is_mute = looks_inside and self._expectation.inner.stand_ins
+        # What rounding does to the values before a choice need not show in this case's outputs.
+        is_hidden = any(
+            error > tolerances.UNQUESTIONED for name, error in self._expected.items() if name not in self._found
+        )
+        if past.issuperset(wrong) and (wrong or is_mute or is_hidden):
             self._hold_choices_equal(wrong)
         if not self._wrong():
             return self._passed()
@@ -84,6 +89,7 @@ class Assessment:
     def _hold_choices_equal(self, wrong: list[str]) -> None:
         inner = self._with_vendor("all", self._expectation.compiled)
         if inner is None:
+            self._notes.append("the values before the outputs could not be compared, as a build that shows them failed")
             return
         past = self._survey.choices.past
         self._found = inner | {name: found for name, found in self._found.items() if name not in past}

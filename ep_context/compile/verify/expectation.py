@@ -94,13 +94,14 @@ class Expectation:
         operations = total(Arithmetic(self._survey.cutter.model).work).operations
         room = max(_EMULATED_OPERATIONS // max(operations, 1), 1)
         covered = set[object]()
+        paths, reach = ({case.name: of(case) for case in rest} for of in (self._paths, self._reach))
         for turn in range(len(rest)):
-            best = max(rest, key=lambda case: (len(self._paths(case) - covered), len(self._reach(case) - covered)))
-            if turn >= room and self._paths(best) <= covered:
+            best = max(rest, key=lambda case: (len(paths[case.name] - covered), len(reach[case.name] - covered)))
+            if turn >= room and paths[best.name] <= covered:
                 break
             rest.remove(best)
             picked.append(best)
-            covered |= self._paths(best) | self._reach(best)
+            covered |= paths[best.name] | reach[best.name]
         picked += suspects[:room]
         return [case for case in cases if case.samples is not None or case in picked]
 

@@ -19,7 +19,13 @@ _FUSED_DISTANCE = 6
 
 
 def run_partly_compiled(
-    survey: Survey, view: Outputs, case: Case | None, nodes: Collection[str], more: Sequence[Repair] = ()
+    survey: Survey,
+    view: Outputs,
+    case: Case | None,
+    nodes: Collection[str],
+    more: Sequence[Repair] = (),
+    *,
+    loads: bool = True,
 ) -> Judged:
     """Compile only the nodes with these ids, and compare on `case`. Without one, the result is only loaded.
 
@@ -30,7 +36,7 @@ def run_partly_compiled(
     plan: ModelPlan = {**request["model"]}
     plan["cpu"], plan["repairs"] = [*plan["cpu"], *others], [*plan["repairs"], *more]
     with trials.build(model, apply_plan(model, plan, trials.backend), request["cuts"]) as trial:
-        if request["prover"] is None:
+        if not loads:
             return {}, None
         try:
             if trial.partitions:

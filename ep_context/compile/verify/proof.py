@@ -62,8 +62,8 @@ def _prove(request: ProveRequest) -> Proved:
     survey = Survey(request)
     backend = backend_for(request["recipe"], request["route"], survey.folder)
     expectation = Expectation(survey, backend)
+    survey.observe_all()
     cases = expectation.picks()
-    survey.release()
     proved: Proved = {
         "failure": None,
         "load_seconds": 0.0,
@@ -109,10 +109,10 @@ def _assess(survey: Survey, expectation: Expectation, runs: list[tuple[Case, Dif
     shown: list[str] = []
     # The calmest first, since a case may be set aside only once another has passed.
     for case, found in sorted(runs, key=lambda run: expectation.worst(run[0])):
-        assessment, is_sample = Assessment(survey, expectation, case, found), case.samples is not None
-        is_telling = is_sample or case.variation is None or case is runs[0][0]
-        looks_inside = is_telling and not any(each.name in shown and each.variation is None for each, _ in runs)
-        assessed = assessment.run(looks_inside=looks_inside, may_set_aside=bool(shown) and not is_sample)
+        is_sample = case.samples is not None
+        assessed = Assessment(survey, expectation, case, found).run(
+            looks_inside=is_sample or case is runs[0][0], may_set_aside=bool(shown) and not is_sample
+        )
         if assessed.failure:
             proved["failure"] = assessed.failure
             return

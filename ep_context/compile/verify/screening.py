@@ -49,7 +49,7 @@ class _Screening:
         self._known = set(file.read_bytes().decode("latin-1").split() if file.exists() else ())
         self._screened: Screened = {"repairs": [], "kinds": 0, "left_out": [], "sound_kinds": []}
         self._missed: dict[str, set[str]] = {}
-        self._tried = 0
+        self._tried: set[str] = set()
 
     def run(self) -> Screened:
         survey, units = self._survey, self._units
@@ -57,8 +57,7 @@ class _Screening:
         compiled -= {repair["output"] for repair in self._request["model"]["repairs"]}
         single, counting = units.on_data(compiled), counting_units(units, compiled)
         resizing = [unit for unit in single if is_resize_of_free_size(units, unit)]
-        survey.seen  # noqa: B018 - before any other session is opened
-        survey.release()
+        survey.observe_all()
         captures = self._capture([*filter(units.needs_capture, single), *counting], resizing)
         for unit in counting:
             self._screen(counting_trial(units, unit, captures, self._request), unit)
@@ -70,7 +69,7 @@ class _Screening:
                 groups.setdefault(group_key(units, unit, captures), []).append(unit)
         for group in groups.values():
             self._screen_group(group, captures)
-        print(f"Tried {self._tried} of {self._screened['kinds']} kinds of node; the others passed before")
+        print(f"Ran {len(self._tried)} new trials for {self._screened['kinds']} kinds of node")
         left_out = [f"{first_few(sorted(names))} nodes alone: {why}" for why, names in self._missed.items()]
         return {**self._screened, "left_out": left_out}
 
@@ -81,9 +80,10 @@ class _Screening:
     def _screen_group(self, group: list[Unit], captures: list[Values]) -> None:
         """Try one node on all that any of the group can get. If that fails, each node answers for itself."""
         verdict = self._counted(self._verdict(trial_of(self._units, group, captures)), group[0])
-        for unit in group if verdict and verdict["error"] else ():
-            own = self._verdict(trial_of(self._units, [unit], captures))
-            self._repair([unit.index], verdict if isinstance(own, str) else own)
+        if verdict and verdict["error"]:
+            for unit in group:
+                own = self._verdict(trial_of(self._units, [unit], captures))
+                self._repair([unit.index], verdict if isinstance(own, str) else own)
 
     def _counted(self, verdict: Verdict | str, unit: Unit) -> Verdict | None:
         if isinstance(verdict, str):
@@ -131,7 +131,7 @@ class _Screening:
             return _NO_INPUTS
         if trial.digest in self._known:
             return {"error": None, "rewritten": False}
-        self._tried += 1
+        self._tried.add(trial.digest)
         # A small node that takes long must not use up the time of all the others.
         seconds = self._request["source_seconds"] if trial.work < _SMALL_WORK else None
         work = functools.partial(self._judge, trial, self._nodes[trial.repaired[-1]])

@@ -49,7 +49,8 @@ class _Search:
         self._request = request
         self._sought = request["failure"]
         # A compiler's crash shows without a run.
-        self._survey = Survey({**request, "prover": None} if self._sought["code"] == "compiler_crashed" else request)
+        self._loads = self._sought["code"] != "compiler_crashed"
+        self._survey = Survey(request)
         self._trials = Trials(request)
         self._cutter = self._survey.cutter
         expectation = Expectation(self._survey, self._trials.backend)
@@ -185,7 +186,7 @@ class _Search:
 
         def work() -> Judged:
             print(f"Trying {len(nodes)} of {len(self._compiled)} nodes")
-            return run_partly_compiled(self._survey, self._view, self._case, nodes, more)
+            return run_partly_compiled(self._survey, self._view, self._case, nodes, more, loads=self._loads)
 
         limit = hang_timeout(self._case, request) if self._case else None
         seconds = limit and limit + request["compile_seconds"] * 4

@@ -103,8 +103,9 @@ class Survey:
         outcome = self.journal.attempt(f"observe {case.name}", work, seconds=seconds)
         return outcome if isinstance(outcome, dict) else {}
 
-    def release(self) -> None:
-        """Free the session that observes."""
+    def observe_all(self) -> None:
+        """Run what `seen` needs now, and free its session before others are opened."""
+        self._joined(self.cases)
         vars(self).pop("_observer", None)
 
     def _joined(self, cases: Iterable[Case]) -> dict[str, Interval]:

@@ -37,6 +37,7 @@ def show_result(result: CompileResult, model_path: str) -> None:
     rows += [("tried", _case(case)) for case in report.proof.cases]
     if report.proof.node_kinds:
         rows.append(("tried", f"{report.proof.node_kinds} kinds of node, each alone"))
+    rows += [("note", each) for each in report.proof.notes]
     rows += [("left out", each) for each in report.proof.left_out]
     rows += [("reference", line) for line in _reference(report.reference)] if report.reference else []
     rows += [("repaired", line) for line in _repairs(report.repairs)]
@@ -119,8 +120,10 @@ def _proof(proof: Proof) -> str:
     claim = "loads"
     if proof.errors:
         inputs = "sample" if proof.samples else "generated"
-        error = max(proof.errors.values())
-        claim = f"outputs match on {inputs} inputs (error {error:.2g}, tolerance {proof.tolerance:g})"
+        worst = max(proof.errors, key=proof.errors.__getitem__)
+        expected = f", expected {proof.expected_errors[worst]:.2g}" if worst in proof.expected_errors else ""
+        figures = f"error {proof.errors[worst]:.2g}{expected}, tolerance {proof.tolerance:.3g}"
+        claim = f"outputs match on {inputs} inputs ({figures})"
     prover = _PROVERS.get(proof.by, f"the {proof.by} runtime")
     if proof.agent:
         prover = f"{'an emulator' if proof.by == 'emulator' else 'the provider'} on the agent {proof.agent.name!r}"

@@ -64,6 +64,10 @@ class Reader {
   }
 }
 
+/** Names that say only that a dimension is free, as in ep_context/signature.py. */
+const PLACEHOLDER =
+  /^([^\p{L}\p{N}]*((none|null|nil|nan|n\/a|unk|unknown|undefined|dyn|dynamic|any|variable)[^\p{L}\p{N}]*)?|\s*-\d+\s*)$/iu;
+
 /** Each of a shape's dimensions is a size, a name, or "" for neither. The shape is null if its rank is unknown. */
 async function readValue(reader, value) {
   const tensor = await reader.first(await reader.first(value, 2), 1);
@@ -71,7 +75,7 @@ async function readValue(reader, value) {
   const shape = described ? [] : null;
   for await (const dimension of described ? reader.all(described, 1) : []) {
     const size = (await reader.first(dimension, 1))?.value;
-    shape.push(size < 2 ** 53 ? size : await reader.text(dimension, 2));
+    shape.push(size < 2 ** 53 ? size : (await reader.text(dimension, 2)).replace(PLACEHOLDER, ""));
   }
   const element = (await reader.first(tensor, 1))?.value;
   const type = tensor ? (TYPES[element] ?? `type ${element}`) : "not a tensor";

@@ -34,12 +34,13 @@ export function proofText({ verified, by, reason, samples, errors, tolerance, ag
 }
 
 /** The inputs and the nodes that a proof tried, and what it did not get to. */
-export function proofScope({ cases, node_kinds: kinds, left_out: leftOut }) {
+export function proofScope({ cases, node_kinds: kinds, left_out: leftOut, notes }) {
   const tried = ({ description, inputs }) => h("details", {}, h("summary", {}, description), facts(inputs));
   const item = (text) => h("li", {}, text);
   return [
     cases.length > 0 && [h("h3", {}, "Inputs tried"), cases.map(tried)],
     kinds > 0 && h("p", {}, `Tried alone, on hard inputs: ${count(kinds, "kind")} of node.`),
+    notes.length > 0 && [h("h3", {}, "How it was compared"), h("ul", { "aria-label": "Notes" }, notes.map(item))],
     leftOut.length > 0 && [h("h3", {}, "Left out"), h("ul", { "aria-label": "Left out" }, leftOut.map(item))],
   ];
 }

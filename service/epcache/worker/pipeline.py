@@ -1,13 +1,14 @@
 """From builds whose files are stored to their results: prepare, look again, compile, prove, publish."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts, Failure
 from epcache.domain import differences, keys, proofs
 from epcache.domain.admission import CrowdedOutError, Share
 from epcache.domain.budget import Budget, budget_of, prepared_heap
@@ -26,7 +27,7 @@ from epcache.worker.compiling import compile_group
 from epcache.worker.prepared_model import PreparedModel
 from epcache.worker.progress import Progress
 from epcache.worker.relay import relay_for
-from epcache.worker.repairing import Repairs
+from epcache.worker.repairing import NoNodeAtFault, Repairs
 from epcache.worker.shared_preparations import SharedPreparations
 from epcache.worker.toolchains import Toolchains
 from epcache_client.manifest import Manifest
@@ -239,8 +240,7 @@ class Pipeline:
         layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
         proved = checks.prove(manifest.route, cuts, layout)
         if failure := proved["failure"]:
-            checks.disprove(failure["description"], failure["samples"], digests)
-            repairs.repair(checks, manifest.route, cuts, failure, manifest.report.startup.without_artifact_seconds)
+            self._repair_stored(checks, manifest, cuts, failure, repairs)
             return False
         # What is left of a doubt that this proof did not confirm would have every request prove again.
         accepted = checks.accept(proved)
@@ -252,6 +252,28 @@ class Pipeline:
         checks.measure(manifest, cuts, proved)
         self._artifacts.amend(manifest)
         return True
+
+    @staticmethod
+    def _repair_stored(checks: Checks, manifest: Manifest, cuts: Cuts, failure: Failure, repairs: Repairs) -> None:
+        """Disprove the stored files and find their repair, or raise the refusal.
+
+        If real inputs have passed, generated ones disprove the files only if some node may be at fault.
+        """
+        digests, seconds = [file.sha256 for file in manifest.files], manifest.report.startup.without_artifact_seconds
+        disprove = functools.partial(checks.disprove, failure["description"], failure["samples"], digests)
+        is_vouched_for = (
+            failure["case"] and failure["samples"] is None and any(p.samples and p.errors for p in manifest.proofs)
+        )
+        with contextlib.ExitStack() as afterwards:
+            if is_vouched_for:
+                afterwards.callback(disprove)
+            else:
+                disprove()
+            try:
+                repairs.repair(checks, manifest.route, cuts, failure, seconds)
+            except NoNodeAtFault:
+                afterwards.pop_all()
+                raise
 
     @staticmethod
     def _proof_for(manifest: Manifest, plan: Plan) -> Proof:

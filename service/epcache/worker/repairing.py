@@ -11,6 +11,10 @@ MAX_ROUNDS = 12
 _GROSS_ERROR = 0.5
 
 
+class NoNodeAtFault(Problem):
+    """The search has run its course, and found no node to blame."""
+
+
 class Repairs:
     """The searches of one build. Their time runs from the first failure."""
 
@@ -44,7 +48,7 @@ def _refusal(
     extra = {"output": failure["output"], "error": failure["error"]} if failure["output"] else {}
     if culprit or done:
         extra["node"] = (culprit or done[-1])["node"]
-    return Problem(failure["code"], " ".join(sentences), **extra)
+    return (Problem if blames == "some_node" else NoNodeAtFault)(failure["code"], " ".join(sentences), **extra)
 
 
 def _advice(failure: Failure, blames: Blame) -> str:
