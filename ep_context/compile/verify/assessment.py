@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ep_context.compile.editing import node_id
 from ep_context.compile.journal import Unfinished
-from ep_context.compile.messages import Failure, Finding, Repair
+from ep_context.compile.messages import Failure, Finding, Repair, Searched
 from ep_context.compile.repairs import repair_for
-from ep_context.compile.verify import tolerances
+from ep_context.compile.verify import search, tolerances
 from ep_context.compile.verify.expectation import Errors, Expectation
 from ep_context.compile.verify.judging import Differences, beyond, mismatch
 from ep_context.compile.verify.partial_builds import run_partly_compiled, surroundings
@@ -38,6 +38,7 @@ class Assessment:
         self._found = found
         self._expected = expectation.errors(case)
         self._own: Errors = {}
+        self._least = expectation.floor
         self._ceiling = tolerances.UNQUESTIONED
         self._is_inner = False
         self._notes: list[str] = []
@@ -63,18 +64,34 @@ class Assessment:
         if max(self._expected.values(), default=0) > tolerances.UNQUESTIONED:
             regions = fragile_regions(self._survey, self._expectation, self._case, whatever_size=not may_set_aside)
             if repairs := [repair for region in regions or [] for repair in self._confirmed(region)]:
-                return self._failed(repairs=repairs)
+                return self._failed({"repairs": repairs, "reason": None})
             self._discount(regions or [])
         self._ceiling = tolerances.SPREAD
         if not self._wrong():
             return self._passed()
         if may_set_aside and self._is_explained():
             return Assessed({}, [])
-        return self._failed(reason=_SPREAD_OVER_ALL if self._is_explained() else None)
+        if self._is_explained():
+            return self._failed({"repairs": [], "reason": _SPREAD_OVER_ALL, "blames": "the_target"})
+        return self._searched() if self._is_slight() else self._failed()
+
+    def _is_slight(self) -> bool:
+        is_small = all(self._found[name]["error"] <= tolerances.BLAMELESS for name in self._wrong())
+        return is_small and self._expectation.floor == tolerances.NARROW_FLOOR
+
+    def _searched(self) -> Assessed:
+        """Search now, since a slight error is no failure unless some node causes it."""
+        failure, request = self._failed().failure, self._survey.request
+        found = failure and search.run({**request, "failure": failure, "compile_seconds": request["source_seconds"]})
+        if not found or found.get("blames") != "the_target":
+            return self._failed(found)
+        self._notes.append(f"{listed(self._wrong())}: further off than rounding explains, but by no node's fault")
+        self._least = tolerances.BLAMELESS
+        return self._passed()
 
     def _default(self, name: str) -> float:
         expected, own = self._expected.get(name, 0), self._own.get(name, 0)
-        return tolerances.tolerance(self._expectation.floor, expected, own, self._ceiling)
+        return tolerances.tolerance(self._least, expected, own, self._ceiling)
 
     def _tolerances(self) -> dict[str, float]:
         return {name: max(self._default(name), self._survey.request["tolerance"]) for name in self._found}
@@ -150,13 +167,13 @@ class Assessment:
             )
         return Assessed(findings, self._notes)
 
-    def _failed(self, repairs: list[Repair] | None = None, reason: str | None = None) -> Assessed:
+    def _failed(self, explained: Searched | None = None) -> Assessed:
         allowed, past = self._tolerances(), self._survey.choices.past
         if not past.issuperset(self._wrong()) and not self._is_inner:  # or the search would follow a near tie
             allowed = {name: each for name, each in allowed.items() if name not in past}
         failure = mismatch(self._case, self._found, allowed, self._survey.cutter.graph_outputs)
         if failure:
             failure["is_inner"] = self._is_inner
-        if failure and (repairs or reason):
-            failure["explained"] = {"repairs": repairs or [], "reason": reason, "blames": "the_target"}
+        if failure and explained:
+            failure["explained"] = explained
         return Assessed({}, [], failure)

@@ -96,13 +96,14 @@ class Expectation:
         covered = set[object]()
         paths, reach = ({case.name: of(case) for case in rest} for of in (self._paths, self._reach))
         for turn in range(len(rest)):
-            best = max(rest, key=lambda case: (len(paths[case.name] - covered), len(reach[case.name] - covered)))
+            sure = [case for case in rest if picked or not case.is_guess] or rest
+            best = max(sure, key=lambda case: (len(paths[case.name] - covered), len(reach[case.name] - covered)))
             if turn >= room and paths[best.name] <= covered:
                 break
             rest.remove(best)
             picked.append(best)
             covered |= paths[best.name] | reach[best.name]
-        picked += suspects[:room]
+        picked += [*suspects[:room], *(case for case in rest if case.is_guess)]  # it may be what real inputs are like
         return [case for case in cases if case.samples is not None or case in picked]
 
     def _paths(self, case: Case) -> set[object]:

@@ -22,6 +22,21 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 _FLOAT_BITS, _HALF_BITS, _BYTE_BITS = 24, 11, 8
 _BITS = {"f32": 22, "bf16": 8}
 """Of the significand. In float32, two bits go to another order of operations."""
+_ACTIVATIONS = {
+    "Elu",
+    "Erf",
+    "FastGelu",
+    "Gelu",
+    "HardSwish",
+    "Mish",
+    "QuickGelu",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Swish",
+}
+_ACTIVATION_BITS = 9
+"""A float16 kernel approximates these. QNN's were measured at 2 to 10 times the error of rounding alone."""
 _LARGEST_SPLIT = 1e33
 _MAX_ROUNDED_WEIGHTS = 1 << 16
 """A larger weight would have to be copied, and its rounding is of the same size as that of the layer's input."""
@@ -57,7 +72,13 @@ def add_rounding(model: onnx.ModelProto, rounded: Container[str], precision: Pre
             for position, name in enumerate(node.output):
                 if rounder.can_round(name):
                     node.output[position], versions[name] = f"{name}/epcache.unrounded", name
-                    rounder.round(node.output[position], name)
+                    is_coarse = (
+                        precision == "f16"
+                        and node.op_type in _ACTIVATIONS
+                        and types[name].tensor_type.elem_type == _FLOAT
+                    )
+                    made = node.output[position]
+                    rounder.round(rounder.shorten(made, _ACTIVATION_BITS) if is_coarse else made, name)
                     rounder.nodes[-1].output[0] = name
         rounder.move_into(graph)
 

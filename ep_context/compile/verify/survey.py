@@ -24,7 +24,7 @@ from ep_context.compile.verify.reference import Case, Reference
 
 LAST_POSITION = 32_767
 """Where no table and no range limits a position, it is tested up to here."""
-_SWOLLEN_FACTOR, _SWOLLEN_SIZE, _SWOLLEN_SHARE = 8, 64, 0.1
+_SWOLLEN_FACTOR, _SWOLLEN_SIZE = 8, 256
 _ENDS = {"ReduceMin": "/epcache.lowest", "ReduceMax": "/epcache.highest"}
 
 
@@ -116,11 +116,11 @@ class Survey:
         return joined
 
     def _swells(self, guess: Case, others: list[Case]) -> bool:
-        """Return whether many values are far larger than on other inputs. A trained network's stay moderate."""
-        usual, seen = self._joined(others), self.observed(guess)
-        inner = [name for name in seen if name in usual and name in self.cutter.maker]
-        limits = {name: max(_SWOLLEN_FACTOR * peak_of(usual[name]), _SWOLLEN_SIZE) for name in inner}
-        return not inner or sum(peak_of(seen[name]) > limits[name] for name in inner) > _SWOLLEN_SHARE * len(inner)
+        """Return whether a layer makes far larger values than on other inputs. A trained network's stay moderate."""
+        usual, seen, maker = self._joined(others), self.observed(guess), self.cutter.maker
+        layers = [name for name in seen if name in usual and name in maker and self.has_weights(maker[name])]
+        limits = {name: max(_SWOLLEN_FACTOR * peak_of(usual[name]), _SWOLLEN_SIZE) for name in layers}
+        return not layers or any(peak_of(seen[name]) > limits[name] for name in layers)
 
     def _observe(self, case: Case) -> dict[str, Interval]:
         try:

@@ -2,10 +2,12 @@
 
 MULTIPLE = 10
 """Sound results were seen within 6 times the expected error, and miscompiles over 300 times."""
-FLOAT32_FLOOR, NARROW_FLOOR = 1e-3, 0.01
+FLOAT32_FLOOR, NARROW_FLOOR = 1e-3, 0.02
 """Vendors approximate functions such as `Exp`, which no model of rounding shows."""
 UNQUESTIONED = 0.04
 """Up to here, an error that rounding explains passes. Beyond, the nodes that cause it are sought."""
+BLAMELESS = 0.05
+"""Up to here, an error that rounding does not explain passes if a search finds no node to blame."""
 SPREAD = 0.1
 """The most that rounding may cost where no node stands out as its cause."""
 _OWN_MULTIPLE, _OWN_MARGIN = 3, 0.3
