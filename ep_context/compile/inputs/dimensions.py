@@ -13,8 +13,8 @@ SizeRule = tuple[int | str, ...]
 """A size as a sum of numbers and of other dimensions."""
 SizeRules = dict[str, SizeRule]
 
-# Head sizes, and sizes of images that can be halved many times.
-_USUAL_SIZES = (64, 128, 32, 224, 1, 256, 80, 96, 3)
+# Head sizes, sizes of images that can be halved many times, and enough sound for a spectrogram.
+_USUAL_SIZES = (64, 128, 32, 224, 1, 256, 80, 96, 3, 1024)
 _LARGEST_GUESS = 4096
 _MAX_SINGLES = 12
 

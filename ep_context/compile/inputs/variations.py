@@ -14,7 +14,7 @@ LATE = 3001
 """Past 2,048, float16 holds only every other whole number."""
 _LEAST_SIGNAL = 16
 _QUIET = 0.01
-_SPEECH_LEVEL = 3000
+_SPEECH_LEVEL = 8192
 """In the steps of 16-bit samples."""
 
 
@@ -95,7 +95,7 @@ def _loud(each: _Input) -> Array | None:
     is_sound = each.is_signal and each.hint.becomes_level and sum(size > 2 for size in each.array.shape) == 1
     if not is_sound or each.hint.stated or each.hint.scale != 1:
         return None
-    return np.asarray(np.rint(each.random.standard_normal(each.array.shape) * _SPEECH_LEVEL), np.float16)
+    return np.asarray(np.clip(_patches(each).astype(np.float32) * _SPEECH_LEVEL, -32752, 32752), np.float16)
 
 
 def _silence(each: _Input) -> Array | None:

@@ -84,6 +84,8 @@ def size_of(output: Any) -> float | None:
 
 def _label_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
     differs = np.asarray(actual != expected)
+    if comparison.is_generated and expected.dtype.kind == "i" and expected.dtype.itemsize >= 4:
+        differs = differs & (expected != np.iinfo(expected.dtype).min)  # what a cast makes of infinity is undefined
     share = int(np.count_nonzero(differs)) / max(expected.size, 1)
     if share and comparison.each_value:
         return _incomparable(f"it has {actual[differs].flat[0]} for {expected[differs].flat[0]}")
