@@ -37,7 +37,7 @@ class Assessment:
         self._case = case
         self._found = found
         self._expected = expectation.errors(case)
-        self._own: Errors = {}
+        self._own: Errors = dict(expectation.unstable)
         self._least = expectation.floor
         self._ceiling = tolerances.UNQUESTIONED
         self._is_inner = False

@@ -101,12 +101,19 @@ class InnerValues(Outputs):
     For a model with neither, this is the same as its outputs.
     """
 
+    _latest: tuple[str, tuple[Feed, Values]] | None = None
+
     def model(self) -> onnx.ModelProto:
         """Return a copy of the model that is run."""
         return self._survey.choices.opened(super().model(), self._shown)
 
     def read(self, case: Case) -> tuple[Feed, Values]:
-        """Return the inputs with the choices, and the right values for them."""
+        """Return the inputs with the choices, and the right values for them. The latest are kept."""
+        if self._latest is None or self._latest[0] != case.name:
+            self._latest = case.name, self._read(case)
+        return self._latest[1]
+
+    def _read(self, case: Case) -> tuple[Feed, Values]:
         feed, expected = case.read()
         if not self._shown:
             return feed, expected

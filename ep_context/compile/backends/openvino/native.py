@@ -24,7 +24,8 @@ class NativeOpenVino(OpenVinoBackend):
         from ep_context.compile.backends.openvino import runtime
 
         fingerprint = self.recipe["target"]["fingerprint"]
-        compiled = runtime.compile_piece(piece, self.folder, name, self.properties)
+        imitates = bool(self.recipe["target"]["environment"])
+        compiled = runtime.compile_piece(piece, self.folder, name, self.properties, imitates=imitates)
         attributes: dict[str, AttributeValue] = {
             BLOB: compiled.blob,
             "source": PROVIDER,

@@ -14,6 +14,7 @@ from onnx import helper
 
 from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
 from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS
+from ep_context.compile.backends.openvino.norms import spell_out_odd_norms
 from ep_context.compile.shapes import shapes_agree, types_agree
 from ep_context.errors import ModelError
 from ep_context.payload import Payload
@@ -52,9 +53,16 @@ def read_piece(piece: onnx.ModelProto, folder: Path) -> Any:
     return converted
 
 
-def compile_piece(piece: onnx.ModelProto, folder: Path, name: str, properties: Mapping[str, str]) -> CompiledBlob:
-    """Compile `piece` into a file. OpenVINO's cache streams the blob there; `export_model` would copy it."""
+def compile_piece(
+    piece: onnx.ModelProto, folder: Path, name: str, properties: Mapping[str, str], *, imitates: bool
+) -> CompiledBlob:
+    """Compile `piece` into a file. OpenVINO's cache streams the blob there; `export_model` would copy it.
+
+    `imitates` says that this CPU is held to a lower instruction set than its own.
+    """
     converted = read_piece(piece, folder)
+    if imitates:
+        spell_out_odd_norms(converted)
     # As the model's own option it travels in the blob, whatever options an application opens that with.
     for option, value in EXACT_ACTIVATIONS.items():
         converted.set_rt_info(value, ["runtime_options", option])
