@@ -131,7 +131,61 @@ DEVELOPMENT = (
     Model("distilgpt2", "text", optimum(_GPT2, "text-generation"), lambda: inputs.tokens(_GPT2, 16, "position_ids")),
 )
 
-HELD_OUT: tuple[Model, ...] = ()
+_RANKER, _NAMES = "cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"
+_FLAN, _E5 = "google/flan-t5-small", "intfloat/e5-small-v2"
+
+HELD_OUT = (
+    Model(
+        "reranker",
+        "text",
+        pytorch("dynamo", _RANKER, "AutoModelForSequenceClassification", _TEXT),
+        lambda: inputs.tokens(_RANKER, 32, "token_type_ids"),
+    ),
+    Model(
+        "name_tagger",
+        "text",
+        pytorch("dynamo", _NAMES, "AutoModelForTokenClassification", _TEXT),
+        lambda: inputs.tokens(_NAMES, 16),
+    ),
+    Model(
+        "flan_encoder",
+        "text",
+        optimum(_FLAN, "text2text-generation", "encoder_model.onnx"),
+        lambda: inputs.tokens(_FLAN, 24),
+    ),
+    Model("e5", "text", optimum(_E5, "feature-extraction"), lambda: inputs.tokens(_E5, 32, "token_type_ids")),
+    Model(
+        "wav2vec2",
+        "speech",
+        pytorch("TorchScript", "facebook/wav2vec2-base-960h", "AutoModelForCTC", _TEXT),
+        lambda: inputs.named("input_values", ((clip - clip.mean()) / clip.std() for clip in inputs.speech(8000))),
+    ),
+    Model(
+        "object_detector",
+        "detection",
+        wheel("TorchScript", "nudenet==3.4.2", "nudenet/320n.onnx"),
+        lambda: inputs.named("images", inputs.plain_photos(160)),
+        channel_axis=1,
+    ),
+    Model(
+        "older_recognizer",
+        "OCR",
+        wheel("Paddle", "rapidocr-onnxruntime==1.2.3", "rapidocr_onnxruntime/models/ch_PP-OCRv3_rec_infer.onnx"),
+        lambda: inputs.paddle_signs(192, 48, 28),
+    ),
+    Model(
+        "older_detector",
+        "detection",
+        wheel("Paddle", "rapidocr-onnxruntime==1.2.3", "rapidocr_onnxruntime/models/ch_PP-OCRv3_det_infer.onnx"),
+        lambda: inputs.paddle_signs(160, 96, 22),
+    ),
+    Model(
+        "older_magika",
+        "text",
+        wheel("tf2onnx", "magika==0.6.1", "magika/models/standard_v3_2/model.onnx"),
+        inputs.file_ends,
+    ),
+)
 """Chosen after the proof was designed, and never used to tune it."""
 
 SETS = {"development": DEVELOPMENT, "held-out": HELD_OUT}

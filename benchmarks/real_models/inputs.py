@@ -55,16 +55,21 @@ def file_ends() -> list[Feed]:
     return [{"bytes": np.array([[*data.lstrip()[:1024], *data.rstrip()[-1024:]]], np.int32)} for data in files]
 
 
-def photos(side: int) -> list[Any]:
-    """Channels first, normalised as for ImageNet."""
+def plain_photos(side: int) -> list[Any]:
+    """Channels first, from 0 to 1."""
     from PIL import Image, ImageOps
 
     arrays = []
     for name in ("chelsea.png", "coffee.png", "astronaut.png"):
         photo = Image.open(io.BytesIO(sources.wheel_member(_SCIKIT_IMAGE, f"skimage/data/{name}")))
-        pixels = np.asarray(ImageOps.fit(photo.convert("RGB"), (side, side))) / 255
-        arrays.append(((pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).transpose(2, 0, 1))
+        arrays.append(np.asarray(ImageOps.fit(photo.convert("RGB"), (side, side))).transpose(2, 0, 1) / 255)
     return arrays
+
+
+def photos(side: int) -> list[Any]:
+    """Normalised as for ImageNet."""
+    mean, deviation = np.reshape([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)], (2, 3, 1, 1))
+    return [(photo - mean) / deviation for photo in plain_photos(side)]
 
 
 def signs(width: int, height: int, font_size: int) -> list[Any]:
