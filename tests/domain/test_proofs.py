@@ -94,19 +94,27 @@ def test_a_strict_request_finds_the_proof_but_may_not_accept_it(tolerance, is_co
 
 
 @pytest.mark.parametrize(
-    ("asked", "source", "default", "tolerance", "threshold"),
+    ("recorded", "asked", "source", "default"),
     [
-        ({}, "f32", 1e-3, 1e-3, 1e-3),
-        ({}, "f16", 0.1, 0.1, 0.1),
-        ({"precision": "bf16"}, "f32", 0.1, 0.1, 0.1),
-        (NPU, "quantised", 0.3, 0.3, 0.3),
-        ({"tolerance": 0}, "f32", 1e-3, 0, 1e-3),
-        ({"tolerance": 0.5}, "f32", 1e-3, 0.5, 0.5),
+        ({"y": 0.03}, NPU, "quantised", 0.03),
+        ({"y": 0.03}, {"tolerance": 0.5}, "f32", 0.03),
+        # An earlier release recorded none.
+        ({}, {}, "f32", 1e-3),
+        ({}, {}, "f16", 0.1),
+        ({}, {"precision": "bf16"}, "f32", 0.1),
+        ({}, NPU, "quantised", 0.3),
     ],
 )
-def test_tolerances(asked, source, default, tolerance, threshold):
-    functions = (proofs.default_tolerance, proofs.tolerance_for, proofs.fault_threshold)
-    assert [each(plan(**asked), source) for each in functions] == [default, tolerance, threshold]
+def test_default_tolerances(recorded, asked, source, default):
+    proof = STORED["generated"].model_copy(update={"tolerances": recorded})
+    assert proofs.default_tolerances(proof, plan(**asked), source) == {"y": default}
+
+
+@pytest.mark.parametrize(("tolerance", "is_sound"), [(None, False), (0.01, False), (0.03, True)])
+def test_one_outputs_tolerance_excuses_no_other(tolerance, is_sound):
+    figures = {"errors": {"y": 0.05, "z": 0.03}, "tolerances": {"y": 0.1, "z": 0.02}}
+    proof = STORED["generated"].model_copy(update=figures)
+    assert proofs.is_sound(proof, plan(**NPU), "f32", tolerance) == is_sound
 
 
 @pytest.mark.parametrize(
@@ -163,8 +171,8 @@ def test_another_machines_proof_counts_where_nothing_can_load_the_result():
     ],
 )
 def test_a_record_claims_only_what_was_compared(asked, errors, expected):
-    differences = {name: {"error": error} for name, error in errors.items()}
-    proved = {"differences": differences, "reason": None, "cases": [], "left_out": ["a case"]}
+    differences = {name: {"error": error, "tolerance": 1e-3, "expected": None} for name, error in errors.items()}
+    proved = {"differences": differences, "notes": [], "reason": None, "cases": [], "left_out": ["a case"]}
     found = proofs.record(proved, {"kinds": 3, "left_out": ["a node"]}, plan(**asked), "f32", "emulator")
     assert (found.asked, found.verified, found.samples, found.tolerance) == expected
     assert (found.errors, found.by, found.node_kinds, found.left_out) == (errors, "emulator", 3, ["a case", "a node"])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ep_context.compile.verify.compare import INCOMPARABLE, Comparison, difference
+from ep_context.compile.verify.compare import CHANNEL_ALLOWANCE, INCOMPARABLE, Comparison, difference
 
 LOWEST = np.finfo(np.float32).min
 
@@ -54,3 +54,34 @@ def test_one_wrong_value_shows_in_a_node_though_not_in_a_model():
 )
 def test_what_is_excused(actual, expected, standard, is_right):
     assert (difference(actual, expected, standard)["error"] == 0) == is_right
+
+
+def detections(scores):
+    boxes = np.linspace(100, 640, 4 * len(scores), dtype=np.float32).reshape(-1, 4)
+    return np.column_stack([boxes, scores]).astype(np.float32)
+
+
+def test_boxes_do_not_drown_ruined_scores():
+    scores = np.linspace(0.1, 0.9, 20)
+    found = difference(detections(scores / 2), detections(scores))
+    assert found["error"] == pytest.approx(0.5 / CHANNEL_ALLOWANCE)
+    assert "at index 4 of axis 1" in found["description"]
+
+
+def test_a_single_row_is_divided_by_the_parts_that_were_joined():
+    actual, expected = detections([0.2]), detections([0.8])
+    assert difference(actual, expected)["error"] < 1e-3
+    assert difference(actual, expected, Comparison(parts=(1, (4, 1))))["error"] == pytest.approx(
+        0.75 / CHANNEL_ALLOWANCE
+    )
+
+
+@pytest.mark.parametrize("scores", [np.full(20, 1e-5), np.append(np.zeros(19), 0.01)], ids=["faint", "sparse"])
+def test_a_channel_with_next_to_nothing_in_it_raises_no_alarm(scores):
+    assert difference(detections(scores + 1e-4), detections(scores))["error"] < 1e-3
+
+
+def test_an_output_near_zero_is_read_on_its_floor():
+    actual, expected = floats(0, 0), floats(3e-8, 4e-8)
+    assert difference(actual, expected)["error"] > 0.01
+    assert difference(actual, expected, Comparison(floor=0.1))["error"] < 1e-6

@@ -15,7 +15,9 @@ def test_minilm(server, tmp_path):
 def test_quantised_minilm(server, tmp_path):
     source = models.minilm("model_quantized.onnx")
     answer = server.compile(source, dim=["batch_size=1", "sequence_length=12"], allow_cpu=False)
-    assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["tolerance"]) == ("outputs", 0.3)
+    proof = answer["report"]["proof"]
+    assert proof["verified"] == "outputs"
+    assert proof["tolerance"] == pytest.approx(3 * proof["expected_errors"]["last_hidden_state"])
     stock.assert_runs_like(source, models.tokens(12), server.save(answer, tmp_path / "result"), tolerance=0.3)
 
 

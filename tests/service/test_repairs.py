@@ -140,7 +140,8 @@ def test_attention_is_rewritten_and_sound_kinds_are_remembered(server, tmp_path)
 
     other_weights = server.finished(job := server.submit(models.attention()))
     assert repairs(other_weights["result"]) == {"y": "rewritten"}
-    assert "Trying 1 of " in server.http.get(f"{job['url']}/log").text
+    # The attention failed before, and the layer before it has other weights.
+    assert "Ran 2 new trials" in server.http.get(f"{job['url']}/log").text
 
 
 def test_samples_disprove_an_artifact_and_its_repair_takes_its_place(server, tmp_path):
@@ -276,6 +277,7 @@ def test_the_rounds_of_repairs_are_bounded(error, advises_tolerance):
 
     bound, checks = Repairs(Settings()), EndlessFaults()
     failure = {"code": "output_mismatch", "description": "output 'y' differs", "output": "y", "error": error}
+    failure |= {"case": "generated-0", "samples": None}
     with pytest.raises(Problem, match=f"the next node at fault is the Mul node 'n{MAX_ROUNDS}'") as refusal:
         for _ in range(MAX_ROUNDS + 1):
             bound.repair(checks, "native", None, failure, 1.0)

@@ -14,9 +14,9 @@ from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.messages import Difference
-from ep_context.compile.operators import MOVING
+from ep_context.compile.operators import MOVING, is_step
 from ep_context.compile.verify.choices import held_name
-from ep_context.compile.verify.compare import Comparison, difference, has_finite_values
+from ep_context.compile.verify.compare import Comparison, difference, has_finite_values, size_of
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.signature import shape_of
@@ -27,6 +27,8 @@ _FEW_VALUES, _FEW_VALUES_FLOOR = 8, 0.5
 """A few numbers can all lie near zero by chance."""
 _FAINT = 0.05
 """A detector's scores stay below this on inputs that show nothing."""
+_NEAR_TIE = 0.25
+"""At a near tie, a value is off by less than this share of its own size and its tensor's RMS."""
 _OWN_TIES = 0.05
 """The share of a vendor's choices that may differ from those that its own values call for."""
 
@@ -118,18 +120,21 @@ class InnerValues(Outputs):
         if not self._shown:
             return feed, expected
         choices, exact = self._survey.choices, self._exact(feed)
-        inner = {name: exact[name] for name in self._shown if has_finite_values(exact[name])}
         if case.variation is not None:  # silence is full of ties, which even the preparation may tip
             expected |= {name: exact[name] for name in expected if name in choices.past}
-        compared = {name: value for name, value in (inner | expected).items() if name not in choices.chosen}
-        return feed | {held_name(name): exact[name] for name in choices.held}, compared
+        expected = (
+            {name: exact[name] for name in self._shown} | expected | {name: exact[name] for name in choices.chosen}
+        )
+        return feed | {held_name(name): exact[name] for name in choices.held}, expected
 
     def compare_vendor(self, case: Case, run: Runner) -> dict[str, Difference]:
         """Return what `compare` does, and whether each choice follows from the values that the vendor made it on."""
         feed, expected = self.read(case)
         actual = {**feed, **run(feed)}
-        own = {name: self._choice_difference(name, actual) for name in self._survey.choices.chosen}
-        return self._differences(case, actual, expected) | own
+        found = self._differences(case, actual, expected)
+        for name in self._survey.choices.chosen:
+            found[name] = max(found[name], self._choice_difference(name, actual), key=lambda each: each["error"])
+        return found
 
     @functools.cached_property
     def stand_ins(self) -> dict[str, list[str]]:
@@ -139,7 +144,10 @@ class InnerValues(Outputs):
         return {name: values for name, values in found.items() if values}
 
     def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
-        found = super()._differences(case, actual, expected)
+        chosen = self._survey.choices.chosen
+        numbers = {name: value for name, value in expected.items() if name not in chosen and has_finite_values(value)}
+        found = super()._differences(case, actual, numbers)
+        found |= {name: self._tie_difference(case, name, actual, expected) for name in chosen}
         # Boxes may lie far from the origin, and it is their sizes that decide what overlaps.
         for index in self._survey.choices.chosen.values():
             node = self._survey.cutter.nodes[index]
@@ -152,6 +160,21 @@ class InnerValues(Outputs):
                 of_sizes["description"] = f"for the boxes' sizes, {of_sizes['description']}"
                 found[name] = max(found[name], of_sizes, key=lambda each: each["error"])
         return found
+
+    def _tie_difference(self, case: Case, name: str, actual: Values, expected: Values) -> Difference:
+        """Return whether a threshold is passed the other way where nothing nearly ties, as at an infinite mask."""
+        index = self._survey.choices.chosen[name]
+        sides = [each for each in self._survey.choices.inputs_of(index) if each in expected]
+        are_alike = all(actual[each].shape == expected[each].shape for each in (name, *sides))
+        if is_step(self._survey.cutter.nodes[index]) and are_alike:
+            tipped = np.asarray(actual[name] != expected[name])
+            for found, wanted in ((actual[each], expected[each]) for each in sides):
+                is_near = np.isclose(found, wanted, _NEAR_TIE, _NEAR_TIE * (size_of(wanted) or 0))
+                if case.samples is None:  # no user sends what makes NaN
+                    is_near |= np.isnan(wanted)
+                if (tipped & ~is_near).any():
+                    return {"error": 1, "description": "it falls the other way where there is no near tie"}
+        return {"error": 0, "description": "it differs at near ties at most"}
 
     def _choice_difference(self, name: str, actual: Values) -> Difference:
         survey, index = self._survey, self._survey.choices.chosen[name]
