@@ -42,20 +42,28 @@ def counting_units(units: Units, compiled: Collection[str]) -> list[Unit]:
             joined = _linked(units, index) & left
             region += joined
             left -= joined
-        region.sort()
-        inputs = cutter.boundary(region)[0]
-        is_touchy = any(_is_touchy(units, cutter.nodes[index]) for index in region) or _returning(units, region)
+        returning = [index for index in _returning(units, region) if node_id(cutter.nodes[index]) in compiled]
+        is_touchy = returning or any(_is_touchy(units, cutter.nodes[index]) for index in region)
+        nodes = sorted({*region, *returning})
+        inputs = cutter.boundary(nodes)[0]
         if is_touchy and inputs and all(is_plain_number(units.element(name)) for name in inputs):
-            found.append(Unit(region[-1], region, dict.fromkeys(inputs, "captured")))
+            found.append(Unit(nodes[-1], nodes, dict.fromkeys(inputs, "captured")))
     return found
 
 
 def counting_trial(units: Units, unit: Unit, captures: list[Values], request: CheckRequest) -> NodeTrial | None:
     """Return the trial of a group; None if none of its inputs is a whole number that can vary."""
-    sweeps = {name: found for name in unit.inputs if captures and (found := _sweep(units, name, captures))}
+    counted = {name for index in unit.nodes if _counts(units, index) for name in units.cutter.reads[index]}
+    sweeps = {
+        name: found for name in unit.inputs if captures and name in counted and (found := _sweep(units, name, captures))
+    }
     if not sweeps:
         return None
-    bases = [{name: each[name] for name in unit.inputs} for each in captures]
+    # What is only returned beside the counted values is zero here, so that the whole output can be exact.
+    others = units.survey.choices.continuous
+    bases = [
+        {name: np.zeros_like(each[name]) if name in others else each[name] for name in unit.inputs} for each in captures
+    ]
     size = max(sum(array.size for array in base.values()) for base in bases)
     longest = max(high - low + 1 for low, high, _ in sweeps.values())
     runs = min(sweep_runs(request), max(min(_SWEPT_VALUES, 4 * longest * len(sweeps)) // max(size, 1), _LEAST_RUNS))
@@ -78,7 +86,7 @@ def counting_trial(units: Units, unit: Unit, captures: list[Values], request: Ch
 
     inputs = [[list(base.values()) for base in bases], [sweeps.get(name) for name in unit.inputs]]
     digest = digest_of(units.kind(unit), units.weights_digest(unit), inputs, runs)
-    return NodeTrial(digest, [*_returning(units, unit.nodes), *unit.nodes], size * runs, make, is_sweep=True)
+    return NodeTrial(digest, unit.nodes, size * runs, make, is_sweep=True)
 
 
 def _counts(units: Units, index: int) -> bool:

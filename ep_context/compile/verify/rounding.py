@@ -1,6 +1,7 @@
 """The model of rounding: a model that the CPU provider runs with each value rounded as a target would hold it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -22,21 +23,11 @@ _LARGEST_HALF = float(np.finfo(np.float16).max)
 _FLOAT_BITS, _HALF_BITS, _BYTE_BITS = 24, 11, 8
 _BITS = {"f32": 22, "bf16": 8}
 """Of the significand. In float32, two bits go to another order of operations."""
-_ACTIVATIONS = {
-    "Elu",
-    "Erf",
-    "FastGelu",
-    "Gelu",
-    "HardSwish",
-    "Mish",
-    "QuickGelu",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Swish",
-}
+_ACTIVATIONS = {"Elu", "Erf", "FastGelu", "Gelu", "HardSwish", "Mish", "QuickGelu", "Sigmoid", "Softmax", "Softplus"}
 _ACTIVATION_BITS = 9
 """A float16 kernel approximates these. QNN's were measured at 2 to 10 times the error of rounding alone."""
+_FUSED_ACTIVATION_BITS = 7
+"""It fuses a `Sigmoid` or a `Tanh` into the layer before it, and is then off by up to 0.01."""
 _LARGEST_SPLIT = 1e33
 _MAX_ROUNDED_WEIGHTS = 1 << 16
 """A larger weight would have to be copied, and its rounding is of the same size as that of the layer's input."""
@@ -52,6 +43,7 @@ def add_rounding(model: onnx.ModelProto, rounded: Container[str], precision: Pre
     types, roles = all_types(model), Roles(model)
     rounder = _Rounder(model, types, precision)
     weights = {tensor.name: int(np.prod(tensor.dims)) for tensor in model.graph.initializer}
+    coarse = _activation_bits(model.graph, types) if precision == "f16" else {}
     for graph in reversed(list(all_graphs(model))):  # a node is copied with its subgraphs, so those come first
         nodes, versions, is_main = list(graph.node), dict[str, str](), graph is model.graph
         for node in nodes:
@@ -72,15 +64,23 @@ def add_rounding(model: onnx.ModelProto, rounded: Container[str], precision: Pre
             for position, name in enumerate(node.output):
                 if rounder.can_round(name):
                     node.output[position], versions[name] = f"{name}/epcache.unrounded", name
-                    is_coarse = (
-                        precision == "f16"
-                        and node.op_type in _ACTIVATIONS
-                        and types[name].tensor_type.elem_type == _FLOAT
-                    )
-                    made = node.output[position]
-                    rounder.round(rounder.shorten(made, _ACTIVATION_BITS) if is_coarse else made, name)
+                    bits, made = coarse.get(name), node.output[position]
+                    rounder.round(rounder.shorten(made, bits) if bits else made, name)
                     rounder.nodes[-1].output[0] = name
         rounder.move_into(graph)
+
+
+def _activation_bits(graph: onnx.GraphProto, types: Mapping[str, onnx.TypeProto]) -> dict[str, int]:
+    """Return how many significant bits each approximated float32 value keeps."""
+    readers = Counter(name for node in graph.node for name in node.input)
+    layers = {node.output[0] for node in graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")}
+    bits = {node.output[0]: _ACTIVATION_BITS for node in graph.node if node.op_type in _ACTIVATIONS}
+    for node in graph.node:
+        if node.op_type in ("Sigmoid", "Tanh") and node.input[0] in layers and readers[node.input[0]] == 1:
+            bits[node.output[0]] = _FUSED_ACTIVATION_BITS
+    return {
+        name: count for name, count in bits.items() if name in types and types[name].tensor_type.elem_type == _FLOAT
+    }
 
 
 def _quantises_to_bytes(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]) -> bool:

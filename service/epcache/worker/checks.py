@@ -149,7 +149,7 @@ class Checks:
             self._passed_samples = self._sample_sets
         else:
             self._steps.progress.persist(lambda: self._cache.disproofs.keep_samples(self.key, self._own_samples))
-        if self._generates and proof.asked == "load":
+        if self._generates and (proof.samples or proof.asked == "load"):
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
 
@@ -188,7 +188,11 @@ class Checks:
 
     @property
     def _generates(self) -> bool:
-        return not self._own_samples and (self._is_doubted or self.model.plan.build.verify == "outputs")
+        if not self._own_samples:
+            return self._is_doubted or self.model.plan.build.verify == "outputs"
+        # Samples replace generated inputs. But a repair takes the place of an artifact that others rely on for those.
+        earlier = self._stored.proofs if self._stored and self._is_doubted else []
+        return any(proof.errors and not proof.samples for proof in earlier)
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
         before = len(self._steps.phases)
