@@ -117,9 +117,20 @@ def test_a_small_miscompile_of_fused_nodes_is_found_in_every_layer(compiled_righ
 
 
 def test_the_tolerance_follows_the_expected_error(server):
-    proof = server.compile(models.dense(3, batch=4), **QNN)["report"]["proof"]
-    assert proof["expected_errors"]["y"] / 10 < proof["errors"]["y"] < proof["expected_errors"]["y"] * 10
-    assert proof["tolerance"] == proof["tolerances"]["y"] <= 0.04
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "far"], ["up"]), node("Sub", ["up", "far"], ["y"])]
+    for far, least, most in ((0, 0.02, 0.02), (40, 0.03, 0.04)):
+        source = model(nodes, [weight("w"), number("far", far + models.array(models.WIDTH))])
+        samples = {"model": ("m.onnx", source.SerializeToString()), "in": ("in.npz", npz(x=models.array(4, 48) * 2))}
+        proof = server.compile(None, files=samples, dim="batch=4", **QNN)["report"]["proof"]
+        assert proof["errors"]["y"] < 3 * proof["expected_errors"]["y"]
+        assert least <= proof["tolerance"] == proof["tolerances"]["y"] <= most
+
+
+def test_an_activation_that_is_coarse_when_fused_is_kept_apart_and_compiled(compiled_right):
+    layers = models.dense(4, batch=4).graph
+    source = beside_a_layer(layers.node, layers.initializer, layers.input, layers.output)
+    answer = compiled_right(source, {"x": models.array(4, models.WIDTH) / 5}, tolerance=0.05, **QNN)
+    assert (set(repaired(answer).values()), answer["report"]["nodes_on_cpu"]) == ({"rewritten"}, 0)
 
 
 def test_near_ties_are_no_fault(server):

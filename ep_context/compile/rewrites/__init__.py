@@ -14,6 +14,7 @@ from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.compile.shapes import all_types
 from ep_context.walk import operator_name
 
+_FLAT_FAR_BELOW = ("Exp", "Sigmoid", "Softplus", "Tanh")
 # A rewrite that cannot spell its node returns False.
 _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.GroupQueryAttention": group_query_attention,
@@ -29,13 +30,12 @@ _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.SkipLayerNormalization": fused_layers.skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
-    "Exp": floored_exponential,
     "RotaryEmbedding": rotary_embedding,
     "SimplifiedLayerNormalization": fused_layers.simplified_layer_norm,
-    "Softplus": floored_exponential,
+    **dict.fromkeys(_FLAT_FAR_BELOW, floored_exponential),
 }
 # A vendor may refuse a quantiser alone, and yet take it with the product that follows.
-FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", "Exp", "Softplus"}
+FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", *_FLAT_FAR_BELOW}
 
 
 def rewrite_nodes(model: onnx.ModelProto, wanted: Collection[str]) -> bool:

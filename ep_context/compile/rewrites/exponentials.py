@@ -1,4 +1,8 @@
-"""Keep an exponent above where a float16 kernel may wrap around. Below that, the result is zero to it anyway."""
+"""Put a floor under the input of a function that is flat far below zero, which changes none of its results.
+
+There, a float16 kernel's exponent may wrap around. The floor also keeps a compiler from fusing a `Sigmoid` or a `Tanh`
+into the layer before it, as a coarse table.
+"""
 
 import numpy as np
 
@@ -8,7 +12,7 @@ _LOWEST_EXPONENT = -50
 
 
 def floored_exponential(new: Replacement) -> bool:
-    """Spell an `Exp` or a `Softplus` as the same node, after a floor on its input."""
+    """Spell the node as itself, after a floor on its input."""
     node = new.node
     new.add(node.op_type, floored(new, node.input[0], like=node.input[0]), output=node.output[0])
     return True

@@ -1,7 +1,6 @@
 """The model of rounding: a model that the CPU provider runs with each value rounded as a target would hold it."""
 
 import itertools
-from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -26,8 +25,6 @@ _BITS = {"f32": 22, "bf16": 8}
 _ACTIVATIONS = {"Elu", "Erf", "FastGelu", "Gelu", "HardSwish", "Mish", "QuickGelu", "Sigmoid", "Softmax", "Softplus"}
 _ACTIVATION_BITS = 9
 """A float16 kernel approximates these. QNN's were measured at 2 to 10 times the error of rounding alone."""
-_FUSED_ACTIVATION_BITS = 7
-"""It fuses a `Sigmoid` or a `Tanh` into the layer before it, and is then off by up to 0.01."""
 _LARGEST_SPLIT = 1e33
 _MAX_ROUNDED_WEIGHTS = 1 << 16
 """A larger weight would have to be copied, and its rounding is of the same size as that of the layer's input."""
@@ -43,12 +40,11 @@ def add_rounding(model: onnx.ModelProto, rounded: Container[str], precision: Pre
     types, roles = all_types(model), Roles(model)
     rounder = _Rounder(model, types, precision)
     weights = {tensor.name: int(np.prod(tensor.dims)) for tensor in model.graph.initializer}
-    coarse = _activation_bits(model.graph, types) if precision == "f16" else {}
     for graph in reversed(list(all_graphs(model))):  # a node is copied with its subgraphs, so those come first
         nodes, versions, is_main = list(graph.node), dict[str, str](), graph is model.graph
         for node in nodes:
             if _quantises_to_bytes(node, types) and node.input[0] not in weights:
-                node.input[0] = rounder.shorten(node.input[0], _BYTE_BITS)
+                node.input[0] = rounder.shorten(node.input[0], node.input[0], _BYTE_BITS)
             if not (is_main and node_id(node) in rounded):
                 rounder.nodes.append(node)
                 continue
@@ -64,23 +60,10 @@ def add_rounding(model: onnx.ModelProto, rounded: Container[str], precision: Pre
             for position, name in enumerate(node.output):
                 if rounder.can_round(name):
                     node.output[position], versions[name] = f"{name}/epcache.unrounded", name
-                    bits, made = coarse.get(name), node.output[position]
-                    rounder.round(rounder.shorten(made, bits) if bits else made, name)
+                    made, is_coarse = node.output[position], precision == "f16" and node.op_type in _ACTIVATIONS
+                    rounder.round(rounder.shorten(made, name, _ACTIVATION_BITS) if is_coarse else made, name)
                     rounder.nodes[-1].output[0] = name
         rounder.move_into(graph)
-
-
-def _activation_bits(graph: onnx.GraphProto, types: Mapping[str, onnx.TypeProto]) -> dict[str, int]:
-    """Return how many significant bits each approximated float32 value keeps."""
-    readers = Counter(name for node in graph.node for name in node.input)
-    layers = {node.output[0] for node in graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")}
-    bits = {node.output[0]: _ACTIVATION_BITS for node in graph.node if node.op_type in _ACTIVATIONS}
-    for node in graph.node:
-        if node.op_type in ("Sigmoid", "Tanh") and node.input[0] in layers and readers[node.input[0]] == 1:
-            bits[node.output[0]] = _FUSED_ACTIVATION_BITS
-    return {
-        name: count for name, count in bits.items() if name in types and types[name].tensor_type.elem_type == _FLOAT
-    }
 
 
 def _quantises_to_bytes(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]) -> bool:
@@ -118,8 +101,9 @@ class _Rounder:
             return self._split(name, _BITS[self._precision])
         return self._add("Cast", self._add("Cast", self._clip(name, _LARGEST_HALF), to=_HALF), to=_FLOAT)
 
-    def shorten(self, name: str, bits: int) -> str:
-        return name if self._element(name) == _HALF else self._split(name, bits)
+    def shorten(self, name: str, like: str, bits: int) -> str:
+        """Return the name of the value with so many significant bits, unless `like` is a float16."""
+        return name if self._element(like) == _HALF else self._split(name, bits)
 
     def _split(self, name: str, bits: int) -> str:
         """Round to so many significant bits by Veltkamp's splitting. What fits them stays exact, as does infinity."""

@@ -23,7 +23,7 @@ from ep_context.compile.verify.views import Outputs
 _LONGEST_FUSION = 16
 _LEAST_JUMP = 1.25
 """In a longer stretch, a node is to blame only if the error grows by this factor with it."""
-_REPEATED_DISTANCE = 3
+_FUSED_DISTANCE = 3
 
 
 class _GiveUpError(Exception):
@@ -125,26 +125,31 @@ class _Search:
         return repairs
 
     def _fused_alike(self, culprit: int, alike: list[int], repair: Repair) -> list[Repair]:
-        """Return the same repair for each node that follows the same operators as the culprit, and fails with them."""
-        nodes, repairs = self._cutter.nodes, []
+        """Return the same repair for the nodes that follow the same operators as the culprit.
+
+        A rewrite costs no partition, so all get it. Only those that fail with the nodes before them go to the CPU.
+        """
+        nodes, is_rewritten, repairs = self._cutter.nodes, repair["action"] == "rewritten", []
 
         def operators(index: int) -> list[str]:
-            return sorted(nodes[each].op_type for each in self._with_makers(index))
+            return sorted(nodes[each].op_type for each in self._with_makers(index, 1))
 
         for index in (each for each in alike if operators(each) == operators(culprit)):
-            together = [node_id(nodes[each]) for each in self._with_makers(index)]
-            try:
-                failure = self._try(f"fused {index}", {*together}.intersection(self._compiled))
-            except _GiveUpError:
-                break
-            if failure:
-                is_rewritten = repair["action"] == "rewritten"
-                repairs.append(repair_for(nodes[index], failure["description"], rewritten=is_rewritten))
+            error: str | None = f"it is fused as {repair['node']!r} is, which is wrong"
+            if not is_rewritten:
+                together = {node_id(nodes[each]) for each in self._with_makers(index, _FUSED_DISTANCE)}
+                try:
+                    failure = self._try(f"fused {index}", together.intersection(self._compiled))
+                except _GiveUpError:
+                    break
+                error = failure["description"] if failure else None
+            if error:
+                repairs.append(repair_for(nodes[index], error, rewritten=is_rewritten))
         return repairs
 
-    def _with_makers(self, index: int) -> set[int]:
+    def _with_makers(self, index: int, distance: int) -> set[int]:
         cutter, found = self._cutter, {index}
-        for _ in range(_REPEATED_DISTANCE):
+        for _ in range(distance):
             found |= {cutter.maker[name] for each in found for name in cutter.reads[each] if name in cutter.maker}
         return found
 
