@@ -187,7 +187,7 @@ class ProofOptions(OptionSet):
     require_device: bool = False
     """Have an agent's matching device run the proof, and fail with `unproven` if there is none."""
     tolerance: Annotated[Tolerance | None, Metavar("ERROR")] = None
-    """The largest relative error of an output. By default it follows from the precision."""
+    """The largest relative error of an output. By default, a multiple of what rounding should cost."""
     allow_cpu: bool = True
     """Whether the result may leave nodes on the CPU."""
 

@@ -51,7 +51,7 @@ export class Choices {
         load: "only that it loads",
       }),
       cpu: control("input", "cpu", { class: "wide", placeholder: "operator types or nodes, with commas" }),
-      tolerance: control("input", "tolerance", { type: "number", min: 0, step: "any", placeholder: "by precision" }),
+      tolerance: control("input", "tolerance", { type: "number", min: 0, step: "any", placeholder: "by rounding" }),
       precision: select("precision", { "": "the target's own", f32: "f32", bf16: "bf16", f16: "f16" }),
       budget: control("input", "budget", {
         pattern: "\\s*[\\d.]+\\s*[MGmg]i?[Bb]\\s*",
