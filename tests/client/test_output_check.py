@@ -7,10 +7,9 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto
 
-from epcache.domain import proofs
 from epcache_client import output_check
 from epcache_client.builtin_targets import ProviderChoice, provider_for
-from epcache_client.local_compile import TOLERANCES, arithmetic_of, dims_of
+from epcache_client.local_compile import arithmetic_of, dims_of
 from epcache_client.onnx_file import summary_of
 from epcache_client.output_check import Reference, error_of
 from support import models
@@ -107,11 +106,10 @@ def test_a_gap_says_why(monkeypatch):
     assert "it takes over" in reference_of(endless)[0].gap
 
 
-def test_the_tolerance_is_the_servers_and_follows_the_coarser_arithmetic(tmp_path):
+def test_the_tolerance_follows_the_coarser_arithmetic(tmp_path):
     def arithmetic(source, choice):
         return arithmetic_of(choice, summary_of(models.saved(source, tmp_path / "m.onnx")))
 
-    assert TOLERANCES == proofs.TOLERANCES
     exact, dense = provider_for("openvino-cpu", None), models.dense()
     assert arithmetic(dense, exact) == arithmetic(dense, ProviderChoice("Acme", "cpu", {})) == "f32"
     coarse = [provider_for(*each) for each in (("openvino-cpu", "bf16"), ("openvino-npu", None), ("qnn-htp-v73", None))]

@@ -1,40 +1,21 @@
 """What a model's inputs and inner values can be, from the graph. Only the CPU provider runs."""
 
 import math
-import time
 
 import numpy as np
 import pytest
-from onnx import TensorProto, shape_inference
+from onnx import TensorProto
 
-from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL
+from ep_context.compile.verify.counting import counting_trial, counting_units
 from ep_context.compile.verify.node_trials import group_key, trial_of
-from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.units import Units
-from support.models import constant, model, node, value, weight
+from support.models import constant, node, value, weight
 
 INT32, INT64, FLOAT, INF = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT, math.inf
 
 
 def number(name, values):
     return constant(name, values, np.float32)
-
-
-@pytest.fixture
-def survey(tmp_path_factory):
-    def of(nodes, constants=(), inputs=None, ranges=None):
-        folder = tmp_path_factory.mktemp("model")
-        source = model(nodes, constants, inputs or [value("x", (2, 16))])
-        source.graph.output[0].ClearField("type")
-        source.graph.output[0].name = nodes[-1].output[0]
-        source = shape_inference.infer_shapes(source)
-        for name in (PREPARED_MODEL, SOURCE_MODEL):
-            (folder / name).write_bytes(source.SerializeToString())
-        plan = {"folder": str(folder), "ranges": ranges or {}}
-        limits = {"deadline": time.monotonic() + 1e6, "source_seconds": 1e5}
-        return Survey({"model": plan, "generate": True, "samples": [], "prover": "provider", **limits})
-
-    return of
 
 
 def feeds(found):
@@ -180,3 +161,19 @@ def test_an_image_is_large_enough_for_every_pool(survey):
     ]
     found = survey(nodes, [weight("w", 2, 1, 1, 1)], [value("x", (1, 1, "h", "w"))])
     assert len(found.cases) > 2 and all(min(case.read()[0]["x"].shape[2:]) > 32 for case in found.cases)
+
+
+def test_narrow_integers_stay_within_their_type(survey):
+    nodes = [node("Cast", ["position_ids"], ["row"], to=INT64), node("Gather", ["table", "row"], ["y"])]
+    found = survey(nodes, [weight("table", 300, 2)], [value("position_ids", (1, 9), TensorProto.UINT8)])
+    assert found.bounds["position_ids"] == (0, 255) and feeds(found)["late positions"]["position_ids"].max() == 127
+
+
+def test_a_size_with_a_high_floor_is_swept_from_there(survey):
+    nodes = [node("Shape", ["x"], ["size"], end=1), node("Max", ["size", "least"], ["n"])]
+    nodes += [node("Cast", ["n"], ["f"], to=FLOAT), node("Cos", ["f"], ["y"])]
+    found = survey(nodes, [constant("least", [4096])], [value("x", ("n", 2))])
+    units = Units(found)
+    (unit,) = counting_units(units, {"f", "y"})
+    swept = [feed["n"][0] for feed in counting_trial(units, unit, [{"n": np.array([4096])}], found.request).make()[1]]
+    assert min(swept) == 4096 and len(set(swept)) > 1000

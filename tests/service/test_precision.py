@@ -209,3 +209,10 @@ def test_samples_replace_generated_inputs_after_a_refusal(server):
 
     assert repaired(answer) == {}
     assert [case["description"] for case in answer["report"]["proof"]["cases"]] == ["the sample inputs 'in.npz'"]
+
+
+def test_a_mean_of_products_keeps_its_sign(compiled_right):
+    nodes = [node("Mul", ["a", "b"], ["products"]), node("ReduceMean", ["products", "last"], ["mean"])]
+    nodes.append(node("Neg", ["mean"], ["y"]))
+    source = beside_a_layer(nodes, [constant("last", [-1])], [value(n, (9, "n")) for n in "ab"], [value("y", (9, 1))])
+    compiled_right(source, {"a": models.array(9, 5), "b": models.array(9, 5)}, tolerance=1e-4, verify="load")

@@ -117,13 +117,14 @@ def _compared(each: _Input) -> Array | None:
     if each.array.dtype.kind == "f":
         values = values.astype(np.float32).clip(-6e4, 6e4).astype(np.float16)
         return np.where(each.random.random(values.shape) < 0.5, values, each.array)
-    return values + each.random.choice([0, 0, 0, -1, 1], values.shape) * (values.size > 1)
+    return np.asarray(values + each.random.choice([0, 0, 0, -1, 1], values.shape) * (values.size > 1))
 
 
 def _late(each: _Input) -> Array | None:
     if each.role.name == "position":
         last = each.table - 1 if each.table else each.hint.stated[1] if each.hint.stated else None
-        return each.array + (LATE if last is None else max(last - int(each.array.max()), 0))
+        last = last if each.array.dtype.itemsize > 1 else min(last or 127, 127)
+        return each.array + int(LATE if last is None else max(last - int(each.array.max()), 0))
     return _large(each) if each.hint.becomes_angle else None
 
 

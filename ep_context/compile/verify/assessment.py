@@ -1,23 +1,28 @@
 """Decide what an artifact's differences on one case mean: rounding, a near tie, a lack of precision, or a fault."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from ep_context.compile.backends.interface import Runner
 from ep_context.compile.editing import node_id
 from ep_context.compile.journal import Unfinished
 from ep_context.compile.messages import Failure, Finding, Repair, Searched
 from ep_context.compile.repairs import repair_for
 from ep_context.compile.verify import search, tolerances
+from ep_context.compile.verify.compare import NOT_FINITE
 from ep_context.compile.verify.expectation import Errors, Expectation
 from ep_context.compile.verify.judging import Differences, beyond, mismatch
 from ep_context.compile.verify.partial_builds import run_partly_compiled, surroundings
 from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
+from ep_context.compile.verify.views import tipped_name
 from ep_context.compile.wording import listed
 
 _NAMES = {"f16": "float16", "bf16": "bfloat16"}
+_TIE_MULTIPLE = 4
+"""The artifact and the build that shows its inner values need not tip quite the same ties."""
 _SPREAD_OVER_ALL = "no node is at fault, as the rounding of many adds up to that error"
 
 
@@ -37,10 +42,11 @@ class Assessment:
         self._case = case
         self._found = found
         self._expected = expectation.errors(case)
-        self._own: Errors = dict(expectation.unstable)
+        self._own: Errors = {}
         self._least = expectation.floor
         self._ceiling = tolerances.UNQUESTIONED
-        self._is_inner = False
+        self._inner: set[str] | None = None
+        """The names whose differences are from a build with the choices held equal, once there has been one."""
         self._notes: list[str] = []
 
     def run(self, *, looks_inside: bool, may_set_aside: bool) -> Assessed:
@@ -57,8 +63,8 @@ class Assessment:
         is_hidden = any(
             error > tolerances.UNQUESTIONED for name, error in self._expected.items() if name not in self._found
         )
-        if past.issuperset(wrong) and (wrong or is_mute or is_hidden):
-            self._hold_choices_equal(wrong)
+        if not past.isdisjoint(wrong) or is_mute or is_hidden:
+            self._hold_choices_equal([name for name in wrong if name in past])
         if not self._wrong():
             return self._passed()
         if max(self._expected.values(), default=0) > tolerances.UNQUESTIONED:
@@ -84,7 +90,8 @@ class Assessment:
         failure, request = self._failed().failure, self._survey.request
         found = failure and search.run({**request, "failure": failure, "compile_seconds": request["source_seconds"]})
         if not found or found.get("blames") != "the_target":
-            return self._failed(found)
+            # A search that was cut short has time of its own in the next step.
+            return self._failed(None if not found or found.get("blames") == "some_node" else found)
         self._notes.append(f"{listed(self._wrong())}: further off than rounding explains, but by no node's fault")
         self._least = tolerances.BLAMELESS
         return self._passed()
@@ -104,23 +111,32 @@ class Assessment:
         return all(error <= tolerances.MULTIPLE * expected for error, expected in errors)
 
     def _hold_choices_equal(self, wrong: list[str]) -> None:
-        inner = self._with_vendor("all", self._expectation.compiled)
+        """Judge the outputs past a choice by the inner values, unless they are more wrong than near ties make them."""
+        inner = self._with_vendor("all", self._expectation.compiled, self._expectation.inner.compare_with_ties)
         if inner is None:
             self._notes.append("the values before the outputs could not be compared, as a build that shows them failed")
             return
         past = self._survey.choices.past
-        self._found = inner | {name: found for name, found in self._found.items() if name not in past}
-        self._is_inner = True
-        if wrong:
+        tipped = {name: inner.pop(tipped_name(name))["error"] for name in self._found if name in past}
+
+        def is_tie(name: str) -> bool:
+            found = self._found[name]
+            return found["description"] != NOT_FINITE and found["error"] <= _TIE_MULTIPLE * tipped[name]
+
+        ties = [name for name in wrong if is_tie(name)]
+        kept = {name: each for name, each in self._found.items() if name not in past or name in {*wrong} - {*ties}}
+        self._found, self._inner = inner | kept, inner.keys() - kept.keys()
+        if ties:
             self._notes.append(
-                f"{listed(wrong)}: near ties fall the other way on some inputs, so the values before each choice were "
+                f"{listed(ties)}: near ties fall the other way on some inputs, so the values before each choice were "
                 "compared, and the rest with the source's choices"
             )
 
     def _confirmed(self, region: list[int]) -> list[Repair]:
         """Return the region's repairs, if the vendor does suffer there. It may fuse the nodes, and never round."""
         around = surroundings(self._survey, region)
-        found = self._with_vendor(f"around {region[0]}", around.intersection(self._expectation.compiled)) or {}
+        around.intersection_update(self._expectation.compiled)
+        found = self._with_vendor(f"around {region[0]}", around, self._expectation.inner.compare_vendor) or {}
         floor = self._expectation.floor
         for name in beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in found})[
             :1
@@ -138,19 +154,21 @@ class Assessment:
             rest = self._expectation.errors_of({*self._expectation.compiled} - exact, "but false alarms", self._case)
             self._expected = {} if isinstance(rest, Unfinished) else rest
 
-    def _with_vendor(self, label: str, nodes: Collection[str]) -> Differences | None:
+    def _with_vendor(
+        self, label: str, nodes: Collection[str], compare: Callable[[Case, Runner], Differences]
+    ) -> Differences | None:
         survey = self._survey
-        work = functools.partial(run_partly_compiled, survey, self._expectation.inner, self._case, nodes)
+        work = functools.partial(run_partly_compiled, survey, self._expectation.inner, compare, self._case, nodes)
         outcome = survey.journal.attempt(f"{survey.request['round']} compile {label} {self._case.name}", work)
         return None if isinstance(outcome, Unfinished) or outcome[1] else outcome[0]
 
     def _passed(self) -> Assessed:
         survey, findings = self._survey, {}
-        stand_ins = self._expectation.inner.stand_ins if self._is_inner else {}
+        stand_ins = self._expectation.inner.stand_ins if self._inner is not None else {}
         for output in (value.name for value in survey.cutter.model.graph.output):
             names = [output] if output in self._case.compared else []
             names += [name for name in stand_ins.get(output, []) if name in self._found]
-            if self._is_inner and names and output in survey.choices.past:
+            if self._inner and names and output in survey.choices.past:
                 names += [name for name in self._found if name not in survey.cutter.graph_outputs]
             if names:
                 name = max(names, key=lambda name: self._found[name]["error"] / self._default(name))
@@ -168,12 +186,13 @@ class Assessment:
         return Assessed(findings, self._notes)
 
     def _failed(self, explained: Searched | None = None) -> Assessed:
-        allowed, past = self._tolerances(), self._survey.choices.past
-        if not past.issuperset(self._wrong()) and not self._is_inner:  # or the search would follow a near tie
-            allowed = {name: each for name, each in allowed.items() if name not in past}
+        allowed, inner = self._tolerances(), self._inner or set()
+        is_inner = inner.issuperset(self._wrong())
+        if not is_inner:  # the search must not follow a near tie
+            allowed = {name: each for name, each in allowed.items() if name not in inner}
         failure = mismatch(self._case, self._found, allowed, self._survey.cutter.graph_outputs)
         if failure:
-            failure["is_inner"] = self._is_inner
+            failure["is_inner"] = is_inner
         if failure and explained:
             failure["explained"] = explained
         return Assessed({}, [], failure)

@@ -52,7 +52,10 @@ class Bounds:
         self._cutter = cutter
         self._types = types
         self._constants = constants
-        self._known = dict(inputs)
+        self._known: dict[str, Interval] = {}
+        for name, (low, high) in inputs.items():
+            least, most = self._of_type(name)
+            self._known[name] = max(low, least), min(high, most)
         with np.errstate(all="ignore"):
             for node in cutter.nodes:
                 for position, name in enumerate(node.output):

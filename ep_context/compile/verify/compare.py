@@ -12,6 +12,7 @@ _BLOCK = 1 << 18
 _LIMITLESS = 1e30
 """Attention masks are filled with the lowest float, which would drown every other value."""
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+NOT_FINITE = "it has NaN or infinity in other places"
 CHANNEL_ALLOWANCE = 4
 """How many times the whole output's tolerance a single channel may be off."""
 _LEAST_CHANNEL_VALUES = 8
@@ -97,7 +98,7 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
         ordinary = _is_ordinary(wanted, comparison)
         if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], comparison)):
-            return _incomparable("it has NaN or infinity in other places")
+            return _incomparable(NOT_FINITE)
         error = np.abs(found[ordinary] - wanted[ordinary])
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())

@@ -4,7 +4,6 @@ Each node may be right to its last bit but one, and still the count that comes o
 turn. So connected nodes are tried together.
 """
 
-import functools
 import math
 from collections.abc import Collection
 
@@ -93,7 +92,9 @@ def _counts(units: Units, index: int) -> bool:
     """Return whether the node reads or makes floats, all of them counted, and takes no shape from another node."""
     node, survey = units.cutter.nodes[index], units.survey
     values = [*units.cutter.reads[index], *node.output]
-    if node.op_type in ("Shape", "Size") or not survey.choices.continuous.isdisjoint(values):
+    if node.op_type in ("Shape", "Size") or not all(is_plain_number(units.element(name)) for name in values):
+        return False
+    if not survey.choices.continuous.isdisjoint(values):
         return False
     roles = (
         units.roles.at(node, position).role for position, name in enumerate(node.input) if name not in survey.constants
@@ -121,22 +122,19 @@ def _is_touchy(units: Units, node: onnx.NodeProto) -> bool:
 def _returning(units: Units, region: list[int]) -> list[int]:
     """Return the nodes by which the region's floats reach an output of the model unchanged, its own last ones too."""
     cutter = units.cutter
-
-    @functools.cache
-    def path(name: str) -> frozenset[int] | None:
-        readers = (each for each in cutter.readers.get(name, ()) if cutter.nodes[each].op_type in MOVING)
-        onward = [
-            (each, path(made))
-            for each in readers
-            if name in moved_inputs(cutter.nodes[each])
-            for made in cutter.nodes[each].output
-        ]
-        found = [rest | {each} for each, rest in onward if rest is not None]
-        return frozenset().union(*found) if found or name in cutter.graph_outputs else None
-
-    floats = (name for name in cutter.boundary(region)[1] if units.element(name) in FLOATS) if region else ()
-    paths = [rest | {cutter.maker[name]} for name in floats if (rest := path(name)) is not None]
-    return sorted(frozenset().union(*paths))
+    reached = [name for name in cutter.boundary(region)[1] if units.element(name) in FLOATS] if region else []
+    seen = set(reached)
+    for name in reached:
+        for node in (cutter.nodes[each] for each in cutter.readers.get(name, ())):
+            if node.op_type in MOVING and name in moved_inputs(node):
+                reached += [made for made in node.output if made not in seen]
+                seen.update(node.output)
+    returned, found = seen & cutter.graph_outputs, []
+    for index in sorted({cutter.maker[name] for name in seen}, reverse=True):
+        if not returned.isdisjoint(cutter.nodes[index].output):
+            found.append(index)
+            returned.update(seen.intersection(cutter.reads[index]))
+    return found
 
 
 def _sweep(units: Units, name: str, captures: list[Values]) -> tuple[int, int, Array] | None:
@@ -150,7 +148,8 @@ def _sweep(units: Units, name: str, captures: list[Values]) -> tuple[int, int, A
     if name not in units.fed:  # of a shape, only the free sizes vary
         is_alike = all(array.shape == seen[0].shape for array in seen)
         varies = np.ptp(seen, axis=0) > 0 if is_alike and seen[0].size > 1 else everywhere
-        return int(max(low, -_LARGEST_SIZE if least < 0 else least)), int(min(high, _LARGEST_SIZE)), varies
+        first = int(max(low, -_LARGEST_SIZE if least < 0 else least))
+        return first, int(min(high, max(first - 1, 0) + _LARGEST_SIZE)), varies
     if high - low < _LARGEST_SWEPT:
         return int(low), int(high), everywhere
     if name in units.integer_data or high < 2**31 - 1:

@@ -29,8 +29,6 @@ _EMULATED_OPERATIONS = 20_000_000
 class Expectation:
     def __init__(self, survey: Survey, backend: Backend) -> None:
         self.inner = InnerValues(survey)
-        self.unstable: Errors = {}
-        """The values for which the source has been seen to differ grossly from itself, and by how much."""
         self._survey = survey
         self._backend = backend
         self._precision = survey.request["recipe"]["precision"]
@@ -70,9 +68,7 @@ class Expectation:
             ),
         ]
         known = [{name: error for name, error in each.items() if error < 2} for each in found if isinstance(each, dict)]
-        own = {name: max(each.get(name, 0) for each in known) for errors in known for name in errors}
-        self.unstable |= {name: error for name, error in own.items() if error > tolerances.SPREAD}
-        return own
+        return {name: max(each.get(name, 0) for each in known) for errors in known for name in errors}
 
     def picks(self) -> list[Case]:
         """Return the cases for the vendor. An emulator gets all samples, and the few generated ones that show most."""

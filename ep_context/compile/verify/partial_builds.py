@@ -1,6 +1,6 @@
 """Compile some nodes of a model, leave the rest on the CPU, and run that. It shows what those nodes alone do."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ep_context.compile.backends.interface import Runner
 from ep_context.compile.capture import open_on_cpu
@@ -8,7 +8,7 @@ from ep_context.compile.editing import node_id
 from ep_context.compile.messages import ModelPlan, Repair
 from ep_context.compile.repairs import apply_plan
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.verify.judging import Judged, judged, load_failure
+from ep_context.compile.verify.judging import Differences, Judged, judged, load_failure
 from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
@@ -21,6 +21,7 @@ _FUSED_DISTANCE = 6
 def run_partly_compiled(
     survey: Survey,
     view: Outputs,
+    compare: Callable[[Case, Runner], Differences],
     case: Case | None,
     nodes: Collection[str],
     more: Sequence[Repair] = (),
@@ -45,7 +46,7 @@ def run_partly_compiled(
                 run = open_on_cpu(view.model(), survey.folder)
         except RUNTIME_ERRORS as error:
             return {}, load_failure(error)
-        return judged(case, lambda: view.compare_vendor(case, run)) if case else ({}, None)
+        return judged(case, lambda: compare(case, run)) if case else ({}, None)
 
 
 def surroundings(survey: Survey, indices: Collection[int]) -> set[str]:

@@ -82,10 +82,10 @@ class Reference:
         self._deadline = (time.monotonic() + journal.deadline) / 2  # the rest is the artifact's
         self._session: Any = None
 
-    def cases(self, *, generated: bool, samples: bool) -> list[Case]:
+    def cases(self, *, generated: bool, samples: bool, varied: bool = True) -> list[Case]:
         """Return the cases that the source ran, samples first. Raises `ModelError` for samples that it rejects."""
         found = self._sample_cases() if samples else []
-        found += self._generated_cases() if generated else []
+        found += self._generated_cases(varied=varied) if generated else []
         self._session = None
         return found
 
@@ -107,7 +107,7 @@ class Reference:
                 found.append(self._attempt(name, work, f"the sample inputs {label!r}", number))
         return [case for case in found if isinstance(case, Case)]
 
-    def _generated_cases(self) -> list[Case]:
+    def _generated_cases(self, *, varied: bool) -> list[Case]:
         if unranked := self.generator.unranked:
             self._obstacle = f"inputs cannot be generated, as the rank of {unranked[0]!r} is unknown"
             return []
@@ -119,7 +119,7 @@ class Reference:
             if isinstance(outcome, Unfinished) and outcome.cause in ("timeout", "no_time"):
                 return [case for case in found if isinstance(case, Case)]
         cases = [case for case in found if isinstance(case, Case)]
-        return [*cases, *self._varied_cases(cases[0])] if cases else []
+        return [*cases, *self._varied_cases(cases[0])] if cases and varied else cases
 
     def _varied_cases(self, first: Case) -> Iterator[Case]:
         """Yield the variations that suit the model. The source may reject one, and then no user can send it."""

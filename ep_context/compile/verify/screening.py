@@ -119,7 +119,8 @@ class _Screening:
             return None
 
         seconds, label = self._request["source_seconds"], f"{self._request['round']} capture"
-        cases = [case for case in survey.cases if case.variation is None]
+        # Samples often have one size, so sizes are taken from generated inputs wherever the source accepts those.
+        cases = survey.reference.cases(generated=True, samples=False, varied=False) or survey.cases
         paths = [
             survey.journal.attempt(f"{label} {c.name}", functools.partial(capture, c), seconds=seconds) for c in cases
         ]

@@ -57,6 +57,7 @@ class _Search:
         self._compiled = expectation.compiled
         self._view = expectation.inner if self._sought.get("is_inner") else Outputs(self._survey)
         name = self._sought["case"]
+        self._label = f"{request['round']} {name}"  # a proof may search once for each case
         self._case = next(case for case in self._survey.cases if case.name == name) if name else None
 
     def first_fault(self) -> tuple[int, Repair]:
@@ -112,7 +113,7 @@ class _Search:
             if unit is None:
                 continue
             work = functools.partial(self._replay, units, unit, self._case)
-            verdict = self._survey.journal.attempt(f"{self._request['round']} replay {index}", work)
+            verdict = self._survey.journal.attempt(f"{self._label} replay {index}", work)
             if not (isinstance(verdict, dict) and verdict["error"]):
                 if index == culprit:  # it is right by itself, so the fault is in how it is fused
                     repairs += self._fused_alike(culprit, alike, repair)
@@ -191,11 +192,13 @@ class _Search:
 
         def work() -> Judged:
             print(f"Trying {len(nodes)} of {len(self._compiled)} nodes")
-            return run_partly_compiled(self._survey, self._view, self._case, nodes, more, loads=self._loads)
+            return run_partly_compiled(
+                self._survey, self._view, self._view.compare_vendor, self._case, nodes, more, loads=self._loads
+            )
 
         limit = hang_timeout(self._case, request) if self._case else None
         seconds = limit and limit + request["compile_seconds"] * 4
-        outcome = self._survey.journal.attempt(f"{request['round']} only {label}", work, seconds=seconds)
+        outcome = self._survey.journal.attempt(f"{self._label} only {label}", work, seconds=seconds)
         if isinstance(outcome, Unfinished) and outcome.cause == "no_time":
             raise _GiveUpError("the time for repairs ran out (repair_timeout)")
         if isinstance(outcome, Unfinished) and outcome.cause == "memory":

@@ -67,6 +67,16 @@ class Survey:
         return Choices(self.cutter, self.types, self.constants)
 
     @functools.cached_property
+    def shares(self) -> set[str]:
+        """The values that still are a softmax's shares, though they may be moved, scaled or averaged."""
+        found = set[str]()
+        for node, reads in zip(self.cutter.nodes, self.cutter.reads, strict=True):
+            keeps_them = node.op_type not in ("Conv", "Gemm", "HardSigmoid", "MatMul", "Sigmoid", "Tanh")
+            if node.op_type == "Softmax" or (keeps_them and not found.isdisjoint(reads)):
+                found.update(node.output)
+        return found
+
+    @functools.cached_property
     def reference(self) -> Reference:
         return Reference(self.request, self.cutter.model, self.journal)
 

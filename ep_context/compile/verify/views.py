@@ -13,8 +13,9 @@ from ep_context import attributes
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
-from ep_context.compile.messages import Difference
-from ep_context.compile.operators import MOVING, is_step
+from ep_context.compile.messages import INCOMPARABLE, Difference
+from ep_context.compile.operators import is_step
+from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.choices import held_name
 from ep_context.compile.verify.compare import Comparison, difference, has_finite_values, size_of
 from ep_context.compile.verify.reference import Case
@@ -29,8 +30,11 @@ _FAINT = 0.05
 """A detector's scores stay below this on inputs that show nothing."""
 _NEAR_TIE = 0.25
 """At a near tie, a value is off by less than this share of its own size and its tensor's RMS."""
-_OWN_TIES = 0.05
-"""The share of a vendor's choices that may differ from those that its own values call for."""
+
+
+def tipped_name(output: str) -> str:
+    """Return the name under which a comparison tells what the vendor's choices alone do to an output."""
+    return f"{output}/epcache.tipped"
 
 
 class Outputs:
@@ -69,7 +73,7 @@ class Outputs:
         usual = statistics.median_low(sizes or [0]) * (_FEW_VALUES_FLOOR if is_small else _NEAR_ZERO)
         low, high = survey.bounds[name]
         # A softmax over many classes is small by nature, and its order still counts.
-        is_bounded = math.isfinite(high - low) and self._computed_by(name).op_type != "Softmax"
+        is_bounded = math.isfinite(high - low) and name not in survey.shares
         return Comparison(
             is_generated=case.samples is None,
             is_half=survey.request["recipe"]["precision"] == "f16",
@@ -90,11 +94,6 @@ class Outputs:
     def _maker(self, name: str) -> onnx.NodeProto:
         cutter = self._survey.cutter
         return cutter.nodes[cutter.maker[name]] if name in cutter.maker else onnx.NodeProto()
-
-    def _computed_by(self, name: str) -> onnx.NodeProto:
-        while (node := self._maker(name)).op_type in MOVING:
-            name = node.input[0]
-        return node
 
 
 class InnerValues(Outputs):
@@ -135,6 +134,22 @@ class InnerValues(Outputs):
         for name in self._survey.choices.chosen:
             found[name] = max(found[name], self._choice_difference(name, actual), key=lambda each: each["error"])
         return found
+
+    def compare_with_ties(self, case: Case, run: Runner) -> dict[str, Difference]:
+        """Return what `compare_vendor` does, and how far the source's outputs move if it makes the vendor's choices."""
+        choices, (feed, expected) = self._survey.choices, self.read(case)
+        actual = run(feed)
+        found = self.compare_vendor(case, lambda _: actual)
+        own = {name: actual[name] for name in choices.chosen}
+        outputs = {name: value for name, value in case.read()[1].items() if name in choices.past}
+        moved = {name: expected[name] for name in outputs}
+        if not all(np.array_equal(own[name], expected[name]) for name in own):
+            held = {held_name(name): own[name] for name in choices.held}
+            try:
+                moved = open_on_cpu(self.model(), self._survey.folder)(feed | held) | own
+            except RUNTIME_ERRORS:  # a later choice was made among another number of things
+                return found | {tipped_name(name): Difference(error=INCOMPARABLE, description="") for name in outputs}
+        return found | {tipped_name(name): each for name, each in super()._differences(case, moved, outputs).items()}
 
     @functools.cached_property
     def stand_ins(self) -> dict[str, list[str]]:
@@ -183,13 +198,9 @@ class InnerValues(Outputs):
         alone.graph.output.add(name=name)
         feed = {each: actual.get(held_name(each), actual[each]) for each in survey.choices.inputs_of(index)}
         wanted, made = open_on_cpu(alone, survey.folder)(feed)[name], actual[name]
-        share = (
-            float(np.mean(made != wanted))
-            if made.shape == wanted.shape and made.size
-            else float(made.shape != wanted.shape)
-        )
+        share = float(np.sum(made != wanted) / max(made.size, 1)) if made.shape == wanted.shape else 1
         description = f"a share of {share:.3g} of its choices do not follow from the values before them"
-        return {"error": share if share > _OWN_TIES else 0, "description": description}
+        return {"error": share, "description": description}
 
     @functools.cached_property
     def _shown(self) -> list[str]:
@@ -207,24 +218,25 @@ class InnerValues(Outputs):
         survey = self._survey
 
         def varies(name: str) -> bool:
+            low, high = survey.seen.get(name, (0, 0))
             is_float = survey.element(name) in (TensorProto.FLOAT, TensorProto.FLOAT16)
-            return is_float and name in survey.choices.continuous and name in survey.seen and name not in mute
+            return is_float and name in survey.choices.continuous and low < high and name not in mute
 
         tail = self._before([output], lambda node: not any(map(survey.constants.is_matrix, node.input)))
-        mute = {name for name in tail if self._is_faint(name)}
+        mute = self._faint.intersection(tail) if self._faint else set()
         sizes = [case.sizes.get(output) for case in survey.cases if output in case.compared]
         if not sizes or (None not in sizes and len(set(sizes)) == 1 and (len(sizes) > 1 or not sizes[0])):
             mute.add(output)
         if not mute:
             return []
         starts = sorted(mute)
-        mute |= {name for name, (low, high) in survey.seen.items() if low >= high}
         reached = self._before(starts, lambda node: not any(map(varies, node.output)))
         return [name for name in reached if varies(name) and name in survey.cutter.maker]
 
-    def _is_faint(self, name: str) -> bool:
-        is_score = self._maker(name).op_type in ("HardSigmoid", "Sigmoid")
-        return is_score and name in self._survey.seen and self._survey.seen[name][1] < _FAINT
+    @functools.cached_property
+    def _faint(self) -> set[str]:
+        scores = (node.output[0] for node in self._survey.cutter.nodes if node.op_type in ("HardSigmoid", "Sigmoid"))
+        return {name for name in scores if name in self._survey.seen and self._survey.seen[name][1] < _FAINT}
 
     def _before(self, names: list[str], goes_through: Callable[[onnx.NodeProto], bool]) -> Iterator[str]:
         """Yield `names` and what they are made from, as far as `goes_through` holds for the nodes on the way."""

@@ -10,7 +10,6 @@ import numpy as np
 import openvino.opset13 as ops
 
 _LANES = 16
-_SQUARES = ("Multiply", "Power", "SquaredDifference")
 
 
 def spell_out_odd_norms(model: Any) -> None:
@@ -19,11 +18,18 @@ def spell_out_odd_norms(model: Any) -> None:
         kind = node.get_type_name()
         if kind == "MVN" and node.get_attributes().get("normalize_variance") and _is_odd(node):
             node.output(0).replace(_spelled_out(node).output(0))
-        elif kind == "ReduceMean" and _is_odd(node) and node.input_value(0).get_node().get_type_name() in _SQUARES:
+        elif kind == "ReduceMean" and _is_odd(node) and _is_square(node.input_value(0).get_node()):
             readers = node.output(0).get_target_inputs()
             unfused = ops.absolute(node.output(0))
             for reader in (each for each in readers if each.get_node().get_type_name() != "Result"):
                 reader.replace_source_output(unfused.output(0))
+
+
+def _is_square(node: Any) -> bool:
+    if node.get_type_name() == "Power":
+        exponent = node.input_value(1).get_node()
+        return exponent.get_type_name() == "Constant" and set(exponent.get_vector()) == {2}
+    return bool(node.get_type_name() == "Multiply" and node.input_value(0) == node.input_value(1))
 
 
 def _is_odd(node: Any) -> bool:

@@ -10,6 +10,8 @@ import onnx
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.compile.backends.qnn.compatibility import with_arch
 from ep_context.compile.backends.qnn.log import listed_reasons
+from ep_context.compile.dataflow import Dataflow
+from ep_context.compile.operators import MOVING
 from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
@@ -23,6 +25,20 @@ class QnnBackend(PluginBackend):
     _group_folder: Path | None = None
     _closes_group = False
     _arch = 0
+
+    def known_faults(self, model: onnx.ModelProto) -> dict[int, str]:
+        """Return the sum and the logarithm of a loss. Generated labels are never the sure ones, on which it is tiny."""
+        flow, nodes = Dataflow(model), model.graph.node
+        makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+
+        def made_by(name: str, *operators: str) -> bool:
+            return name in makers and nodes[makers[name]].op_type in operators
+
+        picked = (node.input[0] for node in nodes if node.op_type == "GatherElements")
+        before = flow.upstream(picked, lambda name: made_by(name, "Log", "Sub", *MOVING))
+        logs = [name for name in before if made_by(name, "Log") and made_by(nodes[makers[name]].input[0], "ReduceSum")]
+        reason = "float16 holds no sum just above 1, so the loss of a sure class would be 0"
+        return {makers[each]: reason for name in logs for each in (name, nodes[makers[name]].input[0])}
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
         """Compile into the group's one blob in `folder` from now on."""
