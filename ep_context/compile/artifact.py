@@ -20,6 +20,7 @@ from ep_context.compile.messages import (
     PREPARED_MODEL,
     ArtifactFile,
     Built,
+    CpuOperator,
     Embedded,
     ModelPlan,
 )
@@ -40,11 +41,15 @@ def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
     partitions = len(context_nodes(model))
     origins = Origins(assembled.source, model, assembled.pieces)
     coverage = coverage_of(origins)
-    reasons = builder.reasons(origins.on_cpu())
-    left = cpu_operators(origins, reasons, plan["repairs"], f"{backend.vendor} does not take it")
+
+    def left() -> list[CpuOperator]:
+        """Ask the vendor for its reasons. That is more work, so it waits until the result has been checked."""
+        reasons = builder.reasons(origins.on_cpu())
+        return cpu_operators(origins, reasons, plan["repairs"], f"{backend.vendor} does not take it")
+
     # A user who places nodes by hand gets what was asked for.
     if not partitions or (coverage.is_next_to_none(has_repairs=bool(plan["repairs"])) and not plan["cpu"]):
-        raise nothing_compiled(builder, backend, plan, coverage, left)
+        raise nothing_compiled(builder, backend, plan, coverage, left())
     flow = flow_of(assembled.source, model, {repair["output"] for repair in plan["repairs"]})
     prepared = onnx.load(folder / PREPARED_MODEL, load_external_data=False)
     _restore_description(model, prepared)
@@ -76,7 +81,7 @@ def finish(builder: Builder, backend: Backend, plan: ModelPlan) -> Built:
         "flow": flow,
         "partitions": partitions,
         "is_cut_by_size": builder.is_cut_by_size,
-        "cpu_operators": left,
+        "cpu_operators": left(),
         "compute_share": coverage.share,
         "compile_seconds": assembled.compile_seconds,
     }

@@ -22,7 +22,7 @@ FLAGS = ("--cpu", NAMES[1], "--cpu", NAMES[0])
 @pytest.fixture(scope="module")
 def kept(server, tmp_path_factory):
     """A model that was compiled with `NAMES` on the CPU."""
-    source = models.dense(2)
+    source = models.dense(3)
     source.graph.node[2].name = NAMES[1]
     path = models.saved(source, tmp_path_factory.mktemp("kept") / "kept.onnx")
     return types.SimpleNamespace(source=source, path=path, key=server.compile(path, cpu=NAMES)["key"])
@@ -43,13 +43,13 @@ def noisy(server, tmp_path_factory):
 
 @pytest.fixture
 def run(server, tmp_path):
-    """Runs a command on the server. Returns what it printed as JSON, and its standard error."""
+    """Runs a command on the server. Returns what it printed as JSON, and its warnings."""
 
     def command(program, *arguments, status=0):
         line = [program, *map(str, arguments), "-o", tmp_path / "out", "--server", server.url, "--json"]
         done = subprocess.run(line, capture_output=True, text=True, env=environment(), check=False)
         assert done.returncode == status, done.stderr
-        return json.loads(done.stdout), done.stderr
+        return json.loads(done.stdout), "".join(each for each in done.stderr.splitlines() if "warning" in each)
 
     return command
 

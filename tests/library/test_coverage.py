@@ -133,7 +133,7 @@ def test_an_operator_or_two_are_never_refused_and_neither_is_the_users_own_choic
         (("n", 128), {"lacking": ["MatMul"]}, "Choose another target"),
         (WIDE, {"needs_integers": True}, "Quantise the model, as this target takes no other; or choose another target"),
         (WIDE, {"cpu": ["y"]}, "Keep fewer nodes on the CPU (cpu)"),
-        (WIDE, {"wrong": ["y"]}, "give real inputs (samples); or choose another target"),
+        (WIDE, {"wrong": ["y"]}, "give real inputs (samples) or ranges (range); or choose another target"),
     ],
 )
 def test_a_refusal_advises_only_what_can_help(built, shape, how, ways):

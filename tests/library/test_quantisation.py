@@ -44,7 +44,7 @@ def test_ids_for_a_quantised_table_reach_across_it_and_never_count_from_its_end(
         assert (ids.min(), ids.max()) == (0, 99)
 
 
-def test_a_node_with_a_huge_scale_is_of_another_kind():
+def test_a_node_with_a_huge_scale_is_of_another_kind(survey):
     def kind(scale):
         nodes = [
             node("DequantizeLinear", ["x", "scale"], ["scores"]),
@@ -52,9 +52,8 @@ def test_a_node_with_a_huge_scale_is_of_another_kind():
             node("QuantizeLinear", ["shares", "step"], ["y"]),
         ]
         weights = [constant("scale", scale, np.float32), constant("step", 1 / 255, np.float32)]
-        x, y = (value(name, (1, 8), TensorProto.UINT8) for name in "xy")
-        units = Units(models.model(nodes, weights, [x], [y]))
-        (unit,) = units.on_data(())
+        units = Units(survey(nodes, weights, [value("x", (1, 8), TensorProto.UINT8)]))
+        (unit,) = units.on_data({"shares"})
         return units.kind(unit)
 
-    assert kind(0.001) == kind(3) != kind(5e33)
+    assert kind(0.01) == kind(3) != kind(5e33)

@@ -24,7 +24,7 @@ _BITS = {"f32": 22, "bf16": 8}
 """Of the significand. In float32, two bits go to another order of operations."""
 _ACTIVATIONS = {"Elu", "Erf", "FastGelu", "Gelu", "HardSwish", "Mish", "QuickGelu", "Sigmoid", "Softmax", "Softplus"}
 _ACTIVATION_BITS = 9
-"""A float16 kernel approximates these. QNN's were measured at 2 to 10 times the error of rounding alone."""
+"""A float16 kernel approximates these, and was measured at 2 to 10 times the error of rounding alone."""
 _LARGEST_SPLIT = 1e33
 _MAX_ROUNDED_WEIGHTS = 1 << 16
 """A larger weight would have to be copied, and its rounding is of the same size as that of the layer's input."""
