@@ -17,7 +17,7 @@ def test_quantised_minilm(server, tmp_path):
     answer = server.compile(source, dim=["batch_size=1", "sequence_length=12"], allow_cpu=False)
     proof = answer["report"]["proof"]
     assert proof["verified"] == "outputs"
-    assert proof["tolerance"] == pytest.approx(3 * proof["expected_errors"]["last_hidden_state"])
+    assert proof["errors"]["last_hidden_state"] <= proof["tolerance"] == proof["tolerances"]["last_hidden_state"]
     stock.assert_runs_like(source, models.tokens(12), server.save(answer, tmp_path / "result"), tolerance=0.3)
 
 

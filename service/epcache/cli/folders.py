@@ -113,8 +113,8 @@ def show_bundle(bundle: BundleResult, folder: str) -> None:
     for path, result in bundle.models.items():
         report = result.report
         graph = f"partitions: {report.partitions}, nodes on the CPU: {report.nodes_on_cpu}"
-        share = f"{text} is compiled; " if (text := describe_share(report)) else ""
-        rows.append((path, f"{share}{_CACHE[result.cache]}; verified: {report.proof.verified}; {graph}"))
+        share = f", with {text} on the target" if (text := describe_share(report)) else ""
+        rows.append((path, f"{_CACHE[result.cache]}{share}; verified: {report.proof.verified}; {graph}"))
     rows += [(path, "carried over, as it was not chosen") for path in bundle.excluded]
     rows += [(path, f"carried over, as it failed ({each.code})") for path, each in bundle.failed.items()]
     table(rows, "  ")
