@@ -16,7 +16,7 @@ class Model(NamedTuple):
     source: Source
     make_feeds: Callable[[], list[Feed]]
     channel_axis: int | None = None
-    """Along it the outputs hold unlike things, such as boxes and scores, which are judged apart."""
+    """Along it the outputs hold a box and then its scores, which are judged apart."""
     noisy_speech: bool = False
     """Its waveform changes with the last bit of a float, so its spectrogram is judged."""
     qnn_may_refuse: bool = False

@@ -15,6 +15,7 @@ Runs = list[list[Any]]
 
 _NEAR_ZERO = 1e-3
 _NOISE_MULTIPLE = 3
+_BOX_VALUES = 4
 
 
 class Reference:
@@ -48,7 +49,7 @@ class Reference:
         if self._model.noisy_speech:
             return [_spectrogram(output)]
         axis = self._model.channel_axis
-        return [output] if axis is None else list(np.moveaxis(output, axis, 0))
+        return [output] if axis is None else np.split(output, [_BOX_VALUES], axis)
 
 
 def _error(found: tuple[Any, ...], wanted: tuple[Any, ...]) -> float:

@@ -39,3 +39,10 @@ def test_the_judge_is_right_about_tanh_on_every_cpu(server, tmp_path, tests):
     with contextlib.closing(Judge()) as judge:
         assert judge.find_damage(test, model, answer) is None
         assert judge.find_damage(test._replace(expected=negated), model, answer).startswith("-0.76")
+
+
+def test_a_tie_with_a_threshold_and_an_empty_axis_are_reached(server, tmp_path, tests):
+    chosen = [tests[name] for name in ("test_nonmaxsuppression_iou_threshold_boundary", "test_reduce_max_empty_set")]
+    assert [(each.result, each.repaired) for each in running.run(server, AVX2, chosen, tmp_path)] == [
+        ("partly on the CPU", True)
+    ] * 2

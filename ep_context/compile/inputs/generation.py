@@ -97,7 +97,7 @@ class InputGenerator:
         shapes = {name: shape_of(_element_type(each)) for name, each in self._inputs.items()}
         self.unranked = [name for name, shape in shapes.items() if shape is None]
         self._dimensions = Dimensions({name: shape or [] for name, shape in shapes.items()}, self.roles)
-        self._has_arguments = any(role.name in _ARGUMENTS for role in self.roles.of_inputs.values())
+        self.has_arguments = any(role.name in _ARGUMENTS for role in self.roles.of_inputs.values())
 
     def profiles(self) -> list[Profile]:
         """Return the kinds of case that suit this model, the plainest first."""
@@ -107,7 +107,7 @@ class InputGenerator:
         elif self._dimensions.names:
             found.append(_UNEVEN)
         roles = self.roles.of_inputs
-        if self._has_arguments or any(role.name == "count" for role in roles.values()):
+        if self.has_arguments or any(role.name == "count" for role in roles.values()):
             found += [_UNEVEN, _PADDED, _UNEVEN, _PADDED]
         flags = [name for name, role in roles.items() if role.name == "flag"]
         return found + [_PADDED._replace(flags=name) for name in flags[:_MAX_FLAGS] if flags[1:]]
@@ -132,7 +132,7 @@ class InputGenerator:
                 if gives_up or time.monotonic() > deadline:
                     break
                 has_sizes_left = search.fail(self._positions.get(node, 0), message)
-                gives_up = attempt == _MAX_TRIES - 2 or not (has_sizes_left or self._has_arguments)
+                gives_up = attempt == _MAX_TRIES - 2 or not (has_sizes_left or self.has_arguments)
             else:
                 search.succeed()
                 return Generated(self._describe(profile, search.sizes), feed, outputs)
@@ -160,7 +160,7 @@ class InputGenerator:
 
     def _require_declared_shapes(self, outputs: Mapping[str, Any]) -> None:
         """Raise ValueError if a generated argument gave an output another shape than its declared one."""
-        if not self._has_arguments:
+        if not self.has_arguments:
             return
         for value in self._model.graph.output:
             made = outputs.get(value.name)

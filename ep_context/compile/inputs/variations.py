@@ -13,6 +13,7 @@ from ep_context.compile.inputs.values import Array
 LATE = 3001
 """Past 2,048, float16 holds only every other whole number."""
 _LEAST_SIGNAL = 16
+_LEAST_VOCABULARY, _FIRST_ROWS = 1000, 10
 _QUIET = 0.01
 _SPEECH_LEVEL = 8192
 """In the steps of 16-bit samples."""
@@ -128,6 +129,15 @@ def _late(each: _Input) -> Array | None:
     return _large(each) if each.hint.becomes_angle else None
 
 
+def _first_rows(each: _Input) -> Array | None:
+    """Return low ids. A vocabulary starts with its special and commonest tokens, on which values peak."""
+    is_id = each.role.name == "index" and not each.role.uses[0].offset
+    if not is_id or (each.table or 0) < _LEAST_VOCABULARY:
+        return None
+    rows = each.random.integers(0, _FIRST_ROWS, each.array.shape)
+    return np.where(each.random.random(rows.shape) < 0.75, rows, each.array)
+
+
 def _large(each: _Input) -> Array | None:
     if not (each.is_wide_integer and each.hint.becomes_float):
         return None
@@ -170,6 +180,7 @@ VARIATIONS = (
     Variation("sound in the range of 16 bits", _loud),
     Variation("the whole range of a byte", _bytes),
     Variation("the constants that inputs are compared with", _compared),
+    Variation("the first ids of a vocabulary", _first_rows),
     Variation("late positions", _late),
     Variation("the whole of the stated ranges", _whole_range),
     Variation("other values than the defaults", _other_than_default),

@@ -11,6 +11,7 @@ from onnx import helper
 from ep_context import attributes
 from ep_context.compile.capture import probe_of, run_on_generated_inputs, shape_name
 from ep_context.compile.cutting import Cutter
+from ep_context.compile.inputs.generation import InputGenerator
 from ep_context.compile.prepare.declared_sizes import declare, free_declared_sizes
 from ep_context.compile.prepare.folding import fold
 from ep_context.signature import Shape, is_static, shape_of, value_types
@@ -45,7 +46,9 @@ def fold_with_true_shapes(model: onnx.ModelProto, folder: Path, limit: int) -> t
     unconfirmed = {name: shape for name, shape in declared.items() if name in types and _adds(shape, types[name], free)}
     if not (suspects or unconfirmed):
         return folded, corrections
-    real = _real_shapes(model, suspects, unconfirmed, types, folder)
+    # Where the caller feeds axes or sizes, a declared size says which are meant, so no run can refute it.
+    doubted = () if InputGenerator(model).has_arguments else unconfirmed
+    real = _real_shapes(model, suspects, doubted, types, folder)
     # Each wrong shape makes those after it wrong, so only the first is corrected at a time.
     while len(corrections) < _MAX_CORRECTIONS:
         found = _first_wrong(value_types(folded.graph), real, corrections)

@@ -88,6 +88,10 @@ def feeds_for(units: Units, unit: Unit, settings: list[Values], reaches: Mapping
         if far and unit.inputs[name] == "invented":
             like = feeds[0][name]
             feeds += [feeds[0] | {name: values.astype(like.dtype)} for values in far_values(random, like.shape, far)]
+    # At 0, a threshold ties exactly with all that does not overlap or score.
+    uses = ((name, units.roles.at(node, position)) for position, name in enumerate(node.input))
+    if thresholds := [name for name, use in uses if name in unit.inputs and use.formal.endswith("_threshold")]:
+        feeds += [feed | {name: np.zeros_like(feed[name]) for name in thresholds} for feed in feeds]
     if is_quantised(node):  # silence has no range to take a scale from
         silent = [name for name, origin in unit.inputs.items() if origin == "invented"]
         feeds.append(feeds[0] | {name: np.zeros_like(feeds[0][name]) for name in silent})
