@@ -216,3 +216,13 @@ def test_a_mean_of_products_keeps_its_sign(compiled_right):
     nodes.append(node("Neg", ["mean"], ["y"]))
     source = beside_a_layer(nodes, [constant("last", [-1])], [value(n, (9, "n")) for n in "ab"], [value("y", (9, 1))])
     compiled_right(source, {"a": models.array(9, 5), "b": models.array(9, 5)}, tolerance=1e-4, verify="load")
+
+
+def test_a_lone_score_near_zero_is_no_fault_of_its_node(compiled_right):
+    nodes = [
+        node("MatMul", ["x", "w"], ["logit"]),
+        node("Neg", ["logit"], ["minus"]),
+        node("Sigmoid", ["minus"], ["y"]),
+    ]
+    source = beside_a_layer(nodes, [number("w", models.array(16, 1) * 6)], [value("x", (1, 16))], [value("y", (1, 1))])
+    assert repaired(compiled_right(source, {"x": models.array(1, 16) / 10}, **QNN)) == {}

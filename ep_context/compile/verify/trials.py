@@ -4,6 +4,7 @@ import contextlib
 import io
 import secrets
 import shutil
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,12 +24,13 @@ from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.shapes import all_types
-from ep_context.compile.verify.compare import Comparison, difference
+from ep_context.compile.verify.compare import Comparison, difference, size_of
 from ep_context.compile.verify.opening import opener_for
 from ep_context.walk import all_nodes, context_nodes
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
 _TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}
+_FEW_VALUES = 8
 _FILLER_SHAPE = (1, 32, 32, 64)
 
 
@@ -42,6 +44,7 @@ class _Standard(NamedTuple):
     comparison: Comparison
     tolerance: float
     exact: set[str]
+    floors: dict[str, float]
 
 
 class Trials:
@@ -88,7 +91,7 @@ class Trials:
         comparison = Comparison(generated, self._precision == "f16", each_value=True, is_quantised=quantised)
         tolerance = max(_TOLERANCES[each] for each in arithmetic)
         exact = _whole_outputs([outputs for _, outputs in cases]) if counts else set()
-        standard = _Standard(comparison, tolerance, exact)
+        standard = _Standard(comparison, tolerance, exact, _floors([outputs for _, outputs in cases]))
 
         self._dirty_device_memory()
         with self.build(alone, {}) as trial:
@@ -135,7 +138,9 @@ class Trials:
             except RUNTIME_ERRORS as error:
                 return f"it fails on inputs that the CPU provider accepts: {explain(error)}"
             for number, (name, wanted) in enumerate(expected.items(), 1):
-                found = difference(actual[name], wanted, standard.comparison)
+                found = difference(
+                    actual[name], wanted, standard.comparison._replace(floor=standard.floors.get(name, 0))
+                )
                 if name in standard.exact and found["error"] <= standard.tolerance:
                     found = difference(_rounded(actual[name]), _rounded(wanted), standard.comparison)
                 if found["error"] > standard.tolerance:
@@ -147,6 +152,12 @@ class Trials:
 def sweep_runs(request: CheckRequest) -> int:
     """Return how many small runs a trial may make. Each is a round trip to an agent, or takes an emulator's time."""
     return 64 if request.get("runs_on_agent") else 256 if request["prover"] == "emulator" else 2048
+
+
+def _floors(runs: Sequence[Values]) -> dict[str, float]:
+    """Return a tenth of the usual size of each output that has too few values to show its own, as a lone score has."""
+    few = [name for name, value in runs[0].items() if isinstance(value, np.ndarray) and value.size < _FEW_VALUES]
+    return {name: statistics.median_high(size_of(run[name]) or 0 for run in runs[:_FEW_VALUES]) / 10 for name in few}
 
 
 def _whole_outputs(runs: Sequence[Values]) -> set[str]:
