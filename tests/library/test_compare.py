@@ -85,3 +85,8 @@ def test_an_output_near_zero_is_read_on_its_floor():
     actual, expected = floats(0, 0), floats(3e-8, 4e-8)
     assert difference(actual, expected)["error"] > 0.01
     assert difference(actual, expected, Comparison(floor=0.1))["error"] < 1e-6
+
+
+def test_a_feature_that_lies_near_zero_by_chance_is_no_drowned_channel():
+    expected = np.tile(floats(2, -3, 0.01, 1), (16, 1))
+    assert difference(expected + np.float32(0.02), expected)["error"] < 0.02

@@ -16,10 +16,11 @@ NOT_FINITE = "it has NaN or infinity in other places"
 CHANNEL_ALLOWANCE = 4
 """How many times the whole output's tolerance a single channel may be off."""
 _LEAST_CHANNEL_VALUES = 8
-_DROWNED_SHARE = 0.25
-"""A channel that is smaller than this share of its output's RMS hardly counts in that."""
+_DROWNING_SIZE, _DROWNED_SHARE = 10, 0.02
+"""In an output with at least that RMS, a channel below this share of it hardly counts. In a smaller output, a channel
+that is so small is more often a feature that lies near zero by chance, with as much noise as the others."""
 _CHANNEL_FLOOR = 0.05
-"""A channel counts as no smaller than this, or than this share of its output's largest value if that is below 1."""
+"""A channel counts as no smaller than this."""
 
 
 class Comparison(NamedTuple):
@@ -94,7 +95,7 @@ def _label_difference(actual: Any, expected: Any, comparison: Comparison) -> Dif
 
 
 def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> Difference:
-    squared_error = squared_size = largest = peak = 0.0
+    squared_error = squared_size = largest = 0.0
     for found, wanted in zip(_blocks(actual), _blocks(expected), strict=True):
         ordinary = _is_ordinary(wanted, comparison)
         if not (np.isfinite(found[ordinary]).all() and _agree_beyond(found[~ordinary], wanted[~ordinary], comparison)):
@@ -103,7 +104,6 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
         squared_error += float(np.square(error).sum())
         squared_size += float(np.square(wanted[ordinary]).sum())
         largest = max(largest, float(error.max(initial=0)))
-        peak = max(peak, float(np.abs(wanted[ordinary]).max(initial=0)))
     size = max((squared_size / max(expected.size, 1)) ** 0.5, _NOISE_FLOOR, comparison.floor)
     if comparison.each_value:
         return _worst_value(actual, expected, comparison, size)
@@ -112,14 +112,12 @@ def _numeric_difference(actual: Any, expected: Any, comparison: Comparison) -> D
         "error": relative,
         "description": f"its relative error is {relative:.3g} (largest {largest:.3g})",
     }
-    limits = _CHANNEL_FLOOR * min(max(peak, 10 * comparison.floor, size), 1), _DROWNED_SHARE * size
-    channels = _channel_differences(actual, expected, comparison, limits) if relative and expected.ndim else ()
+    may_drown = relative and expected.ndim and size >= _DROWNING_SIZE
+    channels = _channel_differences(actual, expected, comparison, _DROWNED_SHARE * size) if may_drown else ()
     return max([whole, *channels], key=lambda found: found["error"])
 
 
-def _channel_differences(
-    actual: Any, expected: Any, comparison: Comparison, limits: tuple[float, float]
-) -> Iterator[Difference]:
+def _channel_differences(actual: Any, expected: Any, comparison: Comparison, drowned: float) -> Iterator[Difference]:
     """Yield the worst small slice along each axis. One RMS would let boxes of 640 drown scores that are all ruined."""
     sums = {axis: np.zeros((3, length)) for axis, length in enumerate(expected.shape) if length > 1}
     along = int(np.argmax(expected.shape))
@@ -136,17 +134,17 @@ def _channel_differences(
     for axis, totals in sums.items():
         count = expected.size // expected.shape[axis]
         if count >= _LEAST_CHANNEL_VALUES:
-            yield _worst_channel(totals, count, limits, f"at index {{}} of axis {axis}")
+            yield _worst_channel(totals, count, drowned, f"at index {{}} of axis {axis}")
         elif comparison.parts and comparison.parts[0] == axis and sum(comparison.parts[1]) == expected.shape[axis]:
             lengths = np.array(comparison.parts[1])
             joined = np.add.reduceat(totals, np.cumsum(lengths) - lengths, axis=1)
-            yield _worst_channel(joined, count * lengths, limits, f"in part {{}} along axis {axis}")
+            yield _worst_channel(joined, count * lengths, drowned, f"in part {{}} along axis {axis}")
 
 
-def _worst_channel(totals: Any, count: Any, limits: tuple[float, float], place: str) -> Difference:
-    """Return the worst of the channels below the second limit. None counts as smaller than the first."""
-    (squared_error, squared_size, filled), (floor, drowned) = totals / count, limits
-    errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), floor)
+def _worst_channel(totals: Any, count: Any, drowned: float, place: str) -> Difference:
+    """Return the worst of the channels whose RMS is below `drowned`."""
+    squared_error, squared_size, filled = totals / count
+    errors = np.sqrt(squared_error) / np.maximum(np.sqrt(squared_size), _CHANNEL_FLOOR)
     # What is mostly zero, as after a Relu, has no size of its own.
     errors[(filled < 0.5) | (squared_size >= drowned**2)] = 0
     worst = int(errors.argmax())

@@ -79,9 +79,17 @@ class _Search:
         node = self._cutter.nodes[index]
         rewrite = repair_for(node, failure["description"], rewritten=True)
         is_new = all(repair["output"] != node_id(node) for repair in self._request["model"]["repairs"])
-        if is_new and rewrite_nodes(self._survey.prepared(), {node_id(node)}) and not self._fails(start, end, rewrite):
+        if is_new and self._takes_rewrite(index) and not self._fails(start, end, rewrite):
             return index, rewrite
         return index, repair_for(node, failure["description"], rewritten=False)
+
+    def _takes_rewrite(self, index: int) -> bool:
+        """Return whether the vendor compiles all of the node's rewrite. If not, that would cut the model as well."""
+        alone = self._cutter.submodel([index], self._survey.types)
+        if not rewrite_nodes(alone, {node_id(self._cutter.nodes[index])}):
+            return False
+        work = functools.partial(self._trials.backend.takes, alone)
+        return self._survey.journal.attempt(f"{self._label} offer {index}", work) is True
 
     def _shortest_stretch(self) -> tuple[int, int]:
         start, end = 0, len(self._compiled)
