@@ -1,7 +1,7 @@
 """How time and memory grow with the number of nodes, outside the vendor's compiler."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
@@ -43,18 +43,21 @@ def chain(nodes: int) -> onnx.ModelProto:
 
 
 def run(folder: Path, rounds: int) -> Iterator[Result]:
-    for label, make in (("50,000 nodes", wide_graph), ("a chain of 50,000 nodes", chain)):
-        paths = [models.saved(make(nodes), folder / f"{make.__name__}{nodes}.onnx") for nodes in (50_000, 5_000)]
-        yield from _growth(label, paths, folder, rounds)
+    yield from _growth("", wide_graph, 50_000, folder, rounds)
+    # OpenVINO's own time for a chain grows with the square of its length, so this one is shorter.
+    yield from _growth("a chain of ", chain, 10_000, folder, rounds)
 
 
-def _growth(label: str, paths: list[Path], folder: Path, rounds: int) -> Iterator[Result]:
+def _growth(
+    kind: str, make: Callable[[int], onnx.ModelProto], nodes: int, folder: Path, rounds: int
+) -> Iterator[Result]:
+    paths = [models.saved(make(size), folder / f"{make.__name__}{size}.onnx") for size in (nodes, nodes // 10)]
     large, small = zip(
         *([_outside_the_vendor(folder, path) for path in paths] for _ in range(min(rounds, 2))), strict=True
     )
     for position, (what, unit) in enumerate([("time", "s"), ("heap of the preparation", "MiB")]):
         own, theirs = ([each[position] for each in runs] for runs in (large, small))
-        yield Result(f"{label}: {what}", unit, own, "5,000 nodes", theirs, 12)
+        yield Result(f"{kind}{nodes:,} nodes: {what}", unit, own, f"{nodes // 10:,} nodes", theirs, 12)
 
 
 def _outside_the_vendor(folder: Path, model: Path) -> tuple[float, float]:

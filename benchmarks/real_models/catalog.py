@@ -20,8 +20,6 @@ class Model(NamedTuple):
     noisy_speech: bool = False
     """Its waveform changes with the last bit of a float, so its spectrogram is judged."""
     qnn_may_refuse: bool = False
-    no_qnn: str = ""
-    """Why its shapes cannot be fixed."""
 
     @property
     def path(self) -> Path:

@@ -57,8 +57,6 @@ def _notes(trial: Trial) -> Iterator[str]:
         yield f"**{trial.fault}**"
     elif trial.extra_partitions and trial.stock.result == "right":
         yield "cut by repairs that these inputs do not need"
-    if trial.stock.result == "skipped":
-        yield trial.model.no_qnn
     if trial.model.noisy_speech:
         yield "by its spectrogram"
     if trial.limit != TOLERANCES[trial.target]:

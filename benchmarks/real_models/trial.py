@@ -54,8 +54,6 @@ class Trial:
 
 def stock_only(model: Model, target: str, reference: Reference) -> Trial:
     limit = reference.limit(TOLERANCES[target], is_half=target == stock.V73)
-    if target == stock.V73 and model.no_qnn:
-        return Trial(model, target, limit, Verdict("skipped"), Verdict("skipped"))
     partitions, runs, failure = stock.compiled(model, target)
     if failure:
         theirs = Verdict("wrong" if partitions else "refused", None, partitions, failure)
@@ -66,8 +64,6 @@ def stock_only(model: Model, target: str, reference: Reference) -> Trial:
 
 def run(server: Any, model: Model, target: str, reference: Reference, *, timing: bool) -> Trial:
     trial = stock_only(model, target, reference)
-    if trial.stock.result == "skipped":
-        return trial
     timing = timing and target == stock.V73
     if timing:
         shutil.rmtree(server.data / "verdicts", ignore_errors=True)
