@@ -45,11 +45,11 @@ def model(nodes, weights=(), inputs=None, outputs=None, domains=(), opset=18, **
     return helper.make_model(graph, opset_imports=opsets, ir_version=10, **fields)
 
 
-def dense(layers=1, width=WIDTH, batch="batch"):
+def dense(layers=1, width=WIDTH, batch="batch", activation="Tanh"):
     names = ["x", *(f"h{n}" for n in range(1, layers)), "y"]
     nodes = []
     for n, (before, after) in enumerate(itertools.pairwise(names)):
-        nodes += [node("MatMul", [before, f"w{n}"], [f"m{n}"]), node("Tanh", [f"m{n}"], [after])]
+        nodes += [node("MatMul", [before, f"w{n}"], [f"m{n}"]), node(activation, [f"m{n}"], [after])]
     weights = [weight(f"w{n}", width, width) for n in range(layers)]
     return model(nodes, weights, [value("x", (batch, width))], [value("y", (batch, width))])
 
