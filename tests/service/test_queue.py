@@ -12,7 +12,7 @@ import pytest
 from epcache.api import waiting
 from epcache.store.jobs import JobState
 from support import models
-from support.servers import AVX2, EPCACHE, Server, epcache, eventually, ok, refused, sha256, step_of
+from support.servers import AVX2, EPCACHE, Server, epcache, eventually, gone, ok, refused, sha256, step_of
 
 pytestmark = pytest.mark.usefixtures("slow_steps")
 
@@ -42,6 +42,8 @@ def occupied(server, *steps):
     yield jobs
     for job in jobs:
         server.http.post(f"{job['url']}/cancel")
+    # Otherwise the next test may take one of these for its own step.
+    eventually(lambda: all(map(gone, children)), "the cancelled steps have ended")
 
 
 def test_namespaces_take_turns_and_each_has_its_own_limit(two_slots):
