@@ -127,8 +127,8 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
         expect(rows).to_have_count(1)
         key = rows.get_attribute("data-id")
 
-        with cache_in(server.data) as cache:
-            cache.store.database._direct.execute("UPDATE artifacts SET used_at = 1 WHERE key = ?", [key])
+        with cache_in(server.data) as cache, cache.store.database.write() as connection:
+            connection.exec_driver_sql("UPDATE artifacts SET used_at = 1 WHERE key = ?", (key,))
         rows.get_by_role("link").click()
         expect(page.get_by_role("heading", name="Use it")).to_be_visible()
     (listed,) = ok(server.http.get("/v1/artifacts", params={"search": key}))["artifacts"]
