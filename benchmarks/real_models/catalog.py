@@ -20,6 +20,8 @@ class Model(NamedTuple):
     noisy_speech: bool = False
     """Its waveform changes with the last bit of a float, so its spectrogram is judged."""
     qnn_may_refuse: bool = False
+    known_faults: int = 0
+    """How many of its nodes stay on the CPU with no repair, for a fault that docs/performance.md shows."""
 
     @property
     def path(self) -> Path:
@@ -71,6 +73,7 @@ DEVELOPMENT = (
         hub("TorchScript", inputs.KOKORO, "onnx/model.onnx"),
         inputs.kokoro_phonemes,
         noisy_speech=True,
+        known_faults=1,
     ),
     Model("text_recognizer", "OCR", _rapid_ocr("ch_PP-OCRv4_rec"), lambda: inputs.paddle_signs(192, 48, 28)),
     Model("text_direction", "OCR", _rapid_ocr("ch_ppocr_mobile_v2.0_cls"), lambda: inputs.paddle_signs(192, 48, 28)),
@@ -103,7 +106,12 @@ DEVELOPMENT = (
         lambda: inputs.tokens(_MINILM, 32, "token_type_ids"),
     ),
     Model(
-        "piper", "speech", hub("TorchScript", inputs.PIPER, inputs.PIPER_FILE), inputs.piper_phonemes, noisy_speech=True
+        "piper",
+        "speech",
+        hub("TorchScript", inputs.PIPER, inputs.PIPER_FILE),
+        inputs.piper_phonemes,
+        noisy_speech=True,
+        known_faults=2,
     ),
     Model(
         "resnet",

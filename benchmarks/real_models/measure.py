@@ -1,6 +1,7 @@
 """How far a result is from the CPU provider's on the source. It shares no code with the product's measure."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,30 +9,33 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from benchmarks.real_models import Feed
 from benchmarks.real_models.catalog import Model
 
 Runs = list[list[Any]]
 """For each feed, the outputs."""
 
 _NEAR_ZERO = 1e-3
-_NOISE_MULTIPLE = 3
+_NOISE_MULTIPLE, _NUDGES = 3, 8
 _BOX_VALUES = 4
 
 
 class Reference:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._runs = _run_on_cpu(model.path, model, ort.GraphOptimizationLevel.ORT_DISABLE_ALL)
+        self._runs = list(map(_open_on_cpu(model.path, ort.GraphOptimizationLevel.ORT_DISABLE_ALL), model.feeds()))
 
     def limit(self, tolerance: float, *, is_half: bool) -> float:
         """Noisy speech is allowed a multiple of the CPU provider's difference from itself.
 
-        That is optimised against not; for a target of float16, also with the weights rounded as any compiler must.
+        That is optimised against not, and on inputs that are moved by a millionth. For a target of float16, the weights
+        are also rounded, as any compiler must.
         """
         if not self._model.noisy_speech:
             return tolerance
         source = _with_half_weights(self._model.path) if is_half else self._model.path
-        noise = self.error(_run_on_cpu(source, self._model, ort.GraphOptimizationLevel.ORT_ENABLE_ALL))
+        run, random = _open_on_cpu(source, ort.GraphOptimizationLevel.ORT_ENABLE_ALL), np.random.default_rng(0)
+        noise = max(self.error([run(_nudged(feed, random)) for feed in self._model.feeds()]) for _ in range(_NUDGES))
         assert math.isfinite(noise), f"{self._model.name} needs inputs whose speech has a steady length"
         return max(tolerance, _NOISE_MULTIPLE * noise)
 
@@ -82,8 +86,13 @@ def _with_half_weights(path: Path) -> bytes:
     return proto.SerializeToString()
 
 
-def _run_on_cpu(source: Path | bytes, model: Model, level: Any) -> Runs:
+def _nudged(feed: Feed, random: np.random.Generator) -> Feed:
+    floats = {name: array for name, array in feed.items() if array.dtype.kind == "f"}
+    return feed | {name: (a * random.normal(1, 1e-6, a.shape)).astype(a.dtype) for name, a in floats.items()}
+
+
+def _open_on_cpu(source: Path | bytes, level: Any) -> Callable[[Feed], list[Any]]:
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level, options.intra_op_num_threads = level, 3, 1
     session = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
-    return [session.run(None, feed) for feed in model.feeds()]
+    return lambda feed: session.run(None, feed)

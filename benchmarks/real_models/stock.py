@@ -109,7 +109,7 @@ def _call_plugin(target: str, options: dict[str, str], *arguments: object) -> No
 
 def _call(launcher: list[str], script: str, *arguments: object) -> None:
     command = [*launcher, sys.executable, "-P", str(Path(__file__).with_name(script)), *map(str, arguments)]
-    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", check=False)
     if -done.returncode in (signal.SIGKILL, signal.SIGTERM):
         done.check_returncode()  # no fault of the vendor's, so it must not be cached as one

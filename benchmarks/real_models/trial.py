@@ -47,9 +47,8 @@ class Trial:
         if self.ours.result == "refused" and not may_refuse:
             return "refused where stock is right"
         # A node that is kept on the CPU explains one cut. One that is rewritten explains none.
-        if self.extra_partitions > sum(each["action"] != "rewritten" for each in self.report.get("repairs", ())):
-            return "more partitions than repairs explain"
-        return ""
+        kept = sum(each["action"] != "rewritten" for each in self.report.get("repairs", ()))
+        return "more partitions than repairs explain" if self.extra_partitions > kept + self.model.known_faults else ""
 
 
 def stock_only(model: Model, target: str, reference: Reference) -> Trial:

@@ -5,8 +5,11 @@ import onnx
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.editing import EMPTY_CHOICE, node_id, node_label
 from ep_context.compile.messages import ModelPlan, Repair
+from ep_context.compile.randomness import has_generator
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.walk import operator_name
+
+_DRAWS = "it draws random numbers, and a vendor's may be of another distribution, as OpenVINO's normal ones are"
 
 
 def repair_for(node: onnx.NodeProto, error: str, *, rewritten: bool) -> Repair:
@@ -30,4 +33,5 @@ def apply_plan(model: onnx.ModelProto, plan: ModelPlan, backend: Backend) -> dic
     known = {node_id(model.graph.node[index]): reason for index, reason in backend.known_faults(model).items()}
     choices = (node for node in model.graph.node if node.name.endswith(EMPTY_CHOICE))
     known |= dict.fromkeys(map(node_id, choices), "it only chooses an empty result, which the plugin cannot return")
+    known |= dict.fromkeys((node_id(node) for node in model.graph.node if has_generator(node)), _DRAWS)
     return known | on_cpu

@@ -1,5 +1,6 @@
 """Hold the types that values really have against those that a graph states."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -14,6 +15,11 @@ FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOU
 def type_of(array: NDArray[Any]) -> onnx.TypeProto:
     """Return an array's element type and shape as an ONNX type."""
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def element_of(name: str, types: Mapping[str, onnx.TypeProto]) -> int:
+    """Return a value's element type, which is `UNDEFINED` if the graph states none."""
+    return types[name].tensor_type.elem_type if name in types else onnx.TensorProto.UNDEFINED
 
 
 def shapes_agree(first: onnx.TypeProto, second: onnx.TypeProto) -> bool:

@@ -90,10 +90,7 @@ def test_a_default_budget_does_not_hide_what_a_release_built_without_it(server):
 
 
 def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_path):
-    source = models.dense()
-    source.graph.node[1].op_type = "RandomNormalLike"
-    source.graph.node[1].output[0] = "noise"
-    source.graph.node.append(models.node("Add", ["m0", "noise"], ["y"]))
+    source = models.unrepeatable()
     epcache("model", "push", models.saved(source, tmp_path / "m.onnx"), "random:1", server=server.url)
     refused(resolve(server, "random", machine(CPU, NPU), require="outputs"), "unproven", AVX2)
 

@@ -11,7 +11,6 @@ import pytest
 from epcache_client import Client, Problem, ResolveRequest, session
 from support import models, registries, stock
 from support.application import Application
-from support.models import node, weight
 from support.servers import AVX2, EPCACHE, environment, epcache, epcache_json, ok, refused
 
 SLIM = Path(EPCACHE).with_name("epcache-client")
@@ -31,12 +30,7 @@ def kept(server, tmp_path_factory):
 @pytest.fixture(scope="module")
 def noisy(server, tmp_path_factory):
     """The path of a compiled model whose output cannot be compared."""
-    nodes = [
-        node("MatMul", ["x", "w"], ["h"]),
-        node("RandomNormalLike", ["h"], ["noise"]),
-        node("Add", ["h", "noise"], ["y"]),
-    ]
-    path = models.saved(models.model(nodes, [weight("w")]), tmp_path_factory.mktemp("noisy") / "noisy.onnx")
+    path = models.saved(models.unrepeatable(), tmp_path_factory.mktemp("noisy") / "noisy.onnx")
     assert server.compile(path)["report"]["proof"]["verified"] == "load"
     return path
 

@@ -16,17 +16,22 @@ BACKEND = types.SimpleNamespace(known_faults=lambda _: {}, needs_fused_norms=Fal
 ROWS = [value("x", (64, 16))]
 
 
+def builds_by(run):
+    return types.SimpleNamespace(run=run, close=lambda: None)
+
+
 @pytest.fixture
-def assess(monkeypatch):
+def assess():
     def run(survey, edit_artifact, edit_inner=dict, case=1):
-        def build(survey, view, compare, case, *_):
-            cpu = open_on_cpu(view.model(), survey.folder)
+        expectation = Expectation(survey, BACKEND)
+
+        def build(compare, case, *_):
+            cpu = open_on_cpu(expectation.inner.model(), survey.folder)
             return compare(case, lambda feed: edit_inner(cpu(feed))), None
 
-        monkeypatch.setattr(assessment, "run_partly_compiled", build)
         case = survey.cases[case]
         found = Outputs(survey).compare(case, lambda _: edit_artifact(case.read()[1]))
-        judge = assessment.Assessment(survey, Expectation(survey, BACKEND), case, found)
+        judge = assessment.Assessment(survey, expectation, builds_by(build), case, found)
         return judge.run(looks_inside=True, may_set_aside=False)
 
     return run
@@ -68,18 +73,39 @@ def test_the_order_of_many_small_shares_counts(survey, assess, tail):
     assert assess(found, lambda outputs: {"y": outputs["y"][..., ::-1]}).failure["error"] > 0.5
 
 
+@pytest.mark.parametrize("damage", [1, 1.1])
+def test_what_follows_a_draw_is_compared_on_the_sources_noise(survey, assess, damage):
+    nodes = [node("RandomNormalLike", ["x"], ["noise"]), node("Add", ["x", "noise"], ["h"])]
+    found = survey([*nodes, node("MatMul", ["h", "w"], ["y"])], [weight("w", 16, 16)])
+    assessed = assess(found, dict, lambda values: values | {"y": values["y"] * np.float32(damage)})
+    if damage == 1:
+        assert assessed.findings["y"]["error"] < 1e-6 and "random numbers" in assessed.notes[0]
+    else:
+        assert (assessed.failure["output"], assessed.failure["is_inner"]) == ("y", True)
+
+
+def test_any_tie_is_near_where_the_source_cannot_repeat_what_goes_into_it(survey):
+    def own_error(factor):
+        nodes = [node("Mul", ["x", "factor"], ["angle"]), node("Sin", ["angle"], ["wave"])]
+        constants = [constant("factor", factor, np.float32), constant("half", 0.5, np.float32)]
+        found = survey([*nodes, node("Greater", ["wave", "half"], ["y"])], constants, ROWS)
+        return Expectation(found, BACKEND).own_errors(found.cases[1])["y"]
+
+    assert (own_error(3.3), own_error(33333.3)) == (0, 1)
+
+
 def test_a_slight_error_passes_only_on_the_case_where_no_node_causes_it(survey, monkeypatch):
     found = survey([node("Abs", ["x"], ["h"]), node("Neg", ["h"], ["y"])], precision="f16")
     slight = {"y": {"error": 0.045, "description": "it is a little off"}}
 
-    def build(_survey, _view, _compare, case, nodes, *_, **__):
+    def build(_compare, case, nodes, *_, **__):
         return slight if case.name == "generated-1" and "y" in nodes else {}, None
 
-    monkeypatch.setattr(search, "run_partly_compiled", build)
+    monkeypatch.setattr(search, "PartialBuilds", lambda *_: builds_by(build))
     monkeypatch.setattr(search, "Trials", lambda _: types.SimpleNamespace(backend=BACKEND))
     monkeypatch.setattr(search._Search, "similar_faults", lambda *_: [])
     blameless, blamed = (
-        assessment.Assessment(found, Expectation(found, BACKEND), case, slight).run(
+        assessment.Assessment(found, Expectation(found, BACKEND), builds_by(build), case, slight).run(
             looks_inside=False, may_set_aside=False
         )
         for case in found.cases[:2]

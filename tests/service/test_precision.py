@@ -186,16 +186,14 @@ def test_a_normalisation_of_an_odd_width_stays_compiled(compiled_right):
     assert compiled_right(source, {"x": models.array(1, 5, 30)}, tolerance=1e-4)["report"]["nodes_on_cpu"] == 0
 
 
-def test_a_vocoders_phase_is_made_on_the_cpu(server):
-    nodes = [node("CumSum", ["x", "time"], ["turns"]), node("Resize", ["turns", "", "finer"], ["phase"], mode="linear")]
-    nodes += [node("Sin", ["phase"], ["y"]), node("Resize", ["x", "", "finer"], ["pitch"], mode="linear")]
-    constants, outputs = (
-        [constant("time", 2), number("finer", [1, 1, 30])],
-        [value(n, (1, 1, 600)) for n in ("y", "pitch")],
-    )
-    answer = server.compile(model(nodes, constants, [value("x", (1, 1, 20))], outputs), verify="load")
-    (left,) = answer["report"]["cpu_operators"]
-    assert (left["operator"], left["count"], "phase" in left["reason"]) == ("Resize", 1, True)
+def test_only_the_transform_before_an_angle_stays_on_the_cpu(server):
+    nodes = [node("STFT", ["x", "hop", "window"], ["bins"])]
+    nodes += [node("Gather", ["bins", part], [f"{part}_part"], axis=3) for part in ("real", "imaginary")]
+    nodes += [node("Div", ["imaginary_part", "real_part"], ["tangent"]), node("Atan", ["tangent"], ["y"])]
+    constants = [constant("hop", 5), number("window", np.hanning(20)), constant("real", 0), constant("imaginary", 1)]
+    source = model(nodes, constants, [value("x", ("batch", "length"))], [value("y", ("batch", "frames", 11))])
+    (left,) = server.compile(source, verify="load")["report"]["cpu_operators"]
+    assert (left["operator"], left["count"], "sign of zero" in left["reason"]) == ("STFT", 1, True)
 
 
 def test_samples_replace_generated_inputs_after_a_refusal(server):
@@ -226,3 +224,14 @@ def test_a_lone_score_near_zero_is_no_fault_of_its_node(compiled_right):
     ]
     source = beside_a_layer(nodes, [number("w", models.array(16, 1) * 6)], [value("x", (1, 16))], [value("y", (1, 1))])
     assert repaired(compiled_right(source, {"x": models.array(1, 16) / 10}, **QNN)) == {}
+
+
+def test_a_coarse_sigmoid_is_spelled_out_where_scores_suffer(server):
+    nodes = [node("Sub", ["x", "eight"], ["low"]), node("Sigmoid", ["low"], ["gate"])]
+    nodes += [node("Mul", ["low", "gate"], ["silu"]), node("MatMul", ["silu", "w"], ["summed"])]
+    nodes += [node("Sub", ["summed", "bias"], ["logits"]), node("Sigmoid", ["logits"], ["y"])]
+    constants = [number("eight", 8), number("bias", 16), number("w", models.array(64, 32) * 8)]
+    source = beside_a_layer(nodes, constants, [value("x", (16, 64))], [value("y", (16, 32))])
+    answer = server.compile(source, **QNN)
+    assert (repaired(answer)["gate"], answer["report"]["nodes_on_cpu"]) == ("rewritten", 0)
+    assert "coarse" in answer["report"]["repairs"][0]["error"]

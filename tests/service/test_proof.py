@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from support import models
+from support import models, stock
 from support.models import WIDTH, model, node, npz, value, weight
 from support.servers import refused
 
@@ -39,13 +39,25 @@ def test_asking_for_more_runs_only_the_missing_proof(server):
     assert server.post(source, wait=False).status_code == 200
 
 
-def test_random_numbers_are_not_compared(server):
+@pytest.mark.parametrize(("dims", "partitions"), [([], 2), (["batch=512"], 1)])
+def test_noise_is_held_equal_in_the_proof_and_stays_normal_in_the_result(server, tmp_path, dims, partitions):
     nodes = [
         node("MatMul", ["x", "w"], ["h"]),
         node("RandomNormalLike", ["h"], ["noise"]),
         node("Add", ["h", "noise"], ["y"]),
     ]
     source = model(nodes, [weight("w")])
+    answer = server.compile(source, dim=dims)
+    assert (answer["report"]["proof"]["verified"], answer["report"]["partitions"]) == ("outputs", partitions)
+    silence = {"x": np.zeros_like(models.feed(512)["x"])}
+    (seen,) = stock.run([stock.Case(server.save(answer, tmp_path / "result"), silence)])
+    (noise,) = seen["values"]
+    # OpenVINO's own never falls below -1.21.
+    assert np.mean(noise < -1.5) == pytest.approx(0.067, abs=0.02)
+
+
+def test_random_numbers_that_cannot_be_held_are_not_compared(server):
+    source = models.unrepeatable()
     proof = server.compile(source)["report"]["proof"]
     assert (proof["asked"], proof["verified"]) == ("outputs", "load")
     assert "random numbers" in proof["reason"]

@@ -45,6 +45,12 @@ def model(nodes, weights=(), inputs=None, outputs=None, domains=(), opset=18, **
     return helper.make_model(graph, opset_imports=opsets, ir_version=10, **fields)
 
 
+def unrepeatable():
+    """Return a model whose output no proof can compare, as its Dropout is switched on."""
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Dropout", ["h", "half", "on"], ["y"])]
+    return model(nodes, [weight("w"), constant("half", 0.5, np.float32), constant("on", True, bool)])
+
+
 def dense(layers=1, width=WIDTH, batch="batch", activation="Tanh"):
     names = ["x", *(f"h{n}" for n in range(1, layers)), "y"]
     nodes = []

@@ -13,6 +13,7 @@ from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, Identified
 from ep_context.compile.prepare.branches import separate_empty_results
 from ep_context.compile.prepare.cleanup import drop_documentation, drop_inferable_types, flatten
 from ep_context.compile.prepare.digest import WeightDigests, content_digest
+from ep_context.compile.prepare.draws import detach_draws
 from ep_context.compile.prepare.expansion import require_bounded_inputs, sizes_of
 from ep_context.compile.prepare.folding import fold
 from ep_context.compile.prepare.identity import identify
@@ -68,6 +69,7 @@ def run(request: PrepareRequest) -> Identified:
         model = fold(model, folder, limit, corrections)
     fold_views(model.graph)
     separate_empty_results(model.graph)
+    detach_draws(model.graph)
     (folder / PREPARED_MODEL).write_bytes(model.SerializeToString())
     return {
         "digest": digest,

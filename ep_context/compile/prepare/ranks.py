@@ -11,6 +11,8 @@ from ep_context.compile.cutting import Cutter
 from ep_context.signature import is_static, shape_of, value_types
 
 _CLASSICAL = "ai.onnx.ml"
+_LENIENT = ("STFT",)
+"""ONNX Runtime takes a signal of two axes, for which ONNX infers nothing."""
 
 
 def observe_ranks(model: onnx.ModelProto, folder: Path) -> bool:
@@ -42,7 +44,7 @@ class _Observer:
             name: node
             for node in model.graph.node
             for name in node.output
-            if node.domain and name in inner and shape_of(self._types[name]) is None
+            if (node.domain or node.op_type in _LENIENT) and name in inner and shape_of(self._types[name]) is None
         }
 
     def observe(self, nodes: Sequence[int]) -> bool:

@@ -9,12 +9,12 @@ from ep_context.compile.rewrites import fused_attention, fused_layers
 from ep_context.compile.rewrites.attention import group_query_attention, rotary_embedding
 from ep_context.compile.rewrites.dynamic_quantisation import dynamic_quantize_linear
 from ep_context.compile.rewrites.expansion import expand_function
-from ep_context.compile.rewrites.exponentials import floored_exponential
+from ep_context.compile.rewrites.exponentials import floored_exponential, spelled_out_sigmoid
 from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.compile.shapes import all_types
 from ep_context.walk import operator_name
 
-_FLAT_FAR_BELOW = ("Exp", "Sigmoid", "Softplus", "Tanh")
+_FLAT_FAR_BELOW = ("Exp", "Softplus", "Tanh")
 # A rewrite that cannot spell its node returns False.
 _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.GroupQueryAttention": group_query_attention,
@@ -31,11 +31,12 @@ _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
     "RotaryEmbedding": rotary_embedding,
+    "Sigmoid": spelled_out_sigmoid,
     "SimplifiedLayerNormalization": fused_layers.simplified_layer_norm,
     **dict.fromkeys(_FLAT_FAR_BELOW, floored_exponential),
 }
 # A vendor may refuse a quantiser alone, and yet take it with the product that follows.
-FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", *_FLAT_FAR_BELOW}
+FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", "Sigmoid", *_FLAT_FAR_BELOW}
 
 
 def rewrite_nodes(model: onnx.ModelProto, wanted: Collection[str]) -> bool:

@@ -1,7 +1,7 @@
 """Decide what an artifact's differences on one case mean: rounding, a near tie, a lack of precision, or a fault."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ep_context.compile.backends.interface import Runner
@@ -12,17 +12,19 @@ from ep_context.compile.repairs import repair_for
 from ep_context.compile.verify import search, tolerances
 from ep_context.compile.verify.compare import NOT_FINITE
 from ep_context.compile.verify.expectation import Errors, Expectation
-from ep_context.compile.verify.judging import Differences, beyond, mismatch
-from ep_context.compile.verify.partial_builds import run_partly_compiled, surroundings
+from ep_context.compile.verify.judging import Differences, beyond, failure_on, mismatch
+from ep_context.compile.verify.partial_builds import PartialBuilds, surroundings
 from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
-from ep_context.compile.verify.views import tipped_name
+from ep_context.compile.verify.views import AS_SCORES, tipped_name
 from ep_context.compile.wording import listed
 
 _NAMES = {"f16": "float16", "bf16": "bfloat16"}
 _TIE_MULTIPLE = 4
 """The artifact and the build that shows its inner values need not tip quite the same ties."""
+_FINER_SHARE = 0.7
+"""A `Sigmoid` that is spelled out takes longer, so it must leave no more than this share of the error."""
 _SPREAD_OVER_ALL = "no node is at fault, as the rounding of many adds up to that error"
 
 
@@ -36,9 +38,12 @@ class Assessed(NamedTuple):
 class Assessment:
     """It may compile the model again, so the artifact must be closed first."""
 
-    def __init__(self, survey: Survey, expectation: Expectation, case: Case, found: Differences) -> None:
+    def __init__(
+        self, survey: Survey, expectation: Expectation, builds: PartialBuilds, case: Case, found: Differences
+    ) -> None:
         self._survey = survey
         self._expectation = expectation
+        self._builds = builds
         self._case = case
         self._found = found
         self._expected = expectation.errors(case)
@@ -47,6 +52,7 @@ class Assessment:
         self._ceiling = tolerances.UNQUESTIONED
         self._inner: set[str] | None = None
         """The names whose differences are from a build with the choices held equal, once there has been one."""
+        self._scores: Differences = {}
         self._notes: list[str] = []
 
     def run(self, *, looks_inside: bool, may_set_aside: bool) -> Assessed:
@@ -55,16 +61,18 @@ class Assessment:
         With `looks_inside`, the values before mute outputs are compared too. With `may_set_aside`, the case shows
         nothing if rounding ruins it all over the model, as noise can in a network that real data does not trouble.
         """
-        if self._wrong():
-            self._own = self._expectation.own_errors(self._case)
+        self._allow_for_the_source()
         wrong, past = self._wrong(), self._survey.choices.past
         is_mute = looks_inside and self._expectation.inner.stand_ins
         # What rounding does to the values before a choice need not show in this case's outputs.
         is_hidden = any(
             error > tolerances.UNQUESTIONED for name, error in self._expected.items() if name not in self._found
         )
-        if not past.isdisjoint(wrong) or is_mute or is_hidden:
+        if not past.isdisjoint(wrong) or is_mute or is_hidden or self._noisy:
             self._hold_choices_equal([name for name in wrong if name in past])
+            self._allow_for_the_source()
+        if looks_inside and (failure := self._coarse_sigmoids()):
+            return Assessed({}, [], failure)
         if not self._wrong():
             return self._passed()
         if max(self._expected.values(), default=0) > tolerances.UNQUESTIONED:
@@ -75,11 +83,42 @@ class Assessment:
         self._ceiling = tolerances.SPREAD
         if not self._wrong():
             return self._passed()
-        if may_set_aside and self._is_explained():
+        if not self._is_explained():
+            return self._searched() if self._is_slight() else self._failed()
+        if may_set_aside:
             return Assessed({}, [])
-        if self._is_explained():
-            return self._failed({"repairs": [], "reason": _SPREAD_OVER_ALL, "blames": "the_target"})
-        return self._searched() if self._is_slight() else self._failed()
+        return self._failed({"repairs": [], "reason": _SPREAD_OVER_ALL, "blames": "the_target"})
+
+    def _allow_for_the_source(self) -> None:
+        if self._wrong() and not self._own:
+            self._own = self._expectation.own_errors(self._case)
+
+    @property
+    def _noisy(self) -> list[str]:
+        """The outputs that random draws change on this case."""
+        outputs = self._survey.cutter.graph_outputs & self._survey.choices.noisy
+        return sorted(outputs.difference(self._case.compared))
+
+    def _coarse_sigmoids(self) -> Failure | None:
+        """Return a failure whose repair spells out every `Sigmoid`, if that takes away much of a large error.
+
+        A float16 kernel may be exact only to a fixed step, which no single node shows and a deep network adds up.
+        """
+        survey, compiled = self._survey, {*self._expectation.compiled}
+        compiled -= {repair["output"] for repair in survey.request["model"]["repairs"]}
+        nodes = [node for node in survey.cutter.nodes if node.op_type == "Sigmoid" and node_id(node) in compiled]
+        found = self._scores | {name: self._found[name] for name in self._found if name not in survey.choices.chosen}
+        # Faint scores stand for those of real inputs, which are further off.
+        limits = dict.fromkeys(found, tolerances.UNQUESTIONED) | dict.fromkeys(self._scores, tolerances.NARROW_FLOOR)
+        if not (self._expectation.is_narrow and nodes and (off := beyond(found, limits))):
+            return None
+        name, value = off[0], off[0].removesuffix(AS_SCORES)
+        effect = f"{value!r} is off on {self._case.label}: {found[name]['description']}"
+        repairs = [repair_for(node, f"its kernel is coarse, so {effect}", rewritten=True) for node in nodes]
+        finer = self._with_vendor("finer", self._expectation.compiled, self._expectation.inner.compare_vendor, repairs)
+        if not finer or name not in finer or finer[name]["error"] > _FINER_SHARE * found[name]["error"]:
+            return None
+        return {**failure_on(self._case, effect), "explained": {"repairs": repairs, "reason": None}}
 
     def _is_slight(self) -> bool:
         is_small = all(self._found[name]["error"] <= tolerances.BLAMELESS for name in self._wrong())
@@ -87,6 +126,7 @@ class Assessment:
 
     def _searched(self) -> Assessed:
         """Search now, since a slight error is no failure unless some node causes it."""
+        self._builds.close()
         failure, request = self._failed().failure, self._survey.request
         found = failure and search.run({**request, "failure": failure, "compile_seconds": request["source_seconds"]})
         if not found or found.get("blames") != "the_target":
@@ -117,6 +157,7 @@ class Assessment:
             self._notes.append("the values before the outputs could not be compared, as a build that shows them failed")
             return
         past = self._survey.choices.past
+        self._scores = {name: inner.pop(name) for name in [*inner] if name.endswith(AS_SCORES)}
         tipped = {name: inner.pop(tipped_name(name))["error"] for name in self._found if name in past}
 
         def is_tie(name: str) -> bool:
@@ -126,6 +167,8 @@ class Assessment:
         ties = [name for name in wrong if is_tie(name)]
         kept = {name: each for name, each in self._found.items() if name not in past or name in {*wrong} - {*ties}}
         self._found, self._inner = inner | kept, inner.keys() - kept.keys()
+        if noisy := [name for name in self._noisy if name in inner]:
+            self._notes.append(f"{listed(noisy)}: compared in a second build, given the source's random numbers")
         if ties:
             self._notes.append(
                 f"{listed(ties)}: near ties fall the other way on some inputs, so the values before each choice were "
@@ -137,15 +180,14 @@ class Assessment:
         around = surroundings(self._survey, region)
         around.intersection_update(self._expectation.compiled)
         found = self._with_vendor(f"around {region[0]}", around, self._expectation.inner.compare_vendor) or {}
-        floor = self._expectation.floor
-        for name in beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in found})[
-            :1
-        ]:
-            precision = _NAMES[self._survey.request["recipe"]["precision"]]
-            effect = f"{name!r} is wrong on {self._case.label}: {found[name]['description']}"
-            error = f"{precision} cannot hold its values, so {effect}"
-            return [repair_for(self._survey.cutter.nodes[index], error, rewritten=False) for index in sorted(region)]
-        return []
+        floor, names = self._expectation.floor, (name for name in found if not name.endswith(AS_SCORES))
+        wrong = beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in names})
+        if not wrong:
+            return []
+        precision = _NAMES[self._survey.request["recipe"]["precision"]]
+        effect = f"{wrong[0]!r} is wrong on {self._case.label}: {found[wrong[0]]['description']}"
+        error = f"{precision} cannot hold its values, so {effect}"
+        return [repair_for(self._survey.cutter.nodes[index], error, rewritten=False) for index in sorted(region)]
 
     def _discount(self, regions: list[list[int]]) -> None:
         """Take the false alarms out of the expected error, or they would excuse a fault elsewhere."""
@@ -155,10 +197,14 @@ class Assessment:
             self._expected = {} if isinstance(rest, Unfinished) else rest
 
     def _with_vendor(
-        self, label: str, nodes: Collection[str], compare: Callable[[Case, Runner], Differences]
+        self,
+        label: str,
+        nodes: Collection[str],
+        compare: Callable[[Case, Runner], Differences],
+        more: Sequence[Repair] = (),
     ) -> Differences | None:
         survey = self._survey
-        work = functools.partial(run_partly_compiled, survey, self._expectation.inner, compare, self._case, nodes)
+        work = functools.partial(self._builds.run, compare, self._case, nodes, more)
         outcome = survey.journal.attempt(f"{survey.request['round']} compile {label} {self._case.name}", work)
         return None if isinstance(outcome, Unfinished) or outcome[1] else outcome[0]
 
@@ -166,10 +212,11 @@ class Assessment:
         survey, findings = self._survey, {}
         stand_ins = self._expectation.inner.stand_ins if self._inner is not None else {}
         for output in (value.name for value in survey.cutter.model.graph.output):
-            names = [output] if output in self._case.compared else []
+            names = [output] if output in (*self._case.compared, *self._noisy) and output in self._found else []
             names += [name for name in stand_ins.get(output, []) if name in self._found]
             if self._inner and names and output in survey.choices.past:
                 names += [name for name in self._found if name not in survey.cutter.graph_outputs]
+                names = [name for name in names if name == output or self._own.get(name, 0) < 1]
             if names:
                 name = max(names, key=lambda name: self._found[name]["error"] / self._default(name))
                 expected = max(self._expected.get(name, 0), self._own.get(name, 0)) or None

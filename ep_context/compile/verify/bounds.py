@@ -14,7 +14,7 @@ from ep_context.compile.constants import Constants, is_plain_number
 from ep_context.compile.cutting import Cutter
 from ep_context.compile.inputs.hints import Interval
 from ep_context.compile.operators import MOVING, moved_inputs
-from ep_context.compile.shapes import FLOATS
+from ep_context.compile.shapes import FLOATS, element_of
 from ep_context.signature import shape_of
 
 INF = math.inf
@@ -74,7 +74,7 @@ class Bounds:
         return self._known[name]
 
     def _of_type(self, name: str) -> Interval:
-        element = self._types[name].tensor_type.elem_type if name in self._types else TensorProto.UNDEFINED
+        element = element_of(name, self._types)
         if element in FLOATS or not is_plain_number(element):
             return ANY
         if element == TensorProto.BOOL:

@@ -1,5 +1,9 @@
-"""Find where a model chooses among floats, as a TopK or a threshold does. Rounding may tip a near tie either way."""
+"""Find where two sound runs of a model may part: at a choice among floats, such as a TopK's, or at a random draw.
 
+Rounding may tip a near tie either way. A proof holds both equal, to compare what comes after them.
+"""
+
+import functools
 from collections.abc import Iterable, Mapping
 
 import onnx
@@ -9,8 +13,8 @@ from ep_context.compile.constants import Constants, is_plain_number
 from ep_context.compile.cutting import Cutter
 from ep_context.compile.editing import rename_inputs
 from ep_context.compile.operators import chosen_outputs, is_step
-from ep_context.compile.randomness import random_values
-from ep_context.compile.shapes import FLOATS
+from ep_context.compile.randomness import RANDOM_OPERATORS, draws_random_numbers, random_values
+from ep_context.compile.shapes import FLOATS, element_of
 from ep_context.signature import true_inputs
 from ep_context.walk import subgraphs
 
@@ -18,7 +22,7 @@ _WHOLE_NUMBERS = {element for element in TensorProto.DataType.values() if is_pla
 
 
 def held_name(value: str) -> str:
-    """Return the input through which an opened model is given the source's choice."""
+    """Return the input through which an opened model is given the source's choice or draw."""
     return f"{value}/epcache.held"
 
 
@@ -26,7 +30,13 @@ class Choices:
     def __init__(self, cutter: Cutter, types: Mapping[str, onnx.TypeProto], constants: Constants) -> None:
         self._cutter = cutter
         self._types = types
-        self.random = random_values(cutter.model.graph)
+        draws = (node.output[0] for node in cutter.nodes if node.op_type in RANDOM_OPERATORS)
+        self.drawn = [name for name in draws if self._can_be_passed(name)]
+        """The random values that can be held. Those of a subgraph or of a Dropout cannot."""
+        self.random = random_values(cutter.model.graph, self.drawn)
+        """The values that still differ from run to run."""
+        self.noisy = random_values(cutter.model.graph) - self.random - {*self.drawn}
+        """The values that can be compared only with the draws held."""
         self.continuous = {value.name for value in true_inputs(cutter.model.graph) if not self._is_whole(value.name)}
         """The values that come from float inputs or learned weights. The others are counted, and so can be exact."""
         self.chosen: dict[str, int] = {}
@@ -43,7 +53,7 @@ class Choices:
                 self.chosen |= dict.fromkeys(chosen, index)
                 self.past.update(chosen)
             is_learned = any(map(constants.is_matrix, reads)) and not all(map(self._is_whole, node.output))
-            if moved or is_learned or any(subgraphs(node)) or not self.random.isdisjoint(node.output):
+            if moved or is_learned or any(subgraphs(node)) or draws_random_numbers(node):
                 self.continuous.update(name for name in node.output if name not in chosen)
 
     def inputs_of(self, index: int) -> list[str]:
@@ -51,7 +61,7 @@ class Choices:
         return self._cutter.boundary([index])[0]
 
     def opened(self, model: onnx.ModelProto, shown: Iterable[str]) -> onnx.ModelProto:
-        """Change `model` so that it returns `shown` too, and goes on from choices that it is given, not its own."""
+        """Change `model` so that it returns `shown` too, and goes on from choices and draws that it is given."""
         graph, held = model.graph, {name: held_name(name) for name in self.held}
         for node in graph.node if held else ():
             rename_inputs(node, held)
@@ -60,10 +70,10 @@ class Choices:
         graph.output.extend(helper.make_value_info(name, self._types[name]) for name in added)
         return model
 
-    @property
+    @functools.cached_property
     def held(self) -> list[str]:
-        """The choices that later nodes read."""
-        return [name for name in self.chosen if self._cutter.readers.get(name)]
+        """The choices and draws that later nodes read."""
+        return [name for name in (*self.chosen, *self.drawn) if self._cutter.readers.get(name)]
 
     def _choices_of(self, index: int, moved: list[str]) -> list[str]:
         node = self._cutter.nodes[index]
@@ -71,11 +81,11 @@ class Choices:
         if not chosen or index in self._cutter.constant or not self.random.isdisjoint(chosen):
             return []
         is_exact = is_step(node) and all(map(self._is_whole, moved))
-        can_be_passed = all(is_plain_number(self._element(name)) for name in (*chosen, *self.inputs_of(index)))
+        can_be_passed = all(map(self._can_be_passed, (*chosen, *self.inputs_of(index))))
         return chosen if can_be_passed and not is_exact else []
 
     def _is_whole(self, name: str) -> bool:
-        return self._element(name) in _WHOLE_NUMBERS
+        return element_of(name, self._types) in _WHOLE_NUMBERS
 
-    def _element(self, name: str) -> int:
-        return self._types[name].tensor_type.elem_type if name in self._types else TensorProto.UNDEFINED
+    def _can_be_passed(self, name: str) -> bool:
+        return is_plain_number(element_of(name, self._types))

@@ -11,13 +11,14 @@ from ep_context.compile.editing import node_id
 from ep_context.compile.journal import Unfinished
 from ep_context.compile.messages import Precision
 from ep_context.compile.norm_fusion import fuse_rms_norms
+from ep_context.compile.operators import is_step
 from ep_context.compile.repairs import apply_plan
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.rounding import add_rounding
 from ep_context.compile.verify.survey import Survey, peak_of
-from ep_context.compile.verify.views import InnerValues
+from ep_context.compile.verify.views import AS_SCORES, InnerValues
 from ep_context.walk import all_nodes
 
 Errors = dict[str, float]
@@ -68,7 +69,15 @@ class Expectation:
             ),
         ]
         known = [{name: error for name, error in each.items() if error < 2} for each in found if isinstance(each, dict)]
-        return {name: max(each.get(name, 0) for each in known) for errors in known for name in errors}
+        own = {name: max(each.get(name, 0) for each in known) for errors in known for name in errors}
+        choices = self._survey.choices
+        # Where the source cannot repeat what goes into a choice, any tie may be a near one.
+        for name, index in choices.chosen.items():
+            if is_step(self._survey.cutter.nodes[index]) and any(
+                own.get(each, 0) > self.floor for each in choices.inputs_of(index)
+            ):
+                own[name] = 1
+        return own
 
     def picks(self) -> list[Case]:
         """Return the cases for the vendor. An emulator gets all samples, and the few generated ones that show most."""
@@ -135,9 +144,10 @@ class Expectation:
     def _errors(self, label: str, case: Case, opened: Callable[[], Runner]) -> Errors | Unfinished:
         def work() -> Errors:
             try:
-                return {name: found["error"] for name, found in self.inner.compare(case, opened()).items()}
+                found = self.inner.compare(case, opened())
             except RUNTIME_ERRORS:
                 return {}
+            return {name: each["error"] for name, each in found.items() if not name.endswith(AS_SCORES)}
 
         request = self._survey.request
         name = f"{request['round']} {label} {case.name}"

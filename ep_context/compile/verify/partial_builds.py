@@ -1,11 +1,12 @@
 """Compile some nodes of a model, leave the rest on the CPU, and run that. It shows what those nodes alone do."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from ep_context.compile.backends.interface import Runner
 from ep_context.compile.capture import open_on_cpu
 from ep_context.compile.editing import node_id
-from ep_context.compile.messages import ModelPlan, Repair
+from ep_context.compile.messages import Failure, ModelPlan, Repair
 from ep_context.compile.repairs import apply_plan
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.judging import Differences, Judged, judged, load_failure
@@ -18,35 +19,57 @@ from ep_context.compile.verify.views import Outputs
 _FUSED_DISTANCE = 6
 
 
-def run_partly_compiled(
-    survey: Survey,
-    view: Outputs,
-    compare: Callable[[Case, Runner], Differences],
-    case: Case | None,
-    nodes: Collection[str],
-    more: Sequence[Repair] = (),
-    *,
-    loads: bool = True,
-) -> Judged:
-    """Compile only the nodes with these ids, and compare on `case`. Without one, the result is only loaded.
+class PartialBuilds:
+    """Each is a real artifact, so it also shows what goes wrong only in fused nodes, or only in the plugin.
 
-    Each build is a real artifact, so this also shows what goes wrong only in fused nodes, or only in the plugin.
+    The latest stays open for the next case, so close this before anything else is compiled.
     """
-    request, trials, model, cutter = survey.request, Trials(survey.request), view.model(), survey.cutter
-    others = {node_id(node) for index, node in enumerate(cutter.nodes) if index not in cutter.constant} - {*nodes}
-    plan: ModelPlan = {**request["model"]}
-    plan["cpu"], plan["repairs"] = [*plan["cpu"], *others], [*plan["repairs"], *more]
-    with trials.build(model, apply_plan(model, plan, trials.backend), request["cuts"]) as trial:
+
+    def __init__(self, survey: Survey, view: Outputs) -> None:
+        self._survey = survey
+        self._view = view
+        self._files = contextlib.ExitStack()
+        self._latest: tuple[object, Runner | Failure | None] | None = None
+
+    def run(
+        self,
+        compare: Callable[[Case, Runner], Differences],
+        case: Case | None,
+        nodes: Collection[str],
+        more: Sequence[Repair] = (),
+        *,
+        loads: bool = True,
+    ) -> Judged:
+        """Compile only the nodes with these ids, and compare on `case`. Without one, the result is only loaded."""
+        wanted = {*nodes}, [*more], loads
+        if self._latest is None or self._latest[0] != wanted:
+            self.close()
+            self._latest = wanted, self._open(nodes, more, loads=loads)
+        opened = self._latest[1]
+        if not callable(opened):
+            return {}, opened
+        return judged(case, lambda: compare(case, opened)) if case else ({}, None)
+
+    def close(self) -> None:
+        """Free the latest build's blob and files."""
+        self._latest = None
+        self._files.close()
+
+    def _open(self, nodes: Collection[str], more: Sequence[Repair], *, loads: bool) -> Runner | Failure | None:
+        request, cutter = self._survey.request, self._survey.cutter
+        trials, model = Trials(request), self._view.model()
+        others = {node_id(node) for index, node in enumerate(cutter.nodes) if index not in cutter.constant} - {*nodes}
+        plan: ModelPlan = {**request["model"]}
+        plan["cpu"], plan["repairs"] = [*plan["cpu"], *others], [*plan["repairs"], *more]
+        trial = self._files.enter_context(trials.build(model, apply_plan(model, plan, trials.backend), request["cuts"]))
         if not loads:
-            return {}, None
+            return None
         try:
             if trial.partitions:
-                run: Runner = opener_for(trials.backend, request)(trial.model)
-            else:
-                run = open_on_cpu(view.model(), survey.folder)
+                return opener_for(trials.backend, request)(trial.model)
+            return open_on_cpu(self._view.model(), self._survey.folder)
         except RUNTIME_ERRORS as error:
-            return {}, load_failure(error)
-        return judged(case, lambda: compare(case, run)) if case else ({}, None)
+            return load_failure(error)
 
 
 def surroundings(survey: Survey, indices: Collection[int]) -> set[str]:

@@ -1,5 +1,6 @@
 """The prove step: open the artifact from its own folder, and compare it with the source on the CPU."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Mapping
@@ -34,6 +35,7 @@ from ep_context.compile.verify.judging import (
 )
 from ep_context.compile.verify.latency import time_artifact, time_on_agent
 from ep_context.compile.verify.opening import opener_for
+from ep_context.compile.verify.partial_builds import PartialBuilds
 from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
@@ -96,7 +98,8 @@ def _prove(request: ProveRequest) -> Proved:
         proved["timing"] = artifact.latency(finished[0][0], request["timing_seconds"])
     artifact.close()
 
-    _assess(survey, expectation, finished, proved)
+    with contextlib.closing(PartialBuilds(survey, expectation.inner)) as builds:
+        _assess(survey, expectation, builds, finished, proved)
     if cases and not finished:
         proved["reason"] = "the compiled model did not finish within the proof's time (proof_timeout)"
     elif survey.is_asked:
@@ -104,13 +107,19 @@ def _prove(request: ProveRequest) -> Proved:
     return proved
 
 
-def _assess(survey: Survey, expectation: Expectation, runs: list[tuple[Case, Differences]], proved: Proved) -> None:
+def _assess(
+    survey: Survey,
+    expectation: Expectation,
+    builds: PartialBuilds,
+    runs: list[tuple[Case, Differences]],
+    proved: Proved,
+) -> None:
     """Put into `proved` what the runs show, or the first failure."""
     shown: list[str] = []
     # The calmest first, since a case may be set aside only once another has passed.
     for case, found in sorted(runs, key=lambda run: expectation.worst(run[0])):
         is_sample = case.samples is not None
-        assessed = Assessment(survey, expectation, case, found).run(
+        assessed = Assessment(survey, expectation, builds, case, found).run(
             looks_inside=is_sample or case is runs[0][0], may_set_aside=bool(shown) and not is_sample
         )
         if assessed.failure:

@@ -14,7 +14,7 @@ from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.messages import Precision
 from ep_context.compile.operators import MOVING, moved_inputs
 from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.shapes import all_types
+from ep_context.compile.shapes import all_types, element_of
 from ep_context.walk import all_graphs
 
 _FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16
@@ -91,11 +91,13 @@ class _Rounder:
         graph.node.extend(copies.node)
 
     def can_round(self, name: str) -> bool:
-        return self._element(name) in (_FLOAT, _HALF)
+        return element_of(name, self._types) in (_FLOAT, _HALF)
 
     def round(self, name: str, like: str) -> str:
         """Return the name of the rounded value. It has the type of `like`."""
-        if self._element(like) == _HALF:  # the CPU provider computes these in float32, and drops the casts between
+        if (
+            element_of(like, self._types) == _HALF
+        ):  # the CPU provider computes these in float32, and drops the casts between
             return self._add("Cast", self._split(self._add("Cast", name, to=_FLOAT), _HALF_BITS), to=_HALF)
         if self._precision != "f16":
             return self._split(name, _BITS[self._precision])
@@ -103,7 +105,7 @@ class _Rounder:
 
     def shorten(self, name: str, like: str, bits: int) -> str:
         """Return the name of the value with so many significant bits, unless `like` is a float16."""
-        return name if self._element(like) == _HALF else self._split(name, bits)
+        return name if element_of(like, self._types) == _HALF else self._split(name, bits)
 
     def _split(self, name: str, bits: int) -> str:
         """Round to so many significant bits by Veltkamp's splitting. What fits them stays exact, as does infinity."""
@@ -126,6 +128,3 @@ class _Rounder:
             name = self._constants[number] = f"epcache.rounding/{next(self._numbers)}"
             self._model.graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), name))
         return self._constants[number]
-
-    def _element(self, name: str) -> int:
-        return self._types[name].tensor_type.elem_type if name in self._types else TensorProto.UNDEFINED

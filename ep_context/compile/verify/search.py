@@ -1,8 +1,9 @@
 """The search step: find the first node that a failure comes from, and others that are wrong in the same way."""
 
 import bisect
+import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.editing import node_id
@@ -13,7 +14,7 @@ from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, mismatch
-from ep_context.compile.verify.partial_builds import run_partly_compiled
+from ep_context.compile.verify.partial_builds import PartialBuilds
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.trials import Trials
@@ -138,23 +139,29 @@ class _Search:
 
         A rewrite costs no partition, so all get it. Only those that fail with the nodes before them go to the CPU.
         """
-        nodes, is_rewritten, repairs = self._cutter.nodes, repair["action"] == "rewritten", []
+        nodes, repairs = self._cutter.nodes, []
 
         def operators(index: int) -> list[str]:
             return sorted(nodes[each].op_type for each in self._with_makers(index, 1))
 
-        for index in (each for each in alike if operators(each) == operators(culprit)):
-            error: str | None = f"it is fused as {repair['node']!r} is, which is wrong"
-            if not is_rewritten:
-                together = {node_id(nodes[each]) for each in self._with_makers(index, _FUSED_DISTANCE)}
-                try:
-                    failure = self._try(f"fused {index}", together.intersection(self._compiled))
-                except _GiveUpError:
-                    break
-                error = failure["description"] if failure else None
-            if error:
-                repairs.append(repair_for(nodes[index], error, rewritten=is_rewritten))
+        alike = [index for index in alike if operators(index) == operators(culprit)]
+        if repair["action"] == "rewritten":
+            error = f"it is fused as {repair['node']!r} is, which is wrong"
+            return [repair_for(nodes[index], error, rewritten=True) for index in alike]
+        with contextlib.suppress(_GiveUpError):
+            for index, failure in self._failing_when_fused(alike):
+                repairs.append(repair_for(nodes[index], failure["description"], rewritten=False))
         return repairs
+
+    def _failing_when_fused(self, indices: list[int]) -> Iterator[tuple[int, Failure]]:
+        """Yield those that fail with the nodes before them. One try clears many at once."""
+        fused = {node_id(self._cutter.nodes[each]) for i in indices for each in self._with_makers(i, _FUSED_DISTANCE)}
+        failure = indices and self._try(f"fused {indices[0]} to {indices[-1]}", fused.intersection(self._compiled))
+        if failure and len(indices) == 1:
+            yield indices[0], failure
+        elif failure:
+            yield from self._failing_when_fused(indices[: len(indices) // 2])
+            yield from self._failing_when_fused(indices[len(indices) // 2 :])
 
     def _with_makers(self, index: int, distance: int) -> set[int]:
         cutter, found = self._cutter, {index}
@@ -200,9 +207,8 @@ class _Search:
 
         def work() -> Judged:
             print(f"Trying {len(nodes)} of {len(self._compiled)} nodes")
-            return run_partly_compiled(
-                self._survey, self._view, self._view.compare_vendor, self._case, nodes, more, loads=self._loads
-            )
+            with contextlib.closing(PartialBuilds(self._survey, self._view)) as builds:
+                return builds.run(self._view.compare_vendor, self._case, nodes, more, loads=self._loads)
 
         limit = hang_timeout(self._case, request) if self._case else None
         seconds = limit and limit + request["compile_seconds"] * 4

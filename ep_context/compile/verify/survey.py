@@ -17,7 +17,7 @@ from ep_context.compile.journal import Journal
 from ep_context.compile.messages import PREPARED_MODEL, CheckRequest
 from ep_context.compile.operators import FUNCTIONS, MOVING
 from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.shapes import all_types
+from ep_context.compile.shapes import all_types, element_of
 from ep_context.compile.verify.bounds import Bounds, union
 from ep_context.compile.verify.choices import Choices
 from ep_context.compile.verify.reference import Case, Reference
@@ -52,7 +52,7 @@ class Survey:
 
     def element(self, name: str) -> int:
         """Return a value's element type, which is `UNDEFINED` if the graph states none."""
-        return self.types[name].tensor_type.elem_type if name in self.types else TensorProto.UNDEFINED
+        return element_of(name, self.types)
 
     @functools.cached_property
     def constants(self) -> Constants:

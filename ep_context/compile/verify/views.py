@@ -2,12 +2,13 @@
 
 import functools
 import math
+import pickle
 import statistics
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import onnx
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Runner, Values
@@ -15,6 +16,7 @@ from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.messages import INCOMPARABLE, Difference
 from ep_context.compile.operators import is_step
+from ep_context.compile.randomness import RANDOM_OPERATORS
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.choices import held_name
 from ep_context.compile.verify.compare import Comparison, difference, has_finite_values, size_of
@@ -30,6 +32,8 @@ _FAINT = 0.05
 """A detector's scores stay below this on inputs that show nothing."""
 _NEAR_TIE = 0.25
 """At a near tie, a value is off by less than this share of its own size and its tensor's RMS."""
+AS_SCORES = "/epcache.scores"
+"""Ends the name of a difference that is never a fault, but tells what real inputs' scores would suffer."""
 
 
 def tipped_name(output: str) -> str:
@@ -97,9 +101,9 @@ class Outputs:
 
 
 class InnerValues(Outputs):
-    """The model with its choices held equal to the source's. It also shows what goes into them, and into mute outputs.
+    """The model with its choices and draws held equal to the source's.
 
-    For a model with neither, this is the same as its outputs.
+    It shows what goes into choices and into mute outputs. For a model with none of these, that is only its outputs.
     """
 
     _latest: tuple[str, tuple[Feed, Values]] | None = None
@@ -118,13 +122,26 @@ class InnerValues(Outputs):
         feed, expected = case.read()
         if not self._shown:
             return feed, expected
-        choices, exact = self._survey.choices, self._exact(feed)
+        choices, exact = self._survey.choices, self._exact_on(case, feed)
+        heard = {name: exact[name] for name in self._survey.cutter.graph_outputs & choices.noisy}
+        expected = {name: value for name, value in sorted(heard.items()) if size_of(value)} | expected
         if case.variation is not None:  # silence is full of ties, which even the preparation may tip
             expected |= {name: exact[name] for name in expected if name in choices.past}
         expected = (
             {name: exact[name] for name in self._shown} | expected | {name: exact[name] for name in choices.chosen}
         )
         return feed | {held_name(name): exact[name] for name in choices.held}, expected
+
+    def _exact_on(self, case: Case, feed: Feed) -> Values:
+        """Return the source's inner values. Its draws are kept, since every step must see the same."""
+        if not self._survey.choices.drawn:
+            return self._exact(feed)
+        path = case.folder / f"{case.name}.drawn"
+        if not path.exists():
+            path.with_suffix(".partial").write_bytes(pickle.dumps(self._exact(feed)))
+            path.with_suffix(".partial").replace(path)
+        kept: Values = pickle.loads(path.read_bytes())
+        return kept
 
     def compare_vendor(self, case: Case, run: Runner) -> dict[str, Difference]:
         """Return what `compare` does, and whether each choice follows from the values that the vendor made it on."""
@@ -144,7 +161,7 @@ class InnerValues(Outputs):
         outputs = {name: value for name, value in case.read()[1].items() if name in choices.past}
         moved = {name: expected[name] for name in outputs}
         if not all(np.array_equal(own[name], expected[name]) for name in own):
-            held = {held_name(name): own[name] for name in choices.held}
+            held = {held_name(name): own[name] for name in choices.held if name in own}
             try:
                 moved = open_on_cpu(self.model(), self._survey.folder)(feed | held) | own
             except RUNTIME_ERRORS:  # a later choice was made among another number of things
@@ -155,12 +172,15 @@ class InnerValues(Outputs):
     def stand_ins(self) -> dict[str, list[str]]:
         """For each output that is constant, empty or near zero on every input, the last values before it that vary."""
         outputs = (value.name for value in self._survey.cutter.model.graph.output)
-        found = {name: self._stand_ins_for(name) for name in outputs if name not in self._survey.choices.random}
+        choices = self._survey.choices
+        random = {*choices.random, *choices.noisy, *choices.drawn}
+        found = {name: self._stand_ins_for(name) for name in outputs if name not in random}
         return {name: values for name, values in found.items() if values}
 
     def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
         chosen = self._survey.choices.chosen
-        numbers = {name: value for name, value in expected.items() if name not in chosen and has_finite_values(value)}
+        apart = {*chosen, *self._survey.choices.drawn}
+        numbers = {name: value for name, value in expected.items() if name not in apart and has_finite_values(value)}
         found = super()._differences(case, actual, numbers)
         found |= {name: self._tie_difference(case, name, actual, expected) for name in chosen}
         # Boxes may lie far from the origin, and it is their sizes that decide what overlaps.
@@ -174,6 +194,16 @@ class InnerValues(Outputs):
                 of_sizes = difference(sizes[0], sizes[1], Comparison(is_generated=case.samples is None))
                 of_sizes["description"] = f"for the boxes' sizes, {of_sizes['description']}"
                 found[name] = max(found[name], of_sizes, key=lambda each: each["error"])
+        return found | self._score_differences(actual, numbers)
+
+    def _score_differences(self, actual: Values, expected: Values) -> dict[str, Difference]:
+        """Return how far the faint scores would be off by their logits alone, against their own small size."""
+        found, nodes = {}, (self._maker(name) for name in sorted(self._faint))
+        for name in (node.input[0] for node in nodes if node.op_type == "Sigmoid" and node.input[0] in expected):
+            if actual[name].shape == expected[name].shape and expected[name].size:
+                with np.errstate(all="ignore"):
+                    scores = [np.exp(each[name] - expected[name].max()) for each in (actual, expected)]
+                found[name + AS_SCORES] = difference(scores[0], scores[1])
         return found
 
     def _tie_difference(self, case: Case, name: str, actual: Values, expected: Values) -> Difference:
@@ -206,13 +236,18 @@ class InnerValues(Outputs):
     def _shown(self) -> list[str]:
         choices, made = self._survey.choices, self._survey.cutter.maker
         before = [name for index in choices.chosen.values() for name in choices.inputs_of(index) if name in made]
-        return list(dict.fromkeys([*before, *choices.chosen, *(n for each in self.stand_ins.values() for n in each)]))
+        stand_ins = (name for each in self.stand_ins.values() for name in each)
+        return list(dict.fromkeys([*before, *choices.chosen, *choices.drawn, *stand_ins]))
 
     @functools.cached_property
     def _exact(self) -> Runner:
-        cutter = self._survey.cutter
-        names = list(dict.fromkeys([*self._shown, *(cutter.graph_outputs & self._survey.choices.past)]))
-        return open_on_cpu(probe_of(cutter, names), self._survey.folder)
+        cutter, choices = self._survey.cutter, self._survey.choices
+        names = list(dict.fromkeys([*self._shown, *(cutter.graph_outputs & (choices.past | choices.noisy))]))
+        probe = probe_of(cutter, names)
+        for seed, node in enumerate(node for node in probe.graph.node if node.op_type in RANDOM_OPERATORS):
+            if all(each.name != "seed" for each in node.attribute):  # so that each build comes to the same verdict
+                node.attribute.append(helper.make_attribute("seed", float(seed + 1)))
+        return open_on_cpu(probe, self._survey.folder)
 
     def _stand_ins_for(self, output: str) -> list[str]:
         survey = self._survey

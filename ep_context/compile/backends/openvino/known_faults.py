@@ -3,7 +3,7 @@
 Generated inputs show few of these faults, so the proof cannot be left to find them.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, shape_inference
 
 from ep_context import attributes, tensors
 from ep_context.compile.dataflow import Dataflow, carried_inputs
-from ep_context.compile.operators import MOVING, PERIODIC
+from ep_context.compile.operators import MOVING
 from ep_context.compile.randomness import active_dropouts
 from ep_context.signature import is_static, value_types
 from ep_context.walk import all_graphs, all_nodes, nested_nodes
@@ -20,7 +20,7 @@ from ep_context.walk import all_graphs, all_nodes, nested_nodes
 _LONG = (TensorProto.INT64, TensorProto.UINT64)
 _INTEGERS = (*_LONG, TensorProto.INT32, TensorProto.UINT32)
 _TRANSFORMS = ("DFT", "STFT")
-_KEEPING_A_PHASE = MOVING | {"Add", "Cast", "Div", "Mul", "Resize", "Sub"}
+_TOWARDS_AN_ANGLE = MOVING | {"Cast", "Div", *_TRANSFORMS}
 # From the first size on, narrowing loses whole numbers. From the second, a constant only stands for "no limit".
 _NARROWED: dict[int, tuple[float, float]] = {
     TensorProto.INT64: (2**31 + 1, 2**63),
@@ -39,7 +39,7 @@ def known_faults(model: onnx.ModelProto, folder: Path) -> dict[int, str]:
         "OpenVINO ignores antialias": lambda node: (
             node.op_type == "Resize" and bool(attributes.integer(node, "antialias", 0))
         ),
-        "it makes a phase, which magnifies how OpenVINO's last bits differ": values.makes_phase,
+        "the angle of its bins turns on the sign of zero, in which OpenVINO differs": values.makes_angles,
         "OpenVINO mistakes sequence_lens unless the input's shape is fixed": values.has_ragged_sequences,
         "it reads a Dropout, whose removal by ONNX Runtime would rename a partition's input": lambda node: (
             not dropped.isdisjoint(node.input)
@@ -77,18 +77,12 @@ class _Values:
         operands = [name for node in exact_nodes for name in carried_inputs(node)]
         self._exact |= flow.upstream(operands, lambda name: name in self._data and self._is_long(name))
 
-        plain = {name for node in all_nodes(model) if node.op_type in _KEEPING_A_PHASE for name in node.output}
+        plain = {name for node in all_nodes(model) if node.op_type in _TOWARDS_AN_ANGLE for name in node.output}
+        tangents = [name for node in all_nodes(model) if node.op_type == "Atan" for name in node.input]
+        self._angles = flow.upstream(tangents, plain.__contains__)
 
-        def joined(first: Container[str], last: Container[str]) -> set[str]:
-            starts = [name for node in all_nodes(model) if node.op_type in first for name in node.output]
-            ends = [name for node in all_nodes(model) if node.op_type in last for name in node.input]
-            return flow.upstream(ends, flow.downstream(starts, (plain | {*starts}).__contains__).__contains__)
-
-        self._phases = joined({"CumSum"}, PERIODIC) | joined(_TRANSFORMS, {"Atan"})
-
-    def makes_phase(self, node: onnx.NodeProto) -> bool:
-        """Return whether it interpolates a sum of many turns, or makes bins whose angle turns on the sign of zero."""
-        return node.op_type in ("Resize", *_TRANSFORMS) and not self._phases.isdisjoint(node.output)
+    def makes_angles(self, node: onnx.NodeProto) -> bool:
+        return node.op_type in _TRANSFORMS and not self._angles.isdisjoint(node.output)
 
     def divides_data(self, node: onnx.NodeProto) -> bool:
         return node.op_type in ("Div", "Mod") and any(
