@@ -48,15 +48,19 @@ CLIENT_METHODS = (
 )
 WIRE_TYPES = "Answer BatchRequest Build CompileResult Device Job Machine ModelVersion Order Publication Resolved "
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest Wish"
-SPEC = "--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget"
-PROOF = "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu"
+SAMPLES = "--self-test-samples --no-self-test-samples"
+SPEC = f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES}"
+PROOF = (
+    "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu --allow-unproven --no-allow-unproven"
+)
 FOLDER = "--include --exclude --omit --keep-failed --share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
-    "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed --no-require-device"
+    "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed "
+    f"--no-require-device {SAMPLES}"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
@@ -83,7 +87,7 @@ COMMANDS = {
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device",
+    f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES}",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

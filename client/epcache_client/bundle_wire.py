@@ -8,6 +8,7 @@ from pydantic import Field
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.patterns import without
 from epcache_client.spec import Options
+from epcache_client.verification import Verified
 from epcache_client.wire import (
     AcceptedJob,
     CacheState,
@@ -48,6 +49,10 @@ class IndexedModel(OpenModel):
     provider_options: dict[str, str]
     files: list[str]
     """The paths of the model and its blobs."""
+    verified: Verified | None = None
+    """What the server has shown and, in a sidecar's folder, that machine. Earlier releases did not record it."""
+    self_test: str | None = None
+    """Its path."""
 
 
 class BundleIndex(OpenModel):
@@ -59,6 +64,8 @@ class BundleIndex(OpenModel):
     provider: str
     device: str
     provider_options: dict[str, str]
+    verified: Verified | None = None
+    """The least of the models'."""
     models: dict[str, IndexedModel | None]
     """By path. Null for one that is still its source."""
     files: list[StoredFile]

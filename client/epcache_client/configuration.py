@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 Configure = Callable[[Any], object]
 
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_FATAL_ONLY = 4
 _THREAD_ENTRIES = ("session.intra_op", "session.inter_op")
 _OWN_CONTEXT_ENTRIES = ("ep.context_enable", "ep.share_ep_contexts")
 _KEYED_METHODS = (
@@ -83,6 +84,19 @@ class Configuration:
 def weights_folder_of(options: Any) -> str:
     """Return the folder of external initializers that `configure` has named in these options; empty if none."""
     return str(options.entries.get(_WEIGHTS_FOLDER, ""))
+
+
+def for_model_in_memory(options: Any, like: Path) -> Any:
+    """Have `options` look for a model's blobs and weights beside the file `like`."""
+    options.add_session_config_entry("ep.context_file_path", str(like))
+    super(type(options), options).add_session_config_entry(_WEIGHTS_FOLDER, str(like.parent))
+    return options
+
+
+def quiet(options: Any) -> Any:
+    """Keep a session that the application never sees out of its log and its profiles."""
+    options.log_severity_level, options.enable_profiling = _FATAL_ONLY, False
+    return options
 
 
 def _effects_of(options: Any) -> Effects:

@@ -1,21 +1,24 @@
 """Bring an artifact, or a named model's source, from the server into the local cache. This runs in the helper."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from epcache_client.api import Client, again_if_lost, remember_sources, why_disproved
 from epcache_client.builtin_targets import ANY_CPU
+from epcache_client.bundle_index import index_of, self_tests_of
 from epcache_client.bundle_wire import BundleResult, PendingBundle
 from epcache_client.local_cache import CacheRecord, digest_of
 from epcache_client.local_model import LocalModel
-from epcache_client.model_request import refusal_key
+from epcache_client.model_request import accepts_unproven, refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
+from epcache_client.names import is_digest
 from epcache_client.problems import Problem
+from epcache_client.proof_gaps import gap_in
 from epcache_client.server_misses import ServerMiss
 from epcache_client.spec import validated
-from epcache_client.wire import AcceptedJob
+from epcache_client.wire import AcceptedJob, CompileResult
 
 if TYPE_CHECKING:
     from epcache_client.helper_main import Helper
@@ -85,12 +88,10 @@ class Fetcher:
         while True:
             found = self._resolve(request, files)
             record = found.model_dump(include=_RECORDED_FIELDS)
-            if isinstance(found, BundleResult):
-                record["copies"] = found.copies()
             reason = refusals.get(refusal_key(record))
             reason = reason or self._helper.refusal(found.provider, found.device, found.compatibility)
             if not reason:
-                return record | self._download(found) | {"refusals": refusals}
+                return record | self._download_with_tests(found) | {"refusals": refusals}
             if request.target or found.target in request.refused:
                 raise Problem("no_fit", f"The artifact for {found.target} does not fit: {reason}.")
             refusals[refusal_key(record)] = reason
@@ -121,6 +122,32 @@ class Fetcher:
                 reply = self._client.request(request, files)
         self._request.require_kind(is_folder=isinstance(reply, BundleResult | PendingBundle))
         return self._client.resolve(request, files) if isinstance(reply, AcceptedJob) else reply
+
+    def _download_with_tests(self, found: Resolved | BundleResult) -> CacheRecord:
+        """Download it, and return what has been shown of it, and what this machine is to test."""
+        results = found.models if isinstance(found, BundleResult) else {found.model: found}
+        self._require_comparable(results.values())
+        record: CacheRecord = {
+            "proofs": {path: each.report.proof.verified for path, each in results.items()},
+            "tolerance": max(each.self_test.tolerance if each.self_test else 0 for each in results.values()),
+            "repair": next((repair.error for each in results.values() for repair in each.report.repairs), None),
+            "copies": {each.key: [file.sha256 for file in each.files] for each in results.values()},
+        }
+        if isinstance(found, BundleResult):
+            return record | {"self_tests": self_tests_of(index_of(found).models)} | self._download(found)
+        if found.self_test:
+            record["self_test"] = found.self_test.name
+            found = found.model_copy(update={"files": [*found.files, found.self_test]})
+        return record | self._download(found)
+
+    def _require_comparable(self, results: Iterable[CompileResult]) -> None:
+        """Refuse for an accelerator what nobody can check. For a name, its version decides that, on the server."""
+        options, request = self._request.options, self._request
+        is_named = not (request.is_path or is_digest(request.model))
+        for each in () if is_named or accepts_unproven(options) else results:
+            if each.device != "cpu" and not (each.self_test or each.report.proof.errors):
+                detail = f"No output of the artifact for {each.target} can be compared, so it is not used."
+                raise Problem("unproven", f"{detail} {gap_in(each.report.proof, 'outputs')}")
 
     def _download(self, found: Resolved | BundleResult | ModelVersion) -> CacheRecord:
         files = {file.name: (file.sha256, file.size) for file in found.files}

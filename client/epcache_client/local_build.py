@@ -6,88 +6,24 @@ artifact; or the mark of a compile that has begun. The build's lock is taken bef
 
 import math
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
-from epcache_client.builtin_targets import ProviderChoice
-from epcache_client.configuration import Configuration, weights_folder_of
+from epcache_client.configuration import Configuration
 from epcache_client.local_cache import CacheRecord, LocalCache, digest_of
 from epcache_client.local_model import LocalModel
+from epcache_client.local_source import Opened, Source, open_source
 from epcache_client.problems import Problem, as_problem
 from epcache_client.runtime import PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
 
-if TYPE_CHECKING:
-    from epcache_client.onnx_file import Constant
-
-_VERSION = 1
+_VERSION = 2
 """Raise it when the same source gives another result or another verdict."""
 _LOCK_SECONDS = 1800
 _RETRY_SECONDS, _BACKOFF = 600, 6
 _MAX_UNFINISHED = 2
 """One unfinished compile is most likely a user who closed the application."""
-_FINAL_CODES = {"already_compiled", "nothing_compiled", "output_mismatch"}
-_CPU_CODES = {"compile_failed", "compiler_crashed", "output_mismatch"}
-
-
-class Source(NamedTuple):
-    """A model on this machine, and how to compile it."""
-
-    path: Path
-    entry: str | None
-    """The entry that holds it, for a name."""
-    choice: ProviderChoice | None
-    """None for the CPU provider."""
-    dims: dict[str, int]
-    shapes: dict[str, list[int]]
-    compares: bool
-    tolerance: float | None
-    ranges: dict[str, list[float]]
-    fix: dict[str, float]
-
-    def constants(self) -> list["Constant"]:
-        """Return the fixed inputs. Raises `Problem` if `fix` or `ranges` does not fit the model."""
-        if not (self.fix or self.ranges):
-            return []
-        from epcache_client.stated_inputs import constants_for
-
-        return constants_for(self.path, self.fix, self.ranges, self.dims, self.shapes)
-
-    def model(self) -> Path | bytes:
-        """Return what the runtime opens: the file or, if inputs are fixed, a copy that has constants for them."""
-        if not self.fix:
-            return self.path
-        from epcache_client.onnx_file import with_constants
-
-        return with_constants(self.path, self.constants())
-
-    def options(self, configuration: Configuration, dims: dict[str, int]) -> Any:
-        """Return new session options for `model`."""
-        options = configuration.for_source(dims)
-        if self.fix:
-            from epcache_client.stated_inputs import add_weight_files
-
-            add_weight_files(options, self.path, Path(weights_folder_of(options) or self.path.parent))
-        return options
-
-
-class Opened(NamedTuple):
-    session: Any
-    origin: str
-    problem: Problem | None
-
-
-def open_source(runtime: Runtime, source: Source, configuration: Configuration) -> Opened:
-    """Open the source as ONNX Runtime would by itself; on the CPU provider if it has no other, or that one fails."""
-    problem, model = None, source.model()
-    if source.choice:
-        try:
-            return Opened(
-                runtime.open(model, source.choice, source.options(configuration, source.dims)), "source", None
-            )
-        except Exception as error:
-            problem = Problem("compile_failed", f"{source.choice.provider} fails on it, so it runs on the CPU: {error}")
-    return Opened(runtime.open(model, None, source.options(configuration, source.dims)), "cpu", problem)
+_FINAL_CODES = {"already_compiled", "nothing_compiled", "output_mismatch", "unproven"}
+_CPU_CODES = {"compile_failed", "compiler_crashed", "output_mismatch", "unproven"}
+"""Of a verdict. An artifact's own `unproven` only says which of its outputs were not compared."""
 
 
 class LocalBuild:
@@ -99,7 +35,7 @@ class LocalBuild:
         self._source = source
         self._files = files
         how: list[object] = [source.choice, source.dims, source.shapes, source.compares, source.tolerance, effects]
-        how += [source.ranges, source.fix] if source.ranges or source.fix else []  # released caches have neither
+        how += [source.ranges, source.fix, source.allows_unproven]
         self._key = ["local build", _VERSION, files.model, files.files, runtime.identity(), how]
         self._record = cache.read(self._key)
 
@@ -142,7 +78,7 @@ class LocalBuild:
             return self._open_source(configuration, problem)
         loader = ArtifactLoader(self._cache, self._runtime, configuration, strict=False)
         try:
-            return Opened(loader.load(record), origin, problem)
+            return Opened(loader.load(record), origin, problem, record["verified"])
         except DamagedCopyError:
             return None
         except Problem as failure:
@@ -155,13 +91,22 @@ class LocalBuild:
         return self._open_source(configuration, problem)
 
     def _open_source(self, configuration: Configuration, problem: Problem | None) -> Opened:
+        """Open the source. What the provider makes of it is checked once, since the verdict keeps the outcome."""
         source = self._source._replace(choice=None) if problem and problem.code in _CPU_CODES else self._source
-        opened = open_source(self._runtime, source, configuration)
-        if opened.problem and "entry" not in self._record:
+        checked = self._record.get("source_verified")
+        opened = open_source(self._runtime, source._replace(compares=False) if checked else source, configuration)
+        if opened.origin == "cpu" and opened.problem and "entry" not in self._record:
             failures = self._record.get("failures", 1)  # the compile that failed before this is the same failure
             self._replace(self._verdict(opened.problem, failures))
-        is_news = problem and problem.code != "already_compiled"
-        return opened._replace(problem=opened.problem or (problem if is_news else None))
+        elif opened.origin == "source" and checked:
+            opened = opened._replace(verified=checked)
+        elif opened.origin == "source" and "problem" in self._record:
+            self._record |= {"source_verified": opened.verified}
+            self._cache.write(self._key, self._record)
+        cause = problem if problem and problem.code != "already_compiled" else None
+        return opened._replace(
+            problem=(opened.problem or cause) if opened.origin == "cpu" else (cause or opened.problem)
+        )
 
     def _compile_and_open(self, configuration: Configuration) -> Opened | None:
         try:

@@ -19,6 +19,8 @@ from epcache_client.terminal import size
 _RECORD, _RESERVED = ".record", ".reserved"
 _MAX_RECORDS = 2000
 _FOR_EVER = 10**6
+LASTING = "lasting"
+"""A record in which this is true keeps something wrong from running, so it is never dropped to make room."""
 _withdrawn: dict[str, str] = {}
 """Why entries were withdrawn, for a cache that cannot be written."""
 
@@ -139,7 +141,7 @@ class LocalCache:
     def withdraw(self, entry: str, reason: str) -> None:
         """Delete an entry that was shown to be wrong, and never take the same files in again."""
         _withdrawn[entry] = reason
-        self.write(["withdrawn", entry], {"reason": reason})
+        self.write(["withdrawn", entry], {"reason": reason, LASTING: True})
         self.discard(entry)
 
     def why_withdrawn(self, entry: str) -> str | None:
@@ -179,7 +181,8 @@ class LocalCache:
                 raise Problem("too_large", "The local cache is full of models that are in use (max_cache_bytes).")
             _write(own / _RESERVED, {"bytes": needed})
             for file in sorted(self._root.glob("notes/*"), key=_used_at)[:-_MAX_RECORDS]:
-                file.unlink(missing_ok=True)
+                if not _read(file).get(LASTING):
+                    file.unlink(missing_ok=True)
 
 
 def _used_at(path: Path) -> float:

@@ -1,31 +1,20 @@
 """Have the application's own provider compile a source into a folder, and check the result against the source."""
 
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from epcache_client.builtin_targets import OPENVINO, ProviderChoice
-from epcache_client.configuration import Configuration
+from epcache_client.configuration import Configuration, quiet
 from epcache_client.local_cache import CacheRecord
 from epcache_client.names import is_placeholder
 from epcache_client.onnx_file import Summary, summary_of
-from epcache_client.output_check import Reference
 from epcache_client.problems import Problem, as_problem
 from epcache_client.runtime import Runtime
+from epcache_client.source_check import SourceCheck
 
 if TYPE_CHECKING:
-    from epcache_client.local_build import Source
-
-TOLERANCES = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
-"""The same as in a server's proof."""
+    from epcache_client.local_source import Source
 
 _MODEL_NAME = "model_ctx.onnx"
-_CONTEXT = "EPContext"
-_HALF_TYPES = {10, 16}
-_QUANTISED_WORDS = ("quantize", "qlinear", "integer", "nbits", "qattention", "qgemm", "bnb4")
-_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
-_FATAL_ONLY = 4
 
 
 class LocalCompile:
@@ -46,18 +35,20 @@ class LocalCompile:
 
     def write_to(self, folder: Path) -> None:
         """Write the EPContext model and its files. Raises `Problem` if there is no result that may be used."""
-        if _CONTEXT in self._summary.operators:
+        if self._summary.is_compiled:
             raise Problem("already_compiled", "It is an EPContext model already.")
         model = folder / _MODEL_NAME
         self._compile(model)
-        reference = self._reference() if self._source.compares else None
+        source, check = self._source, None
+        if source.compares:
+            check = SourceCheck(self._runtime, source, self._configuration, self._summary, self._dims)
         # Raised out here, so that no traceback keeps a session, whose files Windows could not delete. It is a copy,
         # or this frame and the problem would hold each other.
-        if problem := self._check(model, reference):
+        if problem := self._objection(model, check):
             raise as_problem(problem)
-        if reference and reference.gap:
-            detail = f"What was compiled here is used, but {reference.gap}. With require='outputs' it would not be."
-            self.record["problem"] = Problem("unproven", detail).document()
+        self.record["verified"] = "outputs" if check and check.has_compared else "load"
+        if check and check.gap:
+            self.record["problem"] = check.gap.document()
 
     def _compile(self, model: Path) -> None:
         provider, source = self._choice.provider, self._source
@@ -66,43 +57,20 @@ class LocalCompile:
         except Exception as error:
             raise Problem("not_compiled", f"{provider} writes no EPContext model of it: {error}") from None
         result = summary_of(model)
-        if _CONTEXT not in result.operators:
+        if not result.is_compiled:
             free = sorted(set().union(*self._summary.dimension_names.values()) - self._dims.keys())
             free = [name for name in free if not is_placeholder(name)]
             advice = f" It may need `dims` for {', '.join(free)}." if free else ""
             raise Problem("nothing_compiled", f"{provider} compiles no part of it.{advice}")
         self.record["compatibility"] = result.metadata.get(f"ep_compatibility_info.{provider}")
 
-    def _reference(self) -> Reference:
-        reference = Reference(self._runtime.run_options, self._source.ranges)
+    def _objection(self, model: Path, check: SourceCheck | None) -> Problem | None:
         try:
-            options = _quiet(self._source.options(self._configuration, self._dims))
-            options.add_session_config_entry("session.disable_prepacking", "1")  # which would copy the weights
-            if _NO_CPU_FALLBACK in options.entries:
-                options.add_session_config_entry(_NO_CPU_FALLBACK, "0")
-            session = self._runtime.open(self._source.model(), None, options)
+            session = self._runtime.open(model, self._choice, quiet(self._configuration.for_artifact()))
         except Exception as error:
-            reference.gap = f"no output was compared, since the CPU provider does not load the source: {error}"
-        else:
-            may_be_random = any(each.startswith(_RANDOM_PREFIXES) for each in self._summary.operators)
-            reference.run(session, may_be_random=may_be_random)
-        return reference
-
-    def _check(self, model: Path, reference: Reference | None) -> Problem | None:
-        provider, arithmetic = self._choice.provider, arithmetic_of(self._choice, self._summary)
-        tolerance = TOLERANCES[arithmetic] if self._source.tolerance is None else self._source.tolerance
-        try:
-            session = self._runtime.open(model, self._choice, _quiet(self._configuration.for_artifact()))
-        except Exception as error:
-            return Problem("load_failed", f"{provider} does not load the EPContext model that it wrote: {error}")
-        try:
-            difference = reference and reference.difference(session, tolerance, is_exact=arithmetic == "f32")
-        except Exception as error:
-            return Problem("compile_failed", f"It runs on the CPU, since what {provider} compiled fails: {error}")
-        if difference:
-            detail = f"It runs on the CPU, since what {provider} compiled differs from the source: {difference}."
-            return Problem("output_mismatch", f"{detail} A server may repair it, or a larger `tolerance` accepts it.")
-        return None
+            detail = f"{self._choice.provider} does not load the EPContext model that it wrote: {error}"
+            return Problem("load_failed", detail)
+        return check.objection(session, self._choice) if check else None
 
 
 def dims_of(shapes: dict[str, list[int]], summary: Summary) -> dict[str, int]:
@@ -115,20 +83,3 @@ def dims_of(shapes: dict[str, list[int]], summary: Summary) -> dict[str, int]:
     unsized = (names for name, names in summary.dimension_names.items() if name not in shapes)
     shared = {"", *(name for names in unsized for name in names if is_placeholder(name))}
     return {dimension: min(found) for dimension, found in sizes.items() if dimension not in shared and len(found) == 1}
-
-
-def arithmetic_of(choice: ProviderChoice, summary: Summary) -> str:
-    """Return the coarser of the model's arithmetic and the provider's, as a key of `TOLERANCES`."""
-    if any(word in operator.lower() for operator in summary.operators for word in _QUANTISED_WORDS):
-        return "quantised"
-    if summary.element_types & _HALF_TYPES:
-        return "f16"
-    if choice.provider == OPENVINO:  # unless it is told otherwise, it takes 16 bits where it can
-        return "f32" if re.search(r'PRECISION_HINT":\s*"f32"', choice.options.get("load_config", "")) else "f16"
-    return "f32" if choice.device == "cpu" else "f16"
-
-
-def _quiet(options: Any) -> Any:
-    """Keep a session that the application never sees out of its log and its profiles."""
-    options.log_severity_level, options.enable_profiling = _FATAL_ONLY, False
-    return options

@@ -99,6 +99,8 @@ class Manifest(OpenModel):
     embedded: EmbeddedForm | None
     embed_refusal: tuple[str, str] | None
     """Where there is no embedded form, the code and the reason."""
+    self_test: StoredFile | None = None
+    """Null if nothing can be compared. Earlier releases made none."""
     report: Report
     """As it was compiled, with its strongest proof."""
     flow: Flow | None = None
@@ -118,4 +120,5 @@ class Manifest(OpenModel):
 
     def stored_files(self) -> list[StoredFile]:
         """Return every file that the store keeps for the artifact."""
-        return [*self.files, *([self.embedded.frame] if self.embedded else [])]
+        frame = self.embedded.frame if self.embedded else None
+        return [*self.files, *filter(None, [frame, self.self_test])]

@@ -83,3 +83,8 @@ class FetchTask(NamedTuple):
 def refusal_key(record: CacheRecord) -> str:
     """Return the key under which a record's `refusals` has the provider's reason against an artifact."""
     return f"{record['target']} {record['compatibility']}"
+
+
+def accepts_unproven(options: dict[str, Any]) -> bool:
+    """Return whether the options let an accelerator run what nothing can compare with the source."""
+    return bool(options.get("allow_unproven") or "load" in (options.get("require"), options.get("verify")))

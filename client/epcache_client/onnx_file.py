@@ -19,9 +19,10 @@ _FIELDS: dict[str, dict[int, str]] = {
 }
 # Field numbers, of which a tuple is a path through nested messages.
 _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
-_OP_TYPE, _DATA_TYPE, _METADATA, _NAME, _DIM_PARAM = 4, 2, 14, 1, 2
+_NODE_INPUT, _OP_TYPE, _DATA_TYPE, _METADATA, _NAME, _DIM_PARAM = 1, 4, 2, 14, 1, 2
 _INPUTS, _DIMS, _ELEM_TYPE = (7, 11), (2, 1, 2, 1), (2, 1, 1)
 _IR_VERSION, _GRAPH, _INITIALIZER, _INPUT, _DIM_VALUE, _TENSOR_DIMS, _TENSOR_NAME, _RAW_DATA = 1, 7, 5, 11, 1, 1, 8, 9
+_Bytes = mmap.mmap | bytes
 _FIXED_SIZES = {1: 8, 5: 4}
 _LOCATION_MARK = b"\x0a\x08location"
 _NOT_A_MODEL = (ValueError, IndexError, KeyError, RecursionError)
@@ -34,6 +35,12 @@ class Summary(NamedTuple):
     dimension_names: dict[str, list[str]]
     """For each input, the name of each axis; empty for one that has none."""
     metadata: dict[str, str]
+    readers: dict[str, set[str]]
+    """For each input, the operators that read it."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return "EPContext" in self.operators
 
 
 class Input(NamedTuple):
@@ -52,6 +59,21 @@ class Constant(NamedTuple):
     data: bytes
 
 
+class Tensor(NamedTuple):
+    name: str
+    element_type: int
+    shape: list[int]
+    data: bytes
+
+
+def tensor_in(data: bytes) -> Tensor:
+    """Return a `TensorProto` whose values are raw data."""
+    whole = range(len(data))
+    raw = b"".join(data[span.start : span.stop] for span in _spans(data, whole, _RAW_DATA))
+    (element_type,) = _numbers(data, whole, _DATA_TYPE)
+    return Tensor(_text(data, whole, _TENSOR_NAME), element_type, _numbers(data, whole, _TENSOR_DIMS), raw)
+
+
 def external_locations(model: Path) -> set[str]:
     """Return the paths under which a model names its weight files. A file that is no model has none."""
     with contextlib.suppress(*_NOT_A_MODEL), _mapped(model) as data:
@@ -65,12 +87,15 @@ def external_locations(model: Path) -> set[str]:
 
 def summary_of(model: Path) -> Summary:
     """Return what is in a model, its subgraphs and its functions; of a damaged one, as much as can be read."""
-    found = Summary(set(), set(), {}, {})
+    found = Summary(set(), set(), {}, {}, {})
     with contextlib.suppress(*_NOT_A_MODEL), _mapped(model) as data:
         whole = range(len(data))
+        found.readers.update((_text(data, value, _NAME), set()) for value in _spans(data, whole, *_INPUTS))
         for kind, span in _messages(data, "model", whole, b""):
             if kind == "node":
-                found.operators.add(_text(data, span, _OP_TYPE))
+                found.operators.add(operator := _text(data, span, _OP_TYPE))
+                for read in _spans(data, span, _NODE_INPUT):
+                    found.readers.get(data[read.start : read.stop].decode(), set()).add(operator)
             elif kind == "tensor":
                 found.element_types.update(_numbers(data, span, _DATA_TYPE))
         for value in _spans(data, whole, *_INPUTS):
@@ -153,7 +178,7 @@ def _mapped(model: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _messages(data: mmap.mmap, kind: str, span: range, mark: bytes) -> Iterator[tuple[str, range]]:
+def _messages(data: _Bytes, kind: str, span: range, mark: bytes) -> Iterator[tuple[str, range]]:
     """Yield a message and those within it that can lead to a tensor, but none whose bytes lack `mark`."""
     if data.find(mark, span.start, span.stop) < 0:
         return
@@ -164,7 +189,7 @@ def _messages(data: mmap.mmap, kind: str, span: range, mark: bytes) -> Iterator[
                 yield from _messages(data, _FIELDS[kind][number], body, mark)
 
 
-def _spans(data: mmap.mmap, span: range, *path: int) -> Iterator[range]:
+def _spans(data: _Bytes, span: range, *path: int) -> Iterator[range]:
     if not path:
         yield span
         return
@@ -173,20 +198,20 @@ def _spans(data: mmap.mmap, span: range, *path: int) -> Iterator[range]:
             yield from _spans(data, body, *path[1:])
 
 
-def _numbers(data: mmap.mmap, span: range, *path: int) -> list[int]:
+def _numbers(data: _Bytes, span: range, *path: int) -> list[int]:
     fields = (field for message in _spans(data, span, *path[:-1]) for field in _fields(data, message))
     return [value for number, value in fields if number == path[-1] and isinstance(value, int)]
 
 
-def _text(data: mmap.mmap, span: range, number: int) -> str:
+def _text(data: _Bytes, span: range, number: int) -> str:
     return next((data[body.start : body.stop].decode() for body in _spans(data, span, number)), "")
 
 
-def _entries(data: mmap.mmap, span: range, number: int) -> dict[str, str]:
+def _entries(data: _Bytes, span: range, number: int) -> dict[str, str]:
     return {_text(data, entry, 1): _text(data, entry, 2) for entry in _spans(data, span, number)}
 
 
-def _fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
+def _fields(data: _Bytes, span: range) -> Iterator[tuple[int, int | range]]:
     """Yield each field's number, and its value or the range of its bytes."""
     position, end = span.start, span.stop
     while position < end:
@@ -204,7 +229,7 @@ def _fields(data: mmap.mmap, span: range) -> Iterator[tuple[int, int | range]]:
         position += value
 
 
-def _varint(data: mmap.mmap, start: int) -> tuple[int, int]:
+def _varint(data: _Bytes, start: int) -> tuple[int, int]:
     value = 0
     for n in range(10):
         value |= (data[start + n] & 0x7F) << 7 * n

@@ -1,7 +1,7 @@
 """Compare a compiled model's outputs with the source's, on generated inputs.
 
-This is the one module that uses NumPy, which comes with ONNX Runtime. A server's proof does more: it reads each
-input's role from the graph, and tries each kind of node alone.
+The measure is the server's. Its proof does more: it reads each input's role from the graph, and tries each kind of node
+alone.
 """
 
 import functools
@@ -14,12 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ep_context.compile.verify.compare import Comparison, difference
+from epcache_client.onnx_file import Summary
 from epcache_client.problems import listing
 
 _RUN_SECONDS = 60
-_NOISE_FLOOR = 1e-6
-_LARGEST_EXACT, _LARGEST_HALF = 1e30, 5e4
-"""Beyond these, a value stands for "no limit" or does not fit, and is not compared."""
+_RANDOM_PREFIXES = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_ROLE_WORDS = ("mask", "position", "type", "segment", "len")
+_INTEGER_ARITHMETIC = {"Add", "CumSum", "Div", "Equal", "Greater", "Less", "Mod", "Mul", "Neg", "ReduceSum", "Sub"}
+_LARGE = {"int32": 2**26, "uint32": 2**26, "int64": 2**40, "uint64": 2**40}
+"""Past what a float, or 32 bits, can count."""
+_LEAST_EXACT = 2**11
 _NUMPY_TYPES = {"float": "float32", "double": "float64"}
 
 
@@ -42,6 +47,7 @@ _PAST_STEPS = 4
 class _Case(NamedTuple):
     feed: dict[str, Any]
     outputs: dict[str, Any]
+    is_large: bool = False
 
 
 class Reference:
@@ -54,10 +60,15 @@ class Reference:
         self.gap: str | None = None
         """What cannot be compared, and why."""
 
-    def run(self, session: Any, *, may_be_random: bool) -> None:
+    @property
+    def has_outputs(self) -> bool:
+        return any(case.outputs for case in self._cases)
+
+    def run(self, session: Any, summary: Summary) -> None:
         """Keep the outputs of the source's session, but none that are random or say nothing."""
         errors: list[str] = []
         options = self._run_options()
+        may_be_random = any(each.startswith(_RANDOM_PREFIXES) for each in summary.operators)
         # A generated input may be a loop's limit.
         timer = threading.Timer(_RUN_SECONDS, setattr, (options, "terminate", True))
         timer.start()
@@ -65,6 +76,10 @@ class Reference:
             for attempts in _ATTEMPTS:
                 feeds = (functools.partial(_feed, session, attempt, self._ranges) for attempt in attempts)
                 self._cases += itertools.islice(_accepted(session, feeds, options, errors, may_be_random), 1)
+            if self._cases and (large := self._large_integers(self._cases[-1], summary)):
+                feeds_of_large = [lambda: self._cases[-1].feed | large]
+                accepted = _accepted(session, feeds_of_large, options, errors, may_be_random)
+                self._cases += [case._replace(is_large=True) for case in accepted]
         finally:
             timer.cancel()
             timer.join()
@@ -80,39 +95,27 @@ class Reference:
         for case in self._cases:
             found = _outputs(session, case.feed, self._run_options())
             for name, expected in case.outputs.items():
-                error = error_of(found[name], expected, _LARGEST_EXACT if is_exact else _LARGEST_HALF)
-                if error == math.inf:
-                    return f"{name!r} has another shape or type, or is not finite"
-                if error > tolerance:
-                    return f"{name!r} has an error of {error:.3g}, and the tolerance is {tolerance:g}"
+                counts = case.is_large and _is_wide_integer(expected) and np.abs(expected).max() > _LEAST_EXACT
+                off = difference(found[name], expected, Comparison(True, not is_exact, each_value=bool(counts)))
+                if off["error"] > tolerance:
+                    where = " on large integers" if case.is_large else ""
+                    return f"{name!r} is wrong{where}: {off['description']}, and the tolerance is {tolerance:g}"
         return None
 
+    def _large_integers(self, case: _Case, summary: Summary) -> dict[str, Any]:
+        """Return values such as timestamps for the integers that the model may compute with, or hand on."""
+        random, large = np.random.default_rng(0), {}
+        returns_integers = any(map(_is_wide_integer, case.outputs.values()))
+        for name, values in case.feed.items():
+            readers, start = summary.readers.get(name, set()), _LARGE.get(values.dtype.name)
+            is_data = name not in self._ranges and not any(word in name.lower() for word in _ROLE_WORDS)
+            if start and is_data and (readers & _INTEGER_ARITHMETIC or (returns_integers and readers - {"Cast"})):
+                large[name] = np.array(random.integers(start, start + 1000, values.shape), values.dtype)
+        return large
 
-def error_of(found: Any, expected: Any, largest: float = _LARGEST_EXACT) -> float:
-    """Return the RMS of the difference over that of `expected`; for labels and indices, the share that differ."""
-    if isinstance(expected, dict):
-        if found.keys() != expected.keys():
-            return math.inf
-        found, expected = (np.array([each[key] for key in expected]) for each in (found, expected))
-    if isinstance(expected, list):
-        if len(found) != len(expected):
-            return math.inf
-        return max((error_of(*pair, largest) for pair in zip(found, expected, strict=True)), default=0.0)
-    found, expected = np.asarray(found), np.asarray(expected)
-    if (found.dtype, found.shape) != (expected.dtype, expected.shape):
-        return math.inf
-    is_quantised = expected.dtype.kind in "iu" and expected.dtype.itemsize <= 2
-    if expected.dtype.kind != "f" and not is_quantised:
-        return int(np.count_nonzero(found != expected)) / max(int(expected.size), 1)
-    expected = expected.astype(np.float64)
-    ordinary = np.abs(expected) < largest
-    if not ordinary.any():  # there is nothing for large values to drown
-        ordinary = np.isfinite(expected)
-    found, expected = found[ordinary].astype(np.float64), expected[ordinary]
-    if not np.isfinite(found).all():
-        return math.inf
-    floor = _NOISE_FLOOR * math.sqrt(max(expected.size, 1))
-    return float(np.linalg.norm(found - expected)) / max(float(np.linalg.norm(expected)), floor)
+
+def _is_wide_integer(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.name in _LARGE
 
 
 def _accepted(
@@ -128,9 +131,8 @@ def _accepted(
             errors.append(str(error))
             continue
         telling = {name: value for name, value in outputs.items() if _says_something(value)}
-        yield _Case(
-            feed, {name: value for name, value in telling.items() if not (again and error_of(again[name], value))}
-        )
+        noisy = [name for name in telling if again and difference(again[name], telling[name])["error"]]
+        yield _Case(feed, {name: value for name, value in telling.items() if name not in noisy})
 
 
 def _outputs(session: Any, feed: dict[str, Any], options: Any) -> dict[str, Any]:

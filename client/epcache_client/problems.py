@@ -121,6 +121,12 @@ def causes_of(problem: Problem) -> set[str]:
     return {each["code"] for each in failures} or {problem.code}
 
 
+def fault_in(problem: Problem, provider: str | None = None) -> str | None:
+    """Return what a problem shows that this provider, or any, would get wrong if it compiled the source."""
+    known = [each["detail"] for each in problem.extra.get("faults", []) if provider in (None, each["provider"])]
+    return problem.detail if causes_of(problem) & {"disproved", "output_mismatch"} else next(iter(known), None)
+
+
 def invalid(errors: Iterable[Mapping[str, Any]], what: str = "request", code: Code = "invalid_request") -> Problem:
     """Return a problem that gives pydantic's list of errors about `what` as one sentence."""
     causes = []

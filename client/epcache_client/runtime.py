@@ -12,7 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from epcache_client import qnn_plugin
-from epcache_client.builtin_targets import OPENVINO, PLUGINS, QNN, ProviderChoice, provider_for
+from epcache_client.builtin_targets import (
+    DEFAULT_OPTIONS,
+    OPENVINO,
+    PLUGINS,
+    QNN,
+    ProviderChoice,
+    provider_for,
+    run_time_part,
+)
 from epcache_client.configuration import Configuration, Configure
 from epcache_client.files import sha256_of
 from epcache_client.problems import Problem
@@ -55,8 +63,12 @@ def register_provider(name: str, library: str | os.PathLike[str]) -> None:
 
 
 class Runtime:
-    def __init__(self, provider: str | None) -> None:
-        """Import ONNX Runtime, and register the plugin of `provider`, or all. Raises `target_unavailable`."""
+    def __init__(self, provider: str | None, run_time_options: Mapping[str, str] = {}) -> None:
+        """Import ONNX Runtime, and register the plugin of `provider`, or all. Raises `target_unavailable`.
+
+        A provider gets those of the `run_time_options` that are its own, whatever it opens.
+        """
+        self._run_time_options = run_time_options
         self._ort = ort = _import_runtime()
         self._packages = {name: package for name in PLUGINS if provider in (None, name) and (package := _package(name))}
         errors = [_register(ort, name, package.get_library_path()) for name, package in self._packages.items()]
@@ -118,6 +130,11 @@ class Runtime:
         own = [each for each in self._devices if each.ep_name == provider]
         # Where QNN has no NPU, its emulator is listed as a CPU.
         return next((each for each in own if _kind(each) == kind), own[0] if own and provider == QNN else None)
+
+    def is_emulated(self, choice: ProviderChoice) -> bool:
+        """Return whether an emulator stands in for the device."""
+        device = self.device_for(choice.provider, choice.device)
+        return device is not None and _kind(device) != choice.device
 
     def refusal(self, provider: str, kind: str, compatibility: str | None) -> str | None:
         """Return why a blob will not load here, by the provider's own check where it has one; None if it will."""
@@ -200,7 +217,10 @@ class Runtime:
     def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
         if (device := self.device_for(choice.provider, choice.device)) is None:
             raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
-        self.add_device(options, device, choice.options)
+        defaults = DEFAULT_OPTIONS.get(choice.provider, {}) if choice.device == "npu" else {}
+        self.add_device(
+            options, device, defaults | choice.options | run_time_part(self._run_time_options, choice.provider)
+        )
 
     def _hardware(self) -> list[Any]:
         """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""

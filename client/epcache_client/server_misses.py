@@ -1,15 +1,8 @@
-"""Remember that a server had no artifact to give, so that a start with a local one need not wait for it again."""
+"""Remember that a server had no artifact to give, and what it knows against the source."""
 
-from epcache_client.local_cache import LocalCache, digest_of
+from epcache_client.local_cache import LASTING, LocalCache, digest_of
 from epcache_client.model_request import ModelRequest
-from epcache_client.problems import Problem, causes_of
-
-_WRONG_OUTPUT_CODES = {"disproved", "output_mismatch"}
-
-
-def shows_wrong_outputs(problem: Problem) -> bool:
-    """Return whether the provider would repeat the fault if it compiled the source."""
-    return bool(causes_of(problem) & _WRONG_OUTPUT_CODES)
+from epcache_client.problems import Problem, fault_in
 
 
 class ServerMiss:
@@ -24,14 +17,27 @@ class ServerMiss:
         """Return whether it was this server, with this token, that failed."""
         return self._cache.read(self._key).get("asked") == self._asked
 
-    def had_wrong_outputs(self) -> bool:
-        """Return whether any server has found the outputs wrong. Its proof outweighs a local check."""
-        return bool(self._cache.read(self._key).get("is_wrong"))
+    def problem(self) -> Problem | None:
+        """Return that failure. A start that does not wait for the server again still reports it."""
+        record = self._cache.read(self._key)
+        is_own = record.get("asked") == self._asked and "problem" in record
+        return Problem.from_document(record["problem"]) if is_own else None
+
+    def fault(self, provider: str) -> str | None:
+        """Return what any server has found wrong with the source on this provider. That outweighs a local check."""
+        record = self._cache.read(self._key)
+        if "finding" in record:
+            return fault_in(Problem.from_document(record["finding"]), provider)
+        return "A server has found its outputs wrong." if record.get("is_wrong") else None  # in a released cache
 
     def record(self, problem: Problem) -> None:
-        """Store a failure. A later outage does not undo a finding of wrong outputs."""
-        is_wrong = shows_wrong_outputs(problem) or self.had_wrong_outputs()
-        self._cache.write(self._key, {"asked": self._asked, "is_wrong": is_wrong})
+        """Store a failure. A later outage does not undo what was found against the source."""
+        document = {name: value for name, value in problem.document().items() if name != "log"}
+        earlier = self._cache.read(self._key)
+        known = {name: earlier[name] for name in ("finding", "is_wrong") if earlier.get(name)}
+        if fault_in(problem):
+            known = {"finding": document}
+        self._cache.write(self._key, {"asked": self._asked, "problem": document, **known, LASTING: bool(known)})
 
     def clear(self) -> None:
         """Forget it, since the artifact has come."""

@@ -3,26 +3,31 @@
 import atexit
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.builtin_targets import ANY_CPU, provider_for
 from epcache_client.configuration import Configuration
-from epcache_client.local_build import LocalBuild, Source, open_source
+from epcache_client.local_build import LocalBuild
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
-from epcache_client.model_request import FetchTask, ModelRequest, refusal_key
+from epcache_client.local_source import Source, open_source
+from epcache_client.model_request import FetchTask, ModelRequest, accepts_unproven, refusal_key
 from epcache_client.names import is_digest
-from epcache_client.problems import Problem
+from epcache_client.problems import Problem, as_problem, fault_in
 from epcache_client.runtime import Runtime
-from epcache_client.server_misses import ServerMiss, shows_wrong_outputs
+from epcache_client.server_misses import ServerMiss
+from epcache_client.verification import least_of
 
 _RECHECK_SECONDS = 60
 _RECHECK_VERSION_SECONDS = 24 * 3600
 _SILENCE_SECONDS = 5
+_ON_CPU = "It runs on the CPU, for what is known against it on this provider:"
 _Opened = TypeVar("_Opened")
+_Load = Callable[[CacheRecord], tuple[_Opened, CacheRecord]]
+"""Opens what a record names, and adds what has been shown of it."""
 
 
 class NotAskedError(Exception):
@@ -41,13 +46,14 @@ class SessionLoader:
         strict: bool,
         refresh: bool,
         timeout: float | None,
+        run_time_options: Mapping[str, str] = {},
     ) -> None:
         self._request = request
         self._cache = cache
         self.warn = warn
         self.is_strict, self._refresh, self._timeout = strict, refresh, timeout
         self._named_provider = provider_for(request.target or "", request.options.get("precision"))
-        self.runtime = Runtime(self._named_provider.provider if self._named_provider else None)
+        self.runtime = Runtime(self._named_provider.provider if self._named_provider else None, run_time_options)
         self._local: LocalModel | None = None
         self._cached: CacheRecord = {}
         """The artifact's record when this start began."""
@@ -65,13 +71,17 @@ class SessionLoader:
         self._look_up(wait=wait)
         self._require_own_weights()
         loader = ArtifactLoader(self._cache, self.runtime, configuration, strict=self.is_strict)
-        if found := self._from_cache(loader.load):
+
+        def load(record: CacheRecord) -> tuple[Any, CacheRecord]:
+            return loader.load(record), self._shown(record, [record["model"]] if record.get("self_test") else [])
+
+        if found := self._from_cache(load):
             return found
         if self._can_do_without_server(configuration):
             if self._request.server:
                 self._stale_kinds.add("artifact")
             raise NotAskedError
-        return self._from_server(loader.load, wait=wait)
+        return self._from_server(load, wait=wait)
 
     def from_source(
         self, configuration: Configuration, cause: Problem | None, *, wait: bool
@@ -93,18 +103,38 @@ class SessionLoader:
                 self.warn(opened.problem.code, opened.problem.detail)
             elif source.choice and (obstacle := configuration.effects().obstacle):
                 self.warn("option_not_allowed", f"It is compiled at every start, since `configure` uses {obstacle}.")
-        return opened.session, named | {"origin": opened.origin, "problem": opened.problem}
+        return opened.session, named | {"origin": opened.origin, "problem": opened.problem, "verified": opened.verified}
 
     def folder_from_bundle(self, *, wait: bool) -> tuple[Path, CacheRecord]:
         """Return the bundle's folder, and its record. Raises `Problem` if there is none to be had."""
         self._look_up(wait=wait)
-        return self._from_cache(self._folder_of) or self._from_server(self._folder_of, wait=wait)
+        loader = ArtifactLoader(self._cache, self.runtime, self.runtime.configuration(None), strict=self.is_strict)
+
+        def load(record: CacheRecord) -> tuple[Path, CacheRecord]:
+            return self._folder_of(record), self._shown(record, loader.passed_in_folder(record))
+
+        return self._from_cache(load) or self._from_server(load, wait=wait)
 
     def folder_from_source(self, cause: Problem | None) -> tuple[Path, CacheRecord]:
         """Return the source's folder. Its origin is `cpu` if the provider cannot be trusted with it."""
         record = {} if self._request.is_path else self._named_source()
         folder = self._folder_of(record) if record else Path(self._request.model)
-        return folder, record | {"origin": "cpu" if self._needs_cpu(cause, record) else "source"}
+        on_cpu = self._needs_cpu(cause, record)
+        return folder, record | {"origin": "cpu" if on_cpu else "source", "verified": "outputs" if on_cpu else "none"}
+
+    def why_fallen_back(self, cause: Problem | None, source: CacheRecord) -> Problem | None:
+        """Return the problem of a start from the source: this start's `cause`, or else the server's last."""
+        cause = cause or (self._miss.problem() if self._miss and self._request.server else None)
+        own: Problem | None = source.get("problem")
+        fault = self._known_fault(cause) if source["origin"] == "cpu" else None
+        if not cause:
+            return own or (Problem("output_mismatch", f"{_ON_CPU} {fault}") if fault else None)
+        cause = as_problem(cause)
+        if fault and fault not in cause.detail:
+            cause.detail += f" {_ON_CPU} {fault}"
+        elif own and source["origin"] == "cpu":
+            cause.detail += f" {own.detail}"
+        return cause
 
     def recheck_in_background(self) -> None:
         """Have stale records checked for the next start. Call it once the session is open, which it would slow."""
@@ -115,6 +145,17 @@ class SessionLoader:
 
     def _folder_of(self, record: CacheRecord) -> Path:
         return self._cache.folder_of(record["entry"])
+
+    def _shown(self, record: CacheRecord, passed: list[str]) -> CacheRecord:
+        """Return what the server's proofs and the self-tests that have `passed` show, with a problem if little."""
+        if "proofs" not in record:  # an earlier release fetched it, and kept no proof
+            return {"verified": "load"}
+        verified = least_of("outputs" if path in passed else each for path, each in record["proofs"].items())
+        if verified == "outputs":
+            return {"verified": verified}
+        problem = Problem("unproven", "No output of it has been compared with the source's, on the server or here.")
+        self.warn(problem.code, problem.detail)
+        return {"verified": verified if self._request.is_folder else "load", "problem": problem}
 
     def _look_up(self, *, wait: bool) -> None:
         """Read what the cache knows of the server's artifact."""
@@ -141,16 +182,18 @@ class SessionLoader:
                 detail = f"The weights in {request.weights_folder}, which `configure` names, are not the version's."
                 raise Problem("invalid_weights", detail)
 
-    def _from_cache(self, load: Callable[[CacheRecord], _Opened]) -> tuple[_Opened, CacheRecord] | None:
+    def _from_cache(self, load: _Load[_Opened]) -> tuple[_Opened, CacheRecord] | None:
         record = self._usable("artifact", self._cached)
+        self._cached = record or self._cached
         if record and self._fits(record):
             try:
-                return load(record), record | {"origin": "cache"}
+                opened, shown = load(record)
+                return opened, record | shown | {"origin": "cache"}
             except DamagedCopyError:
                 self.warn("digest_mismatch", "The local copy is damaged or gone. It is fetched again.")
         return None
 
-    def _from_server(self, load: Callable[[CacheRecord], _Opened], *, wait: bool) -> tuple[_Opened, CacheRecord]:
+    def _from_server(self, load: _Load[_Opened], *, wait: bool) -> tuple[_Opened, CacheRecord]:
         request = self._request
         has_source = request.is_path or bool(self._cache.read(request.key("source")))
         can_fall_back = has_source and not self.is_strict
@@ -167,10 +210,12 @@ class SessionLoader:
             if self._miss and request.server:  # a helper that is slow or dead has not recorded it
                 self._miss.record(problem)
             raise
+        self._cached = record
         try:
-            return load(record), record | {"origin": "server"}
+            opened, shown = load(record)
         except DamagedCopyError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
+        return opened, record | shown | {"origin": "server"}
 
     def _can_do_without_server(self, configuration: Configuration) -> bool:
         """Return whether no server is named, or this one has failed before and a local result stands in."""
@@ -200,10 +245,11 @@ class SessionLoader:
             choice=choice,
             dims=sizes.get("dims", {}),
             shapes=sizes.get("shapes", {}),
-            compares=(defaults | options).get("verify") != "load",
+            compares=options.get("verify") != "load",
             tolerance=(defaults | options).get("tolerance"),
             ranges=defaults.get("ranges", {}) | options.get("ranges", {}),
             fix=defaults.get("fix", {}) | options.get("fix", {}),
+            allows_unproven=accepts_unproven({**defaults, "verify": None} | options),
         )
 
     def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:
@@ -221,10 +267,20 @@ class SessionLoader:
         return request.path_digests(self._cache)
 
     def _needs_cpu(self, cause: Problem | None, named_source: CacheRecord) -> bool:
-        is_wrong = (cause and shows_wrong_outputs(cause)) or (self._miss and self._miss.had_wrong_outputs())
-        is_disproved = self._why_withdrawn(self._cached)
-        return bool(is_wrong or is_disproved) or _has_safeguards(
-            named_source.get("defaults", {}) | self._request.options
+        options = named_source.get("defaults", {}) | self._request.options
+        return bool(self._known_fault(cause)) or _has_safeguards(options)
+
+    def _known_fault(self, cause: Problem | None) -> str | None:
+        """Return what the provider is known to get wrong in the source, which no local compile would repair."""
+        choice = self._named_provider or self.runtime.best(None)
+        if choice is None:
+            return None
+        repair = self._cached.get("repair") if self._cached.get("provider") == choice.provider else None
+        return (
+            (fault_in(cause, choice.provider) if cause else None)
+            or (self._miss.fault(choice.provider) if self._miss else None)
+            or self._why_withdrawn(self._cached)
+            or (f"The artifact needed a repair, as {repair}." if repair else None)
         )
 
     def _require_device(self) -> None:

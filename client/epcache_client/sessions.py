@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from epcache_client.builtin_targets import run_time_part
 from epcache_client.local_model import is_path, require_file
 from epcache_client.model_request import ModelRequest
 from epcache_client.session_loader import SessionLoader
@@ -38,16 +39,19 @@ def session(
     CPU provider. So it is if a server gives no artifact within `timeout` seconds, and then the reason is logged.
     Without `wait`, a miss opens the source at once. With `refresh`, the server is asked before the local cache is used.
     `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
-    `ranges`, `fix`, `cpu` and `require`. The session's `epcache` attribute says where it came from.
+    `ranges`, `fix`, `cpu` and `require`. The session's `epcache` attribute says where it came from, and what
+    was shown of it.
 
     Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` if there is no server's
     artifact. Raises TypeError for an unknown keyword.
     """
     cache = open_cache(cache_dir, max_cache_bytes)
+    options = options or {}
+    run_time = run_time_part(options)
     named = {
         "dims": {name: int(size) for name, size in (dims or {}).items()} or None,
         "shapes": {name: list(map(int, shape)) for name, shape in (shapes or {}).items()} or None,
-        "options": dict(options or {}) or None,
+        "options": {name: value for name, value in options.items() if name not in run_time} or None,
         "precision": precision,
         "verify": verify,
         "tolerance": tolerance,
@@ -59,7 +63,15 @@ def session(
         model = Path(model).absolute()
         require_file(model)
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options)
-    loader = SessionLoader(request, cache, warner(request, cache), strict=strict, refresh=refresh, timeout=timeout)
+    loader = SessionLoader(
+        request,
+        cache,
+        warner(request, cache),
+        strict=strict,
+        refresh=refresh,
+        timeout=timeout,
+        run_time_options=run_time,
+    )
     configuration = loader.runtime.configuration(configure)
     opened, origin = start(
         loader,

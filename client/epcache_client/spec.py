@@ -167,6 +167,8 @@ class BuildSpec(OptionSet):
     """Keep an operator type, or the node of that name, on the CPU."""
     memory_budget: Annotated[Bytes | None, Metavar("SIZE")] = None
     """Cut the graph so that the service and the job together keep within this heap: bytes, or a size such as 768MiB."""
+    self_test_samples: bool | None = None
+    """Make the self-test of the samples. Whoever gets the result can then read them."""
 
     @model_validator(mode="after")
     def _fixed_within_range(self) -> Self:
@@ -190,6 +192,8 @@ class ProofOptions(OptionSet):
     """The largest relative error of an output. By default, a multiple of what rounding should cost."""
     allow_cpu: bool = True
     """Whether the result may leave nodes on the CPU."""
+    allow_unproven: bool | None = None
+    """Whether a GPU or an NPU may get a result of which no output can be compared. By default, a name's does not."""
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:

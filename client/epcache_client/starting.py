@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import stat
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +16,9 @@ from epcache_client.model_request import ModelRequest
 from epcache_client.problems import Problem, as_problem
 from epcache_client.session_loader import NotAskedError, SessionLoader
 from epcache_client.terminal import plain
+from epcache_client.verification import Verified
 
+_PRIVATE = 0o700
 _Opened = TypeVar("_Opened")
 _logged: set[tuple[str, str, bool]] = set()
 
@@ -28,7 +31,9 @@ class Origin(NamedTuple):
     target: str | None
     version: str | None
     problem: Problem | None
-    """Why it is not a server's artifact, or else what the local compile lacks."""
+    """Why it is not a server's artifact, or else what was not shown of it."""
+    verified: Verified
+    """What a server or this machine has shown. The source on the CPU provider has the right outputs by definition."""
 
 
 def start(
@@ -57,17 +62,26 @@ def start(
         opened, record = found or from_source(problem)
     except OSError as failure:
         raise as_problem(failure) from failure
-    problem = problem or record.get("problem")
+    problem = record.get("problem") if found else loader.why_fallen_back(problem, record)
     with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the result is good
         loader.recheck_in_background()
-    return opened, Origin(record["origin"], record.get("key"), record.get("target"), record.get("version"), problem)
+    facts = record["origin"], record.get("key"), record.get("target"), record.get("version")
+    return opened, Origin(*facts, problem, record["verified"])
 
 
 def open_cache(folder: str | os.PathLike[str] | None, max_bytes: int) -> LocalCache:
-    """Return the cache in `folder`, or else in EPCACHE_CACHE_DIR, or else among the user's caches."""
+    """Return the cache in `folder`, or else in EPCACHE_CACHE_DIR, or else among the user's caches.
+
+    It is private to the user, unless it is a folder that was named and is there already.
+    """
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    folder = folder or os.environ.get("EPCACHE_CACHE_DIR") or Path(base or "~/.cache", "epcache-client")
-    return LocalCache(Path(os.path.expanduser(folder)).absolute(), max_bytes)
+    named = folder or os.environ.get("EPCACHE_CACHE_DIR")
+    path = Path(os.path.expanduser(named or Path(base or "~/.cache", "epcache-client"))).absolute()
+    with contextlib.suppress(OSError):
+        path.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        if not named and sys.platform != "win32" and stat.S_IMODE(path.stat().st_mode) & ~_PRIVATE:
+            path.chmod(_PRIVATE)
+    return LocalCache(path, max_bytes)
 
 
 def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from pydantic import (
 from epcache_client.paths import normal_path
 from epcache_client.problems import Problem
 from epcache_client.spec import Options, Precision, StrictModel, Verify
+from epcache_client.verification import Verified
 
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
@@ -105,6 +106,13 @@ class File(StoredFile):
     url: str
 
 
+class SelfTest(File):
+    """A zip of a few inputs and the source's outputs for them, in ONNX's layout of test data."""
+
+    tolerance: float = 0
+    """The request's own, which counts where it is larger than an output's."""
+
+
 class CpuOperator(OpenModel):
     operator: str
     count: int
@@ -157,7 +165,7 @@ class DeviceRun(OpenModel):
 
 class Proof(OpenModel):
     asked: Verify
-    verified: Literal["outputs", "load", "none"]
+    verified: Verified
     by: Prover | None
     """The provider on real hardware, the provider in an emulator, or the `openvino` runtime."""
     reason: str | None = None
@@ -276,6 +284,8 @@ class CompileResult(OpenModel):
     model: str
     files: list[File]
     """Saved under their names in one folder, these are all that ONNX Runtime needs to open `model`."""
+    self_test: SelfTest | None = None
+    """Null if the source gives nothing that a machine could compare."""
     manifest: str
     tar: str
     report: Report
@@ -396,7 +406,7 @@ class ArtifactSummary(OpenModel):
     """The keys of the bundles that it is part of."""
     spec: dict[str, Any] = {}
     """The options of its build that were set, such as `dims`."""
-    verified: Literal["outputs", "load", "none"] | None = None
+    verified: Verified | None = None
     """By its strongest proof."""
     on_device: bool = False
     """An agent's matching device has proven it."""

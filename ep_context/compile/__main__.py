@@ -32,6 +32,7 @@ _STEPS = {
     "compile": "build",
     "prove": "verify.proof",
     "search": "verify.search",
+    "self_test": "verify.self_test",
     "latency": "verify.latency",
     "reference": "verify.quantising_cost",
 }

@@ -18,6 +18,7 @@ ARTIFACT_FOLDER = "artifact"
 ARTIFACT_MODEL = "model.onnx"
 REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
+SELF_TEST_FILE = "self-test.zip"
 
 INCOMPARABLE = 1e30
 """The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""
@@ -370,6 +371,7 @@ class ArtifactTiming(Timing):
 
 
 class Proved(TypedDict):
+    round: int
     failure: Failure | None
     load_seconds: float
     differences: dict[str, Finding]
@@ -384,6 +386,14 @@ class Proved(TypedDict):
     """The names of the cases that the artifact ran."""
     timing: ArtifactTiming | str | None
     """Or why there is none, though it was asked for."""
+
+
+class SelfTestRequest(CheckRequest):
+    finished: list[str]
+    """The cases that the proof ran, in the same `round`."""
+    runs_artifact: bool
+    """Whether outputs were compared here. The test then has only what the artifact passes here."""
+    artifact_bytes: int
 
 
 class LatencyRequest(TypedDict):

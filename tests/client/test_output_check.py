@@ -1,6 +1,7 @@
 """The check of a local compile: its inputs, its measure and its tolerance."""
 
-import math
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -9,50 +10,49 @@ from onnx import TensorProto
 
 from epcache_client import output_check
 from epcache_client.builtin_targets import ProviderChoice, provider_for
-from epcache_client.local_compile import arithmetic_of, dims_of
+from epcache_client.local_compile import dims_of
 from epcache_client.onnx_file import summary_of
-from epcache_client.output_check import Reference, error_of
+from epcache_client.output_check import Reference
+from epcache_client.source_check import arithmetic_of
 from support import models
 from support.models import constant, node, value, weight
 
 INT64 = TensorProto.INT64
 
 
-def floats(*values):
-    return np.array(values, np.float32)
-
-
-def reference_of(source):
+def reference_of(source, ranges={}):  # noqa: B006
     options = ort.SessionOptions()
     options.log_severity_level = 4
     session = ort.InferenceSession(source.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    reference = Reference(ort.RunOptions)
-    reference.run(session, may_be_random=False)
+    reference = Reference(ort.RunOptions, ranges)
+    with tempfile.TemporaryDirectory() as folder:
+        reference.run(session, summary_of(models.saved(source, Path(folder, "m.onnx"))))
     return reference, session
 
 
-@pytest.mark.parametrize(
-    ("found", "expected", "error"),
-    [
-        (floats(3, 4.5), floats(3, 4), 0.1),
-        (floats(0, 0), floats(0, 0), 0),
-        (floats(), floats(), 0),
-        (floats(np.nan, 1), floats(1, 1), math.inf),
-        (floats(7, 1), floats(np.nan, 1), 0),
-        (floats(-3e38, 2), floats(-3e38, 1), 1),
-        (floats(0), floats(-3e38), 1),
-        (floats(1), floats(1, 1), math.inf),
-        (np.ones(2), floats(1, 1), math.inf),
-        (np.array([1000, 5]), np.array([1001, 5]), 0.5),
-        (np.array([99], np.uint8), np.array([100], np.uint8), 0.01),
-        (np.array(["a", "b"], object), np.array(["a", "c"], object), 0.5),
-        ([{1: 2.0}, {1: 1.0}], [{1: 1.0}, {1: 1.0}], 1),
-        ([{2: 1.0}], [{1: 1.0}], math.inf),
-        ([], [floats(1)], math.inf),
-    ],
-)
-def test_the_error_of_an_output(found, expected, error):
-    assert error_of(found, expected) == pytest.approx(error)
+def test_nan_in_place_of_a_masked_value_is_a_difference():
+    def masked(filler):
+        nodes = [node("Where", ["kept", "x", "filler"], ["y"])]
+        kept = constant("kept", np.arange(models.WIDTH) % 2, bool)
+        return models.model(nodes, [kept, constant("filler", filler, np.float32)])
+
+    reference, session = reference_of(masked(-3e38))
+    assert reference.difference(session, 1e-3, is_exact=True) is None
+    assert "NaN" in reference.difference(reference_of(masked(np.nan))[1], 1e-3, is_exact=True)
+
+
+def test_large_integers_must_be_exact():
+    def counter(narrow):
+        nodes = [node("Add", ["x", "one"], ["h"]), node("Cast", ["h"], ["narrow"], to=narrow)]
+        values = [value(name, (4,), INT64) for name in "xy"]
+        return models.model(
+            [*nodes, node("Cast", ["narrow"], ["y"], to=INT64)], [constant("one", 1)], values[:1], values[1:]
+        )
+
+    reference, session = reference_of(counter(INT64))
+    assert reference.difference(session, 0.1, is_exact=False) is None
+    for narrow in (TensorProto.INT32, TensorProto.FLOAT):
+        assert "large integers" in reference.difference(reference_of(counter(narrow))[1], 0.1, is_exact=False)
 
 
 ACCEPTED = {
@@ -86,7 +86,7 @@ def test_inputs_are_found_for(name):
 def test_a_fault_that_shows_only_below_zero_is_found():
     reference, _ = reference_of(models.model([node("Abs", ["x"], ["y"])]))
     _, wrong = reference_of(models.model([node("Relu", ["x"], ["y"])]))
-    assert "'y' has an error" in reference.difference(wrong, 0.1, is_exact=False)
+    assert "'y' is wrong" in reference.difference(wrong, 0.1, is_exact=False)
 
 
 def test_a_gap_says_why(monkeypatch):
@@ -130,9 +130,7 @@ def test_shapes_fix_the_named_dimensions_on_which_they_agree(tmp_path):
 
 def test_generated_inputs_keep_within_their_range():
     source = models.model([models.node("Sqrt", ["x"], ["y"])])
-    session = ort.InferenceSession(source.SerializeToString(), providers=["CPUExecutionProvider"])
-    reference = Reference(ort.RunOptions, {"x": [100, 400]})
-    reference.run(session, may_be_random=False)
+    reference, _ = reference_of(source, {"x": [100, 400]})
     clipped = [models.node("Clip", ["x", "low", "high"], ["c"]), models.node("Sqrt", ["c"], ["y"])]
     for high, is_same in ((400, True), (300, False)):
         other = models.model(clipped, [models.constant("low", 100, "f4"), models.constant("high", high, "f4")])

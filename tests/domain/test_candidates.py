@@ -11,6 +11,7 @@ from epcache_client.model_wire import Defaults
 from support.catalogs import MODEL, TARGETS
 
 CPU, NPU, GIB = "openvino-cpu-avx2", "qnn-htp-v73", 1 << 30
+ON_NPU = {"target": NPU, "allow_unproven": False}
 SAMPLES = {"s.npz": "b" * 64}
 
 
@@ -23,9 +24,12 @@ SAMPLES = {"s.npz": "b" * 64}
         ({}, {"memory_budget": GIB, "embed": True}, {"memory_budget": GIB, "embed": True}),
         ({"toolchain": "older"}, {}, {"toolchain": "older"}),
         ({"toolchain": "older"}, {"toolchain": "default"}, {}),
-        ({"precision": "bf16", "options": {"threads": "1"}}, {"target": NPU}, {"target": NPU}),
-        ({"memory_budget": GIB}, {"target": NPU}, {"target": NPU, "memory_budget": GIB}),
-        ({"options": {"vtcm_mb": "8"}}, {"target": NPU}, {"target": NPU, "options": {"vtcm_mb": "8"}}),
+        ({"precision": "bf16", "options": {"threads": "1"}}, {"target": NPU}, ON_NPU),
+        ({"memory_budget": GIB}, {"target": NPU}, ON_NPU | {"memory_budget": GIB}),
+        ({"options": {"vtcm_mb": "8"}}, {"target": NPU}, ON_NPU | {"options": {"vtcm_mb": "8"}}),
+        ({}, {"target": NPU, "allow_unproven": True}, ON_NPU),
+        ({"allow_unproven": True}, {"target": NPU}, {"target": NPU}),
+        ({}, {"self_test_samples": True}, {}),
         ({"cpu": ["Tanh"]}, {"cpu": ["Erf"]}, {"cpu": ["Erf", "Tanh"]}),
         ({"allow_cpu": False}, {}, {"allow_cpu": False}),
         ({"allow_cpu": False}, {"allow_cpu": True}, {}),

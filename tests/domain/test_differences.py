@@ -54,6 +54,7 @@ def told(first, second):
 
 
 CHANGES = {
+    "self_test_samples": ({"self_test_samples": True}, [("self_test_samples", "not set", "True")]),
     "target": ({"target": QNN}, [("target", "openvino-cpu-avx2", QNN), ("precision", "f32", "f16")]),
     "toolchain": ({"toolchain": "older"}, [("toolchain plugin", "2", "1")]),
     "dims": ({"fixed": {"x": [1]}, "dims": {"n": 1}}, [("shape n", "not set", "1")]),
@@ -99,6 +100,7 @@ def test_what_an_earlier_release_did_not_record_is_not_called_equal():
         "options",
         "cpu",
         "memory_budget",
+        "self_test_samples",
     ]
     assert "may differ: graph, weights" in miss_reason(batch(1), [old])
     assert caveat(explain(old, old)) == "They are the same artifact."

@@ -178,3 +178,13 @@ def test_a_configuration_that_cannot_be_used_is_refused_with_the_cause(source, c
         )
     assert raised.value.code == "invalid_bundle"
     assert cause in raised.value.detail
+
+
+@pytest.mark.parametrize(("asked", "kept"), [("burst", "power_saver"), ("balanced", "balanced")])
+def test_the_folders_run_time_options_survive_unless_the_request_has_its_own(asked, kept):
+    own = {"htp_performance_mode": "power_saver", "enable_htp_shared_memory_allocator": "1", "soc_model": "60"}
+    source = config({"session_options": {"provider_options": [{"qnn": own}]}})
+    options = {"htp_performance_mode": asked, "soc_model": "43"}
+    decoder = rewritten(source, "model.onnx", provider=QNN, device="npu", options=options)["model"]["decoder"]
+    expected = own | {"htp_performance_mode": kept, "soc_model": "43", "backend_type": "htp"}
+    assert decoder["session_options"]["provider_options"] == [{"QNN": expected}]

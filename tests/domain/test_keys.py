@@ -23,6 +23,8 @@ VALUES = {
     "options": {"threads": "4"},
     "cpu": ["Tanh"],
     "memory_budget": 1 << 30,
+    "self_test_samples": True,
+    "allow_unproven": True,
     "verify": "load",
     "require": "outputs",
     "require_device": True,
@@ -45,10 +47,18 @@ def test_each_field_of_a_build_is_its_source_its_specification_or_its_delivery()
 
 @pytest.mark.parametrize("name", BuildSpec.model_fields)
 def test_the_specification_changes_the_keys(name):
-    request_key, artifact_key = both_keys(plan(**{name: VALUES[name]}))
+    request_key, artifact_key = both_keys(plan(samples={"s.npz": OTHER}, **{name: VALUES[name]}))
     assert request_key != both_keys(plan())[0]
     # Shapes reach the artifact's key through the prepared model's digest.
     assert (artifact_key == both_keys(plan())[1]) == (name in ("dims", "shapes"))
+
+
+def test_samples_are_in_the_keys_only_if_the_self_test_has_them():
+    def of(digest, **options):
+        return both_keys(plan(samples={"s.npz": digest}, **options))
+
+    assert of(MODEL) == of(OTHER)
+    assert not {*of(MODEL, self_test_samples=True)} & {*of(OTHER, self_test_samples=True)}
 
 
 @pytest.mark.parametrize("name", DeliveryOptions.model_fields)

@@ -39,7 +39,7 @@ def listed(folder, entry):
 def is_ready(folder, entry, recorded_digest):
     (folder / "m").mkdir()
     (folder / "m" / "epcache.json").write_text(json.dumps({"request": recorded_digest, "version": "m:1", "files": []}))
-    return ModelUpdater(folder, "m", entry, MACHINE, lambda: None, strict=False).status().ready
+    return ModelUpdater(folder, "m", entry, MACHINE, lambda: None, strict=False, has_own_runtime=False).status().ready
 
 
 @pytest.mark.parametrize(("entry", "digest"), RELEASED.items())

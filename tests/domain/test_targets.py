@@ -45,7 +45,8 @@ def plan(**fields):
 def test_a_plan_names_the_concrete_target(fields, name, precision):
     found = plan(**fields)
     assert (found.build.target, found.target["name"], found.recipe["precision"]) == (name, name, precision)
-    assert found.recipe["options"] == fields.get("options", {})
+    defaults = {"htp_performance_mode": "burst", "htp_graph_finalization_optimization_mode": "3"}
+    assert found.recipe["options"] == (defaults if name.startswith("qnn") else {}) | fields.get("options", {})
 
 
 def test_a_configured_alias_goes_before_a_built_in_one():
@@ -115,8 +116,8 @@ def test_refusals(fields, code, said):
 def test_the_listing():
     found = TARGETS.describe("twin")
     assert (found.toolchains, found.unavailable["qnn-soc-N"]) == (["default", "twin", "plain"], "no QNN")
-    assert [(each.name, each.allowed_options, each.proven_by) for each in found.targets] == [
-        (V73, ["vtcm_mb"], "emulator")
+    assert [(each.name, each.allowed_options[-2:], each.proven_by) for each in found.targets] == [
+        (V73, ["profiling_level", "vtcm_mb"], "emulator")
     ]
 
 

@@ -47,7 +47,8 @@ class Application:
         lines = (line for line in self.process.stdout if line.startswith("FACTS "))
         facts = json.loads(next(lines, "FACTS null").removeprefix("FACTS "))
         assert not (facts and facts.pop("outlives_its_user", False)), facts
-        return facts and facts | {"values": [np.array(each, np.float32) for each in facts.get("values", [])]}
+        values = map(np.array, facts.get("values", [])) if facts else []
+        return facts and facts | {"values": [a.astype(np.float32) if a.dtype.kind == "f" else a for a in values]}
 
     def session(self, model, feed, **arguments):
         self.ask(model, feed, **arguments)
@@ -77,7 +78,9 @@ def main():
         owner.append(session := epcache_client.session(model, **arguments))
         facts = session.epcache._asdict() | {"problem": session.epcache.problem and session.epcache.problem.code}
         facts |= {"provider": session.get_providers()[0], "opened": list(opened)}
-        facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, np.float32)})]
+        facts["detail"] = session.epcache.problem and session.epcache.problem.detail
+        dtype = np.int64 if session.get_inputs()[0].type == "tensor(int64)" else np.float32
+        facts["values"] = [each.tolist() for each in session.run(None, {"x": np.array(x, dtype)})]
         return facts, weakref.ref(session)
 
     def find_folder(model, arguments):

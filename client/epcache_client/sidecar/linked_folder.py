@@ -6,7 +6,7 @@ from pathlib import Path
 
 from epcache_client.paths import normal_path
 from epcache_client.replacing import partial_name
-from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder
+from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder, Test
 from epcache_client.terminal import silent
 from epcache_client.transfers import Download, save_files
 
@@ -23,7 +23,7 @@ class LinkedFolder(ModelFolder):
     def _is_ours(self) -> bool:
         return self._path.is_symlink()
 
-    def _install(self, installed: InstalledModel, fetch: Download, folder: Path) -> None:
+    def _install(self, installed: InstalledModel, fetch: Download, test: Test, folder: Path) -> None:
         previous, old = self._path.resolve(), self.current()
         if folder != previous:
             self._delete_versions_except(folder, previous)
@@ -33,7 +33,7 @@ class LinkedFolder(ModelFolder):
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).hardlink_to(previous / name)
         save_files(installed.files, folder, fetch, silent)
-        installed.write_to(folder)
+        test(installed, folder).write_to(folder)
         link = partial_name(self._path.parent)
         try:
             # Relative, since containers mount the folder in different places.

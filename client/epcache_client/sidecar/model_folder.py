@@ -7,11 +7,12 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
+from epcache_client.bundle_index import self_tests_of
 from epcache_client.bundle_wire import IndexedModel
 from epcache_client.files import sha256_of, stamp_of
 from epcache_client.local_cache import digest_of
@@ -19,6 +20,7 @@ from epcache_client.locks import locked
 from epcache_client.paths import INDEX_FILE, normal_path, require_portable
 from epcache_client.replacing import move, partial_name
 from epcache_client.transfers import Download
+from epcache_client.verification import Verified
 from epcache_client.wire import File, OpenModel
 
 MODEL_FILE = "model.onnx"
@@ -34,13 +36,21 @@ class InstalledModel(OpenModel):
     """A digest of a local model's files."""
     version: str | None
     disproved: bool = False
-    """This source stands in for an artifact that was wrong. The provider would repeat the fault, so use the CPU's."""
+    """This source stands in for an artifact, and the provider is known to get it wrong, so use the CPU's."""
+    problem: str | None = None
+    """Why the source is in place."""
+    failed_files: str | None = None
+    """A digest of the artifact's files that failed their self-test here, so that they are not fetched again."""
     key: str | None = None
     """This and the rest are null for a source model."""
     target: str | None = None
     provider: str | None = None
     device: str | None = None
     provider_options: dict[str, str] = {}
+    verified: Verified | None = None
+    """What the server and this machine's self-test have shown."""
+    self_test: str | None = None
+    """Its path, for one model."""
     models: dict[str, IndexedModel | None] | None = Field(default=None, exclude_if=lambda models: models is None)
     """Only for a bundle, whose own index this record then is too."""
     files: list[File]
@@ -48,9 +58,21 @@ class InstalledModel(OpenModel):
     def artifacts(self) -> dict[str, list[File]]:
         """Return the files of each artifact by its key, the model first. A source has none."""
         if self.models is None:
-            return {self.key: self.files} if self.key else {}
+            return {self.key: [file for file in self.files if file.name != self.self_test]} if self.key else {}
         by_path = {file.name: file for file in self.files}
         return {each.key: [by_path[path] for path in each.files] for each in self.models.values() if each}
+
+    def self_tests(self) -> list[list[object]]:
+        """Return the fields of a `FolderTest` for each model that has a self-test."""
+        if self.models is not None:
+            return self_tests_of(self.models)
+        paths = [file.name for files in self.artifacts().values() for file in files]
+        return [[paths, self.self_test, self.provider_options]] if self.self_test else []
+
+    def is_like(self, other: "InstalledModel | None") -> bool:
+        """Return whether `other` has the same files for the same reason, whatever has been shown of them since."""
+        shown = {"verified": True, "problem": True, "models": {"__all__": {"verified"}}}
+        return other is not None and self.model_dump(exclude=shown) == other.model_dump(exclude=shown)  # type: ignore[arg-type]
 
     def blobs(self) -> list[File]:
         """Return the files that its compiled models name."""
@@ -67,6 +89,10 @@ class InstalledModel(OpenModel):
             move(partial, folder / INDEX_FILE)
         finally:
             partial.unlink(missing_ok=True)
+
+
+Test = Callable[[InstalledModel, Path], InstalledModel]
+"""Runs a version's self-tests in its folder, and returns the record to write."""
 
 
 class ModelFolder(abc.ABC):
@@ -89,12 +115,12 @@ class ModelFolder(abc.ABC):
         self._verified_stamps = stamps
         return installed
 
-    def install(self, installed: InstalledModel, fetch: Download) -> None:
-        """Download a version, and switch to it once all its files are there and checked. Raises `unsafe_path`."""
+    def install(self, installed: InstalledModel, fetch: Download, test: Test) -> None:
+        """Download a version, and switch to it once all its files are there and have passed. Raises `unsafe_path`."""
         require_portable([INDEX_FILE, *(file.name for file in installed.files)])
         if self._path.exists() and not self._is_ours():
             raise FileExistsError(f"{self._path} is in the way, and is not the sidecar's. Move it")
-        self._install(installed, fetch, self._versions.resolve() / digest_of(installed.model_dump())[:32])
+        self._install(installed, fetch, test, self._versions.resolve() / digest_of(installed.model_dump())[:32])
 
     def seeds(self) -> list[list[Path]]:
         """Return where a download may find its bytes: in this model's versions, and in the other models."""
@@ -127,8 +153,8 @@ class ModelFolder(abc.ABC):
     def _is_ours(self) -> bool: ...
 
     @abc.abstractmethod
-    def _install(self, installed: InstalledModel, fetch: Download, folder: Path) -> None:
-        """Download into `folder`, which is the version's own, and switch."""
+    def _install(self, installed: InstalledModel, fetch: Download, test: Test, folder: Path) -> None:
+        """Download into `folder`, which is the version's own, test it there, and switch."""
 
     def _delete_versions_except(self, *kept: Path) -> None:
         for folder in self._versions.resolve().glob("*"):

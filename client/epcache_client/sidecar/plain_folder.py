@@ -1,12 +1,13 @@
 """A model's folder on Windows, where a link needs a privilege, and a folder with an open file cannot be moved."""
 
 import contextlib
+import shutil
 import threading
 from pathlib import Path
 
 from epcache_client.paths import INDEX_FILE, normal_path
 from epcache_client.replacing import scratch_folder, swap_in
-from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder
+from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder, Test
 from epcache_client.terminal import silent
 from epcache_client.transfers import Download, is_saved, save_files
 
@@ -38,14 +39,16 @@ class PlainFolder(ModelFolder):
     def _is_ours(self) -> bool:
         return (self._path / _MARKER).exists() or (self._path.is_dir() and not any(self._path.iterdir()))
 
-    def _install(self, installed: InstalledModel, fetch: Download, folder: Path) -> None:
+    def _install(self, installed: InstalledModel, fetch: Download, test: Test, folder: Path) -> None:
         old = self.current()
         self._delete_versions_except(folder)
         folder.mkdir(parents=True, exist_ok=True)
         changed = [file for file in installed.files if not is_saved(file, self._path)]
         # They stay here if the switch fails, so the next try downloads nothing.
         save_files(changed, folder, fetch, silent)
-        installed.write_to(folder)
+        for name in (normal_path(file.name) for file in installed.files if file not in changed):
+            _lend(self._path / name, folder / name)  # so that the test has the whole version
+        test(installed, folder).write_to(folder)
         self._path.mkdir(exist_ok=True)
         (self._path / _MARKER).touch()
         names = [*(normal_path(file.name) for file in reversed(changed)), INDEX_FILE]
@@ -61,3 +64,12 @@ class PlainFolder(ModelFolder):
         for path in sorted(set(self._path.rglob("*")) - kept - {self._path / _MARKER}, reverse=True):
             with contextlib.suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()
+
+
+def _lend(file: Path, to: Path) -> None:
+    to.parent.mkdir(parents=True, exist_ok=True)
+    to.unlink(missing_ok=True)
+    try:
+        to.hardlink_to(file)
+    except OSError:  # FAT has no links
+        shutil.copyfile(file, to)

@@ -32,8 +32,11 @@ class Sidecar:
         self._marker_lock = threading.Lock()
         root.mkdir(parents=True, exist_ok=True)
         machine = _machine(listed)
+        has_own_runtime = bool(importlib.util.find_spec("onnxruntime")) and not listed.versions
         self._updaters = {
-            name: ModelUpdater(root, name, each, machine, self._update_marker, strict=strict)
+            name: ModelUpdater(
+                root, name, each, machine, self._update_marker, strict=strict, has_own_runtime=has_own_runtime
+            )
             for name, each in listed.models.items()
         }
         self._update_marker()

@@ -1,7 +1,6 @@
 """Keep one model or folder up to date."""
 
 import contextlib
-import functools
 import logging
 import sys
 from collections.abc import Callable
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from epcache_client.api import again_if_lost, why_disproved, with_deltas
-from epcache_client.bundle_index import index_of
+from epcache_client.builtin_targets import provider_for
+from epcache_client.bundle_index import index_of, self_test_at
 from epcache_client.bundle_saving import bundle_warnings
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.files import chunks_of
@@ -18,7 +18,7 @@ from epcache_client.local_cache import digest_of
 from epcache_client.local_model import LocalModel, is_path, read_local
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import INDEX_FILE, source_layout
-from epcache_client.problems import Problem, causes_of
+from epcache_client.problems import Problem, causes_of, fault_in
 from epcache_client.proof_gaps import warning_for
 from epcache_client.pulling import resolve_request
 from epcache_client.sidecar.backend import Backend
@@ -26,9 +26,12 @@ from epcache_client.sidecar.linked_folder import LinkedFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
 from epcache_client.sidecar.plain_folder import PlainFolder
+from epcache_client.sidecar.self_testing import self_tested
+from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
 _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
+_SELF_TEST_FAILURES = ("load_failed", "output_mismatch")
 _UNTIL_REPAIRED = "Its source is in place until there is a repair. Run it on the CPU provider."
 
 logger = logging.getLogger("epcache")
@@ -53,7 +56,10 @@ class ModelUpdater:
         on_change: Callable[[], None],
         *,
         strict: bool,
+        has_own_runtime: bool,
     ) -> None:
+        """`has_own_runtime` says that the application's ONNX Runtime and plugins are like this process's."""
+        self._has_own_runtime = has_own_runtime
         self._name = name
         self._entry = entry
         self._machine = machine
@@ -95,6 +101,13 @@ class ModelUpdater:
         source = digest_of([self._local.model, self._local.files]) if self._local else None
         return {"request": self._request_digest, "source": source}
 
+    @property
+    def _providers(self) -> list[str | None]:
+        """Those that the application may give a source to. None stands for any."""
+        if named := provider_for(self._entry.target or "", None):
+            return [named.provider]
+        return [*self._machine.providers] if self._machine else [None]
+
     def _current(self) -> InstalledModel | None:
         installed = self._folder.current()
         matches = installed and installed.request == self._request_digest and (installed.key or not self._strict)
@@ -128,7 +141,9 @@ class ModelUpdater:
             raise problem
         source = self._source(backend)
         was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
-        source.disproved = was_disproved or "output_mismatch" in causes
+        fault = next(filter(None, (fault_in(problem, provider) for provider in self._providers)), None)
+        source.disproved = was_disproved or bool(fault)
+        source.problem = problem.detail if not fault or fault in problem.detail else f"{problem.detail} {fault}"
         # An artifact of the same version stays, though the server may have moved on to another runtime.
         if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
             use = "run on the CPU provider" if source.disproved else "compile"
@@ -162,24 +177,44 @@ class ModelUpdater:
         if not self._strict:
             with contextlib.suppress(Problem):
                 source = self._source(backend)
-                source.disproved = True
+                source.disproved, source.problem = True, _UNTIL_REPAIRED
                 self._install(backend, source, _UNTIL_REPAIRED)
 
     def _install_artifact(self, backend: Backend, result: Resolved | BundleResult) -> None:
         fields = dict(result) | self._digests
         if isinstance(result, BundleResult):
-            fields |= {"models": index_of(result).models, "files": result.files[1:]}
+            index = index_of(result)
+            fields |= {"models": index.models, "files": result.files[1:], "verified": index.verified}
             warnings, check = bundle_warnings(result, self._entry.require), backend.check_bundle
         else:
+            fields |= {
+                "verified": result.report.proof.verified,
+                "self_test": result.self_test and result.self_test.name,
+            }
+            fields["files"] = [*result.files, *([self_test] if (self_test := self_test_at("", result)) else [])]
             warnings, check = list(filter(None, [warning_for(result, self._entry.require)])), backend.check
         installed = InstalledModel.model_validate(fields)
-        for warning in warnings if installed != self._folder.current() else []:
+        digest, current = digest_of([file.sha256 for file in installed.files]), self._current()
+        if current and current.failed_files == digest:
+            raise Problem("output_mismatch", current.problem or "The artifact has failed its self-test.")
+        for warning in [] if installed.is_like(current) else warnings:
             logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
+        results = result.models.values() if isinstance(result, BundleResult) else [result]
+        least = max(each.self_test.tolerance if each.self_test else 0 for each in results)
         try:
-            self._install(backend, installed, "In place")
+            self._install(backend, installed, "In place", least)
         except Problem as problem:
             if problem.code == "digest_mismatch":
                 check(result.key)
+            if problem.code in _SELF_TEST_FAILURES and not self._strict:
+                # What does not load may do so later, but wrong outputs are for good.
+                failed = digest if problem.code == "output_mismatch" else None
+                source = self._source(backend).model_copy(
+                    update={"disproved": True, "problem": problem.detail, "failed_files": failed}
+                )
+                self._install(
+                    backend, source, "Its source is in place, for the application to run on the CPU provider."
+                )
             raise
 
     def _source(self, backend: Backend) -> InstalledModel:
@@ -194,10 +229,17 @@ class ModelUpdater:
         files = [File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in layout.items()]
         return InstalledModel(version=None, files=files, **self._digests)
 
-    def _install(self, backend: Backend, installed: InstalledModel, message: str) -> None:
-        if installed == self._folder.current():
+    def _install(self, backend: Backend, installed: InstalledModel, message: str, least: float = 0) -> None:
+        """Switch to `installed`, unless it is in place. `least` is the tolerance that its self-tests allow at least."""
+        if installed.is_like(self._folder.current()):
             return
-        install = functools.partial(self._folder.install, installed)
+
+        def test(record: InstalledModel, folder: Path) -> InstalledModel:
+            return self_tested(record, folder, least) if self._has_own_runtime else record
+
+        def install(fetch: Download) -> None:
+            self._folder.install(installed, fetch, test)
+
         if self._local and not installed.key:  # a source that is on this machine
             paths = self._local.by_digest()
             install(lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset))

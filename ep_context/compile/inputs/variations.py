@@ -51,7 +51,7 @@ def vary(
     variation: Variation, feed: Feed, roles: Mapping[str, Role], hints: Mapping[str, Hint], tables: Mapping[str, int]
 ) -> Feed | None:
     """Return `feed` with other values of the same shapes; None if the variation suits none of its inputs."""
-    random, changed = np.random.default_rng(VARIATIONS.index(variation)), {}
+    random, changed = np.random.default_rng((*VARIATIONS, LARGE_INTEGERS).index(variation)), {}
     for name, array in feed.items():
         if isinstance(array, np.ndarray) and array.size and array.dtype.kind in "iuf":
             values = variation.change(_Input(array, roles[name], hints[name], tables.get(name), random))
@@ -144,6 +144,13 @@ def _large(each: _Input) -> Array | None:
     return each.random.integers(LATE, 2 * LATE, each.array.shape)
 
 
+def _huge(each: _Input) -> Array | None:
+    if not (each.is_wide_integer and each.array.dtype.itemsize >= 4):
+        return None
+    start = 2**40 if each.array.dtype.itemsize == 8 else 2**26
+    return each.random.integers(start, start + 1000, each.array.shape)
+
+
 def _raw_pixels(each: _Input) -> Array | None:
     shape = each.array.shape
     is_picture = (len(shape) > 3 or 3 in shape) and len(shape) > 2 and min(shape[-3:]) <= 4 < 8 <= sorted(shape[-3:])[1]
@@ -187,3 +194,5 @@ VARIATIONS = (
     Variation("pixels from 0 to 255", _raw_pixels, is_guess=True),
     Variation("whole numbers in the thousands", lambda each: None if _late(each) is not None else _large(each), True),
 )
+LARGE_INTEGERS = Variation("large integers", _huge)
+"""For outputs that no float reaches."""

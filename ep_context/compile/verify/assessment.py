@@ -108,8 +108,7 @@ class Assessment:
         compiled -= {repair["output"] for repair in survey.request["model"]["repairs"]}
         nodes = [node for node in survey.cutter.nodes if node.op_type == "Sigmoid" and node_id(node) in compiled]
         found = self._scores | {name: self._found[name] for name in self._found if name not in survey.choices.chosen}
-        # Faint scores stand for those of real inputs, which are further off.
-        limits = dict.fromkeys(found, tolerances.UNQUESTIONED) | dict.fromkeys(self._scores, tolerances.NARROW_FLOOR)
+        limits = dict.fromkeys(found, tolerances.UNQUESTIONED) | dict.fromkeys(self._scores, tolerances.FAINT_SCORES)
         if not (self._expectation.is_narrow and nodes and (off := beyond(found, limits))):
             return None
         name, value = off[0], off[0].removesuffix(AS_SCORES)

@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Collection
 
+import onnx
+
 from ep_context.compile.arithmetic import Arithmetic, total
 from ep_context.compile.backends.interface import Backend, Runner
 from ep_context.compile.capture import open_on_cpu
@@ -135,7 +137,10 @@ class Expectation:
         return self._open(self.compiled, self._precision)
 
     def _open(self, nodes: Collection[str], precision: Precision) -> Runner:
-        model = self.inner.model()
+        return self.rounded(self.inner.model(), nodes, precision)
+
+    def rounded(self, model: onnx.ModelProto, nodes: Collection[str], precision: Precision) -> Runner:
+        """Open `model`, which is changed, with these nodes rounded."""
         if self._backend.needs_fused_norms:
             model = fuse_rms_norms(model, {*map(node_id, model.graph.node)}.difference(self.compiled))
         add_rounding(model, set(nodes), precision)

@@ -67,6 +67,7 @@ def _prove(request: ProveRequest) -> Proved:
     survey.observe_all()
     cases = expectation.picks()
     proved: Proved = {
+        "round": request["round"],
         "failure": None,
         "load_seconds": 0.0,
         "differences": {},
@@ -77,7 +78,7 @@ def _prove(request: ProveRequest) -> Proved:
         "finished": [],
         "timing": None,
     }
-    artifact = _Artifact(request, survey, backend)
+    artifact = Artifact(survey, backend, keeps_outputs=request["keep_outputs"])
     loaded = artifact.load()
     if not isinstance(loaded, float):
         return {**proved, "failure": loaded}
@@ -139,9 +140,12 @@ def _gravity(finding: Finding) -> tuple[bool, float]:
     return finding["error"] > finding["tolerance"], finding["error"]
 
 
-class _Artifact:
-    def __init__(self, request: ProveRequest, survey: Survey, backend: Backend) -> None:
-        self._request = request
+class Artifact:
+    """It is opened when it is first run."""
+
+    def __init__(self, survey: Survey, backend: Backend, *, keeps_outputs: bool = False) -> None:
+        self._request = survey.request
+        self._keeps_outputs = keeps_outputs
         self._survey = survey
         self._journal = survey.journal
         self._backend = backend
@@ -190,7 +194,7 @@ class _Artifact:
             return outputs
 
         found, failure = judged(case, lambda: Outputs(self._survey).compare(case, run_and_keep))
-        if self._request["keep_outputs"] and not failure:
+        if self._keeps_outputs and not failure:
             keep_outputs(case, outputs)
         return found, failure
 

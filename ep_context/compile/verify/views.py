@@ -66,11 +66,12 @@ class Outputs:
 
     def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
         return {
-            name: difference(actual[name], wanted, self._comparison(case, name, wanted))
+            name: difference(actual[name], wanted, self.comparison(case, name, wanted))
             for name, wanted in expected.items()
         }
 
-    def _comparison(self, case: Case, name: str, wanted: object) -> Comparison:
+    def comparison(self, case: Case, name: str, wanted: object) -> Comparison:
+        """Return how a value is compared on `case`."""
         survey = self._survey
         sizes = [each.sizes[name] for each in survey.cases if name in each.sizes]
         is_small = isinstance(wanted, np.ndarray) and wanted.size < _FEW_VALUES

@@ -253,7 +253,8 @@ def _pending(key: str, job: Job, cache: CacheState) -> PendingBundle:
 
 
 def _result(manifest: Manifest, path: str, layout: BundleLayout, cache: CacheState) -> CompileResult:
-    build = Build(model=layout.folder[path], name=posixpath.basename(path), embed=layout.embed)
+    delivery = {"name": posixpath.basename(path), "embed": layout.embed, "options": layout.run_time_options}
+    build = Build.model_validate({"model": layout.folder[path], **delivery})
     return result_for(manifest, build, manifest.report.proof, cache)
 
 

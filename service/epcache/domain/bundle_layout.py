@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 from epcache.domain import keys
 from epcache.domain.errors import Code, Problem, listing
 from epcache.domain.targets import Targets, groups_of
+from epcache_client.builtin_targets import run_time_part
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, FolderSource
 from epcache_client.names import is_placeholder
@@ -16,8 +17,10 @@ from epcache_client.patterns import matches, split_scope
 from epcache_client.spec import BuildSpec, DeliveryOptions, Options, validated
 from epcache_client.wire import MAX_BUILDS, BatchRequest, Build, OpenModel
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
 """Raise it with any change that makes the same artifacts give another folder."""
+_NO_DEMANDS = ("force", "allow_unproven")
+"""A machine sets the second where whoever built the bundle did not, and must find it all the same."""
 _Value = TypeVar("_Value")
 
 
@@ -65,6 +68,8 @@ class BundleLayout(OpenModel):
     models: dict[str, LaidOutModel]
     embed: bool
     keep_failed: bool
+    run_time_options: dict[str, str] = {}
+    """The request's. They are in no artifact's key, but the folder's configuration has them."""
 
     @property
     def chosen(self) -> list[str]:
@@ -131,9 +136,11 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
         },
         embed=request.embed,
         keep_failed=request.keep_failed,
+        run_time_options=run_time_part(request.options, plans[0].target["provider"]),
     )
     # What is demanded of a model decides whether it counts as failed.
-    demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name != "force"}
+    demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name not in _NO_DEMANDS}
+    demands |= layout.run_time_options
     key = keys.digest_of(["bundle", BUNDLE_VERSION, files, key_of, demands, request.samples, request.keep_failed])
     batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
     return BundlePlan(key, plans[0].target["name"], layout, batch)

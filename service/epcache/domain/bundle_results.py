@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from epcache.domain.bundle_layout import BundleLayout
 from epcache.domain.errors import Problem, listing
-from epcache_client.bundle_index import files_at, index_of
+from epcache_client.bundle_index import files_at, index_of, self_test_at
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.paths import INDEX_FILE
 from epcache_client.wire import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
@@ -72,10 +72,13 @@ def bundle_result(
     plain = [File(**dict(each), url=f"{url}/files/{quote(each.name)}") for each in contents.files]
     # Models come before their blobs, as in any result. Those that share weights list the same blob.
     listed = [*(files[0] for files in own), *plain, *(blob for files in own for blob in files[1:])]
+    listed += filter(None, (self_test_at(path, results[path]) for path in sorted(results)))
     by_path: dict[str, File] = {}
     for file in listed:
         if by_path.setdefault(file.name, file).sha256 != file.sha256:
-            raise Problem("invalid_bundle", f"The folder's {file.name!r} has the name of a blob. Rename it.")
+            raise Problem(
+                "invalid_bundle", f"The folder's {file.name!r} has the name of a blob or a self-test. Rename it."
+            )
     result = BundleResult(
         **first.model_dump(include={"target", "platform", "provider", "device", "provider_options", "compatibility"}),
         key=key,

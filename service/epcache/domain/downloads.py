@@ -62,6 +62,8 @@ def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
             form = embedded_form(manifest)
             return Download([StoredPiece(form.spans, form.sha256)], form.sha256)
         name = manifest.files[0].name
+    if manifest.self_test and name == manifest.self_test.name:
+        return blob_download(manifest.self_test)
     files = {} if embed else {file.name: file for file in manifest.files}
     if name not in files:
         raise Problem("not_found", f"This form has no file {name!r}, only {listing(files or ['model.onnx'])}.")

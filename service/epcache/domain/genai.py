@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ep_context.compile.backends import vendor_for
 from epcache.domain.errors import Problem
+from epcache_client.builtin_targets import DEFAULT_OPTIONS, run_time_part
 from epcache_client.wire import CompileResult
 
 GENAI_CONFIG = "genai_config.json"
@@ -138,7 +139,15 @@ def _open_on_target(session: _Session, result: CompileResult) -> None:
     options = {name: value for name, value in session.options.items() if not name.startswith(_SOURCE_OPTIONS)}
     if result.report.nodes_on_cpu:
         options.pop("session.disable_cpu_ep_fallback", None)
-    provider_options = dict(sorted(result.provider_options.items()))
+    # The folder's own run-time options stand, as the request's do over both those and the defaults.
+    in_source = {
+        name: value for each in _providers(session.options, session.where).values() for name, value in each.items()
+    }
+    defaults = DEFAULT_OPTIONS.get(result.provider, {})
+    chosen = dict(result.provider_options.items() - defaults.items())
+    provider_options = dict(
+        sorted((result.provider_options | run_time_part(in_source, result.provider) | chosen).items())
+    )
     provider = vendor_for(result.provider).genai_provider(result.provider, result.device, provider_options)
     _set_options(session, options | {"provider_options": [provider]})
     session.entry.pop("shared_initializers", None)  # spans of the source's weight file

@@ -9,11 +9,11 @@ from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache_client.manifest import Arithmetic, Manifest
+from epcache_client.verification import LEVELS
 from epcache_client.wire import Build, Proof, ProofCase
 
 _UNRECORDED_TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
 """The defaults of the stored proofs that do not record their own."""
-_STRENGTH = ("none", "load", "outputs")
 
 
 def default_tolerances(proof: Proof, plan: Plan, source: Arithmetic) -> dict[str, float]:
@@ -42,7 +42,7 @@ def strongest(proofs: Iterable[Proof]) -> Proof:
     """Return the proof that shows most: by what it verified, how many outputs it compared, and where it ran."""
 
     def strength(proof: Proof) -> tuple[int, int, bool, bool]:
-        return _STRENGTH.index(proof.verified), len(proof.errors), proof.asked == "outputs", bool(proof.device)
+        return LEVELS.index(proof.verified), len(proof.errors), proof.asked == "outputs", bool(proof.device)
 
     return max(proofs, key=strength)
 

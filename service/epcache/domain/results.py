@@ -8,12 +8,13 @@ from ep_context.compile.backends import vendor_for
 from epcache.domain.errors import Problem
 from epcache.domain.references import comparison_for
 from epcache.domain.targets import Plan
+from epcache_client.builtin_targets import run_time_part
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.model_wire import Machine
 from epcache_client.proof_gaps import gap_in
 from epcache_client.spec import DEFAULT_MODEL_NAME
-from epcache_client.wire import Build, CacheState, CompileResult, File, Proof
+from epcache_client.wire import Build, CacheState, CompileResult, File, Proof, SelfTest
 
 _NAMED_OPERATORS = 3
 
@@ -88,10 +89,19 @@ def result_for(
             "Or accept the result as it is, by requiring less (require).",
             verified=proof.verified,
         )
+    if build.allow_unproven is False and manifest.device != "cpu" and not is_comparable(manifest):
+        raise Problem(
+            "unproven",
+            f"No output of the result for {manifest.target} can be compared with the source's, here or on a machine, "
+            f"so it is not served. {gap_in(proof, 'outputs')} Or push a version that accepts this (allow_unproven).",
+            verified=proof.verified,
+        )
     url = f"/v1/artifacts/{manifest.key}"
     own = {"proof": proof, "reference": comparison_for(manifest, build), "versions": versions_in(manifest.fingerprint)}
     return CompileResult(
-        **manifest.model_dump(include={"key", "target", "platform", "provider", "device", "provider_options"}),
+        **manifest.model_dump(include={"key", "target", "platform", "provider", "device"}),
+        provider_options=manifest.provider_options | run_time_part(build.options, manifest.provider),
+        self_test=_self_test_of(manifest, name, build),
         cache=cache,
         miss_reason=miss_reason,
         compatibility=manifest.compatibility,
@@ -101,6 +111,18 @@ def result_for(
         tar=f"{url}/tar?{urlencode({'name': name, 'embed': str(build.embed).lower()})}",
         report=report.model_copy(update=own),
     )
+
+
+def is_comparable(manifest: Manifest) -> bool:
+    """Return whether some output has been compared with the source's, or can be by a self-test."""
+    return bool(manifest.self_test or any(proof.errors for proof in manifest.proofs))
+
+
+def _self_test_of(manifest: Manifest, model: str, build: Build) -> SelfTest | None:
+    if not (file := manifest.self_test):
+        return None
+    name, url = f"{model[: -len('.onnx')]}.{file.name}", f"/v1/artifacts/{manifest.key}/separate/{file.name}"
+    return SelfTest(name=name, size=file.size, sha256=file.sha256, url=url, tolerance=build.tolerance or 0)
 
 
 def versions_in(fingerprint: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from ep_context.errors import ModelError
 from epcache.domain.budget import budget_of
 from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage, Problem, as_problem, listing
+from epcache_client.builtin_targets import DEFAULT_OPTIONS, RUN_TIME_OPTIONS, run_time_part
 from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec
 from epcache_client.wire import Build, TargetInfo, TargetList
 
@@ -31,13 +32,21 @@ class Plan:
     def fingerprint(self) -> dict[str, str]:
         return self.target["fingerprint"]
 
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The options of `BuildSpec` that are set, without the provider's that act only at run time."""
+        options = _compile_time_part(self.build.options, self.target)
+        return self.build.model_copy(update={"options": options}).values_of(BuildSpec)
+
     def resolved_spec(self, *without: str) -> dict[str, Any]:
         """Return the whole build specification, but for the fields in `without`, with names replaced by their meaning.
 
         A field that has its default is left out, so that a new option changes no existing key.
         """
         resolved = {"toolchain": self.fingerprint, "precision": self.recipe["precision"]}
-        spec = self.build.values_of(BuildSpec) | resolved
+        spec = self.spec | resolved
+        if spec.pop("self_test_samples", None) and self.build.samples:  # they are then part of the artifact
+            spec["self_test_samples"] = self.build.samples
         return {name: value for name, value in spec.items() if name not in without}
 
 
@@ -126,7 +135,7 @@ def vendor_refusals() -> Iterator[None]:
 def _info(toolchain: str, target: Target) -> TargetInfo:
     vendor = vendor_for(target["provider"])
     names = vendor.template_names() if target["name"] == vendor.template else {}
-    shown = {"allowed_options": [*target["allowed_options"]], "proven_by": target["prover"], "stands_for": names}
+    shown = {"allowed_options": [*_allowed_options(target)], "proven_by": target["prover"], "stands_for": names}
     return TargetInfo.model_validate({**target, **shown, "toolchain": toolchain})
 
 
@@ -137,7 +146,18 @@ def _recipe(options: BuildSpec, target: Target) -> Recipe:
         raise Problem("unsupported_precision", f"{target['name']} computes in {offered}, not {precision!r}.")
     _check_provider_options(options.options, target)
     budget_of(target, options)  # refuses one that is too small
-    return {"target": target, "precision": precision, "options": options.options}
+    defaults = DEFAULT_OPTIONS.get(target["provider"], {}) if target["device"] == "npu" else {}
+    unset = {name: value for name, value in defaults.items() if name not in target["options"]}
+    return {"target": target, "precision": precision, "options": unset | _compile_time_part(options.options, target)}
+
+
+def _compile_time_part(options: dict[str, str], target: Target) -> dict[str, str]:
+    return dict(sorted(options.items() - run_time_part(options, target["provider"]).items()))
+
+
+def _allowed_options(target: Target) -> dict[str, str]:
+    run_time = RUN_TIME_OPTIONS.get(target["provider"], {})
+    return {name: pattern for name, pattern in run_time.items() if pattern} | target["allowed_options"]
 
 
 def listed_name(target: str) -> str:
@@ -158,13 +178,13 @@ def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, 
 
 
 def _compile_alike(plan: Plan, other: Plan) -> bool:
-    of_one_model = ("dims", "shapes", "ranges", "fix", "cpu")
+    of_one_model = ("dims", "shapes", "ranges", "fix", "cpu", "self_test_samples")
     same_toolchain = plan.build.toolchain == other.build.toolchain
     return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
 
 
 def _check_provider_options(options: dict[str, str], target: Target) -> None:
-    allowed = target["allowed_options"]
+    allowed = _allowed_options(target)
     for name, value in options.items():
         if name not in allowed:
             detail = f"A request may not set the option {name!r} of {target['name']}. Allowed: {listing(allowed)}."

@@ -32,6 +32,7 @@ from epcache.worker.checks import Checks, Layout
 from epcache.worker.child import Crash, Steps
 from epcache.worker.measuring import add_to_proof
 from epcache.worker.repairing import Repairs
+from epcache.worker.self_tests import add_self_test
 from epcache_client.manifest import EmbeddedForm, Manifest
 
 _SPARE_DISK_BYTES = 1 << 20
@@ -220,5 +221,7 @@ class _Attempt:
             "disproofs": checks.disproofs,
         }
         manifest = Manifest.model_validate(fields)
-        add_to_proof(manifest.report.phases, checks.measure(manifest, self.cuts, proved))
+        measuring = checks.measure(manifest, self.cuts, proved)
+        self_test = add_self_test(manifest, model, self.steps, checks._next_request(self.route, self.cuts), proved)
+        add_to_proof(manifest.report.phases, [*measuring, self_test])
         return manifest

@@ -23,7 +23,7 @@ from epcache.worker.progress import Progress
 from epcache_client.manifest import Manifest
 from epcache_client.wire import Latency, Phase
 
-_FAILURES_OF_A_STEP = ("compiler_crashed", "interrupted", "out_of_memory", "timeout")
+FAILURES_OF_A_STEP = ("compiler_crashed", "interrupted", "out_of_memory", "timeout")
 
 
 class Measurements:
@@ -48,7 +48,7 @@ class Measurements:
             reason = self._obstacle(report.nodes_on_cpu) or timing or "the result was run on no inputs"
             report.no_latency = None if report.latency else reason
             return None
-        phases, steps = self._steps.phases, self._within_phase()
+        phases, steps = self._steps.phases, within_phase(self._steps)
         steps.heap_limit = min(steps.heap_limit, latency.heap_allowed(phases))
         request: LatencyRequest = {
             "folder": str(self._model.folder),
@@ -59,7 +59,7 @@ class Measurements:
         try:
             on_cpu: CpuTiming | str = steps.run("latency", request, journal=self._model.folder)
         except Problem as problem:
-            if problem.code not in _FAILURES_OF_A_STEP:
+            if problem.code not in FAILURES_OF_A_STEP:
                 raise
             on_cpu = f"timing the CPU provider ended with {problem.code}"  # the result is no worse for that
         if not isinstance(on_cpu, str):
@@ -87,7 +87,7 @@ class Measurements:
             "generate": not build.samples,
             "finished": proved["finished"] if proved else [],
         }
-        steps = self._within_phase()
+        steps = within_phase(self._steps)
         cost: QuantisingCost = steps.run("reference", request, journal=self._model.folder)
         references.record(manifest, build, cost)
         return steps.phases[-1]
@@ -99,8 +99,10 @@ class Measurements:
         emulated = bool(self._steps.settings.emulator)
         return latency.obstacle(self._model.plan, nodes_on_cpu, emulated=emulated, variables=os.environ)
 
-    def _within_phase(self) -> Steps:
-        return dataclasses.replace(self._steps, progress=_WithinPhase(self._steps.progress), phases=[])
+
+def within_phase(steps: Steps) -> Steps:
+    """Return a runner of steps that count as part of the job's present phase."""
+    return dataclasses.replace(steps, progress=_WithinPhase(steps.progress), phases=[])
 
 
 def add_to_proof(phases: list[Phase], measuring: Iterable[Phase]) -> None:

@@ -68,7 +68,7 @@ class PreparedModel:
     def origin(self) -> Origin:
         build = self.plan.build
         source = source_digest(build.model, self.files_read)
-        return Origin(spec=build.values_of(BuildSpec), source_digest=source, **self.prepared["identity"])
+        return Origin(spec=self.plan.spec, source_digest=source, **self.prepared["identity"])
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
