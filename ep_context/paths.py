@@ -20,6 +20,9 @@ _WINDOWS_FAULTS = {
     r"\A(?=[^.]{3,8}(\.[^.]{1,3})?\Z)[^.]+~[0-9]+(\.|\Z)": "that can be the short name of another file",
 }
 _MAX_NAME_UNITS = 255
+_IN_HUB_CACHE = re.compile(
+    r"(?P<cache>.*)/(blobs/[0-9a-f]{2}/[0-9a-f]{64}|(model|dataset|space|kernel)s--[^/]+/(blobs/[^/]+|snapshots/.+))"
+)
 
 
 def normal_path(path: str) -> str:
@@ -64,17 +67,27 @@ def _fault_on_windows(name: str) -> str | None:
     return next((fault for pattern, fault in _WINDOWS_FAULTS.items() if re.search(pattern, name)), None)
 
 
+def in_one_hub_cache(one: Path, other: Path) -> bool:
+    """Return whether two paths lead to files that huggingface_hub downloaded into the same cache.
+
+    A small file lies with its repository, and a large one in a store that all repositories share. Only these places
+    count, since the cache's folder may also hold a token, or be a whole home.
+    """
+    first, second = (_IN_HUB_CACHE.fullmatch(path.resolve().as_posix()) for path in (one, other))
+    return bool(first and second and first["cache"] == second["cache"])
+
+
 def file_beside(model: Path, location: str) -> Path | None:
     """Return the file that `location` names in the folder of a local `model`; None if there is none.
 
-    Raises `ModelError` (`unsafe_path`) if it lies elsewhere. As in ONNX Runtime, a link may lead only into the model's
-    folder or, where the model is itself a link (the Hugging Face cache), into the folder of its target.
+    Raises `ModelError` (`unsafe_path`) if it lies elsewhere. As in ONNX Runtime, a link may lead into the model's
+    folder or, where the model is itself a link, into the folder of its target. It may also stay in its Hub cache.
     """
     for spelling in (relative_path(location), location):
         path = model.parent / spelling
         if path.is_file():
             folders = (model.parent.resolve(), model.resolve().parent)
-            if not any(path.resolve().is_relative_to(folder) for folder in folders):
+            if not (any(map(path.resolve().is_relative_to, folders)) or in_one_hub_cache(model, path)):
                 raise ModelError(
                     "unsafe_path",
                     f"The path {location!r} is a link that leaves the model's folder. Copy the file in.",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from epcache_client.files import stamp_of
-from epcache_client.paths import INDEX_FILE, is_junk, is_model, normal_path, require_portable
+from epcache_client.paths import INDEX_FILE, in_one_hub_cache, is_junk, is_model, normal_path, require_portable
 from epcache_client.patterns import matches
 from epcache_client.problems import Problem
 
@@ -72,10 +72,12 @@ def _require_plain_file(entry: Path, path: str) -> None:
 
 
 def _refuse_links_that_leave(root: Path, files: dict[str, Path]) -> None:
-    """Let a link lead only into the folder, or to where its models' own links do, as in the Hugging Face cache."""
-    inside = root.resolve()
-    of_models = {file.resolve().parent for path, file in files.items() if is_model(path)}
+    """Let a link lead only into the folder, to where its models' own links do, or within their Hub cache."""
+    inside, models = root.resolve(), [file for path, file in files.items() if is_model(path)]
+    of_models = {model.resolve().parent for model in models}
     for path, file in files.items():
-        if file.is_symlink() and not (file.resolve().is_relative_to(inside) or file.resolve().parent in of_models):
+        if not file.is_symlink() or file.resolve().is_relative_to(inside) or file.resolve().parent in of_models:
+            continue
+        if not any(in_one_hub_cache(model, file) for model in models):
             detail = f"{path!r} is a link that leaves the folder. Copy the file in, or leave it out (omit)."
             raise Problem("unsafe_path", detail)

@@ -7,12 +7,15 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 from epcache_client.problems import Problem
 
 SOURCE_NAME = "model.onnx"
 INDEX_FILE = "epcache.json"
-_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git"}
+RECORDS_FOLDER = ".epcache-saved"
+_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git", RECORDS_FOLDER}
+_BLOB = re.compile(r"[0-9a-f]{32}\.(bin|data)")
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
 _WINDOWS_FAULTS = {
     ":": "a colon names a drive or a stream",
@@ -22,6 +25,9 @@ _WINDOWS_FAULTS = {
     r"\A(?=[^.]{3,8}(\.[^.]{1,3})?\Z)[^.]+~[0-9]+(\.|\Z)": "that can be the short name of another file",
 }
 _MAX_NAME_UNITS = 255
+_IN_HUB_CACHE = re.compile(
+    r"(?P<cache>.*)/(blobs/[0-9a-f]{2}/[0-9a-f]{64}|(model|dataset|space|kernel)s--[^/]+/(blobs/[^/]+|snapshots/.+))"
+)
 
 
 def normal_path(path: str) -> str:
@@ -66,6 +72,16 @@ def _fault_on_windows(name: str) -> str | None:
     return next((fault for pattern, fault in _WINDOWS_FAULTS.items() if re.search(pattern, name)), None)
 
 
+def in_one_hub_cache(one: Path, other: Path) -> bool:
+    """Return whether two paths lead to files that huggingface_hub downloaded into the same cache.
+
+    A small file lies with its repository, and a large one in a store that all repositories share. Only these places
+    count, since the cache's folder may also hold a token, or be a whole home.
+    """
+    first, second = (_IN_HUB_CACHE.fullmatch(path.resolve().as_posix()) for path in (one, other))
+    return bool(first and second and first["cache"] == second["cache"])
+
+
 def is_portable(path: str) -> bool:
     """Return whether `relative_path` accepts `path`."""
     try:
@@ -76,13 +92,23 @@ def is_portable(path: str) -> bool:
 
 
 def is_junk(path: str) -> bool:
-    """Return whether `path` is metadata that an operating system or Git left, such as `.DS_Store`."""
+    """Return whether `path` is metadata that an operating system, Git or epcache left, such as `.DS_Store`."""
     return any(part in _JUNK or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
 
 
 def is_model(path: str) -> bool:
     """Return whether `path` is named like a model."""
     return path.lower().endswith(".onnx") and not is_junk(path)
+
+
+def is_blob(path: str) -> bool:
+    """Return whether `path` is named by its content, as the blobs and the weight file of an artifact are."""
+    return bool(_BLOB.fullmatch(posixpath.basename(path)))
+
+
+def index_beside(model: str) -> str:
+    """Return the name of the file that says how to open a single model. It has the model's, as a folder holds many."""
+    return f"{posixpath.splitext(model)[0]}.{INDEX_FILE}"
 
 
 def source_layout(model: str, weights: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from epcache_client.onnx_file import external_locations
-from epcache_client.paths import relative_path
+from epcache_client.paths import in_one_hub_cache, relative_path
 from epcache_client.problems import Problem
 
 
@@ -16,12 +16,15 @@ def weight_files(model: Path, folder: Path | None = None) -> dict[str, Path]:
 
 
 def _find(model: Path, folder: Path | None, location: str) -> Path:
-    """Find a weight file. A link may lead only where ONNX Runtime lets it, or any file could be uploaded."""
+    """Find a weight file. A link may lead only where ONNX Runtime lets it, or within the model's Hub cache.
+
+    Otherwise any file could be uploaded.
+    """
     base = folder or model.parent
     allowed = [folder.resolve()] if folder else [base.resolve(), model.resolve().parent]
     for path in (base / relative_path(location), base / location):
         if path.is_file():
-            if not any(map(path.resolve().is_relative_to, allowed)):
+            if not (any(map(path.resolve().is_relative_to, allowed)) or in_one_hub_cache(model, path)):
                 detail = f"The path {location!r} is a link that leaves the model's folder. Copy the file in."
                 raise Problem("unsafe_path", detail)
             return path
