@@ -32,3 +32,18 @@ def manifest(variants: Iterable[Variant]) -> bytes:
             "executor_info": {"ort": {"model_file": variant.model.name, "provider_options": variant.provider_options}},
         }
     return json.dumps({"schema_version": "1.0", "components": components}, indent=2).encode()
+
+
+def models_in(content: bytes) -> list[str]:
+    """Return the paths of a package's models if `manifest` gave exactly these bytes, and none for any other file."""
+    variants = []
+    try:
+        for component, described in json.loads(content)["components"].items():
+            for name, each in described["variants"].items():
+                ort = each["executor_info"]["ort"]
+                model = PurePosixPath(each["variant_directory"], ort["model_file"])
+                facts = (each["ep"], each["device"], each.get("compatibility_string"), ort["provider_options"])
+                variants.append(Variant(component, name, model, *facts))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return []
+    return [str(variant.model) for variant in variants] if manifest(variants) == content else []

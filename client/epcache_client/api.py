@@ -11,12 +11,10 @@ import httpx
 from pydantic import BaseModel
 
 from epcache_client import transfers
-from epcache_client.bundle_saving import save_bundle
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.connection import Connection, parse
 from epcache_client.deltas.download import SeedGroups, save_with_deltas
-from epcache_client.file_saving import save_and_tidy
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_cache import digest_of
@@ -35,8 +33,11 @@ from epcache_client.names import split_reference
 from epcache_client.patterns import split_scope
 from epcache_client.problems import Problem
 from epcache_client.request_paths import check_paths
+from epcache_client.saving.folder import Folder
+from epcache_client.saving.results import Answer, result_of
+from epcache_client.saving.updates import save_results
 from epcache_client.spec import DEFAULT_TOOLCHAIN, default_name, validated
-from epcache_client.terminal import Show, silent
+from epcache_client.terminal import silent
 from epcache_client.wire import (
     ACTIVE,
     REPEAT_HEADER,
@@ -61,8 +62,6 @@ _MAX_REMEMBERED_PATHS = _MAX_REMEMBERED_REQUESTS = 1000
 _Result = TypeVar("_Result")
 Place = str | os.PathLike[str]
 ResolveReply = Resolved | PendingResolve | BundleResult | PendingBundle
-_Saveable = CompileResult | BundleResult | ModelVersion
-_Write = Callable[[Sequence[File], Path, transfers.Download, Show], None]
 
 
 class Client:
@@ -209,27 +208,31 @@ class Client:
     def save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Place) -> Path:
         """Write an artifact, a bundle or a version's source into `folder`. Returns the path of the model or the folder.
 
-        Each file appears whole and checked, or not at all. A later call resumes a model's file that was cut off.
-        A bundle's files appear together, and never replace a file that is not an earlier bundle's.
-        What a killed process left unfinished in the folder is removed.
+        It replaces the earlier version there as a whole, and removes the files that only that needed. It raises
+        `invalid_request` rather than replace a file that epcache did not write. A later call resumes a download that
+        was cut off, and mends what a killed process left. A model from `resolve` gets `NAME.epcache.json` beside it.
 
         What the folder's files already hold is copied and not downloaded. So is what this client has lately saved
         elsewhere, and what the sources of its recent requests hold.
         """
-        is_bundle = isinstance(answer, BundleResult)
+        # One version's source may replace another's, also after it was compiled.
+        sources = set() if isinstance(answer, ModelVersion) else {path.resolve() for path in self._sources}
+        results, destination = [result_of(answer)], Folder(Path(folder))
         self._save(
-            answer, Path(folder), save_bundle if is_bundle else save_and_tidy, lambda: [[Path(folder)], self._saved]
+            answer,
+            lambda fetch: save_results(results, destination, fetch, self._server.show, sources),
+            lambda: [[Path(folder)], self._saved, destination.staged_files()],
         )
         self._saved = _most_recent((Path(folder, file.name) for file in answer.files), self._saved)
-        is_folder = is_bundle or (isinstance(answer, ModelVersion) and answer.bundle is not None)
+        is_folder = isinstance(answer, BundleResult) or (isinstance(answer, ModelVersion) and answer.bundle is not None)
         return Path(folder) if is_folder else Path(folder, answer.files[0].name)
 
-    def _save_in_place(self, answer: _Saveable, folder: Path, seeds: SeedGroups) -> None:
-        self._save(answer, folder, transfers.save_files, seeds)
+    def _save_in_place(self, answer: Answer, folder: Path, seeds: SeedGroups) -> None:
+        self._save(answer, lambda fetch: transfers.save_files(answer.files, folder, fetch, self._server.show), seeds)
 
-    def _save(self, answer: _Saveable, folder: Path, write: _Write, seeds: SeedGroups) -> None:
+    def _save(self, answer: Answer, write: Callable[[transfers.Download], None], seeds: SeedGroups) -> None:
         try:
-            with_deltas(self, seeds, lambda fetch: write(answer.files, folder, fetch, self._server.show))
+            with_deltas(self, seeds, write)
         except Problem as problem:
             if problem.code != "digest_mismatch":
                 raise
@@ -237,7 +240,7 @@ class Client:
                 self.check(answer.key)
             elif isinstance(answer, BundleResult):
                 self.check_bundle(answer.key)
-            write(answer.files, folder, self.download, self._server.show)
+            write(self.download)
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         """Yield a file's bytes from `offset` on. The caller checks the digest."""

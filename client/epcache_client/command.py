@@ -1,7 +1,6 @@
 """`epcache-client`: compile, pull and keep models ready through a server, or be its agent, without the service."""
 
 import argparse
-import contextlib
 import io
 import json
 import os
@@ -135,6 +134,8 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
 
     given = read_flags(flags_of(Options, BundleOptions), vars(flags))
     options = validated(MachineBundleOptions, given)
+    # As an exception, so that a save ends in order.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with Client(flags.server, patience=_patience(), progress=line_by_line()) as client:
 
         def get() -> "CompileResult | BundleResult":
@@ -148,9 +149,6 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
 
         def attempt() -> "CompileResult | BundleResult":
             answer = get()
-            with contextlib.suppress(OSError):
-                if not isinstance(answer, BundleResult) and (flags.output / answer.model).samefile(flags.model):
-                    raise Problem("invalid_request", "The result would replace its own source. Choose another name.")
             client.save(answer, flags.output)
             return answer
 
@@ -160,6 +158,14 @@ def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
     else:
         warn_of_gap(answer, options.require)
     return answer
+
+
+def _show(answer: "CompileResult | BundleResult", folder: Path) -> None:
+    from epcache_client.saving.results import result_of
+
+    say(f"{answer.target} ({answer.cache}), key {answer.key}")
+    for file in reversed(result_of(answer).files):
+        say(f"  wrote {folder / file.name} ({size(file.size)})")
 
 
 def main() -> None:
@@ -182,6 +188,4 @@ def main() -> None:
     if flags.json:
         print(answer.model_dump_json(indent=2, ensure_ascii=True))
         return
-    say(f"{answer.target} ({answer.cache}), key {answer.key}")
-    for file in answer.files:
-        say(f"  wrote {flags.output / file.name} ({size(file.size)})")
+    _show(answer, flags.output)

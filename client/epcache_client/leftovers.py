@@ -17,6 +17,7 @@ from epcache_client.locks import locked
 
 # Only names that epcache makes: a random one, or that of a download which can be resumed.
 _OUR_NAME = re.compile(r"\.([0-9a-f]{16}|[0-9a-f]{64})\.partial")
+_RESUMABLE = re.compile(r"\.[0-9a-f]{64}\.partial")
 _LOCK, _CLAIMED = ".lock", ".claimed"
 _KEPT_SECONDS = 24 * 3600
 
@@ -36,8 +37,19 @@ def claimed(scratch: Path) -> Iterator[None]:
         yield
 
 
+def keep_downloads(scratch: Path) -> None:
+    """Move the downloads in a scratch folder out beside it, where a later save resumes them."""
+    with contextlib.suppress(OSError):
+        for path in scratch.iterdir():
+            found = path.lstat()
+            # A file with a second name has been put in place, and must never be written again.
+            is_unfinished = stat.S_ISREG(found.st_mode) and found.st_size and found.st_nlink == 1
+            if _RESUMABLE.fullmatch(path.name) and is_unfinished:
+                path.replace(scratch.parent / path.name)
+
+
 def remove_leftovers(folder: Path, saved: Collection[str] = ()) -> None:
-    """Remove the scratch folders in `folder` whose commands have ended. What cannot be removed is no error.
+    """Remove the scratch folders in `folder` whose commands have ended, but keep their downloads. It never fails.
 
     What has no lock, such as a download that can be resumed or an earlier release's file, goes once it is a day old,
     and only while no command is at work there. So, at any age, does a download whose digest is among those `saved`.
@@ -53,6 +65,7 @@ def remove_leftovers(folder: Path, saved: Collection[str] = ()) -> None:
             if _is_claimed(path):
                 with locked(path / _LOCK, 0):
                     pass  # Windows cannot delete it while it is held, and an owner never comes back
+                keep_downloads(path)
                 _remove(path)
             elif path.name in needless or time.time() - _last_write(path) > _KEPT_SECONDS:
                 stale.append(path)

@@ -41,20 +41,27 @@ def move(source: Path, target: Path) -> None:
     _when_free(target, lambda: source.replace(target))
 
 
-def swap_in(new_files: Mapping[Path, Path], scratch: Path) -> None:
-    """Move each file to the path that is its key, in order. If one cannot be moved, none is.
+def require_closed(path: Path) -> None:
+    """On Windows, raise PermissionError if a file stays open. A rename to itself shows that, and changes nothing."""
+    _when_free(path, functools.partial(path.rename, path))
+
+
+def swap_in(new_files: Mapping[Path, Path | None], scratch: Path) -> None:
+    """Move each file to the path that is its key, in order, and clear a path that has None. It does all or nothing.
 
     What is in the way goes to `scratch` first, in reverse order, so old and new files are never there together.
     """
     found = (path if path.exists() else next(filter(Path.is_file, path.parents), None) for path in new_files)
     in_the_way = list(dict.fromkeys(filter(None, found)))
-    for path in in_the_way:  # a rename to itself shows that a file is open, before any other is gone
-        _when_free(path, functools.partial(path.rename, path))
+    for path in in_the_way:
+        require_closed(path)
     with contextlib.ExitStack() as undo:
         for path in reversed(in_the_way):
             _when_free(path, functools.partial(path.rename, aside := partial_name(scratch)))
             undo.callback(move, aside, path)
         for path, new in new_files.items():
+            if new is None:
+                continue
             for folder in reversed([each for each in path.parents if not each.exists()]):
                 folder.mkdir()
                 undo.callback(folder.rmdir)

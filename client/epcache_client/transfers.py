@@ -81,7 +81,7 @@ class _Redirects:
 
 
 def save_files(files: Sequence[File], folder: Path, fetch: Download, show: Show) -> None:
-    """Write into `folder` the files that it lacks. Raises `digest_mismatch` and `unsafe_path`.
+    """Write the files that one of epcache's own folders lacks. Raises `digest_mismatch` and `unsafe_path`.
 
     The model comes first in `files`, and is written last, so a failure leaves an earlier result usable.
     """
@@ -99,9 +99,8 @@ def is_saved(file: File, folder: Path) -> bool:
     return path.is_file() and path.stat().st_size == file.size and sha256_of(path) == file.sha256
 
 
-def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
-    """Download one file. What has arrived stays under a name of its own, where a later process finds it."""
-    partial = path.with_name(resumable_name(file.sha256))
+def download_into(partial: Path, file: File, fetch: Download, show: Show) -> None:
+    """Download the rest of a file of which `partial` may have the start. Raises `digest_mismatch`, and deletes it."""
     # Not for appending: two processes that save one file then write the same bytes to the same places.
     with open(partial, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as output:
         digest, writer = hashlib.file_digest(output, "sha256"), EagerWriter(output)
@@ -113,6 +112,12 @@ def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
     if digest.hexdigest() != file.sha256:
         partial.unlink(missing_ok=True)
         raise Problem("digest_mismatch", f"{file.name} arrived with the wrong digest, though the stored file is right.")
+
+
+def _save(file: File, path: Path, fetch: Download, show: Show) -> None:
+    """Download one file. What has arrived stays under a name of its own, where a later process finds it."""
+    partial = path.with_name(resumable_name(file.sha256))
+    download_into(partial, file, fetch, show)
     try:
         _put_in_place(partial, path)
     except (FileNotFoundError, PermissionError):

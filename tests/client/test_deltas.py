@@ -38,8 +38,8 @@ def wanted(server, tmp_path_factory):
 
 @pytest.fixture
 def save(way, wanted, tmp_path):
-    """Saves the wanted file over a relative that the server has never seen."""
-    models.saved(edited(wanted.data), tmp_path / "model.onnx")
+    """Saves the wanted file beside a relative that the server has never seen."""
+    models.saved(edited(wanted.data), tmp_path / "relative.onnx")
 
     def run(**arguments):
         with Client(way.url, **arguments) as client:
@@ -86,10 +86,11 @@ def test_only_what_is_new_moves_in_three_requests(save, way):
 
 
 def test_with_nothing_to_reuse_no_index_is_asked_for(save, way, tmp_path):
-    (tmp_path / "model.onnx").unlink()
+    (tmp_path / "relative.onnx").unlink()
     save()
     assert len(way.passed) == 1
-    models.saved(noise(), tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").unlink()
+    models.saved(noise(), tmp_path / "stranger.onnx")
     save()
     assert (len(way.asked("/sample")), way.asked("/index"), len(way.passed)) == (1, [], 3)
 
@@ -120,7 +121,7 @@ def test_an_index_that_is_still_being_made_is_waited_for_but_not_for_ever(save, 
     save()
     assert (len(way.asked("/index")), way.moved < LITTLE) == (2, True)
 
-    models.saved(edited(wanted.data), tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").unlink()
     monkeypatch.setattr(download, "_INDEX_SECONDS", 0.1)
     way.rules["/index"] = lambda *_: httpx.Response(202)
     save()
@@ -143,7 +144,7 @@ def test_a_download_that_an_earlier_process_began_is_resumed(save, way, wanted, 
 @pytest.mark.parametrize("fate", ["rewritten", "deleted"])
 def test_a_seed_that_changes_half_way_costs_only_the_rest(save, way, tmp_path, fate):
     def change(_, response):
-        seed = tmp_path / "model.onnx"
+        seed = tmp_path / "relative.onnx"
         seed.unlink() if fate == "deleted" else seed.write_bytes(bytes(seed.stat().st_size))
         return response
 

@@ -5,17 +5,17 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import PurePosixPath
 
 import pytest
 
 from epcache.cli import file_commands
-from epcache.cli.saving import open_destination
-from epcache.config.settings import Settings
+from epcache.cli.lock_file import write_lock
 from epcache_client import replacing
-from epcache_client.bundle_saving import save_bundle
-from epcache_client.file_saving import save_and_tidy
 from epcache_client.leftovers import remove_leftovers, resumable_name
+from epcache_client.problems import Problem
+from epcache_client.saving.folder import Folder
+from epcache_client.saving.results import Result
+from epcache_client.saving.updates import save_results
 from epcache_client.terminal import silent
 from epcache_client.wire import File
 from support import models
@@ -25,29 +25,26 @@ from support.servers import sha256
 CONTENT = bytes(range(256)) * 1024
 FILE = File(name="w.bin", size=len(CONTENT), sha256=sha256(CONTENT), url="/v1/w")
 OTHER = File(name="other.bin", size=1, sha256=sha256(b"x"), url="/v1/other")
-# Each of the three ways to save stops half-way, in a thread of its own.
+# A save that stops half-way.
 STUCK = """
-import sys, threading
+import sys
 from pathlib import Path
-from epcache.cli.saving import write_whole
-from epcache_client.bundle_saving import save_bundle
-from epcache_client.file_saving import save_and_tidy
+from epcache_client.saving.folder import Folder
+from epcache_client.saving.results import Result
+from epcache_client.saving.updates import save_results
 from epcache_client.wire import File
-
-folder, file, halfway = Path(sys.argv[1]), File.model_validate_json(sys.argv[2]), threading.Barrier(4)
 
 def fetch(*_):
     yield bytes(range(256)) * 512
-    halfway.wait()
-    threading.Event().wait()
+    print(flush=True)
+    sys.stdin.read()
 
-for save in (save_bundle, save_and_tidy):
-    threading.Thread(target=save, args=[[file], folder, fetch, str], daemon=True).start()
-threading.Thread(target=write_whole, args=[folder / "w.bin", fetch()], daemon=True).start()
-halfway.wait(60)
-print(flush=True)
-sys.stdin.read()
+save_results([Result("w.bin", [File.model_validate_json(sys.argv[2])])], Folder(Path(sys.argv[1])), fetch, str)
 """
+
+
+def save(file, folder, fetch):
+    save_results([Result(file.name, [file])], Folder(folder), fetch, silent)
 
 
 def unfinished(folder):
@@ -68,9 +65,9 @@ def test_a_running_commands_files_stay_and_a_killed_ones_go_or_are_resumed(tmp_p
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as running:
         assert running.stdout.readline()
         before = unfinished(tmp_path)
-        assert len(before) == 4
+        assert len(before) == 1
         age(*tmp_path.rglob("*"))
-        save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+        save(OTHER, tmp_path, fetch_other)
         assert unfinished(tmp_path) == before
         running.kill()
     offsets = []
@@ -80,9 +77,9 @@ def test_a_running_commands_files_stay_and_a_killed_ones_go_or_are_resumed(tmp_p
         assert not unfinished(tmp_path) & before - {resumable_name(FILE.sha256)}, "room is made first"
         yield CONTENT[offset:]
 
-    save_and_tidy([FILE], tmp_path, fetch, silent)
+    save(FILE, tmp_path, fetch)
     assert offsets == [len(CONTENT) // 2]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["other.bin", "w.bin"]
+    assert (tree(tmp_path).keys(), unfinished(tmp_path)) == ({"other.bin", "w.bin"}, set())
 
 
 def abandon(folder):
@@ -99,9 +96,9 @@ def context_model(folder):
 
 
 WAYS = {
-    "file": lambda out: open_destination(str(out), Settings()).write(PurePosixPath("other.bin"), [b"x"], 1),
-    "bundle": lambda out: save_bundle([OTHER], out, fetch_other, silent),
-    "new bundle": lambda out: save_bundle([OTHER], out / "a" / "b", fetch_other, silent),
+    "result": lambda out: save(OTHER, out, fetch_other),
+    "new folder": lambda out: save(OTHER, out / "a" / "b", fetch_other),
+    "lock file": lambda out: write_lock(out / "m.lock", []),
     "embed": lambda out: file_commands.embed(context_model(out), out),
     "extract": lambda out: file_commands.extract(context_model(out), out),
 }
@@ -117,19 +114,27 @@ def test_every_way_to_save_clears_up(tmp_path, way):
 
 def test_a_download_waits_a_day_to_be_resumed_unless_its_file_has_arrived(tmp_path):
     partial = models.saved(CONTENT[:9], tmp_path / resumable_name(FILE.sha256))
-    save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+    save(OTHER, tmp_path, fetch_other)
     assert partial.exists()
     age(partial)
-    save_and_tidy([OTHER], tmp_path, fetch_other, silent)
+    save(OTHER, tmp_path, fetch_other)
     assert not partial.exists()
 
-    for save in (
-        lambda: open_destination(str(tmp_path), Settings()).write(PurePosixPath("w.bin"), [CONTENT], 0),
-        lambda: save_and_tidy([FILE], tmp_path, None, silent),
-    ):
+    for _ in ("it is resumed", "it is there already"):
         partial.write_bytes(CONTENT[:9])
-        save()
+        save(FILE, tmp_path, lambda _, offset: iter([CONTENT[offset:]]))
         assert not partial.exists()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), Problem("unavailable", "No answer.")])
+def test_a_download_that_is_cut_off_waits_to_be_resumed(tmp_path, error):
+    def fetch(*_):
+        yield CONTENT[:9]
+        raise error
+
+    with pytest.raises(type(error)):
+        save(FILE, tmp_path, fetch)
+    assert tree(tmp_path) == {resumable_name(FILE.sha256): CONTENT[:9]}
 
 
 def test_what_has_no_lock_goes_only_once_nothing_in_it_was_written_for_a_day(tmp_path):

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from support import models, stock
+from support.folders import tree
 from support.servers import AVX2, EPCACHE, epcache, epcache_json, sha256
 
 
@@ -51,7 +52,7 @@ def test_with_a_server_a_hit_uploads_nothing_and_a_miss_only_what_the_model_name
     assert (first["cache"], second["cache"], first["model"]) == ("miss", "hit", "result.onnx")
     assert server.log.read_text().count(f"PUT /v1/uploads/{sha256(data)}") == 1
     assert sha256(b"unused") not in server.log.read_text()
-    kept = {file.name: sha256(file.read_bytes()) for file in (tmp_path / "out").iterdir()}
+    kept = {name: sha256(content) for name, content in tree(tmp_path / "out").items()}
     assert kept == {file["name"]: file["sha256"] for file in first["files"]}
 
 

@@ -1,15 +1,15 @@
 """What `epcache compile` and `model push` do with one model, and what `pull` does."""
 
 import contextlib
-from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from epcache.app.backend import CacheBackend
 from epcache.cli import folders, hub_source
 from epcache.cli.local_files import LocalFiles
 from epcache.cli.parameters import Place
 from epcache.cli.reports import show_result
-from epcache.cli.saving import Destination, open_destination, save
+from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress
 from epcache_client.api import again_if_lost
 from epcache_client.bundle_saving import refuse_own_source
@@ -19,6 +19,8 @@ from epcache_client.model_wire import ModelVersion, Publication
 from epcache_client.proof_gaps import warn_of_gap
 from epcache_client.pulling import pull_request
 from epcache_client.request_paths import check_paths
+from epcache_client.saving.destination import Destination
+from epcache_client.saving.updates import require_free
 from epcache_client.spec import Options, validated
 from epcache_client.terminal import Show
 from epcache_client.wire import BatchRequest, CompileResult
@@ -38,9 +40,11 @@ def compile_model(
         if reference:
             source = source.with_reference(files.source(_local_path(reference, show), None, []))
         batch = BatchRequest(builds=[source.build(options)])
-        destination.check(PurePosixPath(str(batch.builds[0].name)), files.originals)
+        require_free(destination, str(batch.builds[0].name), files.originals)
         with place.open(show) as backend:
-            result = _get_and_save(backend, lambda: backend.build(batch, source.by_digest())[0], destination, show)
+            result = _get_and_save(
+                backend, lambda: backend.build(batch, source.by_digest())[0], destination, files.originals, show
+            )
     _report(result, options, destination, as_json)
 
 
@@ -49,12 +53,13 @@ def pull_model(place: Place, model: str, options: MachineBundleOptions, output: 
     destination = open_destination(output, place.settings)
     with progress() as show:
         request, files = pull_request(model, options)
+        sources = {path.resolve() for path in files.values()}
         if request.folder:
             refuse_own_source(Path(model), Path(output))
         else:
-            destination.check(PurePosixPath(str(request.name)), [path.resolve() for path in files.values()])
+            require_free(destination, str(request.name), sources)
         with place.open(show) as backend:
-            result = _get_and_save(backend, lambda: backend.resolve(request, files), destination, show)
+            result = _get_and_save(backend, lambda: backend.resolve(request, files), destination, sources, show)
     _report(result, options, destination, as_json)
 
 
@@ -69,13 +74,12 @@ def push_model(place: Place, paths: SourcePaths, reference: str, options: Option
             return backend.publish(reference, publication, source.by_digest())
 
 
-def _get_and_save(backend: CacheBackend, get: Callable[[], _Result], destination: Destination, show: Show) -> _Result:
+def _get_and_save(
+    backend: CacheBackend, get: Callable[[], _Result], destination: Destination, sources: Collection[Path], show: Show
+) -> _Result:
     def attempt() -> _Result:
         result = get()
-        if isinstance(result, BundleResult):
-            folders.save_bundle(backend, result, destination, PurePosixPath(), show)
-        else:
-            save(backend, result, destination, PurePosixPath(), show)
+        save(backend, [("", result)], destination, sources, show)
         return result
 
     return again_if_lost(attempt)
@@ -83,13 +87,13 @@ def _get_and_save(backend: CacheBackend, get: Callable[[], _Result], destination
 
 def _report(result: _Result, options: Options, destination: Destination, as_json: bool) -> None:
     if isinstance(result, BundleResult):
-        folders.report_bundle(result, options.require, destination.name_of(PurePosixPath()), as_json)
+        folders.report_bundle(result, options.require, destination.name_of(""), as_json)
         return
     warn_of_gap(result, options.require)
     if as_json:
         print(result.model_dump_json(indent=2))
     else:
-        show_result(result, destination.name_of(PurePosixPath(result.model)))
+        show_result(result, destination.name_of(result.model))
 
 
 def _local_path(model: str, show: Show) -> Path:

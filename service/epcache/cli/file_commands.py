@@ -12,8 +12,9 @@ import ep_context
 from epcache.cli.parameters import Json
 from epcache.cli.terminal import table_or_json
 from epcache_client.leftovers import remove_leftovers
+from epcache_client.paths import index_beside
 from epcache_client.replacing import scratch_folder
-from epcache_client.terminal import size
+from epcache_client.terminal import silent, size
 
 app = typer.Typer()
 
@@ -29,7 +30,7 @@ def embed(model: Model, output: OutputFile, as_json: Json = False) -> None:
     output = _output_file(model, output)
     with _staged(output) as staged:
         ep_context.embed(model, staged)
-        staged.replace(output)
+        _save([staged], model, output)
     _report([output], as_json)
 
 
@@ -39,8 +40,7 @@ def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
     output = _output_file(model, output)
     with _staged(output) as staged:
         written = ep_context.extract(model, staged)
-        for path in reversed(written):  # the model is the first, and goes last
-            path.replace(output.with_name(path.name))
+        _save(written, model, output)
     _report([output.with_name(path.name) for path in written], as_json)
 
 
@@ -69,6 +69,21 @@ def _staged(output: Path) -> Iterator[Path]:
     with scratch_folder(output.parent) as scratch:
         (scratch / "files").mkdir()
         yield scratch / "files" / output.name
+
+
+def _save(written: list[Path], model: Path, output: Path) -> None:
+    """Save the staged files, of which the model is the first."""
+    from epcache_client.saving.folder import Folder
+    from epcache_client.saving.results import Result
+    from epcache_client.saving.updates import save_results
+
+    if output.exists() and output.samefile(model):  # the user asks for just this file to be rewritten
+        for path in reversed(written):
+            path.replace(output.with_name(path.name))
+        return
+    result = Result(output.name, index=index_beside(output.name))
+    result = result.with_contents({path.name: path for path in reversed(written)})
+    save_results([result], Folder(output.parent), lambda *_: iter(()), silent)
 
 
 def _report(paths: list[Path], as_json: bool) -> None:

@@ -1,20 +1,17 @@
-"""What `epcache compile` and `model push` do with a folder, and how a bundle is saved and shown."""
+"""What `epcache compile` and `model push` do with a folder, and how a bundle is shown."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from epcache.app.backend import CacheBackend
 from epcache.cli import hub_source
 from epcache.cli.local_files import LocalFiles, sample_files
 from epcache.cli.parameters import Place
 from epcache.cli.reports import describe_share, show_result
-from epcache.cli.saving import Destination, open_destination
+from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress, table
-from epcache.domain.errors import Problem
 from epcache.uploads.folders import ReceivedFolder
-from epcache_client.api import again_if_lost, with_deltas
+from epcache_client.api import again_if_lost
 from epcache_client.bundle_saving import refuse_own_source, warn_of_bundle
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, BundleResult
@@ -45,11 +42,11 @@ def compile_folder(
 
             def attempt() -> BundleResult:
                 bundle = backend.build_bundle(request, source.by_digest())
-                save_bundle(backend, bundle, destination, PurePosixPath(), show)
+                save(backend, [("", bundle)], destination, files.originals, show)
                 return bundle
 
             saved = again_if_lost(attempt)
-    report_bundle(saved, options.require, destination.name_of(PurePosixPath()), as_json)
+    report_bundle(saved, options.require, destination.name_of(""), as_json)
 
 
 def push_folder(
@@ -78,19 +75,6 @@ def read_folder(files: LocalFiles, root: Path, samples: Sequence[Path], own: Bun
 def bundle_request(source: ReceivedFolder, options: Options, own: BundleOptions) -> BundleRequest:
     """Return the request to build a folder with these options."""
     return validated(BundleRequest, options.values_of(Options) | own.values_of(BundleOptions) | source.fields())
-
-
-def save_bundle(
-    backend: CacheBackend, bundle: BundleResult, destination: Destination, folder: PurePosixPath, show: Show
-) -> None:
-    """Download and verify a bundle's files. After a wrong digest, the stored files are checked."""
-    write = functools.partial(destination.write_bundle, folder, bundle.files, show=show)
-    try:
-        with_deltas(backend, lambda: destination.seeds(folder), write)
-    except Problem as problem:
-        if problem.code == "digest_mismatch":
-            backend.check_bundle(bundle.key)
-        raise
 
 
 def report_bundle(bundle: BundleResult, require: Verify | None, folder: str, as_json: bool) -> None:

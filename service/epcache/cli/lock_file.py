@@ -5,13 +5,15 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from ep_context.files import write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.cli.matrix_file import MatrixBuild
-from epcache.cli.saving import write_whole
 from epcache.domain.errors import Problem, invalid, listing
 from epcache.domain.results import result_for
 from epcache_client.api import remember_sources
 from epcache_client.bundle_wire import BundleResult
+from epcache_client.leftovers import remove_leftovers
+from epcache_client.replacing import scratch_folder
 from epcache_client.wire import Build, CompileResult, Digest, OpenModel
 
 _WAY_OUT = "Run the matrix without --locked, which builds it anew and rewrites the lock file."
@@ -62,7 +64,10 @@ def write_lock(path: Path, builds: list[LockedBuild]) -> None:
     if before.strip() and b"epcache_lock" not in before:
         raise FileExistsError(f"{path} is not a lock file of epcache's")
     if before != text:
-        write_whole(path, [text])
+        remove_leftovers(path.parent)
+        with scratch_folder(path.parent) as scratch:
+            write_chunks(scratch / "file", [text])
+            (scratch / "file").replace(path)
 
 
 def read_lock(path: Path, entries: list[MatrixBuild]) -> list[LockedBuild]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,17 +14,20 @@ from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import MatrixBuild, read_matrix
 from epcache.cli.parameters import Place
 from epcache.cli.reports import show_result
-from epcache.cli.saving import Destination, open_destination, save
+from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress, table_or_json
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache_client.api import Client, again_if_lost
 from epcache_client.bundle_saving import warn_of_bundle
 from epcache_client.bundle_wire import BundleRequest, BundleResult
-from epcache_client.paths import require_portable
+from epcache_client.paths import is_portable, require_portable
 from epcache_client.proof_gaps import warn_of_gap
+from epcache_client.saving.destination import Destination
+from epcache_client.saving.records import is_compiled_by_epcache
+from epcache_client.saving.results import Result
 from epcache_client.spec import DEFAULT_TOOLCHAIN
-from epcache_client.terminal import Show, say
+from epcache_client.terminal import say
 from epcache_client.wire import BatchRequest, Build, CompileResult
 
 _Result = CompileResult | BundleResult
@@ -61,9 +64,15 @@ def compile_matrix(place: Place, matrix: Path, output: str, flags: MatrixFlags, 
                     return [lock_file.fetch_locked(backend, *pair) for pair in zip(entries, locked, strict=True)]
                 return _build(backend, entries, requests, share_weights, sources.by_digest)
 
-            results, saved = again_if_lost(lambda: _get_and_save(get, entries, backend, destination, files, show))
-    if flags.package:
-        _write_package_manifest(saved, destination)
+            def attempt() -> tuple[list[_Result], _ByPath]:
+                results = get()
+                by_path = _by_path(entries, results)
+                placed = [(_folder_of(path, result), result) for path, (_, result) in by_path.items()]
+                package = [_package_manifest(by_path, destination)] if flags.package else []
+                save(backend, placed, destination, files.originals, show, package)
+                return results, by_path
+
+            results, saved = again_if_lost(attempt)
     if not flags.locked:
         rows = zip(entries, map(_source_digest, requests), results, strict=True)
         _write_lock(lock, [lock_file.locked_build(*row) for row in rows], is_demanded=flags.lock is not None)
@@ -157,28 +166,6 @@ def _collecting(failures: list[Problem], label: str = "") -> Iterator[None]:
         failures.append(problem)
 
 
-def _get_and_save(
-    get: Callable[[], list[_Result]],
-    entries: Sequence[MatrixBuild],
-    backend: CacheBackend,
-    destination: Destination,
-    files: LocalFiles,
-    show: Show,
-) -> tuple[list[_Result], _ByPath]:
-    results = get()
-    by_path = _by_path(entries, results)
-    require_portable(map(str, by_path))
-    for path, (_, result) in by_path.items():
-        if isinstance(result, CompileResult):
-            destination.check(path, files.originals)
-    for path, (_, result) in by_path.items():
-        if isinstance(result, CompileResult):
-            save(backend, result, destination, path.parent, show)
-        else:
-            folders.save_bundle(backend, result, destination, path, show)
-    return results, by_path
-
-
 def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByPath:
     by_path: _ByPath = {}
     for entry, result in zip(entries, results, strict=True):
@@ -188,17 +175,26 @@ def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByP
         # An alias and its target may both be listed.
         if by_path.setdefault(path, (entry, result))[1].files != result.files:
             raise Problem("invalid_matrix", f"Two builds would both be saved as {path}. Rename one.")
+    require_portable(map(str, by_path))
     return by_path
 
 
-def _write_package_manifest(saved: _ByPath, destination: Destination) -> None:
+def _folder_of(path: PurePosixPath, result: _Result) -> str:
+    return str(path.parent if isinstance(result, CompileResult) else path)
+
+
+def _package_manifest(saved: _ByPath, destination: Destination) -> Result:
+    def is_ours(content: bytes) -> bool:
+        models = model_package.models_in(content)
+        return bool(models) and all(is_portable(path) and is_compiled_by_epcache(destination, path) for path in models)
+
     variants = []
     for path, (entry, result) in saved.items():
         options = vendor_for(result.provider).portable_options(result.device, result.provider_options)
         facts = (result.provider, result.device, result.compatibility, options)
         variants.append(model_package.Variant(entry.build, path.parent.name, path, *facts))
-    manifest = model_package.manifest(variants)
-    destination.write(PurePosixPath(model_package.MANIFEST), [manifest], len(manifest))
+    contents = {model_package.MANIFEST: model_package.manifest(variants)}
+    return Result(model_package.MANIFEST, is_earlier_version=is_ours).with_contents(contents)
 
 
 def _write_lock(path: Path, builds: list[lock_file.LockedBuild], *, is_demanded: bool) -> None:
@@ -217,11 +213,11 @@ def _report(saved: _ByPath, destination: Destination, as_json: bool) -> None:
         if isinstance(result, CompileResult):
             warn_of_gap(result, entry.options.require)
             if not as_json:
-                show_result(result, destination.name_of(path))
+                show_result(result, destination.name_of(str(path)))
         else:
             warn_of_bundle(result, entry.options.require)
             if not as_json:
-                folders.show_bundle(result, destination.name_of(path))
+                folders.show_bundle(result, destination.name_of(str(path)))
     if as_json:
         results = [result for _, result in saved.values() if isinstance(result, CompileResult)]
         bundles = [result for _, result in saved.values() if isinstance(result, BundleResult)]
