@@ -358,3 +358,9 @@ def test_a_signal_lets_a_switch_in_a_bucket_finish(bucket, monkeypatch):
     monkeypatch.setattr("epcache.cli.output_bucket._MAX_COPY_BYTES", 0)
     update(bucket, OLD)
     assert bucket.files() == OLD
+
+
+def test_credentials_that_cannot_look_are_no_outage(bucket, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(Problem, match="must list, read, write and delete"):
+        save(bucket.open(), ONE)

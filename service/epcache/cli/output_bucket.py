@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from obstore.exceptions import PermissionDeniedError
+from obstore.exceptions import GenericError, PermissionDeniedError
 
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
@@ -44,7 +44,13 @@ class OutputBucket(Destination):
 
     def names_in(self, folder: str) -> list[str]:
         with self._asking() as store:
-            return [posixpath.basename(each["path"]) for each in store.list_with_delimiter(folder or None)["objects"]]
+            try:
+                listed = store.list_with_delimiter(folder or None)["objects"]
+            except GenericError:
+                # obstore gives a refused listing no type. Without that right, a missing object is refused too.
+                self.exists(posixpath.join(folder, RECORDS_FOLDER))
+                raise
+            return [posixpath.basename(each["path"]) for each in listed]
         return []
 
     def exists(self, path: str) -> bool:
