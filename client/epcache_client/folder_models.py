@@ -7,7 +7,7 @@ from typing import Any
 
 from epcache_client.builtin_targets import ProviderChoice
 from epcache_client.configuration import Configure
-from epcache_client.paths import INDEX_FILE
+from epcache_client.paths import INDEX_FILE, index_beside
 from epcache_client.problems import Problem, listing
 from epcache_client.runtime import CPU, Runtime
 
@@ -15,9 +15,11 @@ from epcache_client.runtime import CPU, Runtime
 def open_model(model: str | os.PathLike[str], *, configure: Configure | None = None) -> Any:
     """Return an `onnxruntime.InferenceSession` of a model in a compiled folder, on the device that it was built for.
 
-    The provider and its options come from the nearest `epcache.json` above `model`. A model that was carried over as
-    its source, or that is in a folder with no such file, opens on the CPU provider. `configure` gets the
-    `SessionOptions` first. Raises `Problem`: `no_model`, `invalid_bundle`, `target_unavailable` or `load_failed`.
+    The provider and its options come from the `NAME.epcache.json` that `pull` wrote beside `model`, or else from the
+    nearest `epcache.json` above it. A model that was carried over as its source, or that has no such file, opens on
+    the CPU provider. `configure` gets the `SessionOptions` first.
+
+    Raises `Problem`: `no_model`, `invalid_bundle`, `target_unavailable` or `load_failed`.
     """
     # Resolved once, so that the index and the model are of one version even if a link to the folder is switched.
     path = Path(model).parent.resolve() / Path(model).name
@@ -40,20 +42,19 @@ def open_model(model: str | os.PathLike[str], *, configure: Configure | None = N
 
 def _built_for(model: Path) -> tuple[str, ProviderChoice] | tuple[None, None]:
     """Return the target of a compiled model and how to open it."""
-    root = next((folder for folder in model.parents if (folder / INDEX_FILE).is_file()), None)
-    if root is None:
+    places = (model.with_name(index_beside(model.name)), *(folder / INDEX_FILE for folder in model.parents))
+    file = next(filter(Path.is_file, places), None)
+    if file is None:
         return None, None
     try:
-        index = json.loads((root / INDEX_FILE).read_bytes())
+        index = json.loads(file.read_bytes())
         if "models" in index:
-            entry = index["models"].get(model.relative_to(root).as_posix())
-        else:  # the sidecar's folder of one model
+            entry = index["models"].get(model.relative_to(file.parent).as_posix())
+        else:  # of one model, from `pull` or the sidecar
             entry = index if index["key"] else None
         if entry is None:
             return None, None
         return index["target"], ProviderChoice(index["provider"], index["device"], dict(entry["provider_options"]))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        detail = (
-            f"{root / INDEX_FILE} cannot be read as a compiled folder's index ({error!r}). Compile the folder again."
-        )
+        detail = f"{file} cannot be read as a compiled folder's index ({error!r}). Compile the folder again."
         raise Problem("invalid_bundle", detail) from None

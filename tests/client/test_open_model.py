@@ -43,6 +43,11 @@ def test_a_compiled_model_needs_its_device_however_its_path_is_written(folder, m
         assert refusal(path).startswith(f"target_unavailable: {path} is compiled for acme-npu. AcmeExecutionProvider")
 
 
+def test_a_pulled_model_has_an_index_of_its_own(folder):
+    (folder / "onnx" / "source.epcache.json").write_text(json.dumps(INDEX | {"key": "abc", "provider_options": {}}))
+    assert "is compiled for acme-npu" in refusal(folder / "onnx" / "source.onnx")
+
+
 def test_the_sidecars_folder_of_one_model(folder):
     (folder / "epcache.json").write_text(json.dumps(INDEX | {"key": "abc", "provider_options": {}}))
     assert refusal(folder / "onnx" / "source.onnx").startswith("target_unavailable")

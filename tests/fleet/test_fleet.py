@@ -230,7 +230,7 @@ def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fle
         prefix = f"{fleet.prefix}-own/{len(form)}"
         arguments = ("compile", source, "--target", AVX2, "--verify", "load", *form, "--server", api.url)
         files = epcache_json(*arguments, "-o", f"s3://{BUCKET}/{prefix}", **s3.variables)["files"]
-        found = {name: sha256(s3.read(f"{prefix}/{name}")) for name in s3.objects(prefix)}
+        found = {name: sha256(s3.read(f"{prefix}/{name}")) for name in s3.objects(prefix) if not name.startswith(".")}
         assert found == {file["name"]: file["sha256"] for file in files}
 
     # A download that goes wrong on its way never becomes an object.

@@ -311,7 +311,7 @@ def test_transfers_resume_and_a_wrong_download_is_fetched_again(site, tmp_path):
     proxy.faults = {"down": (proxy.passed["down"] + MIB, "flip")}
     assert epcache_json(*arguments, tmp_path / "out")["cache"] == "hit"
     assert f"POST {answer['manifest']}/check" in site.api.log.read_text()
-    saved = {file.name: sha256(file.read_bytes()) for file in (tmp_path / "out").iterdir()}
+    saved = {file["name"]: sha256((tmp_path / "out" / file["name"]).read_bytes()) for file in answer["files"]}
     assert saved == {file["name"]: file["sha256"] for file in answer["files"]}
 
     # A download that is running outlives its artifact.

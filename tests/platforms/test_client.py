@@ -84,17 +84,20 @@ def test_compile_and_pull_need_no_runtime(platform, named, tmp_path):
     pull = ("pull", "platforms/one:1", *named.at, "-o", tmp_path / "模型")
     status, printed = slim.command(*pull, *QUICK, "--name", "m_ctx")
     assert (status, built["key"] in printed) == (0, True)
-    assert tree(tmp_path / "模型") == tree(tmp_path / "built")
+    pulled = tree(tmp_path / "模型")
+    assert json.loads(pulled.pop("m_ctx.epcache.json"))["version"] == "platforms/one:1"
+    assert pulled == tree(tmp_path / "built")
     status, problem = slim.command(*pull, "--json")
     assert (status, problem["code"], "--target" in problem["detail"]) == (1, "target_unavailable", True)
 
 
 def test_windows_replaces_the_file_that_it_copies_from(windows, named, server, tmp_path):
-    path = models.saved(models.dense(layers=5, width=512), tmp_path / "out" / "m.onnx")
+    path = models.saved(models.dense(layers=5, width=512), tmp_path / "m.onnx")
     named.client.push(path, "platforms/large:1")
+    named.client.save(named.client.compile(path, target=AVX2, verify="load", embed=True), out := tmp_path / "out")
     with contextlib.closing(Proxy(server.url)) as proxy:
-        pull = ("pull", "platforms/large", *QUICK, "--embed", "--name", path.name, "--server", proxy.url)
-        assert_has(path.parent, succeeds(windows.slim, *pull, "-o", path.parent))
+        pull = ("pull", "platforms/large", *QUICK, "--embed", "--name", "m_ctx", "--dim", "batch=1")
+        assert_has(out, succeeds(windows.slim, *pull, "--server", proxy.url, "-o", out))
     assert proxy.passed["down"] < path.stat().st_size / 10
 
 
@@ -251,7 +254,7 @@ def test_on_windows_a_killed_commands_folder_is_removed_and_a_running_ones_is_no
     other.begin_saving(tmp_path)
     (scratch,) = tmp_path.iterdir()
     succeeds(windows.slim, *pull)
-    assert (list(tmp_path.glob(".*")), len(list(scratch.iterdir()))) == ([scratch], 3)
+    assert (list(tmp_path.glob(".*.partial")), len(list(scratch.iterdir()))) == ([scratch], 3)
     other.close()
     # Wine's server frees a dead process's locks and files a moment later.
     eventually(lambda: succeeds(windows.slim, *pull) and not scratch.exists(), "it is removed", 30)

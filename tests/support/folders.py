@@ -37,7 +37,9 @@ class Folder:
 
 
 def tree(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every file but epcache's records of what it saved."""
+    files = (path for path in folder.rglob("*") if path.is_file() and ".epcache-saved" not in path.parts)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def untarred(content):

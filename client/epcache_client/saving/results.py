@@ -11,6 +11,7 @@ from epcache_client.bundle_wire import BundleResult
 from epcache_client.files import sha256_of
 from epcache_client.model_wire import ModelVersion, Resolved
 from epcache_client.paths import INDEX_FILE, index_beside
+from epcache_client.verification import Verified
 from epcache_client.wire import CompileResult, File, OpenModel, StoredFile
 
 Answer = CompileResult | BundleResult | ModelVersion
@@ -29,6 +30,10 @@ class ModelIndex(OpenModel):
     provider: str
     device: str
     provider_options: dict[str, str]
+    verified: Verified
+    """What the server has shown."""
+    self_test: str | None
+    """Its file's name."""
     files: list[StoredFile]
     """The model is the first."""
 
@@ -62,7 +67,7 @@ class Result:
 
 
 def result_of(answer: Answer, folder: str = "") -> Result:
-    """Return what is saved of a server's answer. An artifact that was resolved, as `pull` does, gets an index."""
+    """Return what is saved of a server's answer. What `pull` has resolved also gets its self-test and an index."""
     files = answer.files[::-1]
     if isinstance(answer, ModelVersion):
         return Result("source", files, folder)
@@ -71,8 +76,10 @@ def result_of(answer: Answer, folder: str = "") -> Result:
     result = Result(answer.model, files, folder, index_beside(answer.model))
     if not isinstance(answer, Resolved):
         return result
-    index = ModelIndex.model_validate(answer.model_dump())
-    return result.with_contents({index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"})
+    tests = [answer.self_test] if answer.self_test else []
+    shown = {"verified": answer.report.proof.verified, "self_test": tests[0].name if tests else None}
+    index = ModelIndex.model_validate(dict(answer) | shown | {"files": [*answer.files, *tests]})
+    return result.with_downloads(tests).with_contents({index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"})
 
 
 def _described(name: str, content: Content) -> StoredFile:
