@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from epcache_base.addresses import with_scheme
 from epcache_client.foreign_answers import foreign_problem
 from epcache_client.problems import Problem
 from epcache_client.terminal import Show
@@ -29,6 +30,16 @@ def parse(kind: type[_Reply], content: bytes) -> _Reply:
     return kind.model_validate_json(content, extra="allow")
 
 
+def http_client(**arguments: Any) -> httpx.Client:
+    """Return a client with the environment's proxies and the system's CAs. Raises `invalid_settings`."""
+    try:
+        return httpx.Client(verify=_tls_context(), **arguments)
+    except (ImportError, ValueError) as error:
+        raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
+    except OSError as error:
+        raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
+
+
 class Connection:
     def __init__(self, url: str, token: str, patience: float, show: Show) -> None:
         self._avoids_store_until = 0.0
@@ -37,7 +48,7 @@ class Connection:
         self.show = show
         self._progress_at, self._failures = time.monotonic(), 0
         try:
-            base = httpx.URL(url if "://" in url else f"http://{url}")
+            base = httpx.URL(with_scheme(url))
         except httpx.InvalidURL as error:
             raise Problem("invalid_request", f"The server's address is not a URL: {error}.") from None
         if base.scheme not in ("http", "https") or not base.host or (base.port or 0) > 65535:
@@ -46,12 +57,7 @@ class Connection:
             raise Problem("unauthorized", "EPCACHE_TOKEN holds characters that no token has. Copy it again.")
         self._address = base.copy_with(userinfo=b"")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        try:
-            self._http = httpx.Client(base_url=base, headers=headers, timeout=TIMEOUT, verify=_tls_context())
-        except (ImportError, ValueError) as error:
-            raise Problem("invalid_settings", f"The proxy in the environment cannot be used: {error}") from None
-        except OSError as error:
-            raise Problem("invalid_settings", f"The CA bundle in SSL_CERT_FILE cannot be used: {error}") from None
+        self._http = http_client(base_url=base, headers=headers, timeout=TIMEOUT)
 
     @property
     def avoids_store(self) -> bool:
@@ -125,11 +131,10 @@ class Connection:
                 yield response
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                advice = "Add its CA to the system's store, or name it in SSL_CERT_FILE."
-                detail = f"The certificate of {self._address} is not trusted: {error}. {advice}"
+                detail = f"The certificate of {self._address} is not trusted: {error}.{hint_for(error)}"
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
-            raise Problem("unavailable", f"No answer from {self._address}: {cause}.{_hint(error)}") from None
+            raise Problem("unavailable", f"No answer from {self._address}: {cause}.{hint_for(error)}") from None
         except ValidationError:
             raise Problem("not_epcache", f"{self._address} does not answer as epcache would.") from None
 
@@ -147,7 +152,10 @@ def _tls_context() -> ssl.SSLContext:
     return context
 
 
-def _hint(error: httpx.HTTPError) -> str:
+def hint_for(error: httpx.HTTPError) -> str:
+    """Return a space and a sentence on how to mend a failed connection; nothing if the cause is not known."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return " Add its CA to the system's store, or name it in SSL_CERT_FILE."
     if isinstance(error, httpx.ProxyError):
         return " That is the answer of the proxy in HTTPS_PROXY. Check its login, or name the server in NO_PROXY."
     if "WRONG_VERSION_NUMBER" in str(error) or "RECORD_LAYER_FAILURE" in str(error):

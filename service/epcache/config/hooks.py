@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
 
+from epcache_base.addresses import with_scheme
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.problems import Problem
 from epcache_client.spec import (
@@ -32,6 +33,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*")
 def _address(url: str) -> str:
     if " " in url or not url.isprintable():
         raise ValueError("the address has a space or an invisible character in it")
+    url = with_scheme(url)
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or "@" in parts.netloc:
         raise ValueError("give an http or https address, with no user or password in it")

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from ep_context.payload import CHUNK_BYTES
 from epcache.config.hooks import RegistryHook, read_secret
 from epcache.domain.errors import Problem
+from epcache_client.connection import hint_for, http_client
 
 _MAX_REDIRECTS = 5
 _MAX_DOCUMENT_BYTES = 16 << 20
@@ -58,7 +59,7 @@ class RemoteClient:
         """For refusals that have nothing to do with credentials, by how their bodies begin."""
         self._origin = origin_of(str(httpx.URL(url)))
         self._other_origins = [origin_of(each).replace("[", "[[]") for each in other_origins]
-        self._client = httpx.Client(timeout=_TIMEOUT, headers={"User-Agent": "epcache", "Accept-Encoding": "identity"})
+        self._client = http_client(timeout=_TIMEOUT, headers={"User-Agent": "epcache", "Accept-Encoding": "identity"})
 
     def close(self) -> None:
         """Close the connections."""
@@ -87,7 +88,8 @@ class RemoteClient:
         except httpx.HTTPError as error:
             # The text of a protocol error may quote a header.
             cause = f": {error}" if isinstance(error, httpx.ConnectError) else ""
-            raise Problem("unavailable", f"{where} cannot be reached ({type(error).__name__}{cause}).") from None
+            detail = f"{where} cannot be reached ({type(error).__name__}{cause}).{hint_for(error)}"
+            raise Problem("unavailable", detail) from None
         raise Problem("upstream_refused", f"{self._origin} redirected more than {_MAX_REDIRECTS} times.")
 
     def call(self, method: str, url: str, **parts: Any) -> httpx.Response:
