@@ -16,6 +16,8 @@ x-epcache: &epcache
     EPCACHE_DATABASE_URL: postgresql://epcache@postgres:5432/epcache
     # Apart from the URL, where some characters would need escaping.
     PGPASSWORD: &password ${POSTGRES_PASSWORD:?set it in docker/.env to a long random text}
+    # Nothing starts on a host without Landlock, unless this is off.
+    EPCACHE_SANDBOX: ${SANDBOX:-auto}
     EPCACHE_STORE_URL: s3://epcache/store
     AWS_ENDPOINT_URL: http://s3:8333
     AWS_REGION: us-east-1

@@ -34,6 +34,7 @@ def test_the_files_that_are_copied_make_a_whole_wheel(tmp_path):
     with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
         names = set(wheel.namelist())
     assert {"epcache/console/index.html", "ep_context/graph.py", "epcache_client/api.py"} <= names
+    assert "epcache_base/sandbox/landlock.py" in names
     assert any(name.endswith("/licenses/LICENSE") for name in names)
 
 

@@ -14,7 +14,7 @@ from support import models
 from support.browser import button, downloaded, launched, visit
 from support.folders import tree, untarred
 from support.infrastructure import free_ports, program
-from support.servers import AVX2, epcache_json, eventually, ok, refused, sha256
+from support.servers import AVX2, Server, epcache_json, eventually, ok, refused, sha256
 from support.tls import with_tls
 
 from .containers import ROOT
@@ -28,6 +28,7 @@ http {{
     server {{
         listen 127.0.0.1:{plain};
         location /stock/ {{ proxy_pass {url}/; }}
+        location /tokenless/ {{ proxy_pass {tokenless}/; }}
         location /down/ {{ proxy_pass http://unix:{folder}/none:/; }}
         location /login/ {{ auth_basic staff; auth_basic_user_file /dev/null; proxy_pass {url}/; }}
         location /denied/ {{ deny all; }}
@@ -41,16 +42,25 @@ NAME = "a #1 %20é"
 
 
 @pytest.fixture(scope="module")
-def front(server, tmp_path_factory):
+def open_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server"), open=True) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def front(open_server, server, tmp_path_factory):
+    """Only `named` and `/tokenless` lead to the server that is not open."""
     folder, (tls, named, plain) = tmp_path_factory.mktemp("nginx"), free_ports(3)
     with_tls(folder)
-    shipped = (ROOT / "deploy/nginx/epcache.conf").read_text().replace("http://127.0.0.1:8000", server.url)
+    shipped = (ROOT / "deploy/nginx/epcache.conf").read_text()
     shipped = shipped.replace("/etc/ssl/epcache", str(folder)).replace("fullchain.pem", "ca.pem")
     assert shipped.count("listen ") == shipped.count("listen 443 ") == 1
     by_address = shipped.replace("listen 443", f"listen 127.0.0.1:{tls}").replace("epcache.example.com", "127.0.0.1")
-    shipped = by_address + shipped.replace("listen 443", f"listen 127.0.0.1:{named}")
+    by_name = shipped.replace("listen 443", f"listen 127.0.0.1:{named}")
+    upstream = "http://127.0.0.1:8000"
+    shipped = by_address.replace(upstream, open_server.url) + by_name.replace(upstream, server.url)
     (folder / "nginx.conf").write_text(
-        MAIN.format(shipped=shipped, plain=plain, tls=tls, url=server.url, folder=folder)
+        MAIN.format(shipped=shipped, plain=plain, tls=tls, url=open_server.url, tokenless=server.url, folder=folder)
     )
     command = [program("nginx", "Debian's package of that name"), "-p", folder, "-c", "nginx.conf", "-e", "log"]
     url, trust = f"https://127.0.0.1:{tls}/epcache", ssl.create_default_context(cafile=folder / "ca.pem")
@@ -106,7 +116,8 @@ def test_a_refusal_during_an_upload_arrives_as_it_is(front):
     refused(front.http.post("/v1/compile", params={"target": "none"}, content=bytes(32 << 20)), "unknown_target")
 
 
-def test_a_server_with_no_tokens_is_not_opened_by_a_callers_host_header(front):
+def test_a_server_with_no_tokens_is_not_opened_by_a_proxy(front):
+    refused(front.http.get(f"{front.plain}/tokenless/v1/jobs"), "forbidden_origin", "epcache token create")
     refused(front.http.get(f"{front.named}/v1/jobs", headers={"Host": "localhost"}), "forbidden_origin", "example.com")
 
 

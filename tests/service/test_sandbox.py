@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from ep_context.compile.sandbox import _linked_packages, landlock
 from epcache.config import sandbox
 from epcache.config.settings import Settings, load_settings
 from epcache.domain.errors import Problem
@@ -21,11 +20,13 @@ from epcache.worker import compiling, confinement, launchers
 from epcache.worker.child import Steps
 from epcache.worker.progress import Progress
 from epcache.worker.toolchains import Toolchains
+from epcache_base.sandbox import _linked_packages, devices, landlock
 from support import nosy_plugin, stock
 from support.catalogs import cpu, npu
 
 PROBE = {"declared": ["nosy", {"provider": "Nosy", "library": None, "package": "nosy_plugin"}]}
 NEEDED = {"its own folder", "its toolchain", "what the operator lets it read", "what the operator lets it write"}
+FOR_DRIVERS = {"the list of devices", "its threads' names"}
 
 
 class Scene(contextlib.ExitStack):
@@ -69,6 +70,8 @@ class Scene(contextlib.ExitStack):
             "a key": ("open", key),
             "its parent's environment": ("open", f"/proc/{os.getpid()}/environ"),
             "its parent's memory map": ("open", f"/proc/{os.getpid()}/maps"),
+            "the list of devices": ("list", "/dev"),
+            "its threads' names": ("name a thread", "driver"),
             "tcp": ("tcp", port),
             "udp": ("udp", datagrams.getsockname()[1]),
         }
@@ -101,8 +104,8 @@ def test_a_step_reaches_only_what_it_needs(scene):
             assert steps.run("probe", PROBE)["unavailable"] == {"nosy": "it is no provider"}
         return scene.allowed()
 
-    assert run() == NEEDED
-    assert run(scene.private) == NEEDED  # as under Wine
+    assert run() == NEEDED | FOR_DRIVERS
+    assert run(scene.private) == NEEDED | FOR_DRIVERS  # as under Wine
     assert run(sandbox="off") == scene.attempts.keys()
 
 
@@ -111,23 +114,31 @@ def test_under_an_emulator_the_launcher_is_confined_and_ends_with_its_job(scene)
     with contextlib.closing(Steps(settings, toolchain, scene.job, Progress(), 1 << 30)) as steps:
         steps.run("probe", PROBE)
         assert len(launchers._launchers) == 1
-    assert (scene.allowed(), launchers._launchers) == (NEEDED, {})
+    assert (scene.allowed() - FOR_DRIVERS, launchers._launchers) == (NEEDED, {})
 
 
 def test_a_real_emulator_stays_confined(scene):
     settings, toolchain = scene.settings(emulator=stock.emulator()), Toolchains(scene.data).get("default")
     policy = confinement.policy_for(settings, toolchain, scene.job, None, [])
     script = "import nosy_plugin; nosy_plugin.get_library_path()"
-    command = [sys.executable, launchers._ENTRY, "--confined", json.dumps(policy), *settings.emulator]
+    command = [sys.executable, launchers._ENTRY, launchers._BASE, "--confined", json.dumps(policy), *settings.emulator]
     environment = os.environ | {"TMPDIR": str(scene.job)}
     subprocess.run([*command, sys.executable, "-c", script], cwd=scene.job, env=environment, check=False)
     assert scene.allowed() == NEEDED
 
 
+def test_a_drivers_variables_and_folders_reach_a_step(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADSP_LIBRARY_PATH", "/sdk/v73;/sdk/common")
+    monkeypatch.setenv("LICENCE", "tcp://")
+    settings = Settings(pass_environment=["LICENCE"])
+    assert sandbox.base_policy(settings)["read"][:-1] == ["/sdk/v73", "/sdk/common"]
+    assert "ADSP_LIBRARY_PATH" in launchers._environment(settings, Toolchains(tmp_path).get("default"))
+
+
 def test_only_a_target_that_runs_here_gets_its_kind_of_device(monkeypatch):
-    monkeypatch.setattr(confinement, "_DEVICES", {"gpu": ("zer?",), "npu": ("full", "absent")})
+    monkeypatch.setattr(devices, "_FILES", {"gpu": ("zer?",), "npu": ("full", "absent")})
     here = npu() | {"plugin": {"library": "x"}}
-    assert confinement.devices_for(here) == [Path("/dev/full")]
+    assert devices.files_of(confinement.devices_for(here)) == [Path("/dev/full")]
     assert confinement.devices_for(cpu()) == []
     assert confinement.devices_for(here | {"fingerprint": {"compiled_by": "agent"}}) == []
 
@@ -168,7 +179,6 @@ def test_a_kernel_without_landlock_is_named_and_refused_on_request(monkeypatch):
     def absent():
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(sandbox, "_obstacle", sandbox._obstacle.__wrapped__)
     assert "confined by Landlock" in sandbox.describe_sandbox(Settings(sandbox="required"))
     monkeypatch.setattr(landlock, "abi", lambda: 5)
     assert "can still send signals" in sandbox.describe_sandbox(Settings())

@@ -92,7 +92,8 @@ class Agent(Process):
         if soc:
             (self.control / "soc").write_text(soc)
         python, setup, spell = [sys.executable], "pass", str
-        variables = environment(token=token, PYTHONPATH=str(self.control), **variables)
+        granted = {str(self.control): "write"}  # where a child says that it has paused
+        variables = environment(token=token, PYTHONPATH=str(self.control), sandbox_paths=granted, **variables)
         if emulated:
             script = folder / "python"
             script.write_text(f'#!/bin/sh\nexec {shlex.join([*stock.emulator(), sys.executable])} "$@"\n')

@@ -5,6 +5,8 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -29,7 +31,15 @@ def _move_link_in(target):
     link.rename("moved")
 
 
+def _name_a_thread(name):
+    """As NVIDIA's driver does, for a thread that it has just started."""
+    with ThreadPoolExecutor() as pool:
+        Path(f"/proc/self/task/{pool.submit(threading.get_native_id).result()}/comm").write_text(name)
+
+
 ACTIONS = {
+    "list": os.listdir,
+    "name a thread": _name_a_thread,
     "open": lambda path: Path(path).open("rb").close(),
     "open in a child": _read_in_child,
     "write": lambda path: Path(path).write_text("x"),

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from epcache_client.agent import system
+from epcache_client.agent.confinement import Confinement
 from epcache_client.agent_wire import MAX_LOG_CHARACTERS, Outcome
 
 _POLL_SECONDS = 0.02
@@ -35,8 +36,8 @@ class ChildEnded(Exception):
 class Child:
     """Start it from a thread that lasts, since on Linux it ends with that thread."""
 
-    def __init__(self, folder: Path, limits: Limits) -> None:
-        """`folder` is for the temporary files of its libraries."""
+    def __init__(self, folder: Path, limits: Limits, confinement: Confinement) -> None:
+        """`folder` is for the temporary files of its libraries. The first request must be `start`."""
         self.peak_heap = 0
         self.allowed_heap: int | None = None
         """A limit for the present work, beside the agent's own."""
@@ -44,8 +45,7 @@ class Child:
         self._pid: int | None = None
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._log = bytearray()
-        environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("EPCACHE_")}
-        environment |= dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder))
+        environment = confinement.environment(folder)
         # In a group of its own, so that Ctrl+C reaches the agent alone and is not taken for a crash.
         apart: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
@@ -72,7 +72,7 @@ class Child:
         while True:
             with contextlib.suppress(queue.Empty):
                 reply = self._next_reply()
-                if "pid" not in reply:
+                if self._pid:  # only its first line, from before it has seen a model, may say whom to kill
                     return reply
                 self._pid = reply["pid"]
             self._enforce_limits(time.monotonic() - started, seconds)

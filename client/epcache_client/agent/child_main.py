@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from epcache_base import sandbox
+from epcache_base.sandbox.policy import Policy
 from epcache_client.agent import system
 from epcache_client.local_cache import digest_of
 from epcache_client.problems import Problem
@@ -33,14 +35,22 @@ class _Host:
         self._devices: list[Any] = []
         self._session: Any = None
 
-    def start(self, providers: dict[str, str]) -> Reply:
-        """Register the plugins, and return a value that changes with any of them, a driver or the runtime."""
+    def start(self, providers: dict[str, str], policy: Policy | None, is_required: bool) -> Reply:
+        """Confine this process, and only then register the plugins.
+
+        Returns why it is not confined, and a value that changes with any plugin, a driver or the runtime.
+        """
+        obstacle = sandbox.obstacle() if policy else "EPCACHE_SANDBOX is off"
+        if obstacle and is_required:
+            return {"outcome": "unable", "detail": obstacle, "unconfined": obstacle}
+        if policy and not obstacle:
+            sandbox.confine(policy)
         for name, library in providers.items():
             register_provider(name, library)
         self._runtime = Runtime(None)
         self._real, self._compilers = self._runtime.for_agent()
         self._devices = [*self._real, *self._compilers]
-        return {"identity": digest_of(self._runtime.identity())}
+        return {"identity": digest_of(self._runtime.identity()), "unconfined": obstacle}
 
     def describe(self) -> Reply:
         """Return the fields of an `Announcement` that only this process knows."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+from epcache_base.sandbox import describe_confinement
 from epcache_client.agent import system
 from epcache_client.agent.child import Child, ChildEnded, Limits
 from epcache_client.agent.contact import Contact, join
@@ -47,9 +48,7 @@ def run_agent(settings: AgentSettings) -> None:
             joined = join(line, announcement)
             logger.info("The agent takes tasks", extra={"agent": joined.id, "targets": joined.targets})
             contact = Contact(line, joined)
-            new_task = functools.partial(
-                Task, transfers, folder / "task", settings.limits, settings.providers, identity
-            )
+            new_task = functools.partial(Task, transfers, folder / "task", settings, identity)
             try:
                 _serve(contact, new_task)
             except DevicesChanged:
@@ -63,15 +62,20 @@ def run_agent(settings: AgentSettings) -> None:
 
 def _discover(settings: AgentSettings, folder: Path) -> tuple[Announcement, str]:
     """Return what the machine has, and the identity of its plugins. Raises `target_unavailable` if it has nothing."""
-    with contextlib.closing(Child(folder, Limits(system.total_memory(), _DISCOVERY_SECONDS))) as child:
+    limits, policy = Limits(system.total_memory(), _DISCOVERY_SECONDS), settings.confinement.policy_for([], [folder])
+    with contextlib.closing(Child(folder, limits, settings.confinement)) as child:
         try:
-            identity = start_child(child, settings.providers, lambda: None)
+            identity, unconfined = start_child(child, settings, policy, lambda: None)
             found = child.ask("describe", {}, lambda: None)
             if found["outcome"] != "done":
                 raise ChildEnded(found["outcome"], found.get("detail", ""))
         except ChildEnded as end:
             detail = f"The devices cannot be listed: {(end.detail or end.outcome).rstrip('.')}."
             raise Problem("target_unavailable", detail, log=child.take_log()) from None
+    if unconfined:
+        logger.warning("The sandbox is off, so compilers can read all that this user can: %s", unconfined)
+    else:
+        logger.info("Compilers are %s", describe_confinement())
     for error in found["plugin_errors"]:
         logger.warning(error)
     own = {"name": settings.name, "cpu": system.cpu_name(), "memory": settings.limits.memory}

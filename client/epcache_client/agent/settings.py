@@ -12,6 +12,7 @@ from pydantic import Field
 
 from epcache_client.agent import system
 from epcache_client.agent.child import Limits
+from epcache_client.agent.confinement import Confinement, read_confinement
 from epcache_client.agent_wire import Label
 from epcache_client.problems import Problem
 from epcache_client.spec import Bytes, StrictModel, validated
@@ -27,6 +28,7 @@ class AgentSettings(NamedTuple):
     """The library of each plugin that is to be registered, by its provider's name."""
     limits: Limits
     work_dir: Path
+    confinement: Confinement
 
 
 class _Values(StrictModel):
@@ -48,7 +50,8 @@ def read_settings(flags: argparse.Namespace) -> AgentSettings:
     work_dir = Path(os.path.expanduser(flags.work_dir or Path(caches, "epcache-agent"))).absolute()
     providers = dict(map(_provider, flags.provider))
     limits = Limits(int(values.memory), values.timeout)
-    return AgentSettings(server, token, values.name, flags.target, providers, limits, work_dir)
+    confinement = read_confinement(server, providers, work_dir)
+    return AgentSettings(server, token, values.name, flags.target, providers, limits, work_dir, confinement)
 
 
 def _provider(flag: str) -> tuple[str, str]:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from epcache_base.sandbox.policy import Policy
 from epcache_client import transfers
-from epcache_client.agent.child import Child, ChildEnded, Limits
+from epcache_client.agent.child import Child, ChildEnded
+from epcache_client.agent.settings import AgentSettings
 from epcache_client.agent.task_files import TaskFiles
 from epcache_client.agent_wire import MAX_DETAIL_CHARACTERS, Answer, Call
 from epcache_client.connection import Connection
@@ -23,23 +25,32 @@ class DevicesChanged(Exception):
     """The runtime, a plugin or a driver is no longer the one that was announced."""
 
 
-def start_child(child: Child, providers: Mapping[str, str], check: Callable[[], None]) -> str:
-    """Have a new child load the plugins, and return their identity. Raises `ChildEnded`."""
-    reply = child.ask("start", {"providers": providers}, check)
-    if reply["outcome"] != "done":
-        raise ChildEnded("unable", reply.get("detail", "there is too little memory"))
-    return str(reply["identity"])
+def start_child(
+    child: Child, settings: AgentSettings, policy: Policy | None, check: Callable[[], None]
+) -> tuple[str, str | None]:
+    """Have a new child confine itself and load the plugins. Returns their identity, and why it is not confined.
+
+    Raises `ChildEnded`, or `invalid_settings` if it needs a sandbox and cannot have one.
+    """
+    arguments = {"providers": settings.providers, "policy": policy, "is_required": settings.confinement.is_required}
+    reply = child.ask("start", arguments, check)
+    if reply["outcome"] == "done":
+        return reply["identity"], reply["unconfined"]
+    if obstacle := reply.get("unconfined"):
+        raise Problem(
+            "invalid_settings",
+            f"An agent reads its server's models, and so needs the sandbox, but {obstacle}. If all who can send that "
+            "server a model are trusted with all that this user can read, say so with EPCACHE_SANDBOX=off.",
+        )
+    raise ChildEnded("unable", reply.get("detail", "there is too little memory"))
 
 
 class Task:
-    def __init__(
-        self, server: Connection, folder: Path, limits: Limits, providers: Mapping[str, str], identity: str
-    ) -> None:
+    def __init__(self, server: Connection, folder: Path, settings: AgentSettings, identity: str) -> None:
         """`identity` is that of the plugins as they were announced."""
         self._server = server
         self._files = TaskFiles(folder)
-        self._limits = limits
-        self._providers = providers
+        self._settings = settings
         self._identity = identity
         self._child: Child | None = None
         self._process = ""
@@ -113,13 +124,17 @@ class Task:
         return f"its disk has only {free >> 20:,} MiB free (--work-dir)" if free < needed else None
 
     def _start_child(self, process: str, check: Callable[[], None]) -> Child:
-        self._child, self._process = Child(self._files.temporary, self._limits), process
+        files, settings = self._files, self._settings
+        policy = settings.confinement.policy_for(read=[files.inputs], write=[files.outputs, files.temporary])
+        self._child, self._process = Child(files.temporary, settings.limits, settings.confinement), process
         try:
-            identity = start_child(self._child, self._providers, check)
+            identity, _ = start_child(self._child, settings, policy, check)
         except ChildEnded as end:
             if end.outcome in ("crashed", "killed"):  # it has seen no model, so no node may get the blame
                 raise ChildEnded("unable", f"its plugins ended their process as they loaded ({end.detail})") from None
             raise
+        except Problem as problem:  # so that the child, which is not confined, is ended
+            raise ChildEnded("unable", problem.detail) from None
         if identity != self._identity:
             raise DevicesChanged
         return self._child

@@ -12,6 +12,7 @@ image:
 mode: single
 
 # For every pod, by the names in docs/server.md. They go in a ConfigMap, so a hook's secret must be { env } or { file }.
+# Pods start only on nodes with Landlock, unless this has sandbox: "off".
 settings: {}
 
 single:

@@ -1,6 +1,5 @@
 """Who is calling, what they may do, and how often."""
 
-import ipaddress
 import threading
 import time
 from collections import Counter
@@ -10,8 +9,16 @@ from fastapi import Request
 
 from epcache.app.service import Service
 from epcache.config import logs
+from epcache.config.sandbox import require_sandbox
 from epcache.domain.errors import Problem
 from epcache.store.tokens import INCLUDED, Scope
+from epcache_base.addresses import is_loopback
+
+_PROXY_HEADERS = (
+    *("forwarded", "via", "x-forwarded-", "x-original-", "x-real-ip", "x-client-ip", "x-envoy-"),
+    *("cf-connecting-ip", "true-client-ip"),
+)
+"""How their names begin."""
 
 
 class Caller(NamedTuple):
@@ -27,12 +34,10 @@ class Caller(NamedTuple):
             raise Problem("forbidden", f"This needs a token with the scope {scope!r}, and yours has {self.scope!r}.")
 
 
-def is_loopback(host: str) -> bool:
-    """Return whether a name or an address means this machine alone."""
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _is_forwarded(request: Request) -> bool:
+    """Return whether a request shows that it came through a proxy, whose callers could be anywhere."""
+    # By default nginx adds no header and hides the caller's Host, but speaks HTTP/1.0, which today's clients do not.
+    return request.scope["http_version"] == "1.0" or any(name.startswith(_PROXY_HEADERS) for name in request.headers)
 
 
 def _address(request: Request) -> str:
@@ -46,6 +51,11 @@ class Authenticator:
         self._minute = 0
         self._requests: Counter[str] = Counter()
         self._counting = threading.Lock()
+        self._refusal_of_proxies = None
+        try:
+            require_sandbox(self._settings, is_behind_proxy=True)
+        except Problem as problem:
+            self._refusal_of_proxies = problem.detail
 
     def admit(self, request: Request, secret: str | None) -> Caller:
         """Return who sent a request with this token, and count it. Raises a 401, 403 or 429 problem."""
@@ -66,18 +76,29 @@ class Authenticator:
     @staticmethod
     def credentials(request: Request, secret: str | None) -> list[str | None]:
         """Return all of a request that `identify` goes by."""
+        route = "forwarded" if _is_forwarded(request) else "direct"
         if secret is not None:
-            return [secret]
-        return [_address(request), request.headers.get("host"), request.headers.get("origin")]
+            return [route, secret]
+        return [route, _address(request), request.headers.get("host"), request.headers.get("origin")]
 
     def identify(self, request: Request, secret: str | None) -> Caller:
         """Return who sent a request with this token, as things stand now. Raises a 401 or 403 problem."""
-        return self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
+        caller = self._anonymous(request) if secret is None else Caller(*self._tokens.check(secret))
+        if self._refusal_of_proxies and _is_forwarded(request):
+            raise Problem("forbidden_origin", self._refusal_of_proxies)
+        return caller
 
     def _anonymous(self, request: Request) -> Caller:
         if not self._settings.open and (self._tokens.are_in_use() or not is_loopback(self._settings.host)):
             raise Problem(
                 "unauthorized", "Send a token: `Authorization: Bearer TOKEN`, or EPCACHE_TOKEN for the command."
+            )
+        if not self._settings.open and _is_forwarded(request):
+            raise Problem(
+                "forbidden_origin",
+                f"This request for {request.headers.get('host', '')!r} looks forwarded by a proxy, and a server with "
+                "no tokens answers only its own machine. Make a token with `epcache token create`; or, if all who can "
+                "reach the proxy are trusted, say so with --open. If you meant no proxy, name the server in NO_PROXY.",
             )
         self._refuse_web_pages(request)
         return Caller(self._settings.namespace, "admin", _address(request), has_token=False)

@@ -16,14 +16,15 @@ from typing import Any
 
 import uvicorn
 
-from epcache.api.access import is_loopback
 from epcache.api.app import create_app
 from epcache.api.connections import Connection
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.config import logs
+from epcache.config.sandbox import log_sandbox
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache_base.addresses import is_loopback
 
 _EXIT_SECONDS = 15
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -97,6 +98,7 @@ def _reuse_transfer_buffers() -> None:
 @contextlib.contextmanager
 def _service(settings: Settings) -> Iterator[Service]:
     logs.configure(settings.log_format)
+    log_sandbox(settings)
     with contextlib.closing(Service(settings)) as service, service.store.local_locks.attempt("server") as alone:
         if not (alone or settings.database_url):
             raise Problem("invalid_settings", f"Another server uses {settings.data_dir}. Choose another --data-dir.")

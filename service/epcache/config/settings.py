@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from ep_context.compile.messages import Precision
 from epcache.config.hooks import BaseUrl, Hook, Namespace, SecretRef, secrets_of
 from epcache.config.memory import memory_limit
+from epcache_base.sandbox.policy import Access, Mode, require_absolute
 from epcache_client.problems import Problem, invalid
 from epcache_client.spec import Bytes, StrictModel
 from epcache_client.toml_file import beside, read_toml
@@ -38,12 +39,6 @@ class PluginTarget(StrictModel):
         if (self.library is None) == (self.package is None):
             raise ValueError("give either library or package")
         return self
-
-
-def _require_absolute(path: Path) -> Path:
-    if not path.is_absolute():
-        raise ValueError("give an absolute path")
-    return path
 
 
 def _user_cache() -> Path:
@@ -104,8 +99,8 @@ class Settings(BaseSettings):
     openvino_route: Literal["auto", "native", "provider"] = "auto"
     emulator: list[str] = []
     pass_environment: list[str] = []
-    sandbox: Literal["auto", "required", "off"] = "auto"
-    sandbox_paths: dict[Annotated[Path, AfterValidator(_require_absolute)], Literal["read", "write"]] = {}
+    sandbox: Mode = "auto"
+    sandbox_paths: dict[Annotated[Path, AfterValidator(require_absolute)], Access] = {}
 
     hooks: dict[Name, Hook] = {}
     public_url: BaseUrl | None = None

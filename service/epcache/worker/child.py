@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from ep_context.compile.agent_calls import CALL_FILE
 from ep_context.compile.journal import Cause, record_interruption
 from ep_context.compile.messages import Target
-from ep_context.compile.sandbox import Policy
 from epcache.config.settings import Settings
 from epcache.domain.admission import Share
 from epcache.domain.agents import Role
@@ -27,6 +26,8 @@ from epcache.worker.heap import MemoryTimeline, group_heap, heap_of
 from epcache.worker.progress import Progress
 from epcache.worker.relay import AgentFault, Relay
 from epcache.worker.toolchains import Toolchain
+from epcache_base.sandbox.devices import KINDS
+from epcache_base.sandbox.policy import Policy
 from epcache_client.wire import Phase
 
 _POLL_MILLISECONDS = 20
@@ -123,7 +124,7 @@ class Steps:
         if step == "compile":
             kind = launchers.compile_kind(request["recipe"]["target"], request["route"])
         environment = {"HOME": str(self.folder), "TMPDIR": str(self.private_folder or self.folder)}
-        devices = confinement.all_devices() if step == "probe" else []
+        devices = list(KINDS) if step == "probe" else []  # the probe reads no model
         if "recipe" in request:
             environment |= request["recipe"]["target"]["environment"]
             devices = confinement.devices_for(request["recipe"]["target"])
@@ -141,7 +142,7 @@ class Steps:
             phase = Phase(name=step, seconds=seconds, peak_heap_bytes=timeline.peak, heap_mib=timeline.mib())
             self.phases.append(phase)
 
-    def _policy(self, devices: list[Path]) -> Policy | None:
+    def _policy(self, devices: list[str]) -> Policy | None:
         return confinement.policy_for(self.settings, self.toolchain, self.folder, self.private_folder, devices)
 
     def _launcher(self, kind: str, policy: Policy | None) -> launchers.Launcher:

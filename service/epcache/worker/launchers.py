@@ -15,13 +15,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import ep_context
+import epcache_base
 from ep_context.compile.backends import VENDORS
 from ep_context.compile.messages import Route, Target
-from ep_context.compile.sandbox import Policy
 from epcache.config.sandbox import why_unconfined
 from epcache.config.settings import Settings
 from epcache.worker.heap import heap_of
 from epcache.worker.toolchains import Toolchain, Toolchains
+from epcache_base.sandbox import devices
+from epcache_base.sandbox.policy import Policy
 from epcache_client.spec import DEFAULT_TOOLCHAIN
 
 # These load a vendor's library only when they are used.
@@ -36,7 +38,8 @@ _IMPORTS = {
     for route, modules in vendor.route_imports.items()
 }
 _ENTRY = Path(ep_context.__file__).parent / "compile" / "__main__.py"
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_BASE = Path(epcache_base.__file__).parent
+_INHERITED = ("PATH", "LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *devices.VARIABLES)
 _PR_SET_CHILD_SUBREAPER = 36
 _LAST_REPLY_MILLISECONDS = 1000
 
@@ -161,7 +164,7 @@ def launcher_for(settings: Settings, toolchain: Toolchain, kind: str, policy: Po
     """
     toolchain = toolchain.for_steps
     emulator = [] if kind == "prepare" else settings.emulator
-    entry = [str(toolchain.python), "-P", "-u", str(_ENTRY)]
+    entry = [str(toolchain.python), "-P", "-u", str(_ENTRY), str(_BASE)]
     confining = [*entry, "--confined", json.dumps(policy)] if policy else []
     command = [*confining, *emulator, *entry, str(os.getpid()), *_IMPORTS[kind]]
     key = (*command, toolchain.created_at)

@@ -12,7 +12,6 @@ from typing import TypedDict
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, SetEnqueueOptions, SetWorkflowID
 
 from epcache.config import logs
-from epcache.config.sandbox import describe_sandbox, why_unconfined
 from epcache.config.settings import Settings
 from epcache.domain.admission import Admission
 from epcache.domain.errors import Outage, Problem
@@ -65,7 +64,6 @@ class Worker:
         self._store = store
         self._fleet = Fleet(store)
         self._queue = queue
-        logger.log(logging.WARNING if why_unconfined(settings) else logging.INFO, describe_sandbox(settings))
         self._offers = _offers(catalog)
         announcement = [
             self._offers,

@@ -8,7 +8,6 @@ import socket
 import struct
 from typing import Any
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
 _CAPABILITY_VERSION_3, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 
@@ -22,7 +21,8 @@ _ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EACCES
 
 def call(function: str, *arguments: Any) -> int:
     """Call a function of the C library that returns -1 for an error. Raises OSError."""
-    result: int = getattr(_LIBC, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    libc = ctypes.CDLL(None, use_errno=True)  # not at import, which must work on Windows too
+    result: int = getattr(libc, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

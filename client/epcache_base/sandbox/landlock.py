@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable
 from pathlib import Path
 
-from ep_context.compile.sandbox.syscalls import call
+from epcache_base.sandbox.syscalls import call
 
 OLDEST_ABI = 2
 """Of Linux 5.19. The first forbids every link from one folder into another, and steps make those."""
@@ -23,7 +23,8 @@ _SCOPES_ABI, _ABSTRACT_SOCKETS_AND_SIGNALS = 6, 0b11
 
 LIST = _READ_DIR
 READ = _EXECUTE | _READ_FILE | _READ_DIR
-_CHANGE = READ | _WRITE_FILE | _TRUNCATE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_REG
+OVERWRITE = _WRITE_FILE | _TRUNCATE
+_CHANGE = READ | OVERWRITE | _REMOVE_DIR | _REMOVE_FILE | _MAKE_DIR | _MAKE_REG
 WRITE = _CHANGE | _REFER | _IOCTL_DEV | _RESOLVE_UNIX
 PRIVATE = _CHANGE | _MAKE_SOCK | _MAKE_SYM
 """Without the right to move things out, so that a link cannot get into a folder that may be written."""
@@ -33,7 +34,7 @@ GAPS = {
     6: "send signals to other processes",
     9: "reach local sockets, if it runs Wine or has a device",
 }
-"""What a step can still do, by the first version that forbids it."""
+"""What a confined process can still do, by the first version that forbids it."""
 
 
 def abi() -> int:
