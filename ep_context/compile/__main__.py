@@ -1,10 +1,11 @@
-"""A launcher: `python -P __main__.py PARENT_PID MODULE...` imports the modules once, and forks a process for each step.
+"""A launcher: `python -P __main__.py BASE PARENT_PID MODULE...` imports the modules once, and forks for each step.
 
 It never reads a model itself, so each step begins as clean as a new interpreter would. Requests come over the socket
-that is its standard input. It is run by path, so that a toolchain's interpreter gets this package and nothing else.
+that is its standard input. It is run by path, so that a toolchain's interpreter gets this package, `epcache_base` from
+the folder BASE, and nothing else.
 
-An emulator does not pass Landlock's calls on. So `__main__.py --confined POLICY COMMAND...` confines itself first, and
-then becomes the emulator.
+An emulator does not pass Landlock's calls on. So `__main__.py BASE --confined POLICY COMMAND...` confines itself first,
+and then becomes the emulator.
 """
 
 import contextlib
@@ -40,10 +41,10 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _IDLE_SECONDS = 900
 
 
-def _import_own_package() -> None:
-    spec = importlib.util.spec_from_file_location("ep_context", Path(__file__).parents[1] / "__init__.py")
+def _import_package(name: str, folder: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     if spec is None or spec.loader is None:
-        raise ImportError("ep_context is not where this file is")
+        raise ImportError(f"{name} is not in {folder}")
     sys.modules[spec.name] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
 
@@ -67,7 +68,7 @@ def _become_step(parent: int, intermediate: int, request: dict[str, Any], output
     os.chdir(request["folder"])
     os.environ.update(request["environment"])
     if policy := request.get("policy"):
-        from ep_context.compile.sandbox import confine
+        from epcache_base.sandbox import confine
 
         confine(policy)
 
@@ -110,8 +111,9 @@ def main(parent: str, *modules: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable()
     gc.disable()  # imports leave nothing to collect
-    _import_own_package()
-    for module in ("sandbox", *modules):
+    _import_package("ep_context", Path(__file__).parents[1])
+    importlib.import_module("epcache_base.sandbox")
+    for module in modules:
         with contextlib.suppress(Exception):  # a step that needs it fails in the same way, and into its own log
             importlib.import_module(f"ep_context.compile.{module}")
     gc.freeze()  # or each step's collector would copy every page
@@ -131,14 +133,14 @@ def main(parent: str, *modules: str) -> None:
 
 def run_confined(policy: str, *command: str) -> NoReturn:
     """Become `command`, under the policy that is given as JSON."""
-    _import_own_package()
-    from ep_context.compile.sandbox import confine
+    from epcache_base.sandbox import confine
 
     confine(json.loads(policy))
     os.execvp(command[0], command)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--confined":
-        run_confined(*sys.argv[2:])
-    main(*sys.argv[1:])
+    _import_package("epcache_base", Path(sys.argv[1]))
+    if sys.argv[2] == "--confined":
+        run_confined(*sys.argv[3:])
+    main(*sys.argv[2:])

@@ -11,9 +11,9 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from ep_context import MAX_MODEL_BYTES, ModelError, read_graph, tensors
-from ep_context.compile.sandbox import confine
 from ep_context.signature import true_inputs
 from ep_context.walk import all_tensors, context_nodes
+from epcache_base.sandbox import confine
 
 
 def external_tensors(model: Path, max_graph_bytes: int = MAX_MODEL_BYTES) -> list[TensorProto]:
