@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_context.compile.verify.compare import Comparison, difference
+from epcache_base.error_measure import Comparison, difference
 from epcache_client.onnx_file import Summary
 from epcache_client.problems import listing
 

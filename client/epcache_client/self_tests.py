@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_context.compile.verify.compare import Comparison, difference
+from epcache_base.error_measure import Comparison, difference
 from epcache_client.builtin_targets import ProviderChoice
 from epcache_client.configuration import for_model_in_memory, quiet
 from epcache_client.onnx_file import tensor_in

@@ -5,6 +5,8 @@ This module is light on purpose: the serving process imports it.
 
 from typing import Literal, NotRequired, TypedDict
 
+from epcache_base.differences import INCOMPARABLE, Difference
+
 Route = Literal["native", "provider"]
 Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
@@ -19,9 +21,6 @@ ARTIFACT_MODEL = "model.onnx"
 REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 SELF_TEST_FILE = "self-test.zip"
-
-INCOMPARABLE = 1e30
-"""The error of outputs that differ in kind. No tolerance reaches it, and unlike infinity it is JSON."""
 
 
 class Plugin(TypedDict):
@@ -311,11 +310,6 @@ class Screened(TypedDict):
     left_out: list[str]
     sound_kinds: list[str]
     """The new ones."""
-
-
-class Difference(TypedDict):
-    error: float
-    description: str
 
 
 class Finding(Difference):

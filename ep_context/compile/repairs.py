@@ -9,7 +9,7 @@ from ep_context.compile.randomness import has_generator
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.walk import operator_name
 
-_DRAWS = "it draws random numbers, and a vendor's may be of another distribution, as OpenVINO's normal ones are"
+_DRAWS = "it draws random numbers, which a vendor may draw from another distribution"
 
 
 def repair_for(node: onnx.NodeProto, error: str, *, rewritten: bool) -> Repair:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ep_context.compile.verify.compare import CHANNEL_ALLOWANCE, INCOMPARABLE, Comparison, difference
+from epcache_base.error_measure import CHANNEL_ALLOWANCE, INCOMPARABLE, Comparison, difference
 
 LOWEST = np.finfo(np.float32).min
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from ep_context.compile.messages import INCOMPARABLE
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.worker.repairing import MAX_ROUNDS, Repairs
+from epcache_base.differences import INCOMPARABLE
 from support import models, stock
 from support.disproofs import check_copy
 from support.models import FAR_BELOW_ZERO, WIDTH, constant, model, node, npz, small_variances, value, weight

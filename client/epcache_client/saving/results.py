@@ -79,7 +79,9 @@ def result_of(answer: Answer, folder: str = "") -> Result:
     tests = [answer.self_test] if answer.self_test else []
     shown = {"verified": answer.report.proof.verified, "self_test": tests[0].name if tests else None}
     index = ModelIndex.model_validate(dict(answer) | shown | {"files": [*answer.files, *tests]})
-    return result.with_downloads(tests).with_contents({index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"})
+    return result.with_downloads(tests).with_contents(
+        {index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"}
+    )
 
 
 def _described(name: str, content: Content) -> StoredFile:

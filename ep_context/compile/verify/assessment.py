@@ -10,7 +10,6 @@ from ep_context.compile.journal import Unfinished
 from ep_context.compile.messages import Failure, Finding, Repair, Searched
 from ep_context.compile.repairs import repair_for
 from ep_context.compile.verify import search, tolerances
-from ep_context.compile.verify.compare import NOT_FINITE
 from ep_context.compile.verify.expectation import Errors, Expectation
 from ep_context.compile.verify.judging import Differences, beyond, failure_on, mismatch
 from ep_context.compile.verify.partial_builds import PartialBuilds, surroundings
@@ -19,6 +18,7 @@ from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import AS_SCORES, tipped_name
 from ep_context.compile.wording import listed
+from epcache_base.error_measure import NOT_FINITE
 
 _NAMES = {"f16": "float16", "bf16": "bfloat16"}
 _TIE_MULTIPLE = 4

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from ep_context.compile.journal import Unfinished
-from ep_context.compile.messages import CheckRequest, Difference, Failure, failure_of
+from ep_context.compile.messages import CheckRequest, Failure, failure_of
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.verify.reference import Case
+from epcache_base.differences import Difference
 
 Differences = dict[str, Difference]
 Judged = tuple[Differences, Failure | None]

@@ -10,7 +10,6 @@ import onnx
 from ep_context.compile.backends.interface import Values
 from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import (
-    INCOMPARABLE,
     PREPARED_MODEL,
     REFERENCE_FOLDER,
     SOURCE_MODEL,
@@ -19,8 +18,9 @@ from ep_context.compile.messages import (
     ReferenceRequest,
 )
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
-from ep_context.compile.verify.compare import Comparison, difference
 from ep_context.compile.verify.reference import Case, Reference
+from epcache_base.differences import INCOMPARABLE
+from epcache_base.error_measure import Comparison, difference
 
 _ENDS = {"crash": "crashes", "memory": "runs out of memory"}
 

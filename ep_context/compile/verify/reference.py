@@ -25,11 +25,11 @@ from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.randomness import random_values
 from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.shapes import FLOATS, all_types, type_of
-from ep_context.compile.verify.compare import difference, has_finite_values, size_of
 from ep_context.compile.wording import described, listed
 from ep_context.errors import ModelError
 from ep_context.signature import describe_type, is_static
 from ep_context.walk import all_nodes, subgraphs
+from epcache_base.error_measure import difference, has_finite_values, size_of
 
 _NAMED_SOURCE = "named.onnx"
 _DESCRIBED_INPUTS = 16

@@ -16,18 +16,10 @@ from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.inputs.variations import LARGE_INTEGERS
-from ep_context.compile.messages import (
-    ARTIFACT_FOLDER,
-    ARTIFACT_MODEL,
-    INCOMPARABLE,
-    SELF_TEST_FILE,
-    Precision,
-    SelfTestRequest,
-)
+from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, SELF_TEST_FILE, Precision, SelfTestRequest
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.choices import held_name
-from ep_context.compile.verify.compare import Comparison, difference
 from ep_context.compile.verify.expectation import Errors, Expectation
 from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.precision import fragile_regions
@@ -35,6 +27,8 @@ from ep_context.compile.verify.proof import Artifact
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import Outputs
+from epcache_base.differences import INCOMPARABLE
+from epcache_base.error_measure import Comparison, difference
 
 _MAX_SETS = 6
 _LEAST_ROOM, _SHARE_OF_ARTIFACT = 128 << 10, 0.02

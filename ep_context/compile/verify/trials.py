@@ -24,9 +24,9 @@ from ep_context.compile.quantisation import is_quantised
 from ep_context.compile.rewrites import rewrite_nodes
 from ep_context.compile.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.shapes import all_types
-from ep_context.compile.verify.compare import Comparison, difference, size_of
 from ep_context.compile.verify.opening import opener_for
 from ep_context.walk import all_nodes, context_nodes
+from epcache_base.error_measure import Comparison, difference, size_of
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
 _TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}

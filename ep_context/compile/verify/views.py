@@ -14,15 +14,15 @@ from ep_context import attributes
 from ep_context.compile.backends.interface import Runner, Values
 from ep_context.compile.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
-from ep_context.compile.messages import INCOMPARABLE, Difference
 from ep_context.compile.operators import is_step
 from ep_context.compile.randomness import RANDOM_OPERATORS
 from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.choices import held_name
-from ep_context.compile.verify.compare import Comparison, difference, has_finite_values, size_of
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.signature import shape_of
+from epcache_base.differences import INCOMPARABLE, Difference
+from epcache_base.error_measure import Comparison, difference, has_finite_values, size_of
 
 _NEAR_ZERO = 0.1
 """Of an output's usual size, or of the span of a bounded one such as a probability."""

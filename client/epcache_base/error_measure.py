@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_context.compile.messages import INCOMPARABLE, Difference
+from epcache_base.differences import INCOMPARABLE, Difference
 
 _NOISE_FLOOR = 1e-6
 _BLOCK = 1 << 18
