@@ -17,6 +17,7 @@ from epcache.app.backend import CacheBackend, open_backend
 from epcache.config.sandbox import describe_sandbox, why_unconfined
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
+from epcache.store.blobs import Blobs
 from epcache.store.store import make_data_dir, open_blobs, open_database
 from epcache_client.terminal import Show
 from epcache_client.wire import BatchRequest, Build, OpenModel, TargetInfo
@@ -33,7 +34,8 @@ class Finding(OpenModel):
 
 def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> Iterator[Finding]:
     """Try the database, the store and the targets (all, or `only` these), in a namespace that is left empty."""
-    basics = [_try("database", lambda: _database(settings), show), _try("store", lambda: _store(settings), show)]
+    database = _try("database", lambda: _database(settings), show)
+    basics = [database, _try("store", lambda: _store(settings, has_index=database.ok), show)]
     yield from basics
     if not all(finding.ok for finding in basics):
         return
@@ -66,9 +68,14 @@ def _database(settings: Settings) -> str:
         return f"{connection.dialect.name} {version} takes writes"
 
 
-def _store(settings: Settings) -> str:
+def _store(settings: Settings, *, has_index: bool) -> str:
     make_data_dir(settings.data_dir)
-    blobs, data = open_blobs(settings), os.urandom(1000)
+    with contextlib.closing(open_database(settings)) if has_index else contextlib.nullcontext() as database:
+        return _write_read_and_delete(open_blobs(settings, database), settings)
+
+
+def _write_read_and_delete(blobs: Blobs, settings: Settings) -> str:
+    data = os.urandom(1000)
     digest, file = sha256_of([data]), settings.data_dir / f"doctor-{secrets.token_hex(4)}"
     try:
         file.write_bytes(data)

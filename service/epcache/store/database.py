@@ -152,7 +152,7 @@ class Database:
         with self._write(engine, durable=True) as connection:
             if (stored := _stored_format(connection)) >= FORMAT:  # another process was quicker
                 return
-            config.attributes["connection"] = connection
+            config.attributes.update(connection=connection, stored_format=stored)
             if stored:
                 connection.execute(_SET_ALEMBIC_VERSION, {"format": str(stored)})
             command.upgrade(config, str(FORMAT))

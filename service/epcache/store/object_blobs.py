@@ -19,6 +19,8 @@ from epcache.store.buckets import Bucket, as_outage, cause_of, put_stream
 from epcache.store.pacing import MIN_CHUNK_BYTES, paced
 from epcache.store.watchdog import Watchdog
 
+_OWNER = "index-id"
+
 logger = logging.getLogger("epcache")
 
 
@@ -35,6 +37,8 @@ class ObjectBlobs:
         self._watchdog = Watchdog("The object store", self._probe)
         self._changes: list[tuple[str, str]] = []
         self._has_failed_to_sign = False
+        self.require_owner: Callable[..., None] = lambda afresh: None
+        """Raises unless this process's index may change the store. Before anything is removed, it is asked `afresh`."""
 
     @property
     def is_frozen(self) -> bool:
@@ -42,6 +46,7 @@ class ObjectBlobs:
 
     def put(self, namespace: str, digest: str, file: Path) -> None:
         """Upload `file`, in parts if it is large."""
+        self.require_owner(afresh=False)
         path, size, is_over = _path(namespace, digest), file.stat().st_size, threading.Event()
 
         def chunks() -> Iterator[bytes]:
@@ -91,6 +96,7 @@ class ObjectBlobs:
 
     def delete(self, namespace: str, digest: str) -> None:
         """Delete the object, if it exists."""
+        self.require_owner(afresh=True)
         path = _path(namespace, digest)
         with contextlib.suppress(FileNotFoundError), as_outage(reading=True):
             self._change("delete", path, lambda: self._store.delete(path))
@@ -99,9 +105,29 @@ class ObjectBlobs:
         """List a prefix, since HEAD cannot tell a missing object from a missing bucket."""
         with as_outage():
             self._watchdog.call(lambda: self._store.list_with_delimiter("ping"))
+        self.require_owner(afresh=False)
+
+    def read_owner(self) -> str | None:
+        """Return the name of the index that the store belongs to, if it has one."""
+        try:
+            with as_outage(reading=True):
+                return self._watchdog.call(lambda: bytes(self._store.get(_OWNER).bytes())).decode(errors="replace")
+        except FileNotFoundError:
+            return None
+
+    def write_owner(self, name: str) -> None:
+        """Name the index that the store belongs to."""
+        with as_outage():
+            self._watchdog.call(lambda: self._store.put(_OWNER, name.encode()))
+
+    def has_blobs(self) -> bool:
+        """Return whether there is any blob, of any index."""
+        with as_outage():
+            return bool(self._watchdog.call(lambda: next(iter(self._store.list("blobs", chunk_size=1)), None)))
 
     def abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:
         """Abort abandoned multipart uploads on S3. Google and Azure expire them by their own lifecycle rules."""
+        self.require_owner(afresh=True)
         return not self._bucket.is_s3 or self._watchdog.call(lambda: self._abort_unfinished(is_being_written))
 
     def _abort_unfinished(self, is_being_written: Callable[[str, str], bool]) -> bool:

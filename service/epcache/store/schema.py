@@ -15,7 +15,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT = 6
+FORMAT = 7
 """The migration that gives these tables."""
 OLDEST_READER = 2
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
@@ -24,6 +24,15 @@ metadata = MetaData()
 
 # Every release reads `alembic_version`, so that holds the oldest reader, and this the format.
 store_format = Table("store_format", metadata, Column("format", Integer, nullable=False))
+
+# One row. The object store has the same id, and refuses any other index.
+index_identity = Table(
+    "index_identity",
+    metadata,
+    Column("id", String, nullable=False),
+    # An earlier release made the index, so its store may not name it yet.
+    Column("predates_binding", Boolean, nullable=False),
+)
 
 artifacts = Table(
     "artifacts",
@@ -103,6 +112,34 @@ disproofs = Table(
     Column("record", Text, nullable=False),
 )
 
+# Every build that a key has had. A row outlives its artifact, as copies do.
+published_builds = Table(
+    "published_builds",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    # The digest of the first of the `files`, which names the others.
+    Column("model", String, primary_key=True),
+    Column("files", JSON, nullable=False),
+    Column("embedded", String),
+    Column("repairs", JSON, nullable=False),
+    Column("published_at", Double, nullable=False),
+)
+
+# Every source that has led to a key, whether or not that has or ever had an artifact.
+key_sources = Table(
+    "key_sources",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    # A digest of `files`, which are the sorted digests of the model and its weight files. `digest` is the first.
+    Column("source", String, primary_key=True),
+    Column("digest", String, nullable=False),
+    Column("files", JSON, nullable=False),
+    Column("provider", String, nullable=False),
+    Index("key_sources_by_digest", "namespace", "digest"),
+)
+
 blobs = Table(
     "blobs",
     metadata,
@@ -161,6 +198,8 @@ jobs = Table(
     Column("title", String),
     Column("targets", String),
     Column("labels", Text),
+    # `Actor`.
+    Column("asked_by", JSON),
     Index("jobs_by_past_identity", "namespace", "past_identity"),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),
@@ -242,6 +281,20 @@ deliveries = Table(
     Index("deliveries_by_lane", "lane"),
     Index("deliveries_by_time", "namespace", "created_at"),
     Index("deliveries_by_status", "status", "due_at"),
+)
+
+# What hooks have put into registries. A bundle has a row for each of its artifacts.
+registry_results = Table(
+    "registry_results",
+    metadata,
+    Column("hook", String, primary_key=True),
+    Column("lane", String, primary_key=True),
+    Column("place", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("namespace", String, nullable=False),
+    # `ReportedResult`.
+    Column("record", JSON, nullable=False),
+    Index("registry_results_by_key", "namespace", "key"),
 )
 
 # Workers that offer the same targets within the same limits form a pool, and share a queue.

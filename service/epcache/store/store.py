@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Outage
+from epcache.domain.errors import Outage, Problem
 from epcache.store import disk_space, holds, schema
+from epcache.store.binding import Binding, ForeignStore
 from epcache.store.blobs import Blobs, DiskBlobs
 from epcache.store.collector import Collector
 from epcache.store.database import Database, postgres_url, sqlite_url
@@ -30,27 +31,47 @@ def open_database(settings: Settings) -> Database:
         return Database(sqlite_url(settings.data_dir / "index.sqlite"))
 
 
-def open_blobs(settings: Settings) -> Blobs:
-    """Return the object store that the settings name, or else the data folder's."""
-    if settings.store_url:
-        from epcache.store.object_blobs import ObjectBlobs
+def open_blobs(settings: Settings, database: Database | None, *, adopt: bool = False) -> Blobs:
+    """Return the object store that the settings name, or else the data folder's.
 
-        return ObjectBlobs(
-            settings.store_url,
-            instance_credentials=settings.instance_credentials,
-            public_endpoint=settings.public_store_endpoint,
-        )
-    make_data_dir(settings.data_dir)
-    return DiskBlobs(settings.data_dir / "blobs")
+    Raises `invalid_settings` if it is another index's than `database`, unless that is to `adopt` it.
+    """
+    if not settings.store_url:
+        make_data_dir(settings.data_dir)
+        return DiskBlobs(settings.data_dir / "blobs")
+    from epcache.store.object_blobs import ObjectBlobs
+
+    blobs = ObjectBlobs(
+        settings.store_url,
+        instance_credentials=settings.instance_credentials,
+        public_endpoint=settings.public_store_endpoint,
+    )
+    if database:
+        binding = Binding(database, blobs)
+        blobs.require_owner = binding.require
+        if adopt:
+            binding.adopt()
+        try:
+            binding.require(afresh=True)
+        except ForeignStore as foreign:
+            raise Problem("invalid_settings", foreign.detail) from None
+        except Outage:
+            pass  # it is asked again before its first use
+    return blobs
 
 
 class Store:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, adopt: bool = False) -> None:
+        """With `adopt`, the object store becomes this index's, whoever had it."""
         self.local_locks = make_data_dir(settings.data_dir)
         self._scratch = settings.data_dir / "scratch"
         self._scratch.mkdir(exist_ok=True)
-        self.blobs = open_blobs(settings)
         self.database = open_database(settings)
+        try:
+            self.blobs = open_blobs(settings, self.database, adopt=adopt)
+        except BaseException:
+            self.database.close()
+            raise
         self.heartbeat = Heartbeat(self.database)
         self.locks = Claims(self.database, self.heartbeat) if self.database.is_shared else self.local_locks
         self.collector = Collector(self.database, self.blobs, self.locks)
