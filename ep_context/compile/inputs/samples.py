@@ -127,10 +127,19 @@ def _feed(
         if not (value.type.HasField("tensor_type") and fits and _converts(array, _dtype(value))):
             found = f"{array.dtype}{list(array.shape)}"
             raise _invalid(label, f"input {value.name!r} is {describe_type(value.type)}, but its array is {found}")
-        feed[value.name] = array.astype(_dtype(value))
+        feed[value.name] = _converted(label, value, array)
         if value.name in stated.ranges:
             _require_within(label, value.name, feed[value.name], *stated.ranges[value.name])
     return feed
+
+
+def _converted(label: str, value: onnx.ValueInfoProto, array: NDArray[Any]) -> NDArray[Any]:
+    """Return the array in the input's type. Only a mask, which is far below zero, may overflow that."""
+    with np.errstate(over="ignore"):
+        converted = array.astype(_dtype(value))
+    if converted.dtype.kind == "f" and (lost := array[np.isposinf(converted) & np.isfinite(array)]).size:
+        raise _invalid(label, f"input {value.name!r} is {converted.dtype}, which cannot hold the value {lost[0]:.3g}")
+    return converted
 
 
 def _is_only(array: NDArray[Any], number: float) -> bool:

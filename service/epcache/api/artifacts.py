@@ -10,6 +10,7 @@ from epcache.api.receiving import BINARY
 from epcache.api.sending import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import file_download, tar_download
 from epcache.store.artifact_list import CURSOR_PATTERN, ArtifactQuery
+from epcache_client.disproof_wire import DisproofHistory
 from epcache_client.manifest import Manifest
 from epcache_client.model_wire import Reference
 from epcache_client.paths import relative_path
@@ -87,6 +88,25 @@ def check_copy(
     """Ask whether a copy was shown to be wrong, which is 410. It holds after a repair, an eviction or a deletion."""
     response.headers["Cache-Control"] = "no-store"
     server.cache.check_copy(key, sha256)
+
+
+@router.get("/{key}/disproofs")
+def read_disproofs(key: Digest, response: Response, server: MayRead) -> DisproofHistory:
+    """Read who has disproved and reinstated a key, and when. It holds after an eviction or a deletion."""
+    response.headers["Cache-Control"] = "no-cache"
+    return server.cache.disproofs.history(key)
+
+
+@router.post("/{key}/reinstate")
+def reinstate_artifact(
+    key: Digest,
+    server: MayAdminister,
+    every: Annotated[bool, Query(description="Undo the disproofs of the key's earlier builds too.")] = False,
+) -> DisproofHistory:
+    """Undo the disproofs of the key's latest build that has any, so that its files are served and trusted again."""
+    history = server.cache.disproofs.reinstate(key, server.cache.actor, every=every)
+    server.state.wake_hooks()
+    return history
 
 
 @router.get("/{key}")

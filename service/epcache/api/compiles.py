@@ -62,6 +62,8 @@ _RESULT_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"W
 async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: MayCompile) -> Response:
     """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
     cache = server.cache
+    if query.sha256:
+        server.subject.is_model(query.sha256)
     options = validated(Options, read_flags(_FLAGS, dict(query)))
     check_paths(options)
     await run_in_threadpool(server.targets.resolve, options)

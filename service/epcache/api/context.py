@@ -14,6 +14,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from epcache.api.access import Authenticator, Caller
 from epcache.api.metrics import Metrics
 from epcache.api.recent_hits import HitMemory
+from epcache.api.subject import Subject
 from epcache.api.waiting import JobWatcher
 from epcache.app.bundling import Bundler
 from epcache.app.lifecycle import Lifecycle
@@ -25,6 +26,7 @@ from epcache.store.cache import Cache
 from epcache.store.jobs import JobState
 from epcache.store.tokens import Scope
 from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
+from epcache_client.manifest import Actor
 from epcache_client.request_paths import check_paths
 from epcache_client.wire import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult
 
@@ -66,6 +68,7 @@ class Context:
     check_access: Callable[[], object]
     """Raises `unauthorized` if the caller would no longer be let in."""
     is_counted: bool
+    subject: Subject
 
     @property
     def targets(self) -> Targets:
@@ -73,6 +76,7 @@ class Context:
 
     def submit(self, request: BatchRequest, received: Mapping[str, Path]) -> list[CompileResult] | AcceptedJob:
         """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
+        self.subject.is_request(request)
         check_paths(request)
         outcome = self.state.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
         self.count(outcome)
@@ -80,6 +84,7 @@ class Context:
 
     def submit_bundle(self, request: BundleRequest, received: Mapping[str, Path]) -> BundleResult | PendingBundle:
         """Return the cached bundle, or the job that builds it. A miss raises `forbidden` without `compile`."""
+        self.subject.is_request(request)
         check_paths(request)
         found = self.state.submitter.submit_bundle(
             self.cache, request, received, lambda: self.caller.require("compile")
@@ -151,12 +156,20 @@ Anyone = Annotated[ApiState, Depends(_state)]
 _Secret = Annotated[str | None, Depends(_secret)]
 
 
+def _actor_of(caller: Caller) -> Actor:
+    if caller.has_token:
+        return Actor(kind="token", name=caller.name, token=caller.name)
+    return Actor(kind="address", name=caller.name)
+
+
 def _with_scope(scope: Scope) -> Callable[..., Context]:
     def context(request: Request, state: Anyone, secret: _Secret) -> Context:
         caller = state.authenticator.admit(request, secret)
         caller.require(scope)
         check_access = functools.partial(state.authenticator.identify, request, secret)
-        return Context(state, caller, state.service.cache(caller.namespace), check_access, is_counted(request))
+        cache = state.service.cache(caller.namespace, _actor_of(caller))
+        request.state.subject = subject = Subject(cache)
+        return Context(state, caller, cache, check_access, is_counted(request), subject)
 
     return context
 

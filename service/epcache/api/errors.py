@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ep_context import ModelError
-from epcache.domain.errors import Code, Problem, as_problem, invalid
+from epcache.api.subject import Subject
+from epcache.domain.errors import Code, Outage, Problem, as_problem, invalid
 from epcache_client.wire import ProblemDocument
 
 MEDIA_TYPE = "application/problem+json"
@@ -51,14 +53,19 @@ def _field_of(location: Sequence[str | int]) -> Sequence[str | int]:
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return respond(invalid({**each, "loc": _field_of(each["loc"])} for each in error.errors()))
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
         return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return respond(out_of_descriptors())
+    subject: Subject | None = getattr(request.state, "subject", None)
     problem = as_problem(error)
+    if isinstance(error, RequestValidationError):
+        problem = invalid({**each, "loc": _field_of(each["loc"])} for each in error.errors())
+        if subject:
+            subject.is_invalid(error.body)
     if problem.code == "internal_error" and isinstance(error, OSError):  # the server logs all other kinds itself
         logging.getLogger("epcache").error("The request failed", exc_info=error)
+    if subject and not isinstance(problem, Outage):  # every thread may be waiting then
+        await run_in_threadpool(subject.add_faults, problem)
     return respond(problem)

@@ -50,6 +50,7 @@ async def resolve(
     request: Request, wanted: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
 ) -> Response:
     """Get the best artifact or bundle that a machine can load, or `no_fit` with the reasons. A miss needs `compile`."""
+    server.subject.is_request(wanted)
     await run_in_threadpool(check_paths, wanted)
     state, tried = server.state, set()
     while True:

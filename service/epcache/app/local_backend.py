@@ -2,32 +2,53 @@
 
 import contextlib
 import functools
+import os
 import posixpath
+import pwd
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
-from ep_context import Payload
+from ep_context import ModelError, Payload
 from epcache.app.bundling import Bundler
 from epcache.app.local_builds import run_builds
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, Candidates, candidates_for
 from epcache.domain.downloads import blob_download, file_download
-from epcache.domain.errors import Problem
+from epcache.domain.errors import Problem, as_problem
 from epcache.domain.results import Hit, all_or_raise
 from epcache.domain.targets import Targets
 from epcache.store.artifact_list import ArtifactQuery
 from epcache.store.reading import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_client.bundle_wire import BundleRequest, BundleResult, BundleSummary, FolderSource
-from epcache_client.manifest import Manifest
+from epcache_client.disproof_wire import DisproofHistory
+from epcache_client.manifest import Actor, Manifest
 from epcache_client.model_wire import BundlePublication, ModelVersion, Publication, Resolved, ResolveRequest
 from epcache_client.names import split_reference
 from epcache_client.terminal import Show, counted
 from epcache_client.wire import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _with_faults(method: _Method) -> _Method:
+    """Have the refusals of a method, whose first argument is a request, say what is known against its models."""
+
+    @functools.wraps(method)
+    def adding_faults(self: "LocalBackend", request: Any, *more: Any, **named: Any) -> Any:
+        try:
+            return method(self, request, *more, **named)
+        except (Problem, ModelError) as error:
+            problem = as_problem(error)
+            self._cache.faults.add_to(problem, self._cache.digests_of(request))
+            raise problem from None
+
+    return cast(_Method, adding_faults)
 
 
 class LocalBackend:
@@ -35,7 +56,7 @@ class LocalBackend:
 
     def __init__(self, settings: Settings, show: Show) -> None:
         self._service = Service(settings)
-        self._cache = self._service.cache(settings.namespace)
+        self._cache = self._service.cache(settings.namespace, Actor(kind="user", name=_user_name()))
         self._bundler = Bundler(self._cache)
         self._show = show
         self._failures: dict[str, tuple[Problem, float]] = {}
@@ -47,6 +68,7 @@ class LocalBackend:
     def targets(self, toolchain: str) -> TargetList:
         return self._targets.describe(toolchain)
 
+    @_with_faults
     def build(self, batch: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
         asked_at = self._begin()
         found = self._cache.look_up(batch, self._targets)
@@ -56,6 +78,7 @@ class LocalBackend:
             outcomes = run_builds(self._cache, found, asked_at, self._show)
         return all_or_raise([plan.build for plan in found.plans], outcomes)
 
+    @_with_faults
     def build_bundle(self, request: BundleRequest, files: Mapping[str, Path], title: str | None = None) -> BundleResult:
         asked_at = self._begin()
         if cached := self._bundler.look_up(request, self._targets):
@@ -66,6 +89,7 @@ class LocalBackend:
                 return self._bundler.assemble(plan, dict(enumerate(found.results)), title)
             return self._bundler.assemble(plan, run_builds(self._cache, found, asked_at, self._show), title)
 
+    @_with_faults
     def resolve(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
         candidates = self._candidates(wanted)
 
@@ -85,6 +109,7 @@ class LocalBackend:
 
         return _of_version(candidates.first(attempt), candidates.version)
 
+    @_with_faults
     def request(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult | None:
         """Return the result if it is cached, and never compile."""
 
@@ -134,6 +159,12 @@ class LocalBackend:
 
     def check_copy(self, key: str, digests: Iterable[str]) -> None:
         self._cache.check_copy(key, list(digests))
+
+    def disproofs(self, key: str) -> DisproofHistory:
+        return self._cache.disproofs.history(key)
+
+    def reinstate(self, key: str, *, every: bool = False) -> DisproofHistory:
+        return self._cache.disproofs.reinstate(key, self._cache.actor, every=every)
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = ""
@@ -192,6 +223,13 @@ class LocalBackend:
                 check_digest(digest, copy.digest)
                 cache.files.put(scratch.name, {digest: copy.path})
             yield
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # as in a container
+        return str(os.getuid())
 
 
 def _of_version(result: CompileResult | BundleResult, version: str | None) -> Resolved | BundleResult:

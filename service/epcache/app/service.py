@@ -15,6 +15,7 @@ from epcache.store.store import Store
 from epcache.store.tokens import Tokens
 from epcache.store.usage import UsageCounters
 from epcache.worker.catalog import LocalCatalog
+from epcache_client.manifest import Actor
 
 _JOB_SECONDS = 30 * 24 * 3600
 _DOWNLOAD_GRACE_SECONDS = 60
@@ -34,9 +35,9 @@ class Service:
         with contextlib.suppress(Outage, OSError):
             self.store.sweep()
 
-    def cache(self, namespace: str) -> Cache:
-        """Return the cache of one namespace."""
-        return Cache(self.settings, self.store, namespace)
+    def cache(self, namespace: str, actor: Actor | None = None) -> Cache:
+        """Return the cache of one namespace, for `actor` to use."""
+        return Cache(self.settings, self.store, namespace, actor)
 
     def tidy(self) -> None:
         """Put together the bundles that nobody has come back for, evict, and forget old jobs and the like."""

@@ -21,10 +21,11 @@ from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
 if TYPE_CHECKING:
+    from epcache_client.disproof_wire import DisproofHistory
     from epcache_client.wire import ArtifactSummary
 
 app = typer.Typer()
-artifact_app = typer.Typer(help="List, pin and delete cached results.", no_args_is_help=True)
+artifact_app = typer.Typer(help="List, pin, delete and reinstate cached results.", no_args_is_help=True)
 app.add_typer(artifact_app, name="artifact")
 
 Key = Annotated[str, typer.Argument(callback=checked_key, help="From a result, or from `epcache artifact list`.")]
@@ -68,6 +69,37 @@ def delete(place: Place, key: Key) -> None:
     """Drop an artifact and its source."""
     with place.open() as backend:
         backend.delete(key)
+
+
+@artifact_app.command()
+@with_flags()
+def disproofs(place: Place, key: Key, as_json: Json = False) -> None:
+    """List who has disproved and reinstated a key."""
+    with place.open() as backend:
+        _show_history(backend.disproofs(key), as_json)
+
+
+@artifact_app.command()
+@with_flags()
+def reinstate(
+    place: Place,
+    key: Key,
+    every: Annotated[bool, typer.Option("--every", help="Undo the disproofs of its earlier builds too.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Undo a disproof, so that the files are served and trusted again."""
+    with place.open() as backend:
+        _show_history(backend.reinstate(key, every=every), as_json)
+
+
+def _show_history(history: "DisproofHistory", as_json: bool) -> None:
+    events = [(each.at, "disproved", each.by, each.detail) for each in history.disproofs]
+    for each in history.reinstatements:
+        events += [(undone.at, "disproved, undone", undone.by, undone.detail) for undone in each.disproofs]
+        events.append((each.at, "reinstated", each.by, ""))
+    events.sort(key=lambda event: event[0])
+    rows = [(f"{at:%F %T}", what, str(by or "not recorded"), detail) for at, what, by, detail in events]
+    table_or_json([("AT (UTC)", "WHAT", "BY", ""), *rows], history, as_json)
 
 
 @app.command()
@@ -129,7 +161,15 @@ def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None,
 
 
 @app.command()
-def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
+def fsck(
+    dry_run: DryRun = False,
+    adopt_store: Annotated[
+        bool, typer.Option("--adopt-store", help="First take the object store over from the index that this replaces.")
+    ] = False,
+    data_dir: DataDir = None,
+    config: Config = None,
+    as_json: Json = False,
+) -> None:
     """Hash every stored blob, and drop what is damaged.
 
     The next request rebuilds it. With --dry-run, damage exits with 1.
@@ -137,7 +177,10 @@ def fsck(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = Non
     from epcache.store.checking import check_store
     from epcache.store.store import Store
 
-    with progress() as show, contextlib.closing(Store(read_settings(config, data_dir=data_dir))) as store:
+    if adopt_store and dry_run:
+        raise typer.BadParameter("--adopt-store changes the store, so it cannot be a --dry-run.")
+    settings = read_settings(config, data_dir=data_dir)
+    with progress() as show, contextlib.closing(Store(settings, adopt=adopt_store)) as store:
         checked = check_store(store, show, repair=not dry_run)
     table_or_json([(each.namespace, each.what, each.fault) for each in checked.damage], checked, as_json)
     if not as_json:

@@ -5,7 +5,7 @@ import { action, badge, facts, h, heading, problemText, refresh, section } from 
 import { flowPicture, shareText } from "./flow.js";
 import { moment, short, size, variant } from "./format.js";
 import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
-import { deviceGap, failedProofs, proofScope, proofText, repairList } from "./proof.js";
+import { deviceGap, failedProofs, proofScope, proofText, reinstatementList, repairList } from "./proof.js";
 import { artifactTaking } from "./taking.js";
 
 const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
@@ -87,6 +87,7 @@ export async function artifactPage({ signal, may, id }) {
       proofScope(report.proof),
     ),
     manifest.disproofs.length > 0 && section("Proofs that failed", failedProofs(manifest)),
+    manifest.reinstatements.length > 0 && section("Reinstated", reinstatementList(manifest)),
     report.repairs.length > 0 && section("What was repaired", repairList(report.repairs)),
     section("What was compiled", flowPicture(manifest)),
     section("Memory over the compile", memoryPicture(manifest)),

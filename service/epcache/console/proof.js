@@ -61,11 +61,22 @@ export function deviceGap({ device, proofs }) {
   );
 }
 
+const actor = ({ kind, name }) => `the ${kind} ${name}`;
+
+export function reinstatementList({ reinstatements }) {
+  const undone = ({ at, by, detail }) =>
+    h("li", {}, h("span", { class: "dim" }, `${moment(at)}${by ? `, for ${actor(by)}` : ""}: `), prose(detail));
+  const item = ({ at, by, disproofs }) =>
+    h("li", {}, `${moment(at)}, ${by ? actor(by) : "an administrator"} undid:`, h("ul", {}, disproofs.map(undone)));
+  return h("ul", { "aria-label": "Reinstatements" }, reinstatements.map(item));
+}
+
 export function failedProofs({ disproofs, files }) {
-  function item({ at, detail, samples, agent, files: wrong }) {
+  function item({ at, detail, samples, agent, by, files: wrong }) {
     const where = agent ? `, on the agent ${agent.name}` : "";
+    const whose = by ? `, for ${actor(by)}` : "";
     const which = files.every(({ sha256 }) => wrong.includes(sha256)) ? "These files" : "An earlier build";
-    const head = `${which}, ${moment(at)}${samples ? ", on sample inputs" : ""}${where}: `;
+    const head = `${which}, ${moment(at)}${samples ? ", on sample inputs" : ""}${where}${whose}: `;
     return h("li", {}, h("span", { class: "dim" }, head), prose(detail));
   }
   return h("ul", { "aria-label": "Failed proofs" }, disproofs.map(item));

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
+from sqlalchemy import select
+
 from epcache.config.settings import Settings
 from epcache.domain import keys, proofs
 from epcache.domain.agents import WithAgents, needs_agent, require_crew
@@ -19,15 +21,18 @@ from epcache.store.artifact_list import ArtifactQuery, list_artifacts
 from epcache.store.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.bundles import Bundles
 from epcache.store.disproofs import Disproofs
+from epcache.store.faults import Faults
 from epcache.store.jobs import Jobs
 from epcache.store.models import Models
 from epcache.store.outlines import Outlines
+from epcache.store.schema import artifacts, bundle_members, bundles
 from epcache.store.store import Store
 from epcache.store.stored_files import StoredFiles
 from epcache.store.tasks import TaskId
-from epcache_client.bundle_wire import FolderSource
-from epcache_client.manifest import Manifest
-from epcache_client.model_wire import ModelVersion
+from epcache_client.bundle_wire import BundleRequest, FolderSource
+from epcache_client.manifest import Actor, Manifest
+from epcache_client.model_wire import ModelVersion, ResolveRequest
+from epcache_client.names import is_digest
 from epcache_client.paths import is_model
 from epcache_client.wire import ArtifactSummary, BatchRequest, CompileResult, Source
 
@@ -39,7 +44,9 @@ def missing_uploads(digests: list[str]) -> Problem:
 
 
 class Cache:
-    def __init__(self, settings: Settings, store: Store, namespace: str) -> None:
+    def __init__(self, settings: Settings, store: Store, namespace: str, actor: Actor | None = None) -> None:
+        """`actor` is whom the records name for what is done through this object."""
+        self.actor = actor
         self.settings = settings
         self.store = store
         self.namespace = namespace
@@ -48,9 +55,14 @@ class Cache:
         self.bundles = Bundles(store, namespace, settings.keep_failed_hours * 3600)
         self.outlines = Outlines(store.database, namespace)
         self.disproofs = Disproofs(store, namespace)
-        self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600)
+        self.faults = Faults(store.database, namespace)
+        self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600, actor)
         self.models = Models(store, namespace)
         self.agents = Agents(settings, store, namespace)
+
+    def used_by(self, actor: Actor | None) -> "Cache":
+        """Return the same cache, for somebody else."""
+        return Cache(self.settings, self.store, self.namespace, actor)
 
     def targets(self, workers: Catalog, aliases: Mapping[str, str]) -> Targets:
         """Return the workers' targets and those of the namespace's agents, as they are for one request."""
@@ -154,12 +166,32 @@ class Cache:
         if disproof := self.disproofs.of_copy(key, digests):
             raise disproved(key, disproof)
 
+    def digests_of(self, request: BatchRequest | BundleRequest | ResolveRequest) -> set[str]:
+        """Return the digest of each file that a request names, itself or through a named model that exists."""
+        if not isinstance(request, ResolveRequest):
+            return request.digests()
+        digests = {*request.files.values(), *request.folder.values()}
+        if request.model and is_digest(request.model):
+            digests.add(request.model.lower())
+        elif request.model:
+            with contextlib.suppress(Problem):
+                digests |= self.models.get(request.model).source.digests()
+        return digests
+
+    def is_pinned(self, key: str) -> bool:
+        """Return whether an artifact is pinned, by itself or with a bundle."""
+        alone = select(artifacts.c.key).filter_by(namespace=self.namespace, key=key, pinned=True)
+        members = select(bundle_members.c.bundle).filter_by(namespace=self.namespace, artifact=key)
+        in_bundle = select(bundles.c.key).filter_by(namespace=self.namespace, pinned=True)
+        with self.store.database.read() as connection:
+            return bool(connection.scalar(alone) or connection.scalar(in_bundle.where(bundles.c.key.in_(members))))
+
     def summaries(self, wanted: ArtifactQuery) -> list[ArtifactSummary]:
         """Return a page of artifacts."""
         page = list_artifacts(self.store.database, self.namespace, wanted)
-        bundles = self.bundles.containing([each.key for each in page])
+        containing = self.bundles.containing([each.key for each in page])
         for each in page:
-            each.bundles = bundles[each.key]
+            each.bundles = containing[each.key]
         return page
 
     def source_digests(self, version: ModelVersion) -> list[str]:

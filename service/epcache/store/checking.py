@@ -8,7 +8,7 @@ from sqlalchemy import delete, select
 from epcache.domain.errors import Problem
 from epcache.store import holds
 from epcache.store.artifacts import remove_artifact
-from epcache.store.disproofs import DisproofRecord
+from epcache.store.disproof_record import DisproofRecord
 from epcache.store.schema import artifacts, blobs, disproofs
 from epcache.store.schema import holds as hold_rows
 from epcache.store.store import Store

@@ -45,6 +45,12 @@ def add_callbacks(connection: Connection, now: float, hooks: Iterable[str], name
         _insert(connection, now, about | {"identity": job_id, "lane": f"{hook} {job_id}", "event": {}})
 
 
+def add_update(connection: Connection, now: float, hook: str, namespace: str, lane: str, place: str) -> None:
+    """Record that the result at `place` in a registry must be brought up to date."""
+    about = {"hook": hook, "namespace": namespace, "direction": "out", "subject": f"result.changed {place}"}
+    _insert(connection, now, about | {"identity": secrets.token_hex(16), "lane": lane, "event": {"place": place}})
+
+
 def delete_older_than(connection: Connection, before: float) -> None:
     """Delete the deliveries that ended before this time, or have been due since then because their hook is gone."""
     old = func.coalesce(deliveries.c.finished_at, deliveries.c.due_at) < before

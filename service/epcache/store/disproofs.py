@@ -1,27 +1,29 @@
 """What is known to be wrong under each key. It outlives the artifact, so that no rebuild repeats the fault."""
 
 import contextlib
-import logging
-from collections.abc import Collection, Iterator
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, update
 
+from epcache.domain import proofs
 from epcache.domain.errors import Problem
-from epcache.store import holds, schema
-from epcache.store.schema import artifacts, disproofs
+from epcache.store import holds, published, registry_results, schema
+from epcache.store.disproof_record import DisproofRecord, NodeFault, Samples, Withdrawal, covers, parse_record
+from epcache.store.published import PublishedBuild
+from epcache.store.schema import artifacts, disproofs, jobs, tokens
 from epcache.store.store import Store
-from epcache_client.manifest import Disproof, Manifest
-from epcache_client.wire import CompileResult, OpenModel, Proof, Repair
+from epcache.store.tokens import withdrawn_among
+from epcache_client.disproof_wire import DisproofHistory
+from epcache_client.manifest import Actor, Disproof, Manifest, Reinstatement
+from epcache_client.wire import CompileResult, Proof, Repair
 
 _KEPT_DISPROOFS = 20
+_KEPT_NODE_FAULTS = 8
 _SAMPLES_SECONDS = 30 * 24 * 3600
-
-Samples = dict[str, str]
-"""One set of sample inputs: digests by path, as in `Build.samples`."""
-
-logger = logging.getLogger("epcache")
 
 
 class Findings(NamedTuple):
@@ -32,31 +34,6 @@ class Findings(NamedTuple):
     """The sets on which the key's artifact was wrong, and that no repair has fixed yet."""
     awaits_device: bool = False
     """A device showed a fault, and none has passed a repair yet."""
-
-
-class _Withdrawal(OpenModel):
-    """A disproof of files that had been published, so that somebody may hold a copy."""
-
-    disproof: Disproof
-    embedded: str | None
-    """The SHA-256 of their embedded form."""
-
-
-class DisproofRecord(OpenModel):
-    """It is stored, so a field may be added but never changed or dropped."""
-
-    format: Literal[1] = 1
-    disproofs: list[Disproof] = []
-    repairs: list[Repair] = []
-    samples: list[Samples] = []
-    withdrawals: list[_Withdrawal] = []
-    awaits_device: str | None = None
-    """As in `Findings`: the id of the token of the agent that showed the fault."""
-
-    def withdrawal_of(self, digests: Collection[str]) -> Disproof | None:
-        """Return the disproof that withdrew the files with these digests, in either form, if one did."""
-        found = (each for each in self.withdrawals if _covers(each.disproof, digests) or each.embedded in digests)
-        return next((each.disproof for each in found), None)
 
 
 class Disproofs:
@@ -72,30 +49,68 @@ class Disproofs:
             samples = self._still_held(connection, key, record.samples)
         return Findings(record.disproofs, record.repairs, samples, bool(record.awaits_device))
 
-    def disprove(self, key: str, disproof: Disproof, samples: Samples) -> None:
-        """Record a failed proof, and withdraw the stored artifact if it has those files. `samples` must be held."""
+    def history(self, key: str) -> DisproofHistory:
+        """Return a key's disproofs and reinstatements."""
+        with self._database.read() as connection:
+            record = self._read(connection, key)
+        return DisproofHistory(key=key, disproofs=_standing(record), reinstatements=record.reinstatements)
+
+    def has_sound_copies(self, key: str) -> bool:
+        """Return whether the key has had a build that is not withdrawn. Somebody may use it, stored or not."""
+        with self._database.read() as connection:
+            record = self._read(connection, key)
+            builds = published.under(connection, self._namespace, key, self._manifest(connection, key))
+        return any(not record.withdrawal_of(build.files) for build in builds)
+
+    def disprove(self, key: str, disproof: Disproof, samples: Samples, repairs: Sequence[Repair] | None = None) -> None:
+        """Record a failed proof, and withdraw the published builds that have its fault. `samples` must be held.
+
+        Those are the one with these files, and all with no other repairs, since a compiler need not repeat its bytes.
+        `repairs` are those of the files, in case they were never published.
+        """
         with self._updating(key) as (connection, record):
+            disproof = disproof.model_copy(update={"by": _named(connection, disproof.by)})
             if disproof not in record.disproofs:  # an outage may have swallowed only the reply to an earlier try
                 record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
             self._keep_samples(connection, key, record, samples)
             if disproof.agent:
                 record.awaits_device = disproof.agent.token
-            manifest = self._manifest(connection, key)
-            if manifest and _covers(disproof, [file.sha256 for file in manifest.files]):
-                if not manifest.disproved:
-                    embedded = manifest.embedded.sha256 if manifest.embedded else None
-                    record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
-                self._withdraw(connection, manifest, disproof)
+            builds = published.under(connection, self._namespace, key, self._manifest(connection, key))
+            repairs = next((build.repairs for build in builds if covers(disproof, build.files)), repairs)
+            for build in builds:
+                if repairs is not None and build.has_no_more_than(repairs):
+                    own = disproof.model_copy(update={"files": build.files})
+                    self._withdraw(connection, key, record, own, build.embedded)
 
     def distrust(self, key: str, disproof: Disproof, embedded: str | None) -> None:
         """Withdraw the files that `disproof` names, whether they are still stored or only somebody's copy."""
         with self._updating(key) as (connection, record):
             if not record.withdrawal_of(disproof.files):
                 record.disproofs = [*record.disproofs, disproof][-_KEPT_DISPROOFS:]
-                record.withdrawals.append(_Withdrawal(disproof=disproof, embedded=embedded))
-            manifest = self._manifest(connection, key)
-            if manifest and not manifest.disproved and _covers(disproof, [file.sha256 for file in manifest.files]):
-                self._withdraw(connection, manifest, disproof)
+            self._withdraw(connection, key, record, disproof, embedded)
+
+    def reinstate(self, key: str, by: Actor | None, *, every: bool = False) -> DisproofHistory:
+        """Undo the disproofs of the key's latest build that has any, or `every` one, with the repairs that followed.
+
+        A repeat undoes no more. Raises `not_found` if the key was never disproved, and `unavailable` during its build.
+        """
+        with self._store.locks.attempt(f"key:{self._namespace}:{key}") as is_free:
+            if not is_free:  # that build would record again what it has read
+                raise Problem("unavailable", "The key is being built or proven. Try again when that has ended.")
+            with self._updating(key) as (connection, record):
+                standing, earlier = _standing(record), record.reinstatements
+                if not (standing or earlier):
+                    raise Problem("not_found", f"Nothing has been disproved under the key {key!r}.")
+                if standing and (every or not earlier or earlier[-1].at < standing[-1].at):
+                    self._reinstate(connection, key, record, _named(connection, by), every=every)
+        self._store.collector.collect()
+        return self.history(key)
+
+    def note_faults(self, key: str, found: Collection[NodeFault]) -> None:
+        """Keep what a build has found against single nodes, though it may publish nothing."""
+        with self._updating(key) as (_, record):
+            new = [each for each in found if each not in record.node_faults]
+            record.node_faults = [*record.node_faults, *new][:_KEPT_NODE_FAULTS]
 
     def stop_awaiting_device(self, key: str) -> None:
         """Let the key be built without a device again."""
@@ -104,10 +119,12 @@ class Disproofs:
 
     def forget_findings_of(self, key: str, token: str) -> int:
         """Forget the faults that a token's agents reported, and return how many. Repairs stay if others saw one."""
-        with self._updating(key) as (_, record):
+        with self._updating(key) as (connection, record):
             others = [each for each in record.disproofs if not _is_shown_by(each, token)]
             count, record.disproofs = len(record.disproofs) - len(others), others
             record.withdrawals = [each for each in record.withdrawals if not _is_shown_by(each.disproof, token)]
+            record.node_faults = [each for each in record.node_faults if each.token != token]
+            registry_results.announce(connection, self._database.now(), self._namespace, key)
             if all(each.withdrawn_token for each in others):
                 record.repairs = []
             if record.awaits_device == token:
@@ -134,27 +151,33 @@ class Disproofs:
         with self._database.read() as connection:
             return self._of_copy(connection, key, digests)
 
-    def refuse_if_withdrawn(self, connection: Connection, manifest: Manifest) -> None:
-        """Raise if a rebuild has the very files that were withdrawn, though its own proof has missed their fault.
+    def admit(self, connection: Connection, manifest: Manifest) -> None:
+        """Record a build that is being published.
 
+        Raises if it has the very files that were withdrawn, though its own proof has missed their fault.
         Files that were only distrusted are cleared by it, since another builder now vouches for them.
         """
         record, digests = self._read(connection, manifest.key), [file.sha256 for file in manifest.files]
         if cleared := [
             each.disproof
             for each in record.withdrawals
-            if each.disproof.withdrawn_token and _covers(each.disproof, digests)
+            if each.disproof.withdrawn_token and covers(each.disproof, digests)
         ]:
             record.withdrawals = [each for each in record.withdrawals if each.disproof not in cleared]
             record.disproofs = [each for each in record.disproofs if each not in cleared]
             manifest.disproofs = [each for each in manifest.disproofs if each not in cleared]
             self._write(connection, manifest.key, record)
-        if disproof := record.withdrawal_of(digests):
+        if withdrawal := record.withdrawal_of(digests):
+            cause = withdrawal.disproof.detail
             raise Problem(
                 "output_mismatch",
-                f"The compile gave the same files as before, which were shown to be wrong: {disproof.detail} "
+                f"The compile gave the same files as before, which were shown to be wrong: {cause} "
                 "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
             )
+        manifest.reinstatements = record.reinstatements
+        published.add(connection, self._namespace, manifest.key, PublishedBuild.of(manifest))
+        if record != DisproofRecord() or cleared:
+            registry_results.announce(connection, self._database.now(), self._namespace, manifest.key)
 
     def mark_disproved(self, results: Collection[CompileResult]) -> None:
         """Take the proof out of each stored result whose files have been disproved since."""
@@ -170,18 +193,46 @@ class Disproofs:
 
     def _of_copy(self, connection: Connection, key: str, digests: Collection[str]) -> Disproof | None:
         record = self._read(connection, key)
-        if not record.disproofs:
+        if not (record.disproofs or record.withdrawals):
             return None
-        if disproof := record.withdrawal_of(digests):
-            return disproof
+        if withdrawal := record.withdrawal_of(digests):
+            return withdrawal.disproof
         manifest = self._manifest(connection, key)
-        if manifest and manifest.disproved:
-            # An earlier build under the key was made in the same way, though its bytes may differ.
+        if manifest and manifest.disproved and PublishedBuild.of(manifest).has(digests):
             return manifest.disproofs[-1]
-        if manifest and {file.sha256 for file in manifest.files} == set(digests):
+        if any(build.has(digests) for build in published.under(connection, self._namespace, key, manifest)):
             return None
-        # A copy may have outlived its artifact, and a rebuild of the same bytes then have failed its proof.
-        return next((each for each in record.disproofs if _covers(each, digests)), None)
+        # An earlier release kept no record of this build. It may have been made in the same way as a wrong one.
+        shown = [each.disproof for each in record.withdrawals if not each.disproof.withdrawn_token]
+        return next(iter([*(each for each in record.disproofs if covers(each, digests)), *shown]), None)
+
+    def _reinstate(
+        self, connection: Connection, key: str, record: DisproofRecord, by: Actor | None, *, every: bool
+    ) -> None:
+        now, standing, manifest = self._database.now(), _standing(record), self._manifest(connection, key)
+        builds = published.under(connection, self._namespace, key, manifest)
+        before = [] if every else [each for each in builds if each.published_at < standing[-1].at.timestamp()]
+        since = before[-1].published_at if before else -math.inf
+        undone = [each for each in standing if each.at.timestamp() > since]
+        times = {each.at for each in undone}
+        withdrawal = manifest and record.withdrawal_of([file.sha256 for file in manifest.files])
+
+        record.reinstatements.append(Reinstatement(at=datetime.fromtimestamp(now, UTC), by=by, disproofs=undone))
+        record.disproofs = [each for each in record.disproofs if each.at not in times]
+        record.withdrawals = [each for each in record.withdrawals if each.disproof.at not in times]
+        record.repairs = before[-1].repairs if before else []
+        record.samples, record.awaits_device = [], None
+        holds.release(connection, self._namespace, _owner(key))
+        if manifest:
+            if manifest.disproved and not record.withdrawal_of([file.sha256 for file in manifest.files]):
+                _restore(connection, manifest, withdrawal.proofs if withdrawal else [])
+            manifest.disproofs = [each for each in manifest.disproofs if each.at not in times]
+            manifest.reinstatements = record.reinstatements
+            self._save(connection, manifest)
+        # Or a machine would be told, for a while, of a refusal that these disproofs have caused.
+        refused = update(jobs).filter_by(namespace=self._namespace, status="failed")
+        connection.execute(refused.where(jobs.c.finished_at >= undone[0].at.timestamp()).values(past_identity=None))
+        registry_results.announce(connection, now, self._namespace, key)
 
     @contextlib.contextmanager
     def _updating(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
@@ -198,12 +249,7 @@ class Disproofs:
             connection.execute(insert(disproofs), row | {"record": record.model_dump_json()})
 
     def _read(self, connection: Connection, key: str) -> DisproofRecord:
-        stored = connection.scalar(select(disproofs.c.record).filter_by(namespace=self._namespace, key=key))
-        try:
-            return DisproofRecord.model_validate_json(stored or "{}")
-        except ValidationError:
-            logger.warning("The disproofs of a key are unreadable. Run epcache fsck.", extra={"key": key})
-            return DisproofRecord()
+        return parse_record(connection.scalar(select(disproofs.c.record).filter_by(namespace=self._namespace, key=key)))
 
     def _manifest(self, connection: Connection, key: str) -> Manifest | None:
         stored = connection.scalar(select(artifacts.c.manifest).filter_by(namespace=self._namespace, key=key))
@@ -211,11 +257,24 @@ class Disproofs:
             return Manifest.model_validate_json(stored) if stored else None
         return None
 
-    def _withdraw(self, connection: Connection, manifest: Manifest, disproof: Disproof) -> None:
-        if disproof not in manifest.disproofs:
+    def _withdraw(
+        self, connection: Connection, key: str, record: DisproofRecord, disproof: Disproof, embedded: str | None
+    ) -> None:
+        """Withdraw the one build whose files `disproof` names."""
+        manifest = self._manifest(connection, key)
+        if manifest and not covers(disproof, [file.sha256 for file in manifest.files]):
+            manifest = None
+        if not record.withdrawal_of(disproof.files):
+            kept = manifest.proofs if manifest else []
+            record.withdrawals.append(Withdrawal(disproof=disproof, embedded=embedded, proofs=kept))
+            registry_results.announce(connection, self._database.now(), self._namespace, key)
+        if manifest and not manifest.disproved:
             manifest.disproofs = [*manifest.disproofs, disproof][-_KEPT_DISPROOFS:]
-        manifest.disproved, manifest.proofs = True, []
-        manifest.report.proof = _withdrawn(manifest.report.proof, disproof)
+            manifest.disproved, manifest.proofs = True, []
+            manifest.report.proof = _withdrawn(manifest.report.proof, disproof)
+            self._save(connection, manifest)
+
+    def _save(self, connection: Connection, manifest: Manifest) -> None:
         row = update(artifacts).filter_by(namespace=self._namespace, key=manifest.key)
         connection.execute(row.values(manifest=manifest.model_dump_json()))
 
@@ -244,9 +303,24 @@ def _is_shown_by(disproof: Disproof, token: str) -> bool:
     return disproof.agent is not None and disproof.agent.token == token
 
 
-def _covers(disproof: Disproof, digests: Collection[str]) -> bool:
-    """Return whether the disproof names all these files. A repair may keep a blob and change only its model."""
-    return bool(digests) and set(disproof.files).issuperset(digests)
+def _standing(record: DisproofRecord) -> list[Disproof]:
+    """Return the disproofs that count, oldest first. Of the older ones, only those that withdrew a build are kept."""
+    by_time = {each.at: each for each in (*(each.disproof for each in record.withdrawals), *record.disproofs)}
+    return [by_time[at] for at in sorted(by_time)]
+
+
+def _named(connection: Connection, actor: Actor | None) -> Actor | None:
+    """Return `actor` with its token's name, which a request does not look up."""
+    name = actor and actor.token and connection.scalar(select(tokens.c.name).filter_by(id=actor.token))
+    return actor.model_copy(update={"name": name}) if actor and name else actor
+
+
+def _restore(connection: Connection, manifest: Manifest, kept: list[Proof]) -> None:
+    """Give a disproved manifest its proofs back. An earlier release kept none, so the next request proves it again."""
+    unproven = manifest.report.proof.model_copy(update={"reason": "it has not been proven since it was reinstated"})
+    manifest.disproved, manifest.proofs = False, kept or [unproven]
+    manifest.report.proof = proofs.strongest(manifest.proofs)
+    proofs.drop_proofs_of(manifest, withdrawn_among(connection, {each.agent.token for each in kept if each.agent}))
 
 
 def _withdrawn(proof: Proof, disproof: Disproof) -> Proof:

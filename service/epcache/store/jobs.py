@@ -14,10 +14,12 @@ from epcache.domain.targets import listed_name
 from epcache.store import deliveries, holds, usage
 from epcache.store.database import Database
 from epcache.store.disproofs import Disproofs
+from epcache.store.faults import Faults
 from epcache.store.records import JobRecord
 from epcache.store.schema import artifacts, blobs, jobs, tasks
 from epcache.store.search import labels_of, matching
 from epcache.store.store import Store
+from epcache_client.manifest import Actor
 from epcache_client.wire import ACTIVE, CompileResult, Job, Status
 
 MAX_LOG_CHARACTERS = 256 * 1024
@@ -50,8 +52,17 @@ def delete_older_than(connection: Connection, before: float) -> None:
 class Jobs:
     """A method that is given a job's id raises `not_found` if the namespace has no such job."""
 
-    def __init__(self, store: Store, namespace: str, callbacks: Sequence[str], keep_failed_seconds: float) -> None:
-        """`callbacks` are the hooks that are told of a job's end."""
+    def __init__(
+        self,
+        store: Store,
+        namespace: str,
+        callbacks: Sequence[str],
+        keep_failed_seconds: float,
+        actor: Actor | None = None,
+    ) -> None:
+        """`callbacks` are the hooks that are told of a job's end. `actor` is who asks for the jobs that are added."""
+        self._actor = actor
+        self._faults = Faults(store.database, namespace)
         self._database = store.database
         self._namespace = namespace
         self._disproofs = Disproofs(store, namespace)
@@ -71,6 +82,7 @@ class Jobs:
             "namespace": self._namespace,
             "identity": identity,
             "status": "queued",
+            "asked_by": self._actor and self._actor.model_dump(),
             "record": record.model_dump(mode="json"),
             "outcomes": _dump(cached),
             "created_at": self._database.now(),
@@ -187,6 +199,9 @@ class Jobs:
         for job in found:
             job.result = next(iter(job.results), None)
             job.retryable = self._is_retryable(job)
+            # Not stored with the problem, since more may be found later, and a reinstatement may undo it.
+            if job.problem and (faults := self._faults.of(job.order.digests())):
+                job.problem = job.problem.model_copy(update={"faults": faults})
         return found
 
     def _is_retryable(self, job: Job) -> bool:

@@ -69,7 +69,7 @@ def add(connection: Connection, namespace: str, job_id: str, task: NewTask, pool
 
 def get(connection: Connection, task: TaskId) -> TaskRow | None:
     """Return a task with what it needs of its job; None if either has ended."""
-    of_job = (jobs.c[name] for name in ("record", "request", "outcomes", "created_at", "title"))
+    of_job = (jobs.c[name] for name in ("record", "request", "outcomes", "created_at", "title", "asked_by"))
     query = select(tasks, *of_job).join(jobs, jobs.c.id == tasks.c.job).where(task.row, IS_ACTIVE)
     return connection.execute(query).first()
 

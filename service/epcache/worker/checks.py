@@ -1,19 +1,34 @@
 """Look for faults in one model's artifact, and keep what is found: repairs for the compile, disproofs for good."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
 
+from pydantic import TypeAdapter
+
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.messages import CheckRequest, Cuts, Failure, Proved, Repair, Route, Screened, Searched
+from ep_context.compile.messages import (
+    KNOWN_FAULTS,
+    CheckRequest,
+    Cuts,
+    Failure,
+    Misfit,
+    Proved,
+    Repair,
+    Route,
+    Screened,
+    Searched,
+)
 from epcache.domain import proofs
 from epcache.domain.agents import device_run
 from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.domain.partitioning import PartitionTooLarge
 from epcache.store.cache import Cache
-from epcache.store.disproofs import Samples
+from epcache.store.disproof_record import NodeFault, Samples, fault_of
 from epcache.worker.child import Steps
 from epcache.worker.measuring import Measurements
 from epcache.worker.prepared_model import PreparedModel
@@ -23,6 +38,8 @@ from epcache_client.manifest import Disproof, Manifest
 
 _SOURCE_SHARE = 5
 """The source may take this part of `proof_timeout` on one set of inputs."""
+_MAX_FAULT_BYTES = 1 << 16
+_STATE_RANGES = "If real inputs are like that, state their ranges (range), which makes an artifact of its own."
 
 
 class Layout(NamedTuple):
@@ -55,7 +72,10 @@ class Checks:
         self.disproofs = findings.disproofs
         self._saved_repairs = [_as_message(repair) for repair in findings.repairs]
         # A worker may have died between publishing an artifact and settling its repairs.
-        published = map(_as_message, stored.report.repairs if stored else [])
+        published = [_as_message(repair) for repair in stored.report.repairs] if stored else []
+        if stored and any(each.at > stored.created_at for each in stored.reinstatements):
+            # Its repairs may answer a disproof that was undone, so they end with these files.
+            self._saved_repairs, published = (self._saved_repairs if build.force else published), []
         self._repairs = {repair["output"]: repair for repair in (*self._saved_repairs, *published)}
         self._suspect_samples = [each for each in findings.samples if model.fetch(each.values(), cache.files)]
         self._own_samples = build.samples if build.verify == "outputs" else {}
@@ -63,6 +83,11 @@ class Checks:
         # Where something was wrong before, no request can have less proven than what showed it.
         self._is_doubted = bool(findings.disproofs or findings.samples)
         self._awaits_device = findings.awaits_device
+        self._last_request: CheckRequest | None = None
+        self._misfit: Misfit | None = None
+        """Set once something has failed on samples that are out of scale."""
+        self._unconfirmed: list[Callable[[], None]] = []
+        """From then on, the writes of what is found. They count only if a repair comes of them."""
 
     @property
     def repairs(self) -> list[Repair]:
@@ -80,7 +105,10 @@ class Checks:
             raise Problem("unproven", f"A device showed this result to be wrong. {shown} {way_out}")
 
     def screen(self, route: Route, cuts: Cuts) -> list[Repair]:
-        """Try each kind of node alone, if outputs are to be compared. Returns the repairs that this adds."""
+        """Try each kind of node alone, if outputs are to be compared. Returns the repairs that this adds.
+
+        They disprove the builds that the key has had, since those lack them.
+        """
         plan = self.model.plan
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
@@ -93,8 +121,14 @@ class Checks:
         screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(known), **judge})
         sound.add(screened["sound_kinds"])
         self._screened = screened
-        self._repairs |= {repair["output"]: repair for repair in screened["repairs"]}
-        return screened["repairs"]
+        if found := screened["repairs"]:
+            self._gauge_samples()  # their values are among those that the nodes were tried on
+            if self._cache.disproofs.has_sound_copies(self.key):
+                files = [file.sha256 for file in self._stored.files] if self._stored else []
+                self.disprove(fault_of(wire.Repair(**found[0])), None, files)
+            self._note_faults(found)
+        self._repairs |= {repair["output"]: repair for repair in found}
+        return found
 
     def prove(self, route: Route, cuts: Cuts, layout: Layout) -> Proved:
         """Prove what lies in the artifact folder, if need be one partition at a time. Raises `PartitionTooLarge`."""
@@ -135,6 +169,8 @@ class Checks:
         """Find the node that `failure` comes from, and add its repair."""
         more = {"failure": failure, "compile_seconds": compile_seconds, "deadline": deadline}
         searched: Searched = failure.get("explained") or self._run("search", route, cuts, more)
+        if failure["code"] == "compiler_crashed":  # any other failure is a disproof, which says enough
+            self._note_faults(searched["repairs"])
         self._repairs |= {repair["output"]: repair for repair in searched["repairs"]}
         return searched
 
@@ -147,34 +183,95 @@ class Checks:
             proof.device = None if self._one_at_a_time else device_run(self._runner, proved)
         if proofs.is_sound(proof, plan, source):
             self._passed_samples = self._sample_sets
-        else:
+        elif not self._own_misfit:
             self._steps.progress.persist(lambda: self._cache.disproofs.keep_samples(self.key, self._own_samples))
         if self._generates and (proof.samples or proof.asked == "load"):
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
 
     def disprove(self, description: str, samples: int | None, files: Iterable[str]) -> None:
-        """Record that these files are wrong. So is the stored artifact, if it was built in the same way."""
-        digests, inputs = list(files), {} if samples is None else self._sample_sets[samples]
-        if self._stored and self._has_repairs_of(self._stored):
-            digests += [file.sha256 for file in self._stored.files if file.sha256 not in digests]
-        detail, digest = as_sentence(description), digest_of(inputs) if inputs else None
-        agent = self._runner.agent.identity if self._runner and self._is_on_device else None
-        disproof = Disproof(at=datetime.now(UTC), detail=detail, samples=digest, files=digests, agent=agent)
-        self._steps.progress.write(f"Disproved: {detail}\n")
-        self._steps.progress.persist(lambda: self._cache.disproofs.disprove(self.key, disproof, inputs))
-        self.disproofs = self._cache.disproofs.get(self.key).disproofs
+        """Record that these files are wrong. So is every published build that has no other repairs.
+
+        Raises `invalid_samples` instead if samples that are out of scale must not replace such a build.
+        """
+        if samples == 0:
+            self._gauge_samples()
+        inputs, repairs = {} if samples is None else self._sample_sets[samples], self._repairs_on_wire
+        disproof = Disproof(
+            at=datetime.fromtimestamp(self._cache.store.database.now(), UTC),
+            detail=as_sentence(description),
+            samples=digest_of(inputs) if inputs else None,
+            files=list(files),
+            agent=self._runner.agent.identity if self._runner and self._is_on_device else None,
+            by=self._cache.actor,
+        )
+        self._steps.progress.write(f"{'Wrong' if self._misfit else 'Disproved'}: {disproof.detail}\n")
+        self._keep(lambda: self._cache.disproofs.disprove(self.key, disproof, inputs, repairs))
+        self.disproofs = [*self.disproofs, disproof] if self._misfit else self._cache.disproofs.get(self.key).disproofs
         self._is_doubted = True
         self._awaits_device |= self._is_on_device
 
-    def _has_repairs_of(self, manifest: Manifest) -> bool:
-        theirs = {(repair.output, repair.action) for repair in manifest.report.repairs}
-        return theirs == {(repair["output"], repair["action"]) for repair in self.repairs}
+    def confirm(self) -> None:
+        """Record what samples that are out of scale have shown, now that its repair is ready to be published."""
+        for write in self._unconfirmed:
+            self._steps.progress.persist(write)
+
+    def explain(self, refusal: Problem) -> None:
+        """Add to the refusal of a build that its samples are out of scale, if something failed on such."""
+        if self._misfit and refusal.is_rejection:
+            cause = as_sentence(self._misfit["description"])
+            refusal.detail = f"{refusal.detail} {cause} So this fails only this request."
+
+    def keep_known_faults(self) -> None:
+        """Record the vendor's rules that have kept nodes on the CPU, if the compile step got so far."""
+        file, found = self.model.folder / KNOWN_FAULTS, list[NodeFault]()
+        with contextlib.suppress(OSError, ValueError):  # a step has written it, so it may be anything
+            if file.is_file() and not file.is_symlink() and file.stat().st_size <= _MAX_FAULT_BYTES:
+                found = [NodeFault(detail=each) for each in TypeAdapter(list[str]).validate_json(file.read_bytes())]
+        if found:
+            self._steps.progress.persist(lambda: self._cache.disproofs.note_faults(self.key, found))
+
+    def _note_faults(self, repairs: list[Repair]) -> None:
+        token = self._runner.agent.identity.token if self._runner else None
+        if found := [NodeFault(detail=fault_of(wire.Repair(**each)), token=token) for each in repairs]:
+            self._keep(lambda: self._cache.disproofs.note_faults(self.key, found))
+
+    def _keep(self, write: Callable[[], None]) -> None:
+        if self._misfit:
+            self._unconfirmed.append(write)
+        else:
+            self._steps.progress.persist(write)
+
+    def _gauge_samples(self) -> None:
+        """After a failure that the request's own samples may have caused, find out whether they are out of scale.
+
+        Any artifact fails on such samples, so they must not cost others theirs. Raises `invalid_samples` if they would
+        replace a release, or if the target cannot even hold them and the key has a build.
+        """
+        if self._misfit or not (misfit := self._own_misfit):
+            return
+        self._misfit, cause = misfit, as_sentence(misfit["description"])
+        if not misfit["is_representable"] and self._cache.disproofs.has_sound_copies(self.key):
+            raise Problem("invalid_samples", f"{cause} The cached result stays as it is. {_STATE_RANGES}")
+        if self._stored and self._cache.is_pinned(self.key):
+            raise Problem("invalid_samples", f"{cause} The result is pinned, and so is not repaired. {_STATE_RANGES}")
+
+    @functools.cached_property
+    def _own_misfit(self) -> Misfit | None:
+        if not (self._own_samples and self._last_request):
+            return None
+        request = {**self._last_request, "deadline": time.monotonic() + self._steps.settings.proof_timeout / 2}
+        misfit: Misfit | None = self._steps.run("scale", request, journal=self.model.folder)
+        return misfit
+
+    @property
+    def _repairs_on_wire(self) -> list[wire.Repair]:
+        return [wire.Repair(**repair) for repair in self.repairs]
 
     def settle(self) -> None:
         """Keep the repairs of an artifact that is published, so that no rebuild is without them."""
         if self.repairs != self._saved_repairs or (self._is_doubted and self._passed_samples):
-            repairs = [wire.Repair(**repair) for repair in self.repairs]
+            repairs = self._repairs_on_wire
             self._steps.progress.persist(
                 lambda: self._cache.disproofs.save_repairs(self.key, repairs, self._passed_samples)
             )
@@ -196,8 +293,9 @@ class Checks:
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
         before = len(self._steps.phases)
+        self._last_request = self._next_request(route, cuts)
         try:
-            return self._steps.run(step, {**self._next_request(route, cuts), **more}, journal=self.model.folder)
+            return self._steps.run(step, {**self._last_request, **more}, journal=self.model.folder)
         finally:
             self.phases += self._steps.phases[before:]
 

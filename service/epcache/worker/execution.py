@@ -21,6 +21,7 @@ from epcache.worker.pipeline import Pipeline
 from epcache.worker.relay import free_crews
 from epcache.worker.reporting import PutOff, TaskProgress, WorkerContext
 from epcache.worker.shared_preparations import SharedPreparations, release_preparations
+from epcache_client.manifest import Actor
 
 logger = logging.getLogger("epcache")
 
@@ -81,7 +82,8 @@ def _has_ended(worker: WorkerContext, job_id: str) -> bool:
 class _Execution:
     def __init__(self, worker: WorkerContext, task: TaskId, row: TaskRow) -> None:
         self._worker, self._task, self._row = worker, task, row
-        self.cache = worker.cache_of(row.namespace)
+        asked_by = Actor.model_validate(row.asked_by) if row.asked_by else None
+        self.cache = worker.cache_of(row.namespace).used_by(asked_by)
         self.owner: str | None = None
         """This worker's id, once it has started the task."""
         self.repeated: set[str] = set()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -118,6 +118,7 @@ class Pipeline:
         self._share.grow_to(sum(prepared_heap(m.plan.target, m.plan.build, m.prepared["sizes"]) for m in models))
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
         distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))
+        steps.progress.persist(lambda: self._link_sources(models, artifact_keys))
 
         # Requests whose models differ only in how they were saved meet here, and the later ones find the result.
         lock = f"key:{self._cache.namespace}:{min(distinct)}"
@@ -142,7 +143,8 @@ class Pipeline:
                 for each in checks.values():
                     each.require_device_if_awaited()
                 relatives = {key: self._relatives_of(model) for key, model in distinct.items() if not miss_reason}
-                built = compile_group(list(checks.values()), steps, budget, repairs)
+                with _concluding(checks.values()):
+                    built = compile_group(list(checks.values()), steps, budget, repairs)
                 if not miss_reason:
                     reasons = {each.key: differences.miss_reason(each, relatives[each.key]) for each in built}
                 manifests, cache = self._publish(distinct, built, steps), "miss"
@@ -153,6 +155,11 @@ class Pipeline:
             result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, reasons[key])
             for plan, key in zip(group, artifact_keys, strict=True)
         ]
+
+    def _link_sources(self, models: Sequence[PreparedModel], artifact_keys: list[str]) -> None:
+        for model, key in zip(models, artifact_keys, strict=True):
+            files = [model.plan.build.model, *model.files_read.values()]
+            self._cache.faults.link(key, model.plan.target["provider"], files)
 
     def _find(self, wanted: Mapping[str, PreparedModel]) -> tuple[dict[str, Manifest], str | None]:
         """Return the stored artifacts, and why one that had been cached is not among them."""
@@ -227,8 +234,7 @@ class Pipeline:
             checks.measure(manifest, cuts, None)
             self._artifacts.amend(manifest)
             return True
-        if found := checks.screen(manifest.route, cuts):
-            checks.disprove(f"when {found[0]['node']!r} is compiled, {found[0]['error']}", None, digests)
+        if checks.screen(manifest.route, cuts):
             return False
         folder = model.folder / ARTIFACT_FOLDER
         folder.mkdir()
@@ -271,11 +277,28 @@ class Pipeline:
                 disprove()
             try:
                 repairs.repair(checks, manifest.route, cuts, failure, seconds)
-            except NoNodeAtFault:
-                afterwards.pop_all()
+            except Problem as problem:
+                if isinstance(problem, NoNodeAtFault):
+                    afterwards.pop_all()
+                checks.explain(problem)
                 raise
 
     @staticmethod
     def _proof_for(manifest: Manifest, plan: Plan) -> Proof:
         proof = proofs.matching_proof(manifest, plan) or manifest.report.proof
         return proofs.require_tolerance(proof, plan, manifest.source_arithmetic)
+
+
+@contextlib.contextmanager
+def _concluding(group: Collection[Checks]) -> Iterator[None]:
+    """Keep what a compile in the block has found, as far as its outcome allows."""
+    try:
+        yield
+    except Problem as problem:
+        for checks in group:
+            checks.keep_known_faults()
+            checks.explain(problem)
+        raise
+    for checks in group:
+        checks.keep_known_faults()
+        checks.confirm()
