@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 from support import models, stock
+from support.disproofs import disprove
 from support.folders import Folder
 from support.infrastructure import BUCKET, free_ports, program
 from support.registries import (
@@ -448,6 +449,17 @@ def test_mlflow_versions_are_compiled_and_tagged(site, s3, tmp_path):
     ended(server, subject="ranker:5")
     assert mlflow.tags(name, "5")[f"epcache.artifact.{AVX2}.bulk"] == addresses[1]
     assert len([each for each in deliveries(server) if each["subject"].startswith(name)]) == 8  # none for a tag
+
+    before, keys = mlflow.tags(name, "5"), [address.split("/")[-2] for address in addresses]
+    for key in keys:
+        disprove(server.data, {"key": key})
+    for key, left in zip(keys, ([], [addresses[0]]), strict=True):
+        eventually(lambda: not deliveries(server, status="pending", hook="mlflow"), "MLflow is told")
+        tags = mlflow.tags(name, "5")
+        assert (tags["epcache.status"], tags["epcache.error"].partition(":")[0]) == ("failed", "disproved")
+        assert [each for each in tags.values() if each in addresses] == left
+        ok(server.http.post(f"/v1/artifacts/{key}/reinstate"))
+    eventually(lambda: mlflow.tags(name, "5") == before, "the tags are back")
 
 
 def test_a_name_that_mlflow_refuses_is_not_blamed_on_the_credentials(site):

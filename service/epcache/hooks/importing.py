@@ -11,9 +11,10 @@ from epcache.domain.keys import digest_of
 from epcache.hooks import names
 from epcache.hooks.downloading import download_source
 from epcache.hooks.publishing import Publisher
-from epcache.hooks.records import DownloadedSource, RegistryVersion, SourceDigests
+from epcache.hooks.records import DownloadedSource, RegistryVersion, ReportedResult, SourceDigests
 from epcache.hooks.registry import CompiledVersion, Registry, RemoteFile
 from epcache.hooks.remote import should_retry
+from epcache.hooks.updating import follow_result
 from epcache.store.cache import Cache
 from epcache.store.deliveries import Deliveries, DeliveryOutcome, DeliveryRow
 from epcache.uploads.spool import Spools
@@ -56,6 +57,10 @@ class VersionImport:
             compiled.extra.pop("log", None)
             return self._fail(version, compiled)
         self._registry.report_success(version, compiled)
+        for label, result in compiled.builds:
+            reported = ReportedResult(event=self._registry.event, version=version, label=label, result=result)
+            if place := self._registry.place_of(reported, compiled):
+                follow_result(row, self._cache, place, reported)
         return DeliveryOutcome("succeeded")
 
     def _fail(self, version: RegistryVersion, problem: Problem) -> DeliveryOutcome:

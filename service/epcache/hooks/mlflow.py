@@ -12,10 +12,13 @@ from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem
 from epcache.hooks.bucket_files import bucket_files
-from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
+from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.remote import Document, quoted
 from epcache.hooks.signing import SignatureScheme
+from epcache.store.cache import Cache
+from epcache_client.bundle_wire import BundleResult
+from epcache_client.wire import CompileResult
 
 _SCHEME = SignatureScheme("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"
@@ -133,18 +136,54 @@ class MLflowRegistry(Registry):
 
     def report_success(self, version: RegistryVersion, compiled: CompiledVersion) -> None:
         """Tag the version with its name in epcache and the address of each result."""
-        if _Tag(key="epcache.error") in self._version(version.id).tags:
-            self._change_tag("DELETE", "delete-tag", version, "error")
-        base = compiled.cache.settings.public_url or ""
-        tags = {f"artifact.{each.target}.{label}".rstrip("."): base + each.tar for label, each in compiled.builds}
-        # The status is last, so that whoever waits for it finds the others.
-        for key, value in (tags | {"model": compiled.name, "status": "succeeded"}).items():
-            self._change_tag("POST", "set-tag", version, key, value=value)
+        for label, result in compiled.builds:
+            self._set_address(version, label, result, compiled.cache)
+        self._change_tag("POST", "set-tag", version, "model", value=compiled.name)
+        self._set_succeeded(version)  # last, so that whoever waits for it finds the others
+
+    def place_of(self, reported: ReportedResult, compiled: CompiledVersion) -> str | None:
+        """Return the version and the tag that has the result's address."""
+        return f"{self.event.model}:{reported.version.id} epcache.{_tag_of(reported.label, reported.result)}"
+
+    def is_ours(self, reported: ReportedResult) -> bool:
+        """Return whether the version is still there, and is not another of the same number."""
+        try:
+            found = self._version(reported.version.id)
+        except Problem as problem:
+            if problem.code == "not_found":
+                return False
+            raise
+        return reported.version.place.startswith(f"{found.creation_timestamp} ")
+
+    def withdraw(self, reported: ReportedResult, problem: Problem) -> None:
+        """Tag the version as failed, and take the result's address away."""
+        self.report_failure(reported.version, problem)
+        self._delete_tag(reported.version, _tag_of(reported.label, reported.result))
+
+    def restore(self, reported: ReportedResult, cache: Cache, *, is_last: bool) -> None:
+        """Tag the version with the result's address again."""
+        self._set_address(reported.version, reported.label, reported.result, cache)
+        if is_last:
+            self._set_succeeded(reported.version)
 
     def report_failure(self, version: RegistryVersion, problem: Problem) -> None:
         """Tag the version with the problem's code and detail."""
         self._change_tag("POST", "set-tag", version, "error", value=f"{problem.code}: {problem.detail}"[:_MAX_TAG])
         self._change_tag("POST", "set-tag", version, "status", value="failed")
+
+    def _set_address(
+        self, version: RegistryVersion, label: str, result: CompileResult | BundleResult, cache: Cache
+    ) -> None:
+        address = (cache.settings.public_url or "") + result.tar
+        self._change_tag("POST", "set-tag", version, _tag_of(label, result), value=address)
+
+    def _set_succeeded(self, version: RegistryVersion) -> None:
+        self._delete_tag(version, "error")
+        self._change_tag("POST", "set-tag", version, "status", value="succeeded")
+
+    def _delete_tag(self, version: RegistryVersion, key: str) -> None:
+        if _Tag(key=f"epcache.{key}") in self._version(version.id).tags:
+            self._change_tag("DELETE", "delete-tag", version, key)
 
     def _path_on_server(self, uri: str) -> str:
         """Return the artifact path in `uri`. Whoever registers a version chooses it, so other servers are refused."""
@@ -168,3 +207,7 @@ class MLflowRegistry(Registry):
     def _change_tag(self, method: str, route: str, version: RegistryVersion, key: str, **fields: str) -> None:
         body = {"name": self.event.model, "version": version.id, "key": f"epcache.{key}", **fields}
         self.remote.call(method, f"{self.remote.url}/api/2.0/mlflow/model-versions/{route}", json=body)
+
+
+def _tag_of(label: str, result: CompileResult | BundleResult) -> str:
+    return f"artifact.{result.target}.{label}".rstrip(".")

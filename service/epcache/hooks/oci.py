@@ -16,15 +16,15 @@ from epcache.domain.downloads import file_download
 from epcache.domain.errors import Problem
 from epcache.hooks import names
 from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, OciRepository
-from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
+from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.signing import check_secret
 from epcache.store import reading
 from epcache.store.cache import Cache
 from epcache_client.bundle_wire import BundleResult
-from epcache_client.wire import CompileResult
 
 _COMPILED = "application/vnd.epcache.context.v1+json"
+_NOTICE = "DISPROVED.txt"
 _TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
 
 
@@ -126,30 +126,72 @@ class OciRegistry(Registry):
         if not compiled.aliases:  # the tag has moved on
             return
         for label, result in compiled.builds:
-            tag = "-".join(filter(None, (self.event.tag, result.target, label)))
-            manifest = self._push_files(compiled.cache, result, version)
-            self._repository.put_manifest(tag if len(tag) <= 128 else names.renamed(tag), _json(manifest))
+            self._push(compiled.cache, ReportedResult(event=self.event, version=version, label=label, result=result))
 
-    def _push_files(
-        self, cache: Cache, result: CompileResult | BundleResult, version: RegistryVersion
-    ) -> dict[str, Any]:
-        """Push each file as a named layer, and return the manifest. The same result gives the same digest."""
+    def place_of(self, reported: ReportedResult, compiled: CompiledVersion) -> str | None:
+        """Return the result's repository and tag."""
+        return f"{self.event.model}:{_tag_of(reported)}" if compiled.aliases else None
+
+    def is_ours(self, reported: ReportedResult) -> bool:
+        """Return whether the tag has this key's result or its notice, or is gone because it was withdrawn."""
+        if (body := self._tagged(reported)) is None:
+            return reported.is_withdrawn
+        config = self.remote.parse(_Manifest, body).config
+        return bool(config and config.digest == f"sha256:{hashlib.sha256(_config_of(reported)).hexdigest()}")
+
+    def withdraw(self, reported: ReportedResult, problem: Problem) -> None:
+        """Delete the result's manifest. If the registry does not allow that, point the tag to a notice."""
+        if body := self._tagged(reported):
+            self._repository.delete_manifest(f"sha256:{hashlib.sha256(body).hexdigest()}")
+        if self._tagged(reported):
+            notice = self._push_bytes(f"{problem.detail}\n".encode())
+            self._tag(reported, [{"mediaType": "text/plain", **notice, "annotations": {_TITLE: _NOTICE}}])
+
+    def restore(self, reported: ReportedResult, cache: Cache, *, is_last: bool) -> None:
+        """Push the result under its tag again."""
+        self._push(cache, reported)
+
+    def _tagged(self, reported: ReportedResult) -> bytes | None:
+        try:
+            return self._repository.manifest(_tag_of(reported))
+        except Problem as problem:
+            if problem.code == "not_found":
+                return None
+            raise
+
+    def _push(self, cache: Cache, reported: ReportedResult) -> None:
+        """Push each file as a named layer, and then the manifest. The same result gives the same digest."""
+        result = reported.result
         if isinstance(result, BundleResult):
             files = Bundler(cache).downloads(result)
         else:
             stored = cache.servable(result.key)
             files = {file.name: file_download(stored, file.name, embed=False) for file in result.files}
-        layers = []
+        layers: list[dict[str, Any]] = []
         for name, download in files.items():
             content = functools.partial(reading.read, cache, download, range(download.size))
             pushed = self._repository.put_blob(download.etag, download.size, content)
             layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: name}})
-        facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
-        config = _json(result.model_dump(include=facts) | {"source": version.place})
-        digest = hashlib.sha256(config).hexdigest()
-        pushed = self._repository.put_blob(digest, len(config), lambda: contextlib.nullcontext(iter([config])))
-        descriptor = {"mediaType": _COMPILED, **pushed}
-        return {"schemaVersion": 2, "mediaType": MANIFEST, "config": descriptor, "layers": layers}
+        self._tag(reported, layers)
+
+    def _tag(self, reported: ReportedResult, layers: list[dict[str, Any]]) -> None:
+        config = {"mediaType": _COMPILED, **self._push_bytes(_config_of(reported))}
+        manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers}
+        self._repository.put_manifest(_tag_of(reported), _json(manifest))
+
+    def _push_bytes(self, content: bytes) -> dict[str, str | int]:
+        digest = hashlib.sha256(content).hexdigest()
+        return self._repository.put_blob(digest, len(content), lambda: contextlib.nullcontext(iter([content])))
+
+
+def _tag_of(reported: ReportedResult) -> str:
+    tag = "-".join(filter(None, (reported.event.tag, reported.result.target, reported.label)))
+    return tag if len(tag) <= 128 else names.renamed(tag)
+
+
+def _config_of(reported: ReportedResult) -> bytes:
+    facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
+    return _json(reported.result.model_dump(include=facts) | {"source": reported.version.place})
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from epcache.domain.errors import Problem
 from epcache.hooks.remote import RemoteClient, quoted
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -39,6 +40,17 @@ class OciRepository:
         """Upload a manifest under `tag`."""
         self._remote.call("PUT", self._address(f"manifests/{tag}"), content=body, headers={"Content-Type": MANIFEST})
 
+    def delete_manifest(self, digest: str) -> None:
+        """Delete a manifest with all its tags, if the registry and the credentials allow that."""
+        address = self._address(f"manifests/{digest}")
+        self._renew_at = 0.0
+        try:
+            self._log_in("pull,push,delete")
+            self._remote.call("DELETE", address, allow=[404])
+        except Problem as problem:
+            if problem.code != "upstream_refused":
+                raise
+
     def put_blob(
         self, sha256: str, size: int, content: Callable[[], contextlib.AbstractContextManager[Iterator[bytes]]]
     ) -> dict[str, str | int]:
@@ -59,12 +71,12 @@ class OciRepository:
             self._renew_at = time.monotonic() + _TOKEN_SECONDS
         return f"{self._remote.url}/v2/{quoted(f'{self._name}/{path}').replace('%3A', ':')}"
 
-    def _log_in(self) -> None:
+    def _log_in(self, actions: str = "pull,push") -> None:
         remote = self._remote
         remote.authorization = self._credentials if (self._credentials or "").startswith("Bearer ") else None
         challenge = remote.call("GET", f"{remote.url}/v2/", allow=[401]).headers.get("www-authenticate", "")
         remote.authorization = self._credentials
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if challenge.lower().startswith("bearer ") and "realm" in fields:
-            query = {"service": fields.get("service", ""), "scope": f"repository:{self._name}:pull,push"}
+            query = {"service": fields.get("service", ""), "scope": f"repository:{self._name}:{actions}"}
             remote.authorization = f"Bearer {remote.get(_Grant, fields['realm'], params=query).token}"

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from epcache_client.wire import OpenModel
+from epcache_client.bundle_wire import BundleResult
+from epcache_client.wire import CompileResult, OpenModel
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=512)]
 
@@ -42,6 +43,21 @@ class RegistryVersion(DeliveryRecord):
     id: Text
     place: str
     """Where its files are, in the registry's terms. The same place always has the same files."""
+
+
+class ReportedResult(DeliveryRecord):
+    """One result that a registry was told of."""
+
+    event: RegistryEvent
+    version: RegistryVersion
+    label: str
+    """Of its variant."""
+    result: BundleResult | CompileResult
+    is_withdrawn: bool = False
+
+    @property
+    def artifacts(self) -> list[CompileResult]:
+        return list(self.result.models.values()) if isinstance(self.result, BundleResult) else [self.result]
 
 
 class SourceDigests(OpenModel):

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
 from epcache.domain.errors import Problem, invalid
-from epcache.hooks.records import RegistryEvent, RegistryVersion
+from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult
 from epcache.hooks.remote import Document, RemoteClient, authorization_of
 from epcache.store.cache import Cache
 from epcache_client.bundle_wire import BundleResult
@@ -76,6 +76,20 @@ class Registry(abc.ABC):
 
     def report_failure(self, version: RegistryVersion, problem: Problem) -> None:  # noqa: B027
         """Tell the registry why the version failed, if this kind has a way to."""
+
+    def place_of(self, reported: ReportedResult, compiled: CompiledVersion) -> str | None:
+        """Return where `report_success` has put a result, if anywhere. The next three are called only for such."""
+        return None
+
+    def is_ours(self, reported: ReportedResult) -> bool:
+        """Return whether the result's place is still as epcache left it."""
+        return False
+
+    def withdraw(self, reported: ReportedResult, problem: Problem) -> None:  # noqa: B027
+        """Take back a result that was disproved."""
+
+    def restore(self, reported: ReportedResult, cache: Cache, *, is_last: bool) -> None:  # noqa: B027
+        """Put a sound result where one was withdrawn. With `is_last`, the version then has all its results."""
 
 
 def parse(kind: type[Document], body: bytes) -> Document:

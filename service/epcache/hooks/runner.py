@@ -19,7 +19,9 @@ from epcache.hooks.kinds import registry_class
 from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import NothingToImportError
 from epcache.hooks.remote import should_retry
+from epcache.hooks.updating import update_result
 from epcache.store.deliveries import DeliveryOutcome, DeliveryRow
+from epcache_client.manifest import Actor
 
 _THREADS_PER_HOOK = 3
 _POLL_SECONDS = 0.5
@@ -109,8 +111,11 @@ class Runner:
             )
 
     def _attempt(self, row: DeliveryRow) -> DeliveryOutcome:
-        hook, cache = self._hooks[row.hook], self._service.cache(row.namespace)
-        if isinstance(hook, CallbackHook) != (row.direction == "out"):
+        hook, cache = self._hooks[row.hook], self._service.cache(row.namespace, Actor(kind="hook", name=row.hook))
+        if isinstance(hook, RegistryHook) and row.direction == "out" and not row.job:
+            update_result(row, hook, cache)
+            return DeliveryOutcome("succeeded")
+        if isinstance(hook, CallbackHook) != (row.direction == "out") or (row.direction == "out" and not row.job):
             raise NothingToImportError("The hook is of another kind now.")
         if isinstance(hook, CallbackHook):
             send_callback(row, hook, cache)
