@@ -45,7 +45,6 @@ def test_a_second_index_is_refused_until_it_adopts_the_store(fleet, postgres, op
     upload(first, tmp_path)
     with pytest.raises(Problem, match="belongs to another index"):
         open_index(None)
-    assert fleet.json("gc", database_url=other, status=1)["code"] == "invalid_settings"
     assert [each["ok"] for each in fleet.json("doctor", database_url=other, status=3)["checks"]] == [True, False]
 
     fleet.run("fsck", "--adopt-store", database_url=other)

@@ -17,6 +17,10 @@ from support.servers import Server, epcache_json, ok, refused, sha256
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("store-*.tar.xz"))
 
 
+def is_of(job, answer):
+    return job["result"] and job["result"]["key"] == answer["key"]
+
+
 def test_every_format_has_a_fixture():
     migrations = Path(epcache.store.__file__).with_name("migrations").glob("versions/v*.py")
     assert {file.name for file in FIXTURES} == {f"store-{file.stem[1:]}.tar.xz" for file in migrations}
@@ -42,6 +46,12 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             assert set(ok(server.http.get(f"/v1/models/{name}"))["source"]["files"]) <= saved.keys()
         for wrong in expected.get("disproved", []):
             refused(disproofs.check_copy(server, wrong), "disproved")
+            (job,) = (each for each in ok(server.http.get("/v1/jobs"))["jobs"] if is_of(each, wrong))
+            build = job["order"]["builds"][0] | {"options": {"no_such": "1"}}
+            problem = refused(server.http.post("/v1/builds", json=build), "option_not_allowed")
+            assert [each["detail"] for each in problem["faults"]] == [disproofs.DETAIL]
+            ok(server.http.post(f"{wrong['manifest']}/reinstate"))
+            assert disproofs.check_copy(server, wrong).status_code == 204
         assert [server.finished({"url": url})["status"] for url in expected["jobs"]] == ["succeeded"] * 2
         for path, listing in expected.get("listings", {}).items():
             ((kind, (stored,)),) = listing.items()
