@@ -65,10 +65,16 @@ def test_samples_that_are_out_of_scale_cost_nobody_else_their_artifact(server):
     refused(send(1e3), "invalid_samples", "pinned")
     again = server.compile(source, target=QNN)
     assert (again["cache"], again["files"], check_copy(server, release).status_code) == ("hit", release["files"], 204)
-    assert (known_against(server, source), ok(server.http.get(f"{release['manifest']}/disproofs"))["disproofs"]) == (
-        [],
-        [],
-    )
+    assert known_against(server, source) == ok(server.http.get(f"{release['manifest']}/disproofs"))["disproofs"] == []
+
+
+def test_samples_that_overflow_inside_a_model_disprove_it_once_it_is_repaired(server):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Mul", ["h", "h"], ["y"], name="square")]
+    source = models.model(nodes, [weight("w")], [value("x", (1, WIDTH))], [value("y", (1, WIDTH))])
+    first, large = server.compile(source, target=QNN), np.random.default_rng(0).standard_normal((1, WIDTH)) * 1e3
+    repaired = server.compile(None, files=with_samples(source, large), target=QNN)
+    assert [each["node"] for each in repaired["report"]["repairs"]] == ["square"]
+    assert [check_copy(server, each).status_code for each in (first, repaired)] == [410, 204]
 
 
 def test_a_forced_build_that_finds_a_wrong_node_withdraws_the_copies_that_have_it(server):
