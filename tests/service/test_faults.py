@@ -76,6 +76,10 @@ def test_samples_that_overflow_inside_a_model_disprove_it_once_it_is_repaired(se
     assert [each["node"] for each in repaired["report"]["repairs"]] == ["square"]
     assert [check_copy(server, each).status_code for each in (first, repaired)] == [410, 204]
 
+    ok(server.http.post(f"{first['manifest']}/reinstate"))
+    assert (check_copy(server, first).status_code, known_against(server, source)) == (204, [])
+    assert server.compile(source, target=QNN, force=True)["report"]["repairs"] == []
+
 
 def test_a_forced_build_that_finds_a_wrong_node_withdraws_the_copies_that_have_it(server):
     nodes = [node("MatMul", ["x", "w"], ["y"]), node("Equal", ["a", "b"], ["same"], name="equal")]

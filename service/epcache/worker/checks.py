@@ -218,7 +218,7 @@ class Checks:
 
     def explain(self, refusal: Problem) -> None:
         """Add to the refusal of a build that its samples are out of scale, if something failed on such."""
-        if self._misfit and refusal.is_rejection:
+        if self._misfit and refusal.is_rejection and refusal.code != "invalid_samples":
             cause = as_sentence(self._misfit["description"])
             refusal.detail = f"{refusal.detail} {cause} So this fails only this request."
 
