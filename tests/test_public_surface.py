@@ -39,10 +39,10 @@ CLIENT_METHODS = (
     "artifacts() build(order files) build_bundle(request files) bundle(key) bundles() cancel(job_id) check(key) "
     "check_bundle(key) check_copy(key digests) close() compile(model samples reference options) "
     "compile_bundle(folder samples options) delete(key) delete_bundle(key) delete_model(reference) deliveries() "
-    "download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
+    "disproofs(key) download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
     "models(name) pin(key pinned) pin_bundle(key pinned) ping(timeout) point(alias version) "
     "publish(reference publication files) "
-    "push(model reference samples fields) request(wish files) resolve(wish files) "
+    "push(model reference samples fields) reinstate(key every) request(wish files) resolve(wish files) "
     "retry(delivery_id) save(answer folder) submit(order files) submit_bundle(request files) "
     "targets(toolchain) wait(job_id) wait_for_bundle(reply) workers()"
 )
@@ -68,9 +68,11 @@ COMMANDS = {
     "serve": "--config --data-dir --host --jobs --open --port",
     "worker": "--config --data-dir --jobs --memory --target",
     "gc": "--config --data-dir --dry-run --json",
-    "fsck": "--config --data-dir --dry-run --json",
+    "fsck": "--adopt-store --config --data-dir --dry-run --json",
     "doctor": "--config --data-dir --json --target --toolchain",
     "artifact list": PLACE,
+    "artifact disproofs": PLACE,
+    "artifact reinstate": f"{PLACE} --every",
     **dict.fromkeys(["artifact pin", "artifact unpin", "artifact delete"], "--config --data-dir --server"),
     "bundle list": PLACE,
     **dict.fromkeys(["bundle pin", "bundle unpin", "bundle delete"], "--config --data-dir --server"),
@@ -140,6 +142,8 @@ ROUTES = {
     "/v1/artifacts/{key}/pin": "delete put",
     "/v1/artifacts/{key}/check": "post",
     "/v1/artifacts/{key}/copy": "get",
+    "/v1/artifacts/{key}/disproofs": "get",
+    "/v1/artifacts/{key}/reinstate": "post",
     "/v1/artifacts/{key}/tar": "get head",
     "/v1/artifacts/{key}/{form}/{name}": "get head",
 }

@@ -15,6 +15,7 @@ from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.connection import Connection, parse
 from epcache_client.deltas.download import SeedGroups, save_with_deltas
+from epcache_client.disproof_wire import DisproofHistory
 from epcache_client.files import sha256_of
 from epcache_client.hook_wire import Delivery, DeliveryList
 from epcache_client.local_cache import digest_of
@@ -342,6 +343,15 @@ class Client:
     def check_copy(self, key: str, digests: Iterable[str]) -> None:
         """Raise `disproved` if a copy of an artifact, given by the SHA-256 of each file, was shown to be wrong."""
         self._server.send("GET", f"/v1/artifacts/{_path_segment(key)}/copy", params={"sha256": list(digests)})
+
+    def disproofs(self, key: str) -> DisproofHistory:
+        """Return a key's disproofs and reinstatements, with who caused each, even if its artifact is gone."""
+        return self._server.get(DisproofHistory, f"/v1/artifacts/{_path_segment(key)}/disproofs")
+
+    def reinstate(self, key: str, *, every: bool = False) -> DisproofHistory:
+        """Undo the disproofs of a key's latest build that has any, or with `every`, of all. It needs `admin`."""
+        path = f"/v1/artifacts/{_path_segment(key)}/reinstate"
+        return self._server.request(DisproofHistory, "POST", path, params={"every": every})
 
     def pin(self, key: str, pinned: bool = True) -> None:
         """Keep an artifact from eviction, or with `pinned=False` allow it again."""

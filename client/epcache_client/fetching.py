@@ -107,8 +107,10 @@ class Fetcher:
         if reason:
             detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
             self._helper.warn("disproved", f"{detail} {reason}")
-            self._cache.withdraw(cached["entry"], reason)
-            self._helper.send("withdrawn", [cached["entry"], reason])  # the cache may be read-only
+            self._cache.withdraw(cached["entry"], reason, self._request.server)
+            self._helper.send(
+                "withdrawn", [cached["entry"], reason, self._request.server]
+            )  # the cache may be read-only
 
     def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
         remember_sources(self._client, files.values())  # the request below names none, so that it uploads none
@@ -134,11 +136,13 @@ class Fetcher:
             "copies": {each.key: [file.sha256 for file in each.files] for each in results.values()},
         }
         if isinstance(found, BundleResult):
-            return record | {"self_tests": self_tests_of(index_of(found).models)} | self._download(found)
+            return (
+                record | {"self_tests": self_tests_of(index_of(found).models)} | self._download(found, record["copies"])
+            )
         if found.self_test:
             record["self_test"] = found.self_test.name
             found = found.model_copy(update={"files": [*found.files, found.self_test]})
-        return record | self._download(found)
+        return record | self._download(found, record["copies"])
 
     def _require_comparable(self, results: Iterable[CompileResult]) -> None:
         """Refuse for an accelerator what nobody can check. For a name, its version decides that, on the server."""
@@ -149,8 +153,17 @@ class Fetcher:
                 detail = f"No output of the artifact for {each.target} can be compared, so it is not used."
                 raise Problem("unproven", f"{detail} {gap_in(each.report.proof, 'outputs')}")
 
-    def _download(self, found: Resolved | BundleResult | ModelVersion) -> CacheRecord:
+    def _download(
+        self, found: Resolved | BundleResult | ModelVersion, copies: Mapping[str, list[str]] = {}
+    ) -> CacheRecord:
+        """Fill an entry. `copies` has the digests of its artifacts by key, to ask whether a withdrawal still holds."""
         files = {file.name: (file.sha256, file.size) for file in found.files}
+        if (
+            copies
+            and self._cache.why_withdrawn(digest_of(files))
+            and not why_disproved(self._client.check_copy, copies)
+        ):
+            self._cache.reinstate(digest_of(files), self._request.server)
         entry = self._cache.add(files, lambda folder: self._client._save_in_place(found, folder, self._seeds))
         return {"entry": entry, "model": found.files[0].name}
 

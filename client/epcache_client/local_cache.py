@@ -138,11 +138,17 @@ class LocalCache:
         """Return the SHA-256 of each of an entry's files; none if it is gone."""
         return [digest for digest, _ in _read(self.folder_of(entry) / _RECORD).get("files", {}).values()]
 
-    def withdraw(self, entry: str, reason: str) -> None:
-        """Delete an entry that was shown to be wrong, and never take the same files in again."""
+    def withdraw(self, entry: str, reason: str, server: str) -> None:
+        """Delete an entry that `server` has shown to be wrong, and take the same files in again only on its word."""
         _withdrawn[entry] = reason
-        self.write(["withdrawn", entry], {"reason": reason, LASTING: True})
+        self.write(["withdrawn", entry], {"reason": reason, "server": server, LASTING: True})
         self.discard(entry)
+
+    def reinstate(self, entry: str, server: str) -> None:
+        """Undo a withdrawal, if it was this server's. Another may simply not know."""
+        if self.read(["withdrawn", entry]).get("server", server) == server:
+            _withdrawn.pop(entry, None)
+            self.take(["withdrawn", entry])
 
     def why_withdrawn(self, entry: str) -> str | None:
         """Return why an entry was withdrawn; None if it was not."""

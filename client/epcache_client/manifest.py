@@ -18,6 +18,19 @@ class EmbeddedForm(OpenModel):
     """The SHA-256 of a file, an offset and a size. One after the other, they are the embedded model."""
 
 
+class Actor(OpenModel):
+    """Who did something."""
+
+    kind: str
+    """`token`, `address` on a server without tokens, `hook`, or the `user` of a command that needs no server."""
+    name: str
+    token: str | None = None
+    """The token's id."""
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {self.name!r}" + (f" ({self.token})" if self.token else "")
+
+
 class Disproof(OpenModel):
     """A proof that failed."""
 
@@ -31,6 +44,16 @@ class Disproof(OpenModel):
     """The one whose device showed it."""
     withdrawn_token: str | None = None
     """If no proof failed, but the files are no longer trusted: the id of the token of the agent that built them."""
+    by: Actor | None = None
+    """Whose request it was. Earlier releases did not record it."""
+
+
+class Reinstatement(OpenModel):
+    """An administrator's undoing of disproofs."""
+
+    at: datetime
+    by: Actor | None
+    disproofs: list[Disproof]
 
 
 class Origin(OpenModel):
@@ -113,6 +136,8 @@ class Manifest(OpenModel):
     """The proofs that failed under this key, oldest first. Unless it is `disproved`, these files are the repair."""
     disproved: bool = False
     """These files were shown to be wrong, and are no longer served."""
+    reinstatements: list[Reinstatement] = []
+    """Those under this key, oldest first."""
 
     def spec(self) -> dict[str, Any]:
         """Return the options of the build that were set. Where a release did not record them, the fixed shapes."""

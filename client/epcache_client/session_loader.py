@@ -211,6 +211,7 @@ class SessionLoader:
                 self._miss.record(problem)
             raise
         self._cached = record
+        self._cache.reinstate(record["entry"], request.server)  # this process may remember what the helper has undone
         try:
             opened, shown = load(record)
         except DamagedCopyError:

@@ -58,6 +58,9 @@ class SourceCheck:
         if not (self.has_compared or source.allows_unproven or choice.device == "cpu"):
             way_out = "A server may prove it on samples, or allow_unproven=True accepts it."
             return Problem("unproven", f"It runs on the CPU, as {self._reference.gap}. {way_out}")
+        if choice.provider == OPENVINO and any(each.startswith("RandomNormal") for each in self._summary.operators):
+            detail = "It runs on the CPU, since OpenVINO's normal random numbers are skewed. A server repairs that."
+            return Problem("output_mismatch", detail)
         tolerance = TOLERANCES[arithmetic] if source.tolerance is None else source.tolerance
         try:
             difference = self._reference.difference(session, tolerance, is_exact=arithmetic == "f32")

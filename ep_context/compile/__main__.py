@@ -34,6 +34,7 @@ _STEPS = {
     "prove": "verify.proof",
     "search": "verify.search",
     "self_test": "verify.self_test",
+    "scale": "verify.sample_scale",
     "latency": "verify.latency",
     "reference": "verify.quantising_cost",
 }

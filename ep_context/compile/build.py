@@ -11,7 +11,8 @@ from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.builder import Builder
 from ep_context.compile.defaults import rename_optional_inputs
-from ep_context.compile.messages import PREPARED_MODEL, Built, CompileRequest, Cuts, ModelPlan
+from ep_context.compile.editing import node_label
+from ep_context.compile.messages import KNOWN_FAULTS, PREPARED_MODEL, Built, CompileRequest, Cuts, ModelPlan
 from ep_context.compile.repairs import apply_plan
 
 
@@ -42,11 +43,19 @@ def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
 
 def _builder(plan: ModelPlan, backend: Backend, cuts: Cuts, *, offers_norms: bool) -> Builder:
     model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
+    _note_known_faults(model, backend)
     on_cpu = apply_plan(model, plan, backend)
     rename_optional_inputs(model.graph)
     builder = Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
     builder.placement.move_slivers()  # not in a trial, which has to compile the very nodes that it is given
     return builder
+
+
+def _note_known_faults(model: onnx.ModelProto, backend: Backend) -> None:
+    """Leave a sentence for each of the vendor's rules that applies. It is in a file, since the compile may yet fail."""
+    first = {reason: model.graph.node[index] for index, reason in reversed(backend.known_faults(model).items())}
+    found = [f"The {node.op_type} node {node_label(node)!r} is unsafe: {why}." for why, node in first.items()]
+    (backend.folder / KNOWN_FAULTS).write_text(json.dumps(found))
 
 
 def _name(plan: ModelPlan) -> str:

@@ -18,6 +18,7 @@ SOURCE_MODEL = "source.onnx"
 PREPARED_MODEL = "prepared.onnx"
 ARTIFACT_FOLDER = "artifact"
 ARTIFACT_MODEL = "model.onnx"
+KNOWN_FAULTS = "known-faults.json"
 REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 SELF_TEST_FILE = "self-test.zip"
@@ -288,6 +289,14 @@ class CheckRequest(TypedDict):
     """By the clock of `time.monotonic`."""
     source_seconds: float
     """How long the source may take on one set of inputs."""
+
+
+class Misfit(TypedDict):
+    """How sample inputs are out of scale for the target's number format."""
+
+    description: str
+    is_representable: bool
+    """Whether the format holds the samples themselves."""
 
 
 class Verdict(TypedDict):

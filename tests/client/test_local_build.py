@@ -170,7 +170,7 @@ def test_the_tolerance_suits_the_device(start, provider, kind, outcome):
 
 
 def test_what_was_not_compared_is_said_and_the_rest_is_compared(start, provider, tmp_path, caplog):
-    nodes = [node("MatMul", ["x", "w"], ["y"]), node("RandomNormalLike", ["y"], ["noise"])]
+    nodes = [node("MatMul", ["x", "w"], ["y"]), node("RandomUniformLike", ["y"], ["noise"])]
     source = models.model(nodes, [weight("w")], outputs=[models.value("y"), models.value("noise")])
     noisy = {"model": models.saved(source, tmp_path / "noisy.onnx"), "within": None}
     assert (start(**noisy), "not compared: 'noise'" in caplog.text) == ("source unproven", True)

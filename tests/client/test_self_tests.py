@@ -164,16 +164,33 @@ def test_a_bundle_and_a_sidecar_test_before_use(server, app, tmp_path, is_sound)
             assert (record["key"], record["disproved"], "self-test" in record["problem"]) == (None, True, True)
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_what_the_server_has_found_keeps_the_source_on_the_cpu(server, app, tmp_path, is_named):
+    source, out = later_time(), tmp_path / "out"
+    model = models.saved(source, tmp_path / "times.onnx")
+    if is_named:
+        epcache("model", "push", model, "times:1", server=server.url)
+        model = "times:1"
+    for _ in range(2):
+        facts = app.session(model, TIMES, server=server.url, target=QNN, cache_dir=tmp_path / "cache")
+        assert state(facts) == ("cpu", CPU, "nothing_compiled", "outputs")
+        assert np.array_equal(facts["values"], stock.reference(source, TIMES))
+    epcache("sidecar", model, "--once", "-o", out, "--target", QNN, server=server.url)
+    assert sidecars.record(out / "times")["disproved"]
+
+
 def test_a_withdrawal_outlasts_any_number_of_notes(tmp_path, monkeypatch):
     monkeypatch.setattr("epcache_client.local_cache._MAX_RECORDS", 2)
     monkeypatch.setattr("epcache_client.local_cache._withdrawn", known := {})
     cache = LocalCache(tmp_path, 1 << 20)
-    cache.withdraw("entry", "It is wrong.")
+    cache.withdraw("entry", "It is wrong.", "https://one")
     known.clear()
     for number in range(9):
         cache.write(number, {"number": number})
     cache.add_new(lambda _: None, None)
     assert (cache.why_withdrawn("entry"), len(list(tmp_path.glob("v1/notes/*"))) <= 3) == ("It is wrong.", True)
+    cache.reinstate("entry", "https://another")
+    assert cache.why_withdrawn("entry")
 
 
 def test_the_cache_is_private_unless_its_folder_was_made_for_sharing(tmp_path, monkeypatch):

@@ -230,7 +230,7 @@ class Site(contextlib.ExitStack):
     def blobs(self):
         """Each one's size by its digest."""
         if self.s3:
-            return {key.rpartition("/")[2]: size for key, size in self.s3.objects(self.prefix).items()}
+            return {key.rpartition("/")[2]: size for key, size in self.s3.objects(f"{self.prefix}/blobs").items()}
         return {path.name: path.stat().st_size for path in self.data.glob("blobs/*/*/*")}
 
     def overwrite(self, digest, content, namespace="default"):

@@ -103,6 +103,7 @@ def read_bundle(
     job: Annotated[str | None, Query(description="Answer as this job left it, or with this job's problem.")] = None,
 ) -> Response:
     """Read a bundle, with the files that it has now."""
+    server.subject.is_bundle(key)
     found = Bundler(server.cache).follow(key, job)
     response = accepted_response(found) if isinstance(found, PendingBundle) else json_response(found)
     response.headers["Cache-Control"] = "no-cache"

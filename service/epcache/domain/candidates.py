@@ -1,5 +1,6 @@
 """The builds that could answer a machine, best first, and which error to give if none does."""
 
+import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -68,6 +69,7 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
         if fit.target not in request.refused:
             fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit.fields
             fields["options"] = {**fields.get("options", {}), **fit.options, **request.options}
+            fields["allow_unproven"] = _allows_unproven(fit, defaults, targets) if named else None
             if "folder" in source:  # a machine names its result before it knows that the model is a bundle
                 builds.append(validated(BundleRequest, fields | {"name": None}))
             else:
@@ -109,10 +111,19 @@ def _defaults_for(fit: Fit, defaults: Defaults, targets: Targets) -> dict[str, A
     return fields
 
 
+def _allows_unproven(fit: Fit, defaults: Defaults, targets: Targets) -> bool | None:
+    """Return False unless the version accepts a result that nobody can check. A machine has no say in that."""
+    with contextlib.suppress(Problem):  # the build will say what is wrong with its target
+        if targets.resolve(BuildSpec(**fit.fields))["target"]["device"] == "cpu":
+            return None
+    return None if defaults.allow_unproven or defaults.require == "load" else False
+
+
 def _overlay(inherited: dict[str, Any], request: ResolveRequest) -> dict[str, Any]:
     fields = inherited | request.values_of(Options)
     # A node that the version keeps on the CPU is wrong on the device, whoever asks.
     fields["cpu"] = [*inherited.get("cpu", []), *request.cpu]
+    fields["self_test_samples"] = inherited.get("self_test_samples")  # only their owner gives samples away
     for option in ("ranges", "fix"):
         fields[option] = inherited.get(option, {}) | getattr(request, option)
         if fields[option] != inherited.get(option, {}):

@@ -126,10 +126,10 @@ class Artifacts:
         with self._database.write() as connection:
             for manifest in manifests:
                 _record_agents(connection, manifest)
-                Disproofs(self._store, self._namespace).refuse_if_withdrawn(connection, manifest)
                 row, owner = {"namespace": self._namespace, "key": manifest.key}, f"artifact:{manifest.key}"
                 now = self._database.now()
                 manifest.created_at = datetime.fromtimestamp(now, UTC)
+                Disproofs(self._store, self._namespace).admit(connection, manifest)
                 pinned = connection.scalar(delete(artifacts).filter_by(**row).returning(artifacts.c.pinned))
                 content = {"manifest": manifest.model_dump_json(), "used_at": now, "pinned": bool(pinned)}
                 labels = {

@@ -162,7 +162,7 @@ class Checks:
         `proved` is the proof that it passed; None if nothing here can load it.
         """
         latency = self._measurements.add_latency(manifest, proved, self._rounds)
-        reference = self._measurements.add_reference(manifest, proved, self._next_request(manifest.route, cuts))
+        reference = self._measurements.add_reference(manifest, proved, self.next_request(manifest.route, cuts))
         return [phase for phase in (latency, reference) if phase]
 
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
@@ -293,13 +293,14 @@ class Checks:
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
         before = len(self._steps.phases)
-        self._last_request = self._next_request(route, cuts)
+        self._last_request = self.next_request(route, cuts)
         try:
             return self._steps.run(step, {**self._last_request, **more}, journal=self.model.folder)
         finally:
             self.phases += self._steps.phases[before:]
 
-    def _next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
+    def next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
+        """Return the request for one more step, in a round of its own."""
         model, limit = self.model, self._steps.settings.proof_timeout
         self._rounds += 1
         return {

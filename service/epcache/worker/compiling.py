@@ -222,6 +222,6 @@ class _Attempt:
         }
         manifest = Manifest.model_validate(fields)
         measuring = checks.measure(manifest, self.cuts, proved)
-        self_test = add_self_test(manifest, model, self.steps, checks._next_request(self.route, self.cuts), proved)
+        self_test = add_self_test(manifest, model, self.steps, checks.next_request(self.route, self.cuts), proved)
         add_to_proof(manifest.report.phases, [*measuring, self_test])
         return manifest

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, Cuts, Failure
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, SELF_TEST_FILE, Cuts, Failure
 from epcache.domain import differences, keys, proofs
 from epcache.domain.admission import CrowdedOutError, Share
 from epcache.domain.budget import Budget, budget_of, prepared_heap
@@ -189,6 +189,8 @@ class Pipeline:
         for manifest in manifests:
             folder = models[manifest.key].folder
             files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
+            if manifest.self_test:
+                files[manifest.self_test.sha256] = folder / SELF_TEST_FILE
             if manifest.embedded:
                 files[manifest.embedded.frame.sha256] = folder / EMBEDDED_FRAME
 
