@@ -1,7 +1,7 @@
 """Bring an artifact, or a named model's source, from the server into the local cache. This runs in the helper."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,16 +9,17 @@ from epcache_client.api import Client, again_if_lost, remember_sources, why_disp
 from epcache_client.builtin_targets import ANY_CPU
 from epcache_client.bundle_index import index_of, self_tests_of
 from epcache_client.bundle_wire import BundleResult, PendingBundle
+from epcache_client.known_faults import KnownFaults
 from epcache_client.local_cache import CacheRecord, digest_of
 from epcache_client.local_model import LocalModel
 from epcache_client.model_request import accepts_unproven, refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.names import is_digest
 from epcache_client.problems import Problem
-from epcache_client.proof_gaps import gap_in
+from epcache_client.proof_gaps import require_comparable
 from epcache_client.server_misses import ServerMiss
 from epcache_client.spec import validated
-from epcache_client.wire import AcceptedJob, CompileResult
+from epcache_client.wire import AcceptedJob
 
 if TYPE_CHECKING:
     from epcache_client.helper_main import Helper
@@ -52,12 +53,18 @@ class Fetcher:
             local = self._task.local or self._request.digests(self._cache)
             key = self._request.artifact_key(local, self._task.runtime)
             miss = ServerMiss(self._cache, self._request, key)
+            faults = KnownFaults(self._cache, self._request, local)
             try:
-                record = self._artifact(local)
+                record = self._artifact(local, faults)
             except Problem as problem:
                 miss.record(problem)
+                faults.add_from(problem)
                 raise
             miss.clear()
+            if repair := record.pop("repair"):
+                faults.add(record["provider"], f"The server's artifact needed a repair, as {repair}.")
+            elif set(record["proofs"].values()) == {"outputs"}:
+                faults.clear(record["provider"])
             self._cache.write(["slow", self._request.server], {})
         record["checked_at"] = time.time()
         self._cache.write(key, record)
@@ -69,17 +76,17 @@ class Fetcher:
         record = {"version": f"{version.name}:{version.version}", "defaults": version.defaults.model_dump(mode="json")}
         return record | self._download(version)
 
-    def _artifact(self, local: LocalModel | None) -> CacheRecord:
+    def _artifact(self, local: LocalModel | None, faults: KnownFaults) -> CacheRecord:
         source = local.source_fields() if local else {"model": self._request.model}
         target = None if self._request.target == ANY_CPU else self._request.target
         fields = {**self._request.options, **source, "machine": self._task.machine, "target": target}
         request = validated(ResolveRequest, fields)
-        self._withdraw_if_disproved()  # first, since a repair may take long
+        self._withdraw_if_disproved(faults)  # first, since a repair may take long
         try:
             return again_if_lost(lambda: self._best_fit(request, local.by_digest() if local else {}))
         except Problem as problem:
             if problem.is_rejection or problem.code == "timeout":  # the job may have disproved it before it failed
-                self._withdraw_if_disproved()
+                self._withdraw_if_disproved(faults)
             raise
 
     def _best_fit(self, request: ResolveRequest, files: Mapping[str, Path]) -> CacheRecord:
@@ -97,7 +104,7 @@ class Fetcher:
             refusals[refusal_key(record)] = reason
             request.refused.append(found.target)
 
-    def _withdraw_if_disproved(self) -> None:
+    def _withdraw_if_disproved(self, faults: KnownFaults) -> None:
         cached = self._task.cached
         digests = self._cache.digests_of(cached["entry"]) if "key" in cached else []
         if not digests:
@@ -107,10 +114,10 @@ class Fetcher:
         if reason:
             detail = "The cached copy is dropped, and a session that was opened from it should be opened again."
             self._helper.warn("disproved", f"{detail} {reason}")
-            self._cache.withdraw(cached["entry"], reason, self._request.server)
-            self._helper.send(
-                "withdrawn", [cached["entry"], reason, self._request.server]
-            )  # the cache may be read-only
+            faults.add(cached["provider"], reason)
+            withdrawal = [cached["entry"], reason, self._request.server]
+            self._cache.withdraw(*withdrawal)
+            self._helper.send("withdrawn", withdrawal)  # the cache may be read-only
 
     def _resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
         remember_sources(self._client, files.values())  # the request below names none, so that it uploads none
@@ -128,7 +135,9 @@ class Fetcher:
     def _download_with_tests(self, found: Resolved | BundleResult) -> CacheRecord:
         """Download it, and return what has been shown of it, and what this machine is to test."""
         results = found.models if isinstance(found, BundleResult) else {found.model: found}
-        self._require_comparable(results.values())
+        request = self._request
+        if (request.is_path or is_digest(request.model)) and not accepts_unproven(request.options):
+            require_comparable(results.values())
         record: CacheRecord = {
             "proofs": {path: each.report.proof.verified for path, each in results.items()},
             "tolerance": max(each.self_test.tolerance if each.self_test else 0 for each in results.values()),
@@ -144,25 +153,13 @@ class Fetcher:
             found = found.model_copy(update={"files": [*found.files, found.self_test]})
         return record | self._download(found, record["copies"])
 
-    def _require_comparable(self, results: Iterable[CompileResult]) -> None:
-        """Refuse for an accelerator what nobody can check. For a name, its version decides that, on the server."""
-        options, request = self._request.options, self._request
-        is_named = not (request.is_path or is_digest(request.model))
-        for each in () if is_named or accepts_unproven(options) else results:
-            if each.device != "cpu" and not (each.self_test or each.report.proof.errors):
-                detail = f"No output of the artifact for {each.target} can be compared, so it is not used."
-                raise Problem("unproven", f"{detail} {gap_in(each.report.proof, 'outputs')}")
-
     def _download(
         self, found: Resolved | BundleResult | ModelVersion, copies: Mapping[str, list[str]] = {}
     ) -> CacheRecord:
-        """Fill an entry. `copies` has the digests of its artifacts by key, to ask whether a withdrawal still holds."""
+        """Fill an entry. `copies` has its artifacts' digests by key, to ask whether a withdrawal holds."""
         files = {file.name: (file.sha256, file.size) for file in found.files}
-        if (
-            copies
-            and self._cache.why_withdrawn(digest_of(files))
-            and not why_disproved(self._client.check_copy, copies)
-        ):
+        is_withdrawn = copies and self._cache.why_withdrawn(digest_of(files))
+        if is_withdrawn and not why_disproved(self._client.check_copy, copies):
             self._cache.reinstate(digest_of(files), self._request.server)
         entry = self._cache.add(files, lambda folder: self._client._save_in_place(found, folder, self._seeds))
         return {"entry": entry, "model": found.files[0].name}

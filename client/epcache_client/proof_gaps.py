@@ -1,5 +1,8 @@
 """How a result falls short, in its proof or in what is compiled, and what to do about it."""
 
+from collections.abc import Iterable
+
+from epcache_client.problems import Problem
 from epcache_client.spec import Verify
 from epcache_client.terminal import percentage, say
 from epcache_client.wire import CompileResult, Proof
@@ -18,6 +21,14 @@ def gap_in(proof: Proof, level: Verify) -> str | None:
         return "It loads, but no output was compared, since only that was asked (verify=load). Leave that out."
     which = "Some outputs were not" if proof.verified == "outputs" else "It loads, but no output was"
     return f"{which} compared{reason}. Give {'other' if proof.samples else 'real'} sample inputs (--samples)."
+
+
+def require_comparable(results: Iterable[CompileResult]) -> None:
+    """Raise `unproven` for an accelerator's result that nobody can check. For a name, the server does that."""
+    for each in results:
+        if each.device != "cpu" and not (each.self_test or each.report.proof.errors):
+            detail = f"No output of the artifact for {each.target} can be compared, so it is not used."
+            raise Problem("unproven", f"{detail} {gap_in(each.report.proof, 'outputs')}", comparable=False)
 
 
 def warning_for(answer: CompileResult, require: Verify | None) -> str | None:

@@ -1,8 +1,8 @@
-"""Remember that a server had no artifact to give, and what it knows against the source."""
+"""Remember that a server had no artifact to give, so that a start with a local one need not wait for it again."""
 
-from epcache_client.local_cache import LASTING, LocalCache, digest_of
+from epcache_client.local_cache import LocalCache, digest_of
 from epcache_client.model_request import ModelRequest
-from epcache_client.problems import Problem, fault_in
+from epcache_client.problems import Problem
 
 
 class ServerMiss:
@@ -23,21 +23,14 @@ class ServerMiss:
         is_own = record.get("asked") == self._asked and "problem" in record
         return Problem.from_document(record["problem"]) if is_own else None
 
-    def fault(self, provider: str) -> str | None:
-        """Return what any server has found wrong with the source on this provider. That outweighs a local check."""
-        record = self._cache.read(self._key)
-        if "finding" in record:
-            return fault_in(Problem.from_document(record["finding"]), provider)
-        return "A server has found its outputs wrong." if record.get("is_wrong") else None  # in a released cache
+    def had_wrong_outputs(self) -> bool:
+        """Return whether an earlier release has stored that a server found the outputs wrong."""
+        return bool(self._cache.read(self._key).get("is_wrong"))
 
     def record(self, problem: Problem) -> None:
-        """Store a failure. A later outage does not undo what was found against the source."""
+        """Store a failure."""
         document = {name: value for name, value in problem.document().items() if name != "log"}
-        earlier = self._cache.read(self._key)
-        known = {name: earlier[name] for name in ("finding", "is_wrong") if earlier.get(name)}
-        if fault_in(problem):
-            known = {"finding": document}
-        self._cache.write(self._key, {"asked": self._asked, "problem": document, **known, LASTING: bool(known)})
+        self._cache.write(self._key, {"asked": self._asked, "problem": document, "is_wrong": self.had_wrong_outputs()})
 
     def clear(self) -> None:
         """Forget it, since the artifact has come."""

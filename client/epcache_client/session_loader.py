@@ -1,6 +1,7 @@
 """Open one session, or find one folder: from the local cache, from the server, or from the source."""
 
 import atexit
+import contextlib
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from epcache_client.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.builtin_targets import ANY_CPU, provider_for
 from epcache_client.configuration import Configuration
+from epcache_client.known_faults import KnownFaults
 from epcache_client.local_build import LocalBuild
 from epcache_client.local_cache import CacheRecord, LocalCache
 from epcache_client.local_model import LocalModel
@@ -58,6 +60,7 @@ class SessionLoader:
         self._cached: CacheRecord = {}
         """The artifact's record when this start began."""
         self._miss: ServerMiss | None = None
+        self._faults: KnownFaults | None = None
         self._stale_kinds: set[str] = set()
         self._is_temporary = False
         """The cache could not hold the source, so one that ends with the process has taken its place."""
@@ -88,6 +91,8 @@ class SessionLoader:
     ) -> tuple[Any, CacheRecord]:
         """Open what the provider makes of the source, or run on the CPU if the provider cannot be trusted with it."""
         named = {} if self._request.is_path else self._named_source()
+        if configuration.has_worked:
+            self._recall_faults(cause)
         source = self._source(named, cause)
         source.constants()  # raises now, since no way of opening it would do what was asked
         if not configuration.has_worked:  # then nothing was looked up, and there may be a disproof
@@ -146,10 +151,20 @@ class SessionLoader:
     def _folder_of(self, record: CacheRecord) -> Path:
         return self._cache.folder_of(record["entry"])
 
+    def _recall_faults(self, cause: Problem | None) -> None:
+        """Before a provider gets the source, find what is known against it, and add a failed self-test to that."""
+        if not self._faults:  # a start that does not wait has hashed nothing yet, which takes less than a compile
+            with contextlib.suppress(Problem, OSError):
+                self._require_device()
+                self._faults = KnownFaults(self._cache, self._request, self._request.digests(self._cache))
+        if self._faults and cause and cause.code == "output_mismatch" and "provider" in self._cached:
+            self._faults.add(self._cached["provider"], cause.detail)
+
     def _shown(self, record: CacheRecord, passed: list[str]) -> CacheRecord:
         """Return what the server's proofs and the self-tests that have `passed` show, with a problem if little."""
         if "proofs" not in record:  # an earlier release fetched it, and kept no proof
-            return {"verified": "load"}
+            problem = Problem("unproven", "An earlier release has fetched it, with no self-test. A server renews it.")
+            return {"verified": "load", "problem": None if record["device"] == "cpu" else problem}
         verified = least_of("outputs" if path in passed else each for path, each in record["proofs"].items())
         if verified == "outputs":
             return {"verified": verified}
@@ -168,6 +183,7 @@ class SessionLoader:
         self._local = request.digests(self._cache)
         key = request.artifact_key(self._local, self.runtime.identity())
         self._cached, self._miss = self._cache.read(key), ServerMiss(self._cache, request, key)
+        self._faults = KnownFaults(self._cache, request, self._local)
         if not self._cached:
             self._cached = self._cache.read(request.artifact_key(self._local, self.runtime.identity(as_released=True)))
             if self._cached:
@@ -209,6 +225,8 @@ class SessionLoader:
         except Problem as problem:
             if self._miss and request.server:  # a helper that is slow or dead has not recorded it
                 self._miss.record(problem)
+            if self._faults:
+                self._faults.add_from(problem)
             raise
         self._cached = record
         self._cache.reinstate(record["entry"], request.server)  # this process may remember what the helper has undone
@@ -276,12 +294,12 @@ class SessionLoader:
         choice = self._named_provider or self.runtime.best(None)
         if choice is None:
             return None
-        repair = self._cached.get("repair") if self._cached.get("provider") == choice.provider else None
+        is_wrong = self._miss and self._miss.had_wrong_outputs()
         return (
             (fault_in(cause, choice.provider) if cause else None)
-            or (self._miss.fault(choice.provider) if self._miss else None)
+            or (self._faults.on(choice.provider) if self._faults else None)
             or self._why_withdrawn(self._cached)
-            or (f"The artifact needed a repair, as {repair}." if repair else None)
+            or ("A server has found its outputs wrong." if is_wrong else None)
         )
 
     def _require_device(self) -> None:

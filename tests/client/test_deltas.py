@@ -230,7 +230,9 @@ def test_the_command_copies_from_the_source_the_output_and_a_folder(compiled, wa
 def test_a_sidecar_copies_from_the_version_in_place(way, tmp_path):
     for embed in (False, True):
         entry = ModelEntry(model="deltas", target=AVX2, embed=embed)
-        ModelUpdater(tmp_path, "deltas", entry, None, lambda: None, strict=True).update(lambda: Client(way.url))
+        ModelUpdater(tmp_path, "deltas", entry, None, lambda: None, strict=True, has_own_runtime=False).update(
+            lambda: Client(way.url)
+        )
     assert (tmp_path / "deltas" / "model.onnx").stat().st_size > SIZE
     assert SIZE < way.moved < SIZE + LITTLE
 

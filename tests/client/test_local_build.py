@@ -14,8 +14,9 @@ import pytest
 from onnx import numpy_helper
 
 import epcache_client
-from epcache_client import Problem, helper_process, local_build, local_compile, session_loader, starting
+from epcache_client import Problem, helper_process, local_build, session_loader, starting
 from epcache_client.local_cache import LocalCache
+from epcache_client.onnx_file import Summary
 from epcache_client.runtime import PREFERS_RECOMPILATION, UNSUPPORTED
 from support import models, stock
 from support.models import node, weight
@@ -28,7 +29,7 @@ SERVER = "http://never.asked.invalid"
 @pytest.fixture
 def provider(monkeypatch):
     stand_in = StandIn()
-    monkeypatch.setattr(session_loader, "Runtime", lambda _: stand_in)
+    monkeypatch.setattr(session_loader, "Runtime", lambda *_: stand_in)
     return stand_in
 
 
@@ -143,7 +144,7 @@ def test_a_configure_that_raises(start):
 
 
 def test_a_model_that_is_compiled_already_is_opened_as_it_is(start, provider, path, cache, monkeypatch, caplog):
-    monkeypatch.setattr(local_compile, "_CONTEXT", "Tanh")  # which the CPU provider can run
+    monkeypatch.setattr(Summary, "is_compiled", True)  # of a model that the CPU provider can run
     assert ([start(), start()], provider.compiles, entries(cache), caplog.text) == (["source"] * 2, 0, [], "")
 
 
@@ -159,7 +160,7 @@ def test_a_wrong_result_is_neither_used_nor_kept_nor_compiled_again(start, provi
     assert (start(), entries(cache)) == ("cpu output_mismatch", [])
     later(10**8)
     assert (start(), provider.compiles, provider.source_opens) == ("cpu output_mismatch", 1, 0)
-    assert "'y' has an error of" in caplog.text
+    assert "'y' is wrong" in caplog.text
     assert [start(tolerance=5, within=5), start(verify="load", within=5)] == ["source"] * 2
 
 
@@ -311,7 +312,7 @@ def test_safeguards_and_strict_take_no_local_result(start, provider):
 def test_a_server_that_has_failed_is_asked_in_the_background(start, fetches, later, caplog):
     start()
     assert (start(server=SERVER), fetches) == ("cache unavailable", ["awaited"])
-    assert ([start(server=SERVER), start(server=SERVER)], caplog.text) == (["cache"] * 2, "")
+    assert ([start(server=SERVER), start(server=SERVER)], caplog.text) == (["cache unavailable"] * 2, "")
     later(61)
     start(server=SERVER)
     assert fetches == ["awaited", "background", "background"]
@@ -336,7 +337,7 @@ def test_without_waiting_it_compiles_only_once_the_server_has_failed(start, prov
     with pytest.raises(Problem):
         start(server=SERVER, strict=True)
     assert provider.compiles == 0
-    assert [start(server=SERVER, wait=False) for _ in range(2)] == ["source not_waited_for", "cache"]
+    assert [start(server=SERVER, wait=False) for _ in range(2)] == ["source not_waited_for", "cache unavailable"]
 
 
 @pytest.mark.parametrize("translate", [off_by(1), off_by(2), fail, lambda _: None])

@@ -12,7 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from epcache_client.local_cache import LocalCache
 from epcache_client.starting import open_cache
-from support import models, sidecars, stock
+from support import disproofs, models, sidecars, stock
 from support.application import Application
 from support.models import constant, model, node, value
 from support.servers import epcache, ok, refused
@@ -144,6 +144,8 @@ def test_what_nobody_can_compare_needs_the_versions_consent(server, app, tmp_pat
     place = {"server": server.url, "target": QNN, "dims": {"batch": 2}, "cache_dir": tmp_path / "cache"}
     for unaccepted in ("unrepeatable:1", path):
         assert state(app.session(unaccepted, FEED, **place)) == ("cpu", CPU, "unproven", "outputs")
+        epcache("sidecar", unaccepted, "--once", "-o", tmp_path / "out", "--target", QNN, *fixed, server=server.url)
+    assert [sidecars.record(tmp_path / "out" / name)["disproved"] for name in ("unrepeatable", "m")] == [True, True]
     assert state(app.session("unrepeatable:2", FEED, **place)) == ("server", stock.QNN, "unproven", "load")
 
 
@@ -175,8 +177,23 @@ def test_what_the_server_has_found_keeps_the_source_on_the_cpu(server, app, tmp_
         facts = app.session(model, TIMES, server=server.url, target=QNN, cache_dir=tmp_path / "cache")
         assert state(facts) == ("cpu", CPU, "nothing_compiled", "outputs")
         assert np.array_equal(facts["values"], stock.reference(source, TIMES))
+    offline = {"server": "", "target": QNN, "tolerance": 1e6, "cache_dir": tmp_path / "cache"}
+    if not is_named:
+        assert "known against it" in app.session(model, TIMES, **offline)["detail"]
     epcache("sidecar", model, "--once", "-o", out, "--target", QNN, server=server.url)
     assert sidecars.record(out / "times")["disproved"]
+
+
+def test_a_reinstated_copy_is_used_again(server, app, tmp_path):
+    path = models.saved(models.dense(batch=2, activation="Relu"), tmp_path / "m.onnx")
+    place = {"server": server.url, "target": QNN, "cache_dir": tmp_path / "cache"}
+    first = app.session(path, FEED, **place)
+    (entry,) = tmp_path.glob("cache/v1/entries/*")
+    disproofs.disprove(server.data, first)
+    LocalCache(tmp_path / "cache", 1 << 30).withdraw(entry.name, disproofs.DETAIL, server.url)
+    ok(server.http.post(f"/v1/artifacts/{first['key']}/reinstate"))
+    assert [app.session(path, FEED, **place)["origin"] for _ in range(2)] == ["server", "cache"]
+    assert list(tmp_path.glob("cache/v1/entries/*")) == [entry]
 
 
 def test_a_withdrawal_outlasts_any_number_of_notes(tmp_path, monkeypatch):

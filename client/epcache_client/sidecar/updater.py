@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,10 +17,11 @@ from epcache_client.bundle_wire import BundleResult
 from epcache_client.files import chunks_of
 from epcache_client.local_cache import digest_of
 from epcache_client.local_model import LocalModel, is_path, read_local
+from epcache_client.model_request import accepts_unproven
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import INDEX_FILE, source_layout
 from epcache_client.problems import Problem, causes_of, fault_in
-from epcache_client.proof_gaps import warning_for
+from epcache_client.proof_gaps import require_comparable, warning_for
 from epcache_client.pulling import resolve_request
 from epcache_client.sidecar.backend import Backend
 from epcache_client.sidecar.linked_folder import LinkedFolder
@@ -31,7 +33,8 @@ from epcache_client.transfers import Download
 from epcache_client.wire import File, OpenModel
 
 _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
-_SELF_TEST_FAILURES = ("load_failed", "output_mismatch")
+_UNUSABLE = ("load_failed", "output_mismatch", "unproven")
+_RELOAD_SECONDS = 600
 _UNTIL_REPAIRED = "Its source is in place until there is a repair. Run it on the CPU provider."
 
 logger = logging.getLogger("epcache")
@@ -69,6 +72,8 @@ class ModelUpdater:
         self._request_digest = digest_of([entry.recorded(), machine and machine.model_dump()])
         self._local: LocalModel | None = None
         self._last_warning: str | None = None
+        self._unloaded: dict[str, tuple[float, str]] = {}
+        """For the last artifact that did not load in its self-test: when to try again, and why it did not."""
         self.problem: Problem | None = None
         self.installed = self._current()
 
@@ -137,6 +142,9 @@ class ModelUpdater:
         """Install the source if no target fits or the first compile failed. Otherwise raise `problem`."""
         artifact = self.installed if self.installed and self.installed.key else None
         causes = causes_of(problem)
+        if problem.extra.get("comparable") is False and not (self._strict or artifact):
+            self._install_for_cpu(backend, problem)
+            return
         if self._strict or not (problem.code == "no_fit" or (causes <= _COMPILE_FAILURES and not artifact)):
             raise problem
         source = self._source(backend)
@@ -194,28 +202,33 @@ class ModelUpdater:
             fields["files"] = [*result.files, *([self_test] if (self_test := self_test_at("", result)) else [])]
             warnings, check = list(filter(None, [warning_for(result, self._entry.require)])), backend.check
         installed = InstalledModel.model_validate(fields)
-        digest, current = digest_of([file.sha256 for file in installed.files]), self._current()
+        results = list(result.models.values()) if isinstance(result, BundleResult) else [result]
+        least = max(each.self_test.tolerance if each.self_test else 0 for each in results)
+        digest = digest_of([[file.sha256 for file in installed.files], installed.version, least])
+        current = self._current()
         if current and current.failed_files == digest:
             raise Problem("output_mismatch", current.problem or "The artifact has failed its self-test.")
-        for warning in [] if installed.is_like(current) else warnings:
-            logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
-        results = result.models.values() if isinstance(result, BundleResult) else [result]
-        least = max(each.self_test.tolerance if each.self_test else 0 for each in results)
+        if current and not current.key and (unloaded := self._unloaded.get(digest)) and time.time() < unloaded[0]:
+            raise Problem("load_failed", unloaded[1])
         try:
+            if not (installed.version or accepts_unproven(self._entry.model_dump())):
+                require_comparable(results)
+            for warning in [] if installed.is_like(current) else warnings:
+                logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
             self._install(backend, installed, "In place", least)
         except Problem as problem:
             if problem.code == "digest_mismatch":
                 check(result.key)
-            if problem.code in _SELF_TEST_FAILURES and not self._strict:
-                # What does not load may do so later, but wrong outputs are for good.
-                failed = digest if problem.code == "output_mismatch" else None
-                source = self._source(backend).model_copy(
-                    update={"disproved": True, "problem": problem.detail, "failed_files": failed}
-                )
-                self._install(
-                    backend, source, "Its source is in place, for the application to run on the CPU provider."
-                )
+            if problem.code == "load_failed":  # it may load later, whereas wrong outputs are for good
+                self._unloaded = {digest: (time.time() + _RELOAD_SECONDS, problem.detail)}
+            if problem.code in _UNUSABLE and not self._strict:
+                self._install_for_cpu(backend, problem, digest if problem.code == "output_mismatch" else None)
             raise
+
+    def _install_for_cpu(self, backend: Backend, problem: Problem, failed_files: str | None = None) -> None:
+        marks = {"disproved": True, "problem": problem.detail, "failed_files": failed_files}
+        message = "Its source is in place, for the application to run on the CPU provider."
+        self._install(backend, self._source(backend).model_copy(update=marks), message)
 
     def _source(self, backend: Backend) -> InstalledModel:
         if not self._local:

@@ -7,7 +7,6 @@ from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.partial_builds import neighbours
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
-from ep_context.compile.verify.tolerances import UNQUESTIONED
 
 _MAX_FRAGILE_LAYERS = 4
 
@@ -21,6 +20,7 @@ def fragile_regions(
     likely the cause as the model. With `whatever_size`, they are returned all the same.
     """
     nodes, fragile = expectation.compiled, list[int]()
+    unquestioned = expectation.unquestioned(case)
     position_of = {survey.cutter.maker[name]: position for position, name in enumerate(nodes)}
 
     def harm(start: int, end: int) -> float:
@@ -28,7 +28,7 @@ def fragile_regions(
         return 0 if isinstance(errors, Unfinished) else max(errors.values(), default=0)
 
     def culprits(start: int, end: int) -> Iterator[int]:
-        if end > start and harm(start, end) > UNQUESTIONED:
+        if end > start and harm(start, end) > unquestioned:
             if end - start == 1:
                 yield survey.cutter.maker[nodes[start]]
             else:

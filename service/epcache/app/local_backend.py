@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from urllib.parse import unquote
 
 from ep_context import ModelError, Payload
 from epcache.app.bundling import Bundler
@@ -126,7 +127,7 @@ class LocalBackend:
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
         if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
-            name = posixpath.basename(file.name)
+            name = unquote(posixpath.basename(file.url))
             download = file_download(self._cache.servable(artifact[1]), name, embed=artifact[2] == "embedded")
         elif bundle := re.match("/v1/bundles/([^/]+)/", file.url):
             download = self._bundler.download(bundle[1], file.name)

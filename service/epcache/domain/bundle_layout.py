@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from epcache.domain import keys
 from epcache.domain.errors import Code, Problem, listing
 from epcache.domain.targets import Targets, groups_of
-from epcache_client.builtin_targets import run_time_part
+from epcache_client.builtin_targets import DEFAULT_OPTIONS, run_time_part
 from epcache_client.bundle_spec import BundleOptions
 from epcache_client.bundle_wire import BundleRequest, FolderSource
 from epcache_client.names import is_placeholder
@@ -69,7 +69,7 @@ class BundleLayout(OpenModel):
     embed: bool
     keep_failed: bool
     run_time_options: dict[str, str] = {}
-    """The request's. They are in no artifact's key, but the folder's configuration has them."""
+    """The request's, apart from defaults. They are in no artifact's key, but the folder's configuration has them."""
 
     @property
     def chosen(self) -> list[str]:
@@ -128,6 +128,8 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
     for group in groups_of(plans, share_weights):
         request_keys |= dict(zip(group, keys.request_keys(list(group.values())), strict=True))
     key_of = {path: request_keys[position] for position, path in enumerate(builds)}
+    provider = plans[0].target["provider"]
+    chosen = run_time_part(request.options, provider).items()
     layout = BundleLayout(
         folder=files,
         models={
@@ -136,7 +138,7 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
         },
         embed=request.embed,
         keep_failed=request.keep_failed,
-        run_time_options=run_time_part(request.options, plans[0].target["provider"]),
+        run_time_options=dict(sorted(chosen - DEFAULT_OPTIONS.get(provider, {}).items())),
     )
     # What is demanded of a model decides whether it counts as failed.
     demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name not in _NO_DEMANDS}

@@ -95,6 +95,7 @@ def result_for(
             f"No output of the result for {manifest.target} can be compared with the source's, here or on a machine, "
             f"so it is not served. {gap_in(proof, 'outputs')} Or push a version that accepts this (allow_unproven).",
             verified=proof.verified,
+            comparable=False,
         )
     url = f"/v1/artifacts/{manifest.key}"
     own = {"proof": proof, "reference": comparison_for(manifest, build), "versions": versions_in(manifest.fingerprint)}

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
 from epcache.app.bundling import Bundler
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
-from epcache.domain.downloads import file_download
+from epcache.domain.downloads import blob_download, file_download
 from epcache.domain.errors import Problem
 from epcache.hooks import names
 from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, OciRepository
@@ -167,6 +167,8 @@ class OciRegistry(Registry):
         else:
             stored = cache.servable(result.key)
             files = {file.name: file_download(stored, file.name, embed=False) for file in result.files}
+            if result.self_test and stored.self_test:
+                files[result.self_test.name] = blob_download(stored.self_test)
         layers: list[dict[str, Any]] = []
         for name, download in files.items():
             content = functools.partial(reading.read, cache, download, range(download.size))

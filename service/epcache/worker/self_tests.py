@@ -32,7 +32,9 @@ def add_self_test(
     try:
         is_made = steps.run("self_test", request, journal=model.folder)
     except Problem as problem:
-        if problem.code not in FAILURES_OF_A_STEP:
+        # Without a self-test or a comparison, no accelerator would ever get this artifact.
+        is_worth_a_retry = problem.is_transient and not manifest.report.proof.errors
+        if problem.code not in FAILURES_OF_A_STEP or is_worth_a_retry:
             raise
         steps.progress.write(f"The artifact has no self-test. {problem.detail}\n")
         is_made = False
