@@ -81,6 +81,10 @@ def repairs_fail(server):
         thread.join()
 
 
+def with_self_test(result):
+    return digests([*result["files"], result["self_test"]])
+
+
 def digests(files):
     return [file["sha256"] for file in files]
 
@@ -169,7 +173,7 @@ def test_a_sidecar_gives_it_up_while_the_repair_runs_or_has_failed(stuck, wrong,
         repair(stuck.data, wrong.result, fixed.result)
         eventually(lambda: sidecar.is_ready() and record(shared / "m")["key"], "the repair is in place")
     placed = record(shared / "m")
-    assert (digests(placed["files"]), placed["disproved"]) == (digests(fixed.result["files"]), False)
+    assert (digests(placed["files"]), placed["disproved"]) == (with_self_test(fixed.result), False)
     assert sha256((shared / "m" / "model.onnx").read_bytes()) == fixed.result["files"][0]["sha256"]
 
 
@@ -193,4 +197,4 @@ def test_a_sidecar_with_no_upstream_goes_straight_to_a_repair_that_is_there(stuc
     repair(stuck.data, wrong.result, fixed.result)
     said = epcache(*arguments).stderr
     assert ("It is withdrawn" in said, "Its source" in said) == (True, False)
-    assert digests(record(tmp_path / "shared" / "m")["files"]) == digests(fixed.result["files"])
+    assert digests(record(tmp_path / "shared" / "m")["files"]) == with_self_test(fixed.result)

@@ -57,7 +57,7 @@ def test_qnns_backend_is_this_systems_whatever_the_server_says(tmp_path, monkeyp
 
     def given():
         runtime._add_provider(options := Options(), ProviderChoice(QNN, "npu", {"backend_path": "libQnnHtp.so"}))
-        return options.given
+        return options.given["backend_path"]
 
     runtime = with_devices(device("npu", QNN, library_path=str(tmp_path / "onnxruntime_providers_qnn.dll")))
     with monkeypatch.context() as patch:
@@ -65,7 +65,7 @@ def test_qnns_backend_is_this_systems_whatever_the_server_says(tmp_path, monkeyp
         alone = given()
         models.saved(b"", tmp_path / "QnnHtp.dll")
         beside = given()
-    assert (alone, beside) == ({"backend_path": "QnnHtp.dll"}, {"backend_path": str(tmp_path / "QnnHtp.dll")})
+    assert (alone, beside) == ("QnnHtp.dll", str(tmp_path / "QnnHtp.dll"))
 
 
 def test_identity_survives_a_boot_but_not_a_new_driver():
@@ -84,7 +84,7 @@ def test_a_released_record_is_found_under_its_old_key_and_after_the_next_boot(tm
     released[3] = [[NAME, ["npu", 1, 2], {"DEVICE_LUID": "1"}, None, None]]
     cache.write(request.artifact_key(None, released), {"entry": "old"})
     for luid in ("1", "2"):
-        monkeypatch.setattr(session_loader, "Runtime", lambda _, luid=luid: with_devices(device(DEVICE_LUID=luid)))
+        monkeypatch.setattr(session_loader, "Runtime", lambda *_, luid=luid: with_devices(device(DEVICE_LUID=luid)))
         loader = session_loader.SessionLoader(request, cache, print, strict=False, refresh=False, timeout=None)
         loader._look_up(wait=True)
         assert loader._cached == {"entry": "old"}

@@ -83,7 +83,7 @@ def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
         first, second = one.facts(), other.facts()
     assert (first["key"], first["target"], first["log"]) == (second["key"], AVX2, [])
     log = server.log.read_text()
-    assert log.count(f"GET /v1/artifacts/{first['key']}/separate/") == 2
+    assert log.count(f"GET /v1/artifacts/{first['key']}/separate/") == 3  # the model, its blob and its self-test
     assert (
         log.count(f"PUT /v1/uploads/{ok(server.http.get('/v1/jobs'))['jobs'][0]['order']['builds'][0]['model']}") == 1
     )
@@ -178,7 +178,7 @@ def test_a_silent_server_is_not_waited_for_twice(start):
             sooner = "from epcache_client import session_loader; session_loader._SILENCE_SECONDS = 0.1"
             facts = start("source", application=earlier, server=url, timeout=None, first=sooner)
         assert "has not answered" in facts["log"][0]
-        assert start("cache", server=url, timeout=None)["problem"] is None
+        assert start("cache", server=url, timeout=None)["problem"] == "slow_server"
         assert "slow a moment ago" in start("cpu", server=url, timeout=None, cpu="Tanh")["log"][0]
         start("slow_server", "known:1", server=url, timeout=0.2)
 
@@ -246,7 +246,7 @@ def test_any_option_of_a_build_reaches_its_artifact(start, known, server, tmp_pa
 
 
 def test_the_cache_is_bounded_and_need_not_work(start, known, tmp_path):
-    room = sum(file.size for file in known.result.files) + 10_000
+    room = sum(file.size for file in (*known.result.files, known.result.self_test)) + 10_000
     assert start("source", max_cache_bytes=1000)["problem"] == "too_large"
     start("server", max_cache_bytes=room)
     start("source", "known:1", target="qnn-htp-v0", max_cache_bytes=room)

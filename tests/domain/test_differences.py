@@ -39,7 +39,7 @@ def built(fixed=None, *, graph="g", weights="w", metadata="m", recorded=True, pi
         origin=origin | {"spec": planned.build.values_of(BuildSpec)} if recorded else None,
         source_arithmetic="f32",
         group=group,
-        files=[],
+        files=[{"name": "model.onnx", "size": 1, "sha256": "a" * 64}],
         report=report | {"preparation": {"shapes_fixed": fixed or {}}, "proof": proof},
         proofs=[proof],
     )

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import epcache_client
+from epcache_client.artifact_loader import ArtifactLoader
 
 
 def main(scenario, model, silent_url, arguments):
@@ -25,6 +26,8 @@ def main(scenario, model, silent_url, arguments):
 
     if not os.fork():
         signal.alarm(240)
+        if scenario != "waiting":  # QNN's emulator runs nothing in the child of a process that has a session of it
+            ArtifactLoader._self_test = lambda *_: []
         print(epcache_client.session(model, strict=True, **arguments).epcache.origin, flush=True)
         os._exit(0)
     reaped = []
