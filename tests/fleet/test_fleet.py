@@ -137,7 +137,7 @@ def test_kill_9_of_workers_and_an_api_process_at_each_step(fleet, tmp_path):
         api.save(ended["result"], tmp_path / job["id"])
         manifest = api.manifest(ended["result"])
         wanted |= {ended["order"]["builds"][0]["model"], manifest["embedded"]["frame"]["sha256"]}
-        wanted |= {file["sha256"] for file in manifest["files"]}
+        wanted |= {file["sha256"] for file in (*manifest["files"], manifest["self_test"])}
     eventually(
         lambda: fleet.blobs().keys() == wanted and not fleet.s3.unfinished(fleet.prefix), "leftovers are swept", 90
     )

@@ -85,7 +85,12 @@ def test_compile_and_pull_need_no_runtime(platform, named, tmp_path):
     status, printed = slim.command(*pull, *QUICK, "--name", "m_ctx")
     assert (status, built["key"] in printed) == (0, True)
     pulled = tree(tmp_path / "模型")
-    assert json.loads(pulled.pop("m_ctx.epcache.json"))["version"] == "platforms/one:1"
+    index = json.loads(pulled.pop("m_ctx.epcache.json"))
+    assert (index["version"], index["verified"], pulled.pop(index["self_test"])[:2]) == (
+        "platforms/one:1",
+        "load",
+        b"PK",
+    )
     assert pulled == tree(tmp_path / "built")
     status, problem = slim.command(*pull, "--json")
     assert (status, problem["code"], "--target" in problem["detail"]) == (1, "target_unavailable", True)

@@ -87,8 +87,9 @@ def test_an_archive_and_its_digests_give_one_bundle(server, tmp_path):
     lacking = server.http.post("/v1/bundles", json={"folder": digests | {"new.txt": "0" * 64}, **QUICK})
     assert refused(lacking, "missing_uploads")["missing"] == ["0" * 64]
 
+    self_tests = {"encoder.self-test.zip", "onnx/decoder.self-test.zip"}
     embedded = untarred(post(server, FOLDER.files, {"Accept": "application/x-tar"}, embed=True).content)
-    assert set(embedded) == {"epcache.json", *FOLDER.plain, *FOLDER.sources}
+    assert set(embedded) == {"epcache.json", *FOLDER.plain, *FOLDER.sources, *self_tests}
     for name, saved in {"apart": files, "embedded": embedded}.items():
         for path, content in saved.items():
             models.saved(content, tmp_path / name / path)
