@@ -230,7 +230,7 @@ def test_a_coarse_sigmoid_is_spelled_out_where_scores_suffer(server):
     nodes = [node("Sub", ["x", "eight"], ["low"]), node("Sigmoid", ["low"], ["gate"])]
     nodes += [node("Mul", ["low", "gate"], ["silu"]), node("MatMul", ["silu", "w"], ["summed"])]
     nodes += [node("Sub", ["summed", "bias"], ["logits"]), node("Sigmoid", ["logits"], ["y"])]
-    constants = [number("eight", 8), number("bias", 16), number("w", models.array(64, 32) * 8)]
+    constants = [number("eight", 8), number("bias", 16), number("w", models.array(64, 32) * 64)]
     source = beside_a_layer(nodes, constants, [value("x", (16, 64))], [value("y", (16, 32))])
     answer = server.compile(source, **QNN)
     assert (repaired(answer)["gate"], answer["report"]["nodes_on_cpu"]) == ("rewritten", 0)

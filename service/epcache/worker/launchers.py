@@ -31,7 +31,7 @@ _BACKENDS = [f"backends.{each.folder}.{route}" for each in VENDORS for route in 
 # By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
 _IMPORTS = {
     "prepare": ["prepare.step", "prepare.pipeline"],
-    "runtime": ["build", *_BACKENDS, "verify.screening", "verify.self_test"],
+    "runtime": ["build", *_BACKENDS, "verify.self_test", "verify.screening"],
 } | {
     f"{vendor.provider} {route}": ["build", *(f"backends.{vendor.folder}.{module}" for module in modules)]
     for vendor in VENDORS
