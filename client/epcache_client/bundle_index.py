@@ -14,7 +14,7 @@ def index_of(result: BundleResult) -> BundleIndex:
     models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed])
     for path, each in result.models.items():
         paths = [file.name for file in files_at(path, each)]
-        verified, self_test = each.report.proof.verified, self_test_at(path, each)
+        verified, self_test = result.verified.get(path), self_test_at(path, each)
         models[path] = IndexedModel(
             key=each.key,
             provider_options=each.provider_options,
@@ -24,7 +24,7 @@ def index_of(result: BundleResult) -> BundleIndex:
         )
     return BundleIndex(
         **result.model_dump(include={"key", "target", "provider", "device", "provider_options"}),
-        verified=least_of(each.report.proof.verified for each in result.models.values()),
+        verified=least_of(result.verified.values()) if result.verified else None,
         models=dict(sorted(models.items())),
         files=[StoredFile(**file.model_dump(exclude={"url"})) for file in result.files if file.name != INDEX_FILE],
     )

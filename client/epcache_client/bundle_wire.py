@@ -1,7 +1,7 @@
 """What clients send and get back for a folder of models."""
 
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -19,6 +19,11 @@ from epcache_client.wire import (
     ProblemDocument,
     StoredFile,
 )
+
+
+def _if_known() -> Any:
+    """Return a field that is written only if it is set, so that an earlier release's index keeps its bytes."""
+    return Field(default=None, exclude_if=lambda value: value is None)
 
 
 class FolderSource(BundleOptions):
@@ -49,9 +54,9 @@ class IndexedModel(OpenModel):
     provider_options: dict[str, str]
     files: list[str]
     """The paths of the model and its blobs."""
-    verified: Verified | None = None
+    verified: Verified | None = _if_known()
     """What the server has shown and, in a sidecar's folder, that machine. Earlier releases did not record it."""
-    self_test: str | None = None
+    self_test: str | None = _if_known()
     """Its path."""
 
 
@@ -64,7 +69,7 @@ class BundleIndex(OpenModel):
     provider: str
     device: str
     provider_options: dict[str, str]
-    verified: Verified | None = None
+    verified: Verified | None = _if_known()
     """The least of the models'."""
     models: dict[str, IndexedModel | None]
     """By path. Null for one that is still its source."""
@@ -86,6 +91,8 @@ class BundleResult(OpenModel):
     excluded: list[str]
     failed: dict[str, ProblemDocument]
     """These and the excluded models are carried over as they are."""
+    verified: dict[str, Verified] = {}
+    """What the server had shown of each model when the bundle was put together. Earlier releases did not record it."""
     files: list[File]
     """Saved under their names, which are paths, these are the ready folder. `epcache.json` is the first."""
     url: str

@@ -1,5 +1,6 @@
 """A vendor is one folder: nothing else names it, and the serving process can ask it without loading its libraries."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -41,9 +42,10 @@ def test_no_file_outside_the_backends_names_a_vendor():
 def test_asking_the_vendors_loads_only_the_standard_library():
     script = (
         "import sys; before = set(sys.modules); import ep_context.compile.backends\n"
-        "print({name.partition('.')[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names - {'epcache_base'})"
+        "print({name.partition('.')[0] for name in sys.modules.keys() - before} - sys.stdlib_module_names)"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'ep_context'}\n"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert ast.literal_eval(printed) == {"ep_context", "epcache_base"}
 
 
 @pytest.mark.parametrize("vendor", VENDORS, ids=lambda vendor: vendor.folder)

@@ -56,7 +56,10 @@ def test_junk_and_what_is_omitted_are_still_skipped(server):
     key = server.compile(tar(files), **QUICK)["key"]
     assert ok(server.post(None, files=[("files", each) for each in list(files.items())[:2]], **QUICK))["key"] == key
     bundle = ok(server.http.post("/v1/bundles", content=zipped(files | {"aux/x": b""}), params=QUICK | {"omit": "aux"}))
-    assert [file["name"] for file in bundle["files"] if not file["name"].endswith(".bin")] == ["epcache.json", "m.onnx"]
+    assert [file["name"] for file in bundle["files"] if not file["name"].endswith((".bin", ".self-test.zip"))] == [
+        "epcache.json",
+        "m.onnx",
+    ]
 
 
 def test_what_a_release_stored_with_such_a_path_still_opens(tmp_path):

@@ -49,7 +49,8 @@ class Assessment:
         self._expected = expectation.errors(case)
         self._own: Errors = {}
         self._least = expectation.floor
-        self._ceiling = self._unquestioned = expectation.unquestioned(case)
+        self._is_suspect = max(self._expected.values(), default=0) > tolerances.SUSPECT
+        self._ceiling = tolerances.SUSPECT if self._is_suspect else tolerances.UNQUESTIONED
         self._inner: set[str] | None = None
         """The names whose differences are from a build with the choices held equal, once there has been one."""
         self._scores: Differences = {}
@@ -75,7 +76,7 @@ class Assessment:
             return Assessed({}, [], failure)
         if not self._wrong():
             return self._passed()
-        if max(self._expected.values(), default=0) > self._unquestioned:
+        if self._is_suspect:
             regions = fragile_regions(self._survey, self._expectation, self._case, whatever_size=not may_set_aside)
             if repairs := [repair for region in regions or [] for repair in self._confirmed(region)]:
                 return self._failed({"repairs": repairs, "reason": None})

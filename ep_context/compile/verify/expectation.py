@@ -25,7 +25,6 @@ from ep_context.walk import all_nodes
 
 Errors = dict[str, float]
 
-_LARGEST_HALF, _MASK_SIZE = 65504, 1e30
 _EMULATED_OPERATIONS = 20_000_000
 """An emulator gets as many cases as fit into this, and at least one."""
 
@@ -98,19 +97,10 @@ class Expectation:
         """Return the largest expected error on the case."""
         return max(self.errors(case).values(), default=0)
 
-    def unquestioned(self, case: Case) -> float:
-        """Return how large an error rounding may explain on the case, before the nodes that cause it are sought.
-
-        An overflow gets less, since its cost does not stay the same on the next input.
-        """
-        peaks = map(peak_of, self._survey.observed(case).values())
-        overflows = self._precision == "f16" and any(_LARGEST_HALF < peak < _MASK_SIZE for peak in peaks)
-        return tolerances.OVERFLOW if overflows else tolerances.UNQUESTIONED
-
     def _fewest(self, cases: list[Case]) -> list[Case]:
         generated = [case for case in cases if case.samples is None]
         by_error = sorted(generated, key=self.worst, reverse=True)
-        suspects = [case for case in by_error if self.worst(case) > self.unquestioned(case)]
+        suspects = [case for case in by_error if self.worst(case) > tolerances.SUSPECT]
         picked, rest = list[Case](), [case for case in generated if case not in suspects] or by_error[::-1]
         operations = total(Arithmetic(self._survey.cutter.model).work).operations
         room = max(_EMULATED_OPERATIONS // max(operations, 1), 1)

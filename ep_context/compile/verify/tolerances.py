@@ -6,10 +6,10 @@ FLOAT32_FLOOR, NARROW_FLOOR = 1e-3, 0.02
 """Vendors approximate functions such as `Exp`, which no model of rounding shows."""
 UNQUESTIONED = 0.04
 """Up to here, an error that rounding explains passes. Beyond, the nodes that cause it are sought."""
-OVERFLOW = 0.02
-"""The same on inputs where some value is too large for float16."""
 FAINT_SCORES = 0.03
 """The same for scores that are faint on every input. Those of real inputs were seen nearly twice as far off."""
+SUSPECT = 0.02
+"""They are also sought if the expected error is above this. Real inputs were seen to cost three times as much."""
 BLAMELESS = 0.05
 """Up to here, an error that rounding does not explain passes if a search finds no node to blame."""
 SPREAD = 0.1

@@ -205,6 +205,7 @@ class Bundler:
             contents = BundleContents(
                 artifacts={path: results[path].key for path in sorted(results)},
                 failed={path: _brief(problem) for path, problem in failures.items()},
+                verified={path: results[path].report.proof.verified for path in sorted(results)},
                 files=sorted(files, key=lambda file: file.name),
             )
             self._cache.bundles.complete(key, layout, contents, job_id)

@@ -9,6 +9,7 @@ from epcache.domain.errors import Problem, listing
 from epcache_client.bundle_index import files_at, index_of, self_test_at
 from epcache_client.bundle_wire import BundleResult
 from epcache_client.paths import INDEX_FILE
+from epcache_client.verification import Verified
 from epcache_client.wire import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
 
 _MAX_CAUSES = 4
@@ -24,6 +25,8 @@ class BundleContents(OpenModel):
     failed: dict[str, ProblemDocument]
     files: list[StoredFile]
     """All that is no artifact's."""
+    verified: dict[str, Verified] = {}
+    """Of each model, as it was put together. A later proof must not change the index under a download."""
 
 
 def failures_in(job_problem: Problem, layout: BundleLayout) -> dict[str, Problem]:
@@ -86,6 +89,7 @@ def bundle_result(
         models=dict(sorted(results.items())),
         excluded=sorted(layout.models.keys() - set(layout.chosen)),
         failed=contents.failed,
+        verified=contents.verified,
         files=list(by_path.values()),
         url=url,
         tar=f"{url}/tar",
