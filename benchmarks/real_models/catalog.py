@@ -192,6 +192,6 @@ HELD_OUT = (
         inputs.file_ends,
     ),
 )
-"""Chosen after the proof was designed, and never used to tune it."""
+"""Chosen after the proof was designed, so that their first result says what to expect of another model."""
 
 SETS = {"development": DEVELOPMENT, "held-out": HELD_OUT}

@@ -10,15 +10,13 @@ from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.tolerances import SUSPECT
 
 _MAX_FRAGILE_LAYERS = 4
-_TELLING_SHARE = 1 / 8
 
 
 def fragile_regions(
     survey: Survey, expectation: Expectation, case: Case, *, whatever_size: bool
 ) -> list[list[int]] | None:
-    """Return the connected groups of nodes that cannot stand the target's precision.
+    """Return the connected groups of nodes of which each, rounded alone, puts an output past the least tolerance.
 
-    One of each group, rounded alone, puts an output off by a suspect error, and each other by a telling part of that.
     None means that many layers of weights do, so the inputs are as likely the cause as the model. With
     `whatever_size`, they are returned all the same.
     """
@@ -40,13 +38,12 @@ def fragile_regions(
     regions = []
     for first in culprits(0, len(nodes)):
         region, tried = [] if first in fragile else [first], {first, *fragile}
-        least = min(expectation.floor, _TELLING_SHARE * harm(position_of[first], position_of[first] + 1))
         for index in region:
             fragile.append(index)
             if not whatever_size and sum(map(survey.has_weights, fragile)) > _MAX_FRAGILE_LAYERS:
                 return None
             others = sorted((neighbours(survey, index) & position_of.keys()) - tried)
-            region += [each for each in others if harm(position_of[each], position_of[each] + 1) > least]
+            region += [each for each in others if harm(position_of[each], position_of[each] + 1) > expectation.floor]
             tried.update(others)
         regions += [region] if region else []
     return regions
