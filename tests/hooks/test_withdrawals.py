@@ -71,7 +71,7 @@ def test_the_tags_of_a_wrong_result_are_deleted_and_then_get_its_repair(site):
 
     repair(server.data, wrong, right)
     settle(server)
-    repaired = {file["name"]: file["sha256"] for file in right["files"]}
+    repaired = {file["name"]: file["sha256"] for file in (*right["files"], right["self_test"])}
     assert [files_at(registry, "m", tag) for tag in tags] == [repaired, repaired, foreign]
 
 

@@ -139,6 +139,8 @@ class _Maker:
         allowed = tolerances.tolerance(least, expected if expectation.is_narrow else 0, own, tolerances.SPREAD)
         if seen is not None:
             return INCOMPARABLE if is_chosen and max(seen, expected) > allowed else max(allowed, _MARGIN * seen)
+        if is_chosen and not is_fragile and case.variation is not None:
+            return INCOMPARABLE  # silence and the like are full of exact ties, which a device may break in any way
         if is_chosen and expectation.is_narrow and not is_fragile:
             # A device rounds worse than the model of it, so no tie may be near enough to tip in bfloat16.
             return allowed if self._errors(case, "bf16").get(name, INCOMPARABLE) <= tolerances.SPREAD else INCOMPARABLE
