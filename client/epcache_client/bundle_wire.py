@@ -100,10 +100,6 @@ class BundleResult(OpenModel):
     version: str | None = None
     """`NAME:VERSION`, for a named bundle."""
 
-    def copies(self) -> dict[str, list[str]]:
-        """Return the SHA-256 of each artifact's files, by its key."""
-        return {each.key: [file.sha256 for file in each.files] for each in self.models.values()}
-
     def joined(self) -> Self:
         """Return the result as it is for a request that waited on another's job."""
         models = {

@@ -16,7 +16,7 @@ from epcache_client.model_request import accepts_unproven, refusal_key
 from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
 from epcache_client.names import is_digest
 from epcache_client.problems import Problem
-from epcache_client.proof_gaps import require_comparable
+from epcache_client.proof_gaps import least_tolerance, require_comparable
 from epcache_client.server_misses import ServerMiss
 from epcache_client.spec import validated
 from epcache_client.wire import AcceptedJob
@@ -140,7 +140,7 @@ class Fetcher:
             require_comparable(results.values())
         record: CacheRecord = {
             "proofs": {path: each.report.proof.verified for path, each in results.items()},
-            "tolerance": max(each.self_test.tolerance if each.self_test else 0 for each in results.values()),
+            "tolerance": least_tolerance(results.values()),
             "repair": next((repair.error for each in results.values() for repair in each.report.repairs), None),
             "copies": {each.key: [file.sha256 for file in each.files] for each in results.values()},
         }

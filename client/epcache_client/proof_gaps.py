@@ -31,6 +31,11 @@ def require_comparable(results: Iterable[CompileResult]) -> None:
             raise Problem("unproven", f"{detail} {gap_in(each.report.proof, 'outputs')}", comparable=False)
 
 
+def least_tolerance(results: Iterable[CompileResult]) -> float:
+    """Return the request's own tolerance, which the self-tests of its results allow at least."""
+    return max(each.self_test.tolerance if each.self_test else 0 for each in results)
+
+
 def warning_for(answer: CompileResult, require: Verify | None) -> str | None:
     """Return the warning for a result whose outputs are not proven, unless the user has said what is required."""
     gap = gap_in(answer.report.proof, "outputs")

@@ -16,15 +16,9 @@ from epcache_client.configuration import for_model_in_memory, quiet
 from epcache_client.onnx_file import tensor_in
 from epcache_client.problems import Problem
 from epcache_client.runtime import Runtime
+from epcache_client.stated_inputs import ELEMENT_TYPES
 
 _HELD_MODEL = "model.onnx"
-_NUMPY_TYPES = dict(
-    zip(
-        (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13),
-        ("<f4", "u1", "i1", "<u2", "<i2", "<i4", "<i8", "?", "<f2", "<f8", "<u4", "<u8"),
-        strict=True,
-    )
-)
 
 
 class FolderTest(NamedTuple):
@@ -104,5 +98,6 @@ def _tensors(archive: zipfile.ZipFile, folder: str, kind: str) -> dict[str, Any]
     names = (name for name in archive.namelist() if re.fullmatch(rf"{re.escape(folder)}/{kind}_\d+\.pb", name))
     tensors = (tensor_in(archive.read(name)) for name in names)
     return {
-        each.name: np.frombuffer(each.data, _NUMPY_TYPES[each.element_type]).reshape(each.shape) for each in tensors
+        each.name: np.frombuffer(each.data, f"<{ELEMENT_TYPES[each.element_type][1]}").reshape(each.shape)
+        for each in tensors
     }

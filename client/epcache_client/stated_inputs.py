@@ -12,7 +12,7 @@ from epcache_client.problems import Problem, listing
 
 _BOOL, _BFLOAT16 = 9, 16
 # For each element type of onnx.proto that is a plain number, its name and its format in `struct`.
-_TYPES = {
+ELEMENT_TYPES = {
     1: ("float", "f"),
     2: ("uint8", "B"),
     3: ("int8", "b"),
@@ -70,7 +70,7 @@ def add_weight_files(options: Any, model: Path, folder: Path) -> None:
 
 def _packed(number: float, name: str, declared: Input) -> bytes:
     """Return a number as the input's raw data. A float may be rounded, but not to 0 or to infinity."""
-    label, code = _TYPES.get(declared.element_type, ("not of a plain number type", ""))
+    label, code = ELEMENT_TYPES.get(declared.element_type, ("not of a plain number type", ""))
     try:
         data = struct.pack(f"<{code}", number)
         (held,) = struct.unpack(f"<{code}", data)

@@ -21,7 +21,7 @@ from epcache_client.model_request import accepts_unproven
 from epcache_client.model_wire import Machine, Resolved, ResolveRequest
 from epcache_client.paths import INDEX_FILE, source_layout
 from epcache_client.problems import Problem, causes_of, fault_in
-from epcache_client.proof_gaps import require_comparable, warning_for
+from epcache_client.proof_gaps import least_tolerance, require_comparable, warning_for
 from epcache_client.pulling import resolve_request
 from epcache_client.sidecar.backend import Backend
 from epcache_client.sidecar.linked_folder import LinkedFolder
@@ -203,7 +203,7 @@ class ModelUpdater:
             warnings, check = list(filter(None, [warning_for(result, self._entry.require)])), backend.check
         installed = InstalledModel.model_validate(fields)
         results = list(result.models.values()) if isinstance(result, BundleResult) else [result]
-        least = max(each.self_test.tolerance if each.self_test else 0 for each in results)
+        least = least_tolerance(results)
         digest = digest_of([[file.sha256 for file in installed.files], installed.version, least])
         current = self._current()
         if current and current.failed_files == digest:
