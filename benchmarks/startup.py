@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import ours, subjects
 from benchmarks.results import Point, Result, in_turn
 from epcache_client import Client
-from epcache_client.builtin_targets import PLUGINS, provider_for
+from epcache_client.vendors.targets import PLUGINS, provider_for
 from tests.support import models, stock
 from tests.support.servers import EPCACHE
 

@@ -14,8 +14,9 @@ WORKDIR /source
 COPY pyproject.toml uv.lock ./
 ARG QNN
 RUN case "$QNN" in true) extra=--extra=qnn ;; false) extra= ;; *) echo "QNN is true or false" >&2; exit 1 ;; esac \
-    && /opt/uv/bin/uv sync --frozen --no-dev --no-install-project $extra
-COPY LICENSE README.md ./
+    && /opt/uv/bin/uv sync --frozen --no-dev --no-install-workspace $extra
+COPY LICENSE README.md hatch_build.py ./
+COPY epcache_base epcache_base
 COPY ep_context ep_context
 COPY client client
 COPY service service

@@ -63,8 +63,8 @@ def check_worker(arguments: list[str], *, live: bool) -> None:
     from sqlalchemy import NullPool, create_engine, exc, extract, func, select
 
     from epcache.config.settings import load_settings
-    from epcache.store.database import postgres_url
-    from epcache.store.schema import workers
+    from epcache.store.index.database import postgres_url
+    from epcache.store.index.schema import workers
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--config", type=Path, default=os.environ.get("EPCACHE_CONFIG") or None)

@@ -8,9 +8,9 @@ import os
 from typing import TYPE_CHECKING
 
 from ep_context.compile.backends import VENDORS as _VENDORS
-from ep_context.errors import ModelError, MovedError
-from ep_context.payload import Payload
+from ep_context.payload import MovedError, Payload
 from ep_context.stream import MAX_MODEL_BYTES, ModelStream
+from epcache_base.problems import ModelError
 
 # The runtimes report home unless told otherwise before they are imported. Nothing above imports one.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

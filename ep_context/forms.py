@@ -9,14 +9,14 @@ import onnx
 
 from ep_context import attributes, tensors
 from ep_context.compile.backends import vendor_for
-from ep_context.errors import ModelError
-from ep_context.files import sha256_of, temporary_name, write_chunks
 from ep_context.graph import ContextGraph
-from ep_context.paths import file_beside
 from ep_context.payload import Payload, opened
 from ep_context.reader import read_graph
 from ep_context.stream import is_placeholder
 from ep_context.walk import all_tensors, context_nodes
+from epcache_base.files import sha256_of_chunks, temporary_name, write_chunks
+from epcache_base.paths import file_beside
+from epcache_base.problems import ModelError
 
 BLOB = "ep_cache_context"
 DEPENDENCIES_KEY = "external_dependencies"
@@ -87,7 +87,7 @@ def write_separate(
             if same_file is None:
                 digest = write_chunks(partial, chunks)
             else:
-                digest = known.get(same_file.path) or sha256_of(chunks)
+                digest = known.get(same_file.path) or sha256_of_chunks(chunks)
                 with opened(same_file):
                     partial.hardlink_to(same_file.path)
             name = digest[:32] + suffix

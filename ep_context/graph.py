@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 from onnx import helper
 
-from ep_context.errors import MovedError
-from ep_context.payload import Payload
+from ep_context.payload import MovedError, Payload
 from ep_context.stream import ModelStream, chunks_of, is_placeholder, new_placeholder, splice
 
 CONTEXT_OP = "EPContext"

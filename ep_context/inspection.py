@@ -10,10 +10,10 @@ import onnx
 from ep_context import attributes
 from ep_context.forms import BLOB, is_embedded
 from ep_context.graph import ContextGraph
-from ep_context.paths import file_beside
 from ep_context.reader import read_graph
 from ep_context.signature import describe_type, true_inputs
 from ep_context.walk import all_nodes, context_nodes, is_context, operator_name
+from epcache_base.paths import file_beside
 
 COMPATIBILITY_PREFIX = "ep_compatibility_info."
 

@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, NoReturn, Self
 
-from ep_context.errors import ModelError, MovedError
+from epcache_base.problems import ModelError
 
 CHUNK_BYTES = 1 << 20
 _END_BYTES = 4096
+
+
+class MovedError(RuntimeError):
+    """A payload, node or graph was used after it gave its contents away. This is a bug in the caller."""
 
 
 class _Stamp(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from ep_context import wire
-from ep_context.errors import ModelError
 from ep_context.formats import HEAD_BYTES, other_format
 from ep_context.graph import ContextGraph
 from ep_context.payload import Payload, TypedPayload, opened
 from ep_context.stream import MAX_MODEL_BYTES
+from epcache_base import protobuf
+from epcache_base.problems import ModelError
 
 LARGE_BYTES = 4096
 """Values longer than this become payloads. Shapes, axes and scales, which inference reads, are shorter."""
@@ -45,9 +45,9 @@ def read_graph(path: str | os.PathLike[str], *, max_graph_bytes: int = MAX_MODEL
             try:
                 scanner = _Scanner(path, data, graph, max_graph_bytes)
                 graph.skeleton.ParseFromString(scanner.message(onnx.ModelProto.DESCRIPTOR, 0, size, 0))
-            except (wire.WireError, DecodeError) as error:
+            except (protobuf.WireError, DecodeError) as error:
                 # Nearly every writer starts with ir_version, which tells a cut model from another file.
-                if isinstance(error, wire.OverrunError) and data[0] == 0x08:
+                if isinstance(error, protobuf.OverrunError) and data[0] == 0x08:
                     raise _invalid(f"The model is cut short: {error}. Copy or download it again.") from None
                 raise _invalid(f"The file is not an ONNX model, or is damaged: {error}.") from None
     if not graph.skeleton.HasField("graph"):
@@ -88,8 +88,8 @@ class _Scanner:
         if descriptor is _TENSOR.DESCRIPTOR:
             return self._tensor(start, end)
         rewritten = bytearray()
-        for record in wire.records(self._data, start, end):
-            large = record.kind == wire.LENGTH and record.end - record.body > LARGE_BYTES
+        for record in protobuf.records(self._data, start, end):
+            large = record.kind == protobuf.LENGTH and record.end - record.body > LARGE_BYTES
             field = descriptor.fields_by_number.get(record.number) if large else None
             if field is not None and field.message_type is not None:
                 rewritten += _field(record.number, self.message(field.message_type, record.body, record.end, depth + 1))
@@ -100,7 +100,7 @@ class _Scanner:
         return bytes(rewritten)
 
     def _tensor(self, start: int, end: int) -> bytes:
-        values = (record for record in wire.records(self._data, start, end) if record.number in _DATA_FIELDS)
+        values = (record for record in protobuf.records(self._data, start, end) if record.number in _DATA_FIELDS)
         first = last = next(values, None)
         if first is None or last is None:
             return self._keep(start, end)
@@ -109,7 +109,7 @@ class _Scanner:
             if is_raw or (last.number, last.start) != (before.number, before.end):
                 # Values spread over several fields are legal, but no exporter writes them.
                 return self._keep(start, end)
-        if last.end - first.body <= LARGE_BYTES or (is_raw and first.kind != wire.LENGTH):
+        if last.end - first.body <= LARGE_BYTES or (is_raw and first.kind != protobuf.LENGTH):
             return self._keep(start, end)
         if is_raw:
             placeholder = self._placeholder_for(Payload, first.body, last.end)
@@ -133,4 +133,4 @@ class _Scanner:
 
 
 def _field(number: int, body: bytes) -> bytes:
-    return wire.length_prefix(number, len(body)) + body
+    return protobuf.length_prefix(number, len(body)) + body

@@ -8,10 +8,10 @@ import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ep_context import wire
-from ep_context.errors import ModelError, MovedError
-from ep_context.files import temporary_name, write_chunks
-from ep_context.payload import CHUNK_BYTES, Payload, TypedPayload
+from ep_context.payload import CHUNK_BYTES, MovedError, Payload, TypedPayload
+from epcache_base import protobuf
+from epcache_base.files import temporary_name, write_chunks
+from epcache_base.problems import ModelError
 
 MAX_MODEL_BYTES = 2**31 - 1
 """The largest message that protobuf parses, and so the largest `.onnx` file."""
@@ -101,7 +101,7 @@ def splice(serialised: bytes, payloads: Mapping[bytes, Payload]) -> list[Part]:
 def _splice(data: bytes, start: int, end: int, marks: list[int], payloads: Mapping[bytes, Payload]) -> list[Part]:
     parts: list[Part] = []
     copied = start
-    for record in wire.records(data, start, end):
+    for record in protobuf.records(data, start, end):
         index = bisect.bisect_left(marks, record.start)
         if index == len(marks):
             break
@@ -114,7 +114,7 @@ def _splice(data: bytes, start: int, end: int, marks: list[int], payloads: Mappi
         else:
             inner = [payloads[data[record.body : record.end]]]
         if not isinstance(inner[0], TypedPayload):
-            parts.append(wire.length_prefix(record.number, sum(map(size_of, inner))))
+            parts.append(protobuf.length_prefix(record.number, sum(map(size_of, inner))))
         parts += inner
     parts.append(data[copied:end])
     return parts

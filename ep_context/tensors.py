@@ -10,9 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper
 
-from ep_context import wire
-from ep_context.errors import ModelError
 from ep_context.payload import CHUNK_BYTES, Payload, TypedPayload, opened
+from epcache_base import protobuf
+from epcache_base.problems import ModelError
 
 TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
@@ -98,15 +98,15 @@ def raw_values(tensor: TensorProto, payload: Payload | None) -> Payload | Iterat
         return payload
     with opened(payload) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         end = payload.offset + payload.size
-        first = next(wire.records(data, payload.offset, end))
-        if first.number in _FLOAT_FIELDS and first.kind == wire.LENGTH and first.end == end:
+        first = next(protobuf.records(data, payload.offset, end))
+        if first.number in _FLOAT_FIELDS and first.kind == protobuf.LENGTH and first.end == end:
             return Payload(payload.path, first.body, end - first.body)
     return _convert(payload, tensor.name, _item_size(tensor))
 
 
 def _convert(payload: TypedPayload, name: str, item_size: int) -> Iterator[bytes]:
     with opened(payload) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for record in wire.records(data, payload.offset, payload.offset + payload.size):
+        for record in protobuf.records(data, payload.offset, payload.offset + payload.size):
             for piece in _whole_values(data, record):
                 try:
                     yield _typed_to_raw(TensorProto.FromString(piece), item_size)
@@ -114,9 +114,9 @@ def _convert(payload: TypedPayload, name: str, item_size: int) -> Iterator[bytes
                     raise ModelError("invalid_model", f"The values of tensor {name!r} are damaged.") from None
 
 
-def _whole_values(data: mmap.mmap, record: wire.Record) -> Iterator[bytes]:
+def _whole_values(data: mmap.mmap, record: protobuf.Record) -> Iterator[bytes]:
     """Cut a typed field into short fields that protobuf can decode one at a time."""
-    if record.kind != wire.LENGTH:
+    if record.kind != protobuf.LENGTH:
         yield data[record.start : record.end]
         return
     start = record.body
@@ -126,7 +126,7 @@ def _whole_values(data: mmap.mmap, record: wire.Record) -> Iterator[bytes]:
             stop = min(end + 10, record.end)
             while end < stop and data[end - 1] & 0x80:
                 end += 1
-        yield wire.length_prefix(record.number, end - start) + data[start:end]
+        yield protobuf.length_prefix(record.number, end - start) + data[start:end]
         start = end
 
 

@@ -11,7 +11,7 @@ import typer
 
 from epcache.cli.app import app
 from epcache.config.settings import Settings
-from epcache_client.problems import MEANINGS
+from epcache_base.problems import MEANINGS
 from support import models, stock
 from support.folders import Folder, untarred
 from support.servers import EPCACHE

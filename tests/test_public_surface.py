@@ -10,7 +10,7 @@ import typer
 import ep_context
 import epcache_client
 from epcache.cli.app import app
-from epcache_client.command import parser
+from epcache_client.cli.main import parser
 from support import models
 from support.servers import ok
 

@@ -6,17 +6,16 @@ The names in `__all__` are the public interface. Submodules are private and may 
 import importlib
 from typing import TYPE_CHECKING
 
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
 
 if TYPE_CHECKING:
-    from epcache_client.api import Client
-    from epcache_client.bundle_wire import BundleRequest, BundleResult
-    from epcache_client.bundles import bundle
-    from epcache_client.folder_models import open_model
-    from epcache_client.model_wire import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
-    from epcache_client.runtime import register_provider, this_machine
-    from epcache_client.sessions import session
-    from epcache_client.wire import BatchRequest, Build, CompileResult, Job
+    from epcache_client.http.client import Client
+    from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Job
+    from epcache_client.protocol.bundles import BundleRequest, BundleResult
+    from epcache_client.protocol.models import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
+    from epcache_client.sessions.entry_points import bundle, session
+    from epcache_client.sessions.folder_models import open_model
+    from epcache_client.sessions.runtime import register_provider, this_machine
 
     Answer, Order, Wish = CompileResult, BatchRequest, ResolveRequest
 
@@ -47,14 +46,16 @@ __all__ = [
 
 # A start from the local cache would spend longer on importing httpx and pydantic than on the model.
 _MODULES = {
-    "Client": "api",
-    "bundle": "bundles",
-    "open_model": "folder_models",
-    "session": "sessions",
-    **dict.fromkeys(["register_provider", "this_machine"], "runtime"),
-    **dict.fromkeys(["BundleRequest", "BundleResult"], "bundle_wire"),
-    **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "wire"),
-    **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "model_wire"),
+    "Client": "http.client",
+    "bundle": "sessions.entry_points",
+    "open_model": "sessions.folder_models",
+    "session": "sessions.entry_points",
+    **dict.fromkeys(["register_provider", "this_machine"], "sessions.runtime"),
+    **dict.fromkeys(["BundleRequest", "BundleResult"], "protocol.bundles"),
+    **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "protocol.builds"),
+    **dict.fromkeys(
+        ["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "protocol.models"
+    ),
 }
 _RELEASED_ALIASES = {"Answer": "CompileResult", "Order": "BatchRequest", "Wish": "ResolveRequest"}
 

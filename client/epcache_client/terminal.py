@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from epcache_client.problems import Code, Problem
+from epcache_base.problems import Code, Problem
 
 _CONTROL = "[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _COUNT = r":? [\d,.]+( MiB| bytes)? of [\d,.]+( MiB| bytes)?$"

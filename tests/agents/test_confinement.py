@@ -11,11 +11,11 @@ from argparse import Namespace
 
 import pytest
 
+from epcache_base.problems import Problem
 from epcache_client.agent.child import ChildEnded
 from epcache_client.agent.confinement import read_confinement
 from epcache_client.agent.settings import read_settings
 from epcache_client.agent.task import Task
-from epcache_client.problems import Problem
 from support import nosy_plugin
 from support.servers import EPCACHE, environment
 from support.without_landlock import LAUNCHER

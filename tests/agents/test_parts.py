@@ -7,16 +7,14 @@ import sys
 import numpy as np
 import pytest
 
-from ep_context.compile import value_files as on_worker
-from epcache_client.agent import value_files as on_agent
+from epcache_base.problems import Problem
+from epcache_base.value_files import load_values, save_values
 from epcache_client.agent.task_files import TaskFiles, own_folder
-from epcache_client.problems import Problem
-from epcache_client.wire import File
+from epcache_client.protocol.builds import File
 from support.servers import EPCACHE, environment
 
 
-@pytest.mark.parametrize(("writer", "reader"), [(on_worker, on_agent), (on_agent, on_worker)])
-def test_every_kind_of_value_crosses_unchanged(tmp_path, writer, reader):
+def test_every_kind_of_value_crosses_unchanged(tmp_path):
     values = {
         "layout": np.arange(6, dtype=np.float16).reshape(2, 3).T,
         "a/b é": np.array(True),
@@ -26,8 +24,8 @@ def test_every_kind_of_value_crosses_unchanged(tmp_path, writer, reader):
         "classes": [{1: 0.5, 2: float("inf")}],
         "optional": None,
     }
-    writer.save_values(tmp_path / "v.npz", values)
-    assert repr(reader.load_values(tmp_path / "v.npz")) == repr(values)
+    save_values(tmp_path / "v.npz", values)
+    assert repr(load_values(tmp_path / "v.npz")) == repr(values)
 
 
 def test_a_task_fetches_weights_once_and_keeps_nothing_else(tmp_path):

@@ -10,14 +10,14 @@ import pytest
 
 from epcache.cli import file_commands
 from epcache.cli.lock_file import write_lock
-from epcache_client import replacing
-from epcache_client.leftovers import remove_leftovers, resumable_name
-from epcache_client.problems import Problem
-from epcache_client.saving.folder import Folder
-from epcache_client.saving.results import Result
-from epcache_client.saving.updates import save_results
+from epcache_base.problems import Problem
+from epcache_client.local import replacement as replacing
+from epcache_client.local.leftovers import remove_leftovers, resumable_name
+from epcache_client.local.saving.folder import Folder
+from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.updates import save_results
+from epcache_client.protocol.builds import File
 from epcache_client.terminal import silent
-from epcache_client.wire import File
 from support import models
 from support.folders import tree
 from support.servers import sha256
@@ -29,10 +29,10 @@ OTHER = File(name="other.bin", size=1, sha256=sha256(b"x"), url="/v1/other")
 STUCK = """
 import sys
 from pathlib import Path
-from epcache_client.saving.folder import Folder
-from epcache_client.saving.results import Result
-from epcache_client.saving.updates import save_results
-from epcache_client.wire import File
+from epcache_client.local.saving.folder import Folder
+from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.updates import save_results
+from epcache_client.protocol.builds import File
 
 def fetch(*_):
     yield bytes(range(256)) * 512
@@ -165,7 +165,7 @@ def test_a_folder_of_this_process_stays_also_where_there_are_no_locks(tmp_path, 
     with contextlib.ExitStack() as stack:
         stack.enter_context(replacing.scratch_folder(tmp_path))
         with monkeypatch.context() as patch:
-            patch.setattr("epcache_client.leftovers.locked", no_locks)
+            patch.setattr("epcache_client.local.leftovers.locked", no_locks)
             stack.enter_context(replacing.scratch_folder(tmp_path))
         remove_leftovers(tmp_path)
         assert len(unfinished(tmp_path)) == 2

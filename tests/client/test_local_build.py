@@ -14,10 +14,14 @@ import pytest
 from onnx import numpy_helper
 
 import epcache_client
-from epcache_client import Problem, helper_process, local_build, session_loader, starting
-from epcache_client.local_cache import LocalCache
-from epcache_client.onnx_file import Summary
-from epcache_client.runtime import PREFERS_RECOMPILATION, UNSUPPORTED
+from epcache_client import Problem
+from epcache_client.local.cache import LocalCache
+from epcache_client.local.onnx_file import Summary
+from epcache_client.sessions import entry_points as starting
+from epcache_client.sessions import loader as session_loader
+from epcache_client.sessions.helper import process as helper_process
+from epcache_client.sessions.runtime import PREFERS_RECOMPILATION, UNSUPPORTED
+from epcache_client.sessions.source import build as local_build
 from support import models, stock
 from support.models import node, weight
 from support.stand_in_provider import StandIn

@@ -8,12 +8,12 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto
 
-from epcache_client import output_check
-from epcache_client.builtin_targets import ProviderChoice, provider_for
-from epcache_client.local_compile import dims_of
-from epcache_client.onnx_file import summary_of
-from epcache_client.output_check import Reference
-from epcache_client.source_check import arithmetic_of
+from epcache_client.local.onnx_file import summary_of
+from epcache_client.sessions.source import reference as output_check
+from epcache_client.sessions.source.check import arithmetic_of
+from epcache_client.sessions.source.compile import dims_of
+from epcache_client.sessions.source.reference import Reference
+from epcache_client.vendors.targets import ProviderChoice, provider_for
 from support import models
 from support.models import constant, node, value, weight
 

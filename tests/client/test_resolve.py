@@ -5,7 +5,7 @@ from importlib import metadata
 import pytest
 
 from epcache_client import Client, Problem, ResolveRequest
-from epcache_client.builtin_targets import provider_for
+from epcache_client.vendors.targets import provider_for
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 

@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-from epcache_client import qnn_plugin, session_loader
-from epcache_client.builtin_targets import QNN, ProviderChoice, provider_for
-from epcache_client.local_cache import LocalCache
-from epcache_client.model_request import ModelRequest
-from epcache_client.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
+from epcache_client.local.cache import LocalCache
+from epcache_client.sessions import loader as session_loader
+from epcache_client.sessions.request import ModelRequest
+from epcache_client.sessions.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
+from epcache_client.vendors.qnn import plugin as qnn_plugin
+from epcache_client.vendors.targets import QNN, ProviderChoice, provider_for
 from support import models
 from support.stand_in_provider import NAME, device
 

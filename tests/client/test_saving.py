@@ -13,11 +13,11 @@ import pytest
 
 from epcache.cli.output_bucket import OutputBucket
 from epcache.config.settings import Settings
-from epcache_client.paths import is_blob
-from epcache_client.problems import Problem
-from epcache_client.saving.folder import Folder
-from epcache_client.saving.results import Result
-from epcache_client.saving.updates import save_results
+from epcache_base.problems import Problem
+from epcache_client.local.saving.folder import Folder
+from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.updates import save_results
+from epcache_client.protocol.layout import is_blob
 from epcache_client.terminal import silent
 from support import models
 from support.folders import tree
@@ -66,7 +66,7 @@ class InBucket:
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr("epcache_client.saving.folder.GRACE_SECONDS", 0)
+    monkeypatch.setattr("epcache_client.local.saving.folder.GRACE_SECONDS", 0)
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from epcache_client.local_cache import LocalCache
-from epcache_client.starting import open_cache
+from epcache_client.local.cache import LocalCache
+from epcache_client.sessions.entry_points import open_cache
 from support import disproofs, models, sidecars, stock
 from support.application import Application
 from support.models import constant, model, node, value
@@ -103,9 +103,9 @@ def test_a_provider_that_writes_no_context_is_checked_once(app, tmp_path):
     sound = models.saved(models.dense(batch=2, activation="Relu"), tmp_path / "sound.onnx")
     wrong = models.saved(oscillator(), tmp_path / "wrong.onnx")
     seen = [app.session(sound, FEED, first=cannot_write, **place), app.session(wrong, FEED, **place)]
-    no_check = "import epcache_client.source_check as s; sys.check = s.SourceCheck; s.SourceCheck = None"
+    no_check = "import epcache_client.sessions.source.check as s; sys.check = s.SourceCheck; s.SourceCheck = None"
     seen += [app.session(sound, FEED, first=no_check, **place), app.session(wrong, FEED, **place)]
-    restore = "import onnxruntime as o, epcache_client.source_check as s\n"
+    restore = "import onnxruntime as o, epcache_client.sessions.source.check as s\n"
     app.session(sound, FEED, first=f"{restore}o.ModelCompiler, s.SourceCheck = sys.compiler, sys.check", **place)
     expected = [("source", stock.QNN, "not_compiled", "outputs"), ("cpu", CPU, "output_mismatch", "outputs")]
     assert list(map(state, seen)) == expected * 2
@@ -197,8 +197,8 @@ def test_a_reinstated_copy_is_used_again(server, app, tmp_path):
 
 
 def test_a_withdrawal_outlasts_any_number_of_notes(tmp_path, monkeypatch):
-    monkeypatch.setattr("epcache_client.local_cache._MAX_RECORDS", 2)
-    monkeypatch.setattr("epcache_client.local_cache._withdrawn", known := {})
+    monkeypatch.setattr("epcache_client.local.cache._MAX_RECORDS", 2)
+    monkeypatch.setattr("epcache_client.local.cache._withdrawn", known := {})
     cache = LocalCache(tmp_path, 1 << 20)
     cache.withdraw("entry", "It is wrong.", "https://one")
     known.clear()

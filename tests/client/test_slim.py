@@ -13,8 +13,8 @@ import uv
 from onnx import TensorProto, helper
 
 from epcache_client import Job, Problem
-from epcache_client.connection import parse
-from epcache_client.weight_files import weight_files
+from epcache_client.http.connection import parse
+from epcache_client.local.model import weight_files
 from support import models, stock
 from support.application import Application
 from support.servers import AVX2, ok

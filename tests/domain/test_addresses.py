@@ -6,8 +6,8 @@ import pytest
 
 from epcache.config.settings import Settings
 from epcache_base.addresses import with_scheme
-from epcache_client.connection import Connection
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
+from epcache_client.http.connection import Connection
 from epcache_client.terminal import silent
 
 LOCAL = ["localhost", "LOCALHOST:8000/epcache", "127.0.0.1:8000", "127.1.2.3", "[::1]:8000", "me:word@localhost:1"]

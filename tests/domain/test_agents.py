@@ -6,13 +6,13 @@ import pytest
 
 from ep_context.compile.backends.openvino.devices import accelerator
 from epcache.domain.agents import Agent, WithAgents, crews_for, equipment_of, require_crew, with_known_toolchain
-from epcache.domain.errors import Problem
 from epcache.domain.fitting import find_fits
 from epcache.domain.scheduling import Need, Pool, match
 from epcache.domain.targets import Targets
-from epcache.store.records import KNOWN_OPTIONS
-from epcache_client.agent_wire import Announcement
-from epcache_client.wire import AgentIdentity, Build
+from epcache.store.index.records import KNOWN_OPTIONS
+from epcache_base.problems import Problem
+from epcache_client.protocol.agents import Announcement
+from epcache_client.protocol.builds import AgentIdentity, Build
 from support.catalogs import MODEL, OPENVINO, QNN, Catalog, announcement, cpu, npu
 
 WINDOWS = "windows-amd64"

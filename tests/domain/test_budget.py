@@ -3,7 +3,7 @@
 import pytest
 
 from epcache.domain.budget import Budget, expected_heap
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from support.catalogs import MODEL, OPENVINO, cpu, declared, npu, plan, target
 
 MIB = 1 << 20

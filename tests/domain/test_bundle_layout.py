@@ -4,10 +4,10 @@ import pytest
 
 from epcache.domain.bundle_layout import Outline, plan_bundle
 from epcache.domain.bundle_results import failures_in, require_usable
-from epcache.domain.errors import Problem
 from epcache.domain.keys import request_keys
-from epcache_client.bundle_wire import BundleRequest
-from epcache_client.patterns import matches, split_scope
+from epcache_base.problems import Problem
+from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.patterns import matches, split_scope
 from support.catalogs import TARGETS
 from support.catalogs import plan as plan_alone
 

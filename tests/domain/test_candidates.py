@@ -5,9 +5,9 @@ from datetime import datetime
 import pytest
 
 from epcache.domain.candidates import Candidates, candidates_for
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from epcache_client import Build, ModelVersion, ResolveRequest
-from epcache_client.model_wire import Defaults
+from epcache_client.protocol.models import Defaults
 from support.catalogs import MODEL, TARGETS
 
 CPU, NPU, GIB = "openvino-cpu-avx2", "qnn-htp-v73", 1 << 30

@@ -7,10 +7,10 @@ import pytest
 
 from epcache.domain.chunking import chunks_in, marker_for, sample_of, splice_chunks, stretches_of
 from epcache.domain.downloads import StoredPiece
-from epcache_client.deltas import wire
-from epcache_client.deltas.ranges import joined
-from epcache_client.deltas.search import plan_segments
-from epcache_client.deltas.seeds import choose_seeds, rank_seeds
+from epcache_client.http.deltas.ranges import joined
+from epcache_client.http.deltas.search import plan_segments
+from epcache_client.http.deltas.seeds import choose_seeds, rank_seeds
+from epcache_client.protocol import chunks as wire
 from support import models
 from support.relatives import edited, noise
 

@@ -8,7 +8,7 @@ from sqlalchemy import insert, select
 
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import holds, schema
+from epcache.store.index import holds, schema
 from epcache.store.store import Store
 
 NAMESPACE, DIGEST = "default", "a" * 64

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from epcache.cli import reports
-from epcache_client.proof_gaps import share_warning
+from epcache_client.protocol.builds import CpuOperator
+from epcache_client.protocol.proof_gaps import share_warning
 from epcache_client.terminal import percentage
-from epcache_client.wire import CpuOperator
 
 
 @pytest.mark.parametrize(

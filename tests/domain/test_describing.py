@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from epcache.app import describing
-from epcache.app.describing import Describer
+from epcache.app import chunk_indexes as describing
+from epcache.app.chunk_indexes import Describer
 from epcache.domain.downloads import StoredPiece
-from epcache.domain.errors import Problem
-from epcache.store.chunk_indexes import ChunkIndexes
-from epcache.store.schema import blobs
+from epcache.store.index.chunk_indexes import ChunkIndexes
+from epcache.store.index.schema import blobs
+from epcache_base.problems import Problem
 from support import models
 from support.disproofs import cache_in
 from support.relatives import noise

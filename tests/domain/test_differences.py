@@ -7,10 +7,10 @@ import pytest
 from sqlalchemy import event, insert
 
 from epcache.domain.differences import caveat, explain, miss_reason
-from epcache.store.artifacts import Artifacts
-from epcache.store.schema import artifacts
-from epcache_client.manifest import Manifest
-from epcache_client.spec import BuildSpec
+from epcache.store.index.schema import artifacts
+from epcache.store.namespace.artifacts import Artifacts
+from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.spec import BuildSpec
 from support.catalogs import plan
 from support.disproofs import cache_in
 

@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from epcache_client.problems import MEANINGS, Code, Problem
+from epcache_base.problems import MEANINGS, Code, Problem
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,8 +7,9 @@ import pytest
 from sqlalchemy import insert, select, update
 
 from epcache.config.settings import Settings
-from epcache.store import eviction, holds, schema
-from epcache.store.eviction import evict
+from epcache.store.index import holds, schema
+from epcache.store.retention import eviction
+from epcache.store.retention.eviction import evict
 from epcache.store.store import Store
 
 DAY, SIZE = 86400, 100

@@ -6,9 +6,10 @@ import json
 import pytest
 
 from ep_context.compile.backends.qnn.socs import GENERATIONS, SOCS
-from epcache.domain.errors import Outage, Problem
+from epcache.domain.errors import Outage
 from epcache.domain.fitting import find_fits
 from epcache.domain.targets import Targets
+from epcache_base.problems import Problem
 from epcache_client import Machine
 from support.catalogs import OPENVINO, QNN, Catalog, any_soc, cpu, declared, npu, target
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from epcache_client.local_folder import list_folder
-from epcache_client.local_model import LocalModel
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
+from epcache_client.local.folder import list_folder
+from epcache_client.local.model import LocalModel
 
 
 def fill(folder, files):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from epcache.domain.errors import Problem
 from epcache.domain.genai import rewrite_genai_config
-from epcache_client.wire import CompileResult, CpuOperator, Report
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import CompileResult, CpuOperator, Report
 from support.catalogs import OPENVINO, QNN
 
 TARGET = [{"OpenVINO": {"load_config": "{}", "device_type": "GPU"}}]

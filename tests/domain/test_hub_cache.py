@@ -3,11 +3,10 @@
 import pytest
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
-from ep_context import ModelError
-from ep_context.paths import file_beside
-from epcache_client.local_folder import list_folder
-from epcache_client.problems import Problem
-from epcache_client.weight_files import weight_files
+from epcache_base.paths import file_beside
+from epcache_base.problems import Problem
+from epcache_client.local.folder import list_folder
+from epcache_client.local.model import weight_files
 from support import models
 from support.servers import sha256
 
@@ -45,7 +44,7 @@ def test_a_link_to_anything_else_is_refused_also_by_way_of_the_store(tmp_path, r
     stored = downloaded(tmp_path / "hub", "w.bin", WEIGHTS, True).resolve()
     stored.unlink()
     stored.symlink_to(models.saved(WEIGHTS, tmp_path / target))
-    with pytest.raises((Problem, ModelError), match="link that leaves"):
+    with pytest.raises(Problem, match="link that leaves"):
         READERS[reader](model)
 
 
@@ -53,5 +52,5 @@ def test_a_link_to_anything_else_is_refused_also_by_way_of_the_store(tmp_path, r
 def test_a_model_from_elsewhere_cannot_reach_into_the_cache(tmp_path, reader):
     model = models.saved(GRAPH, tmp_path / "cloned" / "m.onnx")
     model.with_name("w.bin").symlink_to(downloaded(tmp_path, "w.bin", WEIGHTS, True))
-    with pytest.raises((Problem, ModelError), match="link that leaves"):
+    with pytest.raises(Problem, match="link that leaves"):
         READERS[reader](model)

@@ -6,8 +6,8 @@ import dataclasses
 import pytest
 
 from epcache.domain import keys
-from epcache_client.spec import BuildSpec, DeliveryOptions
-from epcache_client.wire import Build, Source
+from epcache_client.protocol.builds import Build, Source
+from epcache_client.protocol.spec import BuildSpec, DeliveryOptions
 from support.catalogs import MODEL, plan
 
 OTHER = "b" * 64

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from ep_context.compile.emulation import is_emulated
 from ep_context.compile.verify.latency import median_of
 from epcache.cli.reports import describe_latency
 from epcache.domain.latency import obstacle
-from epcache_client.wire import Latency
+from epcache_base.plugins import is_emulated
+from epcache_client.protocol.builds import Latency
 from support import stock
 from support.catalogs import plan
 
@@ -41,7 +41,7 @@ def test_only_a_real_run_is_timed(build, machine, reason):
 
 
 def test_a_process_notices_qemu_that_no_setting_names():
-    script = "from ep_context.compile.emulation import is_emulated; print(is_emulated())"
+    script = "from epcache_base.plugins import is_emulated; print(is_emulated())"
     assert subprocess.check_output([*stock.emulator(), sys.executable, "-c", script], text=True) == "True\n"
     assert not is_emulated()
 

@@ -4,9 +4,9 @@ import itertools
 from types import SimpleNamespace
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.store import pacing
-from epcache.store.blobs import DiskBlobs
-from epcache.store.pacing import MIN_CHUNK_BYTES, paced
+from epcache.store.blobs import paced_reader as pacing
+from epcache.store.blobs.blob_store import DiskBlobs
+from epcache.store.blobs.paced_reader import MIN_CHUNK_BYTES, paced
 
 
 def test_chunks_start_small_grow_for_a_quick_reader_and_shrink_for_a_slow_one(tmp_path, monkeypatch):

@@ -1,17 +1,13 @@
-"""Paths that are unsafe on Windows, by the rules of both packages and in each kind of request."""
-
-import random
+"""Paths that are unsafe on Windows, alone and in each kind of request."""
 
 import pytest
 
-from ep_context import ModelError
-from ep_context import paths as library
+from epcache_base.paths import relative_path, require_portable
 from epcache_client import BatchRequest, Build, BundleRequest, Problem, Publication, ResolveRequest
-from epcache_client import paths as client
-from epcache_client.local_folder import list_folder
-from epcache_client.model_wire import BundlePublication
-from epcache_client.request_paths import check_paths
-from epcache_client.spec import default_name
+from epcache_client.local.folder import list_folder
+from epcache_client.protocol.models import BundlePublication
+from epcache_client.protocol.request_paths import check_paths
+from epcache_client.protocol.spec import default_name
 from support import models
 
 DIGEST = "0" * 64
@@ -31,47 +27,34 @@ SAFE = [
     *("w.bin", ".hidden", " w", "a b/#1 %20é&.txt", "console", "com10", "null.bin", "aux_ctx.onnx", "a.con", "模型"),
     *("w.bin~", "~1", "weights~1.bin", "w~1.data", "w" * 255),
 ]
-both = pytest.mark.parametrize("rules", [library, client], ids=["library", "client"])
 
 
 def outcome(function, argument):
     try:
         return function(argument)
-    except (Problem, ModelError) as error:
+    except Problem as error:
         return error.code, error.detail
 
 
-@both
 @pytest.mark.parametrize("cause", UNSAFE)
-def test_an_unsafe_path_is_refused_with_its_cause(rules, cause):
+def test_an_unsafe_path_is_refused_with_its_cause(cause):
     for path in UNSAFE[cause]:
-        code, detail = outcome(rules.relative_path, path)
+        code, detail = outcome(relative_path, path)
         assert code == "unsafe_path" and cause in detail and repr(path) in detail
 
 
-@both
-def test_other_paths_pass(rules):
-    assert [rules.relative_path(path) for path in SAFE] == SAFE
-    assert rules.relative_path(".\\a//b/../e\u0301") == "a/é"
-    rules.require_portable([*SAFE, "a/w", "a/x", "./a/w", "b/W", "b/A/w"])
+def test_other_paths_pass():
+    assert [relative_path(path) for path in SAFE] == SAFE
+    assert relative_path(".\\a//b/../e\u0301") == "a/é"
+    require_portable([*SAFE, "a/w", "a/x", "./a/w", "b/W", "b/A/w"])
 
 
-@both
 @pytest.mark.parametrize(
     "paths", [("w.bin", "W.bin"), ("a/x", "A/y"), ("a", "A/y"), ("b/é", "b\\E\u0301"), ("\u03c3", "ς"), ("i", "\u0131")]
 )
-def test_names_that_differ_only_in_case_are_refused(rules, paths):
-    code, detail = outcome(rules.require_portable, paths)
+def test_names_that_differ_only_in_case_are_refused(paths):
+    code, detail = outcome(require_portable, paths)
     assert code == "unsafe_path" and "only in case" in detail
-
-
-def test_both_packages_agree():
-    pieces = ["a", "A", "..", ".", "/", "\\", "C:", "e\u0301", "\0", "\n", " ", "nul", "COM", "²", "~1", "?", "\ud800"]
-    generator = random.Random(0)
-    for _ in range(5000):
-        paths = ["".join(generator.choices(pieces, k=generator.randrange(5))) for _ in range(2)]
-        for name, argument in (("normal_path", paths[0]), ("relative_path", paths[0]), ("require_portable", paths)):
-            assert outcome(getattr(client, name), argument) == outcome(getattr(library, name), argument)
 
 
 @pytest.mark.parametrize("paths", [["D:w.bin"], ["a/w", "A/x"]])

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from epcache.domain.errors import Problem
+from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain.preparations import preparation_key, preparing_first, repeated_preparations
-from epcache.worker.shared_preparations import SharedPreparations
+from epcache_base.problems import Problem
 from support.catalogs import plan
 from support.disproofs import cache_in
 

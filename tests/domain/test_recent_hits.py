@@ -10,7 +10,7 @@ from sqlalchemy import insert
 from epcache.api import recent_hits
 from epcache.api.recent_hits import REPEAT_SECONDS, HitMemory, RecentHit, RecentHits
 from epcache.config.settings import Settings
-from epcache.store import schema
+from epcache.store.index import schema
 from epcache.store.store import open_database
 
 

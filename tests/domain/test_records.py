@@ -2,12 +2,12 @@
 
 import pytest
 
-from epcache.domain.errors import Problem
 from epcache.domain.results import Miss, all_or_raise
-from epcache.store.records import JobRecord, load_defaults, store_defaults
+from epcache.store.index.records import JobRecord, load_defaults, store_defaults
+from epcache_base.problems import Problem
 from epcache_client import Build, Publication
-from epcache_client.model_wire import Defaults
-from epcache_client.spec import Options
+from epcache_client.protocol.models import Defaults
+from epcache_client.protocol.spec import Options
 from support.catalogs import MODEL, plan
 
 FORMAT_2 = "model files samples target toolchain dims shapes precision options memory_budget verify tolerance "

@@ -6,12 +6,12 @@ import heapq
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.domain.scheduling import FleetCatalog, Need, Pool, match, next_turn, require_worker, superseded
-from epcache.store import schema
-from epcache.store.fleet import Fleet
+from epcache.store.index import schema
 from epcache.store.store import Store
-from epcache_client.spec import Options
+from epcache.store.workers import Fleet
+from epcache_base.problems import Problem
+from epcache_client.protocol.spec import Options
 from support.catalogs import cpu, npu, offer
 
 KNOWN = list(Options.model_fields)

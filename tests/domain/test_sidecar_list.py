@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from epcache.domain.errors import Problem
-from epcache_client.model_wire import Machine
+from epcache_base.problems import Problem
+from epcache_client.protocol.models import Machine
 from epcache_client.sidecar.model_list import read_model_list
 from epcache_client.sidecar.updater import ModelUpdater
 

@@ -4,9 +4,9 @@ import pytest
 
 from epcache.config.hooks import Rule
 from epcache.domain.bundle_layout import Outline
-from epcache_client.flags import flags_of, read_flags
-from epcache_client.problems import Problem
-from epcache_client.spec import BuildSpec, validated
+from epcache_base.problems import Problem
+from epcache_client.protocol.flags import flags_of, read_flags
+from epcache_client.protocol.spec import BuildSpec, validated
 from epcache_client.terminal import counted, line_by_line
 
 

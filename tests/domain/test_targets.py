@@ -3,9 +3,9 @@
 import pytest
 
 from epcache.domain.catalog import merge
-from epcache.domain.errors import Problem
 from epcache.domain.targets import Targets, groups_of, listed_name
-from epcache_client.wire import Build
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build
 from support.catalogs import MODEL, Catalog, any_soc, cpu, npu, offer
 
 AVX2, V73 = "openvino-cpu-avx2", "qnn-htp-v73"

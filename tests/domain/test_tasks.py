@@ -5,12 +5,12 @@ import contextlib
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.domain.results import Miss
-from epcache.store import tasks
-from epcache.store.cache import Cache
-from epcache.store.records import JobRecord
+from epcache.store.index.records import JobRecord
+from epcache.store.namespace import tasks
+from epcache.store.namespace.cache import Cache
 from epcache.store.store import Store
+from epcache_base.problems import Problem
 from support.catalogs import plan
 
 TIMEOUT = Problem("timeout", "Too slow.")

@@ -11,11 +11,12 @@ from epcache.app import lifecycle
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.results import Miss
-from epcache.store import schema, tasks
-from epcache.store.records import KNOWN_OPTIONS, JobRecord
-from epcache.worker import absence
-from epcache.worker.queue import Queue
-from epcache.worker.supervisor import Supervisor
+from epcache.queue import absence
+from epcache.queue.job_queue import Queue
+from epcache.queue.supervisor import Supervisor
+from epcache.store.index import schema
+from epcache.store.index.records import KNOWN_OPTIONS, JobRecord
+from epcache.store.namespace import tasks
 from support.catalogs import cpu, npu, offer, plan
 from support.servers import eventually
 

@@ -5,10 +5,11 @@ import contextlib
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Outage, Problem
-from epcache.store.cache import Cache
-from epcache.store.schema import index_identity
+from epcache.domain.errors import Outage
+from epcache.store.index.schema import index_identity
+from epcache.store.namespace.cache import Cache
 from epcache.store.store import Store
+from epcache_base.problems import Problem
 from support import models
 from support.infrastructure import BUCKET
 from support.servers import sha256

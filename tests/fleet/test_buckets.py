@@ -10,9 +10,9 @@ from unittest import mock
 
 import pytest
 
-from epcache.domain.errors import Problem
-from epcache.store.buckets import Bucket, put_stream
-from epcache.store.object_blobs import ObjectBlobs
+from epcache.store.blobs.buckets import Bucket, put_stream
+from epcache.store.blobs.object_store import ObjectBlobs
+from epcache_base.problems import Problem
 from support.infrastructure import BUCKET, SECRET_KEY, MinIO
 
 KEYS = f"aws_access_key_id = test\naws_secret_access_key = {SECRET_KEY}\n"

@@ -13,7 +13,7 @@ import pytest
 from benchmarks import heap, synthetic
 from epcache.app.service import Service
 from epcache.config.settings import Settings
-from epcache.store import schema
+from epcache.store.index import schema
 from support import models
 from support.infrastructure import BUCKET, Site
 from support.servers import AVX2, epcache, epcache_json, eventually, gone, ok, refused, sha256

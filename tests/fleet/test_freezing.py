@@ -14,10 +14,10 @@ from sqlalchemy import select, text
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
 from epcache.store import watchdog
-from epcache.store.database import Database, postgres_url
-from epcache.store.holds import RELEASED
-from epcache.store.object_blobs import ObjectBlobs
-from epcache.store.schema import holds, tokens
+from epcache.store.blobs.object_store import ObjectBlobs
+from epcache.store.index.database import Database, postgres_url
+from epcache.store.index.holds import RELEASED
+from epcache.store.index.schema import holds, tokens
 from epcache.store.store import Store
 from support import models
 from support.infrastructure import BUCKET

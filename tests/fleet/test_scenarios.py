@@ -13,14 +13,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from epcache.api.recent_hits import CHECK_SECONDS
 from epcache.config.settings import Settings
-from epcache.store import schema
+from epcache.store.index import schema
+from epcache.store.index.tokens import Tokens
 from epcache.store.store import open_database
-from epcache.store.tokens import Tokens
 from epcache_client import Client
-from epcache_client.deltas.ranges import route_of
-from epcache_client.model_wire import ResolveRequest
-from epcache_client.transfers import PART_BYTES
-from epcache_client.wire import BatchRequest, Build, File
+from epcache_client.http.deltas.ranges import route_of
+from epcache_client.http.transfers import PART_BYTES
+from epcache_client.protocol.builds import BatchRequest, Build, File
+from epcache_client.protocol.models import ResolveRequest
 from support import models, stock
 from support.disproofs import check_copy
 from support.infrastructure import PASSWORD, SECRET_KEY, Site

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import epcache_client
-from epcache_client.wire import File
+from epcache_client.protocol.builds import File
 from support import models, relatives
 from support.infrastructure import PgBouncer, Site
 from support.servers import eventually, ok, refused, sha256

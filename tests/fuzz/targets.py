@@ -13,10 +13,10 @@ with atheris.instrument_imports(include=["ep_context", "epcache.uploads", "tarfi
     from ep_context import ModelError
     from ep_context.reader import read_graph
     from epcache.config.settings import Settings
-    from epcache.domain.errors import Problem
     from epcache.uploads.bodies import Part
     from epcache.uploads.selection import select_source
     from epcache.uploads.spool import Spools
+    from epcache_base.problems import Problem
 
 import onnx
 from google.protobuf.message import DecodeError

@@ -5,8 +5,8 @@ import secrets
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.hooks.bucket_files import allowed_key, bucket_files
+from epcache_base.problems import Problem
 from support.infrastructure import BUCKET
 
 

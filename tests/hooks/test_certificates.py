@@ -5,8 +5,8 @@ import ssl
 
 import pytest
 
-from epcache.domain.errors import Problem
 from epcache.hooks.remote import RemoteClient
+from epcache_base.problems import Problem
 from support.tls import relaying, with_tls
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from epcache.config.hooks import read_secret
 from epcache.config.settings import load_settings
-from epcache.domain.errors import Problem
 from epcache.hooks.names import model_name
 from epcache.hooks.oci import OciRegistry
-from epcache_client.names import is_reference
+from epcache_base.problems import Problem
+from epcache_client.protocol.names import is_reference
 
 HOOK = """
 [hooks.h]

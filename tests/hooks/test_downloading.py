@@ -7,10 +7,10 @@ import pytest
 
 from epcache.config.hooks import Rule
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache.hooks.downloading import download_source
+from epcache.hooks.downloads import download_source
 from epcache.hooks.registry import RemoteFile
 from epcache.uploads.spool import Spools
+from epcache_base.problems import Problem
 from support import models
 
 

@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 import pytest
 from standardwebhooks import Webhook
 
-from epcache.domain.errors import Problem
-from epcache.hooks.signing import STANDARD_SCHEME
+from epcache.hooks.signatures import STANDARD_SCHEME
+from epcache_base.problems import Problem
 from support.registries import signature, signed
 
 BODY = '{"name": "é"}'.encode()

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL
-from ep_context.compile.prepare import pipeline
+from ep_context.compile.passes import pipeline
 from ep_context.compile.verify.survey import Survey
 from support import models
 from support.models import model, value

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.verify import assessment, search
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.views import Outputs

@@ -9,9 +9,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from ep_context import tensors
-from ep_context.compile import capture
-from ep_context.compile.prepare import expansion, pipeline
-from ep_context.errors import ModelError
+from ep_context.compile.inputs import capture
+from ep_context.compile.passes import expansion, pipeline
+from epcache_base.problems import ModelError
 from support import models
 from support.expanding import ONE, X, Y, endless_loop, filled, inside_branches, reducing
 from support.models import constant, model, node, value

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, shape_inference
 
-from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
 from support import models
 from support.models import constant, model, node, value, weight

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ep_context.compile.journal import Journal, Unfinished, record_interruption
+from ep_context.compile.process.journal import Journal, Unfinished, record_interruption
 
 
 def interrupt(folder, names, cause, **limits):

@@ -6,16 +6,15 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import signature
-from ep_context.compile.defaults import default_of, rename_optional_inputs, restore_optional_inputs
+from ep_context.compile.graph.defaults import default_of, rename_optional_inputs, restore_optional_inputs
+from ep_context.compile.hosts.piecewise import Piecewise
 from ep_context.compile.inputs.samples import read_samples
-from ep_context.compile.piecewise import Piecewise
-from ep_context.compile.prepare.float_reference import prepare_reference
-from ep_context.errors import ModelError
+from ep_context.compile.passes.float_reference import prepare_reference
 from ep_context.signature import shape_of, value_types
-from epcache_client import names
-from epcache_client.onnx_file import with_constants
-from epcache_client.problems import Problem
-from epcache_client.stated_inputs import constants_for
+from epcache_base.problems import ModelError, Problem
+from epcache_client.local.onnx_file import with_constants
+from epcache_client.protocol import names
+from epcache_client.sessions.source.stated_inputs import constants_for
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
 

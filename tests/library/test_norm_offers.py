@@ -2,10 +2,10 @@
 
 import pytest
 
-from ep_context.compile import build
 from ep_context.compile.backends.interface import Backend, CompiledPiece
 from ep_context.compile.messages import NO_CUTS, PREPARED_MODEL
-from ep_context.compile.norm_fusion import FUSED_NORM
+from ep_context.compile.partition import step as build
+from ep_context.compile.passes.norm_fusion import FUSED_NORM
 from ep_context.graph import ContextNode
 from support import models
 from support.catalogs import npu

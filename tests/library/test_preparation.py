@@ -6,8 +6,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from ep_context.compile.backends.openvino.known_faults import known_faults
-from ep_context.errors import ModelError
 from ep_context.signature import shape_of, value_types
+from epcache_base.problems import ModelError
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto
 
+from ep_context.compile.graph.quantisation import separate_quantised_constants, weight_names
 from ep_context.compile.inputs.generation import InputGenerator
-from ep_context.compile.quantisation import separate_quantised_constants, weight_names
 from ep_context.compile.verify.units import Units
 from support import models
 from support.models import constant, node, value

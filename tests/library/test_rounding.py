@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import shape_inference
 
-from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.rounding import add_rounding
 from support.models import constant, model, node, value

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ep_context.compile.backends import VENDORS, vendor_for
-from epcache.worker import launchers
+from epcache.steps import launchers
 from support.catalogs import cpu, declared, npu
 
 ROOT = Path(__file__).parents[2]

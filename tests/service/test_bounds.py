@@ -12,13 +12,13 @@ import pytest
 from epcache.config.hooks import Rule
 from epcache.config.memory import memory_limit
 from epcache.config.settings import Settings
-from epcache.hooks.downloading import download_source
+from epcache.hooks.downloads import download_source
 from epcache.hooks.registry import RemoteFile
-from epcache.store import disk_space
+from epcache.store.blobs import disk_space
 from epcache.uploads.bodies import Part
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools
-from epcache.worker.heap import heap_of
+from epcache_base.memory import heap_of
 from support import expanding, models
 from support.servers import eventually, refused
 

@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from epcache.api.metrics import Metrics
 from epcache.app.service import Service
 from epcache.config.settings import Settings
+from epcache.store.index.tokens import Tokens
 from epcache.store.store import open_database
-from epcache.store.tokens import Tokens
 from epcache_client.sidecar import status_server
 from support import models
 from support.servers import Server, eventually, ok, refused, sha256

@@ -6,8 +6,8 @@ import sqlite3
 import pytest
 
 from epcache_client import Client, Problem
-from epcache_client.api import again_if_lost
-from epcache_client.wire import AcceptedJob, CompileResult, Job, Repair
+from epcache_client.http.client import again_if_lost
+from epcache_client.protocol.builds import AcceptedJob, CompileResult, Job, Repair
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove, repair
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256

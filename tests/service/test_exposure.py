@@ -7,7 +7,7 @@ import pytest
 
 from epcache.config import sandbox
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from epcache_base.sandbox import landlock
 from support import models
 from support.agents import new_token

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from epcache.app.sidecar_backend import SidecarBackend
 from epcache.config.settings import load_settings
 from epcache_client import Problem
-from epcache_client.model_wire import ResolveRequest
+from epcache_client.protocol.models import ResolveRequest
 from support import models
 from support.disproofs import check_copy
 from support.models import WIDTH, node, value, weight

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import sqlite3
 
-from epcache.store import revision
+from epcache.store.index import revision
 from support import models
 from support.disproofs import cache_in
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from ep_context.compile.backends.openvino.container import read_container
-from ep_context.compile.backends.plugin import wine
-from epcache.domain.errors import Problem
-from epcache.worker.toolchains import Toolchains
+from ep_context.compile.hosts import wine
+from epcache.steps.toolchains import Toolchains
+from epcache_base.problems import Problem
 from support import models, stock
 from support.servers import Server, epcache, epcache_json, eventually, gone, ok, refused, sha256
 

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from epcache.config.settings import Settings
-from epcache.worker import child, launchers
-from epcache.worker.child import Steps
-from epcache.worker.progress import Progress
-from epcache.worker.toolchains import Toolchains
+from epcache.steps import child, launchers
+from epcache.steps.child import Steps
+from epcache.steps.progress import Progress
+from epcache.steps.toolchains import Toolchains
 from support.catalogs import cpu, npu
 from support.servers import eventually
 

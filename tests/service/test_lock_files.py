@@ -7,7 +7,7 @@ import pytest
 
 from epcache.cli.lock_file import read_lock, write_lock
 from epcache.cli.matrix_file import read_matrix
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from support import models
 from support.folders import Folder, tree
 from support.servers import AVX2, epcache, epcache_json, ok

@@ -5,7 +5,7 @@ import pytest
 
 from ep_context import Payload
 from epcache.cli.matrix_file import read_matrix
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, eventually
 

@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto
 
 from ep_context.compile.backends.qnn.socs import SOCS
-from ep_context.compile.tiny_model import tiny_model
+from ep_context.compile.graph.tiny_model import tiny_model
 from support import models, stock
 from support.models import node, value, weight
 from support.qnn_blobs import demands_of

@@ -9,8 +9,8 @@ import subprocess
 import psutil
 import pytest
 
-from epcache.api import waiting
-from epcache.store.jobs import JobState
+from epcache.api import job_waiter as waiting
+from epcache.store.namespace.jobs import JobState
 from support import models
 from support.servers import AVX2, EPCACHE, Server, epcache, eventually, gone, ok, refused, sha256, step_of
 

@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pytest
 
-from epcache.store.disproof_record import NodeFault
+from epcache.store.index.disproof_record import NodeFault
 from epcache_client import Client, Problem
-from epcache_client.model_wire import ResolveRequest
-from epcache_client.wire import Repair
+from epcache_client.protocol.builds import Repair
+from epcache_client.protocol.models import ResolveRequest
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256

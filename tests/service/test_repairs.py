@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from epcache.build.repair_limits import MAX_ROUNDS, Repairs
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache.worker.repairing import MAX_ROUNDS, Repairs
 from epcache_base.differences import INCOMPARABLE
+from epcache_base.problems import Problem
 from support import models, stock
 from support.disproofs import check_copy
 from support.models import FAR_BELOW_ZERO, WIDTH, constant, model, node, npz, small_variances, value, weight

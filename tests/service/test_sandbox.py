@@ -13,13 +13,14 @@ from pathlib import Path
 
 import pytest
 
+from epcache.build import loop as compiling
 from epcache.config import sandbox
 from epcache.config.settings import Settings, load_settings
-from epcache.domain.errors import Problem
-from epcache.worker import compiling, confinement, launchers
-from epcache.worker.child import Steps
-from epcache.worker.progress import Progress
-from epcache.worker.toolchains import Toolchains
+from epcache.steps import confinement, launchers
+from epcache.steps.child import Steps
+from epcache.steps.progress import Progress
+from epcache.steps.toolchains import Toolchains
+from epcache_base.problems import Problem
 from epcache_base.sandbox import _linked_packages, devices, landlock
 from support import nosy_plugin, stock
 from support.catalogs import cpu, npu

@@ -1,7 +1,7 @@
 import pytest
 
 from epcache.config.settings import load_settings
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 from support import models
 
 

@@ -7,7 +7,7 @@ import onnxruntime_qnn
 import pytest
 
 import epcache_client
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
 from support import models, stock
 from support.application import Application
 from support.models import constant, model, node, value, weight

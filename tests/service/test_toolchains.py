@@ -6,8 +6,8 @@ import sys
 import pytest
 import uv
 
-from epcache.domain.errors import Problem
-from epcache.worker.toolchains import Toolchains
+from epcache.steps.toolchains import Toolchains
+from epcache_base.problems import Problem
 from support import models, stock
 from support.servers import epcache, epcache_json, ok, refused, sha256
 

@@ -12,13 +12,13 @@ from pathlib import Path
 import psutil
 
 from epcache.config.settings import Settings
+from epcache.store.index.tokens import Tokens
 from epcache.store.store import open_database
-from epcache.store.tokens import Tokens
 
 from . import stock
 from .servers import Process, environment, eventually, on_small_disk
 
-_MAIN = "import sys; from epcache_client.command import main; {}; main()"
+_MAIN = "import sys; from epcache_client.cli.main import main; {}; main()"
 _SITECUSTOMIZE = """
 import os, pathlib, sys, time
 

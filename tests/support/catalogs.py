@@ -1,8 +1,8 @@
 """Targets as a probe would report them, for tests of the rules that need no compiler."""
 
-from epcache.domain.errors import Problem
 from epcache.domain.targets import Targets
-from epcache_client.wire import Build
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build
 
 OPENVINO, QNN = "OpenVINOExecutionProvider", "QNNExecutionProvider"
 MODEL = "a" * 64

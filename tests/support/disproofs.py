@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from sqlalchemy import select
 
 from epcache.config.settings import load_settings
-from epcache.store.cache import Cache
-from epcache.store.schema import aliases
+from epcache.store.index.schema import aliases
+from epcache.store.namespace.cache import Cache
 from epcache.store.store import Store
-from epcache_client.manifest import Disproof
+from epcache_client.protocol.manifest import Disproof
 
 DETAIL = "Output 'y' is NaN."
 

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import onnxruntime as ort
 
 import epcache_client
-from epcache_client.runtime import _TINY_MODEL, CPU
+from epcache_client.sessions.runtime import _TINY_MODEL, CPU
 
 
 class Emulator:

@@ -7,7 +7,7 @@ import sys
 import threading
 
 import epcache_client
-from epcache_client.artifact_loader import ArtifactLoader
+from epcache_client.sessions.artifact_loader import ArtifactLoader
 
 
 def main(scenario, model, silent_url, arguments):

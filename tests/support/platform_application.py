@@ -24,7 +24,7 @@ def importable(*names):
 
 def command(*arguments, **variables):
     """The exit status of `epcache-client`, and what it printed into a pipe of Windows' code page."""
-    from epcache_client.command import main
+    from epcache_client.cli.main import main
 
     sys.argv[1:], status = arguments, 0
     output = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
@@ -43,7 +43,7 @@ def command(*arguments, **variables):
 
 def run_command(*arguments):
     """Replies, and then is that command until it is killed."""
-    from epcache_client.command import main
+    from epcache_client.cli.main import main
 
     sys.argv[1:] = arguments
     reply(value=None)
@@ -68,14 +68,14 @@ def cached(folder, content, max_bytes):
     """Puts a file into a local cache, and returns its entry."""
     import hashlib
 
-    from epcache_client.local_cache import LocalCache
+    from epcache_client.local.cache import LocalCache
 
     files = {"w.bin": (hashlib.sha256(content.encode()).hexdigest(), len(content))}
     return LocalCache(Path(folder), max_bytes).add(files, lambda own: (own / "w.bin").write_text(content))
 
 
 def is_whole(folder, entry):
-    from epcache_client.local_cache import LocalCache
+    from epcache_client.local.cache import LocalCache
 
     return LocalCache(Path(folder), 1 << 20).is_whole(entry)
 
@@ -89,14 +89,14 @@ def rewrite_in_secret(path):
 
 
 def stamp(path):
-    from epcache_client.files import stamp_of
+    from epcache_client.local.stamps import stamp_of
 
     return stamp_of(path)
 
 
 def lock(path, seconds=0):
     """Whether it was taken. It is held until `release`."""
-    from epcache_client.locks import locked
+    from epcache_client.local.locks import locked
 
     with contextlib.suppress(TimeoutError):
         held.enter_context(locked(Path(path), seconds))
@@ -106,7 +106,7 @@ def lock(path, seconds=0):
 
 def begin_saving(folder):
     """Holds a scratch folder with an open file in it, as a command does while it saves."""
-    from epcache_client.replacing import scratch_folder
+    from epcache_client.local.replacement import scratch_folder
 
     held.enter_context((held.enter_context(scratch_folder(Path(folder))) / "file").open("wb"))
 

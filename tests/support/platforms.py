@@ -74,7 +74,7 @@ class Platform(contextlib.ExitStack):
 
     def with_client(self, *, runtime):
         """The environment for the slim client and, with `runtime`, ONNX Runtime and a plugin."""
-        paths = [ROOT / "client", *[self.home / "runtime"] * runtime]
+        paths = [ROOT, ROOT / "client", *[self.home / "runtime"] * runtime]
         return self.environment | {"PYTHONPATH": self.separator.join(map(self.spell, paths))}
 
     def start(self, *, runtime):

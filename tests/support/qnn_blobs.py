@@ -83,7 +83,7 @@ def _survey():
     import onnxruntime_qnn as qnn
 
     from ep_context.compile.backends.qnn.socs import SOCS, hardware_options
-    from ep_context.compile.tiny_model import tiny_model
+    from ep_context.compile.graph.tiny_model import tiny_model
 
     ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
     device = next(each for each in ort.get_ep_devices() if each.ep_name == qnn.EP_NAME)

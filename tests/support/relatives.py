@@ -3,7 +3,7 @@
 import random
 import secrets
 
-from epcache_client.deltas.download import MIN_FILE_BYTES
+from epcache_client.http.deltas.download import MIN_FILE_BYTES
 
 from . import models
 

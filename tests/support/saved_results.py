@@ -2,10 +2,10 @@
 
 import json
 
-from epcache_client.saving.results import Result
-from epcache_client.saving.updates import save_results
+from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.updates import save_results
+from epcache_client.protocol.builds import File
 from epcache_client.terminal import silent
-from epcache_client.wire import File
 
 from .servers import sha256
 

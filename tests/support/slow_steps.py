@@ -9,7 +9,7 @@ def wait(event, arguments):
     if event == "open" and str(arguments[0]) == "request.json" and os.path.exists({marker!r}):
         time.sleep(0.7)
 
-os.register_at_fork(after_in_child=lambda: sys.argv[0].endswith("compile/__main__.py") and os.getsid(0) == os.getppid()
+os.register_at_fork(after_in_child=lambda: sys.argv[0].endswith("process/launcher.py") and os.getsid(0) == os.getppid()
     and sys.addaudithook(wait))
 """
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from epcache_client.runtime import CPU, Runtime
+from epcache_client.sessions.runtime import CPU, Runtime
 
 from . import models
 

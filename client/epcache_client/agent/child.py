@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
-from epcache_client.agent import system
+from epcache_base.memory import heap_of
 from epcache_client.agent.confinement import Confinement
-from epcache_client.agent_wire import MAX_LOG_CHARACTERS, Outcome
+from epcache_client.protocol.agents import MAX_LOG_CHARACTERS, Outcome
 
 _POLL_SECONDS = 0.02
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
@@ -101,7 +101,7 @@ class Child:
         raise ChildEnded("killed" if status in _ENDED_FROM_OUTSIDE else "crashed", how)
 
     def _enforce_limits(self, elapsed: float, seconds: float | None) -> None:
-        heap = system.heap_of(self._pid) if self._pid else 0
+        heap = heap_of(self._pid) if self._pid else 0
         self.peak_heap = max(self.peak_heap, heap)
         limit = min(self._limits.memory, self.allowed_heap or self._limits.memory)
         if heap > limit:

@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from epcache_base import sandbox
+from epcache_base.memory import release_freed_memory
+from epcache_base.plugins import is_emulated
+from epcache_base.problems import Problem
 from epcache_base.sandbox.policy import Policy
 from epcache_client.agent import system
-from epcache_client.local_cache import digest_of
-from epcache_client.problems import Problem
-from epcache_client.runtime import Runtime, register_provider
+from epcache_client.local.cache import digest_of
+from epcache_client.sessions.runtime import Runtime, register_provider
 
 OUTPUTS = "outputs.npz"
 _MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
@@ -57,7 +59,7 @@ class _Host:
         return {
             "machine": self._runtime.describe() | {"devices": list(map(self._runtime.lasting_facts, self._real))},
             "compilers": list(map(self._runtime.lasting_facts, self._compilers)),
-            "is_emulated": system.is_emulated(),
+            "is_emulated": is_emulated(),
             "plugin_errors": self._runtime.plugin_errors,
         }
 
@@ -92,7 +94,7 @@ class _Host:
 
     def run(self, inputs: str, output_folder: str, timing_seconds: float | None) -> Reply:
         """Save the outputs of one run or, with `timing_seconds`, time several."""
-        from epcache_client.agent.value_files import load_values, save_values
+        from epcache_base.value_files import load_values, save_values
 
         feed, session = load_values(Path(inputs)), self._session
         if timing_seconds:
@@ -139,7 +141,7 @@ def main() -> None:
         except Exception as error:  # the bindings' exceptions share no base class
             reply = {"outcome": "error", "detail": str(error)}
         print(json.dumps({**reply, "seconds": time.perf_counter() - started}), file=replies, flush=True)
-        system.release_freed_memory()
+        release_freed_memory()
     os._exit(0)  # unloading the vendors' libraries takes time, and some crash while they do it
 
 

@@ -10,10 +10,10 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, Json
 
 from epcache_base.addresses import is_loopback_url
+from epcache_base.problems import Problem
 from epcache_base.sandbox import devices
 from epcache_base.sandbox.policy import Access, Mode, Policy, new_policy, require_absolute
-from epcache_client.problems import Problem
-from epcache_client.spec import StrictModel, validated
+from epcache_client.protocol.spec import StrictModel, validated
 
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE", "QEMU_CPU", "QEMU_LD_PREFIX"),

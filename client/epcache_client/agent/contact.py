@@ -7,9 +7,9 @@ import random
 import threading
 import time
 
-from epcache_client.agent_wire import Announcement, Assignment, Joined, Progress
-from epcache_client.connection import Connection
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
+from epcache_client.http.connection import Connection
+from epcache_client.protocol.agents import Announcement, Assignment, Joined, Progress
 
 _IDLE = Assignment(task=None, call=None)
 _FINAL_CODES = ("unauthorized", "forbidden", "not_found")

@@ -10,13 +10,13 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from epcache_client.agent import system
+from epcache_base.memory import total_memory
+from epcache_base.problems import Problem
 from epcache_client.agent.child import Limits
 from epcache_client.agent.confinement import Confinement, read_confinement
-from epcache_client.agent_wire import Label
-from epcache_client.problems import Problem
-from epcache_client.spec import Bytes, StrictModel, validated
-from epcache_client.starting import server_and_token
+from epcache_client.protocol.agents import Label
+from epcache_client.protocol.spec import Bytes, StrictModel, validated
+from epcache_client.sessions.entry_points import server_and_token
 
 
 class AgentSettings(NamedTuple):
@@ -44,7 +44,7 @@ def read_settings(flags: argparse.Namespace) -> AgentSettings:
         raise Problem("invalid_request", "No server is named. Give --server, or set EPCACHE_SERVER.")
     if not token:
         raise Problem("unauthorized", "Set EPCACHE_TOKEN to a token from `epcache token create NAME --scope agent`.")
-    given = {"name": flags.name or socket.gethostname(), "memory": flags.memory or system.total_memory() * 3 // 4}
+    given = {"name": flags.name or socket.gethostname(), "memory": flags.memory or total_memory() * 3 // 4}
     values = validated(_Values, {**given, "timeout": flags.timeout})
     caches = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME") or "~/.cache"
     work_dir = Path(os.path.expanduser(flags.work_dir or Path(caches, "epcache-agent"))).absolute()

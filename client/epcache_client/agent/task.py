@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from epcache_base.problems import Problem
 from epcache_base.sandbox.policy import Policy
-from epcache_client import transfers
 from epcache_client.agent.child import Child, ChildEnded
 from epcache_client.agent.settings import AgentSettings
 from epcache_client.agent.task_files import TaskFiles
-from epcache_client.agent_wire import MAX_DETAIL_CHARACTERS, Answer, Call
-from epcache_client.connection import Connection
-from epcache_client.problems import Problem
-from epcache_client.wire import File
+from epcache_client.http import transfers
+from epcache_client.http.connection import Connection
+from epcache_client.local.downloads import save_files
+from epcache_client.protocol.agents import MAX_DETAIL_CHARACTERS, Answer, Call
+from epcache_client.protocol.builds import File
 
 _DOWNLOAD_TRIES = 3
 _SPARE_BYTES = 1 << 20
@@ -158,7 +159,7 @@ class Task:
 
     def _download(self, file: File, folder: Path) -> None:
         def save() -> None:
-            transfers.save_files([file], folder, functools.partial(transfers.download, self._server), self._server.show)
+            save_files([file], folder, functools.partial(transfers.download, self._server), self._server.show)
 
         for _ in range(_DOWNLOAD_TRIES - 1):
             with contextlib.suppress(Problem):

@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from epcache_client.files import sha256_of
-from epcache_client.locks import locked
-from epcache_client.paths import require_portable
-from epcache_client.problems import Problem
-from epcache_client.replacing import move
-from epcache_client.wire import File
+from epcache_base.files import sha256_of
+from epcache_base.paths import require_portable
+from epcache_base.problems import Problem
+from epcache_client.local.locks import locked
+from epcache_client.local.replacement import move
+from epcache_client.protocol.builds import File
 
 _PREFIX, _LOCK_SUFFIX = "agent-", ".lock"
 

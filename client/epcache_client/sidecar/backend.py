@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from epcache_client.api import Client, resolve_memory
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.model_wire import ModelVersion, Resolved, ResolveRequest
-from epcache_client.wire import File
+from epcache_client.http.client import Client, resolve_memory
+from epcache_client.protocol.builds import File
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.models import ModelVersion, Resolved, ResolveRequest
 
 
 class Backend(Protocol):

@@ -4,11 +4,11 @@ import contextlib
 import os
 from pathlib import Path
 
-from epcache_client.paths import normal_path
-from epcache_client.replacing import partial_name
+from epcache_base.files import partial_name
+from epcache_base.paths import normal_path
+from epcache_client.local.downloads import Download, save_files
 from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder, Test
 from epcache_client.terminal import silent
-from epcache_client.transfers import Download, save_files
 
 
 class LinkedFolder(ModelFolder):

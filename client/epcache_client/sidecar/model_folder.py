@@ -5,26 +5,24 @@ import contextlib
 import math
 import os
 import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from epcache_client.bundle_index import self_tests_of
-from epcache_client.bundle_wire import IndexedModel
-from epcache_client.files import sha256_of, stamp_of
-from epcache_client.local_cache import digest_of
-from epcache_client.locks import locked
-from epcache_client.paths import INDEX_FILE, normal_path, require_portable
-from epcache_client.replacing import move, partial_name
-from epcache_client.transfers import Download
-from epcache_client.verification import Verified
-from epcache_client.wire import File, OpenModel
+from epcache_base.files import partial_name, sha256_of
+from epcache_base.paths import normal_path, require_portable
+from epcache_client.local.cache import digest_of
+from epcache_client.local.downloads import Download
+from epcache_client.local.locks import locked
+from epcache_client.local.replacement import move
+from epcache_client.local.stamps import stamp_of
+from epcache_client.protocol.builds import File, OpenModel
+from epcache_client.protocol.bundles import IndexedModel, self_tests_of
+from epcache_client.protocol.layout import INDEX_FILE
+from epcache_client.protocol.verification import Verified
 
 MODEL_FILE = "model.onnx"
-_LOCK_POLL_SECONDS = 0.2
 
 
 class InstalledModel(OpenModel):
@@ -131,23 +129,11 @@ class ModelFolder(abc.ABC):
     def clear(self) -> None:
         """Take the model away."""
 
-    @contextlib.contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> contextlib.AbstractContextManager[None]:
         """Keep other sidecars from this model for the block."""
-        root, name = self._path.parent, self._path.name
-        if sys.platform == "linux":  # the lock that earlier releases take
-            from epcache_client.byte_locks import attempt_byte_lock
-
-            while True:
-                with attempt_byte_lock(root / ".lock", name) as held:
-                    if held:
-                        yield
-                        return
-                time.sleep(_LOCK_POLL_SECONDS)
-        else:
-            (root / ".locks").mkdir(exist_ok=True)
-            with locked(root / ".locks" / name, math.inf):
-                yield
+        locks = self._path.parent / ".locks"
+        locks.mkdir(exist_ok=True)
+        return locked(locks / self._path.name, math.inf)
 
     @abc.abstractmethod
     def _is_ours(self) -> bool: ...

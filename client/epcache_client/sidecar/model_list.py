@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
-from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
-from epcache_client.local_model import is_path
-from epcache_client.names import short_name
-from epcache_client.paths import require_portable
-from epcache_client.problems import Problem, invalid
-from epcache_client.spec import MachineOptions, StrictModel, validated
-from epcache_client.toml_file import beside, read_toml
+from epcache_base.paths import require_portable
+from epcache_base.problems import Problem, invalid
+from epcache_client.local.model import is_path
+from epcache_client.local.toml_file import beside, read_toml
+from epcache_client.protocol.names import short_name
+from epcache_client.protocol.spec import BundleOptions, MachineBundleOptions, MachineOptions, StrictModel, validated
 
 Name = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 

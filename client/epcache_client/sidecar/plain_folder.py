@@ -5,11 +5,12 @@ import shutil
 import threading
 from pathlib import Path
 
-from epcache_client.paths import INDEX_FILE, normal_path
-from epcache_client.replacing import scratch_folder, swap_in
+from epcache_base.paths import normal_path
+from epcache_client.local.downloads import Download, is_saved, save_files
+from epcache_client.local.replacement import scratch_folder, swap_in
+from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.sidecar.model_folder import InstalledModel, ModelFolder, Test
 from epcache_client.terminal import silent
-from epcache_client.transfers import Download, is_saved, save_files
 
 _MARKER = ".sidecar"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from epcache_client.problems import Problem
+from epcache_base.problems import Problem
 
 _CONNECTION_SECONDS = 10
 _MAX_CONNECTIONS = 32

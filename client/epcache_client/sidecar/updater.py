@@ -9,28 +9,26 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from epcache_client.api import again_if_lost, why_disproved, with_deltas
-from epcache_client.builtin_targets import provider_for
-from epcache_client.bundle_index import index_of, self_test_at
-from epcache_client.bundle_saving import bundle_warnings
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.files import chunks_of
-from epcache_client.local_cache import digest_of
-from epcache_client.local_model import LocalModel, is_path, read_local
-from epcache_client.model_request import accepts_unproven
-from epcache_client.model_wire import Machine, Resolved, ResolveRequest
-from epcache_client.paths import INDEX_FILE, source_layout
-from epcache_client.problems import Problem, causes_of, fault_in
-from epcache_client.proof_gaps import least_tolerance, require_comparable, warning_for
-from epcache_client.pulling import resolve_request
+from epcache_base.files import chunks_of
+from epcache_base.problems import Problem, causes_of, fault_in
+from epcache_client.http.client import again_if_lost, why_disproved, with_deltas
+from epcache_client.local.cache import digest_of
+from epcache_client.local.downloads import Download
+from epcache_client.local.model import LocalModel, is_path, read_local
+from epcache_client.local.resolve_request import resolve_request
+from epcache_client.protocol.builds import File, OpenModel
+from epcache_client.protocol.bundles import BundleResult, index_of, self_test_at
+from epcache_client.protocol.layout import INDEX_FILE, source_layout
+from epcache_client.protocol.models import Machine, Resolved, ResolveRequest
+from epcache_client.protocol.proof_gaps import bundle_warnings, least_tolerance, require_comparable, warning_for
+from epcache_client.sessions.request import accepts_unproven
 from epcache_client.sidecar.backend import Backend
 from epcache_client.sidecar.linked_folder import LinkedFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
 from epcache_client.sidecar.plain_folder import PlainFolder
-from epcache_client.sidecar.self_testing import self_tested
-from epcache_client.transfers import Download
-from epcache_client.wire import File, OpenModel
+from epcache_client.sidecar.self_tests import self_tested
+from epcache_client.vendors.targets import provider_for
 
 _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
 _UNUSABLE = ("load_failed", "output_mismatch", "unproven")

@@ -9,15 +9,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from ep_context.compile.graph.quantisation import weight_names
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain, failed_node
+from ep_context.compile.graph.shapes import all_types, shapes_agree, type_of
 from ep_context.compile.inputs import arguments, values
 from ep_context.compile.inputs.dimensions import Dimensions, Sizes
 from ep_context.compile.inputs.hints import Hint
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.inputs.variations import Variation, vary
-from ep_context.compile.quantisation import weight_names
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain, failed_node
-from ep_context.compile.shapes import all_types, shapes_agree, type_of
 from ep_context.signature import shape_of, true_inputs
 from ep_context.walk import all_nodes
 

@@ -11,11 +11,11 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from ep_context import attributes
-from ep_context.compile.constants import Constants
-from ep_context.compile.defaults import default_of
+from ep_context.compile.graph.constants import Constants
+from ep_context.compile.graph.defaults import default_of
+from ep_context.compile.graph.operators import COMPARING, MOVING, PERIODIC, moved_inputs
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.values import Array
-from ep_context.compile.operators import COMPARING, MOVING, PERIODIC, moved_inputs
-from ep_context.compile.shapes import FLOATS
 from ep_context.signature import true_inputs
 from ep_context.walk import all_nodes
 

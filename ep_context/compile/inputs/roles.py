@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from ep_context import attributes, tensors
-from ep_context.compile.runtime import formal_inputs
-from ep_context.compile.shapes import FLOATS
+from ep_context.compile.graph.runtime import formal_inputs
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.signature import true_inputs
 from ep_context.walk import all_nodes
 

@@ -18,10 +18,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from ep_context.compile.defaults import default_of
-from ep_context.compile.wording import listed
-from ep_context.errors import ModelError
+from ep_context.compile.graph.defaults import default_of
+from ep_context.compile.graph.wording import listed
 from ep_context.signature import describe_type, shape_of
+from epcache_base.problems import ModelError
 
 Feed = dict[str, Any]
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.editing import node_id
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.wording import listed
 from ep_context.compile.messages import Failure, Finding, Repair, Searched
-from ep_context.compile.repairs import repair_for
+from ep_context.compile.passes.repairs import repair_for
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify import search, tolerances
 from ep_context.compile.verify.expectation import Errors, Expectation
 from ep_context.compile.verify.judging import Differences, beyond, failure_on, mismatch
@@ -17,7 +18,6 @@ from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import AS_SCORES, tipped_name
-from ep_context.compile.wording import listed
 from epcache_base.error_measure import NOT_FINITE
 
 _NAMES = {"f16": "float16", "bf16": "bfloat16"}

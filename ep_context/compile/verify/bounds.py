@@ -10,11 +10,11 @@ import onnx
 from onnx import TensorProto, helper
 
 from ep_context import attributes
-from ep_context.compile.constants import Constants, is_plain_number
-from ep_context.compile.cutting import Cutter
+from ep_context.compile.graph.constants import Constants, is_plain_number
+from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.operators import MOVING, moved_inputs
+from ep_context.compile.graph.shapes import FLOATS, element_of
 from ep_context.compile.inputs.hints import Interval
-from ep_context.compile.operators import MOVING, moved_inputs
-from ep_context.compile.shapes import FLOATS, element_of
 from ep_context.signature import shape_of
 
 INF = math.inf

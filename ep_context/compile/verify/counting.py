@@ -11,14 +11,14 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.constants import is_plain_number
-from ep_context.compile.editing import node_id
+from ep_context.compile.graph.constants import is_plain_number
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.operators import MOVING, PERIODIC, is_step, moved_inputs
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.roles import DATA
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.inputs.values import Array
 from ep_context.compile.messages import CheckRequest
-from ep_context.compile.operators import MOVING, PERIODIC, is_step, moved_inputs
-from ep_context.compile.shapes import FLOATS
 from ep_context.compile.verify.node_trials import NodeTrial, digest_of
 from ep_context.compile.verify.survey import LAST_POSITION
 from ep_context.compile.verify.trials import sweep_runs

@@ -6,16 +6,16 @@ from collections.abc import Callable, Collection
 
 import onnx
 
-from ep_context.compile.arithmetic import Arithmetic, total
 from ep_context.compile.backends.interface import Backend, Runner
-from ep_context.compile.capture import open_on_cpu
-from ep_context.compile.editing import node_id
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.graph.arithmetic import Arithmetic, total
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.operators import is_step
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.messages import Precision
-from ep_context.compile.norm_fusion import fuse_rms_norms
-from ep_context.compile.operators import is_step
-from ep_context.compile.repairs import apply_plan
-from ep_context.compile.runtime import RUNTIME_ERRORS
+from ep_context.compile.passes.norm_fusion import fuse_rms_norms
+from ep_context.compile.passes.repairs import apply_plan
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.rounding import add_rounding

@@ -8,8 +8,8 @@ import onnx
 from numpy.typing import NDArray
 
 from ep_context import attributes
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.hints import Interval
-from ep_context.compile.shapes import FLOATS
 from ep_context.walk import operator_name
 
 STYLES = 3

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.messages import CheckRequest, Failure, failure_of
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify.reference import Case
 from epcache_base.differences import Difference
 

@@ -16,12 +16,12 @@ from typing import Any
 import onnxruntime as ort
 
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.backends.plugin.on_agent import AgentSession
-from ep_context.compile.emulation import is_emulated
-from ep_context.compile.journal import Journal, Unfinished
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain, run_session, session_options
+from ep_context.compile.hosts.agent import AgentSession
 from ep_context.compile.messages import SOURCE_MODEL, ArtifactTiming, CpuTiming, LatencyRequest, Timing
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain, run_session, session_options
+from ep_context.compile.process.journal import Journal, Unfinished
 from ep_context.compile.verify.reference import Case
+from epcache_base.plugins import is_emulated
 
 _FEED = "timed.feed"
 _MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50

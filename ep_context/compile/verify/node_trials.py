@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Values
+from ep_context.compile.graph.operators import FUNCTIONS
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.hints import Interval
 from ep_context.compile.inputs.samples import Feed
-from ep_context.compile.operators import FUNCTIONS
-from ep_context.compile.shapes import FLOATS
 from ep_context.compile.verify.bounds import INF, union
 from ep_context.compile.verify.hard_inputs import USUAL, Reach
 from ep_context.compile.verify.trial_feeds import feeds_for, settings_for, size_of

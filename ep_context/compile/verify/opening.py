@@ -10,9 +10,9 @@ import onnx
 
 from ep_context import attributes, tensors
 from ep_context.compile.backends.interface import Backend, Runner, Values
-from ep_context.compile.backends.plugin.on_agent import AgentSession
+from ep_context.compile.hosts.agent import AgentSession
+from ep_context.compile.hosts.piecewise import Piecewise, open_timed
 from ep_context.compile.messages import ARTIFACT_MODEL, CheckRequest
-from ep_context.compile.piecewise import Piecewise, open_timed
 from ep_context.forms import BLOB
 from ep_context.walk import all_tensors, context_nodes
 

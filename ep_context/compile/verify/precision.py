@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.partial_builds import neighbours
 from ep_context.compile.verify.reference import Case

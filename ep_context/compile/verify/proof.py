@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, cast
 
-from ep_context.allocator import release_freed_memory
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend, Runner, Values
-from ep_context.compile.backends.plugin.on_agent import AgentSession
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.hosts.agent import AgentSession
+from ep_context.compile.hosts.piecewise import open_timed
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -20,8 +20,7 @@ from ep_context.compile.messages import (
     Proved,
     ProveRequest,
 )
-from ep_context.compile.piecewise import open_timed
-from ep_context.compile.runtime import RUNTIME_ERRORS
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify.assessment import Assessment
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.judging import (
@@ -40,6 +39,7 @@ from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import Outputs
+from epcache_base.memory import release_freed_memory
 
 _ILL_SUITED = "rounding ruins these inputs all over the model, so they show nothing of it"
 _NEVER_TOGETHER = "loading all partitions at once: to save memory, each was freed before the next"

@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.journal import Journal, Unfinished
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.messages import (
     PREPARED_MODEL,
     REFERENCE_FOLDER,
@@ -17,7 +17,7 @@ from ep_context.compile.messages import (
     QuantisingCost,
     ReferenceRequest,
 )
-from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
+from ep_context.compile.process.journal import Journal, Unfinished
 from ep_context.compile.verify.reference import Case, Reference
 from epcache_base.differences import INCOMPARABLE
 from epcache_base.error_measure import Comparison, difference

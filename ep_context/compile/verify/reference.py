@@ -14,22 +14,22 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.randomness import random_values
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
+from ep_context.compile.graph.shapes import FLOATS, all_types, type_of
+from ep_context.compile.graph.wording import described, listed
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError, TooSmallError
 from ep_context.compile.inputs.hints import Hint, hints_for
 from ep_context.compile.inputs.kernels import Kernels
 from ep_context.compile.inputs.samples import Feed, read_samples
 from ep_context.compile.inputs.variations import VARIATIONS
-from ep_context.compile.journal import Journal, Unfinished
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
-from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.randomness import random_values
-from ep_context.compile.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
-from ep_context.compile.shapes import FLOATS, all_types, type_of
-from ep_context.compile.wording import described, listed
-from ep_context.errors import ModelError
+from ep_context.compile.process.journal import Journal, Unfinished
 from ep_context.signature import describe_type, is_static
 from ep_context.walk import all_nodes, subgraphs
 from epcache_base.error_measure import difference, has_finite_values, size_of
+from epcache_base.problems import ModelError
 
 _NAMED_SOURCE = "named.onnx"
 _DESCRIBED_INPUTS = 16

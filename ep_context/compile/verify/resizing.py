@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.capture import shape_name
+from ep_context.compile.inputs.capture import shape_name
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.messages import CheckRequest
 from ep_context.compile.verify.node_trials import NodeTrial, digest_of

@@ -9,12 +9,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import attributes
-from ep_context.compile.editing import node_id
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.operators import MOVING, moved_inputs
+from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.shapes import all_types, element_of
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.messages import Precision
-from ep_context.compile.operators import MOVING, moved_inputs
-from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.shapes import all_types, element_of
 from ep_context.walk import all_graphs
 
 _FLOAT, _HALF = TensorProto.FLOAT, TensorProto.FLOAT16

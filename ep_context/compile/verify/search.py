@@ -5,13 +5,13 @@ import contextlib
 import functools
 from collections.abc import Collection, Iterator
 
-from ep_context.compile.capture import open_on_cpu, probe_of
-from ep_context.compile.editing import node_id
-from ep_context.compile.journal import Unfinished
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.inputs.capture import open_on_cpu, probe_of
 from ep_context.compile.messages import Blame, Failure, Repair, Searched, SearchRequest, Verdict
-from ep_context.compile.repairs import repair_for
-from ep_context.compile.rewrites import rewrite_nodes
-from ep_context.compile.runtime import RUNTIME_ERRORS
+from ep_context.compile.passes.repairs import repair_for
+from ep_context.compile.passes.rewrites import rewrite_nodes
+from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, mismatch
 from ep_context.compile.verify.partial_builds import PartialBuilds

@@ -13,11 +13,11 @@ from onnx import helper, numpy_helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.capture import open_on_cpu
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.inputs.variations import LARGE_INTEGERS
 from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, SELF_TEST_FILE, Precision, SelfTestRequest
-from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.choices import held_name
 from ep_context.compile.verify.expectation import Errors, Expectation

@@ -9,15 +9,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.capture import open_on_cpu
-from ep_context.compile.constants import Constants
-from ep_context.compile.cutting import Cutter
+from ep_context.compile.graph.constants import Constants
+from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.operators import FUNCTIONS, MOVING
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.graph.shapes import all_types, element_of
+from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.hints import Interval
-from ep_context.compile.journal import Journal
 from ep_context.compile.messages import PREPARED_MODEL, CheckRequest
-from ep_context.compile.operators import FUNCTIONS, MOVING
-from ep_context.compile.runtime import RUNTIME_ERRORS
-from ep_context.compile.shapes import all_types, element_of
+from ep_context.compile.process.journal import Journal
 from ep_context.compile.verify.bounds import Bounds, union
 from ep_context.compile.verify.choices import Choices
 from ep_context.compile.verify.reference import Case, Reference

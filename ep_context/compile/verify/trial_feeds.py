@@ -9,11 +9,11 @@ from onnx import helper
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.capture import shape_name
+from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.shapes import FLOATS
+from ep_context.compile.inputs.capture import shape_name
 from ep_context.compile.inputs.kernels import least_sizes
 from ep_context.compile.inputs.samples import Feed
-from ep_context.compile.quantisation import is_quantised
-from ep_context.compile.shapes import FLOATS
 from ep_context.compile.verify.hard_inputs import STYLES, Reach, attention_mask, far_values, hard_values
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.signature import shape_of

@@ -11,17 +11,17 @@ import onnx
 from onnx import TensorProto, helper
 
 from ep_context import tensors
-from ep_context.compile.constants import is_plain_number
-from ep_context.compile.dataflow import Dataflow
-from ep_context.compile.editing import node_id
+from ep_context.compile.graph.constants import is_plain_number
+from ep_context.compile.graph.dataflow import Dataflow
+from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.randomness import draws_random_numbers
+from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.roles import DATA
-from ep_context.compile.randomness import draws_random_numbers
-from ep_context.compile.shapes import FLOATS
 from ep_context.compile.verify.survey import Survey
-from ep_context.files import sha256_of
 from ep_context.payload import Payload
 from ep_context.signature import is_static, shape_of
 from ep_context.walk import nested_nodes, subgraphs
+from epcache_base.files import sha256_of_chunks
 
 Origin = Literal["invented", "flag", "mask", "captured"]
 """Where a trial gets an input: data is invented, and what has to fit the rest of the model is taken from a run."""
@@ -122,7 +122,7 @@ class Units:
 
     def weights_digest(self, unit: Unit) -> list[str]:
         """Return a digest of each of the unit's constants."""
-        return [sha256_of(self._bytes_of(name)) for name in self.cutter.weights_of(unit.nodes)]
+        return [sha256_of_chunks(self._bytes_of(name)) for name in self.cutter.weights_of(unit.nodes)]
 
     def weights_glimpse(self, unit: Unit) -> list[bytes]:
         """Return the start of each of the unit's constants, which tells nodes apart at little cost."""

@@ -12,11 +12,11 @@ from onnx import TensorProto, helper
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.capture import open_on_cpu, probe_of
+from ep_context.compile.graph.operators import is_step
+from ep_context.compile.graph.randomness import RANDOM_OPERATORS
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS
+from ep_context.compile.inputs.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
-from ep_context.compile.operators import is_step
-from ep_context.compile.randomness import RANDOM_OPERATORS
-from ep_context.compile.runtime import RUNTIME_ERRORS
 from ep_context.compile.verify.choices import held_name
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey

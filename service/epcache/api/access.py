@@ -10,9 +10,9 @@ from fastapi import Request
 from epcache.app.service import Service
 from epcache.config import logs
 from epcache.config.sandbox import require_sandbox
-from epcache.domain.errors import Problem
-from epcache.store.tokens import INCLUDED, Scope
+from epcache.store.index.tokens import INCLUDED, Scope
 from epcache_base.addresses import is_loopback
+from epcache_base.problems import Problem
 
 _PROXY_HEADERS = (
     *("forwarded", "via", "x-forwarded-", "x-original-", "x-real-ip", "x-client-ip", "x-envoy-"),

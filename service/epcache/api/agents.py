@@ -8,18 +8,18 @@ from fastapi import APIRouter, Path, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.context import AsAgent
-from epcache.api.receiving import JsonRoute
-from epcache.api.sending import OCTETS, download_response
+from epcache.api.request_bodies import JsonRoute
+from epcache.api.responses import OCTETS, download_response
 from epcache.api.uploads import FILE_BODY, FileDigest, store_upload
 from epcache.domain.agents import equipment_of
 from epcache.domain.downloads import blob_download
-from epcache.domain.errors import Problem
-from epcache.store.agents import owner_of
-from epcache.store.cache import missing_uploads
+from epcache.store.namespace.agents import owner_of
+from epcache.store.namespace.cache import missing_uploads
 from epcache.uploads.assembly import assemble
 from epcache.uploads.spool import UploadLimits
-from epcache_client.agent_wire import Announcement, Answer, Assignment, Joined, Progress
-from epcache_client.wire import Parts, Uploaded
+from epcache_base.problems import Problem
+from epcache_client.protocol.agents import Announcement, Answer, Assignment, Joined, Progress
+from epcache_client.protocol.builds import Parts, Uploaded
 
 router = APIRouter(prefix="/v1/agents", tags=["agents"])
 json_router = APIRouter(prefix="/v1/agents", tags=["agents"], route_class=JsonRoute)

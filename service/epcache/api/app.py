@@ -22,7 +22,7 @@ from epcache.api import (
 )
 from epcache.api.context import ApiState
 from epcache.api.request_log import RequestLog
-from epcache.app.describing import Describer
+from epcache.app.chunk_indexes import Describer
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 

@@ -6,16 +6,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 
 from epcache.api.context import MayAdminister, MayRead, Search
-from epcache.api.receiving import BINARY
-from epcache.api.sending import OCTETS, TAR, download_response, mark_if_outdated
+from epcache.api.request_bodies import BINARY
+from epcache.api.responses import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import file_download, tar_download
-from epcache.store.artifact_list import CURSOR_PATTERN, ArtifactQuery
-from epcache_client.disproof_wire import DisproofHistory
-from epcache_client.manifest import Manifest
-from epcache_client.model_wire import Reference
-from epcache_client.paths import relative_path
-from epcache_client.spec import DEFAULT_MODEL_NAME, ModelName
-from epcache_client.wire import ArtifactList, Digest
+from epcache.store.namespace.artifact_list import CURSOR_PATTERN, ArtifactQuery
+from epcache_base.paths import relative_path
+from epcache_client.protocol.builds import ArtifactList, Digest
+from epcache_client.protocol.manifest import DisproofHistory, Manifest
+from epcache_client.protocol.models import Reference
+from epcache_client.protocol.spec import DEFAULT_MODEL_NAME, ModelName
 
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 

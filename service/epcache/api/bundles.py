@@ -12,20 +12,19 @@ from epcache.api.artifacts import described_download
 from epcache.api.compiles import Waiting
 from epcache.api.context import Context, MayAdminister, MayRead, Search
 from epcache.api.queries import query_of
-from epcache.api.receiving import BINARY, MAX_JSON_BYTES, receive, upload_space
-from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
-from epcache.app.bundling import Bundler
+from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
+from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
+from epcache.app.bundles import Bundler
 from epcache.domain.downloads import tar_of
-from epcache.domain.errors import Problem, invalid
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import BareBody
 from epcache.uploads.folders import unpack_folder
 from epcache.uploads.spool import SpooledFile, UploadLimits, check_digest
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.bundle_wire import BundleList, BundleRequest, BundleResult, PendingBundle
-from epcache_client.flags import flags_of, read_flags
-from epcache_client.spec import Options, validated
-from epcache_client.wire import Digest
+from epcache_base.problems import Problem, invalid
+from epcache_client.protocol.builds import Digest
+from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, PendingBundle
+from epcache_client.protocol.flags import flags_of, read_flags
+from epcache_client.protocol.spec import BundleOptions, Options, validated
 
 router = APIRouter(prefix="/v1/bundles", tags=["bundles"])
 

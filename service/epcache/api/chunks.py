@@ -15,16 +15,15 @@ from starlette.types import Receive, Scope, Send
 
 from epcache.api.artifacts import Redirect
 from epcache.api.context import Context, MayRead
-from epcache.api.receiving import BINARY, JsonRoute
-from epcache.api.sending import OCTETS, json_response
+from epcache.api.request_bodies import BINARY, JsonRoute
+from epcache.api.responses import OCTETS, json_response
 from epcache.api.uploads import FileDigest
-from epcache.app.describing import Describer
+from epcache.app.chunk_indexes import Describer
 from epcache.domain.downloads import Download, StoredPiece
-from epcache.domain.errors import Problem
-from epcache.store.file_urls import file_at
-from epcache.store.range_reading import open_ranges
-from epcache.store.reading import presigned_address
-from epcache_client.deltas.wire import RangeRequest, StoreAddress
+from epcache.store.namespace.file_urls import file_at
+from epcache.store.namespace.reader import open_ranges, presigned_address
+from epcache_base.problems import Problem
+from epcache_client.protocol.chunks import RangeRequest, StoreAddress
 
 router = APIRouter(prefix="/v1/chunks", tags=["chunks"])
 json_router = APIRouter(prefix="/v1/chunks", tags=["chunks"], route_class=JsonRoute)

@@ -11,17 +11,17 @@ from python_multipart.multipart import parse_options_header
 from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.hit_route import HitResponse, HitRoute
 from epcache.api.queries import query_of
-from epcache.api.receiving import BINARY, receive, upload_space
-from epcache.api.sending import OCTETS, TAR, accepted_response, download_response, json_response
+from epcache.api.request_bodies import BINARY, receive, upload_space
+from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.domain.downloads import tar_download
-from epcache.domain.errors import Problem
 from epcache.uploads.bodies import BareBody, Body, MultipartBody
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
-from epcache_client.flags import flags_of, read_flags
-from epcache_client.request_paths import check_paths
-from epcache_client.spec import Options, StrictModel, validated
-from epcache_client.wire import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
+from epcache_client.protocol.flags import flags_of, read_flags
+from epcache_client.protocol.request_paths import check_paths
+from epcache_client.protocol.spec import Options, StrictModel, validated
 
 router = APIRouter(tags=["compile"])
 json_router = APIRouter(tags=["compile"], route_class=HitRoute)

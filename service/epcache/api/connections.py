@@ -19,7 +19,7 @@ from typing_extensions import override
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from epcache.api.errors import out_of_descriptors, respond
-from epcache.store.blobs import FileSpan
+from epcache.store.blobs.blob_store import FileSpan
 
 _CHECKS_PER_TIMEOUT = 4
 _UNSENT_BYTES = 256 << 10

@@ -12,23 +12,23 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from epcache.api.access import Authenticator, Caller
+from epcache.api.job_waiter import JobWatcher
 from epcache.api.metrics import Metrics
 from epcache.api.recent_hits import HitMemory
 from epcache.api.subject import Subject
-from epcache.api.waiting import JobWatcher
-from epcache.app.bundling import Bundler
+from epcache.app.bundles import Bundler
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
-from epcache.domain.errors import Problem
 from epcache.domain.targets import Targets
-from epcache.store.cache import Cache
-from epcache.store.jobs import JobState
-from epcache.store.tokens import Scope
-from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
-from epcache_client.manifest import Actor
-from epcache_client.request_paths import check_paths
-from epcache_client.wire import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult
+from epcache.store.index.tokens import Scope
+from epcache.store.namespace.cache import Cache
+from epcache.store.namespace.jobs import JobState
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle
+from epcache_client.protocol.manifest import Actor
+from epcache_client.protocol.request_paths import check_paths
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
 

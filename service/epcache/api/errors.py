@@ -11,10 +11,10 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ep_context import ModelError
 from epcache.api.subject import Subject
-from epcache.domain.errors import Code, Outage, Problem, as_problem, invalid
-from epcache_client.wire import ProblemDocument
+from epcache.domain.errors import Outage, as_problem
+from epcache_base.problems import Code, Problem, invalid
+from epcache_client.protocol.builds import ProblemDocument
 
 MEDIA_TYPE = "application/problem+json"
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -43,7 +43,7 @@ def out_of_descriptors() -> Problem:
 
 def install(app: FastAPI) -> None:
     """Have every error of `app` answered as a problem document."""
-    for kind in (Problem, ModelError, RequestValidationError, HTTPException, OSError, Exception):
+    for kind in (Problem, RequestValidationError, HTTPException, OSError, Exception):
         app.add_exception_handler(kind, _handle)
 
 

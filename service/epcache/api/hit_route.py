@@ -8,13 +8,13 @@ from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
 from epcache.api.context import ApiState, Context, is_counted, secret_of
-from epcache.api.receiving import Handler, JsonRoute
 from epcache.api.recent_hits import CHECK_SECONDS, RecentCaller, RecentHit, RecentHits, key_of
-from epcache.api.sending import json_text
+from epcache.api.request_bodies import Handler, JsonRoute
+from epcache.api.responses import json_text
 from epcache.app.submission import amounts_of_hit
-from epcache.domain.errors import Problem
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.wire import CompileResult, OpenModel
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import CompileResult, OpenModel
+from epcache_client.protocol.bundles import BundleResult
 
 
 class HitResponse(Response):

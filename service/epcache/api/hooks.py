@@ -6,8 +6,8 @@ from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.context import Anyone, MayCompile, MayRead, Search
-from epcache.api.receiving import JsonRoute
-from epcache_client.hook_wire import Delivery, DeliveryList
+from epcache.api.request_bodies import JsonRoute
+from epcache_client.protocol.deliveries import Delivery, DeliveryList
 
 router = APIRouter(tags=["hooks"])
 json_router = APIRouter(tags=["hooks"], route_class=JsonRoute)
@@ -18,7 +18,7 @@ _BODY = {"required": True, "content": {"application/json": {"schema": {"type": "
 @json_router.post("/v1/hooks/{hook}", status_code=202, openapi_extra={"requestBody": _BODY})
 async def receive_delivery(hook: str, request: Request, state: Anyone) -> DeliveryList:
     """Take a registry's event. It needs the hook's secret, not a token. Events that bring no model are left out."""
-    from epcache.hooks.receiving import receive  # a server with no hooks never loads their code
+    from epcache.hooks.intake import receive  # a server with no hooks never loads their code
 
     recorded = await run_in_threadpool(receive, state.service, hook, request.headers, await request.body())
     if recorded:

@@ -11,10 +11,10 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead, Search
-from epcache.app.retrying import Retried, retry
-from epcache.domain.errors import Problem
-from epcache.store.jobs import JobState
-from epcache_client.wire import ACTIVE, Job, JobList, Status
+from epcache.app.job_retries import Retried, retry
+from epcache.store.namespace.jobs import JobState
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import ACTIVE, Job, JobList, Status
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 

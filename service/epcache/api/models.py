@@ -10,13 +10,14 @@ from epcache.api.artifacts import Redirect, described_download
 from epcache.api.compiles import Waiting
 from epcache.api.context import MayAdminister, MayCompile, MayRead, Search
 from epcache.api.hit_route import HitResponse, HitRoute
-from epcache.api.receiving import JsonRoute
-from epcache.api.sending import OCTETS, accepted_response, download_response, json_response
+from epcache.api.request_bodies import JsonRoute
+from epcache.api.responses import OCTETS, accepted_response, download_response, json_response
 from epcache.domain.downloads import blob_download
-from epcache.domain.errors import Problem
 from epcache.domain.results import for_machine
-from epcache_client.bundle_wire import BundleResult, PendingBundle
-from epcache_client.model_wire import (
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import AcceptedJob, Digest
+from epcache_client.protocol.bundles import BundleResult, PendingBundle
+from epcache_client.protocol.models import (
     AliasTarget,
     BundlePublication,
     ModelList,
@@ -26,9 +27,8 @@ from epcache_client.model_wire import (
     Resolved,
     ResolveRequest,
 )
-from epcache_client.names import split_reference
-from epcache_client.request_paths import check_paths
-from epcache_client.wire import AcceptedJob, Digest
+from epcache_client.protocol.names import split_reference
+from epcache_client.protocol.request_paths import check_paths
 
 router = APIRouter(prefix="/v1", tags=["models"])
 json_router = APIRouter(prefix="/v1", tags=["models"], route_class=JsonRoute)

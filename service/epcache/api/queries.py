@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, create_model
 
-from epcache_client.flags import Flag
+from epcache_client.protocol.flags import Flag
 
 
 def query_of(name: str, base: type[BaseModel], flags: Iterable[Flag]) -> type[BaseModel]:

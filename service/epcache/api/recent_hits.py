@@ -10,9 +10,9 @@ from typing import NamedTuple
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
-from epcache.store.blobs import Blobs, Stat
-from epcache.store.database import Database
-from epcache.store.usage import Amounts
+from epcache.store.blobs.blob_store import Blobs, Stat
+from epcache.store.index.database import Database
+from epcache.store.index.usage import Amounts
 
 CHECK_SECONDS = 2
 """How late a hit may notice a damaged blob or an expired token, which the index's revision does not show."""

@@ -9,9 +9,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from epcache.api.context import Anyone, MayAdminister, MayRead, MetricsNamespace
 from epcache.app.overview import Overview, overview
 from epcache.domain.agents import info_of
-from epcache.domain.errors import Outage, Problem
-from epcache_client.spec import DEFAULT_TOOLCHAIN
-from epcache_client.wire import TargetList, WorkerList
+from epcache.domain.errors import Outage
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import TargetList, WorkerList
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 
 router = APIRouter(tags=["status"])
 

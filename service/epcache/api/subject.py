@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from pydantic import BaseModel, ValidationError
 
-from epcache.domain.errors import Problem
-from epcache.store.cache import Cache
-from epcache_client.bundle_wire import BundleRequest
-from epcache_client.model_wire import ResolveRequest
-from epcache_client.wire import BatchRequest, Digest
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import BatchRequest, Digest
+from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.models import ResolveRequest
 
 
 class _Sources(BaseModel):

@@ -6,15 +6,15 @@ from fastapi import APIRouter, Path, Request
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.context import MayCompile
-from epcache.api.receiving import BINARY, JsonRoute, receive, upload_space
-from epcache.api.sending import OCTETS
-from epcache.domain.errors import Problem
-from epcache.store import holds
-from epcache.store.cache import Cache
+from epcache.api.request_bodies import BINARY, JsonRoute, receive, upload_space
+from epcache.api.responses import OCTETS
+from epcache.store.index import holds
+from epcache.store.namespace.cache import Cache
 from epcache.uploads.assembly import assemble
 from epcache.uploads.bodies import BareBody
 from epcache.uploads.spool import UploadLimits, check_digest
-from epcache_client.wire import Digest, Parts, Uploaded
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Digest, Parts, Uploaded
 
 router = APIRouter(prefix="/v1/uploads", tags=["uploads"])
 json_router = APIRouter(prefix="/v1/uploads", tags=["uploads"], route_class=JsonRoute)

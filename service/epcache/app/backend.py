@@ -4,7 +4,7 @@ import contextlib
 from typing import TYPE_CHECKING, TypeAlias
 
 from epcache.config.settings import Settings
-from epcache_client.api import Client
+from epcache_client.http.client import Client
 from epcache_client.terminal import Show
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import time
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
-from epcache.worker.absence import AbsenceWatch
-from epcache.worker.queue import Queue
-from epcache.worker.supervisor import Supervisor
-from epcache.worker.worker import Worker
+from epcache.queue.absence import AbsenceWatch
+from epcache.queue.job_queue import Queue
+from epcache.queue.supervisor import Supervisor
+from epcache.queue.worker import Worker
 
 _SWEEP_SECONDS = 5
 _TIDY_SECONDS = 60

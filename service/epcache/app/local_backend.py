@@ -13,26 +13,26 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 from urllib.parse import unquote
 
-from ep_context import ModelError, Payload
-from epcache.app.bundling import Bundler
+from ep_context import Payload
+from epcache.app.bundles import Bundler
 from epcache.app.local_builds import run_builds
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, Candidates, candidates_for
 from epcache.domain.downloads import blob_download, file_download
-from epcache.domain.errors import Problem, as_problem
+from epcache.domain.errors import as_problem
 from epcache.domain.results import Hit, all_or_raise
 from epcache.domain.targets import Targets
-from epcache.store.artifact_list import ArtifactQuery
-from epcache.store.reading import read
+from epcache.store.namespace.artifact_list import ArtifactQuery
+from epcache.store.namespace.reader import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
-from epcache_client.bundle_wire import BundleRequest, BundleResult, BundleSummary, FolderSource
-from epcache_client.disproof_wire import DisproofHistory
-from epcache_client.manifest import Actor, Manifest
-from epcache_client.model_wire import BundlePublication, ModelVersion, Publication, Resolved, ResolveRequest
-from epcache_client.names import split_reference
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary, FolderSource
+from epcache_client.protocol.manifest import Actor, DisproofHistory, Manifest
+from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, Resolved, ResolveRequest
+from epcache_client.protocol.names import split_reference
 from epcache_client.terminal import Show, counted
-from epcache_client.wire import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -44,7 +44,7 @@ def _with_faults(method: _Method) -> _Method:
     def adding_faults(self: "LocalBackend", request: Any, *more: Any, **named: Any) -> Any:
         try:
             return method(self, request, *more, **named)
-        except (Problem, ModelError) as error:
+        except Problem as error:
             problem = as_problem(error)
             self._cache.faults.add_to(problem, self._cache.digests_of(request))
             raise problem from None

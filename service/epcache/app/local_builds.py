@@ -7,15 +7,15 @@ from datetime import datetime
 
 from typing_extensions import override
 
+from epcache.build.pipeline import Pipeline
+from epcache.build.shared_preparations import SharedPreparations, release_preparations
 from epcache.domain.admission import Admission
 from epcache.domain.budget import expected_heap
 from epcache.domain.preparations import preparing_first, repeated_preparations
 from epcache.domain.results import Miss, Outcomes
 from epcache.domain.targets import Plan
-from epcache.store.cache import Cache
-from epcache.worker.pipeline import Pipeline
-from epcache.worker.progress import Progress
-from epcache.worker.shared_preparations import SharedPreparations, release_preparations
+from epcache.steps.progress import Progress
+from epcache.store.namespace.cache import Cache
 from epcache_client.terminal import Show
 
 

@@ -5,11 +5,11 @@ import contextlib
 from sqlalchemy import func, select
 
 from epcache.app.service import Service
-from epcache.store.eviction import stored_bytes
-from epcache.store.schema import artifacts, blobs, jobs
-from epcache.store.tokens import Scope
-from epcache.store.usage import SAVED_SECONDS
-from epcache_client.wire import OpenModel
+from epcache.store.index.schema import artifacts, blobs, jobs
+from epcache.store.index.tokens import Scope
+from epcache.store.index.usage import SAVED_SECONDS
+from epcache.store.retention.eviction import stored_bytes
+from epcache_client.protocol.builds import OpenModel
 
 
 class Overview(OpenModel):

@@ -3,19 +3,20 @@
 import contextlib
 import logging
 
-from epcache.app.bundling import Bundler
+from epcache.app.bundles import Bundler
 from epcache.config.settings import Settings
 from epcache.domain.errors import Outage
-from epcache.store import agents, bundles, deliveries, jobs
-from epcache.store.cache import Cache
-from epcache.store.deliveries import Deliveries
-from epcache.store.eviction import evict
-from epcache.store.fleet import Fleet
+from epcache.steps.catalog import LocalCatalog
+from epcache.store.index import deliveries
+from epcache.store.index.deliveries import Deliveries
+from epcache.store.index.tokens import Tokens
+from epcache.store.index.usage import UsageCounters
+from epcache.store.namespace import agents, bundles, jobs
+from epcache.store.namespace.cache import Cache
+from epcache.store.retention.eviction import evict
 from epcache.store.store import Store
-from epcache.store.tokens import Tokens
-from epcache.store.usage import UsageCounters
-from epcache.worker.catalog import LocalCatalog
-from epcache_client.manifest import Actor
+from epcache.store.workers import Fleet
+from epcache_client.protocol.manifest import Actor
 
 _JOB_SECONDS = 30 * 24 * 3600
 _DOWNLOAD_GRACE_SECONDS = 60

@@ -5,22 +5,22 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from epcache.app.bundling import Bundler
+from epcache.app.bundles import Bundler
 from epcache.app.service import Service
 from epcache.domain import keys
 from epcache.domain.bundle_results import failures_in, require_usable
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for, without_new_budget
-from epcache.domain.errors import Problem
 from epcache.domain.results import Hit, Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
-from epcache.store.cache import Cache
-from epcache.store.records import JobRecord
-from epcache.store.usage import Amounts, amounts_of
-from epcache.worker.queue import Queue, identity_of
-from epcache_client.bundle_wire import BundleRequest, BundleResult, PendingBundle
-from epcache_client.model_wire import PendingResolve, Resolved, ResolveRequest
-from epcache_client.wire import AcceptedJob, BatchRequest, Build, CompileResult
+from epcache.queue.job_queue import Queue, identity_of
+from epcache.store.index.records import JobRecord
+from epcache.store.index.usage import Amounts, amounts_of
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle
+from epcache_client.protocol.models import PendingResolve, Resolved, ResolveRequest
 
 logger = logging.getLogger("epcache")
 

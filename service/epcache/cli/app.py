@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_context import ModelError
 from epcache.cli import (
     bundle_commands,
     file_commands,
@@ -31,10 +30,10 @@ from epcache.cli.parameters import (
     split_options,
     with_flags,
 )
-from epcache.domain.errors import Problem, as_problem
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.flags import flags_of
-from epcache_client.spec import Options
+from epcache.domain.errors import as_problem
+from epcache_base.problems import Problem
+from epcache_client.protocol.flags import flags_of
+from epcache_client.protocol.spec import BundleOptions, Options
 from epcache_client.terminal import EXIT_CODES, report_failure
 
 app = typer.Typer(
@@ -184,5 +183,5 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="epcache")
-    except (Problem, ModelError, OSError) as error:
+    except (Problem, OSError) as error:
         sys.exit(report_failure(error if isinstance(error, OSError) else as_problem(error), "--json" in sys.argv))

@@ -11,19 +11,17 @@ from epcache.cli.parameters import Place
 from epcache.cli.reports import show_result
 from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress
-from epcache_client.api import again_if_lost
-from epcache_client.bundle_saving import refuse_own_source
-from epcache_client.bundle_spec import MachineBundleOptions
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.model_wire import ModelVersion, Publication
-from epcache_client.proof_gaps import warn_of_gap
-from epcache_client.pulling import pull_request
-from epcache_client.request_paths import check_paths
-from epcache_client.saving.destination import Destination
-from epcache_client.saving.updates import require_free
-from epcache_client.spec import Options, validated
+from epcache_client.http.client import again_if_lost
+from epcache_client.local.resolve_request import pull_request
+from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.updates import require_free
+from epcache_client.protocol.builds import BatchRequest, CompileResult
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.models import ModelVersion, Publication
+from epcache_client.protocol.proof_gaps import refuse_own_source, warn_of_gap
+from epcache_client.protocol.request_paths import check_paths
+from epcache_client.protocol.spec import MachineBundleOptions, Options, validated
 from epcache_client.terminal import Show
-from epcache_client.wire import BatchRequest, CompileResult
 
 SourcePaths = tuple[str, str | None, Sequence[Path]]
 """The model or archive, the choice of a model inside the archive, and the samples."""

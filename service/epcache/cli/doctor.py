@@ -9,18 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ep_context import ModelError
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.tiny_model import tiny_model
-from ep_context.files import sha256_of
+from ep_context.compile.graph.tiny_model import tiny_model
 from epcache.app.backend import CacheBackend, open_backend
 from epcache.config.sandbox import describe_sandbox, why_unconfined
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache.store.blobs import Blobs
+from epcache.store.blobs.blob_store import Blobs
 from epcache.store.store import make_data_dir, open_blobs, open_database
+from epcache_base.files import sha256_of_chunks
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import BatchRequest, Build, OpenModel, TargetInfo
 from epcache_client.terminal import Show
-from epcache_client.wire import BatchRequest, Build, OpenModel, TargetInfo
 
 _NAMESPACE = "epcache-doctor"
 
@@ -57,7 +56,7 @@ def _try(what: str, check: Callable[[], str], show: Show) -> Finding:
     started = time.monotonic()
     try:
         ok, detail = True, check()
-    except (Problem, ModelError, OSError) as error:
+    except (Problem, OSError) as error:
         ok, detail = False, str(error)
     return Finding(what=what, ok=ok, detail=detail, seconds=round(time.monotonic() - started, 2))
 
@@ -76,7 +75,7 @@ def _store(settings: Settings, *, has_index: bool) -> str:
 
 def _write_read_and_delete(blobs: Blobs, settings: Settings) -> str:
     data = os.urandom(1000)
-    digest, file = sha256_of([data]), settings.data_dir / f"doctor-{secrets.token_hex(4)}"
+    digest, file = sha256_of_chunks([data]), settings.data_dir / f"doctor-{secrets.token_hex(4)}"
     try:
         file.write_bytes(data)
         blobs.put(_NAMESPACE, digest, file)
@@ -94,7 +93,7 @@ def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchai
     data = tiny_model(quantised=info is not None and vendor_for(info.provider).may_lack_floats)
     file = folder / "tiny.onnx"
     file.write_bytes(data)
-    build = Build(model=sha256_of([data]), target=name, toolchain=toolchain)
+    build = Build(model=sha256_of_chunks([data]), target=name, toolchain=toolchain)
     (result,) = backend.build(BatchRequest(builds=[build]), {build.model: file})
     backend.delete(result.key)
     proof = result.report.proof

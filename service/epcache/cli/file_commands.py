@@ -11,9 +11,9 @@ import typer
 import ep_context
 from epcache.cli.parameters import Json
 from epcache.cli.terminal import table_or_json
-from epcache_client.leftovers import remove_leftovers
-from epcache_client.paths import index_beside
-from epcache_client.replacing import scratch_folder
+from epcache_client.local.leftovers import remove_leftovers
+from epcache_client.local.replacement import scratch_folder
+from epcache_client.protocol.layout import index_beside
 from epcache_client.terminal import silent, size
 
 app = typer.Typer()
@@ -73,9 +73,9 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _save(written: list[Path], model: Path, output: Path) -> None:
     """Save the staged files, of which the model is the first."""
-    from epcache_client.saving.folder import Folder
-    from epcache_client.saving.results import Result
-    from epcache_client.saving.updates import save_results
+    from epcache_client.local.saving.folder import Folder
+    from epcache_client.local.saving.results import Result
+    from epcache_client.local.saving.updates import save_results
 
     if output.exists() and output.samefile(model):  # the user asks for just this file to be rewritten
         for path in reversed(written):

@@ -11,14 +11,13 @@ from epcache.cli.reports import describe_share, show_result
 from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress, table
 from epcache.uploads.folders import ReceivedFolder
-from epcache_client.api import again_if_lost
-from epcache_client.bundle_saving import refuse_own_source, warn_of_bundle
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.bundle_wire import BundleRequest, BundleResult
-from epcache_client.local_folder import list_folder
-from epcache_client.model_wire import BundlePublication, ModelVersion
-from epcache_client.patterns import split_scope
-from epcache_client.spec import Options, Verify, validated
+from epcache_client.http.client import again_if_lost
+from epcache_client.local.folder import list_folder
+from epcache_client.protocol.bundles import BundleRequest, BundleResult
+from epcache_client.protocol.models import BundlePublication, ModelVersion
+from epcache_client.protocol.patterns import split_scope
+from epcache_client.protocol.proof_gaps import refuse_own_source, warn_of_bundle
+from epcache_client.protocol.spec import BundleOptions, Options, Verify, validated
 from epcache_client.terminal import Show, say, size
 
 _CACHE = {"miss": "compiled", "joined": "compiled by another request", "hit": "found in the cache"}

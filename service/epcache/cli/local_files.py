@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ep_context import Payload, tensors
-from ep_context.files import sha256_of
 from ep_context.formats import HEAD_BYTES
-from ep_context.paths import file_beside, relative_path
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
 from epcache.uploads.selection import ReceivedSource, is_sample, require_samples, select_source
 from epcache.uploads.spool import SpooledFile, Spools
 from epcache.uploads.weights import external_tensors
+from epcache_base.files import sha256_of_chunks
+from epcache_base.paths import file_beside, relative_path
+from epcache_base.problems import Problem
 from epcache_client.terminal import Show, counted
 
 
@@ -64,7 +64,7 @@ class LocalFiles:
         real = path.resolve()
         if real not in self._described:
             payload = Payload(real)
-            digest = sha256_of(counted(payload.chunks(), self._show, f"hashing {path.name}", payload.size))
+            digest = sha256_of_chunks(counted(payload.chunks(), self._show, f"hashing {path.name}", payload.size))
             head = Payload(real, 0, min(HEAD_BYTES, payload.size)).read()
             self._described[real] = SpooledFile(real, digest, payload.size, head)
         return self._described[real]

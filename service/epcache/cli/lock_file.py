@@ -5,16 +5,16 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from ep_context.files import write_chunks
 from epcache.app.backend import CacheBackend
 from epcache.cli.matrix_file import MatrixBuild
-from epcache.domain.errors import Problem, invalid, listing
 from epcache.domain.results import result_for
-from epcache_client.api import remember_sources
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.leftovers import remove_leftovers
-from epcache_client.replacing import scratch_folder
-from epcache_client.wire import Build, CompileResult, Digest, OpenModel
+from epcache_base.files import write_chunks
+from epcache_base.problems import Problem, invalid, listing
+from epcache_client.http.client import remember_sources
+from epcache_client.local.leftovers import remove_leftovers
+from epcache_client.local.replacement import scratch_folder
+from epcache_client.protocol.builds import Build, CompileResult, Digest, OpenModel
+from epcache_client.protocol.bundles import BundleResult
 
 _WAY_OUT = "Run the matrix without --locked, which builds it anew and rewrites the lock file."
 

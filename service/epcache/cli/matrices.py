@@ -16,19 +16,18 @@ from epcache.cli.parameters import Place
 from epcache.cli.reports import show_result
 from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress, table_or_json
-from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
-from epcache_client.api import Client, again_if_lost
-from epcache_client.bundle_saving import warn_of_bundle
-from epcache_client.bundle_wire import BundleRequest, BundleResult
-from epcache_client.paths import is_portable, require_portable
-from epcache_client.proof_gaps import warn_of_gap
-from epcache_client.saving.destination import Destination
-from epcache_client.saving.records import is_compiled_by_epcache
-from epcache_client.saving.results import Result
-from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_base.paths import is_portable, require_portable
+from epcache_base.problems import Problem
+from epcache_client.http.client import Client, again_if_lost
+from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.records import is_compiled_by_epcache
+from epcache_client.local.saving.results import Result
+from epcache_client.protocol.builds import BatchRequest, Build, CompileResult
+from epcache_client.protocol.bundles import BundleRequest, BundleResult
+from epcache_client.protocol.proof_gaps import warn_of_bundle, warn_of_gap
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 from epcache_client.terminal import say
-from epcache_client.wire import BatchRequest, Build, CompileResult
 
 _Result = CompileResult | BundleResult
 _ByPath = dict[PurePosixPath, tuple[MatrixBuild, _Result]]

@@ -5,12 +5,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from epcache.domain.errors import Problem, invalid
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.patterns import split_scope
-from epcache_client.spec import DEFAULT_TARGET, Options, StrictModel
-from epcache_client.toml_file import beside, read_toml
-from epcache_client.wire import MAX_BUILDS
+from epcache_base.problems import Problem, invalid
+from epcache_client.local.toml_file import beside, read_toml
+from epcache_client.protocol.builds import MAX_BUILDS
+from epcache_client.protocol.patterns import split_scope
+from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options, StrictModel
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 

@@ -9,14 +9,21 @@ import typer
 
 from epcache.cli.parameters import Json, Output, Place, Samples, split_options, with_flags
 from epcache.cli.terminal import table_or_json
-from epcache_client.bundle_spec import BundleOptions, MachineBundleOptions
-from epcache_client.flags import flags_of
-from epcache_client.names import split_reference
-from epcache_client.spec import BuildSpec, MachineOptions, Options, ProofOptions, validated
+from epcache_client.protocol.flags import flags_of
+from epcache_client.protocol.names import split_reference
+from epcache_client.protocol.spec import (
+    BuildSpec,
+    BundleOptions,
+    MachineBundleOptions,
+    MachineOptions,
+    Options,
+    ProofOptions,
+    validated,
+)
 from epcache_client.terminal import size
 
 if TYPE_CHECKING:
-    from epcache_client.model_wire import ModelVersion
+    from epcache_client.protocol.models import ModelVersion
 
 app = typer.Typer()
 model_app = typer.Typer(help="Give models names and versions. A device then needs no source.", no_args_is_help=True)
@@ -129,7 +136,7 @@ def sidecar(
     from epcache.config import logs
     from epcache_client.sidecar.backend import through_server
     from epcache_client.sidecar.model_list import read_model_list
-    from epcache_client.sidecar.running import Sidecar
+    from epcache_client.sidecar.sidecar import Sidecar
 
     if given and not model:
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")

@@ -13,14 +13,14 @@ from typing import Any
 from obstore.exceptions import GenericError, PermissionDeniedError
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache.store.buckets import Bucket, as_outage, put_stream
-from epcache_client.files import chunks_of
-from epcache_client.paths import RECORDS_FOLDER
-from epcache_client.saving.destination import Change, Destination, NewFile, Transfer
+from epcache.store.blobs.buckets import Bucket, as_outage, put_stream
+from epcache_base.files import chunks_of
+from epcache_base.problems import Problem
+from epcache_client.local.downloads import Download
+from epcache_client.local.saving.destination import Change, Destination, NewFile, Transfer
+from epcache_client.protocol.builds import File
+from epcache_client.protocol.layout import RECORDS_FOLDER
 from epcache_client.terminal import Show, counted
-from epcache_client.transfers import Download
-from epcache_client.wire import File
 
 _CHUNK_BYTES = 1 << 20
 _MAX_COPY_BYTES = 5 << 30

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.flags import Flag, read_flags
-from epcache_client.spec import Options, validated
+from epcache_client.protocol.flags import Flag, read_flags
+from epcache_client.protocol.spec import BundleOptions, Options, validated
 from epcache_client.terminal import Show, silent
 
 if TYPE_CHECKING:

@@ -3,8 +3,7 @@
 from ep_context.compile.backends.vendor import is_agents
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
-from epcache_client.terminal import percentage, say, size
-from epcache_client.wire import (
+from epcache_client.protocol.builds import (
     CompileResult,
     CpuOperator,
     DeviceRun,
@@ -16,6 +15,7 @@ from epcache_client.wire import (
     Report,
     TargetList,
 )
+from epcache_client.terminal import percentage, say, size
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}

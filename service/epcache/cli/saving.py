@@ -5,16 +5,16 @@ from pathlib import Path
 
 from epcache.app.backend import CacheBackend
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache_client.api import with_deltas
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.saving.destination import Destination
-from epcache_client.saving.folder import Folder
-from epcache_client.saving.results import Result, result_of
-from epcache_client.saving.updates import save_results
+from epcache_base.problems import Problem
+from epcache_client.http.client import with_deltas
+from epcache_client.local.downloads import Download
+from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.folder import Folder
+from epcache_client.local.saving.results import Result, result_of
+from epcache_client.local.saving.updates import save_results
+from epcache_client.protocol.builds import CompileResult, File
+from epcache_client.protocol.bundles import BundleResult
 from epcache_client.terminal import Show
-from epcache_client.transfers import Download
-from epcache_client.wire import CompileResult, File
 
 
 def open_destination(output: str, settings: Settings) -> Destination:

@@ -23,8 +23,8 @@ from epcache.app.service import Service
 from epcache.config import logs
 from epcache.config.sandbox import log_sandbox
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache_base.addresses import is_loopback
+from epcache_base.problems import Problem
 
 _EXIT_SECONDS = 15
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

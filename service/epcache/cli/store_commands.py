@@ -21,8 +21,8 @@ from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
 if TYPE_CHECKING:
-    from epcache_client.disproof_wire import DisproofHistory
-    from epcache_client.wire import ArtifactSummary
+    from epcache_client.protocol.builds import ArtifactSummary
+    from epcache_client.protocol.manifest import DisproofHistory
 
 app = typer.Typer()
 artifact_app = typer.Typer(help="List, pin, delete and reinstate cached results.", no_args_is_help=True)
@@ -127,7 +127,7 @@ def deliveries(
     as_json: Json = False,
 ) -> None:
     """List what a server's hooks have received and sent. The newest come first."""
-    from epcache_client.api import Client
+    from epcache_client.http.client import Client
 
     with Client(server) as client:
         found = [client.retry(retry)] if retry else list(itertools.islice(client.deliveries(), limit))
@@ -141,7 +141,7 @@ def deliveries(
 @app.command()
 def gc(dry_run: DryRun = False, data_dir: DataDir = None, config: Config = None, as_json: Json = False) -> None:
     """Evict down to the quotas and max_age_days. What dead processes left is swept too."""
-    from epcache.store.eviction import evict, has_limits
+    from epcache.store.retention.eviction import evict, has_limits
     from epcache.store.store import Store
 
     settings = read_settings(config, data_dir=data_dir)
@@ -174,7 +174,7 @@ def fsck(
 
     The next request rebuilds it. With --dry-run, damage exits with 1.
     """
-    from epcache.store.checking import check_store
+    from epcache.store.retention.fsck import check_store
     from epcache.store.store import Store
 
     if adopt_store and dry_run:

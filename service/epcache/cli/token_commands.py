@@ -14,7 +14,7 @@ from epcache.cli.terminal import table_or_json
 from epcache_client.terminal import say
 
 if TYPE_CHECKING:
-    from epcache.store.tokens import Tokens
+    from epcache.store.index.tokens import Tokens
 
 app = typer.Typer(
     help="Make and revoke access tokens. From the first one on, a server needs them unless it is --open.",
@@ -81,7 +81,7 @@ def revoke(
         tokens.revoke(token_id)
     say(f"Revoked {token_id}.")
     if withdraw:
-        from epcache.store import withdrawal
+        from epcache.store.namespace import withdrawal
         from epcache.store.store import Store
 
         with contextlib.closing(Store(read_settings(config, data_dir=data_dir))) as store:
@@ -92,8 +92,8 @@ def revoke(
 
 @contextlib.contextmanager
 def _tokens(config: Path | None, data_dir: Path | None, namespace: str | None = None) -> Iterator[tuple["Tokens", str]]:
+    from epcache.store.index.tokens import Tokens
     from epcache.store.store import open_database
-    from epcache.store.tokens import Tokens
 
     settings = read_settings(config, data_dir=data_dir, namespace=namespace)
     with contextlib.closing(open_database(settings)) as database:

@@ -10,7 +10,7 @@ from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say
 
 if TYPE_CHECKING:
-    from epcache.worker.toolchains import Toolchain, Toolchains
+    from epcache.steps.toolchains import Toolchain, Toolchains
 
 app = typer.Typer(help="Keep other builds of the vendor packages.", no_args_is_help=True)
 
@@ -52,7 +52,7 @@ def remove(
 
 
 def _toolchains(config: Path | None, data_dir: Path | None) -> "Toolchains":
-    from epcache.worker.toolchains import Toolchains
+    from epcache.steps.toolchains import Toolchains
 
     return Toolchains(read_settings(config, data_dir=data_dir).data_dir)
 

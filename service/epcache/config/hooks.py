@@ -10,12 +10,13 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_validator
 
 from epcache_base.addresses import with_scheme
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.problems import Problem
-from epcache_client.spec import (
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import MAX_BUILDS
+from epcache_client.protocol.spec import (
     DEFAULT_MODEL_NAME,
     DEFAULT_TARGET,
     BuildSpec,
+    BundleOptions,
     Number,
     Options,
     ProofOptions,
@@ -23,7 +24,6 @@ from epcache_client.spec import (
     Size,
     StrictModel,
 )
-from epcache_client.wire import MAX_BUILDS
 
 Namespace = Annotated[str, StringConstraints(pattern="^[a-z0-9][a-z0-9_-]{0,63}$")]
 _Label = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9_-]{0,31}$")]

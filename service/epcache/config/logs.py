@@ -3,7 +3,7 @@
 import logging
 from contextvars import ContextVar
 
-from epcache_client.log_lines import log_to_stderr
+from epcache_client.cli.log_lines import log_to_stderr
 
 _context_ids: ContextVar[dict[str, str]] = ContextVar("about")
 

@@ -1,16 +1,17 @@
 """How much memory this process may have."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+
+from epcache_base.memory import total_memory
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def memory_limit(membership: Path = Path("/proc/self/cgroup"), cgroups: Path = _CGROUPS) -> int:
     """Return the machine's memory, or the lowest limit of this process's cgroup and those above it."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [total_memory()]
     with contextlib.suppress(OSError):  # a system without cgroups
         for file in _limit_files(membership.read_text(), cgroups):
             with contextlib.suppress(OSError, ValueError):  # no such group here, or "max"

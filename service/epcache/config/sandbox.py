@@ -10,8 +10,8 @@ from epcache.config.hooks import SecretRef, secrets_of
 from epcache.config.settings import Settings
 from epcache_base import sandbox
 from epcache_base.addresses import is_loopback
+from epcache_base.problems import Problem
 from epcache_base.sandbox.policy import Policy, new_policy
-from epcache_client.problems import Problem
 
 logger = logging.getLogger("epcache")
 

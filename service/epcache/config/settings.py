@@ -10,10 +10,10 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from ep_context.compile.messages import Precision
 from epcache.config.hooks import BaseUrl, Hook, Namespace, SecretRef, secrets_of
 from epcache.config.memory import memory_limit
+from epcache_base.problems import Problem, invalid
 from epcache_base.sandbox.policy import Access, Mode, require_absolute
-from epcache_client.problems import Problem, invalid
-from epcache_client.spec import Bytes, StrictModel
-from epcache_client.toml_file import beside, read_toml
+from epcache_client.local.toml_file import beside, read_toml
+from epcache_client.protocol.spec import Bytes, StrictModel
 
 NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]

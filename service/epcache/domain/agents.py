@@ -14,12 +14,12 @@ from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import AGENTS_MARK, is_agents
 from ep_context.compile.messages import Probed, Proved, Prover, Target
 from epcache.domain.catalog import Catalog
-from epcache.domain.errors import Problem, listing
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan, listed_name, vendor_refusals
-from epcache_client.agent_wire import Announcement
-from epcache_client.model_wire import Device
-from epcache_client.wire import AgentIdentity, Build, DeviceRun, WorkerInfo
+from epcache_base.problems import Problem, listing
+from epcache_client.protocol.agents import Announcement
+from epcache_client.protocol.builds import AgentIdentity, Build, DeviceRun, WorkerInfo
+from epcache_client.protocol.models import Device
 
 _TOOLCHAIN = re.compile("agent-[0-9a-f]{12}")
 _START_ONE = "Start one with `epcache-client agent`"

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import CompilerHeap, is_agents
 from ep_context.compile.messages import Cuts, Sizes, Target
-from epcache.domain.errors import Problem
-from epcache_client.spec import BuildSpec
-from epcache_client.wire import Build
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.spec import BuildSpec
 
 # Fixed, so that one budget gives the same cuts on every machine. benchmarks/ checks that they hold.
 _SERVICE_BYTES = 160 << 20

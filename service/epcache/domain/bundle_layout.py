@@ -6,16 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from epcache.domain import keys
-from epcache.domain.errors import Code, Problem, listing
 from epcache.domain.targets import Targets, groups_of
-from epcache_client.builtin_targets import DEFAULT_OPTIONS, run_time_part
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.bundle_wire import BundleRequest, FolderSource
-from epcache_client.names import is_placeholder
-from epcache_client.paths import INDEX_FILE, is_model, normal_path
-from epcache_client.patterns import matches, split_scope
-from epcache_client.spec import BuildSpec, DeliveryOptions, Options, validated
-from epcache_client.wire import MAX_BUILDS, BatchRequest, Build, OpenModel
+from epcache_base.paths import normal_path
+from epcache_base.problems import Code, Problem, listing
+from epcache_client.protocol.builds import MAX_BUILDS, BatchRequest, Build, OpenModel
+from epcache_client.protocol.bundles import BundleRequest, FolderSource
+from epcache_client.protocol.layout import INDEX_FILE, is_model
+from epcache_client.protocol.names import is_placeholder
+from epcache_client.protocol.patterns import matches, split_scope
+from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, Options, validated
+from epcache_client.vendors.targets import DEFAULT_OPTIONS, run_time_part
 
 BUNDLE_VERSION = 2
 """Raise it with any change that makes the same artifacts give another folder."""

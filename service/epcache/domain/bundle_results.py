@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from urllib.parse import quote
 
 from epcache.domain.bundle_layout import BundleLayout
-from epcache.domain.errors import Problem, listing
-from epcache_client.bundle_index import files_at, index_of, self_test_at
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.paths import INDEX_FILE
-from epcache_client.verification import Verified
-from epcache_client.wire import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
+from epcache_base.problems import Problem, listing
+from epcache_client.protocol.builds import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
+from epcache_client.protocol.bundles import BundleResult, files_at, index_of, self_test_at
+from epcache_client.protocol.layout import INDEX_FILE
+from epcache_client.protocol.verification import Verified
 
 _MAX_CAUSES = 4
 _COSTLIEST_FIRST: tuple[CacheState, ...] = ("miss", "joined", "hit")

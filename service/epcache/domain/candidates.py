@@ -5,14 +5,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from epcache.domain.errors import Problem
 from epcache.domain.fitting import Fit, find_fits
 from epcache.domain.targets import Targets
-from epcache_client.bundle_spec import BundleOptions
-from epcache_client.bundle_wire import BundleRequest
-from epcache_client.model_wire import Defaults, ModelVersion, ResolveRequest
-from epcache_client.spec import BuildSpec, Options, validated
-from epcache_client.wire import Build
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
+from epcache_client.protocol.spec import BuildSpec, BundleOptions, Options, validated
 
 REMEMBER_REJECTION_SECONDS = 600
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pyfastcdc import FastCDC
 
 from epcache.domain.downloads import StoredPiece
-from epcache_client.deltas.wire import (
+from epcache_client.protocol.chunks import (
     MAX_CHUNK_BYTES,
     NO_ANCHOR,
     NO_DIGEST,

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from epcache_client.manifest import Manifest, Origin
-from epcache_client.spec import BuildSpec
+from epcache_client.protocol.manifest import Manifest, Origin
+from epcache_client.protocol.spec import BuildSpec
 from epcache_client.terminal import size
 
 _PARTS = ("graph", "weights", "metadata")

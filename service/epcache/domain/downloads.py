@@ -4,11 +4,11 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from epcache.domain.errors import Problem, listing
 from epcache.domain.keys import digest_of
 from epcache.domain.results import embedded_form, files_of
-from epcache_client.manifest import Manifest
-from epcache_client.wire import StoredFile
+from epcache_base.problems import Problem, listing
+from epcache_client.protocol.builds import StoredFile
+from epcache_client.protocol.manifest import Manifest
 
 
 @dataclass(frozen=True)

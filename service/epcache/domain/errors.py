@@ -1,12 +1,8 @@
 """The service's own failures as problems."""
 
 import errno
-from typing import cast
 
-from ep_context import ModelError
-from epcache_client.problems import Code, Problem, invalid, listing
-
-__all__ = ["Code", "Outage", "Problem", "as_problem", "invalid", "listing"]
+from epcache_base.problems import Problem
 
 
 class Outage(Problem):
@@ -20,8 +16,6 @@ def as_problem(error: Exception) -> Problem:
     """Return the problem that a caller is told of `error`. One that was not expected is an `internal_error`."""
     if isinstance(error, Problem):
         return error
-    if isinstance(error, ModelError):
-        return Problem(cast(Code, error.code), error.detail)  # a test holds the library's codes against the set
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Problem("disk_full", "The disk is full. Make room, and try again.")
     return Problem("internal_error", "epcache failed in a way that it did not expect. The server's log has the cause.")

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from ep_context.compile.backends import VENDORS, vendor_for
 from ep_context.compile.backends.vendor import Match, is_windows
 from ep_context.compile.messages import Target
-from epcache.domain.errors import Outage, Problem
+from epcache.domain.errors import Outage
 from epcache.domain.targets import Targets
-from epcache_client.model_wire import Device, Machine
-from epcache_client.spec import DEFAULT_TOOLCHAIN
+from epcache_base.problems import Problem
+from epcache_client.protocol.models import Device, Machine
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 
 _PREFERENCE = ("npu", "gpu", "cpu")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ep_context.compile.backends import vendor_for
-from epcache.domain.errors import Problem
-from epcache_client.builtin_targets import DEFAULT_OPTIONS, run_time_part
-from epcache_client.wire import CompileResult
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import CompileResult
+from epcache_client.vendors.targets import DEFAULT_OPTIONS, run_time_part
 
 GENAI_CONFIG = "genai_config.json"
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from ep_context.compile.backends import vendor_for
 from epcache.domain.targets import Plan
-from epcache_client.wire import Phase
+from epcache_client.protocol.builds import Phase
 
 _RUNS_SHARE, _OPENING_SHARE = 0.05, 0.15
 _LEAST_SECONDS = 2.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import NO_CUTS, Cuts, Route, Target, Weight
 from epcache.domain.budget import SMALLEST_PARTITION, Budget, compiler_heap, weight_room
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 
 _MAX_CUTS = 4
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
-from epcache_client.wire import Build
+from epcache_client.protocol.builds import Build
 
 _READ_BY_PREPARATION = {"model", "files", "samples", "dims", "shapes", "ranges", "fix", "cpu", "reference"}
 

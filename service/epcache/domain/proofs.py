@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import Proved, Prover, Screened
 from epcache.domain import references
-from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
-from epcache_client.manifest import Arithmetic, Manifest
-from epcache_client.verification import LEVELS
-from epcache_client.wire import Build, Proof, ProofCase
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build, Proof, ProofCase
+from epcache_client.protocol.manifest import Arithmetic, Manifest
+from epcache_client.protocol.verification import LEVELS
 
 _UNRECORDED_TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
 """The defaults of the stored proofs that do not record their own."""

@@ -2,8 +2,8 @@
 
 from ep_context.compile.messages import QuantisingCost
 from epcache.domain.keys import digest_of
-from epcache_client.manifest import Manifest
-from epcache_client.wire import Build, ReferenceComparison
+from epcache_client.protocol.builds import Build, ReferenceComparison
+from epcache_client.protocol.manifest import Manifest
 
 _KEPT = 16
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from ep_context.compile.backends import vendor_for
-from epcache.domain.errors import Problem
 from epcache.domain.references import comparison_for
 from epcache.domain.targets import Plan
-from epcache_client.builtin_targets import run_time_part
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.manifest import Disproof, EmbeddedForm, Manifest
-from epcache_client.model_wire import Machine
-from epcache_client.proof_gaps import gap_in
-from epcache_client.spec import DEFAULT_MODEL_NAME
-from epcache_client.wire import Build, CacheState, CompileResult, File, Proof, SelfTest
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, SelfTest
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.manifest import Disproof, EmbeddedForm, Manifest
+from epcache_client.protocol.models import Machine
+from epcache_client.protocol.proof_gaps import gap_in
+from epcache_client.protocol.spec import DEFAULT_MODEL_NAME
+from epcache_client.vendors.targets import run_time_part
 
 _NAMED_OPERATORS = 3
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import Probed
 from epcache.domain.catalog import merge
-from epcache.domain.errors import Problem, listing
 from epcache.domain.targets import Targets
-from epcache_client.spec import DEFAULT_TOOLCHAIN, Options
-from epcache_client.wire import OpenModel
+from epcache_base.problems import Problem, listing
+from epcache_client.protocol.builds import OpenModel
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, Options
 
 Offers = Mapping[str, Probed]
 """By toolchain."""

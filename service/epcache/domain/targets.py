@@ -8,13 +8,13 @@ from typing import Any
 
 from ep_context.compile.backends import VENDORS, vendor_for
 from ep_context.compile.messages import Recipe, Target
-from ep_context.errors import ModelError
 from epcache.domain.budget import budget_of
 from epcache.domain.catalog import Catalog
-from epcache.domain.errors import Outage, Problem, as_problem, listing
-from epcache_client.builtin_targets import DEFAULT_OPTIONS, RUN_TIME_OPTIONS, run_time_part
-from epcache_client.spec import DEFAULT_TOOLCHAIN, BuildSpec
-from epcache_client.wire import Build, TargetInfo, TargetList
+from epcache.domain.errors import Outage, as_problem
+from epcache_base.problems import ModelError, Problem, listing
+from epcache_client.protocol.builds import Build, TargetInfo, TargetList
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BuildSpec
+from epcache_client.vendors.targets import DEFAULT_OPTIONS, RUN_TIME_OPTIONS, run_time_part
 
 
 @dataclass(frozen=True)

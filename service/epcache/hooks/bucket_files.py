@@ -11,10 +11,10 @@ from obstore.exceptions import BaseError, InvalidPathError, PermissionDeniedErro
 
 from ep_context.payload import CHUNK_BYTES
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.hooks.registry import RemoteFile
 from epcache.hooks.remote import quoted
-from epcache.store.buckets import Bucket, as_outage
+from epcache.store.blobs.buckets import Bucket, as_outage
+from epcache_base.problems import Problem
 
 _MAX_SHOWN = 200
 

@@ -4,10 +4,10 @@ import contextlib
 import json
 
 from epcache.config.hooks import CallbackHook, read_secret
-from epcache.hooks import signing
+from epcache.hooks import signatures
 from epcache.hooks.remote import RemoteClient
-from epcache.store.cache import Cache
-from epcache.store.deliveries import DeliveryRow
+from epcache.store.index.deliveries import DeliveryRow
+from epcache.store.namespace.cache import Cache
 
 
 def send_callback(row: DeliveryRow, hook: CallbackHook, cache: Cache) -> None:
@@ -16,7 +16,7 @@ def send_callback(row: DeliveryRow, hook: CallbackHook, cache: Cache) -> None:
     body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()
     headers = {
         "Content-Type": "application/json",
-        **signing.STANDARD_SCHEME.sign(read_secret(hook.secret), row.id, body),
+        **signatures.STANDARD_SCHEME.sign(read_secret(hook.secret), row.id, body),
     }
     with contextlib.closing(RemoteClient(hook.url)) as remote:
         remote.call("POST", hook.url, content=body, headers=headers)

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.domain.keys import digest_of
-from epcache.hooks import signing
+from epcache.hooks import signatures
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
 from epcache.hooks.registry import Registry, RemoteFile, parse
 from epcache.hooks.remote import quoted
-from epcache_client.spec import StrictModel
-from epcache_client.wire import Digest
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Digest
+from epcache_client.protocol.spec import StrictModel
 
 
 class _GenericPayload(StrictModel):
@@ -29,14 +29,14 @@ class GenericRegistry(Registry):
     @staticmethod
     def events(secret: str, headers: Mapping[str, str], body: bytes) -> list[RegistryEvent]:
         """Verify the signature, and return the one version that the body describes."""
-        delivery, signed_at = signing.STANDARD_SCHEME.verify(secret, headers, body)
+        delivery, signed_at = signatures.STANDARD_SCHEME.verify(secret, headers, body)
         payload = parse(_GenericPayload, body)
         folder = payload.folder or f"{payload.name}/{payload.version}"
         for path in payload.files:  # refuses one that leaves the folder
             quoted(f"{folder}/{path}")
         rest = payload.model_dump(include={"version", "files", "aliases"})
         time = signed_at if payload.time is None else payload.time
-        if time > signed_at + signing.WINDOW_SECONDS:  # no later delivery could move its aliases
+        if time > signed_at + signatures.WINDOW_SECONDS:  # no later delivery could move its aliases
             raise Problem("invalid_request", "The delivery's time is in the future. Give it in seconds since 1970.")
         return [RegistryEvent(id=delivery, model=payload.name, folder=folder, time=time, **rest)]
 

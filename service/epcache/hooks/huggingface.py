@@ -10,12 +10,12 @@ from huggingface_hub.errors import HFValidationError
 from pydantic import AliasPath, BaseModel, Field
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
 from epcache.hooks.registry import NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.remote import quoted
-from epcache.hooks.signing import check_secret
-from epcache_client.wire import Digest
+from epcache.hooks.signatures import check_secret
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Digest
 
 # Not refs/pr/: anyone can open a pull request.
 _BRANCH_OR_TAG = re.compile("refs/(?:heads|tags)/(.+)")

@@ -10,15 +10,15 @@ from pydantic import AliasPath, BaseModel, Field
 
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
 from epcache.hooks.bucket_files import bucket_files
 from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
 from epcache.hooks.remote import Document, quoted
-from epcache.hooks.signing import SignatureScheme
-from epcache.store.cache import Cache
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.wire import CompileResult
+from epcache.hooks.signatures import SignatureScheme
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import CompileResult
+from epcache_client.protocol.bundles import BundleResult
 
 _SCHEME = SignatureScheme("x-mlflow-delivery-id", "x-mlflow-timestamp", "x-mlflow-signature")
 _ARTIFACTS = "/api/2.0/mlflow-artifacts/artifacts"

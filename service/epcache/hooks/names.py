@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from epcache_client.names import TAG
+from epcache_client.protocol.names import TAG
 
 _SEGMENT = re.compile(TAG)
 _RENAMED = re.compile(r".*--[0-9a-f]{32}")

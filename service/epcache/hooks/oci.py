@@ -9,19 +9,19 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
 
-from epcache.app.bundling import Bundler
+from epcache.app.bundles import Bundler
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
 from epcache.domain.downloads import blob_download, file_download
-from epcache.domain.errors import Problem
 from epcache.hooks import names
 from epcache.hooks.oci_repository import INDEXES, MANIFEST, MANIFESTS, OciRepository
 from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
-from epcache.hooks.signing import check_secret
-from epcache.store import reading
-from epcache.store.cache import Cache
-from epcache_client.bundle_wire import BundleResult
+from epcache.hooks.signatures import check_secret
+from epcache.store.namespace import reader
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.bundles import BundleResult
 
 _COMPILED = "application/vnd.epcache.context.v1+json"
 _NOTICE = "DISPROVED.txt"
@@ -171,7 +171,7 @@ class OciRegistry(Registry):
                 files[result.self_test.name] = blob_download(stored.self_test)
         layers: list[dict[str, Any]] = []
         for name, download in files.items():
-            content = functools.partial(reading.read, cache, download, range(download.size))
+            content = functools.partial(reader.read, cache, download, range(download.size))
             pushed = self._repository.put_blob(download.etag, download.size, content)
             layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: name}})
         self._tag(reported, layers)

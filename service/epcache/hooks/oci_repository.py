@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from epcache.domain.errors import Problem
 from epcache.hooks.remote import RemoteClient, quoted
+from epcache_base.problems import Problem
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 MANIFESTS = (MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")

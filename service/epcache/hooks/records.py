@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.wire import CompileResult, OpenModel
+from epcache_client.protocol.builds import CompileResult, OpenModel
+from epcache_client.protocol.bundles import BundleResult
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=512)]
 

@@ -8,12 +8,12 @@ from pydantic import ValidationError
 
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem, invalid
 from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult
 from epcache.hooks.remote import Document, RemoteClient, authorization_of
-from epcache.store.cache import Cache
-from epcache_client.bundle_wire import BundleResult
-from epcache_client.wire import CompileResult
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem, invalid
+from epcache_client.protocol.builds import CompileResult
+from epcache_client.protocol.bundles import BundleResult
 
 
 class RemoteFile(NamedTuple):

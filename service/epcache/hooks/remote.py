@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 
 from ep_context.payload import CHUNK_BYTES
 from epcache.config.hooks import RegistryHook, read_secret
-from epcache.domain.errors import Problem
-from epcache_client.connection import hint_for, http_client
+from epcache_base.problems import Problem
+from epcache_client.http.connection import hint_for, http_client
 
 _MAX_REDIRECTS = 5
 _MAX_DOCUMENT_BYTES = 16 << 20

@@ -13,15 +13,15 @@ from epcache.config.hooks import CallbackHook, RegistryHook, read_secret, secret
 from epcache.domain.errors import Outage, as_problem
 from epcache.hooks.bucket_files import bucket_of
 from epcache.hooks.callback import send_callback
-from epcache.hooks.folder_importing import FolderImport
-from epcache.hooks.importing import VersionImport
+from epcache.hooks.folder_import import FolderImport
 from epcache.hooks.kinds import registry_class
 from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import NothingToImportError
+from epcache.hooks.registry_updates import update_result
 from epcache.hooks.remote import should_retry
-from epcache.hooks.updating import update_result
-from epcache.store.deliveries import DeliveryOutcome, DeliveryRow
-from epcache_client.manifest import Actor
+from epcache.hooks.version_import import VersionImport
+from epcache.store.index.deliveries import DeliveryOutcome, DeliveryRow
+from epcache_client.protocol.manifest import Actor
 
 _THREADS_PER_HOOK = 3
 _POLL_SECONDS = 0.5

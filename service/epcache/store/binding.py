@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from sqlalchemy import select, text
 
 from epcache.domain.errors import Outage
-from epcache.store.database import Database
-from epcache.store.schema import blobs, index_identity
+from epcache.store.index.database import Database
+from epcache.store.index.schema import blobs, index_identity
 
 if TYPE_CHECKING:
-    from epcache.store.object_blobs import ObjectBlobs
+    from epcache.store.blobs.object_store import ObjectBlobs
 
 _BLOBS_COMPARED = 20
 # A copy of a database has the same rows, but another name or another number for the table. A replica has neither.

@@ -7,14 +7,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from epcache.config.settings import Settings
-from epcache.domain.errors import Outage, Problem
-from epcache.store import disk_space, holds, schema
+from epcache.domain.errors import Outage
 from epcache.store.binding import Binding, ForeignStore
-from epcache.store.blobs import Blobs, DiskBlobs
-from epcache.store.collector import Collector
-from epcache.store.database import Database, postgres_url, sqlite_url
-from epcache.store.leases import LEASE_SECONDS, Claims, Heartbeat
-from epcache.store.locks import FileLocks, Locks
+from epcache.store.blobs import disk_space
+from epcache.store.blobs.blob_store import Blobs, DiskBlobs
+from epcache.store.index import holds, schema
+from epcache.store.index.database import Database, postgres_url, sqlite_url
+from epcache.store.index.leases import LEASE_SECONDS, Claims, Heartbeat
+from epcache.store.index.locks import FileLocks, Locks
+from epcache.store.retention.collector import Collector
+from epcache_base.problems import Problem
 
 
 def make_data_dir(folder: Path) -> Locks:
@@ -39,7 +41,7 @@ def open_blobs(settings: Settings, database: Database | None, *, adopt: bool = F
     if not settings.store_url:
         make_data_dir(settings.data_dir)
         return DiskBlobs(settings.data_dir / "blobs")
-    from epcache.store.object_blobs import ObjectBlobs
+    from epcache.store.blobs.object_store import ObjectBlobs
 
     blobs = ObjectBlobs(
         settings.store_url,

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from ep_context.formats import PYTORCH
-from ep_context.paths import normal_path, require_portable
 from ep_context.payload import CHUNK_BYTES
-from epcache.domain.errors import Problem
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import is_junk
-from epcache_client.patterns import without
+from epcache_base.paths import normal_path, require_portable
+from epcache_base.problems import Problem
+from epcache_client.protocol.layout import is_junk
+from epcache_client.protocol.patterns import without
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from epcache.domain.errors import Problem
-from epcache.store import holds
-from epcache.store.cache import Cache, missing_uploads
+from epcache.store.index import holds
+from epcache.store.namespace.cache import Cache, missing_uploads
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
+from epcache_base.problems import Problem
 
 
 def assemble(cache: Cache, digest: str, parts: Sequence[str], owner: str = holds.UPLOAD) -> int:

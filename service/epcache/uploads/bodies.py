@@ -10,9 +10,9 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from ep_context.formats import HEAD_BYTES, other_format
-from epcache.domain.errors import Problem
 from epcache.uploads.archives import is_archive
 from epcache.uploads.spool import Spool, SpooledFile, Spools, UploadLimits
+from epcache_base.problems import Problem
 
 
 class Part(NamedTuple):

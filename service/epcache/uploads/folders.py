@@ -9,8 +9,8 @@ from epcache.config.settings import Settings
 from epcache.uploads.archives import unpack
 from epcache.uploads.selection import is_sample, require_samples
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import normal_path
-from epcache_client.patterns import split_scope
+from epcache_base.paths import normal_path
+from epcache_client.protocol.patterns import split_scope
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from epcache.config.sandbox import base_policy
 from epcache.config.settings import Settings
 from epcache.domain.bundle_layout import Outline
-from epcache.domain.errors import Problem
+from epcache_base.problems import Problem
 
 # Each child may parse a graph of max_graph_size, outside any worker's memory.
 _children = threading.Semaphore(2)

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ep_context.paths import normal_path, relative_path, require_portable
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem, listing
 from epcache.uploads.archives import Archive, add_file, is_archive
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.outlines import read_outlines
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
-from epcache_client.paths import is_junk, is_model, is_portable
-from epcache_client.request_paths import check_paths
-from epcache_client.spec import Options, default_name, validated
-from epcache_client.wire import Build
+from epcache_base.paths import is_portable, normal_path, relative_path, require_portable
+from epcache_base.problems import Problem, listing
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.layout import is_junk, is_model
+from epcache_client.protocol.request_paths import check_paths
+from epcache_client.protocol.spec import Options, default_name, validated
 
 _T = TypeVar("_T")
 _SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")

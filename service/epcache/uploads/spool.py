@@ -8,8 +8,8 @@ from pathlib import Path
 from ep_context.fast_files import HashingWriter
 from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
-from epcache.domain.errors import Problem
-from epcache.store import disk_space
+from epcache.store.blobs import disk_space
+from epcache_base.problems import Problem
 
 _MAX_KEPT_FOR_SENDER = 256 << 20
 _RESERVED_FROM_BYTES = 4 << 20

@@ -13,10 +13,10 @@ from ep_context.compile.backends.openvino.container import read_container, write
 from ep_context.compile.backends.openvino.known_faults import known_faults
 from ep_context.compile.backends.openvino.versions import container_format, requirement_in
 from ep_context.compile.messages import Prover
-from ep_context.errors import ModelError
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
 from ep_context.payload import Payload
+from epcache_base.problems import ModelError
 
 EXACT_ACTIVATIONS = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 """Left to itself, OpenVINO rounds what meets quantised weights to 8 bits on some CPUs, which can ruin a small model."""
@@ -52,7 +52,7 @@ class OpenVinoBackend(Backend):
         """Return what loads an artifact with the `openvino` package if that is the prover, or else with the plugin."""
         # Imported here, since a compile by the native route loads no ONNX Runtime.
         if prover == "openvino":
-            from ep_context.compile.piecewise import Piecewise
+            from ep_context.compile.hosts.piecewise import Piecewise
 
             return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
         from ep_context.compile.backends.plugin.session import open_with_plugin

@@ -8,9 +8,9 @@ import onnxruntime as ort
 from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS, OpenVinoBackend
 from ep_context.compile.backends.openvino.container import read_container
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
-from ep_context.errors import ModelError
 from ep_context.graph import ContextNode
 from ep_context.payload import Payload
+from epcache_base.problems import ModelError
 
 _NPU_MARK = b"OVNPU"  # the last bytes of a blob
 

@@ -15,10 +15,10 @@ from onnx import helper
 from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
 from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS
 from ep_context.compile.backends.openvino.norms import spell_out_odd_norms
-from ep_context.compile.shapes import shapes_agree, types_agree
-from ep_context.errors import ModelError
+from ep_context.compile.graph.shapes import shapes_agree, types_agree
 from ep_context.payload import Payload
 from ep_context.signature import describe_type
+from epcache_base.problems import ModelError
 
 _UNCONVERTED = re.compile(r"No conversion rule found for operations: (.+)")
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed|Summary:|Model wasn't fully).*", re.M)

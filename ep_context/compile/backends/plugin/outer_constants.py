@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx
 
 from ep_context import tensors
-from ep_context.compile.editing import rename_outer_values
-from ep_context.files import write_chunks
+from ep_context.compile.graph.editing import rename_outer_values
 from ep_context.walk import all_graphs, all_nodes, outer_values, values_read
+from epcache_base.files import write_chunks
 
 _MAX_INLINE_BYTES = 127
 """ONNX Runtime turns a longer inline tensor into a memory address, which it cannot write back into a subgraph."""

@@ -12,26 +12,26 @@ import onnxruntime as ort
 from onnx import helper
 
 from ep_context import attributes, tensors
-from ep_context.compile.agent_calls import Compilation
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
-from ep_context.compile.backends.plugin import wine
 from ep_context.compile.backends.plugin.log import complaints, logging_to, tag_nodes
-from ep_context.compile.backends.plugin.on_agent import compile_on_agent
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.editing import rename_values
+from ep_context.compile.graph.editing import rename_values
+from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
+from ep_context.compile.graph.wording import shortened
+from ep_context.compile.hosts import wine
+from ep_context.compile.hosts.agent import compile_on_agent
+from ep_context.compile.hosts.agent_calls import Compilation
 from ep_context.compile.messages import Plugin, Prover
-from ep_context.compile.runtime import RUNTIME_ERRORS, explain
-from ep_context.compile.wording import shortened
-from ep_context.files import sha256_of
 from ep_context.forms import BLOB
 from ep_context.graph import ContextGraph, ContextNode
-from ep_context.paths import file_within
 from ep_context.payload import Payload
 from ep_context.reader import LARGE_BYTES, read_graph
 from ep_context.signature import value_types
 from ep_context.walk import all_nodes, all_tensors, context_nodes, is_context
+from epcache_base.files import sha256_of_chunks
+from epcache_base.paths import file_within
 
 _VERBOSE_LOG, _DEFAULT_LOG = 0, 3
 
@@ -134,7 +134,7 @@ class PluginBackend(Backend):
             if path := blob_file(node):
                 node.attributes.update({"embed_mode": 1, BLOB: Payload(path)})
                 if path not in digests:
-                    digests[path] = sha256_of(Payload(path).chunks())
+                    digests[path] = sha256_of_chunks(Payload(path).chunks())
         return digests
 
     def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:

@@ -8,9 +8,9 @@ from typing import Any
 import onnxruntime as ort
 
 from ep_context.compile.backends.interface import Runner
+from ep_context.compile.graph.runtime import run_session, session_options
 from ep_context.compile.messages import Plugin, Target
-from ep_context.compile.runtime import run_session, session_options
-from ep_context.errors import ModelError
+from epcache_base.problems import ModelError
 
 
 @functools.cache

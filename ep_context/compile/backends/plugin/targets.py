@@ -7,12 +7,12 @@ from pathlib import Path
 import onnxruntime as ort
 
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.backends.plugin import wine
 from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.backends.vendor import CHANGES_AT_BOOT
+from ep_context.compile.hosts import wine
 from ep_context.compile.messages import DeclaredTarget, Plugin, Probed, Prover, Target, WindowsDevice
-from ep_context.files import sha256_of
 from ep_context.payload import Payload
+from epcache_base.files import sha256_of_chunks
 
 # No slash and no dot before a letter: neither a path nor a library's name.
 _PLAIN_VALUE = r"(?:[A-Za-z0-9_,:=+-]|\.(?=[0-9])){1,256}"
@@ -81,4 +81,4 @@ def add_windows_targets(found: Probed, folder: Path) -> None:
 
 
 def _digest(path: Path) -> str:
-    return sha256_of(Payload(path).chunks())
+    return sha256_of_chunks(Payload(path).chunks())

@@ -10,11 +10,11 @@ import onnx
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.compile.backends.qnn.compatibility import with_arch
 from ep_context.compile.backends.qnn.log import listed_reasons
-from ep_context.compile.dataflow import Dataflow
-from ep_context.compile.operators import MOVING
-from ep_context.errors import ModelError
+from ep_context.compile.graph.dataflow import Dataflow
+from ep_context.compile.graph.operators import MOVING
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
+from epcache_base.problems import ModelError
 
 _ARCH = re.compile(rb";arch=([0-9]+)")
 

@@ -21,7 +21,7 @@ from ep_context.compile.backends.vendor import (
     is_windows,
 )
 from ep_context.compile.messages import Target
-from ep_context.errors import ModelError
+from epcache_base.problems import ModelError
 
 _SOC_PREFIX = "qnn-soc-"
 _SOC_TARGET = re.compile(_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}")

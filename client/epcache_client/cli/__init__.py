@@ -1,0 +1,1 @@
+"""The `epcache-client` command, and the bodies of the commands that `epcache` has too."""

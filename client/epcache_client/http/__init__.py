@@ -1,0 +1,1 @@
+"""Speak to a server: the typed client, its connection, and transfers."""

@@ -1,0 +1,1 @@
+"""Files on this machine: models, the cache, locks, and saved results."""

@@ -1,0 +1,90 @@
+"""What is saved together, and is replaced together by its next version."""
+
+import hashlib
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from epcache_base.files import sha256_of
+from epcache_client.protocol.builds import CompileResult, File, OpenModel, StoredFile
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.layout import INDEX_FILE, index_beside
+from epcache_client.protocol.models import ModelVersion, Resolved
+from epcache_client.protocol.verification import Verified
+
+Answer = CompileResult | BundleResult | ModelVersion
+Content = bytes | Path
+"""A file that is not downloaded. A path is that of a scratch file, which saving may move."""
+
+
+class ModelIndex(OpenModel):
+    """The contents of `NAME.epcache.json`, which tells an application how to open the model `NAME.onnx` beside it."""
+
+    format: int = 1
+    version: str | None
+    """`NAME:VERSION`, for a named model."""
+    key: str
+    target: str
+    provider: str
+    device: str
+    provider_options: dict[str, str]
+    verified: Verified
+    """What the server has shown."""
+    self_test: str | None
+    """Its file's name."""
+    files: list[StoredFile]
+    """The model is the first."""
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    """It replaces the result of this name in its folder. A single model has the name of its file."""
+    files: Sequence[File] = ()
+    """Where they cannot appear at once, they appear in this order. So a file comes before one that refers to it."""
+    folder: str = ""
+    """Relative to the destination. All other paths are relative to this."""
+    index: str | None = None
+    """The file that lists the others, if this kind of result can have one."""
+    contents: Mapping[str, Content] = field(default_factory=dict)
+    is_earlier_version: Callable[[bytes], bool] | None = None
+    """Tells by its bytes whether epcache wrote the file called `name`, if no record says so."""
+
+    def with_downloads(self, files: Sequence[File]) -> Self:
+        """Return the result with further files of the server's. Their names may have folders."""
+        return replace(self, files=[*self.files, *files])
+
+    def with_contents(self, contents: Mapping[str, Content]) -> Self:
+        """Return the result with further files that are at hand, by path."""
+        files = [File(**dict(_described(name, content)), url="") for name, content in contents.items()]
+        return replace(self.with_downloads(files), contents={**self.contents, **contents})
+
+    def path_of(self, name: str) -> str:
+        """Return the path of one of its files in the destination."""
+        return posixpath.join(self.folder, name)
+
+
+def result_of(answer: Answer, folder: str = "") -> Result:
+    """Return what is saved of a server's answer. What `pull` has resolved also gets its self-test and an index."""
+    files = answer.files[::-1]
+    if isinstance(answer, ModelVersion):
+        return Result("source", files, folder)
+    if isinstance(answer, BundleResult):
+        return Result("bundle", files, folder, INDEX_FILE)
+    result = Result(answer.model, files, folder, index_beside(answer.model))
+    if not isinstance(answer, Resolved):
+        return result
+    tests = [answer.self_test] if answer.self_test else []
+    shown = {"verified": answer.report.proof.verified, "self_test": tests[0].name if tests else None}
+    index = ModelIndex.model_validate(dict(answer) | shown | {"files": [*answer.files, *tests]})
+    return result.with_downloads(tests).with_contents(
+        {index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"}
+    )
+
+
+def _described(name: str, content: Content) -> StoredFile:
+    if isinstance(content, Path):
+        return StoredFile(name=name, size=content.stat().st_size, sha256=sha256_of(content))
+    return StoredFile(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())

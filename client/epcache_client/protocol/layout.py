@@ -1,0 +1,43 @@
+"""The names of the files in a model's folder, and what each name says of its file."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+
+from epcache_base.problems import Problem
+
+SOURCE_NAME = "model.onnx"
+INDEX_FILE = "epcache.json"
+RECORDS_FOLDER = ".epcache-saved"
+_JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git", RECORDS_FOLDER}
+_BLOB = re.compile(r"[0-9a-f]{32}\.(bin|data)")
+
+
+def is_junk(path: str) -> bool:
+    """Return whether `path` is metadata that an operating system, Git or epcache left, such as `.DS_Store`."""
+    return any(part in _JUNK or part.startswith("._") or ":zone.identifier" in part for part in path.lower().split("/"))
+
+
+def is_model(path: str) -> bool:
+    """Return whether `path` is named like a model."""
+    return path.lower().endswith(".onnx") and not is_junk(path)
+
+
+def is_blob(path: str) -> bool:
+    """Return whether `path` is named by its content, as the blobs and the weight file of an artifact are."""
+    return bool(_BLOB.fullmatch(posixpath.basename(path)))
+
+
+def index_beside(model: str) -> str:
+    """Return the name of the file that says how to open a single model. It has the model's, as a folder holds many."""
+    return f"{posixpath.splitext(model)[0]}.{INDEX_FILE}"
+
+
+def source_layout(model: str, weights: Mapping[str, str]) -> dict[str, str]:
+    """Return a source's digests by the paths that machines save them under, model first. Raises `invalid_weights`."""
+    if SOURCE_NAME in weights:
+        detail = (
+            f"A weight file is called {SOURCE_NAME}, as the model will be. Save the model with another name for it."
+        )
+        raise Problem("invalid_weights", detail)
+    return {SOURCE_NAME: model, **weights}

@@ -1,0 +1,109 @@
+"""Named models, and what a machine sends to get the artifact that fits it."""
+
+from datetime import datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from epcache_client.protocol.builds import AcceptedJob, CompileResult, File, Files, OpenModel, Source
+from epcache_client.protocol.bundles import FolderSource
+from epcache_client.protocol.names import NAME, TAG
+from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, StrictModel
+
+Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
+Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]
+
+
+class Defaults(BuildSpec, ProofOptions):
+    """How a version is built for a machine that does not say."""
+
+    released_options = frozenset({"dims", "shapes", "verify", "tolerance"})
+    unsupported_options = {"target": "a version is for every target, and each machine gets its own"}
+
+
+class Publication(Defaults, Source):
+    aliases: list[Tag] = Field(default=[], max_length=64)
+    """These move to the version."""
+
+
+class BundlePublication(Defaults, FolderSource):
+    aliases: list[Tag] = Field(default=[], max_length=64)
+    """These move to the version."""
+
+
+class AliasTarget(StrictModel):
+    version: Tag
+
+
+class ModelVersion(OpenModel):
+    name: str
+    version: str
+    aliases: list[str]
+    """`latest` is the newest version, unless it was pointed elsewhere."""
+    source: Source
+    files: list[File]
+    """The source, for a machine that no artifact fits: the model, and its weight files under their paths."""
+    defaults: Defaults
+    bundle: BundleOptions | None = None
+    """For a folder of models, its own defaults. `files` and `source.files` are then the whole folder."""
+    created_at: datetime
+
+
+class ModelList(OpenModel):
+    models: list[ModelVersion]
+    """By name, and then by version as text."""
+
+
+class Device(StrictModel):
+    provider: str
+    device: Literal["cpu", "gpu", "npu"]
+    isa: str | None = None
+    """OpenVINO's instruction set, as `avx2` or as OpenVINO reports it; or a Hexagon generation, as `v73`."""
+    soc_model: str | None = None
+    """Qualcomm's number for the SoC."""
+    vendor_id: str | None = None
+    device_id: str | None = None
+    """These two are hexadecimal."""
+    library: str | None = None
+    """The SHA-256 of the plugin's library."""
+    details: dict[str, str] = {}
+    """The device's `ep_metadata`, which names its driver."""
+
+
+class Machine(StrictModel):
+    onnxruntime: str
+    platform: str = "linux-x86_64"
+    providers: dict[str, str]
+    """The version of each plugin's package, by the provider's name."""
+    devices: list[Device] = Field(default=[], max_length=32)
+
+
+class ResolveRequest(MachineBundleOptions):
+    """A request for the best artifact of a model, or bundle of a folder, that a machine can load."""
+
+    model: Reference | None = None
+    """`NAME`, `NAME:VERSION`, `NAME:ALIAS`, or the model's SHA-256."""
+    files: Files = {}
+    """With a digest, the weight files."""
+    folder: Files = {}
+    """In place of `model`, the files of a folder by path."""
+    machine: Machine | None = None
+    refused: list[str] = Field(default=[], max_length=64)
+    """Targets whose artifact the provider's own check turned down."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if bool(self.model) == bool(self.folder) or (self.folder and self.files):
+            raise ValueError("give a model, or else a folder with all its files")
+        if not (self.machine or self.target) or (self.machine and self.toolchain):
+            raise ValueError("give a machine, or a target; a toolchain only without a machine")
+        return self
+
+
+class Resolved(CompileResult):
+    version: str | None
+    """`NAME:VERSION`, for a named model."""
+
+
+class PendingResolve(AcceptedJob):
+    version: str | None

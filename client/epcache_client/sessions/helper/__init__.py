@@ -1,0 +1,1 @@
+"""Fetch from the server in a process of its own."""

@@ -1,0 +1,90 @@
+"""What an application asks for, and the keys of its records in the local cache. Released caches have these keys."""
+
+import contextlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from epcache_base.problems import Problem
+from epcache_client.local.cache import CacheRecord, LocalCache
+from epcache_client.local.model import LocalModel
+
+
+class ModelRequest(NamedTuple):
+    model: str
+    """An absolute path, a name or a digest."""
+    is_path: bool
+    server: str
+    token: str
+    target: str | None
+    options: dict[str, Any]
+    """The other fields of `BuildSpec` and `ProofOptions` that are set."""
+    is_folder: bool = False
+    weights_folder: str = ""
+    """Where the application's `configure` says that the weight files are, if not beside the model."""
+
+    def key(self, kind: str) -> list[object]:
+        """Return the key of a record about this model. A name means something only for one server and token."""
+        return [f"{kind} of a folder" if self.is_folder else kind, self.server, self.token, self.model]
+
+    def artifact_key(self, local: LocalModel | None, runtime: list[object]) -> list[object]:
+        """Return the key of the artifact's record, given the model's digests and the runtime's identity."""
+        model = [local.model, local.files] if local else self.key("source")
+        return ["artifact", model, runtime, self.target, self.options]
+
+    def digests(self, cache: LocalCache) -> LocalModel | None:
+        """Return the digests of a path's files; None for a name."""
+        return self.path_digests(cache) if self.is_path else None
+
+    def path_digests(self, cache: LocalCache) -> LocalModel:
+        """Return the digests of the files at `model`, which are hashed only if they have changed."""
+        known, path = None, Path(self.model)
+        with contextlib.suppress(TypeError):  # no record, or a damaged one
+            known = LocalModel(**cache.read(self.files_key))
+            if known.is_unchanged():
+                return known
+        omit, weights = self.options.get("omit", []), Path(self.weights_folder) if self.weights_folder else None
+        local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path, weights)
+        cache.write(self.files_key, local._asdict())
+        return local
+
+    @property
+    def files_key(self) -> list[object]:
+        """The key of the record of a path's digests."""
+        if self.is_folder:
+            return ["folder", self.model, self.options.get("omit", [])]
+        return ["files", self.model, self.weights_folder] if self.weights_folder else ["files", self.model]
+
+    def require_kind(self, *, is_folder: bool) -> None:
+        """Raise `invalid_request` if a name turns out to be a folder's where one model was wanted, or the reverse."""
+        if is_folder != self.is_folder:
+            found, function = ("a folder of models", "bundle") if is_folder else ("one model", "session")
+            raise Problem("invalid_request", f"{self.model} is {found}. Use epcache_client.{function}().")
+
+
+class FetchTask(NamedTuple):
+    """All that a helper is told."""
+
+    kind: str
+    """`artifact` or `source`."""
+    request: ModelRequest
+    cache_dir: str
+    max_cache_bytes: int
+    runtime: list[object]
+    machine: dict[str, Any]
+    local: LocalModel | None
+    """The digests of a path, if the application has them."""
+    cached: CacheRecord
+    """The artifact's record when the application started."""
+    is_awaited: bool = True
+    may_be_offline: bool = False
+    """An unreachable server is worth no warning."""
+
+
+def refusal_key(record: CacheRecord) -> str:
+    """Return the key under which a record's `refusals` has the provider's reason against an artifact."""
+    return f"{record['target']} {record['compatibility']}"
+
+
+def accepts_unproven(options: dict[str, Any]) -> bool:
+    """Return whether the options let an accelerator run what nothing can compare with the source."""
+    return bool(options.get("allow_unproven") or "load" in (options.get("require"), options.get("verify")))

@@ -1,0 +1,1 @@
+"""Read, edit and run an ONNX graph, whatever the vendor."""

@@ -1,0 +1,1 @@
+"""Where a piece is compiled or run: here, under Wine, or on an agent."""

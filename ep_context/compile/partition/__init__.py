@@ -1,0 +1,1 @@
+"""The compile step: place the nodes, cut the graph, compile each piece, and assemble the artifact."""

@@ -1,0 +1,84 @@
+"""Open a plugin provider, and have it compile. Each caller passes its own ONNX Runtime, as `ort`."""
+
+import platform
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+# One Relu, to compile: only a compiled model tells which instruction set the provider builds for.
+_TINY_MODEL = bytes.fromhex(
+    "08093a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a020801"
+    "42040a001012"
+)
+
+
+def device_kind(device: Any) -> str:
+    """Return `cpu`, `gpu` or `npu` for one of ONNX Runtime's devices."""
+    return str(device.device.type.name).lower()
+
+
+def register_library(ort: Any, registration: str, library: str) -> list[Any]:
+    """Register a plugin's library, and return the devices that it has."""
+    ort.register_execution_provider_library(registration, library)
+    return [device for device in ort.get_ep_devices() if device.ep_metadata.get("library_path") == library]
+
+
+def open_on_provider(ort: Any, model: Path | bytes, options: Any, provider: str) -> Any:
+    """Open a session whose `options` name a device of `provider`. It raises rather than fall back on the CPU."""
+    session = ort.InferenceSession(_argument(model), options, enable_fallback=False)
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} took no part of the model")
+    return session
+
+
+def compile_to_file(
+    ort: Any, model: Path | bytes, options: Any, output: Path, *, optimisation: int, large_bytes: int = 1024
+) -> None:
+    """Write an EPContext model in the separate form. It succeeds even if the provider takes no node.
+
+    The weights of nodes on the CPU go into a file beside `output`, from a size of `large_bytes` on.
+    """
+    ort.ModelCompiler(
+        options,
+        _argument(model),
+        external_initializers_file_path=f"{output.stem}.data",
+        external_initializers_size_threshold=large_bytes,
+        graph_optimization_level=ort.GraphOptimizationLevel(optimisation),
+    ).compile_to_file(str(output))
+
+
+def configure(options: Any, entries: Mapping[str, str], log_level: int) -> Any:
+    """Set a session's configuration and the level of its log, and return `options`."""
+    options.log_severity_level = log_level
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def sample_compatibility(ort: Any, options: Any, provider: str) -> str:
+    """Return the compatibility string of what the device in `options` compiles; empty if it writes none."""
+    compiled = ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
+    return ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, provider) or ""
+
+
+def this_platform() -> str:
+    """Return the system and the architecture, such as `linux-x86_64`."""
+    return f"{platform.system()}-{platform.machine()}".lower()
+
+
+def is_emulated() -> bool:
+    """Return whether a user-mode emulator runs this process, which makes its timings worthless."""
+    if sys.platform == "win32":  # a plugin has a real device only in a process of the machine's own architecture
+        return False
+    # qemu hides its name for the process, but not for a thread.
+    thread = Path(f"/proc/self/task/{threading.get_native_id()}/exe")
+    try:
+        return thread.readlink() != Path("/proc/self/exe").readlink()
+    except OSError:  # a real kernel has both
+        return True
+
+
+def _argument(model: Path | bytes) -> str | bytes:
+    return model if isinstance(model, bytes) else str(model)

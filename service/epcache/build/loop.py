@@ -1,0 +1,227 @@
+"""Compile, prove and repair a group of prepared models, by the first route that works."""
+
+import errno
+import re
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ep_context.compile.messages import (
+    ARTIFACT_FOLDER,
+    EMBEDDED_FRAME,
+    Built,
+    CompileRequest,
+    Cuts,
+    Proved,
+    Route,
+    failure_of,
+)
+from ep_context.payload import Payload
+from epcache.build.checks import Checks, Layout
+from epcache.build.measurements import add_to_proof
+from epcache.build.repair_limits import Repairs
+from epcache.build.self_tests import add_self_test
+from epcache.domain import proofs
+from epcache.domain.budget import Budget
+from epcache.domain.keys import PIPELINE_VERSION
+from epcache.domain.partitioning import Partitioning, PartitionTooLarge
+from epcache.domain.results import versions_in
+from epcache.steps.child import Crash, Steps
+from epcache.store.blobs import disk_space
+from epcache_base.files import sha256_of_chunks
+from epcache_base.problems import Problem
+from epcache_client.protocol.manifest import EmbeddedForm, Manifest
+
+_SPARE_DISK_BYTES = 1 << 20
+_WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "load_failed", "nothing_compiled")
+
+
+def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, repairs: Repairs) -> list[Manifest]:
+    """Compile and prove each model into its artifact folder, and return the manifests. Raises the first failure."""
+    partitioning, failures = _partitioning(group, steps, budget), []
+    disk_space.reserve(steps.folder, _blob_bytes(group), steps.progress.check)
+    for route in partitioning.routes():
+        try:
+            return _compile_to_fit(group, steps, route, partitioning, repairs)
+        except Problem as problem:
+            if problem.code not in _WORTH_ANOTHER_ROUTE:
+                raise
+            _blame_full_disk(group)
+            steps.progress.write(f"The {route} route failed: {problem.detail}\n")
+            failures.append(problem)
+    raise failures[0]
+
+
+def _partitioning(group: Sequence[Checks], steps: Steps, budget: Budget | None) -> Partitioning:
+    model, limit = group[0].model, steps.limit_for(steps.relay.crew.compiler if steps.relay else None)
+    largest = model.prepared["largest_weight"]
+    return Partitioning(model.plan.target, limit, budget, _blob_bytes(group), largest, shares_weights=len(group) > 1)
+
+
+def _compile_to_fit(
+    group: Sequence[Checks], steps: Steps, route: Route, partitioning: Partitioning, repairs: Repairs
+) -> list[Manifest]:
+    """Build by one route, in smaller partitions for as long as the memory runs out."""
+    attempts = partitioning.attempts()
+    for checks in group:
+        checks.screen(route, attempts[0].cuts)
+    for attempt in attempts:
+        if attempt.reason:
+            steps.progress.write(f"{attempt.reason}\n")
+        try:
+            return _Attempt(group, steps, route, attempt.cuts, attempt.reason, repairs).run()
+        except PartitionTooLarge as problem:
+            steps.progress.write(f"The {problem.step} step ran out of memory.\n")
+            failure = problem
+    raise partitioning.refusal(failure, attempts[-1])
+
+
+def _blob_bytes(group: Sequence[Checks]) -> int:
+    return max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
+
+
+def _blame_full_disk(group: Sequence[Checks]) -> None:
+    """Raise OSError if the disk is short. Compilers hide a failed write, and a blob is on disk twice for a moment."""
+    if shutil.disk_usage(group[0].model.folder).free < 2 * _blob_bytes(group) + _SPARE_DISK_BYTES:
+        raise OSError(errno.ENOSPC, "no room for the blob")
+
+
+def _require_own_files(built: Built) -> None:
+    """Raise `compile_failed` if a step's answer would have the service read or write outside the step's sandbox."""
+    for file in (*built["files"], *([built["embedded"]["frame"]] if built["embedded"] else [])):
+        if "/" in file["name"] or file["name"] in ("", ".", "..") or not re.fullmatch("[0-9a-f]{64}", file["sha256"]):
+            raise Problem("compile_failed", f"The compile step names {file['name']!r}, which is no file of its own.")
+
+
+def _embedded_form(folder: Path, built: Built) -> EmbeddedForm | None:
+    """Return the embedded form with its digest, if there is one."""
+    if not (plan := built["embedded"]):
+        return None
+    paths = {file["sha256"]: folder / ARTIFACT_FOLDER / file["name"] for file in built["files"]}
+    paths[plan["frame"]["sha256"]] = folder / EMBEDDED_FRAME
+    parts = (Payload(paths[digest], offset, size) for digest, offset, size in plan["spans"])
+    return EmbeddedForm.model_validate({**plan, "sha256": sha256_of_chunks(c for part in parts for c in part.chunks())})
+
+
+def _nodes_on_cpu(built: Built) -> int:
+    return sum(each["count"] for each in built["cpu_operators"])
+
+
+@dataclass
+class _Attempt:
+    """A build by one route, which compiles again after each repair."""
+
+    group: Sequence[Checks]
+    steps: Steps
+    route: Route
+    cuts: Cuts
+    cut_reason: str | None
+    repairs: Repairs
+
+    def run(self) -> list[Manifest]:
+        while True:
+            try:
+                results = self._compile()
+            except Crash as crash:
+                self._repair_crash(crash)
+                continue
+            pairs = list(zip(self.group, results, strict=True))
+            with ThreadPoolExecutor(1) as hasher:  # beside the proof, whose start keeps only one core busy
+                embedded = [hasher.submit(_embedded_form, checks.model.folder, built) for checks, built in pairs]
+                outcomes = [self._prove(checks, built) for checks, built in pairs]
+            if not any(proved and proved["failure"] for proved in outcomes):
+                rows = zip(pairs, outcomes, embedded, strict=True)
+                return [self._manifest(*pair, proved, form.result()) for pair, proved, form in rows]
+
+    def _compile(self) -> list[Built]:
+        recipe, before = self.group[0].model.plan.recipe, len(self.steps.phases)
+        plans = [checks.model.plan_with(checks.key, checks.repairs) for checks in self.group]
+        request: CompileRequest = {"recipe": recipe, "route": self.route, "models": plans, "cuts": self.cuts}
+        try:
+            results: list[Built] = self.steps.run("compile", request)
+        except Problem as problem:
+            if problem.code == "out_of_memory":
+                raise PartitionTooLarge(problem.detail, **{**problem.extra, "step": "compile"}) from None
+            raise
+        finally:
+            for checks in self.group:
+                checks.phases += self.steps.phases[before:]
+        for built in results:
+            _require_own_files(built)
+        return results
+
+    def _repair_crash(self, crash: Crash) -> None:
+        if crash.cause is None:
+            raise crash
+        _blame_full_disk(self.group)
+        failure = failure_of("compiler_crashed", crash.detail)
+        for checks in self.group:
+            try:
+                self.repairs.repair(checks, self.route, self.cuts, failure, self.steps.phases[-1].seconds)
+                return
+            except Problem as problem:
+                if problem.code != crash.code or checks is self.group[-1]:
+                    problem.extra |= crash.extra
+                    raise
+
+    def _prove(self, checks: Checks, built: Built) -> Proved | None:
+        """Prove one result; None if nothing here can load it. A failure is recorded, and a repair found for it."""
+        if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
+            return None
+        layout = Layout(built["partitions"], _nodes_on_cpu(built), sum(file["size"] for file in built["files"]))
+        proved = checks.prove(self.route, self.cuts, layout)
+        if failure := proved["failure"]:
+            checks.disprove(failure["description"], failure["samples"], [file["sha256"] for file in built["files"]])
+            self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
+        return proved
+
+    def _manifest(self, checks: Checks, built: Built, proved: Proved | None, embedded: EmbeddedForm | None) -> Manifest:
+        model, plan, target = checks.model, checks.model.plan, checks.model.plan.target
+        records = checks.accept(proved) if proved else [proofs.unprovable(plan, shared=True)]
+        load_seconds = proved["load_seconds"] if proved else None
+        report = {
+            **built,
+            "nodes_on_cpu": _nodes_on_cpu(built),
+            "preparation": model.prepared["changes"],
+            "phases": [*model.phases, *checks.phases],
+            "startup": {"with_artifact_seconds": load_seconds, "without_artifact_seconds": built["compile_seconds"]},
+            "proof": records[-1],
+            "versions": versions_in(target["fingerprint"]),
+            "repairs": checks.repairs,
+        }
+        if built["is_cut_by_size"]:
+            report |= {"partition_bytes": self.cuts["partition_bytes"], "cut_to_fit": self.cut_reason}
+        compiler = self.steps.relay.crew.compiler if self.steps.relay else None
+        # A library's place on this machine means nothing on the one that opens the result.
+        options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
+        fields = {
+            **built,
+            "pipeline": PIPELINE_VERSION,
+            "key": checks.key,
+            "created_at": datetime.now(UTC),
+            "target": target["name"],
+            "fingerprint": target["fingerprint"],
+            "platform": target["fingerprint"]["platform"],
+            "toolchain": plan.build.toolchain,
+            "route": self.route,
+            "provider": target["provider"],
+            "device": target["device"],
+            "precision": plan.recipe["precision"],
+            "provider_options": options,
+            "built_by": compiler.agent.identity if compiler else None,
+            "origin": model.origin,
+            "source_arithmetic": model.prepared["arithmetic"],
+            "group": [other.key for other in self.group if other is not checks],
+            "embedded": embedded,
+            "report": report,
+            "proofs": records,
+            "disproofs": checks.disproofs,
+        }
+        manifest = Manifest.model_validate(fields)
+        measuring = checks.measure(manifest, self.cuts, proved)
+        self_test = add_self_test(manifest, model, self.steps, checks.next_request(self.route, self.cuts), proved)
+        add_to_proof(manifest.report.phases, [*measuring, self_test])
+        return manifest

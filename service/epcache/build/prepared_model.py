@@ -1,0 +1,85 @@
+"""One model's folder in a job: lay it out, and prepare it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
+from epcache.build.shared_preparations import SharedPreparations
+from epcache.domain.keys import source_digest
+from epcache.domain.targets import Plan
+from epcache.steps.child import Steps
+from epcache.store.blobs import disk_space
+from epcache.store.namespace.cache import missing_uploads
+from epcache.store.namespace.stored_files import StoredFiles
+from epcache_client.protocol.builds import Phase
+from epcache_client.protocol.manifest import Origin
+from epcache_client.protocol.spec import BuildSpec
+
+
+@dataclass
+class PreparedModel:
+    plan: Plan
+    folder: Path
+    prepared: Identified
+    phases: list[Phase]
+
+    @classmethod
+    def prepare(
+        cls, plan: Plan, folder: Path, steps: Steps, contents: StoredFiles, shared: SharedPreparations
+    ) -> "PreparedModel":
+        """Fetch the source into `folder` and prepare it. Files are named by digest, never by what a user chose."""
+        build = plan.build
+        places = {folder: {build.model, *build.files.values(), *build.samples.values()}}
+        if build.reference:
+            places[folder / REFERENCE_FOLDER] = {build.reference.model, *build.reference.files.values()}
+        if not contents.are_linked:
+            size = sum(contents.size(digest) or 0 for digests in places.values() for digest in digests)
+            disk_space.reserve(steps.folder, size, steps.progress.check)
+        missing = set()
+        for place, digests in places.items():
+            place.mkdir()
+            missing |= {digest for digest in digests if not contents.fetch(digest, place / digest)}
+        if missing:
+            raise missing_uploads(sorted(missing))
+        request: PrepareRequest = {
+            "folder": str(folder),
+            "model": build.model,
+            "files": build.files,
+            "samples": build.samples,
+            "dims": build.dims,
+            "shapes": build.shapes,
+            "ranges": _ranges_of(build),
+            "fixed": build.fix,
+            "cpu": build.cpu,
+            "static_shapes": plan.target["static_shapes"],
+            "max_graph_bytes": steps.settings.max_graph_size,
+            "max_tensor_bytes": steps.settings.max_tensor_size,
+        }
+        if build.reference:
+            request["reference"] = {"model": build.reference.model, "files": build.reference.files}
+        return cls(plan, folder, shared.prepare(build, request, steps), steps.phases[-1:])
+
+    @property
+    def files_read(self) -> dict[str, str]:
+        return {path: self.plan.build.files[path] for path in self.prepared["files_read"]}
+
+    @property
+    def origin(self) -> Origin:
+        build = self.plan.build
+        source = source_digest(build.model, self.files_read)
+        return Origin(spec=self.plan.spec, source_digest=source, **self.prepared["identity"])
+
+    def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
+        """Return the model as a step's request names it."""
+        build, cpu = self.plan.build, self.prepared["cpu"]
+        ranges = {name: ends for name, ends in _ranges_of(build).items() if name not in build.fix}
+        return {"folder": str(self.folder), "key": key, "cpu": cpu, "repairs": repairs, "ranges": ranges}
+
+    def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
+        """Put more held files into the folder. Returns whether all are there."""
+        return all((self.folder / each).exists() or contents.fetch(each, self.folder / each) for each in digests)
+
+
+def _ranges_of(build: BuildSpec) -> dict[str, tuple[float, float]]:
+    return {name: (low, high) for name, (low, high) in build.ranges.items()}

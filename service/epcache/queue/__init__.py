@@ -1,0 +1,1 @@
+"""The DBOS queues, the workers that serve them, and their supervisor."""

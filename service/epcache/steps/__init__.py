@@ -1,0 +1,1 @@
+"""The child processes in which models are read, compiled and run."""

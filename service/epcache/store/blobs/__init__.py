@@ -1,0 +1,1 @@
+"""Bytes by their digest, on a disk or in a bucket."""

@@ -1,0 +1,198 @@
+"""The bundles of one namespace. A bundle holds its source's files, and keeps its artifacts from going without it."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, delete, insert, select, update
+
+from epcache.domain.bundle_layout import BundleLayout, BundlePlan
+from epcache.domain.bundle_results import BundleContents
+from epcache.store.index import holds
+from epcache.store.index.schema import artifacts, bundles, jobs
+from epcache.store.index.schema import bundle_members as members
+from epcache.store.index.search import matching
+from epcache.store.namespace.artifacts import no_such_artifact, remove_artifact
+from epcache.store.store import Store
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import ACTIVE
+from epcache_client.protocol.bundles import BundleSummary
+
+_USE_RESOLUTION_SECONDS = 1
+
+
+class StoredBundle(NamedTuple):
+    key: str
+    layout: BundleLayout
+    contents: BundleContents | None
+    """None until it is first put together."""
+    job: str | None
+    """The job whose results it has yet to take."""
+
+
+def no_such_bundle(key: str) -> Problem:
+    """Return the `not_found` problem for a key."""
+    return Problem("not_found", f"There is no whole bundle with the key {key!r}. Ask for its folder again.")
+
+
+def owner_of(key: str) -> str:
+    """Return the owner of the holds that end with a bundle."""
+    return f"bundle:{key}"
+
+
+def bundles_with(connection: Connection, namespace: str, artifact: str) -> list[str]:
+    """Return the keys of the bundles that an artifact is part of."""
+    return list(connection.scalars(select(members.c.bundle).filter_by(namespace=namespace, artifact=artifact)))
+
+
+def artifacts_of(namespace: str, key: str) -> Select[Any]:
+    """Return the query for the key, last use and pin of each artifact of a bundle."""
+    own = select(members.c.artifact).filter_by(namespace=namespace, bundle=key)
+    columns = select(artifacts.c.namespace, artifacts.c.key, artifacts.c.used_at, artifacts.c.pinned)
+    return columns.filter_by(namespace=namespace).where(artifacts.c.key.in_(own))
+
+
+def remove_bundle(connection: Connection, namespace: str, key: str) -> None:
+    """Delete a bundle's rows and release its files. Its artifacts stay."""
+    connection.execute(delete(bundles).filter_by(namespace=namespace, key=key))
+    connection.execute(delete(members).filter_by(namespace=namespace, bundle=key))
+    holds.release(connection, namespace, owner_of(key))
+
+
+def with_ended_job(connection: Connection) -> list[tuple[str, str]]:
+    """Return the namespace and key of each bundle that has yet to take the results of a job that has ended."""
+    is_active = select(jobs.c.id).where(jobs.c.id == bundles.c.job, jobs.c.status.in_(ACTIVE)).exists()
+    query = select(bundles.c.namespace, bundles.c.key).where(bundles.c.job.is_not(None), ~is_active)
+    return [(namespace, key) for namespace, key in connection.execute(query)]
+
+
+def delete_failed_before(connection: Connection, before: float) -> None:
+    """Delete the rows that only say which model each build of a failed job was for."""
+    connection.execute(delete(bundles).filter_by(contents=None, job=None).where(bundles.c.used_at < before))
+
+
+class Bundles:
+    def __init__(self, store: Store, namespace: str, keep_failed_seconds: float) -> None:
+        self._store = store
+        self._database = store.database
+        self._namespace = namespace
+        self._keep_failed_seconds = keep_failed_seconds
+
+    def get(self, key: str) -> StoredBundle | None:
+        """Return a bundle and record the use. Raises `newer_store` for a record that this release cannot read."""
+        with self._database.read() as connection:
+            row = connection.execute(select(bundles).filter_by(**self._row(key))).first()
+        if row is None:
+            return None
+        if row.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+            use = update(bundles).filter_by(**self._row(key)).execution_options(records_use=True)
+            # Neither a full disk nor a busy one must hold up a hit.
+            with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
+                connection.execute(use.values(used_at=self._database.now()))
+        contents = BundleContents.model_validate_json(row.contents) if row.contents else None
+        return StoredBundle(key, BundleLayout.model_validate_json(row.layout), contents, row.job)
+
+    def add(self, plan: BundlePlan, title: str | None, job: str | None = None) -> None:
+        """Record a bundle whose files are stored and held, and the job that compiles it. One that is there stays."""
+        values: dict[str, Any] = {"used_at": self._database.now()} | ({"job": job} if job else {})
+        with self._database.write() as connection:
+            if not connection.execute(update(bundles).filter_by(**self._row(plan.key)).values(values)).rowcount:
+                labels = {"title": title or ", ".join(plan.layout.chosen), "target": plan.target}
+                content = {"layout": plan.layout.model_dump_json(), "pinned": False}
+                connection.execute(insert(bundles), self._row(plan.key) | values | labels | content)
+            holds.hold(connection, self._namespace, owner_of(plan.key), plan.layout.folder.values())
+
+    def complete(self, key: str, layout: BundleLayout, contents: BundleContents, job: str | None) -> None:
+        """Record what a bundle is made of, which `job` compiled. Raises `not_found` if any of it has gone meanwhile."""
+        wanted, row = set(contents.artifacts.values()), update(bundles).filter_by(**self._row(key))
+        with self._database.write() as connection:
+            connection.execute(delete(members).filter_by(namespace=self._namespace, bundle=key))
+            own = {"namespace": self._namespace, "bundle": key}
+            connection.execute(insert(members), [own | {"artifact": each} for each in wanted])
+            is_there = connection.execute(row.values(contents=contents.model_dump_json())).rowcount
+            if not is_there or len(connection.execute(artifacts_of(self._namespace, key)).all()) < len(wanted):
+                raise no_such_bundle(key)
+            connection.execute(row.filter_by(job=job).values(job=None))
+            digests = {*layout.folder.values(), *(file.sha256 for file in contents.files)}
+            holds.release(connection, self._namespace, owner_of(key))
+            holds.hold(connection, self._namespace, owner_of(key), digests)
+            for owner in (holds.UPLOAD, holds.RETRY):
+                holds.release(connection, self._namespace, owner, digests)
+
+    def abandon(self, key: str, layout: BundleLayout, job: str | None) -> None:
+        """Stop waiting for `job`, which gave no bundle. What was put together before stays."""
+        row, digests = update(bundles).filter_by(**self._row(key), job=job), set(layout.folder.values())
+        with self._database.write() as connection:
+            ended = connection.execute(row.values(job=None).returning(bundles.c.contents)).first()
+            if ended and ended.contents is None:
+                holds.release(connection, self._namespace, owner_of(key))
+                holds.release(connection, self._namespace, holds.UPLOAD, digests)
+                if self._keep_failed_seconds:
+                    until = self._database.now() + self._keep_failed_seconds
+                    holds.prolong(connection, self._namespace, holds.RETRY, digests, until)
+        self._store.collector.collect()
+
+    def with_ended_job(self) -> list[str]:
+        """Return the key of each bundle that has yet to take the results of a job that has ended."""
+        with self._database.read() as connection:
+            return [key for namespace, key in with_ended_job(connection) if namespace == self._namespace]
+
+    def page(self, limit: int, after: str, search: str = "") -> list[BundleSummary]:
+        """Return the bundles that follow the key `after`."""
+        columns = bundles.c
+        query = select(columns.key, columns.title, columns.target, columns.used_at, columns.pinned, columns.contents)
+        query = query.filter_by(namespace=self._namespace).where(columns.key > after, columns.contents.is_not(None))
+        query = query.where(matching(search, columns.key, columns.title, columns.target))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(columns.key).limit(limit)).all()
+        parts = [sorted(set(BundleContents.model_validate_json(row.contents).artifacts.values())) for row in rows]
+        return [BundleSummary(**row._asdict(), artifacts=keys) for row, keys in zip(rows, parts, strict=True)]
+
+    def pin(self, key: str, pinned: bool) -> None:
+        """Set whether a bundle and its artifacts are protected from eviction and deletion. Raises `not_found`."""
+        row = update(bundles).filter_by(**self._row(key)).where(bundles.c.contents.is_not(None))
+        with self._database.write() as connection:
+            if not connection.execute(row.values(pinned=pinned)).rowcount:
+                raise no_such_bundle(key)
+
+    def delete(self, key: str) -> None:
+        """Delete a bundle, and its artifacts unless they are pinned or in another. Raises `not_found` or `pinned`."""
+        with self._database.write() as connection:
+            pinned = connection.scalar(select(bundles.c.pinned).filter_by(**self._row(key)))
+            if pinned is None:
+                raise no_such_bundle(key)
+            if pinned:
+                raise Problem("pinned", "The bundle is pinned. Unpin it first.")
+            parts = connection.execute(artifacts_of(self._namespace, key)).all()
+            remove_bundle(connection, self._namespace, key)
+            for part in parts:
+                if not (part.pinned or bundles_with(connection, self._namespace, part.key)):
+                    remove_artifact(connection, self._namespace, part.key)
+        self._store.collector.collect()
+
+    def delete_artifact(self, key: str) -> None:
+        """Delete an artifact, and the bundles that would be left without it. Raises `not_found` or `pinned`."""
+        with self._database.write() as connection:
+            for bundle in bundles_with(connection, self._namespace, key):
+                if connection.scalar(select(bundles.c.pinned).filter_by(**self._row(bundle))):
+                    raise Problem("pinned", f"The artifact is part of the pinned bundle {bundle}. Unpin that first.")
+                remove_bundle(connection, self._namespace, bundle)
+            pinned = connection.scalar(select(artifacts.c.pinned).filter_by(**self._row(key)))
+            if pinned is None:
+                raise no_such_artifact(key)
+            if pinned:
+                raise Problem("pinned", "The artifact is pinned. Unpin it first.")
+            remove_artifact(connection, self._namespace, key)
+        self._store.collector.collect()
+
+    def containing(self, keys: Collection[str]) -> dict[str, list[str]]:
+        """Return the keys of the bundles that each of these artifacts is part of."""
+        query = select(members).filter_by(namespace=self._namespace).where(members.c.artifact.in_(keys))
+        found: dict[str, list[str]] = {key: [] for key in keys}
+        with self._database.read() as connection:
+            for row in connection.execute(query.order_by(members.c.bundle)):
+                found[row.artifact].append(row.bundle)
+        return found
+
+    def _row(self, key: str) -> dict[str, Any]:
+        return {"namespace": self._namespace, "key": key}

@@ -1,1 +1,0 @@
-"""The queue's workflows, and the child processes that they run."""
