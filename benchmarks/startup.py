@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks import ours, subjects
 from benchmarks.results import Point, Result, in_turn
 from epcache_client import Client
-from epcache_client.vendors.targets import PLUGINS, provider_for
+from epcache_client.vendors import VENDORS, provider_for
 from tests.support import models, stock
 from tests.support.servers import EPCACHE
 
@@ -37,7 +37,11 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
                 "verify": "load",
                 "cache_dir": str(folder / "c"),
             }
-            asked = {"session": session, "package": PLUGINS[answer.provider], "options": answer.provider_options}
+            asked = {
+                "session": session,
+                "package": VENDORS[answer.provider].package,
+                "options": answer.provider_options,
+            }
             start = functools.partial(_application, asked)
             start("client", model)
             own, bare = in_turn(
@@ -55,7 +59,7 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     server_import, helping, importing = in_turn(
         2 * rounds,
         # As `epcache serve` does.
-        lambda: _seconds(sys.executable, "-c", "import epcache.cli.serving"),
+        lambda: _seconds(sys.executable, "-c", "import epcache.cli.processes"),
         lambda: _seconds(EPCACHE, "--help"),
         lambda: _seconds(sys.executable, "-c", "from epcache_client import Client, session"),
     )
@@ -68,7 +72,7 @@ def without_a_server(folder: Path, rounds: int) -> Iterator[Result]:
     model, choice = models.minilm(), provider_for("qnn-htp-v73", None)
     assert choice
     session = {"target": "qnn-htp-v73", "dims": subjects.TOKENS, "cache_dir": str(folder)}
-    asked = {"session": session, "package": PLUGINS[choice.provider], "options": choice.options}
+    asked = {"session": session, "package": VENDORS[choice.provider].package, "options": choice.options}
     start = functools.partial(_application, asked)
     first = start("client", model)
     later, source = in_turn(rounds, functools.partial(start, "client", model), functools.partial(start, "bare", model))

@@ -27,7 +27,7 @@ def register_library(ort: Any, registration: str, library: str) -> list[Any]:
 
 def open_on_provider(ort: Any, model: Path | bytes, options: Any, provider: str) -> Any:
     """Open a session whose `options` name a device of `provider`. It raises rather than fall back on the CPU."""
-    session = ort.InferenceSession(_argument(model), options, enable_fallback=False)
+    session = ort.InferenceSession(model_argument(model), options, enable_fallback=False)
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} took no part of the model")
     return session
@@ -42,7 +42,7 @@ def compile_to_file(
     """
     ort.ModelCompiler(
         options,
-        _argument(model),
+        model_argument(model),
         external_initializers_file_path=f"{output.stem}.data",
         external_initializers_size_threshold=large_bytes,
         graph_optimization_level=ort.GraphOptimizationLevel(optimisation),
@@ -80,5 +80,6 @@ def is_emulated() -> bool:
         return True
 
 
-def _argument(model: Path | bytes) -> str | bytes:
+def model_argument(model: Path | bytes) -> str | bytes:
+    """Return a model as every release of ONNX Runtime takes it."""
     return model if isinstance(model, bytes) else str(model)

@@ -44,6 +44,22 @@ def records(data: Data, start: int, end: int) -> Iterator[Record]:
         start = record.end
 
 
+def numbers(data: Data, record: Record) -> Iterator[int]:
+    """Yield each value in a record of varints."""
+    position = record.start
+    while position < record.end:
+        _, position = _decode_varint(data, position, record.end)
+        value, position = _decode_varint(data, position, record.end)
+        yield value
+
+
+def field(number: int, value: int | bytes) -> bytes:
+    """Return a whole field: a varint, or bytes with their length."""
+    if isinstance(value, int):
+        return _encode_varint(number << 3 | VARINT) + _encode_varint(value)
+    return length_prefix(number, len(value)) + value
+
+
 def length_prefix(number: int, size: int) -> bytes:
     """Return the tag and length that stand before `size` bytes of field `number`."""
     return _encode_varint(number << 3 | LENGTH) + _encode_varint(size)

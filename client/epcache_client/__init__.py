@@ -10,17 +10,14 @@ from epcache_base.problems import Problem
 
 if TYPE_CHECKING:
     from epcache_client.http.client import Client
-    from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Job
+    from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Job, Resolved
     from epcache_client.protocol.bundles import BundleRequest, BundleResult
-    from epcache_client.protocol.models import Device, Machine, ModelVersion, Publication, Resolved, ResolveRequest
+    from epcache_client.protocol.models import Device, Machine, ModelVersion, Publication, ResolveRequest
     from epcache_client.sessions.entry_points import bundle, session
     from epcache_client.sessions.folder_models import open_model
     from epcache_client.sessions.runtime import register_provider, this_machine
 
-    Answer, Order, Wish = CompileResult, BatchRequest, ResolveRequest
-
 __all__ = [
-    "Answer",
     "BatchRequest",
     "Build",
     "BundleRequest",
@@ -31,12 +28,10 @@ __all__ = [
     "Job",
     "Machine",
     "ModelVersion",
-    "Order",
     "Problem",
     "Publication",
     "ResolveRequest",
     "Resolved",
-    "Wish",
     "bundle",
     "open_model",
     "register_provider",
@@ -52,16 +47,12 @@ _MODULES = {
     "session": "sessions.entry_points",
     **dict.fromkeys(["register_provider", "this_machine"], "sessions.runtime"),
     **dict.fromkeys(["BundleRequest", "BundleResult"], "protocol.bundles"),
-    **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job"], "protocol.builds"),
-    **dict.fromkeys(
-        ["Device", "Machine", "ModelVersion", "Publication", "Resolved", "ResolveRequest"], "protocol.models"
-    ),
+    **dict.fromkeys(["BatchRequest", "Build", "CompileResult", "Job", "Resolved"], "protocol.builds"),
+    **dict.fromkeys(["Device", "Machine", "ModelVersion", "Publication", "ResolveRequest"], "protocol.models"),
 }
-_RELEASED_ALIASES = {"Answer": "CompileResult", "Order": "BatchRequest", "Wish": "ResolveRequest"}
 
 
 def __getattr__(name: str) -> object:
-    name = _RELEASED_ALIASES.get(name, name)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from epcache_base.problems import Code, Problem
 
@@ -31,6 +31,14 @@ def plain(text: str) -> str:
 def say(text: str, *, error: bool = False) -> None:
     """Print `text` with its control characters escaped, to standard error with `error`."""
     print(plain(text), file=sys.stderr if error else sys.stdout)
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Print `rows` in aligned columns."""
+    rows = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def line_by_line(patience: float = 2) -> Show:

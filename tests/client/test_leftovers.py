@@ -11,10 +11,10 @@ import pytest
 from epcache.cli import file_commands
 from epcache.cli.lock_file import write_lock
 from epcache_base.problems import Problem
-from epcache_client.local import replacement as replacing
+from epcache_client.local import replacement
 from epcache_client.local.leftovers import remove_leftovers, resumable_name
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.folder import Folder
-from epcache_client.local.saving.results import Result
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import silent
@@ -30,7 +30,7 @@ STUCK = """
 import sys
 from pathlib import Path
 from epcache_client.local.saving.folder import Folder
-from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File
 
@@ -39,12 +39,12 @@ def fetch(*_):
     print(flush=True)
     sys.stdin.read()
 
-save_results([Result("w.bin", [File.model_validate_json(sys.argv[2])])], Folder(Path(sys.argv[1])), fetch, str)
+save_results([FileSet("w.bin", [File.model_validate_json(sys.argv[2])])], Folder(Path(sys.argv[1])), fetch, str)
 """
 
 
 def save(file, folder, fetch):
-    save_results([Result(file.name, [file])], Folder(folder), fetch, silent)
+    save_results([FileSet(file.name, [file])], Folder(folder), fetch, silent)
 
 
 def unfinished(folder):
@@ -85,8 +85,8 @@ def test_a_running_commands_files_stay_and_a_killed_ones_go_or_are_resumed(tmp_p
 def abandon(folder):
     """A scratch folder whose lock is free, as after a kill."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replacing.shutil, "rmtree", lambda *_, **__: None)
-        with replacing.scratch_folder(folder) as scratch:
+        patch.setattr(replacement.shutil, "rmtree", lambda *_, **__: None)
+        with replacement.scratch_folder(folder) as scratch:
             (scratch / "file").write_bytes(b"half")
 
 
@@ -163,9 +163,9 @@ def test_a_folder_of_this_process_stays_also_where_there_are_no_locks(tmp_path, 
         raise OSError("no locks available")
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replacing.scratch_folder(tmp_path))
+        stack.enter_context(replacement.scratch_folder(tmp_path))
         with monkeypatch.context() as patch:
             patch.setattr("epcache_client.local.leftovers.locked", no_locks)
-            stack.enter_context(replacing.scratch_folder(tmp_path))
+            stack.enter_context(replacement.scratch_folder(tmp_path))
         remove_leftovers(tmp_path)
         assert len(unfinished(tmp_path)) == 2

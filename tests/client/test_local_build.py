@@ -17,8 +17,7 @@ import epcache_client
 from epcache_client import Problem
 from epcache_client.local.cache import LocalCache
 from epcache_client.local.onnx_file import Summary
-from epcache_client.sessions import entry_points as starting
-from epcache_client.sessions import loader as session_loader
+from epcache_client.sessions import entry_points, loader
 from epcache_client.sessions.helper import process as helper_process
 from epcache_client.sessions.runtime import PREFERS_RECOMPILATION, UNSUPPORTED
 from epcache_client.sessions.source import build as local_build
@@ -33,7 +32,7 @@ SERVER = "http://never.asked.invalid"
 @pytest.fixture
 def provider(monkeypatch):
     stand_in = StandIn()
-    monkeypatch.setattr(session_loader, "Runtime", lambda *_: stand_in)
+    monkeypatch.setattr(loader, "Runtime", lambda *_: stand_in)
     return stand_in
 
 
@@ -53,7 +52,7 @@ def start(provider, path, cache, caplog):
 
     def run(model=path, within=1e-6, **arguments):
         caplog.clear()
-        starting._logged.clear()
+        entry_points._logged.clear()
         session = epcache_client.session(model, **{"cache_dir": cache} | arguments)
         if within:
             stock.assert_close(session.run(None, FEED), stock.reference(model, FEED), within)

@@ -13,7 +13,8 @@ from epcache_client.sessions.source import reference as output_check
 from epcache_client.sessions.source.check import arithmetic_of
 from epcache_client.sessions.source.compile import dims_of
 from epcache_client.sessions.source.reference import Reference
-from epcache_client.vendors.targets import ProviderChoice, provider_for
+from epcache_client.vendors import provider_for
+from epcache_client.vendors.interface import ProviderChoice
 from support import models
 from support.models import constant, node, value, weight
 

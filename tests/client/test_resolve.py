@@ -1,11 +1,14 @@
 """Names, and what a machine is given for its fingerprint."""
 
+import contextlib
 from importlib import metadata
 
 import pytest
 
+from epcache.app.local_client import LocalClient
+from epcache.config.settings import load_settings
 from epcache_client import Client, Problem, ResolveRequest
-from epcache_client.vendors.targets import provider_for
+from epcache_client.vendors import provider_for
 from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
@@ -74,19 +77,9 @@ def test_a_snapdragon_laptop_gets_its_own_soc_and_the_options_of_windows(server)
     assert [each.provider_options["backend_path"] for each in answers] == ["QnnHtp.dll"] * 2
     on_linux = ok(resolve(server, sha256(data), machine(NPU | {"soc_model": "60"}), verify="load"))
     assert (on_linux["key"], on_linux["provider_options"]["backend_path"]) == (answers[0].key, "libQnnHtp.so")
-
-
-def test_a_default_budget_does_not_hide_what_a_release_built_without_it(server):
-    data = models.dense(batch=1).SerializeToString()
-    uncut = server.compile(data, target="qnn-htp-v73", verify="load")
-    ok(
-        server.http.put(
-            "/v1/models/budgeted:1", json={"model": sha256(data), "memory_budget": "1GiB", "verify": "load"}
-        )
-    )
-    wanted = {"model": "budgeted", "target": "qnn-htp-v73"}
-    assert ok(server.http.post("/v1/resolve?wait=false", json=wanted))["key"] == uncut["key"]
-    assert ok(server.http.post("/v1/resolve", json=wanted | {"memory_budget": "1GiB"}))["key"] != uncut["key"]
+    # A command or a sidecar with no server follows the same rules.
+    with contextlib.closing(LocalClient(load_settings(None, data_dir=server.data), print)) as local:
+        assert local.resolve(request, {}).model_dump() == answers[1].model_dump()
 
 
 def test_a_result_that_fits_but_is_unproven_is_not_called_a_misfit(server, tmp_path):

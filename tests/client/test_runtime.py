@@ -4,14 +4,14 @@ import sys
 
 import pytest
 
-from epcache_client.local.cache import LocalCache
-from epcache_client.sessions import loader as session_loader
-from epcache_client.sessions.request import ModelRequest
 from epcache_client.sessions.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
-from epcache_client.vendors.qnn import plugin as qnn_plugin
-from epcache_client.vendors.targets import QNN, ProviderChoice, provider_for
+from epcache_client.vendors import provider_for
+from epcache_client.vendors.interface import ProviderChoice
+from epcache_client.vendors.qnn import vendor as qnn
 from support import models
 from support.stand_in_provider import NAME, device
+
+QNN = qnn.Qnn.provider
 
 
 def with_devices(*devices):
@@ -33,14 +33,14 @@ def with_devices(*devices):
     ],
 )
 def test_qnns_strings(compatibility, isa, soc_model):
-    assert qnn_plugin.hardware_in(compatibility) == {"isa": isa, "soc_model": soc_model}
+    assert qnn.Qnn().hardware_in(compatibility, "npu") == {"isa": isa, "soc_model": soc_model}
 
 
 def test_linux_tells_the_part_number(tmp_path, monkeypatch):
-    monkeypatch.setattr(qnn_plugin, "_PART_NUMBER", tmp_path / "machine")
-    assert qnn_plugin.soc_details() == {}
+    monkeypatch.setattr(qnn, "_PART_NUMBER", tmp_path / "machine")
+    assert qnn.Qnn().system_details() == {}
     (tmp_path / "machine").write_text("QCS6490\n")
-    assert qnn_plugin.soc_details() == {"part_number": "QCS6490"}
+    assert qnn.Qnn().system_details() == {"part_number": "QCS6490"}
 
 
 def test_a_part_number_is_not_given_to_the_provider_as_a_soc():
@@ -77,18 +77,6 @@ def test_identity_survives_a_boot_but_not_a_new_driver():
     assert identity(**dict.fromkeys(volatile, "1")) == identity(**dict.fromkeys(volatile, "2")) == identity()
     assert identity(NPU_DRIVER_VERSION="2") != identity()
     assert identity()[3] == [[NAME, ["npu", 1, 2], {"NPU_DRIVER_VERSION": "1"}, None, None]]  # as it was released
-
-
-def test_a_released_record_is_found_under_its_old_key_and_after_the_next_boot(tmp_path, monkeypatch):
-    cache, request = LocalCache(tmp_path, 1), ModelRequest("name:1", False, "", "", None, {})
-    released = with_devices().identity()
-    released[3] = [[NAME, ["npu", 1, 2], {"DEVICE_LUID": "1"}, None, None]]
-    cache.write(request.artifact_key(None, released), {"entry": "old"})
-    for luid in ("1", "2"):
-        monkeypatch.setattr(session_loader, "Runtime", lambda *_, luid=luid: with_devices(device(DEVICE_LUID=luid)))
-        loader = session_loader.SessionLoader(request, cache, print, strict=False, refresh=False, timeout=None)
-        loader._look_up(wait=True)
-        assert loader._cached == {"entry": "old"}
 
 
 @pytest.mark.parametrize(

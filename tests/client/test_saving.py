@@ -14,8 +14,8 @@ import pytest
 from epcache.cli.output_bucket import OutputBucket
 from epcache.config.settings import Settings
 from epcache_base.problems import Problem
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.folder import Folder
-from epcache_client.local.saving.results import Result
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.layout import is_blob
 from epcache_client.terminal import silent
@@ -216,7 +216,7 @@ def test_a_file_that_appears_during_the_download_is_not_replaced(folder):
         folder.put({"m.onnx": b"mine"})
         yield ONE[file.name]
 
-    result = Result("m.onnx", Result("").with_contents(ONE).files)
+    result = FileSet("m.onnx", FileSet("").with_contents(ONE).files)
     with pytest.raises(Problem, match="did not write"):
         save_results([result], folder.open(), fetch, silent)
     assert folder.files() == {"m.onnx": b"mine"}
@@ -224,7 +224,7 @@ def test_a_file_that_appears_during_the_download_is_not_replaced(folder):
 
 def test_further_files_come_and_go_with_their_model(place):
     further = {"m.test/set_0/input_0.pb": b"same", "m.test/set_0/output_0.pb": b"same"}
-    result = Result("m.onnx").with_contents(ONE).with_downloads(Result("").with_contents(further).files)
+    result = FileSet("m.onnx").with_contents(ONE).with_downloads(FileSet("").with_contents(further).files)
     save_results([result], place.open(), lambda file, _: iter([further[file.name]]), silent)
     assert place.files() == ONE | further
     update(place, TWO)
@@ -233,7 +233,7 @@ def test_further_files_come_and_go_with_their_model(place):
 
 def test_the_results_of_a_matrix_share_a_blob_and_are_refused_together(place):
     def save_matrix(content):
-        results = [Result(name, folder="npu").with_contents(compiled(content, name)) for name in ("a.onnx", "b.onnx")]
+        results = [FileSet(name, folder="npu").with_contents(compiled(content, name)) for name in ("a.onnx", "b.onnx")]
         save_results(results, place.open(), None, silent)
 
     for content in (b"1", b"2", b"2"):

@@ -12,6 +12,7 @@ from onnx import TensorProto, numpy_helper
 
 from epcache_client.local.cache import LocalCache
 from epcache_client.sessions.entry_points import open_cache
+from epcache_client.sessions.records import Moment
 from support import disproofs, models, sidecars, stock
 from support.application import Application
 from support.models import constant, model, node, value
@@ -203,7 +204,7 @@ def test_a_withdrawal_outlasts_any_number_of_notes(tmp_path, monkeypatch):
     cache.withdraw("entry", "It is wrong.", "https://one")
     known.clear()
     for number in range(9):
-        cache.write(number, {"number": number})
+        cache.write(number, Moment(number))
     cache.add_new(lambda _: None, None)
     assert (cache.why_withdrawn("entry"), len(list(tmp_path.glob("v1/notes/*"))) <= 3) == ("It is wrong.", True)
     cache.reinstate("entry", "https://another")

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import subprocess
 
 from epcache_client import Client
@@ -49,6 +50,14 @@ def test_it_follows_an_alias_and_outlasts_its_upstream(server, tmp_path):
     for source, facts in zip(sources, seen, strict=True):
         stock.assert_close(facts["values"], stock.reference(source, models.feed()))
     assert record(shared / "a")["provider_options"] == stock.F32
+
+    # Earlier releases recorded another digest. Their folder serves during an outage, and is renewed after it.
+    earlier = {name: value for name, value in record(shared / "a").items() if name != "asked"} | {"request": "0" * 64}
+    (shared / "a" / "epcache.json").write_text(json.dumps(earlier))
+    once = ("sidecar", "--once", *arguments[:-1])
+    assert epcache_json(*once, proxy.url, retry_timeout=0)["models"]["a"]["placed"]["asked"] is None
+    renewed = epcache_json(*once, server.url)["models"]["a"]["placed"]
+    assert (bool(renewed["asked"]), renewed["files"]) == (True, earlier["files"])
 
 
 def test_with_no_upstream_it_compiles_for_this_machine_or_leaves_the_source(tmp_path):

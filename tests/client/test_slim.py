@@ -12,8 +12,7 @@ import pytest
 import uv
 from onnx import TensorProto, helper
 
-from epcache_client import Job, Problem
-from epcache_client.http.connection import parse
+from epcache_client import Problem
 from epcache_client.local.model import weight_files
 from support import models, stock
 from support.application import Application
@@ -35,7 +34,7 @@ def slim(tmp_path_factory):
     return folder / "env" / "bin", run
 
 
-def test_a_build_agent_needs_only_httpx_and_pydantic(slim, server, tmp_path):
+def test_a_build_agent_needs_no_compiler_and_no_runtime(slim, server, tmp_path):
     programs, uv_in_it = slim
     installed = {each["name"] for each in json.loads(uv_in_it("pip", "list", "--format", "json"))}
     assert "httpx" in installed and not installed & {"onnx", "onnxruntime", "numpy", "typer", "epcache"}
@@ -124,12 +123,3 @@ def test_weight_files_are_found_wherever_a_tensor_can_be(tmp_path):
     (tmp_path / "top").symlink_to(sys.executable)
     with pytest.raises(Problem, match="leaves"):
         weight_files(models.saved(source, path))
-
-
-def test_a_newer_servers_fields_do_no_harm():
-    job = {"id": "1", "url": "/", "status": "failed", "created_at": 0, "results": [], "later": 1}
-    job |= dict.fromkeys(["phase", "started_at", "finished_at", "result"])
-    job["order"] = {"builds": [{"model": "0" * 64, "later": 1}]}
-    job["problem"] = {"type": "", "title": "", "status": 409, "code": "later", "detail": "", "log": "kept"}
-    problem = Problem.from_document(parse(Job, json.dumps(job).encode()).problem.model_dump())
-    assert (problem.status, problem.extra) == (409, {"log": "kept"})

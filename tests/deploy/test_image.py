@@ -29,11 +29,22 @@ def test_the_files_that_are_copied_make_a_whole_wheel(tmp_path):
             for path in found:
                 (copy := tmp_path / path).parent.mkdir(exist_ok=True)
                 (shutil.copytree if (ROOT / path).is_dir() else shutil.copy)(ROOT / path, copy)
-    build = [uv.find_uv_bin(), "build", "--quiet", "--wheel", "--no-python-downloads", "--python", sys.executable]
+    build = [
+        uv.find_uv_bin(),
+        "build",
+        "--quiet",
+        "--wheel",
+        "--all-packages",
+        "--no-python-downloads",
+        "--python",
+        sys.executable,
+    ]
     subprocess.run(build, cwd=tmp_path, check=True)
-    with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
-        names = set(wheel.namelist())
-    assert {"epcache/console/index.html", "ep_context/graph.py", "epcache_client/api.py"} <= names
+    names = set()
+    for path in tmp_path.glob("dist/*.whl"):
+        with zipfile.ZipFile(path) as wheel:
+            names.update(wheel.namelist())
+    assert {"epcache/console/index.html", "ep_context/graph.py", "epcache_client/http/client.py"} <= names
     assert "epcache_base/sandbox/landlock.py" in names
     assert any(name.endswith("/licenses/LICENSE") for name in names)
 

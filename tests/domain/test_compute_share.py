@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from epcache.cli import reports
+from epcache_client.cli import reports
 from epcache_client.protocol.builds import CpuOperator
-from epcache_client.protocol.proof_gaps import share_warning
+from epcache_client.protocol.proof_gaps import share_warnings
 from epcache_client.terminal import percentage
 
 
@@ -20,8 +20,8 @@ def test_rounding_claims_neither_all_nor_nothing(share, text):
 
 @pytest.mark.parametrize(("share", "warns"), [(None, False), (0.0, True), (0.49, True), (0.5, False)])
 def test_a_low_share_draws_a_warning(share, warns):
-    answer = SimpleNamespace(model="m.onnx", target="t", report=SimpleNamespace(compute_share=share))
-    assert bool(share_warning(answer)) == warns
+    answer = SimpleNamespace(target="t", report=SimpleNamespace(compute_share=share))
+    assert bool(share_warnings(SimpleNamespace(artifacts=lambda: {"m.onnx": answer}))) == warns
     assert (reports.describe_share(answer.report) is None) == (share is None)
 
 

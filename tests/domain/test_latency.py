@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from ep_context.compile.verify.latency import median_of
-from epcache.cli.reports import describe_latency
 from epcache.domain.latency import obstacle
 from epcache_base.plugins import is_emulated
+from epcache_client.cli.reports import describe_latency
 from epcache_client.protocol.builds import Latency
 from support import stock
 from support.catalogs import plan

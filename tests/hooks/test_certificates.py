@@ -22,9 +22,8 @@ def test_a_hook_trusts_the_systems_certificates(server, tmp_path, monkeypatch):
         with pytest.raises(Problem, match="Add its CA to the system's store"):
             status(url)
         # This stands for the system's store, which a test must not change.
-        monkeypatch.setattr(
-            ssl.SSLContext, "load_default_certs", lambda context: context.load_verify_locations(tmp_path / "ca.pem")
-        )
+        monkeypatch.setattr("truststore._openssl._CA_FILE_CANDIDATES", [str(tmp_path / "ca.pem")])
+        monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: ssl.DefaultVerifyPaths(*[None] * 6))
         assert status(url) == 200
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
         with pytest.raises(Problem, match="SSL_CERT_FILE cannot be used"):

@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 
 from epcache_client import ResolveRequest
-from epcache_client.sidecar.backend import through_server
+from epcache_client.sidecar.sidecar import through_server
 from support import models
 from support.servers import AVX2, ok, sha256
 

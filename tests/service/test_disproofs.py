@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from epcache_client import Client, Problem
-from epcache_client.http.client import again_if_lost
+from epcache_client.http.cache_client import again_if_lost
 from epcache_client.protocol.builds import AcceptedJob, CompileResult, Job, Repair
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove, repair

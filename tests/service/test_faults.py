@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from epcache.app.sidecar_backend import SidecarBackend
+from epcache.app.local_client import SidecarCache
 from epcache.config.settings import load_settings
 from epcache_client import Problem
 from epcache_client.protocol.models import ResolveRequest
@@ -41,7 +41,7 @@ def test_a_wrong_node_and_a_vendors_rule_outlive_the_builds_that_they_refused(se
     assert (rule["provider"], "narrows 64-bit" in rule["detail"]) == ("OpenVINOExecutionProvider", True)
     assert known_against(server, source) == faults == [rule, wrong]
 
-    sidecar = SidecarBackend(load_settings(None, data_dir=server.data))
+    sidecar = SidecarCache(load_settings(None, data_dir=server.data))
     with sidecar.connect(False) as backend, pytest.raises(Problem) as raised:
         backend.request(ResolveRequest(model=sha256(source.SerializeToString()), target="no-such"), {})
     sidecar.close()

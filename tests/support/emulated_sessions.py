@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import onnxruntime as ort
 
 import epcache_client
-from epcache_client.sessions.runtime import _TINY_MODEL, CPU
+from epcache_base.plugins import _TINY_MODEL
+from epcache_client.sessions.runtime import CPU
 
 
 class Emulator:

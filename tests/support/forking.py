@@ -11,7 +11,7 @@ import socket
 import subprocess
 import sys
 
-_IMPORTS = ("epcache.cli.app", "epcache.cli.serving", "epcache.app.local_builds", "alembic.command", "psycopg")
+_IMPORTS = ("epcache.cli.app", "epcache.cli.processes", "epcache.app.local_builds", "alembic.command", "psycopg")
 
 
 class Forked:

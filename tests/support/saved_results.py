@@ -2,7 +2,7 @@
 
 import json
 
-from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import silent
@@ -36,6 +36,6 @@ def save(destination, files, fails=None, sources=()):
 
     listed = [File(name=name, size=len(content), sha256=sha256(content), url="") for name, content in files.items()]
     is_bundle = "epcache.json" in files
-    result = Result("bundle", listed, index="epcache.json") if is_bundle else Result(listed[-1].name, listed)
+    result = FileSet("bundle", listed, index="epcache.json") if is_bundle else FileSet(listed[-1].name, listed)
     save_results([result], destination, fetch, silent, sources)
     return fetched

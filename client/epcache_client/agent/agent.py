@@ -20,6 +20,7 @@ from epcache_client.http.connection import Connection
 from epcache_client.protocol.agents import Announcement, Call
 from epcache_client.protocol.spec import validated
 from epcache_client.terminal import silent
+from epcache_client.vendors import VENDORS
 
 _DISCOVERY_SECONDS = 600
 _TRANSFER_SILENCE_SECONDS = 30
@@ -82,7 +83,8 @@ def _discover(settings: AgentSettings, folder: Path) -> tuple[Announcement, str]
     own = {"name": settings.name, "cpu": system.cpu_name(), "memory": settings.limits.memory}
     announcement = validated(Announcement, found | own | {"targets": settings.targets})
     if not announcement.devices:
-        way_out = "Install onnxruntime-ep-openvino on Intel or onnxruntime-qnn, or name a plugin with --provider."
+        packages = " ".join(f"{each.distribution}: {each.needs}" for each in VENDORS.values())
+        way_out = f"Name a plugin with --provider, or install one. {packages}"
         raise Problem("target_unavailable", f"No execution provider has a device on this machine. {way_out}")
     return announcement, identity
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from epcache_base import sandbox
+from epcache_base import plugins, sandbox
 from epcache_base.memory import release_freed_memory
 from epcache_base.plugins import is_emulated
 from epcache_base.problems import Problem
@@ -65,26 +65,15 @@ class _Host:
 
     def compile(self, device: int, options: dict[str, str], model: str, output: str, how: dict[str, Any]) -> Reply:
         """Write an EPContext model, with its files beside it."""
-        ort, session_options = sys.modules["onnxruntime"], self._session_options(device, options)
-        session_options.log_severity_level = how["log_level"]
-        for key, value in how["entries"].items():
-            session_options.add_session_config_entry(key, value)
-        ort.ModelCompiler(
-            session_options,
-            model,
-            external_initializers_file_path=f"{Path(output).stem}.data",
-            external_initializers_size_threshold=how["large_bytes"],
-            graph_optimization_level=ort.GraphOptimizationLevel(how["optimisation"]),
-        ).compile_to_file(output)
+        session_options = plugins.configure(self._session_options(device, options), how["entries"], how["log_level"])
+        settings = {"optimisation": how["optimisation"], "large_bytes": how["large_bytes"]}
+        plugins.compile_to_file(sys.modules["onnxruntime"], Path(model), session_options, Path(output), **settings)
         return {}
 
     def load(self, device: int, options: dict[str, str], model: str) -> Reply:
         """Open a compiled model as an application would, but with no fallback to the CPU provider."""
-        session_options = self._session_options(device, options)
-        session = sys.modules["onnxruntime"].InferenceSession(model, session_options, enable_fallback=False)
-        if self._devices[device].ep_name not in session.get_providers():
-            raise RuntimeError(f"the session runs on {session.get_providers()}")
-        self._session = session
+        session_options, provider = self._session_options(device, options), self._devices[device].ep_name
+        self._session = plugins.open_on_provider(sys.modules["onnxruntime"], Path(model), session_options, provider)
         return {}
 
     def unload(self) -> Reply:

@@ -14,11 +14,13 @@ from epcache_base.problems import Problem
 from epcache_base.sandbox import devices
 from epcache_base.sandbox.policy import Access, Mode, Policy, new_policy, require_absolute
 from epcache_client.protocol.spec import StrictModel, validated
+from epcache_client.vendors import VENDORS
 
 _INHERITED = (
     *("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE", "QEMU_CPU", "QEMU_LD_PREFIX"),
     *("PYTHONHOME", "PYTHONPATH", "PYTHONNOUSERSITE", "PYTHONUTF8"),
-    *("ONEDNN_MAX_CPU_ISA", "OV_CPU_MAX_ISA", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *devices.VARIABLES),
+    *("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", *devices.VARIABLES),
+    *(name for vendor in VENDORS.values() for name in vendor.variables),
 )
 _INHERITED_ON_WINDOWS = (
     *("SYSTEMDRIVE", "SYSTEMROOT", "WINDIR", "PROGRAMDATA", "PROGRAMFILES", "PROGRAMW6432", "COMMONPROGRAMFILES"),

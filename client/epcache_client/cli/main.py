@@ -1,22 +1,18 @@
 """`epcache-client`: compile, pull and keep models ready through a server, or be its agent, without the service."""
 
 import argparse
+import contextlib
 import io
-import json
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from epcache_base.problems import Problem
 from epcache_client.protocol.flags import Flag, flags_of, read_flags
 from epcache_client.protocol.spec import BundleOptions, MachineBundleOptions, MachineOptions, Options, validated
-from epcache_client.terminal import EXIT_CODES, line_by_line, report_failure, say, size
-
-if TYPE_CHECKING:
-    from epcache_client.protocol.builds import CompileResult
-    from epcache_client.protocol.bundles import BundleResult
+from epcache_client.terminal import EXIT_CODES, line_by_line, report_failure
 
 _ENVIRONMENT = "EPCACHE_SERVER and EPCACHE_TOKEN give the server and the token; HTTPS_PROXY and SSL_CERT_FILE apply."
 
@@ -87,9 +83,8 @@ def _patience() -> float:
 def _run_sidecar(flags: argparse.Namespace) -> None:
     from epcache_client.cli.log_lines import log_to_stderr
     from epcache_client.http.client import Client
-    from epcache_client.sidecar.backend import through_server
     from epcache_client.sidecar.model_list import read_model_list
-    from epcache_client.sidecar.sidecar import Sidecar
+    from epcache_client.sidecar.sidecar import SidecarFlags, run_sidecar, through_server
 
     given = read_flags(flags_of(MachineOptions, BundleOptions), vars(flags))
     if given and not flags.model:
@@ -101,13 +96,11 @@ def _run_sidecar(flags: argparse.Namespace) -> None:
     log_to_stderr(os.environ.get("EPCACHE_LOG_FORMAT"))
     # As an exception, so that partial files are removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if flags.once else 0))
-    sidecar = Sidecar(through_server(flags.server, _patience()), flags.output, listed, strict=flags.strict)
-    if flags.once:
-        sidecar.run_once()
-    else:
-        sidecar.run(flags.host, flags.port, flags.interval)
-    if flags.json:
-        print(json.dumps(sidecar.status(), indent=2))
+    run_sidecar(
+        through_server(flags.server, _patience()),
+        listed,
+        SidecarFlags(*(getattr(flags, each) for each in SidecarFlags._fields)),
+    )
 
 
 def _run_agent(flags: argparse.Namespace) -> None:
@@ -124,46 +117,28 @@ def _run_agent(flags: argparse.Namespace) -> None:
     run_agent(settings)
 
 
-def _run(flags: argparse.Namespace) -> "CompileResult | BundleResult":
-    from epcache_client.http.client import Client, again_if_lost
-    from epcache_client.local.resolve_request import pull_request
-    from epcache_client.protocol.bundles import BundleResult
-    from epcache_client.protocol.proof_gaps import refuse_own_source, warn_of_bundle, warn_of_gap
+def _fetch(flags: argparse.Namespace) -> None:
+    from epcache_client.cli.commands import Fetch, fetch_and_save, pull_of, refuse_own_source, report
+    from epcache_client.http.client import Client
+    from epcache_client.local.requests import build_request, bundle_request
+    from epcache_client.local.saving.folder import Folder
 
     given = read_flags(flags_of(Options, BundleOptions), vars(flags))
     options = validated(MachineBundleOptions, given)
     # As an exception, so that a save ends in order.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    with Client(flags.server, patience=_patience(), progress=line_by_line()) as client:
-
-        def get() -> "CompileResult | BundleResult":
-            if flags.command == "pull":
-                return client.resolve(*pull_request(flags.model, options))
-            if Path(flags.model).is_dir():
-                refuse_own_source(Path(flags.model), flags.output)
-                return client.compile_bundle(flags.model, samples=flags.samples, **given)
+    show, place = line_by_line(), Folder(flags.output)
+    with Client(flags.server, patience=_patience(), progress=show) as client:
+        if flags.command == "pull":
+            fetch = pull_of(flags.model, options, flags.output)
+        elif Path(flags.model).is_dir():
+            refuse_own_source(Path(flags.model), flags.output)
+            fetch = Fetch.of(*bundle_request(flags.model, flags.samples, given))
+        else:
             options.refuse_for_one_model(flags.model)
-            return client.compile(flags.model, samples=flags.samples, **given)
-
-        def attempt() -> "CompileResult | BundleResult":
-            answer = get()
-            client.save(answer, flags.output)
-            return answer
-
-        answer = again_if_lost(attempt)
-    if isinstance(answer, BundleResult):
-        warn_of_bundle(answer, options.require)
-    else:
-        warn_of_gap(answer, options.require)
-    return answer
-
-
-def _show(answer: "CompileResult | BundleResult", folder: Path) -> None:
-    from epcache_client.local.saving.results import result_of
-
-    say(f"{answer.target} ({answer.cache}), key {answer.key}")
-    for file in reversed(result_of(answer).files):
-        say(f"  wrote {folder / file.name} ({size(file.size)})")
+            fetch = Fetch.of(*build_request(flags.model, flags.samples, None, given))
+        result = fetch_and_save(fetch, lambda: contextlib.nullcontext(client), place, show)
+    report(result, options.require, place, flags.json)
 
 
 def main() -> None:
@@ -172,18 +147,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page that lacks most letters
     try:
-        if flags.command == "sidecar":
-            _run_sidecar(flags)
-            return
-        if flags.command == "agent":
-            _run_agent(flags)
-            return
-        answer = _run(flags)
+        {"sidecar": _run_sidecar, "agent": _run_agent}.get(flags.command, _fetch)(flags)
     except (Problem, OSError) as error:
         sys.exit(report_failure(error, getattr(flags, "json", False)))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    if flags.json:
-        print(answer.model_dump_json(indent=2, ensure_ascii=True))
-        return
-    _show(answer, flags.output)

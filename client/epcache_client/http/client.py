@@ -4,36 +4,34 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 from pydantic import BaseModel
 
-from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
 from epcache_client.http import transfers
+from epcache_client.http.cache_client import save_answers
 from epcache_client.http.connection import Connection, parse
 from epcache_client.http.deltas.download import SeedGroups, save_with_deltas
 from epcache_client.local.cache import digest_of
-from epcache_client.local.downloads import Download, save_files
-from epcache_client.local.model import LocalModel, require_file
+from epcache_client.local.downloads import Download
+from epcache_client.local.requests import Place, build_request, bundle_request, folder_fields, model_fields
 from epcache_client.local.saving.folder import Folder
-from epcache_client.local.saving.results import Answer, result_of
-from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import (
-    ACTIVE,
     REPEAT_HEADER,
     AcceptedJob,
     ArtifactList,
     ArtifactSummary,
     BatchRequest,
     BatchResult,
-    Build,
     CompileResult,
     File,
     Job,
     JobList,
+    Resolved,
+    Result,
     Status,
     TargetList,
     WorkerInfo,
@@ -42,26 +40,21 @@ from epcache_client.protocol.builds import (
 from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
 from epcache_client.protocol.deliveries import Delivery, DeliveryList
 from epcache_client.protocol.manifest import DisproofHistory, Manifest
-from epcache_client.protocol.models import (
-    BundlePublication,
-    ModelList,
-    ModelVersion,
-    PendingResolve,
-    Publication,
-    Resolved,
-    ResolveRequest,
-)
+from epcache_client.protocol.models import BundlePublication, ModelList, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference
-from epcache_client.protocol.patterns import split_scope
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BundleOptions, default_name, validated
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, validated
 from epcache_client.terminal import silent
 
 _PAGE = 500
 _MAX_REMEMBERED_PATHS = _MAX_REMEMBERED_REQUESTS = 1000
 _Result = TypeVar("_Result")
-Place = str | os.PathLike[str]
-ResolveReply = Resolved | PendingResolve | BundleResult | PendingBundle
+_RESOLVE_REPLIES: dict[tuple[int, str], type[Result | AcceptedJob]] = {
+    (200, "artifact"): Resolved,
+    (200, "bundle"): BundleResult,
+    (202, "artifact"): AcceptedJob,
+    (202, "bundle"): PendingBundle,
+}
 
 
 class Client:
@@ -117,12 +110,8 @@ class Client:
         `samples` is an .npz, `reference` is the float .onnx that the model was quantised from, and `options` are the
         fields of `Build`.
         """
-        fields, files = _source(model, samples)
-        if reference:
-            fields["reference"], reference_files = _source(reference, None)
-            files |= reference_files
-        options["name"] = options.get("name") or default_name(Path(model).name)
-        return self.build(BatchRequest(builds=[validated(Build, fields | options)]), files)[0]
+        build, files = build_request(model, samples, reference, options)
+        return self.build(BatchRequest(builds=[build]), files)[0]
 
     def build(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult]:
         """Run a batch and return its results. `files` are by digest, and only those that the server lacks are read."""
@@ -140,8 +129,7 @@ class Client:
 
     def compile_bundle(self, folder: Place, *, samples: Place | None = None, **options: Any) -> BundleResult:
         """Compile every model of a folder. `samples` is an .npz, and `options` are the fields of `BundleRequest`."""
-        fields, files = _folder_source(folder, samples, options)
-        return self.build_bundle(validated(BundleRequest, fields | options), files)
+        return self.build_bundle(*bundle_request(folder, samples, options))
 
     def build_bundle(self, request: BundleRequest, files: Mapping[str, Path] | None = None) -> BundleResult:
         """Wait for a folder's bundle, and return it. `files` are as for `build`."""
@@ -165,11 +153,11 @@ class Client:
             found = self._server.call("GET", _bundle_path(found.key), _bundle_reply, params={"job": found.id})
         return reply.adopt_bundle(found) if isinstance(reply, PendingBundle) else found
 
-    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Resolved | BundleResult:
+    def resolve(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Result:
         """Wait for the best artifact that the request's machine can load, and return it. For a folder, its bundle."""
         return transfers.with_uploads(self._server, lambda: self._resolve(wish, files), files or {})
 
-    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path] | None) -> Resolved | BundleResult:
+    def _resolve(self, request: ResolveRequest, files: Mapping[str, Path] | None) -> Result:
         tried = set()
         while True:
             reply = self.request(request, files)
@@ -178,8 +166,7 @@ class Client:
             try:
                 if isinstance(reply, PendingBundle):
                     return self._for_machine(self.wait_for_bundle(reply), request)
-                built = Resolved(**dict(reply.adopt(self.wait(reply.id))[0]), version=reply.version)
-                return self._for_machine(built, request)
+                return self._for_machine(reply.adopt(self.wait(reply.id))[0].for_version(reply.version), request)
             except Problem as problem:
                 # The server remembers a rejection, and goes on to the next best target. A `timeout` is none, so asking
                 # again would only start the same job.
@@ -187,7 +174,7 @@ class Client:
                     raise
                 tried.add(reply.order.builds[0].target)
 
-    def _for_machine(self, built: Resolved | BundleResult, request: ResolveRequest) -> Resolved | BundleResult:
+    def _for_machine(self, built: Result, request: ResolveRequest) -> Result:
         """Ask again if the worker's system was another, since only a hit has the machine's own provider options."""
         if request.machine and request.machine.platform != built.platform:
             hit = self.request(request.model_copy(update={"force": False}))
@@ -195,7 +182,7 @@ class Client:
                 return hit.model_copy(update={"cache": built.cache})
         return built
 
-    def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> ResolveReply:
+    def request(self, wish: ResolveRequest, files: Mapping[str, Path] | None = None) -> Result | AcceptedJob:
         """Return the best artifact or bundle for the request's machine if it is cached, or else its job."""
         # A machine asks again as it follows a job or an alias, and that is not another build in the server's figures.
         asked = digest_of(wish.model_dump(mode="json", exclude={"force"}))
@@ -205,7 +192,7 @@ class Client:
             self._resolved.append(asked)
         return reply
 
-    def save(self, answer: CompileResult | BundleResult | ModelVersion, folder: Place) -> Path:
+    def save(self, answer: Result | ModelVersion, folder: Place) -> Path:
         """Write an artifact, a bundle or a version's source into `folder`. Returns the path of the model or the folder.
 
         It replaces the earlier version there as a whole, and removes the files that only that needed. It raises
@@ -217,30 +204,10 @@ class Client:
         """
         # One version's source may replace another's, also after it was compiled.
         sources = set() if isinstance(answer, ModelVersion) else {path.resolve() for path in self._sources}
-        results, destination = [result_of(answer)], Folder(Path(folder))
-        self._save(
-            answer,
-            lambda fetch: save_results(results, destination, fetch, self._server.show, sources),
-            lambda: [[Path(folder)], self._saved, destination.staged_files()],
-        )
+        save_answers(self, [("", answer)], Folder(Path(folder)), sources, self._server.show)
         self._saved = _most_recent((Path(folder, file.name) for file in answer.files), self._saved)
-        is_folder = isinstance(answer, BundleResult) or (isinstance(answer, ModelVersion) and answer.bundle is not None)
+        is_folder = answer.bundle is not None if isinstance(answer, ModelVersion) else answer.kind == "bundle"
         return Path(folder) if is_folder else Path(folder, answer.files[0].name)
-
-    def _save_in_place(self, answer: Answer, folder: Path, seeds: SeedGroups) -> None:
-        self._save(answer, lambda fetch: save_files(answer.files, folder, fetch, self._server.show), seeds)
-
-    def _save(self, answer: Answer, write: Callable[[Download], None], seeds: SeedGroups) -> None:
-        try:
-            with_deltas(self, seeds, write)
-        except Problem as problem:
-            if problem.code != "digest_mismatch":
-                raise
-            if isinstance(answer, CompileResult):
-                self.check(answer.key)
-            elif isinstance(answer, BundleResult):
-                self.check_bundle(answer.key)
-            write(self.download)
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         """Yield a file's bytes from `offset` on. The caller checks the digest."""
@@ -250,9 +217,9 @@ class Client:
         """Upload a model or folder as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
         split_reference(reference)
         if Path(model).is_dir():
-            source, files = _folder_source(model, samples, fields)
+            source, files = folder_fields(model, samples, fields)
             return self.publish(reference, validated(BundlePublication, source | fields), files)
-        source, files = _source(model, samples)
+        source, files = model_fields(model, samples)
         return self.publish(reference, validated(Publication, source | fields), files)
 
     def publish(
@@ -260,7 +227,7 @@ class Client:
     ) -> ModelVersion:
         """Create `NAME:VERSION` from digests. Of `files`, by digest, those that the server lacks are uploaded."""
         check_paths(publication)
-        remember_sources(self, files.values())
+        self._remember(files.values())
         path, body = (
             f"/v1/models/{_checked_reference(reference)}",
             publication.model_dump(mode="json", exclude_defaults=True),
@@ -383,6 +350,13 @@ class Client:
         """Delete a bundle with its artifacts, except those that are pinned or part of another."""
         self._server.send("DELETE", _bundle_path(key))
 
+    def _remember(self, sources: Collection[Path]) -> None:
+        """Let later downloads copy from these files and folders."""
+        self._sources = _most_recent(sources, self._sources)
+
+    def _transfer(self, write: Callable[[Download], None], seeds: SeedGroups) -> None:
+        save_with_deltas(self._server, lambda: [self._sources, *seeds(), self._saved], self.download, write)
+
     def _post(
         self,
         path: str,
@@ -396,8 +370,8 @@ class Client:
             return self._server.call("POST", path, read, params={"wait": False}, json=fields, headers=headers)
 
         check_paths(body)
-        remember_sources(self, (files or {}).values())
-        # Without the defaults, so that an older server is asked for nothing that it does not know.
+        self._remember((files or {}).values())
+        # Without the defaults, which a server that lacks an option would refuse.
         fields = body.model_dump(mode="json", exclude_defaults=True)
         return transfers.with_uploads(self._server, post, files or {})
 
@@ -418,58 +392,14 @@ class Client:
                             seen.add(phase.name)
                             self._server.show(f"{phase.name} took {phase.seconds:.2f} s")
                     self._server.show(job.phase or job.status)
-                    if job.status not in ACTIVE:
+                    if job.finished_at:
                         return job
         raise Problem("unavailable", f"The server stopped reporting on the job, which is kept: /v1/jobs/{job_id}.")
-
-
-class _Downloader(Protocol):
-    def download(self, file: File, offset: int, /) -> Iterator[bytes]: ...
-
-
-def remember_sources(backend: _Downloader, paths: Collection[Path]) -> None:
-    """Let later downloads from `backend` copy from these files and folders, if it is a server's client."""
-    if paths and isinstance(backend, Client):
-        backend._sources = _most_recent(paths, backend._sources)
-
-
-def with_deltas(backend: _Downloader, seeds: SeedGroups, save: Callable[[Download], None]) -> None:
-    """Call `save` with the way to download from `backend`.
-
-    If that is a server's client, the download copies from `seeds` and from the sources of its recent requests.
-    """
-    if isinstance(backend, Client):
-        save_with_deltas(backend._server, lambda: [backend._sources, *seeds()], backend.download, save)
-    else:
-        save(backend.download)
 
 
 def resolve_memory() -> deque[str]:
     """Return a place for the digests of the latest resolve requests that were answered."""
     return deque(maxlen=_MAX_REMEMBERED_REQUESTS)
-
-
-def again_if_lost(attempt: Callable[[], _Result]) -> _Result:
-    """Call `attempt`, and once more if its job lost its workers, or its result was lost before the download."""
-    try:
-        return attempt()
-    except Problem as problem:
-        if problem.code not in ("not_found", "digest_mismatch", "disproved", "workers_changed"):
-            raise
-    return attempt()
-
-
-def why_disproved(check_copy: Callable[[str, list[str]], None], copies: Mapping[str, list[str]]) -> str | None:
-    """Return what `check_copy` has against any of these copies, given by key and digests; None if it has nothing."""
-    try:
-        for key, digests in copies.items():
-            check_copy(key, digests)
-    except Problem as problem:
-        if problem.code == "disproved":
-            return problem.detail
-        if problem.code != "not_found":  # an older server has no such route
-            raise
-    return None
 
 
 def _most_recent(new: Iterable[Path], earlier: Sequence[Path]) -> list[Path]:
@@ -488,42 +418,19 @@ def _bundle_reply(response: httpx.Response) -> BundleResult | PendingBundle:
     return parse(BundleResult, response.content)
 
 
-def _resolve_reply(response: httpx.Response) -> ResolveReply:
-    # Only a bundle has `models`, and only its job has a `key`.
-    fields = parse(_AnyReply, response.content).model_extra or {}
-    if response.status_code == 202:
-        return _bundle_reply(response) if "key" in fields else parse(PendingResolve, response.content)
-    return _bundle_reply(response) if "models" in fields else parse(Resolved, response.content)
+def _resolve_reply(response: httpx.Response) -> Result | AcceptedJob:
+    kind = parse(_Tagged, response.content).kind
+    if (reply_type := _RESOLVE_REPLIES.get((response.status_code, kind))) is None:
+        raise Problem("invalid_request", f"The server answers with a {kind!r}. Upgrade this client to read that.")
+    return parse(reply_type, response.content)
 
 
-class _AnyReply(BaseModel, extra="allow"):
-    pass
+class _Tagged(BaseModel):
+    kind: str = "artifact"
 
 
 def _bundle_path(key: str) -> str:
     return f"/v1/bundles/{_path_segment(key)}"
-
-
-def _source(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
-    return _with_samples(LocalModel.read(Path(model)), samples)
-
-
-def _folder_source(
-    folder: Place, samples: Place | None, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Path]]:
-    omit = validated(BundleOptions, {"omit": options.get("omit", [])}).omit
-    return _with_samples(LocalModel.read_folder(Path(folder), omit), samples)
-
-
-def _with_samples(local: LocalModel, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
-    fields, files = local.source_fields(), local.by_digest()
-    if samples:
-        pattern, place = (None, os.fspath(samples)) if local.model else split_scope(os.fspath(samples))
-        require_file(path := Path(place))
-        digest = sha256_of(path)
-        files[digest] = path
-        fields["samples"] = {f"{pattern}:{path.name}" if pattern else path.name: digest}
-    return fields, files
 
 
 def _checked_reference(reference: str) -> str:

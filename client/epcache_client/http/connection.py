@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import httpx
+import truststore
 from pydantic import BaseModel, ValidationError
 
 from epcache_base.addresses import with_scheme
 from epcache_base.problems import Problem
 from epcache_client.http.foreign_answers import foreign_problem
+from epcache_client.protocol.spec import IN_A_REPLY
 from epcache_client.terminal import Show
 
 TIMEOUT = httpx.Timeout(300, connect=10, write=60)
@@ -26,8 +28,8 @@ _Reply = TypeVar("_Reply", bound=BaseModel)
 
 
 def parse(kind: type[_Reply], content: bytes) -> _Reply:
-    """Return JSON as a `kind`. Unknown fields pass, even in the request that a newer server's job repeats."""
-    return kind.model_validate_json(content, extra="allow")
+    """Return JSON as a `kind`. Unknown fields and values pass, even in the request that a job repeats."""
+    return kind.model_validate_json(content, extra="allow", context=IN_A_REPLY)
 
 
 def http_client(**arguments: Any) -> httpx.Client:
@@ -130,7 +132,7 @@ class Connection:
                     raise _problem_of(response)
                 yield response
         except httpx.HTTPError as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            if _is_untrusted(error):
                 detail = f"The certificate of {self._address} is not trusted: {error}.{hint_for(error)}"
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
@@ -144,17 +146,15 @@ class Connection:
 
 
 def _tls_context() -> ssl.SSLContext:
-    """Trust the CAs that the environment names, or else httpx's own and the system's."""
-    context = httpx.create_ssl_context()
-    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")):
-        with contextlib.suppress(OSError):  # a damaged store is no reason to give up the others
-            context.load_default_certs()
-    return context
+    """Trust the CAs that the environment names, or else the system's."""
+    if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
+        return httpx.create_ssl_context()
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def hint_for(error: httpx.HTTPError) -> str:
     """Return a space and a sentence on how to mend a failed connection; nothing if the cause is not known."""
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+    if _is_untrusted(error):
         return " Add its CA to the system's store, or name it in SSL_CERT_FILE."
     if isinstance(error, httpx.ProxyError):
         return " That is the answer of the proxy in HTTPS_PROXY. Check its login, or name the server in NO_PROXY."
@@ -169,3 +169,10 @@ def _problem_of(response: httpx.Response) -> Problem:
         with contextlib.suppress(ValueError, TypeError, AttributeError):  # a gateway's own problem document
             return Problem.from_document(response.json())
     return foreign_problem(response)
+
+
+def _is_untrusted(error: BaseException | None) -> bool:
+    """Return whether a certificate was refused. Each system words that in its own way."""
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None

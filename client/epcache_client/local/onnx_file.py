@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from epcache_base.problems import Problem
+from epcache_base.protobuf import LENGTH, VARINT, Data, Record, field, length_prefix, numbers, records
 
 # For each message of onnx.proto that can lead to a tensor, the kind of message in each such field.
 _FIELDS: dict[str, dict[int, str]] = {
@@ -22,10 +23,26 @@ _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1
 _NODE_INPUT, _OP_TYPE, _DATA_TYPE, _METADATA, _NAME, _DIM_PARAM = 1, 4, 2, 14, 1, 2
 _INPUTS, _DIMS, _ELEM_TYPE = (7, 11), (2, 1, 2, 1), (2, 1, 1)
 _IR_VERSION, _GRAPH, _INITIALIZER, _INPUT, _DIM_VALUE, _TENSOR_DIMS, _TENSOR_NAME, _RAW_DATA = 1, 7, 5, 11, 1, 1, 8, 9
-_Bytes = mmap.mmap | bytes
-_FIXED_SIZES = {1: 8, 5: 4}
 _LOCATION_MARK = b"\x0a\x08location"
-_NOT_A_MODEL = (ValueError, IndexError, KeyError, RecursionError)
+_NOT_A_MODEL = (ValueError, RecursionError)
+
+BFLOAT16 = 16
+# For each element type of onnx.proto that is a plain number, its name and its format in `struct`.
+ELEMENT_TYPES = {
+    1: ("float", "f"),
+    2: ("uint8", "B"),
+    3: ("int8", "b"),
+    4: ("uint16", "H"),
+    5: ("int16", "h"),
+    6: ("int32", "i"),
+    7: ("int64", "q"),
+    9: ("bool", "?"),
+    10: ("float16", "e"),
+    11: ("double", "d"),
+    12: ("uint32", "I"),
+    13: ("uint64", "Q"),
+    BFLOAT16: ("bfloat16", "f"),
+}
 
 
 class Summary(NamedTuple):
@@ -126,41 +143,24 @@ def with_constants(model: Path, constants: Sequence[Constant]) -> bytes:
             not_fed.update(_text(data, span, _TENSOR_NAME) for span in _spans(data, whole, _GRAPH, _INITIALIZER))
         dropped = {_INPUT: (_NAME, not_fed), _INITIALIZER: (_TENSOR_NAME, fixed)}
         graph = []
-        for number, body in (field for span in _spans(data, whole, _GRAPH) for field in _fields(data, span)):
-            name_field, names = dropped.get(number, (0, set()))
-            if not (names and isinstance(body, range) and _text(data, body, name_field) in names):
-                graph.append((number, body))
-        outer = [field for field in _fields(data, whole) if field[0] not in (_GRAPH, _IR_VERSION)]
-        added = b"".join(_field(_INITIALIZER, _tensor(each)) for each in constants)
-        size = len(added) + sum(map(len, _copied(view, graph)))
-        head = _field(_IR_VERSION, max(version, 4)) + _header(_GRAPH, size)
+        for record in (each for span in _spans(data, whole, _GRAPH) for each in records(data, span.start, span.stop)):
+            name_field, names = dropped.get(record.number, (0, set()))
+            if not (names and record.kind == LENGTH and _text(data, _body(record), name_field) in names):
+                graph.append(record)
+        outer = [each for each in records(data, 0, len(data)) if each.number not in (_GRAPH, _IR_VERSION)]
+        added = b"".join(field(_INITIALIZER, _tensor(each)) for each in constants)
+        size = len(added) + sum(each.end - each.start for each in graph)
+        head = field(_IR_VERSION, max(version, 4)) + length_prefix(_GRAPH, size)
         return b"".join([head, *_copied(view, graph), added, *_copied(view, outer)])
 
 
+def _copied(view: memoryview, fields: Sequence[Record]) -> list[memoryview]:
+    return [view[each.start : each.end] for each in fields]
+
+
 def _tensor(constant: Constant) -> bytes:
-    described = _field(_TENSOR_DIMS, 1) * constant.rank + _field(_DATA_TYPE, constant.element_type)
-    return described + _field(_TENSOR_NAME, constant.name.encode()) + _field(_RAW_DATA, constant.data)
-
-
-def _copied(view: memoryview, fields: Sequence[tuple[int, int | range]]) -> Iterator[bytes | memoryview]:
-    for number, body in fields:
-        if isinstance(body, range):
-            yield from (_header(number, len(body)), view[body.start : body.stop])
-        else:
-            yield _field(number, body)
-
-
-def _field(number: int, value: int | bytes) -> bytes:
-    return _encoded(number << 3) + _encoded(value) if isinstance(value, int) else _header(number, len(value)) + value
-
-
-def _header(number: int, size: int) -> bytes:
-    return _encoded(number << 3 | 2) + _encoded(size)
-
-
-def _encoded(value: int) -> bytes:
-    shifts = range(0, value.bit_length() or 1, 7)
-    return bytes(value >> shift & 0x7F | (0x80 if value >> shift + 7 else 0) for shift in shifts)
+    described = field(_TENSOR_DIMS, 1) * constant.rank + field(_DATA_TYPE, constant.element_type)
+    return described + field(_TENSOR_NAME, constant.name.encode()) + field(_RAW_DATA, constant.data)
 
 
 @contextlib.contextmanager
@@ -178,61 +178,38 @@ def _mapped(model: Path) -> Iterator[mmap.mmap]:
         yield data
 
 
-def _messages(data: _Bytes, kind: str, span: range, mark: bytes) -> Iterator[tuple[str, range]]:
+def _messages(data: Data, kind: str, span: range, mark: bytes) -> Iterator[tuple[str, range]]:
     """Yield a message and those within it that can lead to a tensor, but none whose bytes lack `mark`."""
     if data.find(mark, span.start, span.stop) < 0:
         return
     yield kind, span
     if kind in _FIELDS:
-        for number, body in _fields(data, span):
-            if number in _FIELDS[kind] and isinstance(body, range):
-                yield from _messages(data, _FIELDS[kind][number], body, mark)
+        for record in records(data, span.start, span.stop):
+            if record.number in _FIELDS[kind] and record.kind == LENGTH:
+                yield from _messages(data, _FIELDS[kind][record.number], _body(record), mark)
 
 
-def _spans(data: _Bytes, span: range, *path: int) -> Iterator[range]:
+def _spans(data: Data, span: range, *path: int) -> Iterator[range]:
     if not path:
         yield span
         return
-    for number, body in _fields(data, span):
-        if number == path[0] and isinstance(body, range):
-            yield from _spans(data, body, *path[1:])
+    for record in records(data, span.start, span.stop):
+        if record.number == path[0] and record.kind == LENGTH:
+            yield from _spans(data, _body(record), *path[1:])
 
 
-def _numbers(data: _Bytes, span: range, *path: int) -> list[int]:
-    fields = (field for message in _spans(data, span, *path[:-1]) for field in _fields(data, message))
-    return [value for number, value in fields if number == path[-1] and isinstance(value, int)]
+def _numbers(data: Data, span: range, *path: int) -> list[int]:
+    found = (each for message in _spans(data, span, *path[:-1]) for each in records(data, message.start, message.stop))
+    return [value for each in found if (each.number, each.kind) == (path[-1], VARINT) for value in numbers(data, each)]
 
 
-def _text(data: _Bytes, span: range, number: int) -> str:
+def _body(record: Record) -> range:
+    return range(record.body, record.end)
+
+
+def _text(data: Data, span: range, number: int) -> str:
     return next((data[body.start : body.stop].decode() for body in _spans(data, span, number)), "")
 
 
-def _entries(data: _Bytes, span: range, number: int) -> dict[str, str]:
+def _entries(data: Data, span: range, number: int) -> dict[str, str]:
     return {_text(data, entry, 1): _text(data, entry, 2) for entry in _spans(data, span, number)}
-
-
-def _fields(data: _Bytes, span: range) -> Iterator[tuple[int, int | range]]:
-    """Yield each field's number, and its value or the range of its bytes."""
-    position, end = span.start, span.stop
-    while position < end:
-        tag, position = _varint(data, position)
-        if tag & 7 not in (0, 2):
-            position += _FIXED_SIZES[tag & 7]
-            continue
-        value, position = _varint(data, position)
-        if tag & 7 == 0:
-            yield tag >> 3, value
-            continue
-        if position + value > end:
-            raise ValueError("a field runs past its message")
-        yield tag >> 3, range(position, position + value)
-        position += value
-
-
-def _varint(data: _Bytes, start: int) -> tuple[int, int]:
-    value = 0
-    for n in range(10):
-        value |= (data[start + n] & 0x7F) << 7 * n
-        if data[start + n] < 0x80:
-            return value, start + n + 1
-    raise ValueError("a number is longer than 64 bits")

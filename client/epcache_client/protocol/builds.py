@@ -1,5 +1,8 @@
 """What clients send and get back."""
 
+import abc
+import posixpath
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -11,11 +14,12 @@ from pydantic import (
     StringConstraints,
     model_validator,
 )
+from typing_extensions import override
 
 from epcache_base.paths import normal_path
 from epcache_base.problems import Problem
-from epcache_client.protocol.spec import Options, Precision, StrictModel, Verify
-from epcache_client.protocol.verification import Verified
+from epcache_client.protocol.spec import DEFAULT_TARGET, IN_A_REPLY, Open, Options, Precision, StrictModel, Verify
+from epcache_client.protocol.verification import SelfTestFiles, Verified
 
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
@@ -33,6 +37,7 @@ def _relative_paths(files: dict[str, str]) -> dict[str, str]:
 Digest = Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
 Files = Annotated[dict[str, Digest], AfterValidator(_relative_paths)]
 Prover = Literal["provider", "emulator", "openvino"]
+Kind = Literal["artifact", "bundle"]
 CacheState = Literal["miss", "joined", "hit"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ACTIVE: tuple[Status, ...] = ("queued", "running")
@@ -164,9 +169,9 @@ class DeviceRun(OpenModel):
 
 
 class Proof(OpenModel):
-    asked: Verify
-    verified: Verified
-    by: Prover | None
+    asked: Open[Verify]
+    verified: Open[Verified]
+    by: Open[Prover] | None
     """The provider on real hardware, the provider in an emulator, or the `openvino` runtime."""
     reason: str | None = None
     """Why less was proven than was asked."""
@@ -201,7 +206,7 @@ class Repair(OpenModel):
     """Its first output, which tells it from every other node."""
     operator: str
     error: str
-    action: Literal["kept_on_cpu", "rewritten"]
+    action: Open[Literal["kept_on_cpu", "rewritten"]]
 
 
 class Latency(OpenModel):
@@ -212,7 +217,7 @@ class Latency(OpenModel):
     """Of the source, with ONNX Runtime's default settings."""
     runs: int
     """Each of the two was timed at least so often."""
-    by: Prover
+    by: Open[Prover]
     """What ran the artifact: its provider, or the `openvino` runtime. It is never an emulator."""
     cpu_prepacked: bool
     """False if there was no memory for the CPU provider to prepack the weights, which would make it faster."""
@@ -268,29 +273,96 @@ class Report(OpenModel):
     """Why it was cut so, if no memory budget asked for that."""
 
 
-class CompileResult(OpenModel):
+class Result(OpenModel):
+    """What a request gets: the artifact of one model, or the bundle of a folder. Callers need not tell which."""
+
+    kind: Kind
     key: str
-    cache: CacheState
-    """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: the result was there."""
-    miss_reason: str | None = None
-    """Why a cached result was compiled again; or else how this one differs from the model's nearest artifact."""
+    cache: Open[CacheState]
+    """`miss`: this request compiled. `joined`: it waited on another's compile. `hit`: all of it was there."""
     target: str
     platform: str
     provider: str
     device: str
     provider_options: dict[str, str]
-    """What to open the model with."""
+    """What to open a model with."""
     compatibility: str | None
-    model: str
     files: list[File]
-    """Saved under their names in one folder, these are all that ONNX Runtime needs to open `model`."""
+    """Saved under their names, these are all that ONNX Runtime needs. A bundle's `epcache.json` is its first."""
+    tar: str
+    version: str | None = None
+    """`NAME:VERSION`, if a machine has asked for a named model."""
+
+    @abc.abstractmethod
+    def artifacts(self) -> dict[str, "CompileResult"]:
+        """Return each compiled model by its path among the `files`."""
+
+    @abc.abstractmethod
+    def with_options(self, change: Callable[[dict[str, str]], dict[str, str]]) -> Self:
+        """Return the result with all its provider options changed."""
+
+    def failures(self) -> dict[str, "ProblemDocument"]:
+        """Return why each model that is carried over as its source has failed."""
+        return {}
+
+    def for_version(self, version: str | None) -> "Result":
+        """Return the result as the answer to a machine."""
+        return self.model_copy(update={"version": version})
+
+    def files_to_test(self) -> list[File]:
+        """Return the `files` with the self-tests."""
+        tests = (each.self_test_at(path) for path, each in self.artifacts().items())
+        return list({file.name: file for file in (*self.files, *filter(None, tests))}.values())
+
+    def self_tests(self) -> list[SelfTestFiles]:
+        """Return the self-test of each model that has one."""
+        return [
+            SelfTestFiles([file.name for file in each.files_at(path)], test.name, each.provider_options)
+            for path, each in self.artifacts().items()
+            if (test := each.self_test_at(path))
+        ]
+
+
+class CompileResult(Result):
+    kind: Literal["artifact"] = "artifact"
+    miss_reason: str | None = None
+    """Why a cached result was compiled again; or else how this one differs from the model's nearest artifact."""
+    model: str
     self_test: SelfTest | None = None
     """Null if the source gives nothing that a machine could compare."""
     manifest: str
-    tar: str
     report: Report
     disproved: bool = False
     """Only in a job that has ended: these files have since been shown to be wrong."""
+
+    @override
+    def artifacts(self) -> dict[str, "CompileResult"]:
+        return {self.model: self}
+
+    @override
+    def with_options(self, change: Callable[[dict[str, str]], dict[str, str]]) -> Self:
+        return self.model_copy(update={"provider_options": change(self.provider_options)})
+
+    @override
+    def for_version(self, version: str | None) -> "Resolved":
+        return Resolved.model_validate(dict(self) | {"version": version}, context=IN_A_REPLY)
+
+    def files_at(self, path: str) -> list[File]:
+        """Return its files under their paths, where the model has the path `path`."""
+        return [_beside(path, file) for file in self.files]
+
+    def self_test_at(self, path: str) -> File | None:
+        """Return its self-test under its path, where the model has the path `path`."""
+        return _beside(path, self.self_test) if self.self_test else None
+
+
+class Resolved(CompileResult):
+    """The artifact that fits a machine. It is saved with its self-test, and with a file that says how to open it."""
+
+
+def _beside(path: str, file: File) -> File:
+    name = posixpath.join(posixpath.dirname(path), file.name)
+    return File(name=name, size=file.size, sha256=file.sha256, url=file.url)
 
 
 class BatchResult(OpenModel):
@@ -315,7 +387,7 @@ class ProblemDocument(OpenModel):
 class Job(OpenModel):
     id: str
     url: str
-    status: Status
+    status: Open[Status]
     phase: str | None
     """What a running job is doing. A queued one has `wait` while another compiles its model, `agent` while it waits
     for one, or `no_worker` while no live worker can run it."""
@@ -334,8 +406,12 @@ class Job(OpenModel):
 
 
 class AcceptedJob(Job):
-    cache: Literal["miss", "joined"]
+    cache: Open[Literal["miss", "joined"]]
     """`joined` if an identical request had already started this job."""
+    kind: Kind = "artifact"
+    """What the request will get."""
+    version: str | None = None
+    """`NAME:VERSION`, if a machine has asked for a named model."""
 
     def adopt(self, ended: Job) -> list[CompileResult]:
         """Return the results of the job, once it has `ended`, as they are for this request. Raises its problem."""
@@ -361,12 +437,12 @@ class TargetInfo(OpenModel):
     device: str
     fingerprint: dict[str, str]
     routes: list[str]
-    precisions: list[Precision]
+    precisions: list[Open[Precision]]
     """The first is the default."""
     allowed_options: list[str]
     static_shapes: bool
     shares_weights: bool
-    proven_by: Prover | None
+    proven_by: Open[Prover] | None
     toolchain: str = "default"
     hardware: str = ""
     """The public names of what it is for."""
@@ -377,10 +453,32 @@ class TargetInfo(OpenModel):
 class TargetList(OpenModel):
     toolchain: str
     toolchains: list[str]
+    default_target: str = DEFAULT_TARGET
+    """The target, or the alias, of a request that names none."""
     aliases: dict[str, str]
     targets: list[TargetInfo]
     unavailable: dict[str, str]
     """Why each other target cannot be built here."""
+
+
+class VendorInfo(OpenModel):
+    """How an application opens a result of one provider, with no help from epcache."""
+
+    provider: str
+    package: str
+    """The module that has its plugin."""
+    distribution: str
+    """What to install for that."""
+    needs: str
+    """A sentence on the machines where the plugin has a device."""
+    kind_key: str | None
+    """The key of a device's `ep_metadata` whose value begins with its kind, in capitals. Null if any device will do."""
+    library_options: dict[str, str]
+    """The provider options that name a library of the machine's own, each with the package's function that finds it."""
+
+
+class VendorList(OpenModel):
+    vendors: list[VendorInfo]
 
 
 class Parts(StrictModel):
@@ -406,7 +504,7 @@ class ArtifactSummary(OpenModel):
     """The keys of the bundles that it is part of."""
     spec: dict[str, Any] = {}
     """The options of its build that were set, such as `dims`."""
-    verified: Verified | None = None
+    verified: Open[Verified] | None = None
     """By its strongest proof."""
     on_device: bool = False
     """An agent's matching device has proven it."""

@@ -1,25 +1,24 @@
 """What clients send and get back for a folder of models."""
 
-import posixpath
-from collections.abc import Mapping
+from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
+from typing_extensions import override
 
 from epcache_client.protocol.builds import (
     AcceptedJob,
-    CacheState,
     CompileResult,
-    File,
     Files,
     OpenModel,
     ProblemDocument,
+    Result,
     StoredFile,
 )
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.patterns import without
-from epcache_client.protocol.spec import BundleOptions, Options
+from epcache_client.protocol.spec import BundleOptions, Open, Options
 from epcache_client.protocol.verification import Verified, least_of
 
 
@@ -56,7 +55,7 @@ class IndexedModel(OpenModel):
     provider_options: dict[str, str]
     files: list[str]
     """The paths of the model and its blobs."""
-    verified: Verified | None = _if_known()
+    verified: Open[Verified] | None = _if_known()
     """What the server has shown and, in a sidecar's folder, that machine. Earlier releases did not record it."""
     self_test: str | None = _if_known()
     """Its path."""
@@ -71,36 +70,36 @@ class BundleIndex(OpenModel):
     provider: str
     device: str
     provider_options: dict[str, str]
-    verified: Verified | None = _if_known()
+    verified: Open[Verified] | None = _if_known()
     """The least of the models'."""
     models: dict[str, IndexedModel | None]
     """By path. Null for one that is still its source."""
     files: list[StoredFile]
 
 
-class BundleResult(OpenModel):
-    key: str
-    cache: CacheState
-    """`hit` only if every model was cached."""
-    target: str
-    platform: str
-    provider: str
-    device: str
-    provider_options: dict[str, str]
-    compatibility: str | None
+class BundleResult(Result):
+    kind: Literal["bundle"] = "bundle"
     models: dict[str, CompileResult]
     """Those that are compiled, by path."""
     excluded: list[str]
     failed: dict[str, ProblemDocument]
     """These and the excluded models are carried over as they are."""
-    verified: dict[str, Verified] = {}
+    verified: dict[str, Open[Verified]] = {}
     """What the server had shown of each model when the bundle was put together. Earlier releases did not record it."""
-    files: list[File]
-    """Saved under their names, which are paths, these are the ready folder. `epcache.json` is the first."""
     url: str
-    tar: str
-    version: str | None = None
-    """`NAME:VERSION`, for a named bundle."""
+
+    @override
+    def artifacts(self) -> dict[str, CompileResult]:
+        return self.models
+
+    @override
+    def failures(self) -> dict[str, ProblemDocument]:
+        return self.failed
+
+    @override
+    def with_options(self, change: Callable[[dict[str, str]], dict[str, str]]) -> Self:
+        models = {path: each.with_options(change) for path, each in self.models.items()}
+        return self.model_copy(update={"provider_options": change(self.provider_options), "models": models})
 
     def joined(self) -> Self:
         """Return the result as it is for a request that waited on another's job."""
@@ -112,10 +111,10 @@ class BundleResult(OpenModel):
 
 
 class PendingBundle(AcceptedJob):
+    kind: Literal["bundle"] = "bundle"
     bundle: str
     """Once the job has ended, this address has the bundle, or says which models failed."""
     key: str
-    version: str | None = None
 
     def adopt_bundle(self, result: BundleResult) -> BundleResult:
         """Return what the address gave, as it is for this request."""
@@ -141,8 +140,11 @@ def index_of(result: BundleResult) -> BundleIndex:
     """Return what a bundle's `epcache.json` says."""
     models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed])
     for path, each in result.models.items():
-        paths = [file.name for file in files_at(path, each)]
-        verified, self_test = result.verified.get(path), self_test_at(path, each)
+        paths = [file.name for file in each.files_at(path)]
+        verified, self_test = (
+            least_of([result.verified[path]]) if path in result.verified else None,
+            each.self_test_at(path),
+        )
         models[path] = IndexedModel(
             key=each.key,
             provider_options=each.provider_options,
@@ -156,23 +158,3 @@ def index_of(result: BundleResult) -> BundleIndex:
         models=dict(sorted(models.items())),
         files=[StoredFile(**file.model_dump(exclude={"url"})) for file in result.files if file.name != INDEX_FILE],
     )
-
-
-def files_at(path: str, result: CompileResult) -> list[File]:
-    """Return the files of the model at `path` under their paths in the bundle."""
-    folder = posixpath.dirname(path)
-    return [file.model_copy(update={"name": posixpath.join(folder, file.name)}) for file in result.files]
-
-
-def self_test_at(path: str, result: CompileResult) -> File | None:
-    """Return the self-test of the model at `path` under its path in the bundle."""
-    if not (file := result.self_test):
-        return None
-    return File(
-        name=posixpath.join(posixpath.dirname(path), file.name), size=file.size, sha256=file.sha256, url=file.url
-    )
-
-
-def self_tests_of(models: Mapping[str, IndexedModel | None]) -> list[list[object]]:
-    """Return the fields of a `FolderTest` for each model that has a self-test."""
-    return [[each.files, each.self_test, each.provider_options] for each in models.values() if each and each.self_test]

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from epcache_client.protocol.builds import OpenModel, ProblemDocument
+from epcache_client.protocol.spec import Open
 
 DeliveryStatus = Literal["pending", "succeeded", "failed", "ignored"]
 
@@ -11,8 +12,8 @@ DeliveryStatus = Literal["pending", "succeeded", "failed", "ignored"]
 class Delivery(OpenModel):
     id: str
     hook: str
-    direction: Literal["in", "out"]
-    status: DeliveryStatus
+    direction: Open[Literal["in", "out"]]
+    status: Open[DeliveryStatus]
     subject: str
     """What it is about, in the registry's terms; for a call out, the kind of event."""
     model: str | None

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from epcache_client.protocol.builds import AgentIdentity, OpenModel, Proof, ReferenceComparison, Report, StoredFile
-from epcache_client.protocol.spec import Precision
+from epcache_client.protocol.spec import Open, Precision
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 
@@ -72,7 +72,7 @@ class Origin(OpenModel):
 class FlowPart(OpenModel):
     """A partition, or connected nodes that stay on the CPU."""
 
-    kind: Literal["partition", "cpu"]
+    kind: Open[Literal["partition", "cpu"]]
     operators: dict[str, int]
     reads: list[int]
     """The positions of the earlier parts whose values it reads."""
@@ -103,17 +103,17 @@ class Manifest(OpenModel):
     fingerprint: dict[str, str]
     platform: str
     toolchain: str
-    route: Literal["native", "provider"]
+    route: Open[Literal["native", "provider"]]
     provider: str
     device: str
-    precision: Precision
+    precision: Open[Precision]
     provider_options: dict[str, str]
     compatibility: str | None
     built_by: AgentIdentity | None = None
     """The agent that compiled its blobs; null for a worker."""
     origin: Origin | None = None
     """Earlier releases did not record it."""
-    source_arithmetic: Arithmetic
+    source_arithmetic: Open[Arithmetic]
     """The coarsest arithmetic that the source itself asks for."""
     group: list[str]
     """The keys of the other artifacts that share this one's blob."""

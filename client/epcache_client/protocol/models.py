@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from epcache_client.protocol.builds import AcceptedJob, CompileResult, File, Files, OpenModel, Source
+from epcache_client.protocol.builds import File, Files, OpenModel, Source
 from epcache_client.protocol.bundles import FolderSource
 from epcache_client.protocol.names import NAME, TAG
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, StrictModel
@@ -98,12 +98,3 @@ class ResolveRequest(MachineBundleOptions):
         if not (self.machine or self.target) or (self.machine and self.toolchain):
             raise ValueError("give a machine, or a target; a toolchain only without a machine")
         return self
-
-
-class Resolved(CompileResult):
-    version: str | None
-    """`NAME:VERSION`, for a named model."""
-
-
-class PendingResolve(AcceptedJob):
-    version: str | None

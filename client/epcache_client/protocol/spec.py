@@ -20,17 +20,24 @@ from pydantic import (
     Field,
     SerializerFunctionWrapHandler,
     ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_serializer,
     model_validator,
 )
 
 from epcache_base.paths import is_portable
 from epcache_base.problems import Problem, invalid, listing
+from epcache_client.vendors import ANY_CPU
 
-DEFAULT_TARGET = "openvino-cpu"
+DEFAULT_TARGET = ANY_CPU
 DEFAULT_TOOLCHAIN = "default"
 DEFAULT_MODEL_NAME = "model_ctx.onnx"
+IN_A_REPLY = "reply"
+"""The context in which a client validates what a server has sent."""
 _MAX_NAME_BYTES = 240
+_Choice = TypeVar("_Choice")
 _Model = TypeVar("_Model", bound=BaseModel)
 Patterns = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]],
@@ -83,6 +90,12 @@ def _range(value: object) -> list[int | float]:
     return [low, high]
 
 
+def _or_later_value(value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
+    return value if info.context == IN_A_REPLY and isinstance(value, str) else handler(value)
+
+
+Open = Annotated[_Choice, WrapValidator(_or_later_value)]
+"""One of a few words. In a reply, a client takes any, since a later server may have more."""
 Number = Annotated[int | float, BeforeValidator(_number, json_schema_input_type=bool | int | float)]
 Range = Annotated[list[int | float], Field(min_length=2, max_length=2), BeforeValidator(_range)]
 ModelName = Annotated[str, AfterValidator(model_name)]
@@ -164,7 +177,7 @@ class BuildSpec(OptionSet):
     """The lowest and the highest value that an input takes, by its name. The result is proven for those."""
     fix: Annotated[dict[str, Number], Metavar("INPUT=VALUE")] = {}
     """Make an input of one element a constant. The result does not have that input."""
-    precision: Precision | None = None
+    precision: Open[Precision] | None = None
     """By default, the first that the target lists."""
     options: Annotated[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], Metavar("NAME=VALUE")] = {}
     """Set a provider option that the target allows."""
@@ -187,9 +200,9 @@ class BuildSpec(OptionSet):
 class ProofOptions(OptionSet):
     """What a request demands of a result before it takes it."""
 
-    verify: Verify = "outputs"
+    verify: Open[Verify] = "outputs"
     """Prove that the result loads, or also that it computes what the source does."""
-    require: Verify | None = None
+    require: Open[Verify] | None = None
     """Fail with `unproven` if less than this is proven."""
     require_device: bool = False
     """Have an agent's matching device run the proof, and fail with `unproven` if there is none."""
@@ -236,7 +249,7 @@ class MachineOptions(Options):
     """By default, the best that fits the machine's devices."""
     toolchain: str | None = None  # type: ignore[assignment]
     """For a target with no machine, whose versions would decide."""
-    verify: Verify | None = None  # type: ignore[assignment]
+    verify: Open[Verify] | None = None  # type: ignore[assignment]
     """What to prove. By default, what the model's version says, or else the outputs."""
     require_device: bool | None = None  # type: ignore[assignment]
     """Whether an agent's device must have run the proof. By default, what the model's version says, or else not."""

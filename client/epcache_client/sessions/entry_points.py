@@ -1,4 +1,4 @@
-"""What `session` and `bundle` share: the cache, the options, the warnings, and the fall back on the source."""
+"""`session` and `bundle`: a session or a folder that starts from compiled models where it can."""
 
 import contextlib
 import functools
@@ -8,20 +8,20 @@ import stat
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from epcache_base.problems import Problem, as_problem
-from epcache_client.local.cache import CacheRecord, LocalCache
+from epcache_base.problems import Problem
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import is_path, require_file
-from epcache_client.protocol.verification import Verified
 from epcache_client.sessions.artifact_loader import Warn
-from epcache_client.sessions.loader import NotAskedError, SessionLoader
+from epcache_client.sessions.loader import Origin, SessionLoader
+from epcache_client.sessions.records import PendingWarnings
 from epcache_client.sessions.request import ModelRequest
+from epcache_client.sessions.server_copies import Patience
 from epcache_client.terminal import plain
-from epcache_client.vendors.targets import run_time_part
+from epcache_client.vendors import run_time_part
 
 _PRIVATE = 0o700
-_Opened = TypeVar("_Opened")
 _logged: set[tuple[str, str, bool]] = set()
 if TYPE_CHECKING:
     _ConcretePath = Path
@@ -29,121 +29,12 @@ else:
     _ConcretePath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
 
 
-class Origin(NamedTuple):
-    origin: str
-    """`cache` or `server` for an artifact; `source` if the provider compiled it in this start; or `cpu`."""
-    key: str | None
-    """The server's key; None for what was compiled here."""
-    target: str | None
-    version: str | None
-    problem: Problem | None
-    """Why it is not a server's artifact, or else what was not shown of it."""
-    verified: Verified
-    """What a server or this machine has shown. The source on the CPU provider has the right outputs by definition."""
+class _FolderPath(_ConcretePath):
+    epcache: Origin
 
 
-def start(
-    loader: SessionLoader,
-    from_artifact: Callable[[], tuple[_Opened, CacheRecord]],
-    from_source: Callable[[Problem | None], tuple[_Opened, CacheRecord]],
-    *,
-    wait: bool,
-) -> tuple[_Opened, Origin]:
-    """Return what `from_artifact` opens or, unless the loader is strict, what `from_source` does after its failure."""
-    if loader.is_strict and not wait:
-        raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
-    found, problem = None, None
-    try:
-        found = from_artifact()
-    except NotAskedError:
-        pass
-    except Exception as error:
-        if loader.is_strict and isinstance(error, Problem):
-            raise
-        problem = as_problem(error)
-        if loader.is_strict:
-            raise problem from error
-        loader.warn(problem.code, f"It starts without a server's artifact. {problem.detail}")
-    try:
-        opened, record = found or from_source(problem)
-    except OSError as failure:
-        raise as_problem(failure) from failure
-    problem = record.get("problem") if found else loader.why_fallen_back(problem, record)
-    with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the result is good
-        loader.recheck_in_background()
-    facts = record["origin"], record.get("key"), record.get("target"), record.get("version")
-    return opened, Origin(*facts, problem, record["verified"])
-
-
-def open_cache(folder: str | os.PathLike[str] | None, max_bytes: int) -> LocalCache:
-    """Return the cache in `folder`, or else in EPCACHE_CACHE_DIR, or else among the user's caches.
-
-    It is private to the user, unless it is a folder that was named and is there already.
-    """
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    named = folder or os.environ.get("EPCACHE_CACHE_DIR")
-    path = Path(os.path.expanduser(named or Path(base or "~/.cache", "epcache-client"))).absolute()
-    with contextlib.suppress(OSError):
-        path.mkdir(_PRIVATE, parents=True, exist_ok=True)
-        if not named and sys.platform != "win32" and stat.S_IMODE(path.stat().st_mode) & ~_PRIVATE:
-            path.chmod(_PRIVATE)
-    return LocalCache(path, max_bytes)
-
-
-def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:
-    """Return what was given, or else what the environment has."""
-    server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
-    return server, (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
-
-
-def warner(request: ModelRequest, cache: LocalCache) -> Warn:
-    """Log what an earlier start's fetch left behind, and return the function that logs this start's problems."""
-    warn = functools.partial(_warn, request.model)
-    for code, detail in cache.take(request.key("warnings")).items():
-        warn(code, detail, is_earlier=True)
-    return warn
-
-
-def checked_options(
-    function: Literal["session", "bundle"], more: dict[str, Any], named: dict[str, Any], cache: LocalCache
-) -> dict[str, Any]:
-    """Validate `more`, and return it in its normal form. That is cached, since importing pydantic is slow."""
-    more, named = json.loads(json.dumps([more, named], default=_as_json))
-    key = ["options" if function == "session" else "bundle options", more, named]
-    record = cache.read(key)
-    if "values" not in record:
-        from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, validated
-
-        known = {*BuildSpec.model_fields, *ProofOptions.model_fields} - {"toolchain"}
-        if unknown := more.keys() - known - set(BundleOptions.model_fields if function == "bundle" else ()):
-            raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
-        valid = validated(MachineBundleOptions, named | without_none(more))
-        record = {"values": valid.model_dump(mode="json", include=set(more), exclude_defaults=True)}
-        cache.write(key, record)
-    return dict(record["values"])
-
-
-def without_none(values: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries that are set."""
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _as_json(value: Any) -> object:
-    """Convert a mapping, another collection or a NumPy value. Raises TypeError for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else sorted(value)
-
-
-def _warn(model: str, code: str, detail: str, *, is_earlier: bool = False) -> None:
-    """Log a problem, once for each model and code. One of an earlier fetch does not silence this start's own."""
-    import logging
-
-    if (model, code, is_earlier) not in _logged:
-        _logged.add((model, code, is_earlier))
-        level = logging.INFO if code == "not_waited_for" else logging.WARNING
-        text = plain(f"epcache: {model}: {detail} ({code})").replace("\n", " ")
-        logging.getLogger("epcache_client").log(level, "%s", text)
+class _CheckedOptions(NamedTuple):
+    values: dict[str, Any]
 
 
 def session(
@@ -190,35 +81,17 @@ def session(
         "verify": verify,
         "tolerance": tolerance,
     }
-    build_options = without_none(named)
+    build_options = _without_none(named)
     if more:
-        build_options |= checked_options("session", more, build_options, cache)
+        build_options |= _checked_options("session", more, build_options, cache)
     if is_local := is_path(model):
         model = Path(model).absolute()
         require_file(model)
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options)
-    loader = SessionLoader(
-        request,
-        cache,
-        warner(request, cache),
-        strict=strict,
-        refresh=refresh,
-        timeout=timeout,
-        run_time_options=run_time,
-    )
-    configuration = loader.runtime.configuration(configure)
-    opened, origin = start(
-        loader,
-        lambda: loader.from_artifact(configuration, wait=wait),
-        lambda cause: loader.from_source(configuration, cause, wait=wait),
-        wait=wait,
-    )
+    loader = SessionLoader(request, cache, _warner(request, cache), Patience(strict, wait, refresh, timeout), run_time)
+    opened, origin = loader.session(loader.runtime.configuration(configure))
     opened.epcache = origin
     return opened
-
-
-class _FolderPath(_ConcretePath):
-    epcache: Origin
 
 
 def bundle(
@@ -248,14 +121,86 @@ def bundle(
     """
     cache = open_cache(cache_dir, max_cache_bytes)
     given = options | ({"dims": dims} if dims else {})
-    build_options = checked_options("bundle", given, {}, cache) if given else {}
+    build_options = _checked_options("bundle", given, {}, cache) if given else {}
     if is_local := is_path(model) or Path(model).is_dir():
         model = Path(model).absolute()
         if not model.is_dir():
             raise Problem("not_found", f"{model} {'is not a folder' if model.exists() else 'does not exist'}.")
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options, True)
-    loader = SessionLoader(request, cache, warner(request, cache), strict=strict, refresh=refresh, timeout=timeout)
-    folder, origin = start(loader, lambda: loader.folder_from_bundle(wait=wait), loader.folder_from_source, wait=wait)
+    patience = Patience(strict, wait, refresh, timeout)
+    folder, origin = SessionLoader(request, cache, _warner(request, cache), patience).folder()
     ready = _FolderPath(folder)
     ready.epcache = origin
     return ready
+
+
+def open_cache(folder: str | os.PathLike[str] | None, max_bytes: int) -> LocalCache:
+    """Return the cache in `folder`, or else in EPCACHE_CACHE_DIR, or else among the user's caches.
+
+    It is private to the user, unless it is a folder that was named and is there already.
+    """
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    named = folder or os.environ.get("EPCACHE_CACHE_DIR")
+    path = Path(os.path.expanduser(named or Path(base or "~/.cache", "epcache-client"))).absolute()
+    with contextlib.suppress(OSError):
+        path.mkdir(_PRIVATE, parents=True, exist_ok=True)
+        if not named and sys.platform != "win32" and stat.S_IMODE(path.stat().st_mode) & ~_PRIVATE:
+            path.chmod(_PRIVATE)
+    return LocalCache(path, max_bytes)
+
+
+def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:
+    """Return what was given, or else what the environment has."""
+    server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
+    return server, (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
+
+
+def _warner(request: ModelRequest, cache: LocalCache) -> Warn:
+    """Log what an earlier start's fetch left behind, and return the function that logs this start's problems."""
+    warn = functools.partial(_warn, request.model)
+    if pending := cache.read(request.key("warnings"), PendingWarnings):
+        cache.forget(request.key("warnings"))
+        for code, detail in pending.by_code.items():
+            warn(code, detail, is_earlier=True)
+    return warn
+
+
+def _checked_options(
+    function: Literal["session", "bundle"], more: dict[str, Any], named: dict[str, Any], cache: LocalCache
+) -> dict[str, Any]:
+    """Validate `more`, and return it in its normal form. That is cached, since importing pydantic is slow."""
+    more, named = json.loads(json.dumps([more, named], default=_as_json))
+    key = ["options" if function == "session" else "bundle options", more, named]
+    if not (record := cache.read(key, _CheckedOptions)):
+        from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, validated
+
+        known = {*BuildSpec.model_fields, *ProofOptions.model_fields} - {"toolchain"}
+        if unknown := more.keys() - known - set(BundleOptions.model_fields if function == "bundle" else ()):
+            raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+        valid = validated(MachineBundleOptions, named | _without_none(more))
+        record = _CheckedOptions(valid.model_dump(mode="json", include=set(more), exclude_defaults=True))
+        cache.write(key, record)
+    return record.values
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries that are set."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _as_json(value: Any) -> object:
+    """Convert a mapping, another collection or a NumPy value. Raises TypeError for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else sorted(value)
+
+
+def _warn(model: str, code: str, detail: str, *, is_earlier: bool = False) -> None:
+    """Log a problem, once for each model and code. One of an earlier fetch does not silence this start's own."""
+    import logging
+
+    if (model, code, is_earlier) not in _logged:
+        _logged.add((model, code, is_earlier))
+        level = logging.INFO if code == "not_waited_for" else logging.WARNING
+        text = plain(f"epcache: {model}: {detail} ({code})").replace("\n", " ")
+        logging.getLogger("epcache_client").log(level, "%s", text)

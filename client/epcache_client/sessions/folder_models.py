@@ -9,7 +9,7 @@ from epcache_base.problems import Problem, listing
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
 from epcache_client.sessions.configuration import Configure
 from epcache_client.sessions.runtime import CPU, Runtime
-from epcache_client.vendors.targets import ProviderChoice
+from epcache_client.vendors.interface import ProviderChoice
 
 
 def open_model(model: str | os.PathLike[str], *, configure: Configure | None = None) -> Any:

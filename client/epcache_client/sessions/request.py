@@ -1,12 +1,14 @@
-"""What an application asks for, and the keys of its records in the local cache. Released caches have these keys."""
+"""What an application asks for, and the keys of its records in the local cache. What is stored has these keys."""
 
-import contextlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from epcache_base.problems import Problem
-from epcache_client.local.cache import CacheRecord, LocalCache
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
+from epcache_client.sessions.records import CachedArtifact
+
+Kind = Literal["artifact", "source"]
 
 
 class ModelRequest(NamedTuple):
@@ -37,15 +39,18 @@ class ModelRequest(NamedTuple):
 
     def path_digests(self, cache: LocalCache) -> LocalModel:
         """Return the digests of the files at `model`, which are hashed only if they have changed."""
-        known, path = None, Path(self.model)
-        with contextlib.suppress(TypeError):  # no record, or a damaged one
-            known = LocalModel(**cache.read(self.files_key))
-            if known.is_unchanged():
-                return known
+        known, path = cache.read(self.files_key, LocalModel), Path(self.model)
+        if known and known.is_unchanged():
+            return known
         omit, weights = self.options.get("omit", []), Path(self.weights_folder) if self.weights_folder else None
         local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path, weights)
-        cache.write(self.files_key, local._asdict())
+        cache.write(self.files_key, local)
         return local
+
+    @property
+    def slow_key(self) -> list[object]:
+        """The key of the moment at which the server was last too slow."""
+        return ["slow", self.server]
 
     @property
     def files_key(self) -> list[object]:
@@ -64,8 +69,7 @@ class ModelRequest(NamedTuple):
 class FetchTask(NamedTuple):
     """All that a helper is told."""
 
-    kind: str
-    """`artifact` or `source`."""
+    kind: Kind
     request: ModelRequest
     cache_dir: str
     max_cache_bytes: int
@@ -73,16 +77,11 @@ class FetchTask(NamedTuple):
     machine: dict[str, Any]
     local: LocalModel | None
     """The digests of a path, if the application has them."""
-    cached: CacheRecord
+    cached: CachedArtifact | None
     """The artifact's record when the application started."""
     is_awaited: bool = True
     may_be_offline: bool = False
     """An unreachable server is worth no warning."""
-
-
-def refusal_key(record: CacheRecord) -> str:
-    """Return the key under which a record's `refusals` has the provider's reason against an artifact."""
-    return f"{record['target']} {record['compatibility']}"
 
 
 def accepts_unproven(options: dict[str, Any]) -> bool:

@@ -3,27 +3,19 @@
 import contextlib
 import functools
 import importlib
-import json
 import os
-import platform
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from epcache_base import plugins
 from epcache_base.files import sha256_of
+from epcache_base.plugins import device_kind, this_platform
 from epcache_base.problems import Problem
 from epcache_client.sessions.configuration import Configuration, Configure
-from epcache_client.vendors.qnn import plugin as qnn_plugin
-from epcache_client.vendors.targets import (
-    DEFAULT_OPTIONS,
-    OPENVINO,
-    PLUGINS,
-    QNN,
-    ProviderChoice,
-    provider_for,
-    run_time_part,
-)
+from epcache_client.vendors import VENDORS, run_time_part, vendor_named, vendor_of
+from epcache_client.vendors.interface import ProviderChoice
 
 if TYPE_CHECKING:
     from epcache_client.protocol.models import Machine
@@ -32,11 +24,6 @@ CPU = "CPUExecutionProvider"
 UNSUPPORTED, PREFERS_RECOMPILATION = "EP_UNSUPPORTED", "EP_SUPPORTED_PREFER_RECOMPILATION"
 
 _PREFERENCE = ("npu", "gpu", "cpu")
-# One Relu, to compile: only a compiled model tells which instruction set the provider builds for.
-_TINY_MODEL = bytes.fromhex(
-    "08093a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a020801"
-    "42040a001012"
-)
 # Metadata that changes with a boot or with the load: an adapter's handle and slot, its memory and its temperature.
 _VOLATILE_ENDINGS = ("LUID", "UUID", "PCI_INFO", "MEM_SIZE", "MEMORY_STATISTICS", "THERMAL")
 _MAX_DETAIL_LENGTH = 4096
@@ -70,32 +57,27 @@ class Runtime:
         """
         self._run_time_options = run_time_options
         self._ort = ort = _import_runtime()
-        self._packages = {name: package for name in PLUGINS if provider in (None, name) and (package := _package(name))}
+        self._packages = {name: package for name in VENDORS if provider in (None, name) and (package := _package(name))}
         errors = [_register(ort, name, package.get_library_path()) for name, package in self._packages.items()]
         self.plugin_errors = [error for error in errors if error]
         devices = [each for each in _all_devices(ort) if each.ep_name != CPU and provider in (None, each.ep_name)]
-        # OpenVINO also lists its AUTO device, and NPUs that it can only compile for.
-        real = [
-            d for d in devices if "ov_meta_device" not in d.ep_metadata and d.device.metadata.get("is_virtual") != "1"
-        ]
-        self._devices = sorted(real, key=lambda each: _PREFERENCE.index(_kind(each)))
+        real = [d for d in devices if not vendor_of(d).is_alias(d) and d.device.metadata.get("is_virtual") != "1"]
+        self._devices = sorted(real, key=lambda each: _PREFERENCE.index(device_kind(each)))
 
-    def identity(self, *, as_released: bool = False) -> list[object]:
-        """Return a value that is quick to get, and changes with any runtime, plugin, device or driver.
-
-        With `as_released` it also has what changes at boot, as the keys of earlier releases do.
-        """
+    def identity(self) -> list[object]:
+        """Return a value that is quick to get, and changes with any runtime, plugin, device or driver."""
         devices = [
             [
                 each.ep_name,
-                [_kind(each), each.device.vendor_id, each.device.device_id],
-                {key: value for key, value in each.ep_metadata.items() if _identifies(key, as_released=as_released)},
+                [device_kind(each), each.device.vendor_id, each.device.device_id],
+                _lasting(each.ep_metadata),
                 _library_size(each),
                 getattr(_package(each.ep_name), "__version__", None),
             ]
             for each in self._devices
         ]
-        return [self._ort.__version__, _platform(), os.environ.get("ONEDNN_MAX_CPU_ISA"), devices]
+        variables = (os.environ.get(each.variables[0]) for each in VENDORS.values() if each.variables)
+        return [self._ort.__version__, this_platform(), *variables, devices]
 
     def describe(self, kind: str | None = None) -> dict[str, Any]:
         """Return the fields of a `Machine`; with `kind`, with only that kind of device."""
@@ -107,11 +89,11 @@ class Runtime:
             libraries = [_library(each) for each in self._devices if each.ep_name == name]
             if all(Path(each).resolve() == Path(package.get_library_path()).resolve() for each in libraries if each):
                 with contextlib.suppress(metadata.PackageNotFoundError):
-                    providers[name] = metadata.version(PLUGINS[name])
-        devices = [self._described(each) for each in self._hardware() if kind in (None, _kind(each))]
+                    providers[name] = metadata.version(VENDORS[name].package)
+        devices = [self._described(each) for each in self._hardware() if kind in (None, device_kind(each))]
         return {
             "onnxruntime": self._ort.__version__,
-            "platform": _platform(),
+            "platform": this_platform(),
             "providers": providers,
             "devices": devices,
         }
@@ -120,21 +102,19 @@ class Runtime:
         """Return the provider for the best real device; None if there is none."""
         if not (hardware := self._hardware()):
             return None
-        provider, kind = hardware[0].ep_name, _kind(hardware[0])
-        return (
-            provider_for(f"openvino-{kind}", precision) if provider == OPENVINO else ProviderChoice(provider, kind, {})
-        )
+        provider, kind = hardware[0].ep_name, device_kind(hardware[0])
+        return ProviderChoice(provider, kind, vendor_named(provider).options_for(kind, precision))
 
     def device_for(self, provider: str, kind: str) -> Any:
         """Return a provider's device of this kind; None if it has none."""
         own = [each for each in self._devices if each.ep_name == provider]
-        # Where QNN has no NPU, its emulator is listed as a CPU.
-        return next((each for each in own if _kind(each) == kind), own[0] if own and provider == QNN else None)
+        emulator = own[0] if own and vendor_named(provider).has_emulator else None
+        return next((each for each in own if device_kind(each) == kind), emulator)
 
     def is_emulated(self, choice: ProviderChoice) -> bool:
         """Return whether an emulator stands in for the device."""
         device = self.device_for(choice.provider, choice.device)
-        return device is not None and _kind(device) != choice.device
+        return device is not None and device_kind(device) != choice.device
 
     def refusal(self, provider: str, kind: str, compatibility: str | None) -> str | None:
         """Return why a blob will not load here, by the provider's own check where it has one; None if it will."""
@@ -147,8 +127,7 @@ class Runtime:
     def rating(self, provider: str, kind: str, compatibility: str | None) -> str | None:
         """Return the name of the provider's verdict on a compatibility string; None if it gives none."""
         device = self.device_for(provider, kind)
-        # QNN's check reads the last session's provider, even a freed one, and can crash the process.
-        if compatibility and device and not _is_qnn(device):
+        if compatibility and device and vendor_of(device).can_rate_blobs:
             with contextlib.suppress(Exception):  # an older runtime has no check, and a provider may raise
                 return str(
                     self._ort.capi._pybind_state.get_model_compatibility_for_ep_devices([device], compatibility).name
@@ -162,25 +141,17 @@ class Runtime:
     def open(self, model: Path | bytes, choice: ProviderChoice | None, options: Any) -> Any:
         """Open a session with `choice`, or on the CPU provider. A failure raises, with no fallback to the CPU."""
         if choice is None:
-            return self._ort.InferenceSession(_argument(model), options, providers=[CPU])
+            return self._ort.InferenceSession(plugins.model_argument(model), options, providers=[CPU])
         self._add_provider(options, choice)
-        session = self._ort.InferenceSession(_argument(model), options, enable_fallback=False)
-        if choice.provider not in session.get_providers():
-            raise RuntimeError(f"{choice.provider} took no part of the model")
-        return session
+        return plugins.open_on_provider(self._ort, model, options, choice.provider)
 
     def compile(self, model: Path | bytes, choice: ProviderChoice, options: Any, output: Path) -> None:
         """Write an EPContext model in the separate form. It succeeds even if the provider takes no node."""
-        # By default nothing is optimised, and QNN then leaves hundreds of nodes on the CPU. Higher levels are for
-        # the CPU's own nodes, and come when the result is loaded.
+        # By default nothing is optimised, and a provider then leaves hundreds of nodes on the CPU. Higher levels are
+        # for the CPU's own nodes, and come when the result is loaded.
         level = min(options.graph_optimization_level, self._ort.GraphOptimizationLevel.ORT_ENABLE_BASIC, key=int)
         self._add_provider(options, choice)
-        self._ort.ModelCompiler(
-            options,
-            _argument(model),
-            external_initializers_file_path=f"{output.stem}.data",
-            graph_optimization_level=level,
-        ).compile_to_file(str(output))
+        plugins.compile_to_file(self._ort, model, options, output, optimisation=int(level))
 
     def run_options(self) -> Any:
         """Return new `RunOptions`."""
@@ -188,81 +159,69 @@ class Runtime:
 
     def add_device(self, options: Any, device: Any, provider_options: Mapping[str, str]) -> None:
         """Put one of ONNX Runtime's devices first in a session's options."""
-        provider_options = dict(provider_options)
-        if _is_qnn(device):  # the path that a server gives may be for its own system
-            package = self._packages.get(device.ep_name)
-            libraries = [_library(device), package and package.get_library_path()]
-            provider_options["backend_path"] = qnn_plugin.backend_path(_kind(device), libraries)
-            provider_options.pop("backend_type", None)
-        options.add_provider_for_devices([device], provider_options)
+        package = self._packages.get(device.ep_name)
+        libraries = [_library(device), package and package.get_library_path()]
+        own = vendor_of(device).on_this_system(dict(provider_options), device_kind(device), libraries)
+        options.add_provider_for_devices([device], own)
 
     def for_agent(self) -> tuple[list[Any], list[Any]]:
         """Return the real devices, and those that only compile for other hardware or emulate it."""
-        real = [each for each in self._devices if not _is_qnn(each) or _kind(each) == "npu"]
+        real = self._hardware()
         served = {each.ep_name for each in real}
-        emulators = [each for each in self._devices if each.ep_name not in served and _kind(each) == "cpu"]
-        # Only OpenVINO's plugin for Windows has this compiler. It lists the NPUs for it under a name of its own.
-        library = Path(self._packages[OPENVINO].get_library_path()) if OPENVINO in self._packages else None
-        if library and any(library.parent.glob("*npu_compiler*")):
-            _register_once(self._ort, f"{OPENVINO}.virtual", str(library))
-        virtual = [each for each in _all_devices(self._ort) if "npu_platform" in each.ep_metadata]
+        emulators = [each for each in self._devices if each.ep_name not in served and device_kind(each) == "cpu"]
+        for provider, package in self._packages.items():
+            if name := VENDORS[provider].cross_compiler_name(Path(package.get_library_path())):
+                _register_once(self._ort, name, package.get_library_path())
+        virtual = [d for d in _all_devices(self._ort) if any(each.is_cross_compiler(d) for each in VENDORS.values())]
         return real, [*emulators, *virtual]
 
     def lasting_facts(self, device: Any) -> dict[str, Any]:
         """Return the fields of a `Device`, without the metadata that changes while the software stays the same."""
         described = self._described(device)
-        details = {key: value for key, value in described["details"].items() if _identifies(key, as_released=False)}
-        return {**described, "details": details}
+        return {**described, "details": _lasting(described["details"])}
 
     def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
         if (device := self.device_for(choice.provider, choice.device)) is None:
             raise RuntimeError(f"{choice.provider} has no {choice.device} device here")
-        defaults = DEFAULT_OPTIONS.get(choice.provider, {}) if choice.device == "npu" else {}
+        defaults = vendor_named(choice.provider).npu_options if choice.device == "npu" else {}
         self.add_device(
-            options, device, defaults | choice.options | run_time_part(self._run_time_options, choice.provider)
+            options, device, {**defaults, **choice.options, **run_time_part(self._run_time_options, choice.provider)}
         )
 
     def _hardware(self) -> list[Any]:
         """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
-        return [each for each in self._devices if each.ep_name != QNN or _kind(each) == "npu"]
+        return [each for each in self._devices if not _is_emulator(each)]
 
     def _described(self, device: Any) -> dict[str, Any]:
         details = dict(device.ep_metadata)
         library = details.pop("library_path", None)
         ids = {"vendor_id": f"{device.device.vendor_id:x}", "device_id": f"{device.device.device_id:x}"}
-        described = {"provider": device.ep_name, "device": _kind(device), "details": details, **ids}
+        described = {"provider": device.ep_name, "device": device_kind(device), "details": details, **ids}
         described["library"] = sha256_of(Path(library)) if _library_size(device) else None
         with contextlib.suppress(Exception):  # then the server says that it cannot tell
             compatibility = self._sample_compatibility(device)
             if 0 < len(compatibility) <= _MAX_DETAIL_LENGTH:
                 details["compatibility"] = compatibility
-            if (device.ep_name, _kind(device)) == (OPENVINO, "cpu"):
-                requirements = json.loads(compatibility)["ov_compat_string"]
-                described["isa"] = requirements.partition("isa=")[2].split(";")[0] or None
-            elif device.ep_name == QNN:
-                described |= qnn_plugin.hardware_in(compatibility)
-                details |= qnn_plugin.soc_details()
+            described |= vendor_of(device).hardware_in(compatibility, device_kind(device))
+            details |= vendor_of(device).system_details()
         return described
 
     def _sample_compatibility(self, device: Any) -> str:
         options = self._ort.SessionOptions()
         self.add_device(options, device, {})
-        compiled = self._ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
-        return self._ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name) or ""
+        return plugins.sample_compatibility(self._ort, options, device.ep_name)
 
 
 def _import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    for vendor in VENDORS.values():
+        for name, value in vendor.telemetry_opt_outs.items():
+            os.environ.setdefault(name, value)
     try:
         import onnxruntime
     except ImportError as error:
         raise Problem("target_unavailable", f"ONNX Runtime cannot be imported: {error}. Install it.") from None
     return onnxruntime
-
-
-def _argument(model: Path | bytes) -> str | bytes:
-    return model if isinstance(model, bytes) else str(model)
 
 
 def _all_devices(ort: Any) -> list[Any]:
@@ -289,15 +248,22 @@ def _register_once(ort: Any, provider: str, library: str) -> str | None:
 @functools.cache
 def _package(provider: str) -> Any:
     try:
-        return importlib.import_module(PLUGINS[provider])
+        return importlib.import_module(VENDORS[provider].package)
     except (KeyError, ImportError):
         return None
 
 
-def _identifies(key: str, *, as_released: bool) -> bool:
-    if key == "library_path" or key.startswith("RANGE_FOR"):
-        return False
-    return as_released or not key.upper().endswith(_VOLATILE_ENDINGS)
+def _lasting(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Return a device's metadata without what changes while the software stays the same."""
+    return {
+        key: value
+        for key, value in metadata.items()
+        if not (key == "library_path" or key.startswith("RANGE_FOR") or key.upper().endswith(_VOLATILE_ENDINGS))
+    }
+
+
+def _is_emulator(device: Any) -> bool:
+    return vendor_of(device).has_emulator and device_kind(device) != "npu"
 
 
 def _library(device: Any) -> Any:
@@ -308,16 +274,3 @@ def _library_size(device: Any) -> Any:
     with contextlib.suppress(OSError):  # an application may register a bare name, which only the loader can find
         return _library(device) and Path(_library(device)).stat().st_size
     return None
-
-
-def _is_qnn(device: Any) -> bool:
-    """Return whether the plugin is Qualcomm's, which takes whatever name it is registered under."""
-    return device.ep_name == QNN or qnn_plugin.LIBRARY_STEM in Path(_library(device) or "").name
-
-
-def _kind(device: Any) -> str:
-    return str(device.device.type.name).lower()
-
-
-def _platform() -> str:
-    return f"{platform.system()}-{platform.machine()}".lower()

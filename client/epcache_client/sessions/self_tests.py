@@ -6,28 +6,19 @@ import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from epcache_base.error_measure import Comparison, difference
 from epcache_base.problems import Problem
-from epcache_client.local.onnx_file import tensor_in
+from epcache_client.local.onnx_file import ELEMENT_TYPES, tensor_in
+from epcache_client.protocol.verification import SelfTestFiles
 from epcache_client.sessions.configuration import for_model_in_memory, quiet
 from epcache_client.sessions.runtime import Runtime
-from epcache_client.sessions.source.stated_inputs import ELEMENT_TYPES
-from epcache_client.vendors.targets import ProviderChoice
+from epcache_client.vendors.interface import ProviderChoice
 
 _HELD_MODEL = "model.onnx"
-
-
-class FolderTest(NamedTuple):
-    """The self-test of one model of a folder. It is kept as JSON."""
-
-    files: list[str]
-    """The paths of the model and its blobs."""
-    self_test: str
-    provider_options: dict[str, str]
 
 
 def run_folders_self_tests(
@@ -35,12 +26,12 @@ def run_folders_self_tests(
 ) -> list[str]:
     """Return the paths of the models that have passed, which are all that can be run here.
 
-    `tests` have the fields of `FolderTest`. Raises `output_mismatch` or `load_failed`.
+    `tests` have the fields of `SelfTestFiles`. Raises `output_mismatch` or `load_failed`.
     """
-    passed, known = [], [FolderTest(*each) for each in tests]
+    passed, known = [], [SelfTestFiles(*each) for each in tests]
     uses = Counter(blob for test in known for blob in test.files[1:] if blob.endswith(".bin"))
     for (model, *blobs), self_test, options in known:
-        # QNN's emulator crashes on any blob that several models share.
+        # The emulator crashes on any blob that several models share.
         if runtime.is_emulated(choice) and any(uses[blob] > 1 for blob in blobs):
             continue
         if not blobs and _needs_separate_form(folder / self_test):

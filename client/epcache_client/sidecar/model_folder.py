@@ -5,8 +5,9 @@ import contextlib
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, Self
 
 from pydantic import Field, ValidationError
 
@@ -17,10 +18,10 @@ from epcache_client.local.downloads import Download
 from epcache_client.local.locks import locked
 from epcache_client.local.replacement import move
 from epcache_client.local.stamps import stamp_of
-from epcache_client.protocol.builds import File, OpenModel
-from epcache_client.protocol.bundles import IndexedModel, self_tests_of
+from epcache_client.protocol.builds import File, OpenModel, Result
+from epcache_client.protocol.bundles import BundleResult, IndexedModel, index_of
 from epcache_client.protocol.layout import INDEX_FILE
-from epcache_client.protocol.verification import Verified
+from epcache_client.protocol.verification import Verified, least_of
 
 MODEL_FILE = "model.onnx"
 
@@ -28,8 +29,8 @@ MODEL_FILE = "model.onnx"
 class InstalledModel(OpenModel):
     """The contents of `epcache.json`."""
 
-    request: str
-    """A digest of what was asked for, the machine included."""
+    asked: str | None = None
+    """A digest of the options that were set and of the machine. Earlier releases did not record it."""
     source: str | None = None
     """A digest of a local model's files."""
     version: str | None
@@ -53,19 +54,24 @@ class InstalledModel(OpenModel):
     """Only for a bundle, whose own index this record then is too."""
     files: list[File]
 
+    @classmethod
+    def of(cls, result: Result, digests: Mapping[str, str | None]) -> Self:
+        """Return the record of a server's result. `digests` are its `asked` and its `source`."""
+        files = [file for file in result.files_to_test() if file.name != INDEX_FILE]
+        fields: dict[str, Any] = {**dict(result), **digests, "files": files}
+        if isinstance(result, BundleResult):
+            index = index_of(result)
+            return cls.model_validate(fields | {"models": index.models, "verified": index.verified})
+        verified = least_of(each.report.proof.verified for each in result.artifacts().values())
+        self_test = next((each.self_test for each in result.self_tests()), None)
+        return cls.model_validate(fields | {"verified": verified, "self_test": self_test})
+
     def artifacts(self) -> dict[str, list[File]]:
         """Return the files of each artifact by its key, the model first. A source has none."""
         if self.models is None:
             return {self.key: [file for file in self.files if file.name != self.self_test]} if self.key else {}
         by_path = {file.name: file for file in self.files}
         return {each.key: [by_path[path] for path in each.files] for each in self.models.values() if each}
-
-    def self_tests(self) -> list[list[object]]:
-        """Return the fields of a `FolderTest` for each model that has a self-test."""
-        if self.models is not None:
-            return self_tests_of(self.models)
-        paths = [file.name for files in self.artifacts().values() for file in files]
-        return [[paths, self.self_test, self.provider_options]] if self.self_test else []
 
     def is_like(self, other: "InstalledModel | None") -> bool:
         """Return whether `other` has the same files for the same reason, whatever has been shown of them since."""

@@ -11,7 +11,7 @@ from epcache_base.problems import Problem, invalid
 from epcache_client.local.model import is_path
 from epcache_client.local.toml_file import beside, read_toml
 from epcache_client.protocol.names import short_name
-from epcache_client.protocol.spec import BundleOptions, MachineBundleOptions, MachineOptions, StrictModel, validated
+from epcache_client.protocol.spec import MachineBundleOptions, StrictModel, validated
 
 Name = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 
@@ -19,8 +19,6 @@ Name = Annotated[str, StringConstraints(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63
 class ModelEntry(MachineBundleOptions):
     """One model or folder that the sidecar keeps."""
 
-    # The folder records a digest of this, so it must be written as the last release wrote it.
-    released_options = MachineOptions.released_options - {"toolchain", "name"}
     unsupported_options = {
         "toolchain": "the machine's versions decide",
         "name": "the model is always model.onnx",
@@ -28,10 +26,6 @@ class ModelEntry(MachineBundleOptions):
     }
 
     model: str = Field(min_length=1)
-
-    def recorded(self) -> dict[str, Any]:
-        """Return the fields whose digest the folder records. A folder's options are among them only if they are set."""
-        return self.model_dump(exclude=set(BundleOptions.model_fields)) | self.values_of(BundleOptions)
 
 
 class SidecarConfig(StrictModel):

@@ -7,22 +7,24 @@ import sys
 from pathlib import Path
 
 from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Result
+from epcache_client.protocol.proof_gaps import least_tolerance
 from epcache_client.protocol.verification import least_of
 from epcache_client.sidecar.model_folder import InstalledModel
-from epcache_client.vendors.targets import ProviderChoice
+from epcache_client.vendors.interface import ProviderChoice
 
 _SECONDS = 1800
 
 
-def self_tested(installed: InstalledModel, folder: Path, least: float) -> InstalledModel:
+def self_tested(installed: InstalledModel, folder: Path, result: Result) -> InstalledModel:
     """Return the record with what this machine has shown. Raises `output_mismatch` or `load_failed`.
 
     The tests run in a process of their own, so that a blob cannot crash the sidecar, nor stay in its memory.
     """
-    tests = installed.self_tests()
+    tests = result.self_tests()
     if not tests:
         return installed
-    request = json.dumps([str(folder), installed.provider, installed.device, tests, least])
+    request = json.dumps([str(folder), installed.provider, installed.device, tests, least_tolerance(result)])
     command = [sys.executable, "-P", "-m", __name__]
     try:
         done = subprocess.run(

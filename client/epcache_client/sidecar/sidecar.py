@@ -2,27 +2,69 @@
 
 import contextlib
 import importlib.util
+import json
 import logging
-import platform
 import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from epcache_base.plugins import this_platform
 from epcache_base.problems import Problem, listing
-from epcache_client.local.resolve_request import probe_machine
+from epcache_client.http.cache_client import CacheClient
+from epcache_client.http.client import Client, resolve_memory
+from epcache_client.local.requests import probe_machine
 from epcache_client.protocol.models import Machine
-from epcache_client.sidecar.backend import Connect
 from epcache_client.sidecar.model_list import SidecarConfig
 from epcache_client.sidecar.status_server import status_server
 from epcache_client.sidecar.updater import ModelUpdater
-from epcache_client.vendors.targets import PLUGINS
+from epcache_client.vendors import VENDORS
 
 _READY_FILE = ".ready"
 _RETRY_SECONDS = 5
 _OF_THE_PLUGIN = ("compatibility", "version")
 
 logger = logging.getLogger("epcache")
+
+
+Connect = Callable[[bool], contextlib.AbstractContextManager[CacheClient]]
+"""Opens the cache for one update. It is told whether an outage is worth retrying."""
+
+
+class SidecarFlags(NamedTuple):
+    output: Path
+    strict: bool
+    once: bool
+    interval: float
+    host: str
+    port: int
+    json: bool
+
+
+def run_sidecar(connect: Connect, listed: SidecarConfig, flags: SidecarFlags) -> None:
+    """Do what the `sidecar` command of either program does."""
+    sidecar = Sidecar(connect, flags.output, listed, strict=flags.strict)
+    if flags.once:
+        sidecar.run_once()
+    else:
+        sidecar.run(flags.host, flags.port, flags.interval)
+    if flags.json:
+        print(json.dumps(sidecar.status(), indent=2))
+
+
+def through_server(server: str | None, patience: float) -> Connect:
+    """Return the way to a server."""
+    resolved = resolve_memory()
+
+    @contextlib.contextmanager
+    def connect(retry: bool) -> Iterator[CacheClient]:
+        with Client(server, patience=patience if retry else 0) as client:
+            client._resolved = resolved  # so that each look at a model is not counted as another hit
+            client.ping()
+            yield client
+
+    return connect
 
 
 class Sidecar:
@@ -97,12 +139,11 @@ def _machine(listed: SidecarConfig) -> Machine | None:
     elif not versions:
         return None
     elif "onnxruntime" in versions:
-        system = f"{platform.system()}-{platform.machine()}".lower()
-        machine = Machine(onnxruntime=versions["onnxruntime"], platform=system, providers={})
+        machine = Machine(onnxruntime=versions["onnxruntime"], platform=this_platform(), providers={})
     else:
         raise Problem("invalid_settings", "There is no ONNX Runtime here, so [versions] needs `onnxruntime` too.")
-    if unknown := versions.keys() - {"onnxruntime", *machine.providers, *PLUGINS}:
-        known = listing(["onnxruntime", *PLUGINS])
+    if unknown := versions.keys() - {"onnxruntime", *machine.providers, *VENDORS}:
+        known = listing(["onnxruntime", *VENDORS])
         raise Problem("invalid_settings", f"In [versions], there is no {listing(sorted(unknown))}. Use {known}.")
     machine.onnxruntime = versions.get("onnxruntime", machine.onnxruntime)
     other_plugins = dict(versions.items() - machine.providers.items())

@@ -11,24 +11,26 @@ from typing import Any
 
 from epcache_base.files import chunks_of
 from epcache_base.problems import Problem, causes_of, fault_in
-from epcache_client.http.client import again_if_lost, why_disproved, with_deltas
+from epcache_client.http.cache_client import CacheClient, again_if_lost, download_with, why_disproved
 from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.model import LocalModel, is_path, read_local
-from epcache_client.local.resolve_request import resolve_request
-from epcache_client.protocol.builds import File, OpenModel
-from epcache_client.protocol.bundles import BundleResult, index_of, self_test_at
+from epcache_client.local.requests import resolve_request
+from epcache_client.protocol.builds import File, OpenModel, Result
 from epcache_client.protocol.layout import INDEX_FILE, source_layout
-from epcache_client.protocol.models import Machine, Resolved, ResolveRequest
-from epcache_client.protocol.proof_gaps import bundle_warnings, least_tolerance, require_comparable, warning_for
+from epcache_client.protocol.models import Machine, ResolveRequest
+from epcache_client.protocol.proof_gaps import (
+    least_tolerance,
+    proof_warnings,
+    require_comparable,
+)
 from epcache_client.sessions.request import accepts_unproven
-from epcache_client.sidecar.backend import Backend
 from epcache_client.sidecar.linked_folder import LinkedFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
 from epcache_client.sidecar.plain_folder import PlainFolder
 from epcache_client.sidecar.self_tests import self_tested
-from epcache_client.vendors.targets import provider_for
+from epcache_client.vendors import provider_for
 
 _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "load_failed", "output_mismatch"}
 _UNUSABLE = ("load_failed", "output_mismatch", "unproven")
@@ -67,7 +69,7 @@ class ModelUpdater:
         self._on_change = on_change
         self._strict = strict
         self._folder = (PlainFolder if sys.platform == "win32" else LinkedFolder)(root, name)
-        self._request_digest = digest_of([entry.recorded(), machine and machine.model_dump()])
+        self._request_digest = digest_of([each and each.model_dump(exclude_defaults=True) for each in (entry, machine)])
         self._local: LocalModel | None = None
         self._last_warning: str | None = None
         self._unloaded: dict[str, tuple[float, str]] = {}
@@ -81,17 +83,18 @@ class ModelUpdater:
         installed = self._current()
         return ModelStatus(ready=bool(installed), placed=installed, problem=problem)
 
-    def update(self, connect: Callable[[], AbstractContextManager[Backend]]) -> None:
+    def update(self, connect: Callable[[], AbstractContextManager[CacheClient]]) -> None:
         """Install the current artifact. After an error, kept in `problem`, the old one stays unless disproved."""
         self.installed, problem = self._current(), None
         try:
-            with self._folder.lock(), connect() as backend:
-                again_if_lost(lambda: self._update(backend))
+            with self._folder.lock(), connect() as client:
+                again_if_lost(lambda: self._update(client))
         except Problem as error:
             problem = error
         except OSError as error:
             problem = Problem("unavailable", f"A file cannot be used: {error}.")
-        self.installed, self.problem = self._current(), problem
+        self.problem = problem
+        self.installed = self._current()
         state = "What is in place stays" if self.installed else "It is not in place"
         warning = f"{state}. {problem.detail}" if problem else None
         if problem and warning != self._last_warning:
@@ -102,7 +105,7 @@ class ModelUpdater:
     @property
     def _digests(self) -> dict[str, Any]:
         source = digest_of([self._local.model, self._local.files]) if self._local else None
-        return {"request": self._request_digest, "source": source}
+        return {"asked": self._request_digest, "source": source}
 
     @property
     def _providers(self) -> list[str | None]:
@@ -113,8 +116,11 @@ class ModelUpdater:
 
     def _current(self) -> InstalledModel | None:
         installed = self._folder.current()
-        matches = installed and installed.request == self._request_digest and (installed.key or not self._strict)
-        return installed if matches else None
+        if not installed or (self._strict and not installed.key):
+            return None
+        # A record that does not say what was asked must be renewed, unless the server cannot be reached.
+        is_offline = bool(self.problem and self.problem.status >= 500)
+        return installed if installed.asked == self._request_digest or (not installed.asked and is_offline) else None
 
     def _resolve_request(self) -> tuple[ResolveRequest, dict[str, Path]]:
         """Return the request, and the files that the server may ask for."""
@@ -124,28 +130,28 @@ class ModelUpdater:
         request = resolve_request(self._local or self._entry.model, self._machine, options)
         return request, self._local.by_digest() if self._local else {}
 
-    def _update(self, backend: Backend) -> None:
+    def _update(self, client: CacheClient) -> None:
         # First, since the wait for a repair can be long.
-        self._withdraw_if_disproved(backend)
+        self._withdraw_if_disproved(client)
         try:
-            result = backend.resolve(*self._resolve_request())
+            result = client.resolve(*self._resolve_request())
         except Problem as problem:
             if problem.is_rejection:  # the job that failed may have disproved it
-                self._withdraw_if_disproved(backend)
-            self._fall_back_on_source(backend, problem)
+                self._withdraw_if_disproved(client)
+            self._fall_back_on_source(client, problem)
         else:
-            self._install_artifact(backend, result)
+            self._install_artifact(client, result)
 
-    def _fall_back_on_source(self, backend: Backend, problem: Problem) -> None:
+    def _fall_back_on_source(self, client: CacheClient, problem: Problem) -> None:
         """Install the source if no target fits or the first compile failed. Otherwise raise `problem`."""
         artifact = self.installed if self.installed and self.installed.key else None
         causes = causes_of(problem)
         if problem.extra.get("comparable") is False and not (self._strict or artifact):
-            self._install_for_cpu(backend, problem)
+            self._install_for_cpu(client, problem)
             return
         if self._strict or not (problem.code == "no_fit" or (causes <= _COMPILE_FAILURES and not artifact)):
             raise problem
-        source = self._source(backend)
+        source = self._source(client)
         was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
         fault = next(filter(None, (fault_in(problem, provider) for provider in self._providers)), None)
         source.disproved = was_disproved or bool(fault)
@@ -153,55 +159,41 @@ class ModelUpdater:
         # An artifact of the same version stays, though the server may have moved on to another runtime.
         if not artifact or (artifact.version, artifact.source) != (source.version, source.source):
             use = "run on the CPU provider" if source.disproved else "compile"
-            self._install(backend, source, f"Its source is in place, for the application to {use}. {problem.detail}")
+            self._install(client, source, f"Its source is in place, for the application to {use}. {problem.detail}")
 
-    def _withdraw_if_disproved(self, backend: Backend) -> None:
+    def _withdraw_if_disproved(self, client: CacheClient) -> None:
         # Also one that was installed for another request, since the application would open it all the same.
         installed = self._folder.current()
         if not (installed and installed.key):
             return
         copies = {key: [file.sha256 for file in files] for key, files in installed.artifacts().items()}
-        reason = why_disproved(backend.check_copy, copies)
+        reason = why_disproved(client.check_copy, copies)
         if not reason:
             return
         logger.warning("It is withdrawn. %s", reason, extra={"model": self._name, "code": "disproved"})
         try:
-            self._install_replacement(backend)
+            self._install_replacement(client)
         finally:
             if self._folder.current() == installed:
                 self._folder.clear()
             self.installed = self._current()
             self._on_change()
 
-    def _install_replacement(self, backend: Backend) -> None:
+    def _install_replacement(self, client: CacheClient) -> None:
         """Install the repair if it is cached, or else the source. If neither can be had, do nothing."""
         with contextlib.suppress(Problem):
-            result = backend.request(*self._resolve_request())
-            if isinstance(result, Resolved | BundleResult):
-                self._install_artifact(backend, result)
+            result = client.request(*self._resolve_request())
+            if isinstance(result, Result):
+                self._install_artifact(client, result)
                 return
         if not self._strict:
             with contextlib.suppress(Problem):
-                source = self._source(backend)
+                source = self._source(client)
                 source.disproved, source.problem = True, _UNTIL_REPAIRED
-                self._install(backend, source, _UNTIL_REPAIRED)
+                self._install(client, source, _UNTIL_REPAIRED)
 
-    def _install_artifact(self, backend: Backend, result: Resolved | BundleResult) -> None:
-        fields = dict(result) | self._digests
-        if isinstance(result, BundleResult):
-            index = index_of(result)
-            fields |= {"models": index.models, "files": result.files[1:], "verified": index.verified}
-            warnings, check = bundle_warnings(result, self._entry.require), backend.check_bundle
-        else:
-            fields |= {
-                "verified": result.report.proof.verified,
-                "self_test": result.self_test and result.self_test.name,
-            }
-            fields["files"] = [*result.files, *([self_test] if (self_test := self_test_at("", result)) else [])]
-            warnings, check = list(filter(None, [warning_for(result, self._entry.require)])), backend.check
-        installed = InstalledModel.model_validate(fields)
-        results = list(result.models.values()) if isinstance(result, BundleResult) else [result]
-        least = least_tolerance(results)
+    def _install_artifact(self, client: CacheClient, result: Result) -> None:
+        installed, least = InstalledModel.of(result, self._digests), least_tolerance(result)
         digest = digest_of([[file.sha256 for file in installed.files], installed.version, least])
         current = self._current()
         if current and current.failed_files == digest:
@@ -210,27 +202,25 @@ class ModelUpdater:
             raise Problem("load_failed", unloaded[1])
         try:
             if not (installed.version or accepts_unproven(self._entry.model_dump())):
-                require_comparable(results)
-            for warning in [] if installed.is_like(current) else warnings:
+                require_comparable(result)
+            for warning in [] if installed.is_like(current) else proof_warnings(result, self._entry.require):
                 logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
-            self._install(backend, installed, "In place", least)
+            self._install(client, installed, "In place", result)
         except Problem as problem:
-            if problem.code == "digest_mismatch":
-                check(result.key)
             if problem.code == "load_failed":  # it may load later, whereas wrong outputs are for good
                 self._unloaded = {digest: (time.time() + _RELOAD_SECONDS, problem.detail)}
             if problem.code in _UNUSABLE and not self._strict:
-                self._install_for_cpu(backend, problem, digest if problem.code == "output_mismatch" else None)
+                self._install_for_cpu(client, problem, digest if problem.code == "output_mismatch" else None)
             raise
 
-    def _install_for_cpu(self, backend: Backend, problem: Problem, failed_files: str | None = None) -> None:
+    def _install_for_cpu(self, client: CacheClient, problem: Problem, failed_files: str | None = None) -> None:
         marks = {"disproved": True, "problem": problem.detail, "failed_files": failed_files}
         message = "Its source is in place, for the application to run on the CPU provider."
-        self._install(backend, self._source(backend).model_copy(update=marks), message)
+        self._install(client, self._source(client).model_copy(update=marks), message)
 
-    def _source(self, backend: Backend) -> InstalledModel:
+    def _source(self, client: CacheClient) -> InstalledModel:
         if not self._local:
-            named = backend.model(self._entry.model)
+            named = client.model(self._entry.model)
             version = f"{named.name}:{named.version}"
             return InstalledModel(version=version, files=named.files, **self._digests)
         paths = self._local.by_digest()
@@ -240,13 +230,15 @@ class ModelUpdater:
         files = [File(name=name, size=paths[each].stat().st_size, sha256=each, url="") for name, each in layout.items()]
         return InstalledModel(version=None, files=files, **self._digests)
 
-    def _install(self, backend: Backend, installed: InstalledModel, message: str, least: float = 0) -> None:
-        """Switch to `installed`, unless it is in place. `least` is the tolerance that its self-tests allow at least."""
+    def _install(
+        self, client: CacheClient, installed: InstalledModel, message: str, result: Result | None = None
+    ) -> None:
+        """Switch to `installed`, unless it is in place. `result` is the server's, and None for a source."""
         if installed.is_like(self._folder.current()):
             return
 
         def test(record: InstalledModel, folder: Path) -> InstalledModel:
-            return self_tested(record, folder, least) if self._has_own_runtime else record
+            return self_tested(record, folder, result) if result and self._has_own_runtime else record
 
         def install(fetch: Download) -> None:
             self._folder.install(installed, fetch, test)
@@ -255,6 +247,6 @@ class ModelUpdater:
             paths = self._local.by_digest()
             install(lambda file, offset: chunks_of(paths[file.sha256], offset, file.size - offset))
         else:
-            with_deltas(backend, self._folder.seeds, install)
+            download_with(client, install, self._folder.seeds, lambda: result)
         fields = {"model": self._name, "version": installed.version, "target": installed.target}
         logger.info("%s", message, extra=fields)

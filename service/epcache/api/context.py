@@ -18,14 +18,14 @@ from epcache.api.recent_hits import HitMemory
 from epcache.api.subject import Subject
 from epcache.app.bundles import Bundler
 from epcache.app.lifecycle import Lifecycle
+from epcache.app.queued_builds import QueuedSubmitter
 from epcache.app.service import Service
-from epcache.app.submission import Submitter
 from epcache.domain.targets import Targets
 from epcache.store.index.tokens import Scope
 from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.jobs import JobState
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult
+from epcache_client.protocol.builds import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult, Result
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle
 from epcache_client.protocol.manifest import Actor
 from epcache_client.protocol.request_paths import check_paths
@@ -39,7 +39,7 @@ class ApiState:
     def __init__(self, service: Service, lifecycle: Lifecycle) -> None:
         self.service = service
         self.lifecycle = lifecycle
-        self.submitter = Submitter(service, lifecycle.queue)
+        self.submitter = QueuedSubmitter(service, lifecycle.queue)
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
         self.hit_memory = HitMemory(service.store.database)
@@ -92,7 +92,7 @@ class Context:
         self.count(found)
         return found
 
-    def count(self, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
+    def count(self, outcome: Sequence[Result] | Result | AcceptedJob) -> None:
         """Add a request's builds to the metrics and the namespace's figures."""
         if self.is_counted:
             self.state.submitter.count(self.cache, outcome)
@@ -109,6 +109,12 @@ class Context:
             await self._wait(found, request)
             found = await run_in_threadpool(Bundler(self.cache).follow, found.key, found.id)
         return pending.adopt_bundle(found)
+
+    async def wait_for_result(self, job: AcceptedJob, request: Request) -> Result:
+        """Return the one artifact or bundle of a job, as the answer to a machine."""
+        if isinstance(job, PendingBundle):
+            return await self.wait_for_bundle(job, request)
+        return (await self.wait_for(job, request))[0].for_version(job.version)
 
     async def _wait(self, job: AcceptedJob, request: Request) -> None:
         ended, gone = asyncio.ensure_future(self._end_of(job)), asyncio.ensure_future(_disconnection(request))

@@ -13,8 +13,7 @@ from epcache.api.request_bodies import Handler, JsonRoute
 from epcache.api.responses import json_text
 from epcache.app.submission import amounts_of_hit
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import CompileResult, OpenModel
-from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.builds import OpenModel, Result
 
 
 class HitResponse(Response):
@@ -22,7 +21,7 @@ class HitResponse(Response):
 
     media_type = "application/json"
 
-    def __init__(self, server: Context, body: OpenModel, outcome: Sequence[CompileResult] | BundleResult) -> None:
+    def __init__(self, server: Context, body: OpenModel, outcome: Sequence[Result]) -> None:
         super().__init__(json_text(body))
         self.hit = RecentHit(bytes(self.body), amounts_of_hit(outcome), server.cache.files.found_intact)
 

@@ -15,16 +15,14 @@ from epcache.api.responses import OCTETS, accepted_response, download_response, 
 from epcache.domain.downloads import blob_download
 from epcache.domain.results import for_machine
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import AcceptedJob, Digest
+from epcache_client.protocol.builds import AcceptedJob, Digest, Resolved
 from epcache_client.protocol.bundles import BundleResult, PendingBundle
 from epcache_client.protocol.models import (
     AliasTarget,
     BundlePublication,
     ModelList,
     ModelVersion,
-    PendingResolve,
     Publication,
-    Resolved,
     ResolveRequest,
 )
 from epcache_client.protocol.names import split_reference
@@ -44,7 +42,7 @@ AnyPublication = Annotated[
 @resolve_router.post(
     "/resolve",
     response_model=Resolved | BundleResult,
-    responses={202: {"model": PendingResolve | PendingBundle, "description": "A job builds it."}},
+    responses={202: {"model": AcceptedJob | PendingBundle, "description": "A job builds it."}},
 )
 async def resolve(
     request: Request, wanted: ResolveRequest, query: Annotated[Waiting, Query()], server: MayRead
@@ -57,18 +55,13 @@ async def resolve(
         found = await run_in_threadpool(
             state.submitter.resolve, server.cache, wanted, lambda: server.caller.require("compile")
         )
-        if not isinstance(found, AcceptedJob):
-            hit = [found] if isinstance(found, Resolved) else found
-            server.count(hit)
-            return HitResponse(server, for_machine(found, wanted.machine), hit)
         server.count(found)
+        if not isinstance(found, AcceptedJob):
+            return HitResponse(server, found, [found])
         if not query.wait:
             return accepted_response(found)
         try:
-            if isinstance(found, PendingBundle):
-                return json_response(for_machine(await server.wait_for_bundle(found, request), wanted.machine))
-            (result,) = await server.wait_for(found, request)
-            return json_response(Resolved(**dict(for_machine(result, wanted.machine)), version=found.version))
+            return json_response(for_machine(await server.wait_for_result(found, request), wanted.machine))
         except Problem as problem:
             if not problem.is_rejection or found.order.builds[0].target in tried:
                 raise

@@ -11,8 +11,9 @@ from epcache.app.overview import Overview, overview
 from epcache.domain.agents import info_of
 from epcache.domain.errors import Outage
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import TargetList, WorkerList
+from epcache_client.protocol.builds import TargetList, VendorInfo, VendorList, WorkerList
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
+from epcache_client.vendors import VENDORS
 
 router = APIRouter(tags=["status"])
 
@@ -57,6 +58,12 @@ def read_overview(server: MayRead) -> Overview:
 def list_targets(server: MayRead, toolchain: str = DEFAULT_TOOLCHAIN) -> TargetList:
     """List what can be built, and why the rest cannot."""
     return server.targets.describe(toolchain)
+
+
+@router.get("/v1/vendors")
+def list_vendors(_: MayRead) -> VendorList:
+    """List the providers whose plugins epcache knows, and how an application opens their results."""
+    return VendorList(vendors=[VendorInfo.model_validate(each, from_attributes=True) for each in VENDORS.values()])
 
 
 @router.get("/v1/workers")

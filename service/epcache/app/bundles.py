@@ -259,7 +259,7 @@ class Bundler:
 
 
 def _pending(key: str, job: Job, cache: CacheState) -> PendingBundle:
-    own = {"cache": cache, "key": key, "bundle": f"/v1/bundles/{key}?job={job.id}"}
+    own = {"kind": "bundle", "cache": cache, "key": key, "bundle": f"/v1/bundles/{key}?job={job.id}"}
     return PendingBundle.model_validate(dict(job) | own)
 
 

@@ -1,21 +1,30 @@
 """Run the builds of one request in this process, as many at once as a worker would."""
 
+import copy
 import secrets
 import threading
+import time
+from collections.abc import Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from datetime import datetime
+from datetime import UTC, datetime
+from pathlib import Path
 
 from typing_extensions import override
 
+from epcache.app.service import Service
+from epcache.app.submission import Submitter
 from epcache.build.pipeline import Pipeline
 from epcache.build.shared_preparations import SharedPreparations, release_preparations
 from epcache.domain.admission import Admission
 from epcache.domain.budget import expected_heap
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
 from epcache.domain.preparations import preparing_first, repeated_preparations
-from epcache.domain.results import Miss, Outcomes
+from epcache.domain.results import Miss, Outcomes, all_or_raise
 from epcache.domain.targets import Plan
 from epcache.steps.progress import Progress
 from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import BatchRequest
 from epcache_client.terminal import Show
 
 
@@ -45,6 +54,37 @@ class _ShownProgress(Progress):
     def check(self) -> None:
         if self._stopped.is_set():
             raise CancelledError
+
+
+class LocalSubmitter(Submitter):
+    """It never returns a job."""
+
+    def __init__(self, service: Service, show: Show) -> None:
+        super().__init__(service)
+        self._show = show
+        self._rejections: dict[str, tuple[Problem, float]] = {}
+        """A sidecar asks again and again."""
+
+    @override
+    def _build(self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None) -> Outcomes:
+        builds = [plan.build for plan in miss.plans]
+        with cache.sources_of(BatchRequest(builds=builds), received):
+            outcomes = run_builds(cache, miss, datetime.fromtimestamp(cache.store.database.now(), UTC), self._show)
+        try:
+            all_or_raise(builds, outcomes)
+        except Problem as problem:
+            if problem.is_rejection:
+                self._rejections[_identity_of(miss)] = copy.copy(problem), time.monotonic() + REMEMBER_REJECTION_SECONDS
+        return outcomes
+
+    @override
+    def _recent_rejection(self, cache: Cache, miss: Miss) -> Problem | None:
+        problem, until = self._rejections.get(_identity_of(miss), (None, 0))
+        return copy.copy(problem) if until > time.monotonic() else None
+
+
+def _identity_of(miss: Miss) -> str:
+    return "".join(plan.build.model_dump_json() for plan in miss.plans)
 
 
 def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outcomes:

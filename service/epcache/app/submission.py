@@ -1,7 +1,6 @@
-"""Answer a request from the cache, or submit a job for it."""
+"""Answer a request from the cache, or have it built. A server and a command follow the same rules."""
 
-import functools
-import logging
+import abc
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -9,43 +8,35 @@ from epcache.app.bundles import Bundler
 from epcache.app.service import Service
 from epcache.domain import keys
 from epcache.domain.bundle_results import failures_in, require_usable
-from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, candidates_for, without_new_budget
-from epcache.domain.results import Hit, Miss
-from epcache.domain.scheduling import FleetCatalog, require_worker
+from epcache.domain.candidates import candidates_for
+from epcache.domain.results import Hit, Miss, Outcomes, all_or_raise, for_machine
 from epcache.domain.targets import Targets
-from epcache.queue.job_queue import Queue, identity_of
-from epcache.store.index.records import JobRecord
 from epcache.store.index.usage import Amounts, amounts_of
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult
+from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult, Result
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle
-from epcache_client.protocol.models import PendingResolve, Resolved, ResolveRequest
-
-logger = logging.getLogger("epcache")
+from epcache_client.protocol.models import ResolveRequest
 
 
-class Submitter:
-    """`on_miss` may raise to forbid a job. Once it is recorded, a job no longer depends on whoever asked."""
+class Submitter(abc.ABC):
+    """A subclass builds what is missing, by a job or at once. `on_miss` is called first, and may raise to forbid it."""
 
-    def __init__(self, service: Service, queue: Queue) -> None:
-        self._fleet = service.fleet if service.store.database.is_shared else None
-        self._queue = queue
-        self._usage = service.usage
-        self._local_catalog = service.local_catalog
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
     def targets_of(self, cache: Cache) -> Targets:
         """Return the targets that one request in this namespace can name."""
-        catalog = FleetCatalog(functools.cache(self._fleet.pools)) if self._fleet else self._local_catalog
-        return cache.targets(catalog, cache.settings.aliases)
+        return cache.targets(self._service.local_catalog, cache.settings.aliases)
 
-    def count(self, cache: Cache, outcome: Sequence[CompileResult] | BundleResult | AcceptedJob) -> None:
+    def count(self, cache: Cache, outcome: Sequence[Result] | Result | AcceptedJob) -> None:
         """Count the builds of a request that was answered, unless it started a job, which counts its own."""
+        usage = self._service.usage
         if not isinstance(outcome, AcceptedJob):
-            self._usage.add(cache.namespace, amounts_of_hit(outcome))
+            usage.add(cache.namespace, amounts_of_hit([outcome] if isinstance(outcome, Result) else outcome))
         elif outcome.cache == "joined":
             hits = cache.jobs.hits_so_far(outcome.id)
-            self._usage.add(cache.namespace, {**amounts_of(hits), "joined": len(outcome.order.builds) - len(hits)})
+            usage.add(cache.namespace, {**amounts_of(hits), "joined": len(outcome.order.builds) - len(hits)})
 
     def submit(
         self,
@@ -55,12 +46,12 @@ class Submitter:
         on_miss: Callable[[], None] = lambda: None,
         title: str | None = None,
     ) -> list[CompileResult] | AcceptedJob:
-        """Return the results if all are cached, or else the job. `received` are files that came along, by digest."""
+        """Return the results, or the job that builds them. `received` are files that came along, by digest."""
         found = cache.look_up(request, self.targets_of(cache))
         if isinstance(found, Hit):
             return found.results
         on_miss()
-        return self._start(cache, found, received, title)
+        return self._build_all(cache, found, received, title)
 
     def submit_bundle(
         self,
@@ -72,7 +63,7 @@ class Submitter:
         *,
         remember_rejection: bool = False,
     ) -> BundleResult | PendingBundle:
-        """Return a folder's bundle if all its models are cached, or else the job that compiles the others.
+        """Return a folder's bundle, or the job that compiles those of its models that are not cached.
 
         A bundle makes its files readable, so `on_miss` is also called for a new one whose models are cached.
         """
@@ -84,62 +75,58 @@ class Submitter:
             found = cache.look_up(plan.batch, targets)
             if isinstance(found, Hit):
                 return bundler.assemble(plan, dict(enumerate(found.results)), title)
-            if remember_rejection and (rejection := _recent_rejection(cache, found)):
+            if remember_rejection and (rejection := self._recent_rejection(cache, found)):
                 require_usable(failures_in(rejection, plan.layout), plan.layout)
-            return bundler.wait_for(plan, self._start(cache, found, {}, title), title)
+            built = self._build(cache, found, {}, title)
+            if isinstance(built, AcceptedJob):
+                return bundler.wait_for(plan, built, title)
+            return bundler.assemble(plan, built, title)
 
-    def resolve(
-        self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]
-    ) -> Resolved | PendingResolve | BundleResult | PendingBundle:
+    def resolve(self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]) -> Result | AcceptedJob:
         """Return the best artifact or bundle that a machine can load, or the job that builds it.
 
-        For a while after a job has rejected the model, the same request goes on to the next best target.
+        For a while after a build has rejected the model, the same request goes on to the next best target.
         """
         targets = self.targets_of(cache)
         candidates = candidates_for(request, cache.models.for_building(request.model), targets)
+        version = candidates.version
 
-        def attempt(build: Build | BundleRequest) -> Resolved | PendingResolve | BundleResult | PendingBundle:
-            earlier = None if request.memory_budget else without_new_budget(build, targets)
+        def attempt(build: Build | BundleRequest) -> Result | AcceptedJob:
             if isinstance(build, BundleRequest):
-                cached = Bundler(cache).look_up(earlier, targets) if isinstance(earlier, BundleRequest) else None
-                bundle = cached or self.submit_bundle(
-                    cache, build, {}, on_miss, candidates.version, remember_rejection=True
-                )
-                bundle.version = candidates.version
-                return bundle
+                return self.submit_bundle(cache, build, {}, on_miss, version, remember_rejection=True)
             found = cache.look_up(BatchRequest(builds=[build]), targets)
-            if isinstance(found, Miss) and isinstance(earlier, Build):
-                uncut = cache.look_up(BatchRequest(builds=[earlier]), targets)
-                found = uncut if isinstance(uncut, Hit) else found
             if isinstance(found, Hit):
-                if candidates.version:
+                if version:
                     cache.artifacts.link_hit(keys.source_digest(build.model, build.files), found.results[0].key)
-                return Resolved(**dict(found.results[0]), version=candidates.version)
-            if rejection := _recent_rejection(cache, found):
+                return found.results[0]
+            if rejection := self._recent_rejection(cache, found):
                 raise rejection
             on_miss()
-            return PendingResolve(**dict(self._start(cache, found, {}, candidates.version)), version=candidates.version)
+            built = self._build_all(cache, found, {}, version)
+            return built if isinstance(built, AcceptedJob) else built[0]
 
-        return candidates.first(attempt)
+        best = candidates.first(attempt)
+        if isinstance(best, AcceptedJob):
+            return best.model_copy(update={"version": version})
+        return for_machine(best, request.machine).for_version(version)
 
-    def _start(self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None) -> AcceptedJob:
-        record = JobRecord.of(miss)
-        cache.require_agents(miss)
-        if self._fleet:
-            pools = self._fleet.pools()
-            for group in miss.groups:
-                require_worker(record.need(list(group)), pools)
-        with cache.sources_of(record.request(), received):
-            job = self._queue.submit(cache, miss, title)
-        logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
-        return job
+    def _build_all(
+        self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None
+    ) -> list[CompileResult] | AcceptedJob:
+        built = self._build(cache, miss, received, title)
+        return built if isinstance(built, AcceptedJob) else all_or_raise([plan.build for plan in miss.plans], built)
+
+    @abc.abstractmethod
+    def _build(
+        self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None
+    ) -> Outcomes | AcceptedJob:
+        """Build what is missing and return every outcome, or else return the job that does."""
+
+    @abc.abstractmethod
+    def _recent_rejection(self, cache: Cache, miss: Miss) -> Problem | None:
+        """Return the problem of the same builds, if they were rejected a short while ago."""
 
 
-def amounts_of_hit(hit: Sequence[CompileResult] | BundleResult) -> Amounts:
+def amounts_of_hit(hit: Sequence[Result]) -> Amounts:
     """Return what an answer from the cache adds to the figures."""
-    return amounts_of(hit.models.values() if isinstance(hit, BundleResult) else hit)
-
-
-def _recent_rejection(cache: Cache, miss: Miss) -> Problem | None:
-    failure = cache.jobs.last_failure(identity_of(miss), REMEMBER_REJECTION_SECONDS)
-    return failure if failure and failure.is_rejection else None
+    return amounts_of([artifact for each in hit for artifact in each.artifacts().values()])

@@ -27,10 +27,8 @@ from epcache.cli.parameters import (
     Samples,
     Toolchain,
     read_settings,
-    split_options,
     with_flags,
 )
-from epcache.domain.errors import as_problem
 from epcache_base.problems import Problem
 from epcache_client.protocol.flags import flags_of
 from epcache_client.protocol.spec import BundleOptions, Options
@@ -71,7 +69,7 @@ def serve(
 ) -> None:
     """Run the HTTP service, with its console at /."""
     settings = read_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
-    from epcache.cli import serving
+    from epcache.cli import processes as serving
 
     serving.serve(settings)
 
@@ -91,7 +89,7 @@ def worker(
     It takes those for the targets that this machine can build.
     """
     settings = read_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
-    from epcache.cli import serving
+    from epcache.cli import processes as serving
 
     serving.work(settings)
 
@@ -114,17 +112,9 @@ def compile_command(
 
     The result is taken from the cache if it is there, and is saved.
     """
-    from epcache.cli.building import compile_model
-    from epcache.cli.folders import compile_folder, is_folder
+    from epcache.cli.builds import SourcePaths, compile_model
 
-    options, of_folder = split_options(given)
-    if not is_folder(model):
-        of_folder.refuse_for_one_model(model)
-        compile_model(place, (model, inside, samples or []), options, output, as_json, reference=reference)
-    elif inside or reference:
-        raise typer.BadParameter("--model and --reference are for one model. In a folder, --include chooses models")
-    else:
-        compile_folder(place, model, samples or [], options, of_folder, output, as_json)
+    compile_model(place, SourcePaths(model, samples or [], inside, reference), given, output, as_json)
 
 
 @app.command()
@@ -154,10 +144,10 @@ def matrix(
 @with_flags()
 def targets(place: Place, toolchain: Toolchain = "default", as_json: Json = False) -> None:
     """List what can be built, and why the rest cannot."""
-    from epcache.cli.reports import show_targets
+    from epcache.cli.listings import show_targets
 
-    with place.open() as backend:
-        found = backend.targets(toolchain)
+    with place.open() as client:
+        found = client.targets(toolchain)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
@@ -184,4 +174,4 @@ def main() -> None:
     try:
         app(prog_name="epcache")
     except (Problem, OSError) as error:
-        sys.exit(report_failure(error if isinstance(error, OSError) else as_problem(error), "--json" in sys.argv))
+        sys.exit(report_failure(error, "--json" in sys.argv))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.graph.tiny_model import tiny_model
-from epcache.app.backend import CacheBackend, open_backend
+from epcache.cli.parameters import AnyClient, Place
 from epcache.config.sandbox import describe_sandbox, why_unconfined
 from epcache.config.settings import Settings
 from epcache.store.blobs.blob_store import Blobs
@@ -41,13 +41,13 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
     why_unconfined(settings)  # or each target would fail for this one cause
     no_limits: dict[str, object] = {"max_store_size": None, "namespace_quotas": {}, "max_age_days": None}
     own = settings.model_copy(update={"namespace": _NAMESPACE, **no_limits})
-    with open_backend(own, None, lambda _: None) as backend, tempfile.TemporaryDirectory() as folder:
-        found = backend.targets(toolchain)
+    with Place(own, None).open() as client, tempfile.TemporaryDirectory() as folder:
+        found = client.targets(toolchain)
         targets = {each.name: each for each in found.targets if each.name != vendor_for(each.provider).template}
         # A declared target that is unavailable is a fault; a built-in one is just absent.
         for name in only or [*targets, *(each for each in settings.targets if each not in targets)]:
             info = targets.get(found.aliases.get(name, name))
-            yield _try(name, functools.partial(_compile, backend, name, info, toolchain, Path(folder)), show)
+            yield _try(name, functools.partial(_compile, client, name, info, toolchain, Path(folder)), show)
     yield _try("sandbox", lambda: describe_sandbox(settings), show)
 
 
@@ -89,12 +89,12 @@ def _write_read_and_delete(blobs: Blobs, settings: Settings) -> str:
     return f"{settings.store_url or settings.data_dir} writes, reads and deletes"
 
 
-def _compile(backend: CacheBackend, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
+def _compile(client: AnyClient, name: str, info: TargetInfo | None, toolchain: str, folder: Path) -> str:
     data = tiny_model(quantised=info is not None and vendor_for(info.provider).may_lack_floats)
     file = folder / "tiny.onnx"
     file.write_bytes(data)
     build = Build(model=sha256_of_chunks([data]), target=name, toolchain=toolchain)
-    (result,) = backend.build(BatchRequest(builds=[build]), {build.model: file})
-    backend.delete(result.key)
+    (result,) = client.build(BatchRequest(builds=[build]), {build.model: file})
+    client.delete(result.key)
     proof = result.report.proof
     return f"compiles; proven: {proof.verified}" + (f", by {proof.by}" if proof.by else f" ({proof.reason})")

@@ -47,7 +47,7 @@ def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
 @app.command()
 def inspect(model: Model, as_json: Json = False) -> None:
     """Show a model's nodes, provider, version and compatibility."""
-    from epcache.cli.reports import show_model
+    from epcache.cli.listings import show_model
 
     info = ep_context.inspect_model(model)
     if as_json:
@@ -73,15 +73,15 @@ def _staged(output: Path) -> Iterator[Path]:
 
 def _save(written: list[Path], model: Path, output: Path) -> None:
     """Save the staged files, of which the model is the first."""
+    from epcache_client.local.saving.file_sets import FileSet
     from epcache_client.local.saving.folder import Folder
-    from epcache_client.local.saving.results import Result
     from epcache_client.local.saving.updates import save_results
 
     if output.exists() and output.samefile(model):  # the user asks for just this file to be rewritten
         for path in reversed(written):
             path.replace(output.with_name(path.name))
         return
-    result = Result(output.name, index=index_beside(output.name))
+    result = FileSet(output.name, index=index_beside(output.name))
     result = result.with_contents({path.name: path for path in reversed(written)})
     save_results([result], Folder(output.parent), lambda *_: iter(()), silent)
 

@@ -14,12 +14,15 @@ from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
+from epcache.uploads.folders import ReceivedFolder
 from epcache.uploads.selection import ReceivedSource, is_sample, require_samples, select_source
 from epcache.uploads.spool import SpooledFile, Spools
 from epcache.uploads.weights import external_tensors
 from epcache_base.files import sha256_of_chunks
 from epcache_base.paths import file_beside, relative_path
 from epcache_base.problems import Problem
+from epcache_client.local.folder import list_folder
+from epcache_client.protocol.patterns import split_scope
 from epcache_client.terminal import Show, counted
 
 
@@ -51,6 +54,17 @@ class LocalFiles:
         paths = {tensors.location_of(each): tensors.external_payload(each, find_file).path for each in external}
         weights = {relative_path(location): self.describe(file) for location, file in paths.items()}
         return replace(found, name=path.name, files=weights)
+
+    def folder(self, root: Path, samples: Sequence[Path], omit: Sequence[str]) -> ReceivedFolder:
+        """Return a folder's files and the samples, each of which is `PATH` or `PATTERN:PATH`."""
+        listed = {path: self.describe(file) for path, file in list_folder(root, omit).files.items()}
+        by_scope: dict[str, list[Path]] = {}
+        for pattern, path in (split_scope(str(each)) for each in samples):
+            by_scope.setdefault(f"{pattern}:" if pattern else "", []).append(Path(path))
+        named = {
+            scope + name: self.describe(file) for scope, paths in by_scope.items() for name, file in sample_files(paths)
+        }
+        return ReceivedFolder(listed, named)
 
     def close(self) -> None:
         """Delete what was unpacked."""

@@ -5,16 +5,15 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from epcache.app.backend import CacheBackend
 from epcache.cli.matrix_file import MatrixBuild
+from epcache.cli.parameters import AnyClient
 from epcache.domain.results import result_for
 from epcache_base.files import write_chunks
 from epcache_base.problems import Problem, invalid, listing
-from epcache_client.http.client import remember_sources
+from epcache_client.http.client import Client
 from epcache_client.local.leftovers import remove_leftovers
 from epcache_client.local.replacement import scratch_folder
-from epcache_client.protocol.builds import Build, CompileResult, Digest, OpenModel
-from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.builds import Build, Digest, OpenModel, Result
 
 _WAY_OUT = "Run the matrix without --locked, which builds it anew and rewrites the lock file."
 
@@ -44,14 +43,14 @@ def lock_beside(matrix: Path) -> Path:
     return matrix.with_name(matrix.name.removesuffix(".toml") + ".lock")
 
 
-def locked_build(entry: MatrixBuild, source: str, result: CompileResult | BundleResult) -> LockedBuild:
+def locked_build(entry: MatrixBuild, source: str, result: Result) -> LockedBuild:
     """Return what the lock file says of one build."""
     return LockedBuild(
         build=entry.build,
         target=entry.options.target,
         options=entry.settings(),
         source=source,
-        kind="bundle" if isinstance(result, BundleResult) else "artifact",
+        kind=result.kind,
         key=result.key,
         files={file.name: file.sha256 for file in result.files},
     )
@@ -100,17 +99,17 @@ def require_same_source(locked: LockedBuild, source: str) -> None:
         raise Problem("invalid_lock", f"The files of {locked.build!r} have changed since they were locked. {_WAY_OUT}")
 
 
-def fetch_locked(backend: CacheBackend, entry: MatrixBuild, locked: LockedBuild) -> CompileResult | BundleResult:
+def fetch_locked(client: AnyClient, entry: MatrixBuild, locked: LockedBuild) -> Result:
     """Return the cached result that has exactly the locked files, and never compile. Raises `lock_unmet`."""
     subject = f"The locked files of {locked.build!r} for {locked.target} cannot be had"
-    # No request names the source, whose weight files lie beside it.
-    remember_sources(backend, [entry.model.parent if entry.model.is_file() else entry.model])
-    found: CompileResult | BundleResult
+    if isinstance(client, Client):  # no request names the source, whose weight files lie beside it.
+        client._remember([entry.model.parent if entry.model.is_file() else entry.model])
+    found: Result
     try:
         if locked.kind == "bundle":
-            found = backend.bundle(locked.key)
+            found = client.bundle(locked.key)
         else:
-            manifest = backend.manifest(locked.key)
+            manifest = client.manifest(locked.key)
             build = Build(model=locked.source, name=entry.options.name, embed=entry.options.embed)
             found = result_for(manifest, build, manifest.report.proof, "hit")
     except Problem as problem:

@@ -8,29 +8,27 @@ from typing import NamedTuple
 
 from ep_context import package as model_package
 from ep_context.compile.backends import vendor_for
-from epcache.app.backend import CacheBackend
-from epcache.cli import folders, lock_file
+from epcache.cli import lock_file
+from epcache.cli.builds import bundle_request, open_destination
 from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import MatrixBuild, read_matrix
-from epcache.cli.parameters import Place
-from epcache.cli.reports import show_result
-from epcache.cli.saving import open_destination, save
+from epcache.cli.parameters import AnyClient, Place
 from epcache.cli.terminal import progress, table_or_json
 from epcache.domain.keys import digest_of
 from epcache_base.paths import is_portable, require_portable
 from epcache_base.problems import Problem
-from epcache_client.http.client import Client, again_if_lost
+from epcache_client.cli.reports import show_result, warn_of
+from epcache_client.http.cache_client import again_if_lost, save_answers
+from epcache_client.http.client import Client
 from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.records import is_compiled_by_epcache
-from epcache_client.local.saving.results import Result
-from epcache_client.protocol.builds import BatchRequest, Build, CompileResult
-from epcache_client.protocol.bundles import BundleRequest, BundleResult
-from epcache_client.protocol.proof_gaps import warn_of_bundle, warn_of_gap
+from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Result
+from epcache_client.protocol.bundles import BundleRequest
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 from epcache_client.terminal import say
 
-_Result = CompileResult | BundleResult
-_ByPath = dict[PurePosixPath, tuple[MatrixBuild, _Result]]
+_ByPath = dict[PurePosixPath, tuple[MatrixBuild, Result]]
 """By the path of the model or the folder in the destination."""
 
 
@@ -56,19 +54,19 @@ def compile_matrix(place: Place, matrix: Path, output: str, flags: MatrixFlags, 
             requests = [sources.request(each) for each in entries]
             for request in requests:
                 request.force |= flags.force
-        with place.open(show) as backend:
+        with place.open(show) as client:
 
-            def get() -> list[_Result]:
+            def get() -> list[Result]:
                 if flags.locked:
-                    return [lock_file.fetch_locked(backend, *pair) for pair in zip(entries, locked, strict=True)]
-                return _build(backend, entries, requests, share_weights, sources.by_digest)
+                    return [lock_file.fetch_locked(client, *pair) for pair in zip(entries, locked, strict=True)]
+                return _build(client, entries, requests, share_weights, sources.by_digest)
 
-            def attempt() -> tuple[list[_Result], _ByPath]:
+            def attempt() -> tuple[list[Result], _ByPath]:
                 results = get()
                 by_path = _by_path(entries, results)
                 placed = [(_folder_of(path, result), result) for path, (_, result) in by_path.items()]
                 package = [_package_manifest(by_path, destination)] if flags.package else []
-                save(backend, placed, destination, files.originals, show, package)
+                save_answers(client, placed, destination, files.originals, show, package)
                 return results, by_path
 
             results, saved = again_if_lost(attempt)
@@ -88,9 +86,9 @@ class _Sources:
 
     def request(self, entry: MatrixBuild) -> Build | BundleRequest:
         if entry.model.is_dir():
-            folder = folders.read_folder(self._files, entry.model, entry.samples, entry.bundle)
+            folder = self._files.folder(entry.model, entry.samples, entry.bundle.omit)
             self.by_digest |= folder.by_digest()
-            return folders.bundle_request(folder, entry.options.model_copy(update={"name": None}), entry.bundle)
+            return bundle_request(folder, entry.options.model_copy(update={"name": None}), entry.bundle)
         entry.bundle.model_copy(update={"share_weights": False}).refuse_for_one_model(str(entry.model))
         source = self._source_of(entry.model, None, tuple(entry.samples))
         self.by_digest |= source.by_digest()
@@ -118,33 +116,33 @@ def _refuse_folders_in_package(entries: Sequence[MatrixBuild], is_folder: Sequen
 
 
 def _build(
-    backend: CacheBackend,
+    client: AnyClient,
     entries: Sequence[MatrixBuild],
     requests: Sequence[Build | BundleRequest],
     share_weights: bool,
     files: dict[str, Path],
-) -> list[_Result]:
+) -> list[Result]:
     """Return the result of each request. After a failure, the others are still built, and so are cached."""
-    results: dict[int, _Result] = {}
+    results: dict[int, Result] = {}
     failures: list[Problem] = []
     bundles = {n: each for n, each in enumerate(requests) if isinstance(each, BundleRequest)}
     builds = {n: each for n, each in enumerate(requests) if isinstance(each, Build)}
     # A server gets all its jobs before any is waited for, so that its workers have them at once.
     submitted = {}
-    if isinstance(backend, Client):
+    if isinstance(client, Client):
         for position, request in bundles.items():
             with _collecting([]):  # `build_bundle` raises it again
-                submitted[position] = backend.submit_bundle(request, files)
+                submitted[position] = client.submit_bundle(request, files)
     if builds:
         with _collecting(failures):
             batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
-            results.update(zip(builds, backend.build(batch, files), strict=True))
+            results.update(zip(builds, client.build(batch, files), strict=True))
     for position, request in bundles.items():
         with _collecting(failures, f"{entries[position].build} for {request.target}: "):
-            if isinstance(backend, Client) and position in submitted:
-                results[position] = backend.wait_for_bundle(submitted[position])
+            if isinstance(client, Client) and position in submitted:
+                results[position] = client.wait_for_bundle(submitted[position])
             else:
-                results[position] = backend.build_bundle(request, files)
+                results[position] = client.build_bundle(request, files)
     if len(failures) > 1:
         detail = " ".join(each.detail for each in failures)
         raise Problem("matrix_failed", detail, failures=[each.document() for each in failures])
@@ -165,7 +163,7 @@ def _collecting(failures: list[Problem], label: str = "") -> Iterator[None]:
         failures.append(problem)
 
 
-def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByPath:
+def _by_path(entries: Sequence[MatrixBuild], results: Sequence[Result]) -> _ByPath:
     by_path: _ByPath = {}
     for entry, result in zip(entries, results, strict=True):
         toolchain = "" if entry.options.toolchain == DEFAULT_TOOLCHAIN else f"@{entry.options.toolchain}"
@@ -178,11 +176,11 @@ def _by_path(entries: Sequence[MatrixBuild], results: Sequence[_Result]) -> _ByP
     return by_path
 
 
-def _folder_of(path: PurePosixPath, result: _Result) -> str:
+def _folder_of(path: PurePosixPath, result: Result) -> str:
     return str(path.parent if isinstance(result, CompileResult) else path)
 
 
-def _package_manifest(saved: _ByPath, destination: Destination) -> Result:
+def _package_manifest(saved: _ByPath, destination: Destination) -> FileSet:
     def is_ours(content: bytes) -> bool:
         models = model_package.models_in(content)
         return bool(models) and all(is_portable(path) and is_compiled_by_epcache(destination, path) for path in models)
@@ -193,7 +191,7 @@ def _package_manifest(saved: _ByPath, destination: Destination) -> Result:
         facts = (result.provider, result.device, result.compatibility, options)
         variants.append(model_package.Variant(entry.build, path.parent.name, path, *facts))
     contents = {model_package.MANIFEST: model_package.manifest(variants)}
-    return Result(model_package.MANIFEST, is_earlier_version=is_ours).with_contents(contents)
+    return FileSet(model_package.MANIFEST, is_earlier_version=is_ours).with_contents(contents)
 
 
 def _write_lock(path: Path, builds: list[lock_file.LockedBuild], *, is_demanded: bool) -> None:
@@ -209,15 +207,11 @@ def _write_lock(path: Path, builds: list[lock_file.LockedBuild], *, is_demanded:
 
 def _report(saved: _ByPath, destination: Destination, as_json: bool) -> None:
     for path, (entry, result) in saved.items():
-        if isinstance(result, CompileResult):
-            warn_of_gap(result, entry.options.require)
-            if not as_json:
-                show_result(result, destination.name_of(str(path)))
-        else:
-            warn_of_bundle(result, entry.options.require)
-            if not as_json:
-                folders.show_bundle(result, destination.name_of(str(path)))
+        warn_of(result, entry.options.require)
+        if not as_json:
+            show_result(result, destination.name_of(str(path)))
     if as_json:
-        results = [result for _, result in saved.values() if isinstance(result, CompileResult)]
-        bundles = [result for _, result in saved.values() if isinstance(result, BundleResult)]
+        results, bundles = (
+            [each for _, each in saved.values() if each.kind == kind] for kind in ("artifact", "bundle")
+        )
         table_or_json([], {"results": results} | ({"bundles": bundles} if bundles else {}), as_json)

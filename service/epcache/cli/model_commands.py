@@ -1,22 +1,19 @@
 """The commands that bring compiled models to where they are used: `model`, `pull` and `sidecar`."""
 
 import contextlib
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from epcache.cli.parameters import Json, Output, Place, Samples, split_options, with_flags
+from epcache.cli.parameters import Json, Output, Place, Samples, with_flags
 from epcache.cli.terminal import table_or_json
 from epcache_client.protocol.flags import flags_of
-from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.spec import (
     BuildSpec,
     BundleOptions,
     MachineBundleOptions,
     MachineOptions,
-    Options,
     ProofOptions,
     validated,
 )
@@ -42,17 +39,9 @@ def push(
     as_json: Json = False,
 ) -> None:
     """Upload a model or a folder as a version. Its options are the defaults for machines that ask for it."""
-    from epcache.cli.building import push_model
-    from epcache.cli.folders import is_folder, push_folder
+    from epcache.cli.builds import push_model
 
-    options, of_folder = split_options(given)
-    split_reference(reference)
-    if is_folder(model):
-        fields = options.values_of(Options) | {"aliases": alias or []}
-        _show(push_folder(place, model, samples or [], reference, fields, of_folder), as_json)
-    else:
-        of_folder.refuse_for_one_model(model)
-        _show(push_model(place, (model, None, samples or []), reference, options, alias or []), as_json)
+    _show(push_model(place, model, samples or [], reference, given, alias or []), as_json)
 
 
 @model_app.command("alias")
@@ -64,8 +53,8 @@ def point(
     as_json: Json = False,
 ) -> None:
     """Make or move an alias, such as minilm:prod."""
-    with place.open() as backend:
-        _show(backend.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:")), as_json)
+    with place.open() as client:
+        _show(client.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:")), as_json)
 
 
 @model_app.command("list")
@@ -74,8 +63,8 @@ def list_models(
     place: Place, name: Annotated[str | None, typer.Argument(help="Only this model.")] = None, as_json: Json = False
 ) -> None:
     """List the versions of your namespace's models."""
-    with place.open() as backend:
-        found = list(backend.models(name))
+    with place.open() as client:
+        found = list(client.models(name))
     rows = [("VERSION", "ALIASES", "SIZE", "ADDED (UTC)")]
     for each in found:
         total = size(sum(file.size for file in each.files))
@@ -89,8 +78,8 @@ def delete(
     place: Place, reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")]
 ) -> None:
     """Drop an alias, or a version that no alias points to."""
-    with place.open() as backend:
-        backend.delete_model(reference)
+    with place.open() as client:
+        client.delete_model(reference)
 
 
 @app.command()
@@ -106,7 +95,7 @@ def pull(
 
     That is a model's artifact or a folder's bundle. A miss is compiled.
     """
-    from epcache.cli.building import pull_model
+    from epcache.cli.builds import pull_model
 
     options = validated(MachineBundleOptions, given)
     pull_model(place, model, options, output, as_json)
@@ -132,25 +121,22 @@ def sidecar(
     A model is DIR/NAME/model.onnx, and a folder is DIR/NAME.
     With no server, it compiles them itself.
     """
-    from epcache.app.sidecar_backend import SidecarBackend
     from epcache.config import logs
-    from epcache_client.sidecar.backend import through_server
     from epcache_client.sidecar.model_list import read_model_list
-    from epcache_client.sidecar.sidecar import Sidecar
+    from epcache_client.sidecar.sidecar import SidecarFlags, run_sidecar, through_server
 
     if given and not model:
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
     listed = read_model_list(models, model or [], given)
     logs.configure(place.settings.log_format)
-    with contextlib.closing(SidecarBackend(place.settings)) as local:
-        connect = through_server(place.server, place.settings.retry_timeout) if place.server else local.connect
-        running = Sidecar(connect, output, listed, strict=strict)
-        if once:
-            running.run_once()
-        else:
-            running.run(host, port, interval)
-        if as_json:
-            print(json.dumps(running.status(), indent=2))
+    flags = SidecarFlags(output, strict, once, interval, host, port, as_json)
+    if place.server:
+        run_sidecar(through_server(place.server, place.settings.retry_timeout), listed, flags)
+        return
+    from epcache.app.local_client import SidecarCache  # slow, and not needed with a server
+
+    with contextlib.closing(SidecarCache(place.settings)) as cache:
+        run_sidecar(cache.connect, listed, flags)
 
 
 def _show(version: "ModelVersion", as_json: bool) -> None:

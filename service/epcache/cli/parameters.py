@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import typer
 
@@ -16,9 +16,11 @@ from epcache_client.protocol.spec import BundleOptions, Options, validated
 from epcache_client.terminal import Show, silent
 
 if TYPE_CHECKING:
-    from epcache.app.backend import CacheBackend
+    from epcache.app.local_client import LocalClient
     from epcache.config.settings import Settings
+    from epcache_client.http.client import Client
 
+AnyClient: TypeAlias = "Client | LocalClient"
 Config = Annotated[Path | None, typer.Option(envvar="EPCACHE_CONFIG", help="A TOML file of settings.")]
 DataDir = Annotated[Path | None, typer.Option(help="Where the cache is kept. Default: ~/.cache/epcache.")]
 ServerUrl = Annotated[
@@ -39,11 +41,15 @@ class Place(NamedTuple):
     settings: "Settings"
     server: str | None
 
-    def open(self, show: Show = silent) -> "contextlib.closing[CacheBackend]":
+    def open(self, show: Show = silent) -> "contextlib.closing[AnyClient]":
         """Open the server or the local cache. `show` is told what is going on."""
-        from epcache.app.backend import open_backend
+        if self.server:
+            from epcache_client.http.client import Client
 
-        return open_backend(self.settings, self.server, show)
+            return contextlib.closing(Client(self.server, patience=self.settings.retry_timeout, progress=show))
+        from epcache.app.local_client import LocalClient  # slow, and not needed with a server
+
+        return contextlib.closing(LocalClient(self.settings, show))
 
 
 def with_flags(flags: Sequence[Flag] = ()) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -36,8 +36,8 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be 
 @with_flags()
 def list_artifacts(place: Place, as_json: Json = False) -> None:
     """List the artifacts of your namespace."""
-    with place.open() as backend:
-        found = list(backend.artifacts())
+    with place.open() as client:
+        found = list(client.artifacts())
     rows = [(a.key, a.target, size(a.size), f"{a.used_at:%F %T}", _marks(a), a.title or "") for a in found]
     table_or_json([("KEY", "TARGET", "SIZE", "LAST USED (UTC)", "", "NAME"), *rows], {"artifacts": found}, as_json)
 
@@ -51,32 +51,32 @@ def _marks(artifact: "ArtifactSummary") -> str:
 @with_flags()
 def pin(place: Place, key: Key) -> None:
     """Keep an artifact from eviction and deletion."""
-    with place.open() as backend:
-        backend.pin(key, True)
+    with place.open() as client:
+        client.pin(key, True)
 
 
 @artifact_app.command()
 @with_flags()
 def unpin(place: Place, key: Key) -> None:
     """Let an artifact be evicted again."""
-    with place.open() as backend:
-        backend.pin(key, False)
+    with place.open() as client:
+        client.pin(key, False)
 
 
 @artifact_app.command()
 @with_flags()
 def delete(place: Place, key: Key) -> None:
     """Drop an artifact and its source."""
-    with place.open() as backend:
-        backend.delete(key)
+    with place.open() as client:
+        client.delete(key)
 
 
 @artifact_app.command()
 @with_flags()
 def disproofs(place: Place, key: Key, as_json: Json = False) -> None:
     """List who has disproved and reinstated a key."""
-    with place.open() as backend:
-        _show_history(backend.disproofs(key), as_json)
+    with place.open() as client:
+        _show_history(client.disproofs(key), as_json)
 
 
 @artifact_app.command()
@@ -88,8 +88,8 @@ def reinstate(
     as_json: Json = False,
 ) -> None:
     """Undo a disproof, so that the files are served and trusted again."""
-    with place.open() as backend:
-        _show_history(backend.reinstate(key, every=every), as_json)
+    with place.open() as client:
+        _show_history(client.reinstate(key, every=every), as_json)
 
 
 def _show_history(history: "DisproofHistory", as_json: bool) -> None:
@@ -111,8 +111,8 @@ def explain(place: Place, first: Key, second: Key, as_json: Json = False) -> Non
     """
     from epcache.domain import differences
 
-    with place.open() as backend:
-        found = differences.explain(backend.manifest(first), backend.manifest(second))
+    with place.open() as client:
+        found = differences.explain(client.manifest(first), client.manifest(second))
     rows = [(each.label, each.first, each.second) for each in found.differences]
     table_or_json([("DIFFERS", "FIRST", "SECOND"), *rows] if rows else [], found, as_json)
     if not as_json and (caveat := differences.caveat(found)):

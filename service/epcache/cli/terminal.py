@@ -7,15 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_jsonable_python
 
-from epcache_client.terminal import Show, line_by_line, plain, say
-
-
-def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    """Print `rows` in aligned columns."""
-    rows = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+from epcache_client.terminal import Show, line_by_line, plain, table
 
 
 def table_or_json(rows: Sequence[Sequence[str]], document: object, as_json: bool) -> None:

@@ -16,18 +16,18 @@ const select = (name, choices) =>
 const checkbox = (name, attributes) =>
   h("input", { type: "checkbox", name: `target ${name}`, "data-option": "target", ...attributes });
 
-/** The list has one entry for all of Qualcomm's SoCs. */
-function socBox({ name }) {
+/** A template, such as one for all of a vendor's chips, ends in N, for which the user types a number. */
+function templateBox({ name, hardware }) {
   const box = checkbox(name, {});
   const oninput = () => (box.checked = Boolean(number.value));
-  const label = "Qualcomm's number for the SoC";
+  const label = `The number in ${name}`;
   const number = h("input", { type: "number", name: "soc", min: 1, max: 9999, "aria-label": label, oninput });
-  const element = h("div", { class: "target" }, h("label", { class: "row" }, box, "qnn-soc-"), number);
-  return { element, box, number };
+  const prefix = h("label", { class: "row" }, box, name.slice(0, -1));
+  return { element: h("div", { class: "target", title: hardware }, prefix, number), box, number };
 }
 
 function targetBox(target, checked) {
-  if (target.name === "qnn-soc-N") return socBox(target);
+  if (target.name.endsWith("-N")) return templateBox(target);
   const notes = [target.precisions[0], target.static_shapes && "fixed shapes", !target.proven_by && "unproven"];
   const box = checkbox(target.name, { checked });
   const label = h("span", {}, target.name, h("small", {}, notes.filter(Boolean).join(", ")));
@@ -153,10 +153,10 @@ export class Choices {
     this.#set(values.filter(([name]) => name.startsWith("target ") || name === "soc"));
   }
 
-  #offer({ targets, aliases }) {
+  #offer({ targets, aliases, default_target: usual }) {
     this.#targets = targets.map((target) => ({
       ...target,
-      ...targetBox(target, target.name === aliases["openvino-cpu"]),
+      ...targetBox(target, target.name === (aliases[usual] ?? usual)),
     }));
     fill(this.#targetList, targets.length ? this.#targets.map(({ element }) => element) : "No worker is running.");
     this.#validate();
@@ -165,7 +165,7 @@ export class Choices {
   #chosen() {
     const checked = this.#targets.filter(({ box }) => box.checked);
     return checked.map((each) =>
-      each.number ? { ...each, name: `qnn-soc-${Number(each.number.value) || "N"}` } : each,
+      each.number ? { ...each, name: `${each.name.slice(0, -1)}${Number(each.number.value) || "N"}` } : each,
     );
   }
 

@@ -6,7 +6,6 @@ import { count, moment, sentence } from "./format.js";
 const PROVERS = {
   provider: "the provider itself, on the build machine's hardware",
   emulator: "the provider's emulator, not a real device",
-  openvino: "the openvino runtime, not ONNX Runtime's plugin",
 };
 const REPAIRS = { kept_on_cpu: "kept on the CPU", rewritten: "rewritten" };
 const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
@@ -29,7 +28,7 @@ export function proofText({ verified, by, reason, samples, errors, tolerance, ag
       ? `It loads, and its outputs match the source's on ${samples ? "sample" : "generated"} inputs ` +
         `(largest error ${figure(worst)}, tolerance ${figure(tolerance)}).`
       : "It loads. Its outputs were not compared.";
-  const prover = agent ? agentText(by, agent, device) : PROVERS[by];
+  const prover = agent ? agentText(by, agent, device) : (PROVERS[by] ?? `the ${by} runtime, not ONNX Runtime's plugin`);
   return `${claim} Proven by ${prover}.${reason ? ` Note: ${sentence(reason)}` : ""}`;
 }
 

@@ -43,4 +43,4 @@ function bundle(answer, build, source) {
 }
 
 /** `source` is the path or the name that an application has for the model, where that is known. */
-export const result = (answer, build, source) => (answer.models ? bundle : artifact)(answer, build, source);
+export const result = (answer, build, source) => ({ bundle, artifact })[answer.kind](answer, build, source);

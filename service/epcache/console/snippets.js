@@ -4,13 +4,6 @@ import { address, token } from "./api.js";
 
 const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const python = (value) => (value === true ? "True" : JSON.stringify(value));
-const PLUGINS = {
-  OpenVINOExecutionProvider: { module: "onnxruntime_ep_openvino", needs: "It works only with Intel's hardware." },
-  QNNExecutionProvider: {
-    module: "onnxruntime_qnn",
-    needs: "It needs a Snapdragon, or Linux on x86 for its emulator.",
-  },
-};
 const CLIENT_OPTIONS = "target dims shapes ranges fix options cpu precision tolerance memory_budget require keep_failed".split(
   " ",
 );
@@ -51,24 +44,23 @@ export function clientLines(call, source, build) {
   ].join("\n");
 }
 
-/** Opens the downloaded files with a stock ONNX Runtime. */
-export function runtimeLines(folder, model, { target, provider, device, provider_options: options }) {
-  const plugin = PLUGINS[provider];
-  const isQnn = plugin?.module === "onnxruntime_qnn";
-  // QNN's emulator is listed as a CPU.
-  const ofDevice =
-    isQnn || !plugin ? "" : ` and d.ep_metadata["ov_device"].startswith(${python(device.toUpperCase())})`;
+/** Opens the downloaded files with a stock ONNX Runtime. `vendors` are as the server lists them. */
+export function runtimeLines(folder, model, { target, provider, device, provider_options: options }, vendors) {
+  const plugin = vendors.find((each) => each.provider === provider);
+  const ofDevice = plugin?.kind_key
+    ? ` and d.ep_metadata[${python(plugin.kind_key)}].startswith(${python(device.toUpperCase())})`
+    : "";
   const library = plugin ? "plugin.get_library_path()" : 'os.environ["PLUGIN_LIBRARY"]';
   const exit = (text) => `    raise SystemExit(${python(text)})`;
   return [
     plugin
-      ? `# Needs: pip install onnxruntime ${plugin.module.replaceAll("_", "-")}`
+      ? `# Needs: pip install onnxruntime ${plugin.distribution}`
       : "# Needs the plugin's path in PLUGIN_LIBRARY.",
     "import os",
     "",
     'os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
     "import onnxruntime as ort",
-    ...(plugin ? [`import ${plugin.module} as plugin`] : []),
+    ...(plugin ? [`import ${plugin.package} as plugin`] : []),
     "",
     `model = ${python(`${folder}/${model}`)}`,
     "if not os.path.exists(model):",
@@ -79,7 +71,7 @@ export function runtimeLines(folder, model, { target, provider, device, provider
     "if not devices:",
     exit(`${provider} finds no ${device.toUpperCase()} on this machine. ${plugin?.needs ?? ""}`.trim()),
     `chosen = ${python(options)}`,
-    ...(isQnn ? ['chosen["backend_path"] = plugin.get_qnn_htp_path()'] : []),
+    ...Object.entries(plugin?.library_options ?? {}).map(([name, find]) => `chosen[${python(name)}] = plugin.${find}()`),
     "options = ort.SessionOptions()",
     "options.add_provider_for_devices(devices[:1], chosen)",
     "try:",

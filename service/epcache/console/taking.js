@@ -1,15 +1,20 @@
 // Ways to take a result away: its downloads, and lines to copy.
 
-import { download } from "./api.js";
+import { download, get } from "./api.js";
 import { action, h } from "./dom.js";
 import { curlLines, runtimeLines } from "./snippets.js";
 
-function snippet(title, text) {
-  const code = h("pre", { tabindex: 0, "aria-label": `${title} lines` }, text);
+/** `lines` is the text, or a promise of it. */
+function snippet(title, lines) {
+  const code = h("pre", { tabindex: 0, "aria-label": `${title} lines` });
+  Promise.resolve(lines).then(
+    (text) => (code.textContent = text),
+    (error) => (code.textContent = `# ${error.message} Open this page again.`),
+  );
   async function copy(button) {
     getSelection().selectAllChildren(code);
     if (!navigator.clipboard) throw new Error("Without HTTPS a page may not copy. The lines are selected for you.");
-    await navigator.clipboard.writeText(text);
+    await navigator.clipboard.writeText(await lines);
     button.textContent = "Copied";
   }
   return h(
@@ -41,7 +46,8 @@ export function artifactTaking(built, { model, python, canEmbed = true }, ...mor
   const tar = `/v1/artifacts/${built.key}/tar?${new URLSearchParams({ name: model })}`;
   const embedded = `/v1/artifacts/${built.key}/embedded/${encodeURIComponent(`${name}.onnx`)}`;
   const asOneFile = canEmbed && action("Download as one .onnx", () => download(embedded, `${name}.onnx`));
-  return taking(name, tar, python || runtimeLines(name, model, built), asOneFile, more);
+  const lines = python || get("/v1/vendors").then(({ vendors }) => runtimeLines(name, model, built, vendors));
+  return taking(name, tar, lines, asOneFile, more);
 }
 
 export const bundleTaking = (bundle, folder, python) => taking(nameOf(folder, bundle), bundle.tar, python);

@@ -15,7 +15,7 @@ from epcache_client.protocol.layout import INDEX_FILE, is_model
 from epcache_client.protocol.names import is_placeholder
 from epcache_client.protocol.patterns import matches, split_scope
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, Options, validated
-from epcache_client.vendors.targets import DEFAULT_OPTIONS, run_time_part
+from epcache_client.vendors import run_time_part, vendor_named
 
 BUNDLE_VERSION = 2
 """Raise it with any change that makes the same artifacts give another folder."""
@@ -138,7 +138,7 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
         },
         embed=request.embed,
         keep_failed=request.keep_failed,
-        run_time_options=dict(sorted(chosen - DEFAULT_OPTIONS.get(provider, {}).items())),
+        run_time_options=dict(sorted(chosen - vendor_named(provider).npu_options.items())),
     )
     # What is demanded of a model decides whether it counts as failed.
     demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name not in _NO_DEMANDS}

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from epcache.domain.bundle_layout import BundleLayout
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
-from epcache_client.protocol.bundles import BundleResult, files_at, index_of, self_test_at
+from epcache_client.protocol.bundles import BundleResult, index_of
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.verification import Verified
 
@@ -70,11 +70,11 @@ def bundle_result(
 ) -> BundleResult:
     """Return a bundle with the files that its artifacts have now. `results` are by path."""
     url, first = f"/v1/bundles/{key}", results[min(results)]
-    own = [files_at(path, results[path]) for path in sorted(results)]
+    own = [results[path].files_at(path) for path in sorted(results)]
     plain = [File(**dict(each), url=f"{url}/files/{quote(each.name)}") for each in contents.files]
     # Models come before their blobs, as in any result. Those that share weights list the same blob.
     listed = [*(files[0] for files in own), *plain, *(blob for files in own for blob in files[1:])]
-    listed += filter(None, (self_test_at(path, results[path]) for path in sorted(results)))
+    listed += filter(None, (results[path].self_test_at(path) for path in sorted(results)))
     by_path: dict[str, File] = {}
     for file in listed:
         if by_path.setdefault(file.name, file).sha256 != file.sha256:

@@ -77,16 +77,6 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
     return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons, stopgaps)
 
 
-def without_new_budget(build: Build | BundleRequest, targets: Targets) -> Build | BundleRequest | None:
-    """Return the build that earlier releases made in its place, if a version's default budget makes the difference.
-
-    They dropped that budget for a target without a native route, and their artifacts must still be found.
-    """
-    if not build.memory_budget or "native" in targets.resolve(build)["target"]["routes"]:
-        return None
-    return build.model_copy(update={"memory_budget": None})
-
-
 def _source_of(request: ResolveRequest, named: ModelVersion | None) -> dict[str, Any]:
     """Return the fields that name the files: those of a `Source`, or of a `FolderSource`."""
     own = request.values_of(BundleOptions)

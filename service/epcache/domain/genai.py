@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ep_context.compile.backends import vendor_for
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult
-from epcache_client.vendors.targets import DEFAULT_OPTIONS, run_time_part
+from epcache_client.vendors import run_time_part, vendor_named
 
 GENAI_CONFIG = "genai_config.json"
 
@@ -143,7 +143,7 @@ def _open_on_target(session: _Session, result: CompileResult) -> None:
     in_source = {
         name: value for each in _providers(session.options, session.where).values() for name, value in each.items()
     }
-    defaults = DEFAULT_OPTIONS.get(result.provider, {})
+    defaults = vendor_named(result.provider).npu_options
     chosen = dict(result.provider_options.items() - defaults.items())
     provider_options = dict(
         sorted((result.provider_options | run_time_part(in_source, result.provider) | chosen).items())

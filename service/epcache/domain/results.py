@@ -8,13 +8,12 @@ from ep_context.compile.backends import vendor_for
 from epcache.domain.references import comparison_for
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, SelfTest
-from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, Result, SelfTest
 from epcache_client.protocol.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.protocol.models import Machine
 from epcache_client.protocol.proof_gaps import gap_in
 from epcache_client.protocol.spec import DEFAULT_MODEL_NAME
-from epcache_client.vendors.targets import run_time_part
+from epcache_client.vendors import run_time_part
 
 _NAMED_OPERATORS = 3
 
@@ -132,15 +131,11 @@ def versions_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
     return {key: fingerprint[key] for key in keys if key in fingerprint}
 
 
-def for_machine(result: CompileResult | BundleResult, machine: Machine | None) -> CompileResult | BundleResult:
-    """Return a result or a bundle with its provider options as the machine's system needs them."""
+def for_machine(result: Result, machine: Machine | None) -> Result:
+    """Return a result with its provider options as the machine's system needs them."""
     if machine is None:
         return result
-    options = vendor_for(result.provider).options_on(result.provider_options, machine.platform)
-    changes: dict[str, object] = {"provider_options": options}
-    if isinstance(result, BundleResult):
-        changes["models"] = {path: for_machine(each, machine) for path, each in result.models.items()}
-    return result.model_copy(update=changes)
+    return result.with_options(lambda options: vendor_for(result.provider).options_on(options, machine.platform))
 
 
 def all_or_raise(builds: Sequence[Build], outcomes: Outcomes) -> list[CompileResult]:

@@ -14,7 +14,7 @@ from epcache.domain.errors import Outage, as_problem
 from epcache_base.problems import ModelError, Problem, listing
 from epcache_client.protocol.builds import Build, TargetInfo, TargetList
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BuildSpec
-from epcache_client.vendors.targets import DEFAULT_OPTIONS, RUN_TIME_OPTIONS, run_time_part
+from epcache_client.vendors import run_time_part, vendor_named
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _recipe(options: BuildSpec, target: Target) -> Recipe:
         raise Problem("unsupported_precision", f"{target['name']} computes in {offered}, not {precision!r}.")
     _check_provider_options(options.options, target)
     budget_of(target, options)  # refuses one that is too small
-    defaults = DEFAULT_OPTIONS.get(target["provider"], {}) if target["device"] == "npu" else {}
+    defaults = dict(vendor_named(target["provider"]).npu_options) if target["device"] == "npu" else {}
     unset = {name: value for name, value in defaults.items() if name not in target["options"]}
     return {"target": target, "precision": precision, "options": unset | _compile_time_part(options.options, target)}
 
@@ -156,7 +156,7 @@ def _compile_time_part(options: dict[str, str], target: Target) -> dict[str, str
 
 
 def _allowed_options(target: Target) -> dict[str, str]:
-    run_time = RUN_TIME_OPTIONS.get(target["provider"], {})
+    run_time = vendor_named(target["provider"]).run_time_options
     return {name: pattern for name, pattern in run_time.items() if pattern} | target["allowed_options"]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from epcache_client.local.downloads import Download
-from epcache_client.local.saving.results import Content
+from epcache_client.local.saving.file_sets import Content
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import Show
 

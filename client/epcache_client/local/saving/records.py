@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from epcache_base.paths import is_portable, relative_path
 from epcache_client.local.saving.destination import Destination
-from epcache_client.local.saving.results import Result
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.protocol.builds import OpenModel, StoredFile
 from epcache_client.protocol.layout import RECORDS_FOLDER, is_blob, is_model
 
@@ -42,7 +42,7 @@ class _Index(OpenModel):
     files: list[StoredFile]
 
 
-def record_path(result: Result) -> str:
+def record_path(result: FileSet) -> str:
     """Return where a result's record is kept."""
     return result.path_of(f"{RECORDS_FOLDER}/{result.name}.json")
 
@@ -68,7 +68,7 @@ def write_record(destination: Destination, path: str, record: Record) -> None:
         destination.write(path, content)
 
 
-def with_unrecorded(destination: Destination, result: Result, known: Record) -> Record:
+def with_unrecorded(destination: Destination, result: FileSet, known: Record) -> Record:
     """Return a result's record, with the files of a version that came without one.
 
     That is one from an earlier release or an archive, or one that was copied without its hidden files.
@@ -100,7 +100,7 @@ def named_by(destination: Destination, model: str, names: Collection[str]) -> se
     return found
 
 
-def _add_indexed(destination: Destination, result: Result, record: Record) -> None:
+def _add_indexed(destination: Destination, result: FileSet, record: Record) -> None:
     digest = destination.digest(result.path_of(result.index)) if result.index else None
     if not (result.index and digest) or digest in record.written.get(result.index, []):
         return
@@ -118,7 +118,7 @@ def _add_indexed(destination: Destination, result: Result, record: Record) -> No
     record.doubtful = sorted({*record.doubtful, *_older_than_blobs(destination, result, listed.keys() - users)})
 
 
-def _older_than_blobs(destination: Destination, result: Result, names: Collection[str]) -> list[str]:
+def _older_than_blobs(destination: Destination, result: FileSet, names: Collection[str]) -> list[str]:
     """Return the files that an index may list without epcache having written them. It writes the blobs first."""
     times = {name: time for name in names if (time := destination.modified(result.path_of(name))) is not None}
     first = min((time for name, time in times.items() if is_blob(name)), default=math.inf)
@@ -126,7 +126,7 @@ def _older_than_blobs(destination: Destination, result: Result, names: Collectio
     return [name for name in older if not is_compiled_by_epcache(destination, result.path_of(name))]
 
 
-def _add_compiled(destination: Destination, result: Result, record: Record, name: str) -> None:
+def _add_compiled(destination: Destination, result: FileSet, record: Record, name: str) -> None:
     path, folder = result.path_of(name), posixpath.dirname(name)
     if not is_compiled_by_epcache(destination, path):
         return

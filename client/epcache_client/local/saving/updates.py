@@ -13,14 +13,14 @@ from epcache_base.paths import relative_path, require_portable
 from epcache_base.problems import Problem, listing
 from epcache_client.local.downloads import Download
 from epcache_client.local.saving.destination import Change, Destination, NewFile
+from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.records import Record, named_by, record_path, records_in, with_unrecorded, write_record
-from epcache_client.local.saving.results import Result
 from epcache_client.protocol.layout import RECORDS_FOLDER, is_blob, is_model
 from epcache_client.terminal import Show
 
 
 def save_results(
-    results: Sequence[Result], destination: Destination, fetch: Download, show: Show, sources: Collection[Path] = ()
+    results: Sequence[FileSet], destination: Destination, fetch: Download, show: Show, sources: Collection[Path] = ()
 ) -> None:
     """Make the destination hold these results in place of their earlier versions.
 
@@ -66,7 +66,7 @@ class _Update:
     """What one result changes. Making it writes nothing, and raises if a file is in the way."""
 
     def __init__(
-        self, result: Result, destination: Destination, records: dict[str, Record], sources: Collection[Path]
+        self, result: FileSet, destination: Destination, records: dict[str, Record], sources: Collection[Path]
     ) -> None:
         self._result, self._destination, self._path = result, destination, record_path(result)
         self._others = [record for path, record in records.items() if path != self._path]
@@ -155,7 +155,7 @@ class _Update:
                 self._before.written[new] = self._before.written.pop(old)
 
 
-def _require_safe_names(results: Sequence[Result]) -> None:
+def _require_safe_names(results: Sequence[FileSet]) -> None:
     for result in results:
         require_portable(names := [file.name for file in result.files])
         if "/" in relative_path(result.name):
@@ -166,7 +166,7 @@ def _require_safe_names(results: Sequence[Result]) -> None:
     require_portable(result.path_of(file.name) for result in results for file in result.files)
 
 
-def _plan(results: Sequence[Result], destination: Destination, sources: Collection[Path]) -> list[_Update]:
+def _plan(results: Sequence[FileSet], destination: Destination, sources: Collection[Path]) -> list[_Update]:
     records = {folder: records_in(destination, folder) for folder in {result.folder for result in results}}
     return [_Update(result, destination, records[result.folder], sources) for result in results]
 

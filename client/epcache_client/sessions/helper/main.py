@@ -1,4 +1,4 @@
-"""The helper's side of a fetch. `helper_process` starts it, and describes the messages."""
+"""The helper's side of a fetch. `process.py` starts it, and describes the messages."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ from typing import IO
 from epcache_base.problems import Code, as_problem
 from epcache_client.local.cache import LocalCache, digest_of
 from epcache_client.local.model import LocalModel
+from epcache_client.sessions.records import CachedArtifact, PendingWarnings
 from epcache_client.sessions.request import FetchTask, ModelRequest
 
 _BACKGROUND_SECONDS = 3600
@@ -33,7 +34,8 @@ class Helper:
 
     def __init__(self, task: FetchTask, events: IO[bytes]) -> None:
         # JSON has made lists of the tuples.
-        self.task = task._replace(request=ModelRequest(*task.request), local=task.local and LocalModel(*task.local))
+        local, cached = task.local and LocalModel(*task.local), task.cached and CachedArtifact(*task.cached)
+        self.task = task._replace(request=ModelRequest(*task.request), local=local, cached=cached)
         self.cache = LocalCache(Path(task.cache_dir), task.max_cache_bytes)
         self.is_awaited = task.is_awaited
         self._events = events
@@ -72,7 +74,8 @@ class Helper:
         """Have a warning logged by the application, or else by the next one that opens this model."""
         if not self.send("warning", [code, detail]):
             key = self.task.request.key("warnings")
-            self.cache.write(key, self.cache.read(key) | {code: detail})
+            earlier = self.cache.read(key, PendingWarnings) or PendingWarnings()
+            self.cache.write(key, PendingWarnings({**earlier.by_code, code: detail}))
 
     def refusal(self, provider: str, device: str, compatibility: str | None) -> str | None:
         """Return what the application's provider has against an artifact; None if nothing, or if it cannot be asked."""
@@ -82,7 +85,7 @@ class Helper:
         try:
             from epcache_client.sessions.helper.fetcher import Fetcher  # slow, and a duplicate helper ends without it
 
-            with contextlib.closing(Fetcher(self)) as fetcher:
+            with contextlib.closing(Fetcher(self.task, self.cache, self)) as fetcher:
                 self.send("record", fetcher.fetch())
         except Exception as error:
             problem = as_problem(error)

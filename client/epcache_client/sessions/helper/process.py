@@ -23,7 +23,6 @@ from typing import IO, Any
 import epcache_base
 import epcache_client
 from epcache_base.problems import Problem
-from epcache_client.local.cache import CacheRecord
 from epcache_client.sessions.request import FetchTask
 
 # It forks at once and its parent ends, so the application has no child to reap. `site` comes later, since it is slow.
@@ -56,8 +55,8 @@ def fetch_in_background(task: FetchTask) -> None:
 
 def fetch(
     task: FetchTask, handlers: Mapping[str, Callable[..., object]], timeout: float | None, silence: float | None
-) -> CacheRecord:
-    """Run a fetch and return its record. `handlers` get the helper's events, by name.
+) -> list[Any]:
+    """Run a fetch and return the fields of its record. `handlers` get the helper's events, by name.
 
     Raises the helper's problem, or `interrupted` if it dies. Raises `slow_server`, and lets the helper continue, after
     `timeout` seconds in all, or `silence` seconds without the server's first response.
@@ -67,7 +66,7 @@ def fetch(
     try:
         for event, value in _read_events(events):
             if event == "record":
-                return dict(value)
+                return list(value)
             if event == "problem":
                 raise Problem.from_document(value)
             if event == "connecting":

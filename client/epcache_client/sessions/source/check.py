@@ -1,17 +1,15 @@
 """Compare what the application's own provider makes of a source with the CPU provider, before any of it is used."""
 
-import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from epcache_base.problems import Problem
 from epcache_client.local.onnx_file import Summary
 from epcache_client.sessions.configuration import Configuration, quiet
 from epcache_client.sessions.runtime import Runtime
 from epcache_client.sessions.source.reference import Reference
-from epcache_client.vendors.targets import OPENVINO, ProviderChoice
-
-if TYPE_CHECKING:
-    from epcache_client.sessions.source.source import Source
+from epcache_client.sessions.source.source import Source
+from epcache_client.vendors import vendor_named
+from epcache_client.vendors.interface import ProviderChoice
 
 TOLERANCES = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
 """With no model of rounding, these are wider than a server's."""
@@ -25,7 +23,7 @@ class SourceCheck:
     """It runs the source on the CPU provider as it is made, and keeps only the outputs."""
 
     def __init__(
-        self, runtime: Runtime, source: "Source", configuration: Configuration, summary: Summary, dims: dict[str, int]
+        self, runtime: Runtime, source: Source, configuration: Configuration, summary: Summary, dims: dict[str, int]
     ) -> None:
         self._source = source
         self._summary = summary
@@ -58,9 +56,8 @@ class SourceCheck:
         if not (self.has_compared or source.allows_unproven or choice.device == "cpu"):
             way_out = "A server may prove it on samples, or allow_unproven=True accepts it."
             return Problem("unproven", f"It runs on the CPU, as {self._reference.gap}. {way_out}")
-        if choice.provider == OPENVINO and any(each.startswith("RandomNormal") for each in self._summary.operators):
-            detail = "It runs on the CPU, since OpenVINO's normal random numbers are skewed. A server repairs that."
-            return Problem("output_mismatch", detail)
+        if fault := vendor_named(choice.provider).unseen_fault(self._summary.operators):
+            return Problem("output_mismatch", f"It runs on the CPU, since {fault}. A server repairs that.")
         tolerance = TOLERANCES[arithmetic] if source.tolerance is None else source.tolerance
         try:
             difference = self._reference.difference(session, tolerance, is_exact=arithmetic == "f32")
@@ -80,6 +77,4 @@ def arithmetic_of(choice: ProviderChoice, summary: Summary) -> str:
         return "quantised"
     if summary.element_types & _HALF_TYPES:
         return "f16"
-    if choice.provider == OPENVINO:  # unless it is told otherwise, it takes 16 bits where it can
-        return "f32" if re.search(r'PRECISION_HINT":\s*"f32"', choice.options.get("load_config", "")) else "f16"
-    return "f32" if choice.device == "cpu" else "f16"
+    return "f32" if vendor_named(choice.provider).computes_in_float32(choice) else "f16"

@@ -1,43 +1,37 @@
 """Have the application's own provider compile a source into a folder, and check the result against the source."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from epcache_base.problems import Problem, as_problem
-from epcache_client.local.cache import CacheRecord
 from epcache_client.local.onnx_file import Summary, summary_of
 from epcache_client.protocol.names import is_placeholder
+from epcache_client.protocol.verification import Verified
 from epcache_client.sessions.configuration import Configuration, quiet
 from epcache_client.sessions.runtime import Runtime
 from epcache_client.sessions.source.check import SourceCheck
-
-if TYPE_CHECKING:
-    from epcache_client.sessions.source.source import Source
-
-_MODEL_NAME = "model_ctx.onnx"
+from epcache_client.sessions.source.source import Source
+from epcache_client.vendors.interface import ProviderChoice
 
 
 class LocalCompile:
     """The source on the CPU provider, the compiler and the result are in memory one after the other."""
 
-    def __init__(self, runtime: Runtime, source: "Source", configuration: Configuration) -> None:
-        if source.choice is None:
-            raise ValueError("the CPU provider compiles nothing")
+    def __init__(self, runtime: Runtime, source: Source, choice: ProviderChoice, configuration: Configuration) -> None:
         self._runtime = runtime
         self._source = source
-        self._choice = choice = source.choice
+        self._choice = choice
         self._configuration = configuration
         self._summary = summary_of(source.path)
         self._dims = dims_of(source.shapes, self._summary) | source.dims
-        self.record: CacheRecord = {"model": _MODEL_NAME, "provider": choice.provider, "device": choice.device}
-        """What a later start needs to load the result. It has a `problem` if outputs could not be compared."""
-        self.record["provider_options"] = choice.options
+        self.compatibility: str | None = None
+        self.verified: Verified = "load"
+        self.gap: Problem | None = None
+        """These three describe the written result. The gap says which outputs could not be compared."""
 
-    def write_to(self, folder: Path) -> None:
-        """Write the EPContext model and its files. Raises `Problem` if there is no result that may be used."""
+    def write_to(self, model: Path) -> None:
+        """Write the EPContext model with its files. Raises `Problem` if there is no result that may be used."""
         if self._summary.is_compiled:
             raise Problem("already_compiled", "It is an EPContext model already.")
-        model = folder / _MODEL_NAME
         self._compile(model)
         source, check = self._source, None
         if source.compares:
@@ -46,9 +40,8 @@ class LocalCompile:
         # or this frame and the problem would hold each other.
         if problem := self._objection(model, check):
             raise as_problem(problem)
-        self.record["verified"] = "outputs" if check and check.has_compared else "load"
-        if check and check.gap:
-            self.record["problem"] = check.gap.document()
+        if check:
+            self.verified, self.gap = "outputs" if check.has_compared else "load", check.gap
 
     def _compile(self, model: Path) -> None:
         provider, source = self._choice.provider, self._source
@@ -62,7 +55,7 @@ class LocalCompile:
             free = [name for name in free if not is_placeholder(name)]
             advice = f" It may need `dims` for {', '.join(free)}." if free else ""
             raise Problem("nothing_compiled", f"{provider} compiles no part of it.{advice}")
-        self.record["compatibility"] = result.metadata.get(f"ep_compatibility_info.{provider}")
+        self.compatibility = result.metadata.get(f"ep_compatibility_info.{provider}")
 
     def _objection(self, model: Path, check: SourceCheck | None) -> Problem | None:
         try:

@@ -8,25 +8,7 @@ from typing import Any
 
 from epcache_base.paths import normal_path
 from epcache_base.problems import Problem, listing
-from epcache_client.local.onnx_file import Constant, Input, external_locations, inputs_of
-
-_BOOL, _BFLOAT16 = 9, 16
-# For each element type of onnx.proto that is a plain number, its name and its format in `struct`.
-ELEMENT_TYPES = {
-    1: ("float", "f"),
-    2: ("uint8", "B"),
-    3: ("int8", "b"),
-    4: ("uint16", "H"),
-    5: ("int16", "h"),
-    6: ("int32", "i"),
-    7: ("int64", "q"),
-    _BOOL: ("bool", "?"),
-    10: ("float16", "e"),
-    11: ("double", "d"),
-    12: ("uint32", "I"),
-    13: ("uint64", "Q"),
-    _BFLOAT16: ("bfloat16", "f"),
-}
+from epcache_client.local.onnx_file import BFLOAT16, ELEMENT_TYPES, Constant, Input, external_locations, inputs_of
 
 
 def constants_for(
@@ -57,7 +39,7 @@ def constants_for(
 
 
 def add_weight_files(options: Any, model: Path, folder: Path) -> None:
-    """Hand the weight files to a session of a model in memory. QNN's plugin cannot read them from a named folder."""
+    """Hand the weight files to a session of a model in memory. Not every plugin can read them from a named folder."""
     locations, buffers = sorted(external_locations(model)), []
     for location in locations:
         with (folder / normal_path(location)).open("rb") as file:
@@ -78,7 +60,7 @@ def _packed(number: float, name: str, declared: Input) -> bytes:
         held = None
     if held != number and not (held and isinstance(held, float)):
         raise Problem("invalid_request", f"Input {name!r} is {label}, and cannot hold {number}.")
-    if declared.element_type == _BFLOAT16:  # the upper half of a float, rounded to even
+    if declared.element_type == BFLOAT16:  # the upper half of a float, rounded to even
         bits = int.from_bytes(data, "little")
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to_bytes(2, "little")
     return data

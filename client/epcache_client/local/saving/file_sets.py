@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from epcache_base.files import sha256_of
-from epcache_client.protocol.builds import CompileResult, File, OpenModel, StoredFile
-from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.builds import CompileResult, File, OpenModel, Resolved, Result, StoredFile
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
-from epcache_client.protocol.models import ModelVersion, Resolved
-from epcache_client.protocol.verification import Verified
+from epcache_client.protocol.models import ModelVersion
+from epcache_client.protocol.verification import Verified, least_of
 
-Answer = CompileResult | BundleResult | ModelVersion
 Content = bytes | Path
 """A file that is not downloaded. A path is that of a scratch file, which saving may move."""
 
@@ -39,7 +37,7 @@ class ModelIndex(OpenModel):
 
 
 @dataclass(frozen=True)
-class Result:
+class FileSet:
     name: str
     """It replaces the result of this name in its folder. A single model has the name of its file."""
     files: Sequence[File] = ()
@@ -66,20 +64,20 @@ class Result:
         return posixpath.join(self.folder, name)
 
 
-def result_of(answer: Answer, folder: str = "") -> Result:
+def file_set_of(answer: Result | ModelVersion, folder: str = "") -> FileSet:
     """Return what is saved of a server's answer. What `pull` has resolved also gets its self-test and an index."""
     files = answer.files[::-1]
     if isinstance(answer, ModelVersion):
-        return Result("source", files, folder)
-    if isinstance(answer, BundleResult):
-        return Result("bundle", files, folder, INDEX_FILE)
-    result = Result(answer.model, files, folder, index_beside(answer.model))
+        return FileSet("source", files, folder)
+    if not isinstance(answer, CompileResult):
+        return FileSet("bundle", files, folder, INDEX_FILE)
+    saved = FileSet(answer.model, files, folder, index_beside(answer.model))
     if not isinstance(answer, Resolved):
-        return result
+        return saved
     tests = [answer.self_test] if answer.self_test else []
-    shown = {"verified": answer.report.proof.verified, "self_test": tests[0].name if tests else None}
+    shown = {"verified": least_of([answer.report.proof.verified]), "self_test": tests[0].name if tests else None}
     index = ModelIndex.model_validate(dict(answer) | shown | {"files": [*answer.files, *tests]})
-    return result.with_downloads(tests).with_contents(
+    return saved.with_downloads(tests).with_contents(
         {index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"}
     )
 

@@ -6,53 +6,44 @@ import os
 import posixpath
 import pwd
 import re
-import time
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import cast
 from urllib.parse import unquote
 
 from ep_context import Payload
 from epcache.app.bundles import Bundler
-from epcache.app.local_builds import run_builds
+from epcache.app.local_builds import LocalSubmitter
 from epcache.app.service import Service
 from epcache.config.settings import Settings
-from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS, Candidates, candidates_for
 from epcache.domain.downloads import blob_download, file_download
-from epcache.domain.errors import as_problem
-from epcache.domain.results import Hit, all_or_raise
-from epcache.domain.targets import Targets
 from epcache.store.namespace.artifact_list import ArtifactQuery
 from epcache.store.namespace.reader import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import ArtifactSummary, BatchRequest, Build, CompileResult, File, Source, TargetList
-from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary, FolderSource
+from epcache_client.http.deltas.download import SeedGroups
+from epcache_client.local.downloads import Download
+from epcache_client.protocol.builds import (
+    ArtifactSummary,
+    BatchRequest,
+    CompileResult,
+    File,
+    Result,
+    TargetList,
+)
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary
 from epcache_client.protocol.manifest import Actor, DisproofHistory, Manifest
-from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, Resolved, ResolveRequest
+from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference
-from epcache_client.terminal import Show, counted
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+from epcache_client.terminal import Show, counted, silent
 
 
-def _with_faults(method: _Method) -> _Method:
-    """Have the refusals of a method, whose first argument is a request, say what is known against its models."""
-
-    @functools.wraps(method)
-    def adding_faults(self: "LocalBackend", request: Any, *more: Any, **named: Any) -> Any:
-        try:
-            return method(self, request, *more, **named)
-        except Problem as error:
-            problem = as_problem(error)
-            self._cache.faults.add_to(problem, self._cache.digests_of(request))
-            raise problem from None
-
-    return cast(_Method, adding_faults)
+class _NotCachedError(Exception):
+    pass
 
 
-class LocalBackend:
+class LocalClient:
     """Its methods do what those of `epcache_client.Client` do."""
 
     def __init__(self, settings: Settings, show: Show) -> None:
@@ -60,69 +51,32 @@ class LocalBackend:
         self._cache = self._service.cache(settings.namespace, Actor(kind="user", name=_user_name()))
         self._bundler = Bundler(self._cache)
         self._show = show
-        self._failures: dict[str, tuple[Problem, float]] = {}
-
-    @property
-    def _targets(self) -> Targets:
-        return self._cache.targets(self._service.local_catalog, self._cache.settings.aliases)
+        self._submitter = LocalSubmitter(self._service, show)
 
     def targets(self, toolchain: str) -> TargetList:
-        return self._targets.describe(toolchain)
+        return self._submitter.targets_of(self._cache).describe(toolchain)
 
-    @_with_faults
     def build(self, batch: BatchRequest, files: Mapping[str, Path]) -> list[CompileResult]:
-        asked_at = self._begin()
-        found = self._cache.look_up(batch, self._targets)
-        if isinstance(found, Hit):
-            return found.results
-        with self._holding(batch, files):
-            outcomes = run_builds(self._cache, found, asked_at, self._show)
-        return all_or_raise([plan.build for plan in found.plans], outcomes)
+        with self._answering(batch, files) as on_miss:
+            return cast(list[CompileResult], self._submitter.submit(self._cache, batch, {}, on_miss))
 
-    @_with_faults
-    def build_bundle(self, request: BundleRequest, files: Mapping[str, Path], title: str | None = None) -> BundleResult:
-        asked_at = self._begin()
-        if cached := self._bundler.look_up(request, self._targets):
-            return cached
-        with self._holding(request, files), self._bundler.planning(request, {}, self._targets) as plan:
-            found = self._cache.look_up(plan.batch, self._targets)
-            if isinstance(found, Hit):
-                return self._bundler.assemble(plan, dict(enumerate(found.results)), title)
-            return self._bundler.assemble(plan, run_builds(self._cache, found, asked_at, self._show), title)
+    def build_bundle(self, request: BundleRequest, files: Mapping[str, Path]) -> BundleResult:
+        with self._answering(request, files) as on_miss:
+            return cast(BundleResult, self._submitter.submit_bundle(self._cache, request, {}, on_miss))
 
-    @_with_faults
-    def resolve(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult:
-        candidates = self._candidates(wanted)
+    def resolve(self, request: ResolveRequest, files: Mapping[str, Path]) -> Result:
+        with self._answering(request, files) as on_miss:
+            return cast(Result, self._submitter.resolve(self._cache, request, on_miss))
 
-        def attempt(build: Build | BundleRequest) -> CompileResult | BundleResult:
-            # A sidecar asks again and again.
-            failure, until = self._failures.get(asked := build.model_dump_json(), (None, 0))
-            if failure and until > time.monotonic():
-                raise failure
-            try:
-                if isinstance(build, BundleRequest):
-                    return self.build_bundle(build, files, candidates.version)
-                return self.build(BatchRequest(builds=[build]), files)[0]
-            except Problem as problem:
-                if problem.is_rejection:
-                    self._failures[asked] = (problem, time.monotonic() + REMEMBER_REJECTION_SECONDS)
-                raise
-
-        return _of_version(candidates.first(attempt), candidates.version)
-
-    @_with_faults
-    def request(self, wanted: ResolveRequest, files: Mapping[str, Path]) -> Resolved | BundleResult | None:
+    def request(self, request: ResolveRequest, files: Mapping[str, Path]) -> Result | None:
         """Return the result if it is cached, and never compile."""
 
-        def look_up(build: Build | BundleRequest) -> CompileResult | BundleResult | None:
-            if isinstance(build, BundleRequest):
-                return self._bundler.look_up(build, self._targets)
-            found = self._cache.look_up(BatchRequest(builds=[build]), self._targets)
-            return found.results[0] if isinstance(found, Hit) else None
+        def refuse() -> None:
+            raise _NotCachedError
 
-        candidates = self._candidates(wanted)
-        found = candidates.first(look_up)
-        return _of_version(found, candidates.version) if found else None
+        with contextlib.suppress(_NotCachedError), self._answering(request, files):
+            return cast(Result, self._submitter.resolve(self._cache, request, refuse))
+        return None
 
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         download = blob_download(file)
@@ -133,6 +87,9 @@ class LocalBackend:
             download = self._bundler.download(bundle[1], file.name)
         with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
+
+    def _transfer(self, write: Callable[[Download], None], _: SeedGroups) -> None:
+        write(self.download)
 
     def bundle(self, key: str) -> BundleResult:
         return self._bundler.get(key)
@@ -182,7 +139,7 @@ class LocalBackend:
     def publish(
         self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]
     ) -> ModelVersion:
-        with self._holding(publication, files):
+        with self._holding(files), self._cache.sources_of(publication, {}):
             return self._cache.models.publish(*split_reference(reference), publication)
 
     def point(self, alias: str, version: str) -> ModelVersion:
@@ -203,20 +160,25 @@ class LocalBackend:
     def close(self) -> None:
         self._service.close()
 
-    def _begin(self) -> datetime:
-        """Return the time at which a request is made."""
+    @contextlib.contextmanager
+    def _answering(
+        self, request: BatchRequest | BundleRequest | ResolveRequest, files: Mapping[str, Path]
+    ) -> Iterator[Callable[[], None]]:
+        """Yield the function that stores the files for a miss. A refusal says what is known against the models."""
         self._show("looking in the cache")
-        return datetime.fromtimestamp(self._cache.store.database.now(), UTC)
-
-    def _candidates(self, request: ResolveRequest) -> Candidates:
-        return candidates_for(request, self._cache.models.for_building(request.model), self._targets)
+        with contextlib.ExitStack() as held:
+            try:
+                yield functools.cache(lambda: held.enter_context(self._holding(files)))
+            except Problem as problem:
+                self._cache.faults.add_to(problem, self._cache.digests_of(request))
+                raise
 
     @contextlib.contextmanager
-    def _holding(self, wanted: BatchRequest | Source | FolderSource, files: Mapping[str, Path]) -> Iterator[None]:
+    def _holding(self, files: Mapping[str, Path]) -> Iterator[None]:
         cache = self._cache
         UploadLimits(cache.settings, "The model").charge(sum(path.stat().st_size for path in files.values()))
         with cache.store.scratch() as scratch, Spools.within(scratch) as spools:
-            cache.store.hold(cache.namespace, scratch.name, wanted.digests())
+            cache.store.hold(cache.namespace, scratch.name, set(files))
             # Copies, since a link would change along with the user's file.
             for digest in filter(functools.partial(cache.files.find_damage, rehash=True), files):
                 payload = Payload(files[digest])
@@ -226,14 +188,27 @@ class LocalBackend:
             yield
 
 
+class SidecarCache:
+    """Opens the cache when a sidecar with no server first needs it, and lends it to one update at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._compiling = threading.Lock()
+        self._client: LocalClient | None = None
+
+    @contextlib.contextmanager
+    def connect(self, _retry: bool) -> Iterator[LocalClient]:
+        with self._compiling:  # one at a time, beside an application that needs the memory
+            self._client = self._client or LocalClient(self._settings, silent)
+            yield self._client
+
+    def close(self) -> None:
+        if self._client and not self._compiling.locked():
+            self._client.close()
+
+
 def _user_name() -> str:
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:  # as in a container
         return str(os.getuid())
-
-
-def _of_version(result: CompileResult | BundleResult, version: str | None) -> Resolved | BundleResult:
-    if isinstance(result, BundleResult):
-        return result.model_copy(update={"version": version})
-    return Resolved(**dict(result), version=version)

@@ -1,19 +1,26 @@
-"""What `pull` asks for, in both commands."""
+"""Make the requests for what is on this machine: its models and folders, and the machine itself."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
-from epcache_client.local.model import LocalModel, is_path, read_local
+from epcache_client.local.model import LocalModel, is_path, read_local, require_file
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.bundles import BundleRequest
 from epcache_client.protocol.models import Machine, ResolveRequest
 from epcache_client.protocol.names import is_digest, short_name
+from epcache_client.protocol.patterns import split_scope
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, MachineBundleOptions, default_name, validated
-from epcache_client.vendors.targets import ANY_CPU
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BundleOptions, MachineBundleOptions, default_name, validated
+from epcache_client.vendors import ANY_CPU
+
+Place = str | os.PathLike[str]
 
 _PROBE_SECONDS = 300
 # In ASCII, since a pipe on Windows has the system's code page.
@@ -65,3 +72,47 @@ def pull_request(model: str, options: MachineBundleOptions) -> tuple[ResolveRequ
         del fields["toolchain"]  # the machine's versions decide
     request = resolve_request(local or model, None if options.target else probe_machine(), fields)
     return request, local.by_digest() if local else {}
+
+
+def build_request(
+    model: Place, samples: Place | None, reference: Place | None, options: Mapping[str, Any]
+) -> tuple[Build, dict[str, Path]]:
+    """Return the request to compile an .onnx, and its files by digest."""
+    fields, files = model_fields(model, samples)
+    if reference:
+        fields["reference"], reference_files = model_fields(reference, None)
+        files |= reference_files
+    name = options.get("name") or default_name(Path(model).name)
+    return validated(Build, {**fields, **options, "name": name}), files
+
+
+def bundle_request(
+    folder: Place, samples: Place | None, options: Mapping[str, Any]
+) -> tuple[BundleRequest, dict[str, Path]]:
+    """Return the request to compile a folder, and its files by digest."""
+    fields, files = folder_fields(folder, samples, options)
+    return validated(BundleRequest, {**fields, **options}), files
+
+
+def model_fields(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
+    """Return the fields that name a model's files in a request, and the files by digest."""
+    return _with_samples(LocalModel.read(Path(model)), samples)
+
+
+def folder_fields(
+    folder: Place, samples: Place | None, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Path]]:
+    """Return the fields that name a folder's files in a request, and the files by digest."""
+    omit = validated(BundleOptions, {"omit": options.get("omit", [])}).omit
+    return _with_samples(LocalModel.read_folder(Path(folder), omit), samples)
+
+
+def _with_samples(local: LocalModel, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
+    fields, files = local.source_fields(), local.by_digest()
+    if samples:
+        pattern, place = (None, os.fspath(samples)) if local.model else split_scope(os.fspath(samples))
+        require_file(path := Path(place))
+        digest = sha256_of(path)
+        files[digest] = path
+        fields["samples"] = {f"{pattern}:{path.name}" if pattern else path.name: digest}
+    return fields, files

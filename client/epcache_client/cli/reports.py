@@ -1,8 +1,5 @@
-"""Print results, targets and models for a person to read."""
+"""Print a result for a person to read."""
 
-from ep_context.compile.backends.vendor import is_agents
-from ep_context.inspection import ModelInfo
-from epcache.cli.terminal import table
 from epcache_client.protocol.builds import (
     CompileResult,
     CpuOperator,
@@ -13,9 +10,12 @@ from epcache_client.protocol.builds import (
     ReferenceComparison,
     Repair,
     Report,
-    TargetList,
+    Result,
 )
-from epcache_client.terminal import percentage, say, size
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.proof_gaps import proof_warnings, share_warnings
+from epcache_client.protocol.spec import Verify
+from epcache_client.terminal import percentage, say, size, table
 
 _CACHE = {"miss": "Compiled", "joined": "Compiled by another request", "hit": "Found in the cache"}
 _ACTIONS = {"kept_on_cpu": "kept on the CPU", "rewritten": "rewritten into other operators"}
@@ -26,9 +26,46 @@ _OUTPUTS_SHOWN = 4
 _OPERATORS_SHOWN = 6
 
 
-def show_result(result: CompileResult, model_path: str) -> None:
+def warn_of(result: Result, require: Verify | None) -> None:
+    """Print a warning for each model that runs mostly on the CPU, is not proven, or has failed."""
+    for warning in (*share_warnings(result), *proof_warnings(result, require)):
+        say(f"epcache: warning: {warning}", error=True)
+
+
+def show_result(result: Result, path: str) -> None:
+    """Print a result that was saved as the model or the folder `path`."""
+    if isinstance(result, BundleResult):
+        _show_bundle(result, path)
+    else:
+        _show_artifact(next(iter(result.artifacts().values())), path)
+
+
+def _show_bundle(bundle: BundleResult, folder: str) -> None:
+    """Print the report of each model that was compiled just now, and then a line for every model."""
+    for path, result in bundle.models.items():
+        if result.cache != "hit":
+            _show_artifact(result, f"{folder}/{path}")
+    total = size(sum(file.size for file in bundle.files))
+    say(f"Wrote {folder} for {bundle.target} ({bundle.cache}): {len(bundle.files)} files, {total}.")
+    rows = [("bundle", bundle.key)]
+    for path, result in bundle.models.items():
+        report = result.report
+        graph = f"partitions: {report.partitions}, nodes on the CPU: {report.nodes_on_cpu}"
+        share = f", with {text} on the target" if (text := describe_share(report)) else ""
+        rows.append(
+            (
+                path,
+                f"{_CACHE.get(result.cache, result.cache).lower()}{share}; verified: {report.proof.verified}; {graph}",
+            )
+        )
+    rows += [(path, "carried over, as it was not chosen") for path in bundle.excluded]
+    rows += [(path, f"carried over, as it failed ({each.code})") for path, each in bundle.failed.items()]
+    table(rows, "  ")
+
+
+def _show_artifact(result: CompileResult, model_path: str) -> None:
     """Print a result: how much is compiled, its files, which were saved beside `model_path`, its proof and costs."""
-    say(f"{_CACHE[result.cache]} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
+    say(f"{_CACHE.get(result.cache, 'Found')} for {result.target} ({result.cache}). {result.miss_reason or ''}".strip())
     report, folder = result.report, model_path.removesuffix(result.model)
     rows = [("compiled", share)] if (share := describe_share(report)) else []
     rows += [("wrote", f"{folder}{file.name} ({size(file.size)})") for file in result.files]
@@ -142,8 +179,8 @@ def _repairs(repairs: list[Repair]) -> list[str]:
     for repair in repairs:
         groups.setdefault((repair.operator, repair.action), []).append(repair)
     return [
-        f"{first.operator} {first.node!r}{f' and {len(more)} more' if more else ''}, {_ACTIONS[first.action]}. "
-        f"When it is compiled, {first.error}"
+        f"{first.operator} {first.node!r}{f' and {len(more)} more' if more else ''}, "
+        f"{_ACTIONS.get(first.action, first.action)}. When it is compiled, {first.error}"
         for first, *more in groups.values()
     ]
 
@@ -157,38 +194,3 @@ def _changes(report: Report) -> list[str]:
         if value:
             lines.append(f"{name.replace('_', ' ')}: {', '.join(value) if isinstance(value, list) else value}")
     return lines
-
-
-def show_targets(found: TargetList) -> None:
-    """Print the targets, and why the others are unavailable."""
-    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS", "HARDWARE")]
-    for each in found.targets:
-        aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
-        prover = each.proven_by or "nothing"
-        routes = "agent" if is_agents(each.fingerprint) else ", ".join(each.routes)
-        rows.append((each.name, ", ".join(each.precisions), routes, prover, aliases, each.hardware))
-    table(rows)
-    for each in found.targets:
-        if each.stands_for:
-            say(f"\n{each.name} stands for:")
-            table(list(each.stands_for.items()), "  ")
-    if found.unavailable:
-        say("\nUnavailable here:")
-        table(list(found.unavailable.items()), "  ")
-
-
-def show_model(info: ModelInfo) -> None:
-    """Print what `inspect_model` found."""
-    rows = [("input", f"{name}: {kind}") for name, kind in info["inputs"].items()]
-    rows += [("output", f"{name}: {kind}") for name, kind in info["outputs"].items()]
-    for node in info["context_nodes"]:
-        place = "embedded" if node["embedded"] else f"in {node['blob_file']}"
-        blob = f"{node['blob_file']} is missing" if node["blob_file"] else "in another node's blob"
-        if node["blob_size"]:
-            blob = f"{size(node['blob_size'])} {place}"
-        rows.append(("EPContext", f"{node['name']}: {node['provider']} {node['sdk_version']}, {blob}"))
-    if not info["context_nodes"]:
-        rows.append(("EPContext", "none: the model is not compiled"))
-    rows += [("other nodes", f"{count} {operator}") for operator, count in info["other_nodes"].items()]
-    rows += [("compatibility", f"{provider}: {text}") for provider, text in info["compatibility"].items()]
-    table(rows + [("metadata", f"{key}: {value}") for key, value in info["metadata"].items()])

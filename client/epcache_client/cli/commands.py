@@ -1,0 +1,82 @@
+"""What `compile` and `pull` do. Each program parses its own flags, and says where its cache is."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from epcache_base.problems import Problem
+from epcache_client.cli.reports import show_result, warn_of
+from epcache_client.http.cache_client import CacheClient, again_if_lost, save_answers
+from epcache_client.local.requests import pull_request
+from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.updates import require_free
+from epcache_client.protocol.builds import BatchRequest, Build, Result
+from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.models import ResolveRequest
+from epcache_client.protocol.spec import MachineBundleOptions, Verify
+from epcache_client.terminal import Show
+
+
+class Fetch(NamedTuple):
+    """What a command asks for."""
+
+    request: Build | BundleRequest | ResolveRequest
+    files: Mapping[str, Path]
+    """By digest."""
+    originals: Collection[Path]
+    """The user's own files, with links resolved. A result never replaces one."""
+
+    @classmethod
+    def of(cls, request: Build | BundleRequest | ResolveRequest, files: Mapping[str, Path]) -> "Fetch":
+        """Return the fetch of a request whose files are all the user's own."""
+        return cls(request, files, {path.resolve() for path in files.values()})
+
+
+def pull_of(model: str, options: MachineBundleOptions, output: Path) -> Fetch:
+    """Return what `pull` asks for: what fits this machine or the target, of a path, a name or a digest."""
+    request, files = pull_request(model, options)
+    if request.folder:
+        refuse_own_source(Path(model), output)
+    return Fetch.of(request, files)
+
+
+def fetch_and_save(
+    fetch: Fetch,
+    open_cache: Callable[[], contextlib.AbstractContextManager[CacheClient]],
+    place: Destination,
+    show: Show,
+) -> Result:
+    """Have a request answered from the cache or compiled, and save the result."""
+    request, files, originals = fetch
+    if request.name and not getattr(request, "folder", None):
+        require_free(place, request.name, originals)  # before a long compile
+    with open_cache() as client:
+
+        def attempt() -> Result:
+            result: Result
+            if isinstance(request, ResolveRequest):
+                result = client.resolve(request, files)
+            elif isinstance(request, BundleRequest):
+                result = client.build_bundle(request, files)
+            else:
+                (result,) = client.build(BatchRequest(builds=[request]), files)
+            save_answers(client, [("", result)], place, originals, show)
+            return result
+
+        return again_if_lost(attempt)
+
+
+def report(result: Result, require: Verify | None, place: Destination, as_json: bool) -> None:
+    """Warn of what a result lacks, and print it."""
+    warn_of(result, require)
+    if as_json:
+        print(result.model_dump_json(indent=2, ensure_ascii=True))  # a pipe on Windows lacks most letters
+    else:
+        show_result(result, place.name_of("" if result.kind == "bundle" else result.files[0].name))
+
+
+def refuse_own_source(source: Path, output: Path) -> None:
+    """Raise `invalid_request` if a folder's bundle would be saved over it."""
+    if source.resolve() == output.resolve():
+        raise Problem("invalid_request", f"The result would replace its own source, {source}. Choose another -o.")

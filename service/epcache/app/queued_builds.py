@@ -1,0 +1,55 @@
+"""Have a server's misses built by its workers."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from typing_extensions import override
+
+from epcache.app.service import Service
+from epcache.app.submission import Submitter
+from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
+from epcache.domain.results import Miss
+from epcache.domain.scheduling import FleetCatalog, require_worker
+from epcache.domain.targets import Targets
+from epcache.queue.job_queue import Queue, identity_of
+from epcache.store.index.records import JobRecord
+from epcache.store.namespace.cache import Cache
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import AcceptedJob
+
+logger = logging.getLogger("epcache")
+
+
+class QueuedSubmitter(Submitter):
+    """Once it is recorded, a job no longer depends on whoever asked."""
+
+    def __init__(self, service: Service, queue: Queue) -> None:
+        super().__init__(service)
+        self._fleet = service.fleet if service.store.database.is_shared else None
+        self._queue = queue
+
+    @override
+    def targets_of(self, cache: Cache) -> Targets:
+        if not self._fleet:
+            return super().targets_of(cache)
+        return cache.targets(FleetCatalog(functools.cache(self._fleet.pools)), cache.settings.aliases)
+
+    @override
+    def _build(self, cache: Cache, miss: Miss, received: Mapping[str, Path], title: str | None) -> AcceptedJob:
+        record = JobRecord.of(miss)
+        cache.require_agents(miss)
+        if self._fleet:
+            pools = self._fleet.pools()
+            for group in miss.groups:
+                require_worker(record.need(list(group)), pools)
+        with cache.sources_of(record.request(), received):
+            job = self._queue.submit(cache, miss, title)
+        logger.info("Job accepted", extra={"job_id": job.id, "cache": job.cache})
+        return job
+
+    @override
+    def _recent_rejection(self, cache: Cache, miss: Miss) -> Problem | None:
+        failure = cache.jobs.last_failure(identity_of(miss), REMEMBER_REJECTION_SECONDS)
+        return failure if failure and failure.is_rejection else None

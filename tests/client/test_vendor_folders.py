@@ -1,0 +1,17 @@
+"""A vendor is one folder of the client, and the console learns of it from the API."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+VENDOR = re.compile(r"openvino|intel\b|onednn|qnn|qualcomm|snapdragon|hexagon|\bhtp", re.IGNORECASE)
+# These describe what a server or a user may say, and act on none of it.
+DESCRIPTIONS = {"protocol/builds.py", "protocol/models.py", "cli/main.py"}
+
+
+def test_no_other_file_names_a_vendor():
+    client = ROOT / "client" / "epcache_client"
+    files = [each for each in client.rglob("*.py") if "vendors" not in each.relative_to(client).parts]
+    files += (ROOT / "service" / "epcache" / "console").glob("*.js")
+    naming = {f"{each.parent.name}/{each.name}" for each in files if VENDOR.search(each.read_text())}
+    assert naming == DESCRIPTIONS
