@@ -31,4 +31,6 @@ def _client_url(root: Path) -> str:
     def git(*arguments: str) -> str:
         return subprocess.check_output(["git", *arguments], cwd=root, text=True).strip()
 
-    return f"git+{git('config', 'remote.origin.url')}@{git('rev-parse', 'HEAD')}#subdirectory=client"
+    # Older releases of pip refuse a requirement whose URL has no host.
+    origin = git("config", "remote.origin.url").replace("file:///", "file://localhost/")
+    return f"git+{origin}@{git('rev-parse', 'HEAD')}#subdirectory=client"

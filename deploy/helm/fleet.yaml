@@ -22,7 +22,7 @@ fleet:
     - name: qnn
       targets: ["qnn-*"]
       jobs: 1
-      image: {tag: 0.1.0-qnn}
+      image: {tag: 0.2.0-qnn}
       resources:
         requests: {cpu: "2", memory: 16Gi}
         limits: {memory: 16Gi}

@@ -38,7 +38,7 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: epcache
-          image: registry.invalid/epcache:0.1.0
+          image: registry.invalid/epcache:0.2.0
           args: [matrix, /config/matrix.toml, --output, /workspace/out, --package, --json]
           env:
             - {name: EPCACHE_SERVER, value: "http://epcache:8000"}

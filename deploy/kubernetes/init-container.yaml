@@ -13,7 +13,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: epcache
-      image: registry.invalid/epcache:0.1.0
+      image: registry.invalid/epcache:0.2.0
       args: [sidecar, "minilm:prod", --output, /models, --once]
       env:
         - {name: EPCACHE_SERVER, value: "http://epcache:8000"}

@@ -13,7 +13,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   initContainers:
     - name: epcache
-      image: registry.invalid/epcache:0.1.0
+      image: registry.invalid/epcache:0.2.0
       restartPolicy: Always
       # The kubelet probes the pod's address, not loopback.
       args: [sidecar, "minilm:prod", --output, /models, --host, 0.0.0.0, --port, "8001"]

@@ -53,7 +53,7 @@ def test_wheels_from_the_sdists_share_nothing_and_name_no_path(repository, tmp_p
 def test_pip_finds_the_client_of_a_checkout_and_of_a_git_url(repository, tmp_path):
     python = tmp_path / "env" / "bin" / "python"
     subprocess.run([*UV, "venv", "--python", sys.executable, tmp_path / "env"], check=True)
-    subprocess.run([*UV, "pip", "install", "--python", python, "pip", "hatchling"], check=True)
+    subprocess.run([*UV, "pip", "install", "--python", python, "pip==23.0.1", "hatchling"], check=True)  # Debian 12's
 
     def wheel_of(requirement):
         shutil.rmtree(out := tmp_path / "wheels", ignore_errors=True)
@@ -62,6 +62,6 @@ def test_pip_finds_the_client_of_a_checkout_and_of_a_git_url(repository, tmp_pat
         return contents(*out.iterdir())
 
     # The second is built after pip has deleted its clone, as it is when the first wheel comes from pip's cache.
-    for source in (str(repository), f"epcache @ git+{repository.as_uri()}"):
+    for source in (str(repository), f"git+{repository.as_uri()}"):
         (client,) = wheel_of(source)[2]
         assert wheel_of(client)[0] == {"epcache_client", "epcache_base"}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import certifi
 import httpx
 import truststore
 from pydantic import BaseModel, ValidationError
@@ -146,10 +147,12 @@ class Connection:
 
 
 def _tls_context() -> ssl.SSLContext:
-    """Trust the CAs that the environment names, or else the system's."""
+    """Trust the CAs that the environment names, or else the system's and certifi's."""
     if os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR"):
         return httpx.create_ssl_context()
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(certifi.where())
+    return context
 
 
 def hint_for(error: httpx.HTTPError) -> str:

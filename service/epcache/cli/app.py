@@ -69,9 +69,9 @@ def serve(
 ) -> None:
     """Run the HTTP service, with its console at /."""
     settings = read_settings(config, host=host, port=port, data_dir=data_dir, open=is_open or None, jobs=jobs)
-    from epcache.cli import processes as serving
+    from epcache.cli import processes
 
-    serving.serve(settings)
+    processes.serve(settings)
 
 
 @app.command()
@@ -89,9 +89,9 @@ def worker(
     It takes those for the targets that this machine can build.
     """
     settings = read_settings(config, data_dir=data_dir, jobs=jobs, worker_memory=memory, worker_targets=target or None)
-    from epcache.cli import processes as serving
+    from epcache.cli import processes
 
-    serving.work(settings)
+    processes.work(settings)
 
 
 @app.command("compile")
