@@ -1,22 +1,12 @@
 """A graph's inputs and outputs, and the types of its values."""
 
-import functools
-import re
-
 import onnx
 from onnx import TensorProto
 
+from epcache_base.dimensions import is_placeholder
+
 Shape = list[int | str | None]
 """A size, a dimension's name, or None for a free dimension without one."""
-
-_NO_NAMES = "none|null|nil|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|variable"
-_PLACEHOLDER = re.compile(rf"[\W_]*(({_NO_NAMES})[\W_]*)?|\s*-\d+\s*", re.IGNORECASE)
-
-
-@functools.lru_cache(maxsize=1024)
-def is_placeholder(name: str) -> bool:
-    """Return whether a dimension's name says only that it is free, as `?` and `None` do. Two such are not equal."""
-    return not isinstance(name, str) or bool(_PLACEHOLDER.fullmatch(name))  # protobuf gives bytes if it is not UTF-8
 
 
 def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:

@@ -3,23 +3,28 @@ import time
 import onnx
 import pytest
 
+from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL
-from ep_context.compile.passes import pipeline
+from ep_context.compile.passes import step
 from ep_context.compile.verify.survey import Survey
+from epcache.domain.preparations import preparation_of
 from support import models
+from support.catalogs import plan
 from support.models import model, value
 
 
 @pytest.fixture
 def prepare(tmp_path):
-    def run(source, **request):
-        models.saved(source, tmp_path / "upload")
-        defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "cpu": [], "static_shapes": False}
-        defaults["max_tensor_bytes"] = 1 << 34
-        run.result = pipeline.run(
-            {"folder": str(tmp_path), "model": "upload", "max_graph_bytes": 1 << 26, **defaults, **request}
-        )
-        return onnx.load(tmp_path / "prepared.onnx", load_external_data=False)
+    """Runs the prepare step. A keyword is an option, or else a field of the step's request."""
+
+    def run(source, folder=tmp_path, **asked):
+        models.saved(source, folder / "upload")
+        request = preparation_of(plan().build) | {"folder": str(folder), "model": "upload", "static_shapes": False}
+        request |= {"max_graph_bytes": 1 << 26, "max_tensor_bytes": 1 << 34}
+        for name, given in asked.items():
+            (request["options"] if name in request["options"] else request)[name] = given
+        run.result = step.run(request)
+        return onnx.load(folder / PREPARED_MODEL, load_external_data=False)
 
     return run
 
@@ -35,7 +40,8 @@ def survey(tmp_path_factory):
         )
         for name in (PREPARED_MODEL, SOURCE_MODEL):
             (folder / name).write_bytes(onnx.shape_inference.infer_shapes(source).SerializeToString())
-        plan = {"folder": str(folder), "ranges": ranges or {}, "cpu": [], "repairs": []}
+        StatedInputs([], ranges or {}, {}).write(folder)
+        planned = {"folder": str(folder), "cpu": [], "repairs": []}
         asked = {
             "generate": True,
             "samples": [],
@@ -44,6 +50,6 @@ def survey(tmp_path_factory):
             "recipe": {"precision": precision},
         }
         limits = {"deadline": time.monotonic() + 1e6, "source_seconds": 1e5}
-        return Survey({"model": plan, "prover": "provider", "round": 1, **asked, **limits})
+        return Survey({"model": planned, "prover": "provider", "round": 1, **asked, **limits})
 
     return of

@@ -3,8 +3,7 @@
 import pytest
 from onnx import TensorProto, helper, shape_inference
 
-from ep_context.compile.graph.arithmetic import Arithmetic, Work, total
-from ep_context.compile.graph.nominal_shapes import NOMINAL_SIZE
+from ep_context.compile.graph.arithmetic import NOMINAL_SIZE, Arithmetic, Work, total
 from support import models
 from support.models import constant, node, value, weight
 

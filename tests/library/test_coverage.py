@@ -7,12 +7,11 @@ from onnx import TensorProto, helper, shape_inference
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError
 from ep_context.compile.backends.plugin.log import complaints
 from ep_context.compile.backends.qnn.log import listed_reasons
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, NO_CUTS, PREPARED_MODEL
 from ep_context.compile.partition import step as build
 from ep_context.compile.partition.artifact import finish
-from ep_context.compile.partition.coverage import coverage_of
-from ep_context.compile.partition.origins import Origins
+from ep_context.compile.partition.origins import Origins, coverage_of
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
 from ep_context.payload import Payload

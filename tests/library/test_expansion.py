@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from ep_context import tensors
 from ep_context.compile.inputs import capture
-from ep_context.compile.passes import expansion, pipeline
+from ep_context.compile.passes.source import limits
 from epcache_base.problems import ModelError
 from support import models
 from support.expanding import ONE, X, Y, endless_loop, filled, inside_branches, reducing
@@ -21,12 +21,10 @@ LIMIT = 64 * MIB
 
 
 @pytest.fixture
-def prepare(tmp_path):
-    def run(source, **request):
-        models.saved(source, tmp_path / "upload")
-        defaults = {"files": {}, "samples": {}, "dims": {}, "shapes": {}, "cpu": [], "static_shapes": False}
-        limits = {"max_graph_bytes": LIMIT, "max_tensor_bytes": LIMIT}
-        return pipeline.run({"folder": str(tmp_path), "model": "upload", **limits, **defaults, **request})
+def prepare(prepare):
+    def run(source, **asked):
+        prepare(source, max_graph_bytes=LIMIT, max_tensor_bytes=LIMIT, **asked)
+        return prepare.result
 
     return run
 
@@ -77,7 +75,7 @@ REFUSED = {
     "many that could be folded": (many_filled(65, MIB), ["Expand", f"{65 * MIB:,} bytes"]),
     "sparse": (sparse(1 << 42), ["'large'", f"{1 << 42:,} bytes"]),
     "functions": (function_tree(40), ["own.F39", f"{(1 << 40) - 1:,} nodes"]),
-    "nesting": (inside_branches(filled(4), expansion.MAX_NESTING + 1), ["nested 17 deep", "at most 16"]),
+    "nesting": (inside_branches(filled(4), limits.MAX_NESTING + 1), ["nested 17 deep", "at most 16"]),
 }
 
 
@@ -95,7 +93,7 @@ def test_what_is_past_a_limit_is_named_with_its_size(prepare, name):
         (filled(LIMIT), LIMIT, LIMIT),
         (many_filled(4, LIMIT // 4), LIMIT, LIMIT // 4),
         (sparse(8 * MIB), 8 * MIB, 8 * MIB),
-        (inside_branches(filled(8 * MIB), expansion.MAX_NESTING), 8 * MIB, 8 * MIB),
+        (inside_branches(filled(8 * MIB), limits.MAX_NESTING), 8 * MIB, 8 * MIB),
         (function_tree(5), 0, 0),
         (models.dense(2, width=512), 2 * MIB, 0),
     ],

@@ -2,8 +2,8 @@
 
 import random
 
-from ep_context.compile.graph.cutting import Cutter
-from ep_context.compile.partition.flow import flow_of
+from ep_context.compile.graph.cutter import Cutter
+from ep_context.compile.partition.report import flow_of
 from support import models
 from support.models import node, value
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from ep_context.compile.passes.rewrites import rewrite_nodes
+from ep_context.compile.rewrites.rules import rewrite_nodes
 from support import models, stock
 
 BATCH, STEPS, PAST, HEADS, WIDTH = 2, 5, 3, 4, 32

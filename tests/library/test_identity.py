@@ -7,9 +7,8 @@ import psutil
 import pytest
 
 from ep_context import tensors
-from ep_context.compile.passes.digest import WeightDigests
-from ep_context.compile.passes.identity import identify
-from ep_context.compile.passes.source import read_source
+from ep_context.compile.passes.source.digests import WeightDigests, identify
+from ep_context.compile.passes.source.reader import read_source
 from support import models
 from support.models import WIDTH, constant, node, weight
 from support.servers import sha256

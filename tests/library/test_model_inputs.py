@@ -5,15 +5,13 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from ep_context import signature
 from ep_context.compile.graph.defaults import default_of, rename_optional_inputs, restore_optional_inputs
 from ep_context.compile.hosts.piecewise import Piecewise
 from ep_context.compile.inputs.samples import read_samples
-from ep_context.compile.passes.float_reference import prepare_reference
 from ep_context.signature import shape_of, value_types
+from epcache_base.dimensions import is_placeholder
 from epcache_base.problems import ModelError, Problem
 from epcache_client.local.onnx_file import with_constants
-from epcache_client.protocol import names
 from epcache_client.sessions.source.stated_inputs import constants_for
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
@@ -47,7 +45,7 @@ def on_this_machine(path, fix, ranges):
     ],
 )
 def test_a_fixed_input_is_the_same_constant_on_a_server_and_on_a_machine(prepare, tmp_path, kind, shape, number):
-    assert list(inputs_of(prepare(scaled(kind, shape), fixed={"by": number}))) == ["x"]
+    assert list(inputs_of(prepare(scaled(kind, shape), fix={"by": number}))) == ["x"]
     for source in (onnx.load(tmp_path / "source.onnx"), on_this_machine(tmp_path / "upload", {"by": number}, {})):
         held = numpy_helper.to_array(source.graph.initializer[0])
         assert (list(inputs_of(source)), held.shape) == (["x"], shape or ())
@@ -57,9 +55,7 @@ def test_a_fixed_input_is_the_same_constant_on_a_server_and_on_a_machine(prepare
 def test_a_reference_takes_the_same_inputs_as_its_model(prepare, tmp_path):
     (tmp_path / "reference").mkdir()
     models.saved(scaled(), tmp_path / "reference" / "float")
-    request = {"folder": str(tmp_path), "reference": {"model": "float", "files": {}}, "fixed": {"by": 2}}
-    limits = {"max_graph_bytes": 1 << 26, "max_tensor_bytes": 1 << 30}
-    prepare_reference(request | limits, prepare(scaled(), fixed={"by": 2}).graph)
+    prepare(scaled(), fix={"by": 2}, reference={"model": "float", "files": {}})
     assert list(inputs_of(onnx.load(tmp_path / "reference" / "source.onnx"))) == ["x"]
 
 
@@ -67,7 +63,7 @@ def test_an_old_model_with_a_fixed_input_still_runs(prepare, tmp_path):
     nodes = [node("MatMul", ["x", "w"], ["m"]), node("Mul", ["m", "by"], ["y"])]
     source = model(nodes, [weight("w")], [value("x"), value("by", ()), value("w", (WIDTH, WIDTH))], opset=8)
     source.ir_version, feed = 3, models.feed()
-    assert list(inputs_of(prepare(source, fixed={"by": 2}))) == ["x"]
+    assert list(inputs_of(prepare(source, fix={"by": 2}))) == ["x"]
     expected = stock.reference(source, feed | {"by": np.array(2, np.float32)})
     for fixed in (tmp_path / "source.onnx", on_this_machine(tmp_path / "upload", {"by": 2}, {})):
         stock.assert_close(stock.reference(fixed, feed), expected)
@@ -92,7 +88,7 @@ def test_an_old_model_with_a_fixed_input_still_runs(prepare, tmp_path):
 )
 def test_what_an_input_cannot_take_is_refused(prepare, tmp_path, source, fixed, ranges, code, words):
     with pytest.raises(ModelError, match=words) as raised:
-        prepare(source, fixed=fixed, ranges=ranges)
+        prepare(source, fix=fixed, ranges=ranges)
     with pytest.raises(Problem) as locally:
         on_this_machine(tmp_path / "upload", fixed, ranges)
     assert raised.value.code == locally.value.code == code
@@ -117,7 +113,7 @@ def test_branches_on_a_fixed_input_and_on_shapes_inside_them_are_lifted(prepare)
         branches("y", "is_usual", nodes, [node("Abs", ["x"], ["c"])]),
     ]
     source = model(top, [constant("usual", 200)], [value("x"), value("rate", (), INT64)], [value("y", None)])
-    prepared = prepare(source, fixed={"rate": 200}, dims={"batch": 2}, static_shapes=True)
+    prepared = prepare(source, fix={"rate": 200}, dims={"batch": 2}, static_shapes=True)
     assert [each.op_type for each in prepared.graph.node] == ["Relu", "Concat", "Concat", "Neg", "Neg"]
     assert shape_of(prepared.graph.output[0].type) == [8, WIDTH]
 
@@ -160,7 +156,7 @@ def with_state(shape=(1, WIDTH), declared=("batch", WIDTH)):
         (tempered(), {}, ["heat"]),
         (listing_all(tempered()), {}, ["heat"]),
         (listing_all(tempered(), ir_version=3), {}, []),
-        (tempered(), {"fixed": {"heat": 3}}, []),
+        (tempered(), {"fix": {"heat": 3}}, []),
         (listing_all(exported()), {}, []),
         (listing_all(exported()), {"ranges": {"b": (-9, 9)}}, ["b"]),
         (with_state(), {}, ["state"]),
@@ -173,7 +169,7 @@ def test_a_default_stays_an_input_and_a_weight_does_not(prepare, tmp_path, sourc
     assert not {each.name for each in graph.initializer} & set(optional)
     kept = {each.name: each for each in onnx.load(tmp_path / "source.onnx", load_external_data=False).graph.initializer}
     assert [default_of(each) for each in graph.input] == [None, *(kept[name] for name in optional)]
-    listed = {each.name for each in source.graph.input} - {"x", *optional, *asked.get("fixed", ())}
+    listed = {each.name for each in source.graph.input} - {"x", *optional, *asked.get("fix", ())}
     assert set(prepare.result["changes"]["inputs_made_constant"]) == listed
 
 
@@ -181,7 +177,7 @@ def test_the_default_is_in_the_digest_and_a_fixed_value_is_not_in_the_identity(p
     source, results = tempered(), []
     for default, fixed in [(2, {}), (3, {}), (3, {"heat": 3})]:
         source.graph.initializer[1].CopyFrom(constant("heat", [default], np.float32))
-        prepare(source, fixed=fixed)
+        prepare(source, fix=fixed)
         results.append(prepare.result)
     assert len({each["digest"] for each in results}) == 3
     assert results[1]["identity"] == results[2]["identity"]
@@ -222,7 +218,7 @@ X = np.full((2, WIDTH), 0.1)
     ],
 )
 def test_samples_must_agree_with_ranges_and_fixed_values(prepare, tmp_path, arrays, complaint):
-    prepared = prepare(scaled(), fixed={"by": 0.3}, ranges={"x": (-1, 0.1)})
+    prepared = prepare(scaled(), fix={"by": 0.3}, ranges={"x": (-1, 0.1)})
     np.savez(tmp_path / "s.npz", **arrays)
     if complaint:
         with pytest.raises(ModelError, match=complaint):
@@ -271,8 +267,8 @@ def test_a_stale_size_is_freed_and_a_true_one_is_kept(prepare, tmp_path, where, 
 
 
 @pytest.mark.parametrize("name", ["?", "None", "-1", "unk", "Dynamic", "", " ", "*", "<unknown>", "n", "unk__7", "长"])
-def test_the_library_and_the_client_know_the_same_placeholders(name):
-    assert signature.is_placeholder(name) == names.is_placeholder(name) == (name not in ("n", "unk__7", "长"))
+def test_which_names_are_placeholders(name):
+    assert is_placeholder(name) == (name not in ("n", "unk__7", "长"))
 
 
 def images(free):

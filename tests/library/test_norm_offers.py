@@ -5,7 +5,7 @@ import pytest
 from ep_context.compile.backends.interface import Backend, CompiledPiece
 from ep_context.compile.messages import NO_CUTS, PREPARED_MODEL
 from ep_context.compile.partition import step as build
-from ep_context.compile.passes.norm_fusion import FUSED_NORM
+from ep_context.compile.rewrites.norm_fusion import FUSED_NORM
 from ep_context.graph import ContextNode
 from support import models
 from support.catalogs import npu

@@ -1,11 +1,14 @@
 """Quantised constants keep their meaning through the preparation."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto
 
-from ep_context.compile.graph.quantisation import separate_quantised_constants, weight_names
+from ep_context.compile.graph.constants import weight_names
 from ep_context.compile.inputs.generation import InputGenerator
+from ep_context.compile.passes.transforms.weights import separate_quantised_constants
 from ep_context.compile.verify.units import Units
 from support import models
 from support.models import constant, node, value
@@ -21,10 +24,11 @@ def dequantising(*scales):
 def test_a_constant_gets_a_name_for_each_scale():
     model = dequantising("small", "q/1", "small")
     before = ort.InferenceSession(model.SerializeToString()).run(None, models.feed())
-    assert separate_quantised_constants(model.graph) == 1
-    assert [each.input[0] for each in model.graph.node[:3]] == ["q", "q/2", "q"]
+    for _ in range(2):
+        separate_quantised_constants(SimpleNamespace(proto=model))
+        assert [each.name for each in model.graph.initializer[3:]] == ["q/2"]
+        assert [each.input[0] for each in model.graph.node[:3]] == ["q", "q/2", "q"]
     np.testing.assert_array_equal(ort.InferenceSession(model.SerializeToString()).run(None, models.feed()), before)
-    assert separate_quantised_constants(model.graph) == 0
 
 
 def test_a_dequantised_weight_is_a_weight():

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from ep_context.compile.verify.counting import counting_trial, counting_units
 from ep_context.compile.verify.node_trials import group_key, trial_of
+from ep_context.compile.verify.sweeps import counting_trial, counting_units
 from ep_context.compile.verify.units import Units
 from support.models import constant, node, value, weight
 

@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from ep_context.compile.passes.norm_fusion import fuse_rms_norms
-from ep_context.compile.passes.rewrites import rewrite_nodes
+from ep_context.compile.rewrites.norm_fusion import fuse_rms_norms
+from ep_context.compile.rewrites.rules import rewrite_nodes
 from support import models, stock
 from support.models import model, node, value, weight
 

@@ -4,19 +4,19 @@ A node that multiplies matrices counts its products, and any other its elements.
 and neither does what follows from weights and shapes alone.
 """
 
+import contextlib
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
-from onnx import numpy_helper
+from onnx import numpy_helper, shape_inference
 
 from ep_context import attributes, tensors
-from ep_context.compile.graph.nominal_shapes import NOMINAL_SIZE, Sizes, expected, guessed, with_nominal_shapes
-from ep_context.compile.graph.randomness import draws_random_numbers
-from ep_context.signature import value_types
-from ep_context.walk import is_context, subgraphs, values_read
+from ep_context.compile.graph.operators import draws_random_numbers
+from ep_context.signature import is_static, shape_of, value_types
+from ep_context.walk import all_graphs, is_context, subgraphs, values_read
 
 _RESHAPING = {"Flatten", "Reshape", "Squeeze", "Unsqueeze", "DepthToSpace", "SpaceToDepth"}
 _REARRANGING = _RESHAPING | {
@@ -28,6 +28,10 @@ _REARRANGING = _RESHAPING | {
 _MEASURING = {"Shape", "Size", "SequenceLength"}
 _MAX_TRIPS = 1 << 16
 """A loop with a higher limit is one that ends by its condition."""
+NOMINAL_SIZE = 128
+"""Of a free dimension. One that leads an input of several axes is taken for the batch, and is 1."""
+
+Sizes = Sequence[int]
 
 
 class Work(NamedTuple):
@@ -36,6 +40,14 @@ class Work(NamedTuple):
     """How many nodes multiply by a matrix of weights."""
     weights: int = 0
     """How many numbers those matrices hold."""
+
+
+_SMALLEST_NETWORK = Work(operations=100_000, layers=3, weights=20_000)
+
+
+def is_network(work: Work) -> bool:
+    """Return whether that is the work of a network, rather than of an operator or two. Only then do shares matter."""
+    return all(has >= needs for has, needs in zip(work, _SMALLEST_NETWORK, strict=True))
 
 
 def total(works: Iterable[Work]) -> Work:
@@ -63,7 +75,7 @@ class Arithmetic:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._values = ChainMap[str, _Value]()
-        self.work = self._count(with_nominal_shapes(model).graph, self._values, [1, NOMINAL_SIZE])
+        self.work = self._count(_with_nominal_shapes(model).graph, self._values, [1, NOMINAL_SIZE])
 
     def is_data(self, name: str) -> bool:
         """Return whether a value of the main graph depends on more than weights and shapes."""
@@ -72,7 +84,7 @@ class Arithmetic:
     def _count(self, graph: onnx.GraphProto, values: ChainMap[str, _Value], like: Sizes) -> list[Work]:
         """Count the nodes of `graph`, and add its values. An input of unknown shape is taken to be `like` that."""
         types, work = value_types(graph), []
-        values.update({each.name: _Value(guessed(each.type, like)) for each in graph.input})
+        values.update({each.name: _Value(_guessed(each.type, like)) for each in graph.input})
         values.update({each.name: _Value(each.dims, False, each) for each in graph.initializer})
         for node in graph.node:
             read = [values.get(name, _ABSENT) for name in values_read(node)]
@@ -81,8 +93,8 @@ class Arithmetic:
             operands = [each.sizes for each in read if each.is_data] or [each.sizes for each in read]
             largest = max(operands, key=math.prod, default=())
             for name in filter(None, node.output):
-                sizes = guessed(
-                    types.get(name), expected(node, largest, operands), keeps_elements=node.op_type in _RESHAPING
+                sizes = _guessed(
+                    types.get(name), _expected(node, largest, operands), keeps_elements=node.op_type in _RESHAPING
                 )
                 constant = attributes.find(node, "value") if node.op_type == "Constant" else None
                 values[name] = _Value(sizes, is_data, constant.t if constant else None)
@@ -164,3 +176,75 @@ def _einsum_products(equation: str, inputs: Sequence[Sizes]) -> int:
 
 def _size(sizes: Sizes, axis: int) -> int:
     return sizes[axis] if -len(sizes) <= axis < len(sizes) else 1
+
+
+def _with_nominal_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return `model`, or a copy whose inputs have nominal sizes and whose other shapes are inferred from those."""
+    types = value_types(model.graph)
+    made = (name for node in model.graph.node for name in node.output if name)
+    if len(list(all_graphs(model))) == 1 and all(name in types and is_static(types[name]) for name in made):
+        return model
+    sized = onnx.ModelProto()
+    sized.CopyFrom(model)
+    graph, named = sized.graph, _named_sizes(model.graph)
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        dims = value.type.tensor_type.shape.dim
+        for axis, size in enumerate(shape_of(value.type) or ()):
+            if size in named:
+                dims[axis].dim_value = named[size]
+            elif not isinstance(size, int):
+                dims[axis].Clear()
+    for value in graph.input:
+        dims = value.type.tensor_type.shape.dim
+        for axis, dim in enumerate(dims):
+            dim.dim_value = dim.dim_value if dim.HasField("dim_value") else _nominal(axis, len(dims))
+    with contextlib.suppress(shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return shape_inference.infer_shapes(sized, data_prop=True)
+    return sized  # the nominal sizes do not suit it, so the rest is guessed
+
+
+def _expected(node: onnx.NodeProto, largest: Sizes, operands: Sequence[Sizes]) -> Sizes:
+    """Return roughly the shape of a node's output, from those of its operands alone."""
+    if node.op_type == "Transpose":
+        order = attributes.find(node, "perm")
+        return [largest[axis] for axis in order.ints] if order and len(order.ints) == len(largest) else largest[::-1]
+    if "MatMul" in node.op_type and len(operands) > 1:
+        return [*operands[0][:-1], *operands[1][-1:]]
+    if strides := attributes.find(node, "strides"):
+        steps = zip(largest[2:], strides.ints, strict=False)
+        grows = "Transpose" in node.op_type
+        return [*largest[:2], *(size * step if grows else -(-size // max(step, 1)) for size, step in steps)]
+    alike = (sizes for sizes in operands if len(sizes) == len(largest))
+    return [max(sizes) for sizes in zip(*alike, strict=True)]
+
+
+def _guessed(stated: onnx.TypeProto | None, like: Sizes, *, keeps_elements: bool = False) -> Sizes:
+    """Return the stated shape, with what it leaves open taken from `like`."""
+    shape = None if stated is None else shape_of(stated)
+    if shape is None:
+        return like
+    sizes = [size if isinstance(size, int) else 1 for size in shape]
+    unknown = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+    if len(unknown) == 1 and math.prod(like) <= len(shape):  # it is made from sizes alone, as by Range
+        sizes[unknown[0]] = 1 if keeps_elements else NOMINAL_SIZE
+        return sizes
+    if len(shape) == len(like) and not keeps_elements:
+        return [like[axis] if axis in unknown else size for axis, size in enumerate(sizes)]
+    for axis in unknown:
+        left = max(math.prod(like) // max(math.prod(sizes), 1), 1)
+        sizes[axis] = left if axis == unknown[-1] or axis >= len(like) else min(left, like[axis])
+    return sizes
+
+
+def _named_sizes(graph: onnx.GraphProto) -> dict[int | str | None, int]:
+    named: dict[int | str | None, int] = {}
+    for shape in (shape_of(value.type) or [] for value in graph.input):
+        for axis, size in enumerate(shape):
+            # A placeholder such as `?` does not say that two dimensions are equal.
+            if isinstance(size, str) and any(map(str.isalnum, size)):
+                named[size] = min(named.get(size, NOMINAL_SIZE), _nominal(axis, len(shape)))
+    return named
+
+
+def _nominal(axis: int, rank: int) -> int:
+    return 1 if axis == 0 and rank > 1 else NOMINAL_SIZE

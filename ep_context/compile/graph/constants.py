@@ -42,3 +42,12 @@ class Constants:
 def is_plain_number(element: int) -> bool:
     """Return whether NumPy has the element type, as a number or a boolean."""
     return TensorProto.UNDEFINED < element <= TensorProto.UINT64 and element != TensorProto.STRING
+
+
+def weight_names(graph: onnx.GraphProto) -> set[str]:
+    """Return the names of the weights, with those under which the graph reads quantised ones."""
+    names = {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear", "Cast") and node.input[0] in names:
+            names.update(node.output)
+    return names

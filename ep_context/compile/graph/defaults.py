@@ -13,7 +13,7 @@ import base64
 import onnx
 from onnx import helper
 
-from ep_context.compile.graph.editing import rename_inputs
+from ep_context.compile.graph.names import rename_inputs
 
 _NOTE = "epcache.default"
 _RELAYED = "/epcache.relayed"

@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as bindings
 
-from ep_context.compile.graph.wording import shortened
+from ep_context.compile.graph.names import shortened
 from epcache_base.problems import ModelError
 
 # The bindings' exceptions share no base class.

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper
 
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, run_session, stopping_after
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError
 from ep_context.walk import all_nodes

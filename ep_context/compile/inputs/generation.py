@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from ep_context.compile.graph.quantisation import weight_names
+from ep_context.compile.graph.constants import weight_names
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain, failed_node
 from ep_context.compile.graph.shapes import all_types, shapes_agree, type_of
 from ep_context.compile.inputs import arguments, values

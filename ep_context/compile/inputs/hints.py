@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from ep_context.compile.graph.constants import Constants
 from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.operators import COMPARING, MOVING, PERIODIC, moved_inputs
 from ep_context.compile.graph.shapes import FLOATS
+from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.compile.inputs.values import Array
 from ep_context.signature import true_inputs
 from ep_context.walk import all_nodes
@@ -75,9 +76,9 @@ class Hint(NamedTuple):
         return array if self.stated is None else np.asarray(np.clip(array, *self.stated)).astype(array.dtype)
 
 
-def hints_for(model: onnx.ModelProto, folder: Path, ranges: Mapping[str, Interval]) -> dict[str, Hint]:
+def hints_for(model: onnx.ModelProto, folder: Path) -> dict[str, Hint]:
     """Return a hint for each input of a prepared model."""
-    uses, hints = _Uses(model, folder), {}
+    uses, ranges, hints = _Uses(model, folder), StatedInputs.read(folder).ranges, {}
     for value in true_inputs(model.graph):
         name, element = value.name, value.type.tensor_type.elem_type
         default, becomes_angle = default_of(value), uses.becomes_angle(name)
@@ -94,7 +95,7 @@ def hints_for(model: onnx.ModelProto, folder: Path, ranges: Mapping[str, Interva
     return hints
 
 
-def _as_interval(stated: Interval, element: int) -> Interval:
+def _as_interval(stated: Sequence[float], element: int) -> Interval:
     low, high = stated
     return (low, high) if element in (*FLOATS, TensorProto.BFLOAT16) else (math.ceil(low), math.floor(high))
 

@@ -1,7 +1,6 @@
 """Read the user's own sample inputs."""
 
 import io
-import json
 import math
 import posixpath
 import re
@@ -9,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,7 +18,8 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from ep_context.compile.graph.defaults import default_of
-from ep_context.compile.graph.wording import listed
+from ep_context.compile.graph.names import listed
+from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.signature import describe_type, shape_of
 from epcache_base.problems import ModelError
 
@@ -29,26 +29,6 @@ _TEST_DATA = re.compile(r"input_(\d+)\.pb")
 _MAX_UNPACKED_BYTES = 2 << 30
 _MAX_HEADER_BYTES = 1 << 14
 _UNREADABLE = (ValueError, TypeError, KeyError, EOFError, RuntimeError, DecodeError, zipfile.BadZipFile, zlib.error)
-_STATED_FILE = "inputs.json"
-
-
-class StatedInputs(NamedTuple):
-    """What samples must agree with, besides the prepared model's inputs. Preparation leaves it in the folder."""
-
-    required: list[str]
-    """The inputs that the source must be fed, in order. They include the fixed ones."""
-    ranges: dict[str, list[float]]
-    fixed: dict[str, float]
-
-    def write(self, folder: Path) -> None:
-        """Keep it for every later reading of samples in this folder."""
-        (folder / _STATED_FILE).write_text(json.dumps(self))
-
-    @classmethod
-    def read(cls, folder: Path) -> "StatedInputs":
-        """Return what was written; for a folder that was not prepared, that nothing is stated."""
-        path = folder / _STATED_FILE
-        return cls(*json.loads(path.read_text())) if path.exists() else cls([], {}, {})
 
 
 def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Feed]:

@@ -21,11 +21,9 @@ from ep_context.compile.messages import (
     ModelPlan,
 )
 from ep_context.compile.partition.builder import AssembledModel, Builder
-from ep_context.compile.partition.causes import cpu_operators
-from ep_context.compile.partition.coverage import coverage_of
-from ep_context.compile.partition.flow import flow_of
-from ep_context.compile.partition.origins import Origins
+from ep_context.compile.partition.origins import Origins, coverage_of
 from ep_context.compile.partition.refusal import nothing_compiled
+from ep_context.compile.partition.report import cpu_operators, flow_of
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.walk import all_nodes, context_nodes

@@ -1,26 +1,29 @@
-"""Place, cut and compile one model, the same way for every backend."""
+"""Place, cut and compile one model, the same way for every backend, and join its pieces in a context graph."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
+from onnx import helper
 
 from ep_context import tensors
-from ep_context.compile.backends.interface import Backend, RejectedError
-from ep_context.compile.graph.cutting import Cutter, Run
-from ep_context.compile.graph.editing import node_id, node_label
+from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError
+from ep_context.compile.graph.cutter import Cutter, Run
+from ep_context.compile.graph.defaults import restore_optional_inputs
+from ep_context.compile.graph.names import node_id, node_label
 from ep_context.compile.messages import NO_CUTS, Cuts
-from ep_context.compile.partition.assembler import Piece, assemble, contexts_of
-from ep_context.compile.partition.placement import Placement
-from ep_context.compile.partition.slivers import leading_on_cpu
-from ep_context.compile.passes.norm_fusion import FUSED_NORM, fuse_rms_norms
-from ep_context.compile.passes.unfusing import unfuse_refused
-from ep_context.graph import ContextGraph
+from ep_context.compile.partition.placement import Placement, leading_on_cpu
+from ep_context.compile.rewrites.norm_fusion import FUSED_NORM, fuse_rms_norms
+from ep_context.compile.rewrites.repairs import unfuse_refused
+from ep_context.graph import ContextGraph, ContextNode
 from ep_context.walk import operator_name
 from epcache_base.memory import release_freed_memory
 from epcache_base.problems import ModelError
+
+Piece = CompiledPiece | list[int]
+"""What a backend made of a run of nodes, or the indices of a run that stays on the CPU."""
 
 
 class AssembledModel(NamedTuple):
@@ -67,7 +70,7 @@ class Builder:
 
     @property
     def has_partitions(self) -> bool:
-        return bool(contexts_of(self._pieces))
+        return bool(_contexts_of(self._pieces))
 
     def compile(self) -> None:
         """Compile all that the backend takes."""
@@ -96,9 +99,9 @@ class Builder:
 
     def assemble(self) -> AssembledModel:
         """Move the compiled pieces into a context graph. In a group, call it once all models are compiled."""
-        contexts = contexts_of(self._pieces)
+        contexts = _contexts_of(self._pieces)
         digests = self._backend.link(contexts) if contexts else {}
-        graph = assemble(self.source, self._pieces, self.placement.types)
+        graph = _assemble(self.source, self._pieces, self.placement.types)
         return AssembledModel(graph, self._seconds, digests, self.source, self._names)
 
     def reasons(self, left: Collection[int]) -> dict[int, str]:
@@ -142,7 +145,7 @@ class Builder:
         if self._cuts["partition_bytes"] is not None:
             release_freed_memory()
         name, started = f"{self._name}_{len(self._pieces)}", time.perf_counter()
-        print(f"Compiling partition {len(contexts_of(self._pieces)) + 1}: {len(run)} nodes")
+        print(f"Compiling partition {len(_contexts_of(self._pieces)) + 1}: {len(run)} nodes")
         try:
             piece = self._backend.compile(
                 cutter.submodel(run, placement.types), name, last=len(placed) == len(cutter.nodes)
@@ -154,7 +157,7 @@ class Builder:
             return False
         self._seconds += piece.seconds or time.perf_counter() - started
         placement.learn_types(piece.types)
-        is_taken = bool(contexts_of([piece]))
+        is_taken = bool(_contexts_of([piece]))
         left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]
         self._handed_back.update(operator_name(node) for node in left if isinstance(node, onnx.NodeProto))
         self._pieces.append(piece if is_taken else run)
@@ -181,3 +184,46 @@ class Builder:
 
 def _norms_in(model: onnx.ModelProto) -> set[str]:
     return {node_id(node) for node in model.graph.node if node.op_type == FUSED_NORM}
+
+
+def _contexts_of(pieces: Sequence[Piece]) -> list[ContextNode]:
+    """Return the context nodes of the compiled pieces, in order."""
+    compiled = (piece for piece in pieces if isinstance(piece, CompiledPiece))
+    return [node for piece in compiled for node in piece.nodes if isinstance(node, ContextNode)]
+
+
+def _assemble(cutter: Cutter, pieces: Sequence[Piece], types: Mapping[str, onnx.TypeProto]) -> ContextGraph:
+    """Return the cutter's model with `pieces` in place of its nodes. Their context nodes are left empty."""
+    source = cutter.model
+    opsets, metadata = {opset.domain: opset.version for opset in source.opset_import}, dict[str, str]()
+    for piece in pieces:
+        if isinstance(piece, CompiledPiece):
+            opsets = {**piece.opsets, **opsets}
+            metadata.update(piece.metadata)
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    graph = ContextGraph(onnx.ModelProto(ir_version=source.ir_version, opset_import=imports))
+    helper.set_model_props(graph.skeleton, metadata)
+    output = graph.skeleton.graph
+    output.name = source.graph.name
+    output.input.extend(source.graph.input)
+    output.output.extend(source.graph.output)
+
+    constant_outputs = [cutter.maker[n] for n in cutter.graph_outputs if cutter.maker.get(n) in cutter.constant]
+    left = [index for piece in pieces if isinstance(piece, list) for index in piece] + constant_outputs
+    output.node.extend(cutter.nodes[index] for index in cutter.with_constants(left) if index in cutter.constant)
+    weights = {*cutter.weights_of(left), *(name for name in cutter.graph_outputs if name in cutter.weights)}
+    output.initializer.extend(cutter.weights[name] for name in sorted(weights))
+    for piece in pieces:
+        if isinstance(piece, list):
+            output.node.extend(cutter.nodes[index] for index in piece)
+            continue
+        output.initializer.extend(piece.weights)
+        for node in piece.nodes:
+            if isinstance(node, ContextNode):
+                graph.add_node(node)
+            else:
+                output.node.append(node)
+    inner = (name for node in output.node for name in node.output if name not in cutter.graph_outputs)
+    output.value_info.extend(helper.make_value_info(name, types[name]) for name in inner if name in types)
+    restore_optional_inputs(output)
+    return graph

@@ -1,15 +1,23 @@
-"""Trace the nodes of a result back to the source's, though a provider renames and fuses those that it hands back."""
+"""Trace the nodes of a result back to the source's, and from that tell how much of its arithmetic is compiled.
+
+A provider renames and fuses the nodes that it hands back.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Container, Iterable
+from typing import NamedTuple
 
 import onnx
 
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.arithmetic import Arithmetic, Work, computes, is_network, total
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.walk import is_context
 
 _MAX_FUSED = 12
 """The most nodes that ONNX Runtime makes one of."""
+_NEXT_TO_NONE = 0.01
+_FILTER_BANK_LAYERS = 3
+"""A spectrogram has so many, and float16 cannot hold it. Its repair is the right result, however little is left."""
 
 
 class Origins:
@@ -76,3 +84,33 @@ def nodes_behind(source: Cutter, outputs: Iterable[str], visible: Container[str]
             found.add(index)
             unvisited += [name for name in source.reads[index] if name not in visible]
     return sorted(found)
+
+
+class Coverage(NamedTuple):
+    share: float
+    on_cpu: dict[int, Work]
+    """By the index of a source node. It leaves out those that are compiled."""
+
+    def is_next_to_none(self, *, has_repairs: bool) -> bool:
+        """Return whether a network is left on the CPU, and the partitions do hardly anything."""
+        left = total(self.on_cpu.values())
+        is_filter_bank = has_repairs and left.layers <= _FILTER_BANK_LAYERS
+        return self.share < _NEXT_TO_NONE and is_network(left) and not is_filter_bank
+
+
+def coverage_of(origins: Origins) -> Coverage:
+    """Compare the arithmetic of a result's partitions with that of its nodes on the CPU."""
+    source, result = origins.source, origins.result
+    if origins.partitions and len(origins.partitions) == len(result.nodes):
+        return Coverage(1.0, {})
+    work = Arithmetic(source.model).work
+    left = {index: origins.of(index) for index, node in enumerate(result.nodes) if computes(node)}
+    compiled = {origin for index in origins.partitions for origin in origins.of(index)}
+    compiled.difference_update(*left.values())
+    done, whole = total(work[index] for index in compiled).operations, total(work).operations
+    # A node that the provider made up, between two partitions, took its work out of what they seem to do.
+    if made_up := [index for index, found in left.items() if not found and index not in result.constant]:
+        after = Arithmetic(result.model).work
+        done = max(done - total(after[index] for index in made_up).operations, 0)
+    on_cpu = {index: each for index, each in enumerate(work) if index not in compiled}
+    return Coverage(done / whole if whole else float(bool(origins.partitions)), on_cpu)

@@ -1,16 +1,17 @@
 """Decide which nodes the backend gets, and say of each other node why it stays on the CPU."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import onnx
 from onnx import TensorProto
 
+from ep_context import tensors
 from ep_context.compile.backends.interface import Backend, RejectedError
-from ep_context.compile.graph.cutting import Cutter
-from ep_context.compile.graph.editing import node_id, node_label
-from ep_context.compile.partition.slivers import slivers
-from ep_context.signature import describe_type, shape_of, value_types
+from ep_context.compile.graph.arithmetic import Arithmetic, is_network, total
+from ep_context.compile.graph.cutter import Cutter
+from ep_context.compile.graph.names import node_id, node_label
+from ep_context.signature import describe_type, is_static, shape_of, value_types
 from ep_context.walk import nested_nodes, operator_name
 from epcache_base.problems import ModelError
 
@@ -18,6 +19,8 @@ INDEPENDENT = "it does not depend on the model's inputs"
 _SLIVER = "it has next to no arithmetic, and compiling it would take one more partition"
 _MAX_SEARCHES = 64
 """Of those that take a compile for each try."""
+_NEGLIGIBLE = 1e-4
+"""Of the arithmetic that the backend gets. Handing values to a device and back takes longer than that."""
 
 
 class Placement:
@@ -38,7 +41,7 @@ class Placement:
 
     def move_slivers(self) -> None:
         """Move the nodes that would cost a partition, and do next to none of the work."""
-        self._move(dict.fromkeys(slivers(self._cutter, self.on_cpu, self.types), _SLIVER))
+        self._move(dict.fromkeys(_slivers(self._cutter, self.on_cpu, self.types), _SLIVER))
 
     def check_boundary(self, run: Sequence[int]) -> bool:
         """Return whether every value into and out of `run` can cross a cut. If not, move the nodes at fault."""
@@ -133,3 +136,60 @@ def _obstacle(value_type: onnx.TypeProto) -> str | None:
     if element > TensorProto.BFLOAT16:  # the types of 8 bits and fewer that came after it
         return f"is {describe_type(value_type)}, a type that an EPContext node cannot have"
     return None
+
+
+def leading_on_cpu(cutter: Cutter, done: Collection[int], on_cpu: Collection[int]) -> list[int]:
+    """Return the nodes on the CPU that can run before any more is compiled, and so need not part two partitions."""
+    found: dict[int, None] = {}
+    for index in sorted(each for each in on_cpu if each not in done):
+        makers = (cutter.maker[name] for name in cutter.reads[index] if name in cutter.maker)
+        if all(maker in found or maker in done or maker in cutter.constant for maker in makers):
+            found[index] = None
+    return list(found)
+
+
+def _slivers(cutter: Cutter, on_cpu: Collection[int], types: Mapping[str, onnx.TypeProto]) -> list[int]:
+    """Return the nodes that save a partition by joining those `on_cpu`. Only a network has any.
+
+    A partition ends because nodes on the CPU wait for some of its values. If those take next to no arithmetic, as an
+    attention mask does, the CPU can make them too, and the rest of the partition joins the next.
+    """
+    runs = list(cutter.runs(set(leading_on_cpu(cutter, (), on_cpu)), on_cpu, None)) if on_cpu else []
+    compiled = [position for position, run in enumerate(runs) if not run.on_cpu]
+    if len(compiled) < 2:
+        return []
+    arithmetic = Arithmetic(cutter.model)
+    offered = total(arithmetic.work[index] for position in compiled for index in runs[position].nodes)
+    if not is_network(offered):
+        return []
+
+    def is_sliver(nodes: set[int]) -> bool:
+        # A size that crossed a cut would hide the shapes after it from the compiler.
+        made = (name for index in nodes for name in cutter.nodes[index].output)
+        crossing = (n for n in made if any(r not in nodes and r not in on_cpu for r in cutter.readers.get(n, ())))
+        return (
+            total(arithmetic.work[index] for index in nodes).operations <= offered.operations * _NEGLIGIBLE
+            and not any(tensors.is_external(cutter.weights[name]) for name in cutter.weights_of(list(nodes)))
+            and all(name in types and is_static(types[name]) and arithmetic.is_data(name) for name in crossing)
+        )
+
+    found, partition = set[int](), set[int]()
+    for position in compiled:
+        partition.update(runs[position].nodes)
+        awaited = partition if position == compiled[-1] else _ancestors(cutter, runs[position + 1].nodes, partition)
+        if is_sliver(awaited):
+            found |= awaited
+            partition -= awaited
+        else:
+            partition = set()
+    return sorted(found)
+
+
+def _ancestors(cutter: Cutter, nodes: Iterable[int], among: Collection[int]) -> set[int]:
+    found, unvisited = set[int](), list(nodes)
+    while unvisited:
+        for name in cutter.reads[unvisited.pop()]:
+            if (maker := cutter.maker.get(name, -1)) in among and maker not in found:
+                found.add(maker)
+                unvisited.append(maker)
+    return found

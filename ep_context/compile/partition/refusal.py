@@ -9,15 +9,14 @@ from onnx.shape_inference import infer_shapes
 
 from ep_context import tensors
 from ep_context.compile.backends.interface import Backend
-from ep_context.compile.graph.cutting import Cutter
-from ep_context.compile.graph.editing import node_id
-from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.cutter import Cutter
+from ep_context.compile.graph.names import first_few, node_id
+from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.graph.shapes import all_types
 from ep_context.compile.graph.tiny_model import tiny_model
-from ep_context.compile.graph.wording import first_few
 from ep_context.compile.messages import CpuOperator, ModelPlan
 from ep_context.compile.partition.builder import Builder
-from ep_context.compile.partition.coverage import Coverage
+from ep_context.compile.partition.origins import Coverage
 from ep_context.compile.partition.placement import INDEPENDENT
 from ep_context.signature import is_static, shape_of
 from ep_context.walk import all_nodes

@@ -9,11 +9,11 @@ import onnx
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.graph.defaults import rename_optional_inputs
-from ep_context.compile.graph.editing import node_label
+from ep_context.compile.graph.names import node_label
 from ep_context.compile.messages import KNOWN_FAULTS, PREPARED_MODEL, Built, CompileRequest, Cuts, ModelPlan
 from ep_context.compile.partition.artifact import finish
 from ep_context.compile.partition.builder import Builder
-from ep_context.compile.passes.repairs import apply_plan
+from ep_context.compile.rewrites.repairs import apply_plan
 
 
 def run(request: CompileRequest) -> list[Built]:
@@ -43,19 +43,20 @@ def _compile_alone(plan: ModelPlan, backend: Backend, cuts: Cuts) -> Builder:
 
 def _builder(plan: ModelPlan, backend: Backend, cuts: Cuts, *, offers_norms: bool) -> Builder:
     model = onnx.load(backend.folder / PREPARED_MODEL, load_external_data=False)
-    _note_known_faults(model, backend)
-    on_cpu = apply_plan(model, plan, backend)
+    faults = backend.known_faults(model)
+    _note_known_faults(model, faults, backend.folder)
+    on_cpu = apply_plan(model, plan, backend, faults)
     rename_optional_inputs(model.graph)
     builder = Builder(model, backend, _name(plan), on_cpu, cuts, offers_norms=offers_norms)
     builder.placement.move_slivers()  # not in a trial, which has to compile the very nodes that it is given
     return builder
 
 
-def _note_known_faults(model: onnx.ModelProto, backend: Backend) -> None:
+def _note_known_faults(model: onnx.ModelProto, faults: dict[int, str], folder: Path) -> None:
     """Leave a sentence for each of the vendor's rules that applies. It is in a file, since the compile may yet fail."""
-    first = {reason: model.graph.node[index] for index, reason in reversed(backend.known_faults(model).items())}
+    first = {reason: model.graph.node[index] for index, reason in reversed(faults.items())}
     found = [f"The {node.op_type} node {node_label(node)!r} is unsafe: {why}." for why, node in first.items()]
-    (backend.folder / KNOWN_FAULTS).write_text(json.dumps(found))
+    (folder / KNOWN_FAULTS).write_text(json.dumps(found))
 
 
 def _name(plan: ModelPlan) -> str:

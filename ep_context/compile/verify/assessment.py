@@ -5,16 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.graph.editing import node_id
-from ep_context.compile.graph.wording import listed
+from ep_context.compile.graph.names import listed, node_id
 from ep_context.compile.messages import Failure, Finding, Repair, Searched
-from ep_context.compile.passes.repairs import repair_for
 from ep_context.compile.process.journal import Unfinished
+from ep_context.compile.rewrites.repairs import repair_for
 from ep_context.compile.verify import search, tolerances
-from ep_context.compile.verify.expectation import Errors, Expectation
-from ep_context.compile.verify.judging import Differences, beyond, failure_on, mismatch
+from ep_context.compile.verify.expectation import Errors, Expectation, fragile_regions
+from ep_context.compile.verify.failures import Differences, beyond, failure_on, mismatch
 from ep_context.compile.verify.partial_builds import PartialBuilds, surroundings
-from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import AS_SCORES, tipped_name
@@ -115,7 +113,8 @@ class Assessment:
         name, value = off[0], off[0].removesuffix(AS_SCORES)
         effect = f"{value!r} is off on {self._case.label}: {found[name]['description']}"
         repairs = [repair_for(node, f"its kernel is coarse, so {effect}", rewritten=True) for node in nodes]
-        finer = self._with_vendor("finer", self._expectation.compiled, self._expectation.inner.compare_vendor, repairs)
+        compare = self._expectation.inner.compare_with_scores
+        finer = self._with_vendor("finer", self._expectation.compiled, compare, repairs)
         if not finer or name not in finer or finer[name]["error"] > _FINER_SHARE * found[name]["error"]:
             return None
         return {**failure_on(self._case, effect), "explained": {"repairs": repairs, "reason": None}}
@@ -180,8 +179,8 @@ class Assessment:
         around = surroundings(self._survey, region)
         around.intersection_update(self._expectation.compiled)
         found = self._with_vendor(f"around {region[0]}", around, self._expectation.inner.compare_vendor) or {}
-        floor, names = self._expectation.floor, (name for name in found if not name.endswith(AS_SCORES))
-        wrong = beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in names})
+        floor = self._expectation.floor
+        wrong = beyond(found, {name: tolerances.tolerance(floor, 0, self._own.get(name, 0), 0) for name in found})
         if not wrong:
             return []
         precision = _NAMES[self._survey.request["recipe"]["precision"]]

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from ep_context import attributes
 from ep_context.compile.graph.constants import Constants, is_plain_number
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.operators import MOVING, moved_inputs
 from ep_context.compile.graph.shapes import FLOATS, element_of
 from ep_context.compile.inputs.hints import Interval

@@ -10,10 +10,15 @@ import onnx
 from onnx import TensorProto, helper
 
 from ep_context.compile.graph.constants import Constants, is_plain_number
-from ep_context.compile.graph.cutting import Cutter
-from ep_context.compile.graph.editing import rename_inputs
-from ep_context.compile.graph.operators import chosen_outputs, is_step
-from ep_context.compile.graph.randomness import RANDOM_OPERATORS, draws_random_numbers, random_values
+from ep_context.compile.graph.cutter import Cutter
+from ep_context.compile.graph.names import rename_inputs
+from ep_context.compile.graph.operators import (
+    RANDOM_OPERATORS,
+    chosen_outputs,
+    draws_random_numbers,
+    is_step,
+    random_values,
+)
 from ep_context.compile.graph.shapes import FLOATS, element_of
 from ep_context.signature import true_inputs
 from ep_context.walk import subgraphs

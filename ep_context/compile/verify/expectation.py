@@ -1,32 +1,34 @@
-"""What rounding should cost on each case, and which cases are worth the vendor's time."""
+"""What rounding should cost on each case, which nodes cannot stand it, and which cases are worth the vendor's time."""
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import onnx
 
 from ep_context.compile.backends.interface import Backend, Runner
 from ep_context.compile.graph.arithmetic import Arithmetic, total
-from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.names import node_id
 from ep_context.compile.graph.operators import is_step
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.messages import Precision
-from ep_context.compile.passes.norm_fusion import fuse_rms_norms
-from ep_context.compile.passes.repairs import apply_plan
 from ep_context.compile.process.journal import Unfinished
+from ep_context.compile.rewrites.norm_fusion import fuse_rms_norms
+from ep_context.compile.rewrites.repairs import apply_plan
 from ep_context.compile.verify import tolerances
+from ep_context.compile.verify.partial_builds import neighbours
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.rounding import add_rounding
 from ep_context.compile.verify.survey import Survey, peak_of
-from ep_context.compile.verify.views import AS_SCORES, InnerValues
+from ep_context.compile.verify.views import InnerValues
 from ep_context.walk import all_nodes
 
 Errors = dict[str, float]
 
 _EMULATED_OPERATIONS = 20_000_000
 """An emulator gets as many cases as fit into this, and at least one."""
+_MAX_FRAGILE_LAYERS = 4
 
 
 class Expectation:
@@ -152,8 +154,45 @@ class Expectation:
                 found = self.inner.compare(case, opened())
             except RUNTIME_ERRORS:
                 return {}
-            return {name: each["error"] for name, each in found.items() if not name.endswith(AS_SCORES)}
+            return {name: each["error"] for name, each in found.items()}
 
         request = self._survey.request
         name = f"{request['round']} {label} {case.name}"
         return self._survey.journal.attempt(name, work, seconds=request["source_seconds"])
+
+
+def fragile_regions(
+    survey: Survey, expectation: Expectation, case: Case, *, whatever_size: bool
+) -> list[list[int]] | None:
+    """Return the connected groups of nodes of which each, rounded alone, puts an output past the least tolerance.
+
+    None means that many layers of weights do, so the inputs are as likely the cause as the model. With
+    `whatever_size`, they are returned all the same.
+    """
+    nodes, fragile = expectation.compiled, list[int]()
+    position_of = {survey.cutter.maker[name]: position for position, name in enumerate(nodes)}
+
+    def harm(start: int, end: int) -> float:
+        errors = expectation.errors_of(nodes[start:end], f"{start} to {end}", case)
+        return 0 if isinstance(errors, Unfinished) else max(errors.values(), default=0)
+
+    def culprits(start: int, end: int) -> Iterator[int]:
+        if end > start and harm(start, end) > tolerances.SUSPECT:
+            if end - start == 1:
+                yield survey.cutter.maker[nodes[start]]
+            else:
+                yield from culprits(start, (start + end) // 2)
+                yield from culprits((start + end) // 2, end)
+
+    regions = []
+    for first in culprits(0, len(nodes)):
+        region, tried = [] if first in fragile else [first], {first, *fragile}
+        for index in region:
+            fragile.append(index)
+            if not whatever_size and sum(map(survey.has_weights, fragile)) > _MAX_FRAGILE_LAYERS:
+                return None
+            others = sorted((neighbours(survey, index) & position_of.keys()) - tried)
+            region += [each for each in others if harm(position_of[each], position_of[each] + 1) > expectation.floor]
+            tried.update(others)
+        regions += [region] if region else []
+    return regions

@@ -14,14 +14,13 @@ import numpy as np
 import onnx
 
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.graph.quantisation import is_quantised
-from ep_context.compile.graph.randomness import random_values
+from ep_context.compile.graph.names import described, listed
+from ep_context.compile.graph.operators import is_quantised, random_values
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.graph.shapes import FLOATS, all_types, type_of
-from ep_context.compile.graph.wording import described, listed
+from ep_context.compile.inputs.dimensions import Kernels
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError, TooSmallError
 from ep_context.compile.inputs.hints import Hint, hints_for
-from ep_context.compile.inputs.kernels import Kernels
 from ep_context.compile.inputs.samples import Feed, read_samples
 from ep_context.compile.inputs.variations import VARIATIONS
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
@@ -235,7 +234,7 @@ class Reference:
 
     @functools.cached_property
     def hints(self) -> dict[str, Hint]:
-        return hints_for(self._prepared, self._folder, self._request["model"].get("ranges", {}))
+        return hints_for(self._prepared, self._folder)
 
     @functools.cached_property
     def _kernels(self) -> Kernels:

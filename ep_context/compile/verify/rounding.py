@@ -9,9 +9,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import attributes
-from ep_context.compile.graph.editing import node_id
-from ep_context.compile.graph.operators import MOVING, moved_inputs
-from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.names import node_id
+from ep_context.compile.graph.operators import MOVING, is_quantised, moved_inputs
 from ep_context.compile.graph.shapes import all_types, element_of
 from ep_context.compile.inputs.roles import DATA, Roles
 from ep_context.compile.messages import Precision

@@ -12,19 +12,17 @@ from pathlib import Path
 import onnx
 
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.graph.editing import node_id, node_label
+from ep_context.compile.graph.names import first_few, node_id, node_label
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
-from ep_context.compile.graph.wording import first_few
 from ep_context.compile.inputs.capture import open_on_cpu, probe_of
 from ep_context.compile.messages import Screened, ScreenRequest, Verdict
-from ep_context.compile.passes.repairs import repair_for
 from ep_context.compile.process.journal import Unfinished
-from ep_context.compile.verify.counting import counting_trial, counting_units
+from ep_context.compile.rewrites.repairs import repair_for
 from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.node_trials import NodeTrial, group_key, trial_of
 from ep_context.compile.verify.reference import Case
-from ep_context.compile.verify.resizing import is_resize_of_free_size, resize_trial
 from ep_context.compile.verify.survey import Survey
+from ep_context.compile.verify.sweeps import counting_trial, counting_units, is_resize_of_free_size, resize_trial
 from ep_context.compile.verify.trials import Trials
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.walk import operator_name

@@ -5,15 +5,15 @@ import contextlib
 import functools
 from collections.abc import Collection, Iterator
 
-from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.names import node_id
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu, probe_of
 from ep_context.compile.messages import Blame, Failure, Repair, Searched, SearchRequest, Verdict
-from ep_context.compile.passes.repairs import repair_for
-from ep_context.compile.passes.rewrites import rewrite_nodes
 from ep_context.compile.process.journal import Unfinished
+from ep_context.compile.rewrites.repairs import repair_for
+from ep_context.compile.rewrites.rules import rewrite_nodes
 from ep_context.compile.verify.expectation import Expectation
-from ep_context.compile.verify.judging import Judged, describe_end, failure_on, hang_timeout, mismatch
+from ep_context.compile.verify.failures import Judged, describe_end, failure_on, hang_timeout, mismatch
 from ep_context.compile.verify.partial_builds import PartialBuilds
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey

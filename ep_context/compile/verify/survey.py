@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from ep_context.compile.backends.interface import Runner
 from ep_context.compile.graph.constants import Constants
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.operators import FUNCTIONS, MOVING
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.graph.shapes import all_types, element_of

@@ -13,8 +13,8 @@ from onnx import TensorProto, helper
 from ep_context import tensors
 from ep_context.compile.graph.constants import is_plain_number
 from ep_context.compile.graph.dataflow import Dataflow
-from ep_context.compile.graph.editing import node_id
-from ep_context.compile.graph.randomness import draws_random_numbers
+from ep_context.compile.graph.names import node_id
+from ep_context.compile.graph.operators import draws_random_numbers
 from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.roles import DATA
 from ep_context.compile.verify.survey import Survey

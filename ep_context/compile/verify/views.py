@@ -12,8 +12,7 @@ from onnx import TensorProto, helper
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.graph.operators import is_step
-from ep_context.compile.graph.randomness import RANDOM_OPERATORS
+from ep_context.compile.graph.operators import RANDOM_OPERATORS, is_step
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu, probe_of
 from ep_context.compile.inputs.samples import Feed
@@ -153,11 +152,17 @@ class InnerValues(Outputs):
             found[name] = max(found[name], self._choice_difference(name, actual), key=lambda each: each["error"])
         return found
 
+    def compare_with_scores(self, case: Case, run: Runner) -> dict[str, Difference]:
+        """Return what `compare_vendor` does, and under names that end in `AS_SCORES`, what faint scores suffer."""
+        feed, expected = self.read(case)
+        actual = {**feed, **run(feed)}
+        return self.compare_vendor(case, lambda _: actual) | self._score_differences(actual, self._numbers(expected))
+
     def compare_with_ties(self, case: Case, run: Runner) -> dict[str, Difference]:
-        """Return what `compare_vendor` does, and how far the source's outputs move if it makes the vendor's choices."""
+        """Return what `compare_with_scores` does, and how far the source's outputs move with the vendor's choices."""
         choices, (feed, expected) = self._survey.choices, self.read(case)
         actual = run(feed)
-        found = self.compare_vendor(case, lambda _: actual)
+        found = self.compare_with_scores(case, lambda _: actual)
         own = {name: actual[name] for name in choices.chosen}
         outputs = {name: value for name, value in case.read()[1].items() if name in choices.past}
         moved = {name: expected[name] for name in outputs}
@@ -180,9 +185,7 @@ class InnerValues(Outputs):
 
     def _differences(self, case: Case, actual: Values, expected: Values) -> dict[str, Difference]:
         chosen = self._survey.choices.chosen
-        apart = {*chosen, *self._survey.choices.drawn}
-        numbers = {name: value for name, value in expected.items() if name not in apart and has_finite_values(value)}
-        found = super()._differences(case, actual, numbers)
+        found = super()._differences(case, actual, self._numbers(expected))
         found |= {name: self._tie_difference(case, name, actual, expected) for name in chosen}
         # Boxes may lie far from the origin, and it is their sizes that decide what overlaps.
         for index in self._survey.choices.chosen.values():
@@ -195,7 +198,11 @@ class InnerValues(Outputs):
                 of_sizes = difference(sizes[0], sizes[1], Comparison(is_generated=case.samples is None))
                 of_sizes["description"] = f"for the boxes' sizes, {of_sizes['description']}"
                 found[name] = max(found[name], of_sizes, key=lambda each: each["error"])
-        return found | self._score_differences(actual, numbers)
+        return found
+
+    def _numbers(self, values: Values) -> Values:
+        apart = {*self._survey.choices.chosen, *self._survey.choices.drawn}
+        return {name: value for name, value in values.items() if name not in apart and has_finite_values(value)}
 
     def _score_differences(self, actual: Values, expected: Values) -> dict[str, Difference]:
         """Return how far the faint scores would be off by their logits alone, against their own small size."""

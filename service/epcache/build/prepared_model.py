@@ -7,6 +7,7 @@ from pathlib import Path
 from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
 from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain.keys import source_digest
+from epcache.domain.preparations import preparation_of
 from epcache.domain.targets import Plan
 from epcache.steps.child import Steps
 from epcache.store.blobs import disk_space
@@ -14,7 +15,6 @@ from epcache.store.namespace.cache import missing_uploads
 from epcache.store.namespace.stored_files import StoredFiles
 from epcache_client.protocol.builds import Phase
 from epcache_client.protocol.manifest import Origin
-from epcache_client.protocol.spec import BuildSpec
 
 
 @dataclass
@@ -43,21 +43,12 @@ class PreparedModel:
         if missing:
             raise missing_uploads(sorted(missing))
         request: PrepareRequest = {
+            **preparation_of(build),
             "folder": str(folder),
-            "model": build.model,
-            "files": build.files,
-            "samples": build.samples,
-            "dims": build.dims,
-            "shapes": build.shapes,
-            "ranges": _ranges_of(build),
-            "fixed": build.fix,
-            "cpu": build.cpu,
             "static_shapes": plan.target["static_shapes"],
             "max_graph_bytes": steps.settings.max_graph_size,
             "max_tensor_bytes": steps.settings.max_tensor_size,
         }
-        if build.reference:
-            request["reference"] = {"model": build.reference.model, "files": build.reference.files}
         return cls(plan, folder, shared.prepare(build, request, steps), steps.phases[-1:])
 
     @property
@@ -72,14 +63,8 @@ class PreparedModel:
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
-        build, cpu = self.plan.build, self.prepared["cpu"]
-        ranges = {name: ends for name, ends in _ranges_of(build).items() if name not in build.fix}
-        return {"folder": str(self.folder), "key": key, "cpu": cpu, "repairs": repairs, "ranges": ranges}
+        return {"folder": str(self.folder), "key": key, "cpu": self.prepared["cpu"], "repairs": repairs}
 
     def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
         """Put more held files into the folder. Returns whether all are there."""
         return all((self.folder / each).exists() or contents.fetch(each, self.folder / each) for each in digests)
-
-
-def _ranges_of(build: BuildSpec) -> dict[str, tuple[float, float]]:
-    return {name: (low, high) for name, (low, high) in build.ranges.items()}

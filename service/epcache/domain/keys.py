@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 
 from epcache.domain.targets import Plan
+from epcache_client.protocol.spec import BuildSpec, Effect
 
 PIPELINE_VERSION = 4
-"""Raise it with any change that makes the same inputs give another result."""
+"""Raise it with any change that makes the same inputs give another result. tests/library/test_results.py tells."""
 
 
 def digest_of(value: object) -> str:
@@ -31,8 +32,7 @@ def request_keys(group: Sequence[Plan], files: Sequence[Mapping[str, str]] | Non
 
 def artifact_keys(group: Sequence[Plan], prepared_digests: Sequence[str]) -> list[str]:
     """Return a key for each plan over its prepared model, which is the same however the model was saved."""
-    # A prepared model has its shapes in it, whether they were given by dimension or by input.
-    return _keys(group, [["prepared", digest] for digest in prepared_digests], "dims", "shapes")
+    return _keys(group, [["prepared", digest] for digest in prepared_digests], *BuildSpec.fields_with(Effect.DIGEST))
 
 
 def _keys(group: Sequence[Plan], contents: Sequence[object], *without: str) -> list[str]:

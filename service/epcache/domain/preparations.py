@@ -1,18 +1,29 @@
-"""Which builds of a job start from the same prepared model, and in which order that keeps no slot waiting."""
+"""What a build is prepared from, which builds of a job share that, and in which order that keeps no slot waiting."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pydantic_core import to_jsonable_python
+
+from ep_context.compile.messages import Preparation
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache_client.protocol.builds import Build
+from epcache_client.protocol.spec import BuildSpec
 
-_READ_BY_PREPARATION = {"model", "files", "samples", "dims", "shapes", "ranges", "fix", "cpu", "reference"}
+
+def preparation_of(build: Build) -> Preparation:
+    """Return all that the prepare step gets of a build. The target is no part of that."""
+    options = to_jsonable_python({name: getattr(build, name) for name in BuildSpec.fields_for_passes()})
+    preparation = Preparation(model=build.model, files=build.files, samples=build.samples, options=options)
+    if build.reference:
+        preparation["reference"] = {"model": build.reference.model, "files": build.reference.files}
+    return preparation
 
 
 def preparation_key(build: Build) -> str:
-    """Return a digest of all that the preparation reads of a build. The target is no part of that."""
-    return digest_of(build.model_dump(mode="json", include=_READ_BY_PREPARATION))
+    """Return what is equal for builds that can share a preparation."""
+    return digest_of(preparation_of(build))
 
 
 def repeated_preparations(builds: Iterable[Build]) -> set[str]:

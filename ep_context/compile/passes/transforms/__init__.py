@@ -1,0 +1,1 @@
+"""The passes. `step.py`, one folder up, has their order."""
