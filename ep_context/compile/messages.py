@@ -3,7 +3,7 @@
 This module is light on purpose: the serving process imports it.
 """
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from epcache_base.differences import INCOMPARABLE, Difference
 
@@ -107,26 +107,25 @@ class ModelFiles(TypedDict):
     files: dict[str, str]
 
 
-class PrepareRequest(TypedDict):
-    folder: str
+class Preparation(TypedDict):
+    """All that the prepare step gets of a build."""
+
     model: str
-    """The file in `folder` that holds the model."""
+    """The file in the request's folder that holds the model."""
     files: dict[str, str]
-    """For each path that the model may name, the file in `folder` that holds it."""
+    """For each path that the model may name, the file in that folder that holds it."""
     samples: dict[str, str]
-    dims: dict[str, int]
-    shapes: dict[str, list[int]]
-    ranges: NotRequired[dict[str, tuple[float, float]]]
-    """The lowest and the highest value of an input, where the user has said."""
-    fixed: NotRequired[dict[str, bool | int | float]]
-    """The scalar inputs that become constants."""
-    cpu: list[str]
-    """Operator types, and names of nodes."""
+    options: dict[str, Any]
+    """The fields of the build specification that passes can read."""
+    reference: NotRequired[ModelFiles]
+    """The float model to compare with. Its files are in `REFERENCE_FOLDER`."""
+
+
+class PrepareRequest(Preparation):
+    folder: str
     static_shapes: bool
     max_graph_bytes: int
     max_tensor_bytes: int
-    reference: NotRequired[ModelFiles]
-    """The float model to compare with. Its files are in `REFERENCE_FOLDER`."""
 
 
 class Sizes(TypedDict):
@@ -141,6 +140,9 @@ class Weight(TypedDict):
     size: int
 
 
+Change = int | float | str | list[str] | dict[str, list[int | str | None]]
+
+
 class Prepared(TypedDict):
     sizes: Sizes
     largest_weight: Weight
@@ -148,7 +150,7 @@ class Prepared(TypedDict):
     """Whether the request's own sizes fix every input, so that `static_shapes` makes no difference."""
     digest: str
     files_read: list[str]
-    changes: dict[str, int | list[str] | dict[str, list[int | str | None]]]
+    changes: dict[str, Change]
     arithmetic: Literal["f32", "bf16", "f16", "quantised"]
     """The coarsest arithmetic that the source itself asks for."""
     cpu: list[str]
@@ -189,8 +191,6 @@ class ModelPlan(TypedDict):
     key: str
     cpu: list[str]
     repairs: list[Repair]
-    ranges: NotRequired[dict[str, tuple[float, float]]]
-    """As in `PrepareRequest`."""
 
 
 class Cuts(TypedDict):

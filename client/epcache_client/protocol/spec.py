@@ -4,6 +4,7 @@ A field of `BuildSpec` changes the result, and so is in the cache key. A field o
 """
 
 import contextlib
+import enum
 import math
 import unicodedata
 from collections.abc import Mapping
@@ -105,6 +106,15 @@ class Metavar(NamedTuple):
     text: str
 
 
+class Effect(enum.Enum):
+    """Marks a field of `BuildSpec`. One without a mark is given to the passes, and is in every key as it stands."""
+
+    COMPILE = enum.auto()
+    """No pass reads it, so builds that differ only in such fields share one preparation."""
+    DIGEST = enum.auto()
+    """The prepared model's digest shows all that it does, and takes its place in the artifact's key."""
+
+
 class StrictModel(BaseModel):
     """Input, in which a misspelt field must not pass in silence."""
 
@@ -152,28 +162,40 @@ class OptionSet(StrictModel):
 class BuildSpec(OptionSet):
     """All that changes the compiled result. The cache key is a hash of it."""
 
-    target: str = DEFAULT_TARGET
+    target: Annotated[str, Effect.COMPILE] = DEFAULT_TARGET
     """A name from `epcache targets` or /v1/targets."""
-    toolchain: str = DEFAULT_TOOLCHAIN
+    toolchain: Annotated[str, Effect.COMPILE] = DEFAULT_TOOLCHAIN
     """Which set of vendor packages compiles."""
-    dims: Annotated[dict[str, Size], Metavar("NAME=N")] = {}
+    dims: Annotated[dict[str, Size], Metavar("NAME=N"), Effect.DIGEST] = {}
     """Fix the size of a dimension, by its name."""
-    shapes: Annotated[dict[str, list[Size]], Metavar("INPUT=1x3x8")] = {}
+    shapes: Annotated[dict[str, list[Size]], Metavar("INPUT=1x3x8"), Effect.DIGEST] = {}
     """Fix the whole shape of an input, by its name."""
     ranges: Annotated[dict[str, Range], Metavar("INPUT=LOW:HIGH")] = {}
     """The lowest and the highest value that an input takes, by its name. The result is proven for those."""
     fix: Annotated[dict[str, Number], Metavar("INPUT=VALUE")] = {}
     """Make an input of one element a constant. The result does not have that input."""
-    precision: Precision | None = None
+    precision: Annotated[Precision | None, Effect.COMPILE] = None
     """By default, the first that the target lists."""
-    options: Annotated[dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], Metavar("NAME=VALUE")] = {}
+    options: Annotated[
+        dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]], Metavar("NAME=VALUE"), Effect.COMPILE
+    ] = {}
     """Set a provider option that the target allows."""
     cpu: Annotated[CpuNames, Metavar("NAME")] = []
     """Keep an operator type, or the node of that name, on the CPU."""
-    memory_budget: Annotated[Bytes | None, Metavar("SIZE")] = None
+    memory_budget: Annotated[Bytes | None, Metavar("SIZE"), Effect.COMPILE] = None
     """Cut the graph so that the service and the job together keep within this heap: bytes, or a size such as 768MiB."""
-    self_test_samples: bool | None = None
+    self_test_samples: Annotated[bool | None, Effect.COMPILE] = None
     """Make the self-test of the samples. Whoever gets the result can then read them."""
+
+    @classmethod
+    def fields_with(cls, effect: Effect) -> list[str]:
+        """Return the names of the fields that have this mark."""
+        return [name for name, field in BuildSpec.model_fields.items() if effect in field.metadata]
+
+    @classmethod
+    def fields_for_passes(cls) -> list[str]:
+        """Return the names of the fields that passes can read."""
+        return [name for name, field in BuildSpec.model_fields.items() if Effect.COMPILE not in field.metadata]
 
     @model_validator(mode="after")
     def _fixed_within_range(self) -> Self:

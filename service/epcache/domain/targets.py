@@ -178,7 +178,7 @@ def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, 
 
 
 def _compile_alike(plan: Plan, other: Plan) -> bool:
-    of_one_model = ("dims", "shapes", "ranges", "fix", "cpu", "self_test_samples")
+    of_one_model = (*BuildSpec.fields_for_passes(), "self_test_samples")
     same_toolchain = plan.build.toolchain == other.build.toolchain
     return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
 
