@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from ep_context import attributes, tensors
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.graph.cutting import Cutter
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.defaults import remove_defaults
 from ep_context.compile.graph.runtime import cpu_session, run_session
 from ep_context.compile.graph.shapes import type_of, types_agree

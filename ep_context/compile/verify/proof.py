@@ -23,7 +23,7 @@ from ep_context.compile.messages import (
 from ep_context.compile.process.journal import Unfinished
 from ep_context.compile.verify.assessment import Assessment
 from ep_context.compile.verify.expectation import Expectation
-from ep_context.compile.verify.judging import (
+from ep_context.compile.verify.failures import (
     Differences,
     Judged,
     describe_end,

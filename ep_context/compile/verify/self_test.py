@@ -20,9 +20,8 @@ from ep_context.compile.inputs.variations import LARGE_INTEGERS
 from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, SELF_TEST_FILE, Precision, SelfTestRequest
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.choices import held_name
-from ep_context.compile.verify.expectation import Errors, Expectation
+from ep_context.compile.verify.expectation import Errors, Expectation, fragile_regions
 from ep_context.compile.verify.opening import opener_for
-from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.proof import Artifact
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey

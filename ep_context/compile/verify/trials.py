@@ -15,7 +15,7 @@ from onnx import helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values, WrongShapeError
-from ep_context.compile.graph.quantisation import is_quantised
+from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.graph.shapes import all_types
 from ep_context.compile.inputs.capture import open_on_cpu
@@ -23,7 +23,7 @@ from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.messages import ARTIFACT_MODEL, NO_CUTS, CheckRequest, Cuts, Verdict
 from ep_context.compile.partition.artifact import write_assembled
 from ep_context.compile.partition.builder import Builder
-from ep_context.compile.passes.rewrites import rewrite_nodes
+from ep_context.compile.rewrites.rules import rewrite_nodes
 from ep_context.compile.verify.opening import opener_for
 from ep_context.walk import all_nodes, context_nodes
 from epcache_base.error_measure import Comparison, difference, size_of

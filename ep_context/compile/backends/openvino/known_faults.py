@@ -12,8 +12,7 @@ from onnx import TensorProto, helper, shape_inference
 
 from ep_context import attributes, tensors
 from ep_context.compile.graph.dataflow import Dataflow, carried_inputs
-from ep_context.compile.graph.operators import MOVING
-from ep_context.compile.graph.randomness import active_dropouts
+from ep_context.compile.graph.operators import MOVING, active_dropouts
 from ep_context.signature import is_static, value_types
 from ep_context.walk import all_graphs, all_nodes, nested_nodes
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from ep_context.compile.graph.editing import node_id
+from ep_context.compile.graph.names import node_id
 
 _STDERR = 2
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")

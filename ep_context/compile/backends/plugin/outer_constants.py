@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from ep_context import tensors
-from ep_context.compile.graph.editing import rename_outer_values
+from ep_context.compile.graph.names import rename_outer_values
 from ep_context.walk import all_graphs, all_nodes, outer_values, values_read
 from epcache_base.files import write_chunks
 

@@ -17,9 +17,8 @@ from ep_context.compile.backends.plugin.log import complaints, logging_to, tag_n
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
 from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.graph.editing import rename_values
+from ep_context.compile.graph.names import rename_values, shortened
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
-from ep_context.compile.graph.wording import shortened
 from ep_context.compile.hosts import wine
 from ep_context.compile.hosts.agent import compile_on_agent
 from ep_context.compile.hosts.agent_calls import Compilation
