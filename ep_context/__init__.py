@@ -18,7 +18,7 @@ for _vendor in _VENDORS:
     os.environ.update(_vendor.telemetry_opt_outs)
 
 if TYPE_CHECKING:
-    from ep_context.forms import embed, extract
+    from ep_context.conversion import embed, extract
     from ep_context.graph import ContextGraph, ContextNode
     from ep_context.inspection import inspect_model
     from ep_context.reader import read_graph
@@ -41,8 +41,8 @@ __all__ = [
 _LAZY = {
     "ContextGraph": "graph",
     "ContextNode": "graph",
-    "embed": "forms",
-    "extract": "forms",
+    "embed": "conversion",
+    "extract": "conversion",
     "inspect_model": "inspection",
     "read_graph": "reader",
 }

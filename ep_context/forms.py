@@ -1,14 +1,13 @@
 """The two forms of an EPContext model: blob beside the `.onnx` (separate), or inside it (embedded)."""
 
 import functools
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Protocol
 
 import onnx
 
 from ep_context import attributes, tensors
-from ep_context.compile.backends import vendor_for
 from ep_context.graph import ContextGraph
 from ep_context.payload import Payload, opened
 from ep_context.reader import read_graph
@@ -25,29 +24,16 @@ _DEPENDS_ON_BLOB = "ep_context_binary"
 _WEIGHT_ALIGNMENT = 4096
 
 
-def embed(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> None:
-    """Write the EPContext `model` to `output` as one file that holds its blobs and external weights.
+class BlobLayout(Protocol):
+    """How a provider looks for a blob that several nodes share."""
 
-    Memory does not depend on the size of either. `output` may be `model`, and a failure leaves it as it
-    was. Raises `ModelError`: `too_large` if the result would pass `MAX_MODEL_BYTES`.
-    """
-    read_embedded(Path(model)).into_stream().write_to(output)
-
-
-def extract(model: str | os.PathLike[str], output: str | os.PathLike[str]) -> list[Path]:
-    """Write the EPContext `model` to `output` with its blobs in files beside it. Returns all files, model first.
-
-    Blob files are named by their content, so results can share a folder. Memory does not depend on
-    their size. `output` may be `model`; it is written last, and a failure leaves it as it was.
-    """
-    graph = _read_compiled(Path(model))
-    written = write_separate(graph, Path(output), functools.partial(file_beside, Path(model)))
-    return [Path(output).with_name(name) for name in written]
+    @property
+    def names_blob_in_every_node(self) -> bool: ...
 
 
 def read_embedded(model: Path) -> ContextGraph:
     """Return the embedded form of `model`, as a graph whose payloads point into its files."""
-    graph = _read_compiled(model)
+    graph = read_compiled(model)
     find_file = functools.partial(file_beside, model)
     embedded: set[Path] = set()
     for node in context_nodes(graph.skeleton):
@@ -71,14 +57,15 @@ def write_separate(
     graph: ContextGraph,
     output: Path,
     find_file: tensors.FindFile,
+    layout_for: Callable[[str], BlobLayout],
     *,
     link: bool = False,
     known: Mapping[Path, str] = {},
 ) -> dict[str, str]:
     """Consume `graph` into `output` and files beside it. Returns each file's SHA-256 by name, model first.
 
-    With `link`, a blob that already is a whole file gets a hard link instead of a copy, and is not hashed if its digest
-    is `known`.
+    `layout_for` takes a provider's name. With `link`, a blob that already is a whole file gets a hard link instead of a
+    copy, and is not hashed if its digest is `known`.
     """
     written: dict[str, str] = {}
 
@@ -113,7 +100,7 @@ def write_separate(
         elif value:
             attributes.put(node, BLOB, store_file(_blob_file(node, find_file)))
         attributes.put(node, "embed_mode", 0)
-    _name_shared_blob(nodes)
+    _name_shared_blob(nodes, layout_for)
     if weights:
         offsets: list[int] = []
         name = store(_aligned((payload for _, payload in weights), offsets), ".data")
@@ -128,7 +115,8 @@ def is_embedded(node: onnx.NodeProto) -> bool:
     return bool(attributes.integer(node, "embed_mode", default=1))
 
 
-def _read_compiled(model: Path) -> ContextGraph:
+def read_compiled(model: Path) -> ContextGraph:
+    """Return the graph of `model`. Raises `not_compiled` if it has no context node."""
     graph = read_graph(model)
     if not context_nodes(graph.skeleton):
         raise ModelError("not_compiled", "The model has no EPContext node. Compile it first: `epcache compile`.")
@@ -145,11 +133,11 @@ def _blob_file(node: onnx.NodeProto, find_file: tensors.FindFile) -> Path:
     return path
 
 
-def _name_shared_blob(nodes: list[onnx.NodeProto]) -> None:
+def _name_shared_blob(nodes: list[onnx.NodeProto], layout_for: Callable[[str], BlobLayout]) -> None:
     """Have every node that shares a blob name its file, where the provider needs that."""
     shared = ""
     for node in nodes:
-        if vendor_for(attributes.text(node, "source")).names_blob_in_every_node:
+        if layout_for(attributes.text(node, "source")).names_blob_in_every_node:
             shared = attributes.text(node, BLOB) or shared
             if shared:
                 attributes.put(node, BLOB, shared)

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from ep_context import ContextGraph, ContextNode, ModelError, Payload, read_graph, tensors
+from ep_context.compile.backends import vendor_for
 from ep_context.fast_files import discard_start
 from ep_context.forms import write_separate
 from ep_context.payload import CHUNK_BYTES
@@ -63,7 +64,9 @@ def test_no_reader_gets_the_new_bytes(tmp_path, change):
         in_place.read,
         lambda: list(converted),
         lambda: tensors.raw_values(*floats),
-        lambda: write_separate(linked, tmp_path / "out.onnx", lambda _: None, link=True, known={path: "a" * 64}),
+        lambda: write_separate(
+            linked, tmp_path / "out.onnx", lambda _: None, vendor_for, link=True, known={path: "a" * 64}
+        ),
     ):
         with changed:
             read()

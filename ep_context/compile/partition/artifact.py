@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
@@ -90,7 +91,7 @@ def write_assembled(assembled: AssembledModel, folder: Path, output: Path) -> di
     shutil.rmtree(output.parent, ignore_errors=True)
     output.parent.mkdir()
     find_file = functools.partial(file_within, folder.parent, folder)  # a group's files lie in its first model's folder
-    return write_separate(assembled.graph, output, find_file, link=True, known=assembled.digests)
+    return write_separate(assembled.graph, output, find_file, vendor_for, link=True, known=assembled.digests)
 
 
 def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:
