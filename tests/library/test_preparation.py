@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from ep_context.compile.backends.openvino.known_faults import known_faults
+from ep_context.compile.rewrites.repairs import apply_plan
 from ep_context.signature import shape_of, value_types
 from epcache_base.problems import ModelError
 from support import models, stock
@@ -121,6 +122,13 @@ def test_only_integers_that_may_be_large_are_known_faults(prepare, tmp_path):
         "looked_up",
         "divided",
     }
+
+
+def test_of_a_real_voice_only_the_draws_are_planned_for_the_cpu(prepare, tmp_path):
+    source = models.from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+    prepared = prepare(source.read_bytes())
+    on_cpu = apply_plan(prepared, {"cpu": [], "repairs": []}, None, known_faults(prepared, tmp_path))
+    assert [each.op_type for each in prepared.graph.node if each.output[0] in on_cpu] == ["RandomNormalLike"] * 2
 
 
 @pytest.mark.parametrize("declared", [(1, 1, 4, 4), None])

@@ -181,3 +181,43 @@ def test_qnn_takes_subgraphs_that_read_constants_and_a_stale_output_shape(server
     seen = stock.run([stock.Case(result, feed) for feed in feeds], stock.QNN, options=answer["provider_options"])
     for facts, feed in zip(seen, feeds, strict=True):
         stock.assert_close(facts["values"], stock.reference(source, feed), tolerance=0.05)
+
+
+def voice():
+    """As in a real one, a first draw decides how long the sound is, and a second one is part of it."""
+    nodes = [
+        node("Split", ["scales"], ["noise_scale", "pace", "pace_noise_scale"], num_outputs=3),
+        node("Gather", ["table", "input"], ["phonemes"]),
+        node("MatMul", ["phonemes", "timing"], ["logarithms"]),
+        node("RandomNormalLike", ["logarithms"], ["pace_draw"]),
+        node("Mul", ["pace_draw", "pace_noise_scale"], ["pace_noise"]),
+        node("Add", ["logarithms", "pace_noise"], ["noisy"]),
+        node("Exp", ["noisy"], ["usual"]),
+        node("Mul", ["usual", "pace"], ["paced"]),
+        node("Ceil", ["paced"], ["durations"]),
+        node("CumSum", ["durations", "one"], ["ends"]),
+        node("ReduceMax", ["ends"], ["length"], keepdims=0),
+        node("Range", ["start", "length", "step"], ["times"]),
+        node("Less", ["times", "ends"], ["is_before"]),
+        node("Cast", ["is_before"], ["shares"], to=TensorProto.FLOAT),
+        node("Transpose", ["shares"], ["path"], perm=[0, 2, 1]),
+        node("MatMul", ["path", "phonemes"], ["frames"]),
+        node("RandomNormalLike", ["frames"], ["draw"]),
+        node("Mul", ["draw", "noise_scale"], ["noise"]),
+        node("Add", ["frames", "noise"], ["latent"]),
+        node("MatMul", ["latent", "w"], ["y"]),
+    ]
+    constants = [weight("table", 64, WIDTH), weight("timing", WIDTH, 1), weight("w"), constant("one", 1)]
+    constants += [constant("start", 0, np.float32), constant("step", 1, np.float32)]
+    inputs = [value("input", (1, "phonemes"), INT64), value("scales", [3])]
+    return model(nodes, constants, inputs, [value("y", (1, "time", WIDTH))])
+
+
+def test_a_voice_is_compared_on_samples_with_its_noise_on(server):
+    samples = models.npz(input=[[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 2]], scales=[0.667, 1, 0.8])
+    answer = server.compile(None, files={"model": voice().SerializeToString(), "samples": ("word.npz", samples)})
+    proof, left = answer["report"]["proof"], answer["report"]["cpu_operators"]
+    assert proof["verified"] == "outputs"
+    assert "the sample inputs 'word.npz'" in [case["description"] for case in proof["cases"]]
+    assert any("given the source's random numbers" in note for note in proof["notes"])
+    assert [(each["operator"], each["count"]) for each in left] == [("RandomNormalLike", 2)]

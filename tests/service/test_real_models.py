@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from support import models, stock
@@ -19,17 +18,6 @@ def test_quantised_minilm(server, tmp_path):
     assert proof["verified"] == "outputs"
     assert proof["errors"]["last_hidden_state"] <= proof["tolerance"] == proof["tolerances"]["last_hidden_state"]
     stock.assert_runs_like(source, models.tokens(12), server.save(answer, tmp_path / "result"), tolerance=0.3)
-
-
-def test_a_voice_is_compared_on_samples_with_its_noise_on(server):
-    source = models.from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 27, 0, 2]])
-    samples = models.npz(input=phonemes, input_lengths=[phonemes.size], scales=[0.667, 1, 0.8])
-    answer = server.compile(None, files={"model": source.read_bytes(), "samples": ("word.npz", samples)})
-    assert answer["report"]["proof"]["verified"] == "outputs"
-    assert [(each["operator"], each["count"]) for each in answer["report"]["cpu_operators"]] == [
-        ("RandomNormalLike", 2)
-    ]
 
 
 def test_minilm_for_qnn_alone_and_in_two_lengths_of_about_the_same_size(server, tmp_path):
