@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
@@ -21,11 +22,9 @@ from ep_context.compile.messages import (
     ModelPlan,
 )
 from ep_context.compile.partition.builder import AssembledModel, Builder
-from ep_context.compile.partition.causes import cpu_operators
-from ep_context.compile.partition.coverage import coverage_of
-from ep_context.compile.partition.flow import flow_of
-from ep_context.compile.partition.origins import Origins
+from ep_context.compile.partition.origins import Origins, coverage_of
 from ep_context.compile.partition.refusal import nothing_compiled
+from ep_context.compile.partition.report import cpu_operators, flow_of
 from ep_context.forms import DEPENDENCIES_KEY, read_embedded, write_separate
 from ep_context.inspection import COMPATIBILITY_PREFIX
 from ep_context.walk import all_nodes, context_nodes
@@ -92,7 +91,7 @@ def write_assembled(assembled: AssembledModel, folder: Path, output: Path) -> di
     shutil.rmtree(output.parent, ignore_errors=True)
     output.parent.mkdir()
     find_file = functools.partial(file_within, folder.parent, folder)  # a group's files lie in its first model's folder
-    return write_separate(assembled.graph, output, find_file, link=True, known=assembled.digests)
+    return write_separate(assembled.graph, output, find_file, vendor_for, link=True, known=assembled.digests)
 
 
 def _restore_description(model: onnx.ModelProto, prepared: onnx.ModelProto) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from epcache_base.dimensions import is_placeholder
 from epcache_base.problems import Problem, as_problem
 from epcache_client.local.onnx_file import Summary, summary_of
-from epcache_client.protocol.names import is_placeholder
 from epcache_client.protocol.verification import Verified
 from epcache_client.sessions.configuration import Configuration, quiet
 from epcache_client.sessions.runtime import Runtime
