@@ -66,7 +66,7 @@ def test_a_declared_provider_compiles_here_and_gets_a_servers_artifact(start_ser
         seen.append(app.session(path, FEED, server=server.url, cache_dir=cache))
     assert [outcome(each, source) for each in seen] == [("source", None), ("cache", None), ("server", None)]
     assert ({each["provider"] for each in seen}, seen[2]["target"]) == ({"QNN"}, "own")
-    (machine,) = (record for each in cache.glob("v1/notes/*") if "devices" in (record := json.loads(each.read_text())))
+    (machine,) = filter(None, (json.loads(each.read_text()).get("machine") for each in cache.glob("v1/notes/*")))
     assert machine["devices"][0]["details"]["compatibility"].startswith("v2:6:")
 
 

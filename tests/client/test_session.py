@@ -175,7 +175,7 @@ def test_a_silent_server_is_not_waited_for_twice(start):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         with Application() as earlier:
-            sooner = "from epcache_client import session_loader; session_loader._SILENCE_SECONDS = 0.1"
+            sooner = "import epcache_client.sessions.server_copies as c; c._SILENCE_SECONDS = 0.1"
             facts = start("source", application=earlier, server=url, timeout=None, first=sooner)
         assert "has not answered" in facts["log"][0]
         assert start("cache", server=url, timeout=None)["problem"] == "slow_server"

@@ -52,16 +52,17 @@ def run_with_a_fault(session, names, feed, run):
 if "epcache_client.agent.child_main" in sys.orig_argv:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
-    from epcache_client import qnn_plugin, runtime
+    from epcache_client.sessions import runtime
+    from epcache_client.vendors.qnn.vendor import Qnn
 
     plain_run = ort.InferenceSession.run
     ort.InferenceSession.run = lambda session, names, feed: run_with_a_fault(session, names, feed, plain_run)
     before(ort.ModelCompiler, "compile_to_file", "compile")
     before(ort.InferenceSession, "run", "run")
     if (CONTROL / "soc").exists():
-        kind, (isa, soc) = runtime._kind, (CONTROL / "soc").read_text().split()
-        runtime._kind = lambda device: "npu" if runtime._is_qnn(device) else kind(device)
-        qnn_plugin.hardware_in = lambda _: {"isa": isa, "soc_model": soc}
+        kind, (isa, soc) = runtime.device_kind, (CONTROL / "soc").read_text().split()
+        runtime.device_kind = lambda device: "npu" if Qnn().owns(device) else kind(device)
+        Qnn.hardware_in = lambda *_: {"isa": isa, "soc_model": soc}
 """
 
 

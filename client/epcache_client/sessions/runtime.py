@@ -15,7 +15,7 @@ from epcache_base.plugins import device_kind, this_platform
 from epcache_base.problems import Problem
 from epcache_client.sessions.configuration import Configuration, Configure
 from epcache_client.vendors import VENDORS, run_time_part, vendor_named, vendor_of
-from epcache_client.vendors.interface import ProviderChoice
+from epcache_client.vendors.interface import ProviderChoice, Vendor
 
 if TYPE_CHECKING:
     from epcache_client.protocol.models import Machine
@@ -166,7 +166,7 @@ class Runtime:
 
     def for_agent(self) -> tuple[list[Any], list[Any]]:
         """Return the real devices, and those that only compile for other hardware or emulate it."""
-        real = self._hardware()
+        real = [each for each in self._devices if not _is_emulator(each, vendor_of(each))]
         served = {each.ep_name for each in real}
         emulators = [each for each in self._devices if each.ep_name not in served and device_kind(each) == "cpu"]
         for provider, package in self._packages.items():
@@ -190,7 +190,8 @@ class Runtime:
 
     def _hardware(self) -> list[Any]:
         """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
-        return [each for each in self._devices if not _is_emulator(each)]
+        # Under a name of the application's own, a plugin is a declared provider, whose devices count as they are.
+        return [each for each in self._devices if not _is_emulator(each, vendor_named(each.ep_name))]
 
     def _described(self, device: Any) -> dict[str, Any]:
         details = dict(device.ep_metadata)
@@ -202,8 +203,8 @@ class Runtime:
             compatibility = self._sample_compatibility(device)
             if 0 < len(compatibility) <= _MAX_DETAIL_LENGTH:
                 details["compatibility"] = compatibility
-            described |= vendor_of(device).hardware_in(compatibility, device_kind(device))
-            details |= vendor_of(device).system_details()
+            described |= vendor_named(device.ep_name).hardware_in(compatibility, device_kind(device))
+            details |= vendor_named(device.ep_name).system_details()
         return described
 
     def _sample_compatibility(self, device: Any) -> str:
@@ -262,8 +263,8 @@ def _lasting(metadata: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _is_emulator(device: Any) -> bool:
-    return vendor_of(device).has_emulator and device_kind(device) != "npu"
+def _is_emulator(device: Any, vendor: Vendor) -> bool:
+    return vendor.has_emulator and device_kind(device) != "npu"
 
 
 def _library(device: Any) -> Any:
