@@ -1,4 +1,4 @@
-"""Signatures, against Standard Webhooks' own library and the form that earlier releases had."""
+"""Signatures, against Standard Webhooks' own library."""
 
 import base64
 from datetime import UTC, datetime
@@ -32,10 +32,9 @@ def test_the_library_agrees_in_both_directions(secret):
 
 
 @pytest.mark.parametrize("secret", STANDARD + PLAIN)
-def test_released_senders_and_receivers_still_agree(secret):
+def test_a_sender_may_sign_with_the_text_and_a_callback_has_one_signature(secret):
     assert STANDARD_SCHEME.verify(secret, signed(BODY, "d1", secret=secret, names=STANDARD_SCHEME), BODY)[0] == "d1"
     headers = STANDARD_SCHEME.sign(secret, "d1", BODY)
-    first, *others = headers["webhook-signature"].split(" ")
-    assert first == signature("d1", headers["webhook-timestamp"], BODY, secret)
-    assert len(others) == (secret in STANDARD)
-    Webhook(secret.encode()).verify(BODY, headers)
+    (only,) = headers["webhook-signature"].split(" ")
+    assert (only == signature("d1", headers["webhook-timestamp"], BODY, secret)) == (secret in PLAIN)
+    Webhook(secret if secret in STANDARD else secret.encode()).verify(BODY, headers)

@@ -25,15 +25,16 @@ class SignatureScheme(NamedTuple):
     def sign(self, secret: str, delivery: str, body: bytes) -> dict[str, str]:
         """Return the headers that sign `body` as the delivery with this id, at the present time."""
         timestamp = str(int(time.time()))
-        signatures = " ".join(_signatures(secret, delivery, timestamp, body))
-        return dict(zip(self, (delivery, timestamp, signatures), strict=True))
+        signature = _signature(_key(secret), delivery, timestamp, body)
+        return dict(zip(self, (delivery, timestamp, signature), strict=True))
 
     def verify(self, secret: str, headers: Mapping[str, str], body: bytes) -> tuple[str, int]:
         """Return the delivery's id and time. Raises `unauthorized` for a missing, wrong or stale signature."""
         delivery, timestamp, signatures = (headers.get(name, "") for name in self)
         if not (delivery and re.fullmatch("[0-9]{1,15}", timestamp)):
             raise Problem("unauthorized", f"Sign the delivery, with the headers {', '.join(self)}.")
-        expected = [each.encode() for each in _signatures(secret, delivery, timestamp, body)]
+        # MLflow and openssl sign with the secret's text, whatever its form.
+        expected = [_signature(key, delivery, timestamp, body).encode() for key in {_key(secret), secret.encode()}]
         # A sender that is changing its secret signs with both.
         if not any(hmac.compare_digest(each.encode(), right) for each in signatures.split() for right in expected):
             raise Problem("unauthorized", f"The {self.signature} is wrong. Sign with the hook's secret.")
@@ -54,15 +55,14 @@ def check_secret(secret: str, given: str, header: str) -> None:
         raise Problem("unauthorized", f"Send the hook's secret in the header {header}.")
 
 
-def _keys(secret: str) -> list[bytes]:
-    """Return the secret's text, which MLflow and earlier releases sign with, and the key of a Standard Webhooks one."""
-    keys = [secret.encode()]
+def _key(secret: str) -> bytes:
+    """Return the bytes that a Standard Webhooks secret encodes, or the text of any other."""
     if encoded := re.fullmatch("whsec_([A-Za-z0-9+/]+)=*", secret):
         with contextlib.suppress(binascii.Error):
-            keys.append(base64.b64decode(encoded[1] + "=="))  # the padding is optional
-    return keys
+            return base64.b64decode(encoded[1] + "==")  # the padding is optional
+    return secret.encode()
 
 
-def _signatures(secret: str, delivery: str, timestamp: str, body: bytes) -> list[str]:
+def _signature(key: bytes, delivery: str, timestamp: str, body: bytes) -> str:
     signed = f"{delivery}.{timestamp}.".encode("latin-1", "replace") + body
-    return ["v1," + base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in _keys(secret)]
+    return "v1," + base64.b64encode(hmac.digest(key, signed, "sha256")).decode()
