@@ -35,8 +35,8 @@ def need(fingerprint=cpu()["fingerprint"], options=()):  # noqa: B008
         (need(), pool("p", cpu(plugin="3")), "has plugin 3 in place of 2"),
         (need(fingerprint=None), pool("p", cpu(plugin="3")), "able"),
         (need(options=["cpu"]), pool("p", cpu()), "able"),
-        (need(options=["dims"]), pool("p", cpu(), options=None), "able"),
-        (need(options=["cpu"]), pool("p", cpu(), options=None), "does not know 'cpu'"),
+        (need(options=["dims"]), pool("p", cpu(), options=["dims"]), "able"),
+        (need(options=["cpu"]), pool("p", cpu(), options=["dims"]), "does not know 'cpu'"),
         (need(options=["sparsity"]), pool("p", cpu()), "does not know 'sparsity'"),
     ],
 )
@@ -56,8 +56,6 @@ def test_what_a_pool_must_have(wanted, candidate, verdict):
         ([pool("a", cpu()), pool("b", cpu())], {"a": 1}, {"b"}),
         ([pool("a", cpu(), slots=4), pool("b", cpu())], {"a": 3, "b": 1}, {"a"}),
         ([pool("a", cpu()), pool("b", cpu())], {}, {"a", "b"}),
-        ([pool("a", cpu()), pool("released", cpu(), options=None)], {"a": 9}, {"a"}),
-        ([pool("released", cpu(), options=None)], {}, {None}),
         ([pool("a", cpu(plugin="3"))], {}, {None}),
     ],
 )

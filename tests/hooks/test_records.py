@@ -1,8 +1,10 @@
-"""What a delivery stores is read by the release before this one, and by this one after a newer one wrote it."""
+"""What a delivery stores keeps its meaning from one release to the next."""
 
 import pytest
 
+from epcache.config.hooks import Rule
 from epcache.hooks.records import DownloadedSource, RegistryEvent, RegistryVersion
+from epcache.hooks.version_import import rule_digest
 
 DIGEST = "a" * 64
 SOURCE = {"model": DIGEST, "files": {"w.bin": DIGEST}, "samples": {"in.npz": DIGEST}}
@@ -17,7 +19,6 @@ RELEASED = [
 
 @pytest.mark.parametrize(("kind", "column"), RELEASED)
 def test_only_a_format_is_added_to_what_the_last_release_wrote(kind, column):
-    """That release ignores an unknown field at the top, refuses one in a source's `files`, and fails on a null time."""
     assert kind.model_validate(column).to_column() == column | {"format": 1}
 
 
@@ -29,3 +30,18 @@ def test_an_unknown_field_is_ignored(kind, column):
 def test_an_unknown_field_among_a_sources_files_is_ignored():
     stored = DownloadedSource.model_validate({"origin": "o", "rule": "r", "files": SOURCE | {"added": {}}})
     assert dict(stored.files) == SOURCE
+
+
+@pytest.mark.parametrize(
+    ("fields", "stored"),
+    [
+        ({}, "878f5b7816a024d8eaa1512893c0c7d81a9b392f2d8ded17640c9f829a7b3518"),
+        (
+            {"name": "a/{name}", "dims": {"n": 1}, "verify": "load", "cpu": "Tanh"},
+            "18f92c9a2235cd2111b7eab9d235032fa11378b97b1e62ab9b4a4e87ca471e14",
+        ),
+        ({"bundle": True, "omit": "*.bin"}, "9b874c8dc9ad2290af4e261a9e80f1869ef7087b07d986df7486c3f4a379bd3e"),
+    ],
+)
+def test_a_rule_has_the_digest_that_a_release_stored_for_it(fields, stored):
+    assert rule_digest(Rule(match="*", **fields)) == stored

@@ -120,23 +120,21 @@ def test_a_job_that_waits_for_a_suspended_command_takes_no_slot(two_slots, tmp_p
 def test_what_another_release_stored_in_a_job_strands_nothing(two_slots):
     server = two_slots
 
-    def change(job, column, edit, others=""):
+    def change(job, edit):
         with contextlib.closing(sqlite3.connect(server.data / "index.sqlite", timeout=60)) as index, index:
-            (stored,) = index.execute(f"SELECT {column} FROM jobs WHERE id = ?", [job["id"]]).fetchone()
+            (stored,) = index.execute("SELECT record FROM jobs WHERE id = ?", [job["id"]]).fetchone()
             edit(value := json.loads(stored))
-            index.execute(f"UPDATE jobs SET {column} = ? {others} WHERE id = ?", [json.dumps(value), job["id"]])
+            index.execute("UPDATE jobs SET record = ? WHERE id = ?", [json.dumps(value), job["id"]])
 
     with occupied(server, "prepare", "compile"):
-        jobs = [server.submit(models.dense(), verify="load") for _ in range(5)]
-        change(jobs[0], "record", lambda record: record["builds"][0].update(remark="can be ignored"))
-        change(jobs[1], "record", lambda record: record["builds"][0]["options"].update(sparsity=2))
-        change(jobs[2], "record", lambda record: record["builds"][0]["fingerprint"].update(plugin="0.1"))
-        change(jobs[3], "record", lambda record: record.update(format=99, builds="elsewhere"))
-        change(jobs[4], "request", lambda request: request["builds"][0].update(sparsity=2), ", record = NULL")
-        assert len(ok(server.http.get("/v1/jobs?status=queued"))["jobs"]) == 5
+        jobs = [server.submit(models.dense(), verify="load") for _ in range(3)]
+        change(jobs[0], lambda record: record["builds"][0].update(remark="can be ignored"))
+        change(jobs[1], lambda record: record["builds"][0]["options"].update(sparsity=2))
+        change(jobs[2], lambda record: record["builds"][0]["fingerprint"].update(plugin="0.1"))
+        assert len(ok(server.http.get("/v1/jobs?status=queued"))["jobs"]) == 3
     harmless, *refusals = (server.finished(job)["problem"] for job in jobs)
     assert harmless is None
-    for problem, named in zip(refusals, ["'sparsity'", "in place of 0.1", "format 99", "'sparsity'"], strict=True):
+    for problem, named in zip(refusals, ["'sparsity'", "in place of 0.1"], strict=True):
         assert (problem["code"], problem["transient"], named in problem["detail"]) == ("workers_changed", True, True)
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-import epcache.store
 from epcache.domain.keys import PIPELINE_VERSION
+from epcache.store.index import schema
 from support import disproofs
 from support.folders import untarred
 from support.servers import Server, epcache_json, ok, refused, sha256
@@ -21,8 +21,18 @@ def is_of(job, answer):
     return job["result"] and job["result"]["key"] == answer["key"]
 
 
+def as_far_as(stored, now):
+    """Without the fields that have been added since."""
+    return (
+        {name: as_far_as(each, now[name]) for name, each in stored.items()}
+        if stored and isinstance(stored, dict)
+        else now
+    )
+
+
 def test_every_format_has_a_fixture():
-    migrations = Path(epcache.store.__file__).with_name("migrations").glob("versions/v*.py")
+    migrations = Path(schema.__file__).with_name("migrations").glob("versions/v*.py")
+    assert len(FIXTURES) == schema.FORMAT
     assert {file.name for file in FIXTURES} == {f"store-{file.stem[1:]}.tar.xz" for file in migrations}
 
 
@@ -44,6 +54,8 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
             assert [sha256(each) for each in saved.values()] == [file["sha256"] for file in bundle["files"]]
             assert [each["pinned"] for each in ok(server.http.get("/v1/bundles"))["bundles"]] == [True]
             assert set(ok(server.http.get(f"/v1/models/{name}"))["source"]["files"]) <= saved.keys()
+        for name, defaults in expected.get("defaults", {}).items():
+            assert defaults.items() <= ok(server.http.get(f"/v1/models/{name}"))["defaults"].items()
         for wrong in expected.get("disproved", []):
             refused(disproofs.check_copy(server, wrong), "disproved")
             (job,) = (each for each in ok(server.http.get("/v1/jobs"))["jobs"] if is_of(each, wrong))
@@ -56,7 +68,7 @@ def test_all_that_was_stored_survives(fixture, tmp_path):
         for path, listing in expected.get("listings", {}).items():
             ((kind, (stored,)),) = listing.items()
             now = ok(server.http.get(path))[kind][0]
-            assert {field: now[field] for field in stored} == stored
+            assert as_far_as(stored, now) == stored
         assert len(ok(server.http.get("/v1/jobs?search=avx2"))["jobs"]) >= 3
         if "listings" in expected:
             related = ok(server.http.get("/v1/artifacts?model=m:prod"))["artifacts"]

@@ -10,7 +10,7 @@ from epcache.domain.catalog import merge
 from epcache.domain.targets import Targets
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import OpenModel
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, Options
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 
 Offers = Mapping[str, Probed]
 """By toolchain."""
@@ -23,8 +23,8 @@ class Pool(NamedTuple):
     offers: Offers
     slots: int
     """Of its live workers that take jobs."""
-    options: list[str] | None
-    """The options that its release knows. None for that of store format 2, whose workers route jobs themselves."""
+    options: list[str]
+    """The options that its release knows."""
 
 
 class Need(OpenModel):
@@ -33,13 +33,13 @@ class Need(OpenModel):
     toolchain: str
     target: str
     fingerprint: dict[str, str] | None
-    """What the job was accepted for. None for a job of store format 2."""
+    """What the job was accepted for. Store formats 1 and 2 did not record it."""
     options: list[str]
     """The names of those that are set."""
 
-    def shortfall(self, fingerprint: Mapping[str, str], known_options: Sequence[str] | None) -> str | None:
+    def shortfall(self, fingerprint: Mapping[str, str], known_options: Sequence[str]) -> str | None:
         """Return what is wrong with a worker that has the target with this fingerprint; None if nothing is."""
-        if unknown := set(self.options).difference(known_options or Options.released_options):
+        if unknown := set(self.options).difference(known_options):
             return f"does not know {listing(sorted(unknown))}, which a later release of epcache added"
         pinned = self.fingerprint or fingerprint
         changed = sorted(name for name in {*pinned, *fingerprint} if pinned.get(name) != fingerprint.get(name))
@@ -87,10 +87,9 @@ class Match(NamedTuple):
     """Of the other pools that have the target."""
 
     def choose(self, load: Mapping[str, int]) -> str | None:
-        """Return the name of the able pool with the fewest tasks for each slot; None if none can be given a task."""
-        pools = [pool for pool in self.able if pool.options is not None]
+        """Return the name of the able pool with the fewest tasks for each slot; None if there is none."""
         # By chance among equals, or a pool that hands every task back could be chosen for ever.
-        random.shuffle(pools)
+        pools = random.sample(self.able, len(self.able))
         return min(pools, key=lambda pool: load.get(pool.name, 0) / pool.slots).name if pools else None
 
 
@@ -144,8 +143,8 @@ def superseded(pools: Sequence[Pool]) -> list[str]:
 
 
 def _fingerprint_in(pool: Pool, need: Need) -> dict[str, str] | None:
-    if need.fingerprint and is_agents(need.fingerprint):  # any worker can drive an agent, if its release has them
-        return need.fingerprint if "require_device" in (pool.options or ()) else None
+    if need.fingerprint and is_agents(need.fingerprint):  # any worker can drive an agent
+        return need.fingerprint
     try:
         return Targets(FleetCatalog(lambda: [pool]), {}).find(need.target, need.toolchain)["fingerprint"]
     except Problem:

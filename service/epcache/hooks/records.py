@@ -11,12 +11,12 @@ Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_leng
 
 
 class DeliveryRecord(OpenModel):
-    """Older and newer releases read these too: unknown fields are ignored, and a field is never changed or dropped."""
+    """Other releases read these too: unknown fields are ignored, and a field is never changed or dropped."""
 
     format: int = 1
 
     def to_column(self) -> dict[str, Any]:
-        """Return the JSON to store. Defaults are left out, since older releases cannot read a null `time`."""
+        """Return the JSON to store, without the defaults."""
         return {"format": self.format} | self.model_dump(mode="json", exclude_defaults=True)
 
 
@@ -61,8 +61,6 @@ class ReportedResult(DeliveryRecord):
 
 
 class SourceDigests(OpenModel):
-    """Older releases refuse unknown fields at this level, so add new ones to `DownloadedSource`."""
-
     model: str
     files: dict[str, str] = {}
     samples: dict[str, str] = {}

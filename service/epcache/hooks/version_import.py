@@ -25,8 +25,13 @@ from epcache_client.protocol.models import BundlePublication, Defaults, Publicat
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options
 
-_OF_FOLDERS = {"bundle", *BundleOptions.model_fields}
-"""Left out of another rule's digest, which then is what earlier releases recorded."""
+
+def rule_digest(rule: Rule) -> str:
+    """Return the digest that a delivery stores. An option that the rule does not use is left out, as a new one is."""
+    unused = Options.model_fields.keys() - rule.values_of(Options).keys()
+    if not rule.bundle:
+        unused |= {"bundle", *BundleOptions.model_fields}
+    return digest_of(rule.model_dump(mode="json", exclude=unused))
 
 
 class VersionImport:
@@ -36,7 +41,7 @@ class VersionImport:
         self._row, self._rule, self._registry, self._cache = row, rule, registry, cache
         self._deliveries = Deliveries(cache.store.database)
         self._name = names.model_name(rule.name, registry.event.model)
-        self._rule_digest = digest_of(rule.model_dump(mode="json", exclude=None if rule.bundle else _OF_FOLDERS))
+        self._rule_digest = rule_digest(rule)
 
     def advance(self, submitter: Submitter) -> DeliveryOutcome:
         """Do what can be done now, and tell the registry once the version has succeeded or failed.

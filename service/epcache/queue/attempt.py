@@ -98,7 +98,7 @@ class _Execution:
         if worker.full_disk.is_left_to_others(self._task, row):
             raise PutOff
         worker.store.blobs.ping()  # a worker with a stale key must leave the tasks to the others
-        record = JobRecord.load(row.record, row.request)
+        record = JobRecord.model_validate(row.record)
         targets = self.cache.targets(worker.catalog, aliases={})
         plans = {position: _plan(self.cache, targets, record, position) for position in row.positions}
         if awaited_lock == tasks.AGENT and not free_crews(self.cache, list(plans.values())):
@@ -125,8 +125,6 @@ class _Execution:
         self._require_wanted()
         database = self._worker.store.database
         with database.write() as connection:
-            if tasks.is_with_earlier_release(connection, self._task.job):
-                raise PutOff
             tasks.change(connection, self._task, database.now(), worker=self._worker.id, phase=None)
         self.owner = self._worker.id
         logger.info("Job started", extra={"build": self._task.position})

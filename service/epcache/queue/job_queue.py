@@ -22,8 +22,6 @@ from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob
 
 APPLICATION, WORKFLOW = "epcache", "build"
-FORMAT_2_WORKFLOW = "job"
-"""What the workers of store format 2 put into the queue of a pool that they route a job to."""
 APPLICATION_VERSION = "1"
 """Fixed, or an upgrade would strand the queued tasks."""
 LONE_POOL = "lone"

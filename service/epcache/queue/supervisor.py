@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, true
 
 from epcache.domain.keys import digest_of
 from epcache.domain.scheduling import Match, Need, Pool, match, superseded
-from epcache.queue.job_queue import FORMAT_2_WORKFLOW, LONE_POOL, WORKFLOW, Queue, task_of
+from epcache.queue.job_queue import LONE_POOL, WORKFLOW, Queue, task_of
 from epcache.store.index import schema
 from epcache.store.index.records import JobRecord
 from epcache.store.namespace import tasks
@@ -59,7 +59,7 @@ class Supervisor:
                 self._queue.dbos.delete_workflows([failed])
 
     def adopt(self, pools: Sequence[Pool]) -> None:
-        """Make tasks for the active jobs that have none, as for those that the release of store format 2 accepted."""
+        """Make tasks for the active jobs that have none, or end them if no build is left."""
         with self._database.read() as connection:
             if not tasks.jobs_without_tasks(connection):
                 return
@@ -111,7 +111,6 @@ class Supervisor:
                     queue_name=name, name=WORKFLOW, status=["ENQUEUED", "DELAYED", "PENDING"]
                 )
                 if not is_used and self._fleet.remove_pool(name):
-                    queue.dbos.delete_workflows(queue.find_workflows(queue_name=name, name=FORMAT_2_WORKFLOW))
                     queue.dbos.delete_queue(name)
 
     def count_death(self, task: TaskId, condition: ColumnElement[bool], **values: bool) -> None:
@@ -152,7 +151,7 @@ class Supervisor:
 
 
 def _tasks_of(job: TaskRow) -> list[NewTask]:
-    record = JobRecord.load(job.record, job.request)
+    record = JobRecord.model_validate(job.record)
     groups: dict[object, list[int]] = {}
     for position in range(len(record.builds)):
         if str(position) not in job.outcomes:

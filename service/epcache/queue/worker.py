@@ -19,15 +19,7 @@ from epcache.domain.keys import PIPELINE_VERSION, digest_of
 from epcache.domain.scheduling import Need, Offers
 from epcache.queue.attempt import run_task
 from epcache.queue.full_disk import FullDisk
-from epcache.queue.job_queue import (
-    APPLICATION,
-    APPLICATION_VERSION,
-    FORMAT_2_WORKFLOW,
-    LONE_POOL,
-    WORKFLOW,
-    Queue,
-    new_workflow_id,
-)
+from epcache.queue.job_queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, new_workflow_id
 from epcache.queue.supervisor import Supervisor
 from epcache.queue.task_reports import PutOff, WorkerContext
 from epcache.steps.catalog import LocalCatalog
@@ -67,13 +59,7 @@ class Worker:
         self._fleet = Fleet(store)
         self._queue = queue
         self._offers = _offers(catalog)
-        announcement = [
-            self._offers,
-            settings.jobs,
-            settings.worker_memory,
-            PIPELINE_VERSION,
-            KNOWN_OPTIONS,
-        ]
+        announcement = [self._offers, settings.jobs, settings.worker_memory, PIPELINE_VERSION, KNOWN_OPTIONS]
         self._pool = digest_of(announcement)[:24] if store.database.is_shared else LONE_POOL
         self._context = WorkerContext(
             id=(worker_id := secrets.token_hex(8)),
@@ -91,7 +77,7 @@ class Worker:
         self._running: list[str] = []
         self._has_news = threading.Event()
         self.on_task_end: Callable[[], None] = lambda: None
-        self._register_workflows()
+        self._register_workflow()
 
     @property
     def is_busy(self) -> bool:
@@ -130,7 +116,7 @@ class Worker:
         with contextlib.suppress(Outage, OSError):
             self._fleet.leave(self._context.id)
 
-    def _register_workflows(self) -> None:
+    def _register_workflow(self) -> None:
         @DBOS.workflow(name=WORKFLOW)
         def build(job_id: str, position: int, number: int, awaited_lock: str | None) -> None:
             task, workflow = TaskId(job_id, position), str(DBOS.workflow_id)
@@ -147,10 +133,6 @@ class Worker:
                 self._running.remove(workflow)
                 self.on_task_end()
                 self._has_news.set()
-
-        @DBOS.workflow(name=FORMAT_2_WORKFLOW)
-        def job(namespace: str, job_id: str) -> None:
-            self._has_news.set()  # the supervisor adopts the job
 
     def _attempt(self, task: TaskId, awaited_lock: str | None) -> _NextAttempt | None:
         """Run a task. Returns where it is to be tried again; None if it has ended."""

@@ -9,8 +9,7 @@ from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, fun
 from epcache.domain.scheduling import Offers, Pool
 from epcache.store.index.leases import LEASE_SECONDS
 from epcache.store.index.records import KNOWN_OPTIONS
-from epcache.store.index.schema import jobs, pools, tasks, workers
-from epcache.store.namespace.jobs import IS_ACTIVE
+from epcache.store.index.schema import pools, tasks, workers
 from epcache.store.store import Store
 from epcache_client.protocol.builds import WorkerInfo
 
@@ -89,7 +88,6 @@ class Fleet:
         with self._database.read() as connection:
             rows = connection.execute(select(workers).where(workers.c.expires_at > self._database.now())).all()
             running = Counter(connection.scalars(select(tasks.c.worker)))
-            running |= Counter(connection.scalars(select(jobs.c.worker).filter_by(status="running")))
         return [
             WorkerInfo.model_validate(
                 row._asdict() | {"running": running[row.id], "targets": targets.get(row.pool, {})}
@@ -99,11 +97,4 @@ class Fleet:
 
     def _remove(self, which: ColumnElement[bool]) -> None:
         with self._database.write() as connection:
-            gone = connection.execute(delete(workers).where(which).returning(workers.c.id, workers.c.pool)).all()
-            # Workers of store format 2 find a dead peer's jobs by its row, so this does for them what they would.
-            earlier = select(pools.c.name).where(
-                pools.c.options.is_(None), pools.c.name.in_([row.pool for row in gone])
-            )
-            is_lost = (jobs.c.status == "queued") | jobs.c.worker.in_([row.id for row in gone])
-            again = {"status": "queued", "phase": None, "worker": None, "pool": None, "round": jobs.c["round"] + 1}
-            connection.execute(jobs.update().where(IS_ACTIVE, jobs.c.pool.in_(earlier), is_lost).values(again))
+            connection.execute(delete(workers).where(which))

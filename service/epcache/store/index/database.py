@@ -10,14 +10,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, inspect, make_url, text
+from sqlalchemy import URL, Connection, Engine, create_engine, exc, func, inspect, make_url, select, text
 
 from epcache.domain.errors import Outage
 from epcache.store.index import revision
-from epcache.store.index.schema import FORMAT, OLDEST_READER, store_format
+from epcache.store.index.schema import FORMAT, OLDEST_READER, store_format, workers
 from epcache_base.problems import Problem
 
 _BUSY_SECONDS = 60
+_LONGEST_LEASE_SECONDS = 60
+_LEASE_POLL_SECONDS = 0.25
 # One lock for all writers, as SQLite has, so that one line of reasoning holds on both. Writes are few and short.
 _BEGIN_POSTGRES = (
     "SELECT set_config('idle_in_transaction_session_timeout', '10s', true), pg_advisory_xact_lock(28552596524132453),"
@@ -139,29 +141,30 @@ class Database:
             self.engine.dispose()
 
     def _migrate(self) -> None:
-        if not self.is_shared:
-            with self.read() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+        """Bring the index up to `FORMAT`. Raises `invalid_settings` while a worker runs that could not use it then."""
         with self.read() as connection:
+            if not self.is_shared:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")
             if _stored_format(connection) >= FORMAT:
                 return
-        # Here, since most starts need no migration, and every command would pay for the import.
-        from alembic import command
-        from alembic.config import Config
-
-        config = Config()
-        config.set_main_option("script_location", "epcache.store.index:migrations")
         engine = self._postgres.migration_engine if self._postgres else self.engine
-        with self._write(engine, durable=True) as connection:
-            if (stored := _stored_format(connection)) >= FORMAT:  # another process was quicker
-                return
-            config.attributes.update(connection=connection, stored_format=stored)
-            if stored:
-                connection.execute(_SET_ALEMBIC_VERSION, {"format": str(stored)})
-            command.upgrade(config, str(FORMAT))
-            connection.execute(_SET_ALEMBIC_VERSION, {"format": str(OLDEST_READER)})
-            connection.execute(store_format.delete())
-            connection.execute(store_format.insert(), {"format": FORMAT})
+        first_lease = None
+        while True:
+            with self._write(engine, durable=True) as connection:
+                if (stored := _stored_format(connection)) >= FORMAT:  # another process was quicker
+                    return
+                lease = _last_lease(connection, self.now()) if 0 < stored < OLDEST_READER else None
+                if lease is None:
+                    _upgrade(connection, stored)
+                    return
+            # Only a renewal tells a live worker from one that has just been killed.
+            if lease > (first_lease := first_lease or lease):
+                raise Problem(
+                    "invalid_settings",
+                    f"An earlier epcache is at work on the index, and could not use store format {FORMAT}. Stop all "
+                    "its servers and workers, and start this one again. Their jobs are kept.",
+                )
+            time.sleep(_LEASE_POLL_SECONDS)
 
     @contextlib.contextmanager
     def reaching(self) -> Iterator[None]:
@@ -194,6 +197,28 @@ def _stored_format(connection: Connection) -> int:
         detail = f"A newer epcache wrote the index, which now needs store format {oldest_reader}. Upgrade this one."
         raise Problem("newer_store", detail)
     return int(connection.execute(store_format.select()).scalar_one()) if "store_format" in tables else oldest_reader
+
+
+def _last_lease(connection: Connection, now: float) -> float | None:
+    """Return when the last worker's lease lapses; None if all have. A distant one is from a clock that was wrong."""
+    in_force = workers.c.expires_at.between(now, now + _LONGEST_LEASE_SECONDS)
+    return connection.scalar(select(func.max(workers.c.expires_at)).where(in_force))
+
+
+def _upgrade(connection: Connection, stored: int) -> None:
+    # Here, since most starts need no migration, and every command would pay for the import.
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config()
+    config.set_main_option("script_location", "epcache.store.index:migrations")
+    config.attributes.update(connection=connection, stored_format=stored)
+    if stored:
+        connection.execute(_SET_ALEMBIC_VERSION, {"format": str(stored)})
+    command.upgrade(config, str(FORMAT))
+    connection.execute(_SET_ALEMBIC_VERSION, {"format": str(OLDEST_READER)})
+    connection.execute(store_format.delete())
+    connection.execute(store_format.insert(), {"format": FORMAT})
 
 
 def _sqlite_engine(url: URL) -> Engine:

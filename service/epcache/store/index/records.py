@@ -1,7 +1,7 @@
 """How options are stored. These types are apart from the requests', so that each release can read another's rows.
 
-A field may be added to a record if an earlier release can ignore it. Any other change raises its `format`. The release
-of store format 2 knows no records: it reads `jobs.request` and `model_versions.defaults`, which hold only its options.
+A field may be added to a record if an earlier release can ignore it. Any other change needs a migration that raises
+`OLDEST_READER`.
 """
 
 from collections.abc import Mapping
@@ -12,13 +12,10 @@ from pydantic import BaseModel, ValidationError
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need
 from epcache_client.protocol.builds import BatchRequest, Build, OpenModel, Source
-from epcache_client.protocol.models import Defaults
-from epcache_client.protocol.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, Options
+from epcache_client.protocol.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
 
 KNOWN_OPTIONS = [name for name in Build.model_fields if name not in Source.model_fields]
 """What a job's record keeps as options. A reference is one, so that no worker runs the job without comparing."""
-_FORMAT = 1
-_NO_SUCH_TOOLCHAIN = "of-a-later-epcache"
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -38,7 +35,7 @@ class StoredBuild(OpenModel):
     options: dict[str, Any] = {}
     """Those that are set."""
     fingerprint: dict[str, str] | None = None
-    """What the build was accepted for."""
+    """What the build was accepted for. Store formats 1 and 2 did not record it."""
 
     def read(self) -> tuple[Build, list[str]]:
         """Return the build, and the names of the options that it had to leave out."""
@@ -46,7 +43,7 @@ class StoredBuild(OpenModel):
 
 
 class JobRecord(OpenModel):
-    format: int = _FORMAT
+    format: int = 1
     builds: list[StoredBuild]
     share_weights: bool = False
 
@@ -63,33 +60,9 @@ class JobRecord(OpenModel):
         ]
         return cls(builds=builds, share_weights=miss.share_weights)
 
-    @classmethod
-    def load(cls, record: Mapping[str, Any] | None, request: Mapping[str, Any]) -> Self:
-        """Return the record in a job's two columns. What only a later release can read becomes an unknown option."""
-        if record and record["format"] == _FORMAT:
-            return cls.model_validate(record)
-        unknown = {name: value for name, value in request.items() if name not in ("builds", "share_weights")}
-        if record:
-            unknown[f"record format {record['format']}"] = True
-        builds = []
-        for fields in request["builds"]:
-            source = {name: fields[name] for name in Source.model_fields if name in fields}
-            options = {name: value for name, value in fields.items() if name not in source}
-            builds.append(StoredBuild(**source, options=options | unknown))
-        return cls(builds=builds, share_weights=request.get("share_weights", False))
-
     def request(self) -> BatchRequest:
         """Return the job as far as this release knows its options."""
         return BatchRequest(builds=[each.read()[0] for each in self.builds], share_weights=self.share_weights)
-
-    def format_2_request(self) -> dict[str, Any]:
-        """Return the job for the release of store format 2, which must refuse a build that it would get wrong."""
-        request = self.request().model_dump(mode="json")
-        for build in request["builds"]:
-            for later in build.keys() - Source.model_fields.keys() - Options.released_options:
-                del build[later]
-                build["toolchain"] = _NO_SUCH_TOOLCHAIN
-        return request
 
     def need(self, positions: list[int]) -> Need:
         """Return what a worker must have for the builds at `positions`, which are of one target."""
@@ -100,17 +73,3 @@ class JobRecord(OpenModel):
             fingerprint=first.fingerprint,
             options=sorted({name for position in positions for name in self.builds[position].options}),
         )
-
-
-def store_defaults(defaults: Defaults) -> dict[str, Any]:
-    """Return the columns for a version's defaults. Each option is in one, so either release can change its own."""
-    fields = Defaults(**defaults.values_of(Defaults)).model_dump(mode="json")
-    released = {name: fields.pop(name) for name in sorted(Defaults.released_options)}
-    return {"defaults": released, "record": {"format": _FORMAT, "options": fields}}
-
-
-def load_defaults(released: Mapping[str, Any], record: Mapping[str, Any] | None) -> tuple[Defaults, list[str]]:
-    """Return the defaults in a version's two columns, and the names of the options that they had to leave out."""
-    if record and record["format"] != _FORMAT:
-        return read_known(Defaults, {**released, f"record format {record['format']}": True})
-    return read_known(Defaults, {**released, **(record["options"] if record else {})})

@@ -15,9 +15,9 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT = 7
+FORMAT = 8
 """The migration that gives these tables."""
-OLDEST_READER = 2
+OLDEST_READER = 8
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
 
 metadata = MetaData()
@@ -42,7 +42,7 @@ artifacts = Table(
     Column("manifest", Text, nullable=False),
     Column("used_at", Double, nullable=False),
     Column("pinned", Boolean, nullable=False),
-    # For people to find it by. A process of format 1 that still runs leaves them null.
+    # For people to find it by. Store format 1 left them null.
     Column("title", String),
     Column("target", String),
     # These two and the title find an artifact's nearest relative. Releases before format 4 leave them null.
@@ -175,19 +175,12 @@ jobs = Table(
     Column("identity", String),
     Column("status", String, nullable=False),
     Column("phase", String),
-    # `JobRecord`; null in a job that the release of format 2 accepted.
-    Column("record", JSON),
+    # `JobRecord`.
+    Column("record", JSON, nullable=False),
     Column("results", JSON, nullable=False),
     Column("problem", JSON),
     # By position, the result or problem of each build that is done, until the job ends.
     Column("outcomes", JSON, nullable=False),
-    # The release of format 2 reads the job from these six, and routes it by them.
-    Column("request", JSON, nullable=False),
-    Column("need", String, nullable=False),
-    Column("pool", String),
-    Column("round", Integer, nullable=False),
-    Column("worker", String),
-    Column("attempts", Integer, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("started_at", Double),
     Column("finished_at", Double),
@@ -236,10 +229,10 @@ model_versions = Table(
     Column("version", String, primary_key=True),
     Column("source", JSON, nullable=False),
     Column("sizes", JSON, nullable=False),
+    # The options that are set.
     Column("defaults", JSON, nullable=False),
-    Column("record", JSON),
     Column("created_at", Double, nullable=False),
-    # For a bundle, its digests by path. Earlier releases read `source`, which then names no file.
+    # For a bundle, its digests by path. The `model` in `source` is then a digest of those.
     Column("folder", JSON),
 )
 
@@ -304,7 +297,8 @@ pools = Table(
     Column("name", String, primary_key=True),
     Column("offers", JSON, nullable=False),
     Column("announced_at", Double, nullable=False),
-    Column("options", JSON),
+    # The names of those that its release knows.
+    Column("options", JSON, nullable=False),
 )
 
 workers = Table(

@@ -9,7 +9,6 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, Select, delete, func, insert, select, update
 
 from epcache.domain.results import Outcomes, all_or_raise
-from epcache.domain.targets import listed_name
 from epcache.store.index import deliveries, holds, usage
 from epcache.store.index.database import Database
 from epcache.store.index.faults import Faults
@@ -44,9 +43,8 @@ def states_of(database: Database, job_ids: Collection[str]) -> dict[str, JobStat
 
 
 def delete_older_than(connection: Connection, before: float) -> None:
-    """Delete the jobs that ended before that time, and the tasks of those that an earlier release ended."""
+    """Delete the jobs that ended before that time."""
     connection.execute(delete(jobs).where(jobs.c.finished_at < before))
-    connection.execute(delete(tasks).where(tasks.c.job.not_in(select(jobs.c.id).where(IS_ACTIVE))))
 
 
 class Jobs:
@@ -75,8 +73,7 @@ class Jobs:
 
     def add(self, connection: Connection, record: JobRecord, identity: str, cached: Outcomes, title: str | None) -> str:
         """Record a job, which holds its sources until it ends, and return its id. `cached` are builds that are done."""
-        job_id, request, released = secrets.token_hex(16), record.request(), record.format_2_request()
-        first = next(build for position, build in enumerate(released["builds"]) if position not in cached)
+        job_id, request = secrets.token_hex(16), record.request()
         row = {
             "id": job_id,
             "namespace": self._namespace,
@@ -90,8 +87,7 @@ class Jobs:
             "targets": " ".join(dict.fromkeys(build.target for build in request.builds)),
             "labels": " ".join(dict.fromkeys(labels_of(build.options) for build in record.builds)),
         }
-        format_2 = {"request": released, "need": f"{first['toolchain']} {listed_name(first['target'])}"}
-        connection.execute(insert(jobs), {**row, **format_2, "results": [], "log": "", "round": 0, "attempts": 0})
+        connection.execute(insert(jobs), {**row, "results": [], "log": ""})
         holds.hold(connection, self._namespace, f"job:{job_id}", request.digests())
         usage.count_in_job(connection, self._namespace, cached.values())
         return job_id
@@ -147,7 +143,7 @@ class Jobs:
         done = {position: each for position, each in done.items() if each.get("key") not in gone}
         values = {"outcomes": done, "log": (job.log + log)[-MAX_LOG_CHARACTERS:]}
         connection.execute(update(jobs).filter_by(id=job_id).values(values))
-        if len(done) >= len(job.request["builds"]):
+        if len(done) >= len(job.record["builds"]):
             self.finish_with_outcomes(connection, job_id)
 
     def finish_with_outcomes(self, connection: Connection, job_id: str) -> None:
@@ -158,7 +154,7 @@ class Jobs:
             for position, each in job.outcomes.items()
         }
         try:
-            results = all_or_raise(JobRecord.load(job.record, job.request).request().builds, outcomes)
+            results = all_or_raise(JobRecord.model_validate(job.record).request().builds, outcomes)
         except Problem as problem:
             self.finish(connection, job_id, problem)
         else:
@@ -179,7 +175,7 @@ class Jobs:
         log = self._log(connection, job_id)
         connection.execute(update(jobs).filter_by(id=job_id).values(**values, log=log, finished_at=now))
         connection.execute(delete(tasks).filter_by(job=job_id))
-        sources = JobRecord.load(job.record, job.request).request().digests()
+        sources = JobRecord.model_validate(job.record).request().digests()
         holds.release(connection, self._namespace, f"job:{job_id}")
         holds.release(connection, self._namespace, holds.UPLOAD, sources)
         if not isinstance(outcome, Problem):
@@ -230,7 +226,7 @@ def _dump(outcomes: Outcomes) -> dict[str, Any]:
 
 
 def _job(row: Mapping[str, Any]) -> Job:
-    order = JobRecord.load(row["record"], row["request"]).request()
+    order = JobRecord.model_validate(row["record"]).request()
     problem = row["problem"] and Problem.from_document(row["problem"]).document()
     fields = {**row, "url": f"/v1/jobs/{row['id']}", "order": order, "result": None, "problem": problem}
     try:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, String, bindparam, delete, insert, select
 from epcache.domain.bundle_layout import models_of
 from epcache.domain.keys import digest_of
 from epcache.store.index import holds
-from epcache.store.index.records import load_defaults, read_known, store_defaults
+from epcache.store.index.records import read_known
 from epcache.store.index.schema import blobs
 from epcache.store.index.schema import model_aliases as aliases
 from epcache.store.index.schema import model_versions as versions
@@ -19,7 +19,7 @@ from epcache.store.store import Store
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import File, Source
 from epcache_client.protocol.layout import source_layout
-from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication
+from epcache_client.protocol.models import BundlePublication, Defaults, ModelVersion, Publication
 from epcache_client.protocol.names import LATEST, is_digest, split_reference
 from epcache_client.protocol.spec import BundleOptions
 
@@ -46,7 +46,8 @@ class Models:
             raise Problem("invalid_request", f"Give a version, as in {name}:1. {LATEST!r} is an alias.")
         row = {"namespace": self._namespace, "name": name, "version": version}
         source, folder = _stored_source(publication)
-        defaults = store_defaults(publication) | folder
+        options = publication.model_dump(mode="json", include=set(Defaults.model_fields), exclude_defaults=True)
+        defaults = {"defaults": options} | folder
         digests = publication.digests()
         with self._database.write() as connection:
             if self._is_alias(connection, name, version):
@@ -90,7 +91,7 @@ class Models:
         with self._database.read() as connection:
             row, pointers = self._find(connection, *split_reference(reference))
         unknown = read_known(BundleOptions, row.folder["options"])[1] if row.folder else []
-        if unknown := unknown + load_defaults(row.defaults, row.record)[1]:
+        if unknown := unknown + read_known(Defaults, row.defaults)[1]:
             detail = f"A newer epcache gave {reference} the defaults {listing(unknown)}. Upgrade, or push it again."
             raise Problem("newer_store", detail)
         return _described(row, pointers)
@@ -182,8 +183,7 @@ def _by_number(version: str) -> list[Any]:
 
 def _labels(row: Any, pointers: dict[str, str]) -> list[str]:
     own = [alias for alias, version in pointers.items() if version == row.version]
-    options = row.defaults | (row.record or {}).get("options", {})
-    return [*(f"{row.name}:{tag}" for tag in (row.version, *own)), labels_of(options)]
+    return [*(f"{row.name}:{tag}" for tag in (row.version, *own)), labels_of(row.defaults)]
 
 
 def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -193,7 +193,7 @@ def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[s
     models_of(publication)
     files, options = publication.kept_files(), publication.values_of(BundleOptions)
     options.pop("omit", None)
-    # An earlier release takes this digest for a model that it lacks, and builds nothing.
+    # The digest tells whether a later push has the same files.
     source = {"model": digest_of(files), "files": {}, "samples": publication.samples}
     return source, {"folder": {"files": files, "options": options}}
 
@@ -205,7 +205,7 @@ def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
         File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
         for path, each in paths.items()
     ]
-    stored = {"source": read_known(Source, row.source)[0], "defaults": load_defaults(row.defaults, row.record)[0]}
+    stored = {"source": read_known(Source, row.source)[0], "defaults": read_known(Defaults, row.defaults)[0]}
     if row.folder:
         stored["source"] = read_known(Source, row.source | {"files": paths})[0]
         stored["bundle"] = read_known(BundleOptions, row.folder["options"])[0]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, insert, select, update
 
 from epcache.domain.scheduling import Need, next_turn
-from epcache.store.index.schema import jobs, pools, tasks, workers
+from epcache.store.index.schema import jobs, tasks, workers
 from epcache.store.namespace.jobs import IS_ACTIVE
 
 WAIT = "wait"
@@ -23,9 +23,7 @@ MAX_DEATHS = 3
 """A task fails once it has lost so many workers and agents, since it may be what ends them."""
 
 TaskRow = Row[*tuple[Any, ...]]
-
-# An earlier release can end a job, and leaves its tasks behind.
-_OF_ACTIVE_JOB = tasks.c.job.in_(select(jobs.c.id).where(IS_ACTIVE))
+_WITHOUT_LOG = select(*(column for column in tasks.c if column.name != "log"))
 
 
 class TaskId(NamedTuple):
@@ -47,7 +45,7 @@ class NewTask(NamedTuple):
 
 def add(connection: Connection, namespace: str, job_id: str, task: NewTask, pool: str | None) -> TaskRow:
     """Record a task for `pool`, in its namespace's next turn. If another has its key, it waits for that one instead."""
-    same_key = select(tasks.c.turn).filter_by(namespace=namespace, key=task.key).where(_OF_ACTIVE_JOB)
+    same_key = select(tasks.c.turn).filter_by(namespace=namespace, key=task.key)
     leaders_turn = connection.scalar(same_key.limit(1))
     row = {
         "job": job_id,
@@ -69,27 +67,19 @@ def add(connection: Connection, namespace: str, job_id: str, task: NewTask, pool
 
 def get(connection: Connection, task: TaskId) -> TaskRow | None:
     """Return a task with what it needs of its job; None if either has ended."""
-    of_job = (jobs.c[name] for name in ("record", "request", "outcomes", "created_at", "title", "asked_by"))
-    query = select(tasks, *of_job).join(jobs, jobs.c.id == tasks.c.job).where(task.row, IS_ACTIVE)
+    of_job = (jobs.c[name] for name in ("record", "outcomes", "created_at", "title", "asked_by"))
+    query = select(tasks, *of_job).join(jobs, jobs.c.id == tasks.c.job).where(task.row)
     return connection.execute(query).first()
 
 
 def has_any(connection: Connection, job_id: str) -> bool:
-    """Return whether a job is active and has a task left."""
-    return connection.scalar(select(tasks.c.job).filter_by(job=job_id).where(_OF_ACTIVE_JOB).limit(1)) is not None
+    """Return whether a job has a task left, which one that has ended never has."""
+    return connection.scalar(select(tasks.c.job).filter_by(job=job_id).limit(1)) is not None
 
 
 def is_run_by(connection: Connection, task: TaskId, worker: str) -> bool:
     """Return whether the task is still wanted, and still that worker's."""
-    own = select(tasks.c.job).join(jobs, jobs.c.id == tasks.c.job).where(task.row, IS_ACTIVE, tasks.c.worker == worker)
-    return connection.scalar(own) is not None
-
-
-def is_with_earlier_release(connection: Connection, job_id: str) -> bool:
-    """Return whether a worker of store format 2 is running the whole job."""
-    earlier = select(workers.c.id).join(pools, pools.c.name == workers.c.pool).where(pools.c.options.is_(None))
-    query = select(jobs.c.id).filter_by(id=job_id, status="running").where(jobs.c.worker.in_(earlier))
-    return connection.scalar(query) is not None
+    return connection.scalar(select(tasks.c.job).where(task.row, tasks.c.worker == worker)) is not None
 
 
 def change(connection: Connection, task: TaskId, now: float, *conditions: ColumnElement[bool], **values: Any) -> None:
@@ -105,32 +95,30 @@ def remove(connection: Connection, task: TaskId, worker: str | None) -> str | No
 
 def summarise(connection: Connection, job_id: str, now: float) -> None:
     """Derive an active job's status and phase from its tasks."""
-    query = select(tasks.c.worker, tasks.c.phase, tasks.c.pool).filter_by(job=job_id).order_by(tasks.c.position)
+    query = select(tasks.c.worker, tasks.c.phase).filter_by(job=job_id).order_by(tasks.c.position)
     own = connection.execute(query).all()
-    if not own or is_with_earlier_release(connection, job_id):
+    if not own:
         return
-    job = update(jobs).filter_by(id=job_id).where(IS_ACTIVE)
-    # Workers of store format 2 leave a job alone while its `pool` and its `worker` are alive, and take it otherwise.
-    pool = next((each.pool for each in own if each.pool), None)
+    job = update(jobs).filter_by(id=job_id)
     if running := next((each for each in own if each.worker), None):
         connection.execute(job.filter_by(status="queued").values(started_at=now))
-        connection.execute(job.values(status="running", phase=running.phase, worker=running.worker, pool=pool))
+        connection.execute(job.values(status="running", phase=running.phase))
     else:
         phase = own[0].phase if all(each.phase in (WAIT, AGENT) for each in own) else None
         if any(each.phase == NO_WORKER for each in own):
             phase = NO_WORKER
-        connection.execute(job.values(status="queued", phase=phase, worker=None, pool=pool or jobs.c.pool))
+        connection.execute(job.values(status="queued", phase=phase))
 
 
 def waiting_builds(connection: Connection, namespace: str) -> int:
     """Return how many of a namespace's builds are not running yet."""
-    query = select(func.sum(tasks.c.builds)).filter_by(namespace=namespace, worker=None).where(_OF_ACTIVE_JOB)
+    query = select(func.sum(tasks.c.builds)).filter_by(namespace=namespace, worker=None)
     return int(connection.scalar(query) or 0)
 
 
 def load(connection: Connection) -> Counter[str]:
     """Return how many tasks each pool has."""
-    query = select(tasks.c.pool, func.count()).where(_OF_ACTIVE_JOB, tasks.c.is_enqueued).group_by(tasks.c.pool)
+    query = select(tasks.c.pool, func.count()).where(tasks.c.is_enqueued).group_by(tasks.c.pool)
     return Counter(dict(connection.execute(query).all()))
 
 
@@ -144,11 +132,10 @@ def without_queue(connection: Connection, deserted: Collection[TaskId]) -> list[
     """Return the tasks that could start but are in no queue, and those among `deserted`, in their turns."""
     leader = tasks.alias()
     has_leader = exists().where(
-        (leader.c.namespace == tasks.c.namespace) & (leader.c.key == tasks.c.key) & leader.c.is_enqueued,
-        exists().where(jobs.c.id == leader.c.job, IS_ACTIVE),
+        leader.c.namespace == tasks.c.namespace, leader.c.key == tasks.c.key, leader.c.is_enqueued
     )
     is_wanted = (~tasks.c.is_enqueued & ~has_leader) | tasks.c.job.in_({task.job for task in deserted})
-    query = select(*(column for column in tasks.c if column.name != "log")).where(_OF_ACTIVE_JOB, is_wanted)
+    query = _WITHOUT_LOG.where(is_wanted)
     accepted_at = select(jobs.c.created_at).where(jobs.c.id == tasks.c.job).scalar_subquery()
     rows = connection.execute(query.order_by(tasks.c.turn, accepted_at))
     return [row for row in rows if not row.is_enqueued or (row.job, row.position) in deserted]
@@ -156,16 +143,12 @@ def without_queue(connection: Connection, deserted: Collection[TaskId]) -> list[
 
 def without_live_worker(connection: Connection, now: float) -> Sequence[TaskRow]:
     """Return the tasks that wait, and those whose worker's lease has lapsed."""
-    live = select(workers.c.id).where(workers.c.expires_at > now)
-    earlier = live.join(pools, pools.c.name == workers.c.pool).where(pools.c.options.is_(None))
-    is_run = exists(live.where(workers.c.id == tasks.c.worker))
-    is_run_whole = tasks.c.job.in_(select(jobs.c.id).filter_by(status="running").where(jobs.c.worker.in_(earlier)))
-    query = select(*(column for column in tasks.c if column.name != "log"))
-    return connection.execute(query.where(_OF_ACTIVE_JOB, ~is_run, ~is_run_whole)).all()
+    is_run = exists().where(workers.c.id == tasks.c.worker, workers.c.expires_at > now)
+    return connection.execute(_WITHOUT_LOG.where(~is_run)).all()
 
 
 def jobs_without_tasks(connection: Connection) -> Sequence[TaskRow]:
-    """Return the active jobs that have no task: the release of store format 2 accepted them, or a hit has gone."""
+    """Return the active jobs that have no task: a hit has gone, or they were stored in format 1 or 2."""
     query = select(jobs).where(IS_ACTIVE, ~exists().where(tasks.c.job == jobs.c.id)).order_by(jobs.c.created_at)
     return connection.execute(query).all()
 
@@ -177,4 +160,4 @@ def _next_turn(connection: Connection, namespace: str, pool: str | None) -> int:
         func.min(tasks.c.turn).filter(~is_running),
         func.max(tasks.c.turn).filter(tasks.c.namespace == namespace),
     )
-    return next_turn(*connection.execute(turns.filter_by(pool=pool).where(_OF_ACTIVE_JOB)).one())
+    return next_turn(*connection.execute(turns.filter_by(pool=pool)).one())
