@@ -2,8 +2,10 @@
 
 import pytest
 
-from epcache_client import Client, Problem, ResolveRequest
-from support import models, releases
+from epcache.store.index.records import JobRecord, StoredBuild
+from epcache_client import Client, Problem, Publication, ResolveRequest
+from support import models
+from support.disproofs import cache_in
 from support.folders import tree
 from support.models import tar, zipped
 from support.servers import AVX2, Server, epcache_json, ok, refused, sha256
@@ -65,16 +67,16 @@ def test_junk_and_what_is_omitted_are_still_skipped(server):
 def test_what_a_release_stored_with_such_a_path_still_opens(tmp_path):
     graph, data = models.split(SOURCE, "D:w.bin")
     source = {"model": sha256(graph), "files": {"D:w.bin": sha256(data)}}
-    with Server(tmp_path / "server", **releases.unpack(tmp_path)) as old:
+    with Server(tmp_path / "server") as server, Client(server.url) as client, cache_in(server.data) as cache:
         for content in (graph, data):
-            ok(old.http.put(f"/v1/uploads/{sha256(content)}", content=content), 201)
-        ok(old.http.put("/v1/models/old:1", json=source))
-        job = ok(old.http.post("/v1/builds?wait=false", json=source | QUICK | {"name": "a:b"}), 202)
-        ok(old.http.post(f"{job['url']}/cancel"))
-    with Server(tmp_path / "server") as server, Client(server.url) as client:
-        assert [(each.files, each.name) for each in client.job(job["id"]).order.builds] == [
-            (source["files"], "a:b.onnx")
-        ]
+            ok(server.http.put(f"/v1/uploads/{sha256(content)}", content=content), 201)
+        # Past the routes' checks, which earlier releases lacked.
+        cache.models.publish("old", "1", Publication(**source))
+        record = JobRecord(builds=[StoredBuild(**source, options=QUICK | {"name": "a:b.onnx"})])
+        with cache.store.database.write() as connection:
+            job_id = cache.jobs.add(connection, record, "identity", {}, None)
+            cache.jobs.finish(connection, job_id, Problem("cancelled", "The job was cancelled."))
+        assert [(each.files, each.name) for each in client.job(job_id).order.builds] == [(source["files"], "a:b.onnx")]
         (version,) = client.models()
         assert client.save(client.resolve(ResolveRequest(model="old:1", **QUICK)), tmp_path / "out").exists()
         with pytest.raises(Problem, match="drive"):
