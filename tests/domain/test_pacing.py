@@ -4,14 +4,13 @@ import itertools
 from types import SimpleNamespace
 
 from ep_context.payload import CHUNK_BYTES
-from epcache.store.blobs import paced_reader as pacing
-from epcache.store.blobs.blob_store import DiskBlobs
-from epcache.store.blobs.paced_reader import MIN_CHUNK_BYTES, paced
+from epcache.store.blobs import blob_store
+from epcache.store.blobs.blob_store import MIN_CHUNK_BYTES, DiskBlobs, paced
 
 
 def test_chunks_start_small_grow_for_a_quick_reader_and_shrink_for_a_slow_one(tmp_path, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(blob_store, "time", clock)
     blobs = DiskBlobs(tmp_path / "blobs")
     (tmp_path / "new").write_bytes(bytes(24 << 20))
     blobs.put("default", "a" * 64, tmp_path / "new")

@@ -11,9 +11,8 @@ from epcache.app import lifecycle
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.results import Miss
-from epcache.queue import absence
+from epcache.queue import supervisor
 from epcache.queue.job_queue import Queue
-from epcache.queue.supervisor import Supervisor
 from epcache.store.index import schema
 from epcache.store.index.records import KNOWN_OPTIONS, JobRecord
 from epcache.store.namespace import tasks
@@ -61,9 +60,9 @@ class Scene:
 def scene(tmp_path, monkeypatch):
     with contextlib.closing(Service(Settings(data_dir=tmp_path, jobs=0, worker_wait=0))) as service:
         made = Scene(service)
-        monkeypatch.setattr(absence, "time", SimpleNamespace(monotonic=lambda: made.clock))
-        supervisor = Supervisor(service.store, service.fleet, Queue(service.store, service.fleet), service.cache)
-        made.watch = absence.AbsenceWatch(made.database, service.fleet, supervisor, WAIT)
+        monkeypatch.setattr(supervisor, "time", SimpleNamespace(monotonic=lambda: made.clock))
+        own = supervisor.Supervisor(service.store, service.fleet, Queue(service.store, service.fleet), service.cache)
+        made.watch = supervisor.AbsenceWatch(made.database, service.fleet, own, WAIT)
         yield made
 
 
@@ -129,7 +128,7 @@ def test_an_outage_is_no_part_of_the_wait(scene, monkeypatch):
 
 def test_a_process_without_a_worker_sees_to_it_on_postgresql(postgres, tmp_path, monkeypatch):
     monkeypatch.setattr(lifecycle, "_WATCH_SECONDS", 0.01)
-    monkeypatch.setattr(absence, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(supervisor, "LEASE_SECONDS", 0)
     settings = Settings(data_dir=tmp_path, jobs=0, worker_wait=0.1)
     # No blob is read, so the disk can stand in for the object store that a fleet must have.
     settings.database_url = SecretStr(postgres.new_database())

@@ -1,7 +1,9 @@
 """Settings: flags win over `EPCACHE_*` variables, which win over the TOML file."""
 
+import contextlib
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstraints, ValidationError, model_validator
@@ -9,7 +11,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from ep_context.compile.messages import Precision
 from epcache.config.hooks import BaseUrl, Hook, Namespace, SecretRef, secrets_of
-from epcache.config.memory import memory_limit
+from epcache_base.memory import total_memory
 from epcache_base.problems import Problem, invalid
 from epcache_base.sandbox.policy import Access, Mode, require_absolute
 from epcache_client.local.toml_file import beside, read_toml
@@ -17,6 +19,7 @@ from epcache_client.protocol.spec import Bytes, StrictModel
 
 NAME_PATTERN = "^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+_CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _option_text(value: str | int) -> str:
@@ -152,3 +155,24 @@ def load_settings(config: Path | None, **flags: Any) -> Settings:
         if config and isinstance(secret, SecretRef) and secret.file:
             secret.file = beside(config, secret.file)
     return settings
+
+
+def memory_limit(membership: Path = Path("/proc/self/cgroup"), cgroups: Path = _CGROUPS) -> int:
+    """Return the machine's memory, or the lowest limit of this process's cgroup and those above it."""
+    limits = [total_memory()]
+    with contextlib.suppress(OSError):  # a system without cgroups
+        for file in _limit_files(membership.read_text(), cgroups):
+            with contextlib.suppress(OSError, ValueError):  # no such group here, or "max"
+                limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(membership: str, cgroups: Path) -> Iterator[Path]:
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # of version 1, or 2
+        # A container may be told the host's path for its group, and see that group as the root.
+        group = PurePosixPath(path.lstrip("/"))
+        yield from (cgroups / controllers / each / name for each in (group, *group.parents))

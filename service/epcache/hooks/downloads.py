@@ -10,12 +10,13 @@ from epcache.config.settings import Settings
 from epcache.hooks.registry import RemoteFile
 from epcache.uploads.archives import Archive
 from epcache.uploads.bodies import Part
-from epcache.uploads.folders import ReceivedFolder, samples_among
 from epcache.uploads.outlines import read_outlines
 from epcache.uploads.selection import (
+    ReceivedFolder,
     ReceivedSource,
     choose_model,
     find_models,
+    samples_among,
     select_source,
 )
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits

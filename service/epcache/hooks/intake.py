@@ -1,4 +1,4 @@
-"""Turn a request to a hook into recorded deliveries."""
+"""Turn a request to a hook into recorded deliveries, by the class for its kind of registry."""
 
 import time
 from collections.abc import Mapping
@@ -8,13 +8,17 @@ from epcache.app.service import Service
 from epcache.config.hooks import RegistryHook, read_secret
 from epcache.domain.keys import digest_of
 from epcache.hooks import names
-from epcache.hooks.kinds import registry_class
+from epcache.hooks.generic import GenericRegistry
+from epcache.hooks.mlflow import MLflowRegistry
+from epcache.hooks.oci import OciRegistry
 from epcache.hooks.records import RegistryEvent
+from epcache.hooks.registry import Registry
 from epcache_base.problems import Problem
 from epcache_client.protocol.deliveries import Delivery
 
 # For a time that no signature covers. It is long, since a registry keeps its events through an outage.
 _STALE_SECONDS = 24 * 3600
+_KINDS: dict[str, type[Registry]] = {"generic": GenericRegistry, "mlflow": MLflowRegistry, "oci": OciRegistry}
 
 
 def receive(service: Service, name: str, headers: Mapping[str, str], body: bytes) -> list[Delivery]:
@@ -52,3 +56,12 @@ def _row(name: str, hook: RegistryHook, event: RegistryEvent, default_namespace:
         stale = Problem("invalid_request", "The event's time is over a day from now. Retry the delivery to act on it.")
         return row | {"status": "failed", "problem": stale.document()}
     return row
+
+
+def registry_class(hook: RegistryHook) -> type[Registry]:
+    """Return the class for the hook's kind. huggingface_hub is imported only if a hook needs it."""
+    if hook.kind == "huggingface":
+        from epcache.hooks.huggingface import HubRegistry
+
+        return HubRegistry
+    return _KINDS[hook.kind]

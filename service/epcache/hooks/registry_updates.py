@@ -6,11 +6,10 @@ from epcache.app.bundles import Bundler
 from epcache.config.hooks import RegistryHook
 from epcache.domain.errors import Outage
 from epcache.domain.results import files_of
-from epcache.hooks.kinds import registry_class
+from epcache.hooks.intake import registry_class
 from epcache.hooks.records import ReportedResult
 from epcache.hooks.registry import NothingToImportError
-from epcache.store.index.deliveries import DeliveryRow
-from epcache.store.index.registry_results import RegistryResults
+from epcache.store.index.deliveries import DeliveryRow, RegistryResults
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult

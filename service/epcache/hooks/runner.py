@@ -1,6 +1,7 @@
 """Process the recorded deliveries, in any number of serving processes."""
 
 import contextlib
+import json
 import logging
 import random
 import threading
@@ -11,16 +12,16 @@ from epcache.app.submission import Submitter
 from epcache.config import logs
 from epcache.config.hooks import CallbackHook, RegistryHook, read_secret, secrets_of
 from epcache.domain.errors import Outage, as_problem
+from epcache.hooks import signatures
 from epcache.hooks.bucket_files import bucket_of
-from epcache.hooks.callback import send_callback
-from epcache.hooks.folder_import import FolderImport
-from epcache.hooks.kinds import registry_class
+from epcache.hooks.intake import registry_class
 from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import NothingToImportError
 from epcache.hooks.registry_updates import update_result
-from epcache.hooks.remote import should_retry
-from epcache.hooks.version_import import VersionImport
+from epcache.hooks.remote import RemoteClient, should_retry
+from epcache.hooks.version_import import FolderImport, VersionImport
 from epcache.store.index.deliveries import DeliveryOutcome, DeliveryRow
+from epcache.store.namespace.cache import Cache
 from epcache_client.protocol.manifest import Actor
 
 _THREADS_PER_HOOK = 3
@@ -137,3 +138,15 @@ class Runner:
             if not self._draining.is_set():
                 logger.exception("Deliveries cannot be processed")
                 self._draining.wait(1)
+
+
+def send_callback(row: DeliveryRow, hook: CallbackHook, cache: Cache) -> None:
+    """Post the delivery's job to the hook. Every attempt has the same id, so the receiver can detect a repeat."""
+    job = cache.jobs.get(row.job).model_dump(mode="json")
+    body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()
+    headers = {
+        "Content-Type": "application/json",
+        **signatures.STANDARD_SCHEME.sign(read_secret(hook.secret), row.id, body),
+    }
+    with contextlib.closing(RemoteClient(hook.url)) as remote:
+        remote.call("POST", hook.url, content=body, headers=headers)

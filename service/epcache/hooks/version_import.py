@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from typing_extensions import override
+
 from ep_context import ModelError
+from epcache.app.bundles import Bundler
 from epcache.app.submission import Submitter
 from epcache.config.hooks import Rule
-from epcache.domain.errors import as_problem
+from epcache.domain.errors import Outage, as_problem
 from epcache.domain.keys import digest_of
 from epcache.hooks import names
-from epcache.hooks.aliases import Publisher
-from epcache.hooks.downloads import download_source
+from epcache.hooks.downloads import download_folder, download_source
+from epcache.hooks.names import Publisher
 from epcache.hooks.records import DownloadedSource, RegistryVersion, ReportedResult, SourceDigests
 from epcache.hooks.registry import CompiledVersion, Registry, RemoteFile
 from epcache.hooks.registry_updates import follow_result
@@ -20,10 +23,10 @@ from epcache.store.namespace.cache import Cache
 from epcache.uploads.spool import Spools
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult, Source
-from epcache_client.protocol.bundles import BundleResult, FolderSource
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, FolderSource, PendingBundle
 from epcache_client.protocol.models import BundlePublication, Defaults, Publication
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options
+from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options, validated
 
 
 def rule_digest(rule: Rule) -> str:
@@ -164,3 +167,65 @@ class VersionImport:
             aliases = publisher.publish(self._name, version, self._publication(source, defaults))
         builds = [(label, result) for (label, _), result in zip(variants, results, strict=True)]
         return CompiledVersion(self._reference(version), aliases, builds, self._cache)
+
+
+class FolderImport(VersionImport):
+    """A version that is a folder of models. Each variant and target has a bundle.
+
+    A `Source` stands for the folder here: its `files` are all of them, and its `model` is a digest of those.
+    """
+
+    @override
+    def _compile(self, version: RegistryVersion, submitter: Submitter) -> CompiledVersion | Problem | None:
+        downloaded = DownloadedSource.model_validate(self._row.source) if self._row.job else None
+        if downloaded and downloaded.bundles and downloaded.rule == self._rule_digest:
+            try:
+                replies = [Bundler(self._cache).follow(key, job) for key, job in downloaded.bundles]
+            except Outage:
+                raise
+            except Problem as problem:
+                if problem.code not in ("workers_changed", "disproved"):
+                    return problem
+            else:
+                return self._go_on(version, downloaded, replies)
+        builds = self._checked_builds(submitter)
+        source, title = self._source(version), self._reference(version)
+        fields = self._files_of(source).values_of(FolderSource)
+        requests = [validated(BundleRequest, each.values_of(Options) | fields | {"name": None}) for each in builds]
+        replies = [submitter.submit_bundle(self._cache, request, {}, title=title) for request in requests]
+        for reply in replies:
+            submitter.count(self._cache, reply)
+        downloaded = self._record(version, source)
+        downloaded.bundles = [(each.key, each.id if isinstance(each, PendingBundle) else None) for each in replies]
+        return self._go_on(version, downloaded, replies)
+
+    def _go_on(
+        self, version: RegistryVersion, downloaded: DownloadedSource, replies: list[BundleResult | PendingBundle]
+    ) -> CompiledVersion | None:
+        """Wait for the first job that has not ended, or publish the version if there is none."""
+        for reply in replies:
+            if isinstance(reply, PendingBundle):
+                self._deliveries.save_progress(self._row, job=reply.id, source=downloaded.to_column(), problem=None)
+                return None
+        bundles = [each for each in replies if isinstance(each, BundleResult)]
+        return self._publish(version, Source(**dict(downloaded.files)), bundles)
+
+    @override
+    def _origin(self, version: RegistryVersion) -> str:
+        return digest_of(["folder", version.place, self._rule.omit, self._rule.samples])
+
+    @override
+    def _download(self, version: RegistryVersion, files: dict[str, RemoteFile], spools: Spools) -> Source:
+        found = download_folder(files, self._rule, spools, self._cache.settings)
+        folder, samples = found.fields()["folder"], found.fields()["samples"]
+        source = validated(Source, {"model": digest_of(folder), "files": folder, "samples": samples})
+        return self._hold(version, source, found.by_digest())
+
+    @override
+    def _files_of(self, source: Source) -> FolderSource:
+        fields = {"folder": source.files, "samples": source.samples}
+        return validated(FolderSource, self._rule.values_of(BundleOptions) | fields)
+
+    @override
+    def _publication(self, source: Source, defaults: dict[str, object]) -> Publication | BundlePublication:
+        return BundlePublication.model_validate(self._files_of(source).values_of(FolderSource) | defaults)

@@ -18,10 +18,9 @@ from epcache.domain.errors import Outage
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
 from epcache.domain.scheduling import Need, Offers
 from epcache.queue.attempt import run_task
-from epcache.queue.full_disk import FullDisk
 from epcache.queue.job_queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, new_workflow_id
 from epcache.queue.supervisor import Supervisor
-from epcache.queue.task_reports import PutOff, WorkerContext
+from epcache.queue.task_reports import FullDisk, PutOff, WorkerContext
 from epcache.steps.catalog import LocalCatalog
 from epcache.steps.launchers import start_default_launchers
 from epcache.store.index import schema

@@ -11,11 +11,10 @@ from epcache.domain.errors import Outage
 from epcache.store.binding import Binding, ForeignStore
 from epcache.store.blobs import disk_space
 from epcache.store.blobs.blob_store import Blobs, DiskBlobs
+from epcache.store.collector import Collector
 from epcache.store.index import holds, schema
 from epcache.store.index.database import Database, postgres_url, sqlite_url
-from epcache.store.index.leases import LEASE_SECONDS, Claims, Heartbeat
-from epcache.store.index.locks import FileLocks, Locks
-from epcache.store.retention.collector import Collector
+from epcache.store.index.locks import LEASE_SECONDS, Claims, FileLocks, Heartbeat, Locks
 from epcache_base.problems import Problem
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, func, insert, select, true
 
 from epcache.domain.scheduling import Offers, Pool
-from epcache.store.index.leases import LEASE_SECONDS
+from epcache.store.index.locks import LEASE_SECONDS
 from epcache.store.index.records import KNOWN_OPTIONS
 from epcache.store.index.schema import pools, tasks, workers
 from epcache.store.store import Store

@@ -1,4 +1,4 @@
-"""Among the files that were sent, find the model, its weights and its sample inputs."""
+"""Among the files that were sent, find the model or the folder of models, the weights and the sample inputs."""
 
 import posixpath
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from epcache.config.settings import Settings
-from epcache.uploads.archives import Archive, add_file, is_archive
+from epcache.uploads.archives import Archive, add_file, is_archive, unpack
 from epcache.uploads.bodies import Part, refuse_other_format
 from epcache.uploads.outlines import read_outlines
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
@@ -17,6 +17,7 @@ from epcache_base.paths import is_portable, normal_path, relative_path, require_
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.layout import is_junk, is_model
+from epcache_client.protocol.patterns import split_scope
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import Options, default_name, validated
 
@@ -204,3 +205,39 @@ def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits
         for path, file in found.items():
             add_file(samples, path, file)
     return samples
+
+
+@dataclass(frozen=True)
+class ReceivedFolder:
+    files: Mapping[str, SpooledFile]
+    samples: Mapping[str, SpooledFile]
+
+    def fields(self) -> dict[str, Any]:
+        """Return the fields of a `FolderSource` that name these files."""
+        return {
+            "folder": {path: file.digest for path, file in self.files.items()},
+            "samples": {name: file.digest for name, file in self.samples.items()},
+        }
+
+    def by_digest(self) -> dict[str, Path]:
+        """Return where each file is on disk, by its SHA-256."""
+        return {file.digest: file.path for file in (*self.files.values(), *self.samples.values())}
+
+
+def unpack_folder(
+    archive: SpooledFile, spools: Spools, settings: Settings, samples: Iterable[str], omit: Sequence[str]
+) -> ReceivedFolder:
+    """Return an archive's files. `samples` are places among them, each `PATH` or `PATTERN:PATH`."""
+    files = unpack(archive, spools, UploadLimits(settings, "Unpacked, the upload"), omit)
+    return ReceivedFolder(files, {name: files[path] for name, path in samples_among(files, samples).items()})
+
+
+def samples_among(paths: Collection[str], places: Iterable[str]) -> dict[str, str]:
+    """Return the path of each sample file at these places, by its name in a request. Raises `invalid_samples`."""
+    found: dict[str, str] = {}
+    for entry in places:
+        pattern, place = split_scope(entry)
+        at, scope = normal_path(place), f"{pattern}:" if pattern else ""
+        within = (path for path in paths if (path == at or path.startswith(f"{at}/")) and is_sample(path))
+        found |= require_samples({scope + path: path for path in within}, place)
+    return found

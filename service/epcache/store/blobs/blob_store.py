@@ -1,13 +1,16 @@
 """Bytes by their SHA-256: the interface, and the store on disk."""
 
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from epcache.store.blobs.paced_reader import chunk_sizes
+from ep_context.payload import CHUNK_BYTES
 
 _SPAN_BYTES = 16 << 20
+MIN_CHUNK_BYTES = 64 << 10
+_SLOW_SECONDS = 0.25
 
 
 class Stat(NamedTuple):
@@ -168,3 +171,29 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def chunk_sizes() -> Iterator[int]:
+    """Yield the size of each next chunk. It follows the reader's pace, so that a slow one holds little memory."""
+    size = MIN_CHUNK_BYTES
+    while True:
+        offered_at = time.monotonic()
+        yield size
+        is_slow = time.monotonic() - offered_at > _SLOW_SECONDS
+        # It grows gently, since a socket's buffers take the first chunks at once even if nobody reads.
+        size = max(size // 2, MIN_CHUNK_BYTES) if is_slow else min(size + size // 8, CHUNK_BYTES)
+
+
+def paced(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Join a stream's small pieces into chunks of at least the `chunk_sizes`."""
+    sizes, batch = chunk_sizes(), []
+    missing = next(sizes)
+    for piece in pieces:
+        batch.append(piece)
+        missing -= len(piece)
+        if missing <= 0:
+            chunk, batch = b"".join(batch), []
+            yield chunk
+            missing = next(sizes)
+    if batch:
+        yield b"".join(batch)

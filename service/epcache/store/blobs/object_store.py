@@ -14,9 +14,8 @@ from obstore.exceptions import BaseError
 
 from ep_context import Payload
 from epcache.domain.errors import Outage
-from epcache.store.blobs.blob_store import BlobReader, Stat, blob_path
+from epcache.store.blobs.blob_store import MIN_CHUNK_BYTES, BlobReader, Stat, blob_path, paced
 from epcache.store.blobs.buckets import Bucket, as_outage, cause_of, put_stream
-from epcache.store.blobs.paced_reader import MIN_CHUNK_BYTES, paced
 from epcache.store.watchdog import Watchdog
 
 _OWNER = "index-id"

@@ -202,7 +202,8 @@ def _stored_format(connection: Connection) -> int:
 def _last_lease(connection: Connection, now: float) -> float | None:
     """Return when the last worker's lease lapses; None if all have. A distant one is from a clock that was wrong."""
     in_force = workers.c.expires_at.between(now, now + _LONGEST_LEASE_SECONDS)
-    return connection.scalar(select(func.max(workers.c.expires_at)).where(in_force))
+    lease: float | None = connection.scalar(select(func.max(workers.c.expires_at)).where(in_force))
+    return lease
 
 
 def _upgrade(connection: Connection, stored: int) -> None:

@@ -1,9 +1,10 @@
 """What the cache has done for each namespace. Each build counts once, by its outcome.
 
 A serving process counts what it answers itself, in memory, so that no hit waits. A job's builds are counted in the
-index as they end, by whichever process ends them.
+index as they end, by whichever process ends them. So are the histograms of compiles, which any server then reports.
 """
 
+import math
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import get_args
 from sqlalchemy import Connection, delete, insert, select
 
 from epcache.store.index.database import Database
-from epcache.store.index.schema import tallies
+from epcache.store.index.schema import measurements, tallies
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CacheState, CompileResult
 
@@ -21,6 +22,9 @@ _UNCLAIMED = {f"unclaimed_{state}": state for state in get_args(CacheState)}
 """The builds of jobs that are not yet in any process's metrics."""
 
 Amounts = Mapping[str, float]
+COMPILE_SECONDS, COMPILE_PEAK_BYTES = "compile_seconds", "compile_peak_heap_bytes"
+POWERS = {COMPILE_SECONDS: range(-1, 14), COMPILE_PEAK_BYTES: range(25, 39)}
+"""The buckets' bounds, as powers of two."""
 
 
 def amounts_of(outcomes: Iterable[CompileResult | Problem]) -> Amounts:
@@ -103,3 +107,14 @@ class UsageCounters:
                 if namespace in (None, each) and name != SAVED_SECONDS:
                     counts[name] += int(amount)
         return counts
+
+
+def record_compile(database: Database, target: str, values: Mapping[str, float]) -> None:
+    """Add each value to the target's histogram of that name."""
+    with database.write() as connection:
+        for name, value in values.items():
+            power = math.ceil(math.log2(max(value, 2.0 ** POWERS[name][0])))
+            bucket = {"name": name, "target": target, "power": power}
+            added = {"count": measurements.c["count"] + 1, "total": measurements.c.total + value}
+            if not connection.execute(measurements.update().filter_by(**bucket).values(added)).rowcount:
+                connection.execute(insert(measurements), {**bucket, "count": 1, "total": value})

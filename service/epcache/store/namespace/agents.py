@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Select, delete, func, insert, 
 from epcache.config.settings import Settings
 from epcache.domain.agents import Agent, Equipment, equipment_of
 from epcache.store.index import holds, schema
-from epcache.store.index.leases import LEASE_SECONDS
+from epcache.store.index.locks import LEASE_SECONDS
 from epcache.store.index.schema import agents, blobs, tokens
 from epcache.store.store import Store
 from epcache_base.problems import Problem

@@ -15,8 +15,7 @@ from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage
 from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Plan, Targets, groups_of
-from epcache.store.index.faults import Faults
-from epcache.store.index.outlines import Outlines
+from epcache.store.index.disproof_record import Faults
 from epcache.store.index.schema import artifacts, bundle_members, bundles
 from epcache.store.namespace import tasks
 from epcache.store.namespace.agents import Agents
@@ -26,7 +25,7 @@ from epcache.store.namespace.bundles import Bundles
 from epcache.store.namespace.disproofs import Disproofs
 from epcache.store.namespace.jobs import Jobs
 from epcache.store.namespace.models import Models
-from epcache.store.namespace.stored_files import StoredFiles
+from epcache.store.namespace.stored_files import Outlines, StoredFiles
 from epcache.store.namespace.tasks import TaskId
 from epcache.store.store import Store
 from epcache_base.problems import Problem

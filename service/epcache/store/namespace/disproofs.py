@@ -10,9 +10,19 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select, update
 
 from epcache.domain import proofs
-from epcache.store.index import holds, published, registry_results, schema
-from epcache.store.index.disproof_record import DisproofRecord, NodeFault, Samples, Withdrawal, covers, parse_record
-from epcache.store.index.published import PublishedBuild
+from epcache.store.index import holds, schema
+from epcache.store.index.deliveries import announce_change
+from epcache.store.index.disproof_record import (
+    DisproofRecord,
+    NodeFault,
+    PublishedBuild,
+    Samples,
+    Withdrawal,
+    add_build,
+    builds_under,
+    covers,
+    parse_record,
+)
 from epcache.store.index.schema import artifacts, disproofs, jobs, tokens
 from epcache.store.index.tokens import withdrawn_among
 from epcache.store.store import Store
@@ -58,7 +68,7 @@ class Disproofs:
         """Return whether the key has had a build that is not withdrawn. Somebody may use it, stored or not."""
         with self._database.read() as connection:
             record = self._read(connection, key)
-            builds = published.under(connection, self._namespace, key, self._manifest(connection, key))
+            builds = builds_under(connection, self._namespace, key, self._manifest(connection, key))
         return any(not record.withdrawal_of(build.files) for build in builds)
 
     def disprove(self, key: str, disproof: Disproof, samples: Samples, repairs: Sequence[Repair] | None = None) -> None:
@@ -74,7 +84,7 @@ class Disproofs:
             self._keep_samples(connection, key, record, samples)
             if disproof.agent:
                 record.awaits_device = disproof.agent.token
-            builds = published.under(connection, self._namespace, key, self._manifest(connection, key))
+            builds = builds_under(connection, self._namespace, key, self._manifest(connection, key))
             repairs = next((build.repairs for build in builds if covers(disproof, build.files)), repairs)
             for build in builds:
                 if repairs is not None and build.has_no_more_than(repairs):
@@ -123,7 +133,7 @@ class Disproofs:
             count, record.disproofs = len(record.disproofs) - len(others), others
             record.withdrawals = [each for each in record.withdrawals if not _is_shown_by(each.disproof, token)]
             record.node_faults = [each for each in record.node_faults if each.token != token]
-            registry_results.announce(connection, self._database.now(), self._namespace, key)
+            announce_change(connection, self._database.now(), self._namespace, key)
             if all(each.withdrawn_token for each in others):
                 record.repairs = []
             if record.awaits_device == token:
@@ -174,9 +184,9 @@ class Disproofs:
                 "Send the sample inputs that showed it (samples), or keep the node at fault on the CPU (cpu).",
             )
         manifest.reinstatements = record.reinstatements
-        published.add(connection, self._namespace, manifest.key, PublishedBuild.of(manifest))
+        add_build(connection, self._namespace, manifest.key, PublishedBuild.of(manifest))
         if record != DisproofRecord() or cleared:
-            registry_results.announce(connection, self._database.now(), self._namespace, manifest.key)
+            announce_change(connection, self._database.now(), self._namespace, manifest.key)
 
     def mark_disproved(self, results: Collection[CompileResult]) -> None:
         """Take the proof out of each stored result whose files have been disproved since."""
@@ -199,7 +209,7 @@ class Disproofs:
         manifest = self._manifest(connection, key)
         if manifest and manifest.disproved and PublishedBuild.of(manifest).has(digests):
             return manifest.disproofs[-1]
-        if any(build.has(digests) for build in published.under(connection, self._namespace, key, manifest)):
+        if any(build.has(digests) for build in builds_under(connection, self._namespace, key, manifest)):
             return None
         # An earlier release kept no record of this build. It may have been made in the same way as a wrong one.
         shown = [each.disproof for each in record.withdrawals if not each.disproof.withdrawn_token]
@@ -209,7 +219,7 @@ class Disproofs:
         self, connection: Connection, key: str, record: DisproofRecord, by: Actor | None, *, every: bool
     ) -> None:
         now, standing, manifest = self._database.now(), _standing(record), self._manifest(connection, key)
-        builds = published.under(connection, self._namespace, key, manifest)
+        builds = builds_under(connection, self._namespace, key, manifest)
         before = [] if every else [each for each in builds if each.published_at < standing[-1].at.timestamp()]
         since = before[-1].published_at if before else -math.inf
         undone = [each for each in standing if each.at.timestamp() > since]
@@ -231,7 +241,7 @@ class Disproofs:
         # Or a machine would be told, for a while, of a refusal that these disproofs have caused.
         refused = update(jobs).filter_by(namespace=self._namespace, status="failed")
         connection.execute(refused.where(jobs.c.finished_at >= undone[0].at.timestamp()).values(past_identity=None))
-        registry_results.announce(connection, now, self._namespace, key)
+        announce_change(connection, now, self._namespace, key)
 
     @contextlib.contextmanager
     def _updating(self, key: str) -> Iterator[tuple[Connection, DisproofRecord]]:
@@ -266,7 +276,7 @@ class Disproofs:
         if not record.withdrawal_of(disproof.files):
             kept = manifest.proofs if manifest else []
             record.withdrawals.append(Withdrawal(disproof=disproof, embedded=embedded, proofs=kept))
-            registry_results.announce(connection, self._database.now(), self._namespace, key)
+            announce_change(connection, self._database.now(), self._namespace, key)
         if manifest and not manifest.disproved:
             manifest.disproofs = [*manifest.disproofs, disproof][-_KEPT_DISPROOFS:]
             manifest.disproved, manifest.proofs = True, []

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Select, delete, func, insert, select, update
 from epcache.domain.results import Outcomes, all_or_raise
 from epcache.store.index import deliveries, holds, usage
 from epcache.store.index.database import Database
-from epcache.store.index.faults import Faults
+from epcache.store.index.disproof_record import Faults
 from epcache.store.index.records import JobRecord
 from epcache.store.index.schema import artifacts, blobs, jobs, tasks
 from epcache.store.index.search import labels_of, matching

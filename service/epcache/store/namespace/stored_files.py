@@ -1,17 +1,20 @@
-"""The blobs of one namespace, and whether each still is what its digest says."""
+"""The blobs of one namespace: whether each still is what its digest says, and what its row knows of its content."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from sqlalchemy import delete, insert
+from sqlalchemy import delete, insert, select, update
 
+from epcache.domain.bundle_layout import Outline
 from epcache.domain.errors import Outage
 from epcache.store.blobs.blob_store import Stat
 from epcache.store.index import holds, revision
+from epcache.store.index.database import Database
 from epcache.store.index.schema import blobs
 from epcache.store.store import Store
 from epcache_base.files import sha256_of_chunks, write_chunks
+from epcache_client.protocol.chunks import Chunk, decode_index, encode_index
 
 _MISSING, _CHANGED = "is missing", "no longer has its digest"
 _MAX_REMEMBERED = 50_000
@@ -138,3 +141,50 @@ class StoredFiles:
         query = "SELECT size, stamp FROM blobs WHERE namespace = :namespace AND digest = :digest"
         row = self._store.database.row(query, namespace=self._namespace, digest=digest)
         return (row[0], row[1]) if row else None
+
+
+class ChunkIndexes:
+    """Each is in its blob's row, and so goes with the blob."""
+
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._database = database
+        self._namespace = namespace
+
+    def get(self, digest: str) -> Sequence[Chunk] | None:
+        """Return a blob's chunks; None if it has no index, or one that cannot be read."""
+        query = select(blobs.c.size, blobs.c.chunks).filter_by(namespace=self._namespace, digest=digest)
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        with contextlib.suppress(ValueError):
+            return decode_index(row.chunks, row.size) if row and row.chunks else None
+        return None
+
+    def put(self, digest: str, stamp: str, chunks: Sequence[Chunk]) -> None:
+        """Store the chunks of a blob that was read when it had `stamp`, unless it has been written since."""
+        row = update(blobs).filter_by(namespace=self._namespace, digest=digest, stamp=stamp)
+        index = encode_index(chunks)
+        # It can be made again, so neither a full disk nor a power cut matters.
+        with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
+            connection.execute(row.values(chunks=index))
+
+
+class Outlines:
+    """The outlines of stored models. Each lasts as long as its model's blob, so that a hit reads no model."""
+
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._database = database
+        self._namespace = namespace
+
+    def get(self, digests: Collection[str]) -> dict[str, Outline]:
+        """Return those that are known, by the model's digest."""
+        query = select(blobs.c.digest, blobs.c.outline).filter_by(namespace=self._namespace)
+        with self._database.read() as connection:
+            rows = connection.execute(query.where(blobs.c.digest.in_(digests), blobs.c.outline.is_not(None)))
+            return {digest: Outline.model_validate_json(outline) for digest, outline in rows}
+
+    def put(self, outlines: Mapping[str, Outline]) -> None:
+        """Store outlines by their models' digests."""
+        with self._database.write() as connection:
+            for digest, outline in outlines.items():
+                row = update(blobs).filter_by(namespace=self._namespace, digest=digest)
+                connection.execute(row.values(outline=outline.model_dump_json()))

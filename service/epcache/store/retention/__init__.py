@@ -1,1 +1,1 @@
-"""What leaves the store: by eviction, by collection, and for damage."""
+"""What leaves the store: by eviction, and for damage."""

@@ -10,8 +10,7 @@ from epcache.domain.errors import Outage
 from epcache.store.blobs.blob_store import Blobs
 from epcache.store.index.database import Database
 from epcache.store.index.holds import RELEASED, TASK, in_force
-from epcache.store.index.leases import LEASE_SECONDS
-from epcache.store.index.locks import Locks
+from epcache.store.index.locks import LEASE_SECONDS, Locks
 from epcache.store.index.schema import blobs, holds
 from epcache.store.watchdog import GivenUp
 
