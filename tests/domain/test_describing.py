@@ -8,8 +8,8 @@ import pytest
 from epcache.app import chunk_indexes as describing
 from epcache.app.chunk_indexes import Describer
 from epcache.domain.downloads import StoredPiece
-from epcache.store.index.chunk_indexes import ChunkIndexes
 from epcache.store.index.schema import blobs
+from epcache.store.namespace.stored_files import ChunkIndexes
 from epcache_base.problems import Problem
 from support import models
 from support.disproofs import cache_in

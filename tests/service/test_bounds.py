@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from epcache.config.hooks import Rule
-from epcache.config.memory import memory_limit
-from epcache.config.settings import Settings
+from epcache.config.settings import Settings, memory_limit
 from epcache.hooks.downloads import download_source
 from epcache.hooks.registry import RemoteFile
 from epcache.store.blobs import disk_space

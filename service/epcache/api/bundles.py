@@ -18,7 +18,7 @@ from epcache.app.bundles import Bundler
 from epcache.domain.downloads import tar_of
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import BareBody
-from epcache.uploads.folders import unpack_folder
+from epcache.uploads.selection import unpack_folder
 from epcache.uploads.spool import SpooledFile, UploadLimits, check_digest
 from epcache_base.problems import Problem, invalid
 from epcache_client.protocol.builds import Digest

@@ -20,8 +20,7 @@ from epcache.api.responses import OCTETS, json_response
 from epcache.api.uploads import FileDigest
 from epcache.app.chunk_indexes import Describer
 from epcache.domain.downloads import Download, StoredPiece
-from epcache.store.namespace.file_urls import file_at
-from epcache.store.namespace.reader import open_ranges, presigned_address
+from epcache.store.namespace.reader import file_at, open_ranges, presigned_address
 from epcache_base.problems import Problem
 from epcache_client.protocol.chunks import RangeRequest, StoreAddress
 

@@ -14,8 +14,8 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, exists, func, o
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
-from epcache.store.index.measurements import POWERS
 from epcache.store.index.schema import agents, artifacts, blobs, deliveries, jobs, measurements, tokens, workers
+from epcache.store.index.usage import POWERS
 from epcache.store.namespace.agents import live
 from epcache.store.retention.eviction import stored_bytes
 from epcache_client.protocol.builds import CacheState

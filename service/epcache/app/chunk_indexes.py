@@ -7,9 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from epcache.domain.chunking import chunks_in, marker_for, sample_of, splice_chunks, stretches_of
 from epcache.domain.downloads import StoredPiece
-from epcache.store.index.chunk_indexes import ChunkIndexes
 from epcache.store.namespace.cache import Cache, damaged
 from epcache.store.namespace.reader import RangeReader, open_ranges
+from epcache.store.namespace.stored_files import ChunkIndexes
 from epcache_base.problems import Problem
 from epcache_client.protocol.chunks import Chunk, encode_index, encode_sample
 

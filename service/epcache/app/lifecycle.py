@@ -6,9 +6,8 @@ import time
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
-from epcache.queue.absence import AbsenceWatch
 from epcache.queue.job_queue import Queue
-from epcache.queue.supervisor import Supervisor
+from epcache.queue.supervisor import AbsenceWatch, Supervisor
 from epcache.queue.worker import Worker
 
 _SWEEP_SECONDS = 5

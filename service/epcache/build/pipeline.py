@@ -26,7 +26,7 @@ from epcache.steps.progress import Progress
 from epcache.steps.relay import relay_for
 from epcache.steps.toolchains import Toolchains
 from epcache.store.blobs import disk_space
-from epcache.store.index.measurements import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record
+from epcache.store.index.usage import COMPILE_PEAK_BYTES, COMPILE_SECONDS, record_compile
 from epcache.store.namespace.artifacts import DamagedError
 from epcache.store.namespace.cache import Cache
 from epcache.store.retention.eviction import evict
@@ -205,7 +205,7 @@ class Pipeline:
             COMPILE_SECONDS: compiling.seconds,
             COMPILE_PEAK_BYTES: max(p.peak_heap_bytes for p in steps.phases),
         }
-        steps.progress.persist(lambda: record(self._cache.store.database, manifests[0].target, measured))
+        steps.progress.persist(lambda: record_compile(self._cache.store.database, manifests[0].target, measured))
         return {manifest.key: manifest for manifest in manifests}
 
     def _title_of(self, build: Build) -> str | None:

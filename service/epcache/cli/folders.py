@@ -10,7 +10,7 @@ from epcache.cli.parameters import Place
 from epcache.cli.reports import describe_share, show_result
 from epcache.cli.saving import open_destination, save
 from epcache.cli.terminal import progress, table
-from epcache.uploads.folders import ReceivedFolder
+from epcache.uploads.selection import ReceivedFolder
 from epcache_client.http.client import again_if_lost
 from epcache_client.local.folder import list_folder
 from epcache_client.protocol.bundles import BundleRequest, BundleResult
