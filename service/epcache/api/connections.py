@@ -1,6 +1,8 @@
 """Close the connections whose client has stalled, and refuse those for which there is no descriptor to spare.
 
-uvicorn times only the silence after an answer, and a single byte stops that clock.
+uvicorn times only the silence after an answer, and a single byte stops that clock. Neither it nor h11 has a public way
+to send from a file or to skip a copy, so both are bounded to one minor version, and `tests/domain/test_connections.py`
+checks each thing that is assumed of them here.
 """
 
 import asyncio
