@@ -3,7 +3,7 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test test-fast lint benchmark exporters real-model-exporters platforms lock
+.PHONY: serve test test-fast lint benchmark exporters real-model-exporters mlflow platforms lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
@@ -13,7 +13,7 @@ test: $(UV)
 
 # The rules, with no server and no compiler.
 test-fast: $(UV)
-	$(RUN) --all-extras pytest tests/domain $(ARGS)
+	$(RUN) --all-extras pytest tests/domain tests/build $(ARGS)
 
 lint: $(UV)
 	$(UV) lock --check --no-python-downloads --python .uv/bin/python
@@ -42,6 +42,13 @@ endef
 
 .tools/real_models/installed: benchmarks/real_models/requirements.txt | $(UV)
 	$(INSTALL_TOOLS)
+
+# In an environment of its own, so that MLflow's many dependencies have no say in ours.
+mlflow: .tools/mlflow/bin/mlflow
+
+.tools/mlflow/bin/mlflow: | $(UV)
+	$(UV) venv --quiet --clear --no-python-downloads --python .uv/bin/python .tools/mlflow
+	$(UV) pip install --quiet --python .tools/mlflow/bin/python mlflow==3.18.2
 
 # Real Pythons for Wine and qemu-aarch64. The runtimes lie apart, so that a test can do without them.
 platforms: .tools/windows/installed .tools/arm64/installed
