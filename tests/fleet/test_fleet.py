@@ -165,7 +165,7 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
             assert index.execute("SELECT count(*) FROM artifacts").fetchone() == (0,)
             index.execute("UPDATE tasks SET deaths = 2 WHERE job = ?", [jobs[0]["id"]])
 
-        again = site.server()
+        again = site.server(waits={"app.lifecycle._SWEEP_SECONDS": 1})
 
         poison, *others = map(again.finished, jobs)
         assert "3 workers died" in poison["problem"]["detail"]
@@ -179,7 +179,8 @@ def test_kill_9_of_a_lone_server_at_each_step(s3, tmp_path):
 def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path):
     proxy = fleet.proxy(fleet.s3.url)
     fleet.settings["AWS_ENDPOINT_URL"] = proxy.url
-    worker, api, cached = fleet.worker(shutdown_timeout=0), fleet.server(), models.dense()
+    worker = fleet.worker(shutdown_timeout=0, waits={"cli.serving._EXIT_SECONDS": 2})
+    api, cached = fleet.server(), models.dense()
     worker.ready()
     api.compile(cached, verify="load")
     for outage in (postgres.outage, proxy.outage):
@@ -203,6 +204,7 @@ def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path
         ok(api.http.get("/readyz"))
         assert api.finished(job)["status"] == "succeeded"
         assert api.http.get(f"{job['url']}/log").text.count("== compile") == 1
+        eventually(lambda: ok(api.http.get("/v1/workers"))["workers"], "the worker has renewed its lease", 30)
     assert api.compile(models.dense(), verify="load")["cache"] == "miss"
 
     api.submit(models.dense(), verify="load")

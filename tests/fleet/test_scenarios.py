@@ -34,7 +34,7 @@ def site(request, tmp_path_factory):
     shared = [request.getfixturevalue(name) for name in ("postgres", "s3") if request.param == "fleet"]
     with Site(tmp_path_factory.mktemp(request.param), *shared) as made:
         worker = made.worker() if shared else None
-        made.api = made.server(open=True)
+        made.api = made.server(open=True, waits={"app.lifecycle._SWEEP_SECONDS": 1})
         made.compiler = worker.ready() if worker else made.api
         yield made
 

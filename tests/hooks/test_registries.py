@@ -104,6 +104,7 @@ def site(tmp_path_factory, request):
         notifications = blocks["yaml"][0].replace("SECRET", SECRET)
         registry = stack.enter_context(contextlib.closing(Distribution(folder / "oci", registry_port, notifications)))
         settings = {"config": str(folder / "epcache.toml"), "HOOK_SECRET": SECRET, "max_upload_size": "1MiB"}
+        settings["waits"] = {"hooks.runner._POLL_SECONDS": 0.15}
         server = stack.enter_context(Server(folder / "server", port, **settings, **s3.variables))
         commands = dict(zip(("mlflow", "oci", "generic", "list"), blocks["sh"], strict=True))
         mocks = {"mock": mock, "storage": storage, "stranger": stranger}

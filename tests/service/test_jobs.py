@@ -88,7 +88,7 @@ def test_a_crash_fails_one_job_with_its_log_and_the_child_has_no_secret(start_se
 
 @pytest.mark.usefixtures("slow_steps")
 def test_a_hang_and_a_runaway_allocation_each_fail_their_job(start_server):
-    server = start_server(compile_timeout=15, compile_memory="400MiB")
+    server = start_server(compile_timeout=10, compile_memory="400MiB")
     digest = ok(server.http.post("/v1/uploads", content=models.dense().SerializeToString()), 201)["sha256"]
     resolve = functools.partial(server.http.post, "/v1/resolve", json={"model": digest, "target": AVX2})
     hanging = ok(resolve(params={"wait": False}), 202)

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("slow_steps")
 
 @pytest.fixture(scope="module")
 def two_slots(tmp_path_factory, slow_steps_marker):
-    with Server(tmp_path_factory.mktemp("queue"), open=True, max_queued_jobs=5) as running:
+    waits = {"queue.supervisor._DROPPED_SECONDS": 2}
+    with Server(tmp_path_factory.mktemp("queue"), open=True, max_queued_jobs=5, waits=waits) as running:
         yield running
 
 

@@ -1,4 +1,7 @@
-"""Runs `epcache` in a process that is forked after its imports, which are most of what a short command costs."""
+"""Runs `epcache` in a process that is forked after its imports, which are most of what a short command costs.
+
+Such a process can also have shorter waits than the product, whose constants are replaced before it starts.
+"""
 
 import functools
 import gc
@@ -12,14 +15,25 @@ import subprocess
 import sys
 
 _IMPORTS = ("epcache.cli.app", "epcache.cli.serving", "epcache.app.local_builds", "alembic.command", "psycopg")
+_IMPORTS += ("epcache.store.blobs.object_store", "epcache.store.index.postgres", "sqlalchemy.dialects.postgresql")
+# A lease is still six heartbeats, and lapses only if its process stalls for five seconds.
+FLEET_WAITS = {
+    "store.index.locks.LEASE_SECONDS": 6,
+    "store.index.locks._BEAT_SECONDS": 1,
+    "queue.supervisor._LONG_PAUSE_SECONDS": 4,
+    "queue.task_reports._RETRY_SECONDS": 0.5,
+    "queue.worker._PRUNE_SECONDS": 1,
+    "app.lifecycle._WATCH_SECONDS": 1,
+    "app.lifecycle._SWEEP_SECONDS": 1,
+}
 
 
 class Forked:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, env, stdout, stderr, cwd=None):
+    def __init__(self, arguments, env, waits, stdout, stderr, cwd=None):
         self.args, self.returncode = list(map(str, arguments)), None
-        request = json.dumps([self.args, env, os.path.abspath(cwd or ".")]).encode()  # noqa: PTH100
+        request = json.dumps([self.args, env, waits, os.path.abspath(cwd or ".")]).encode()  # noqa: PTH100
         self._reports, theirs = os.pipe()
         socket.send_fds(_parent()[0], [request], [stdout.fileno(), stderr.fileno(), theirs])
         os.close(theirs)
@@ -80,10 +94,23 @@ def _fork_for_each_request():
         os.dup2(source, target)
     for each in files:
         os.close(each)
-    sys.argv, environment, folder = json.loads(request)
+    sys.argv, environment, waits, folder = json.loads(request)
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    for path, seconds in waits.items():
+        _shorten(path, seconds)
+
+
+def _shorten(path, seconds):
+    """Also in the modules that have imported the constant."""
+    place, _, name = path.rpartition(".")
+    owner = importlib.import_module(f"epcache.{place}")
+    usual = getattr(owner, name)
+    others = [] if name.startswith("_") else [each for key, each in sys.modules.items() if key.startswith("epcache.")]
+    for module in (owner, *others):
+        if vars(module).get(name) == usual:
+            setattr(module, name, seconds)
 
 
 if __name__ == "__main__":

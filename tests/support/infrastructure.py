@@ -140,6 +140,11 @@ class S3:
     """SeaweedFS."""
 
     def __init__(self, folder):
+        # It takes seconds to bind all its ports, in which another process may take one.
+        assert any(self._starts(folder / str(attempt)) for attempt in range(3)), (folder / "2/log").read_text()
+
+    def _starts(self, folder):
+        folder.mkdir()
         command, variables, port = self._command(folder)
         with (folder / "log").open("wb") as log:
             self._process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | variables)
@@ -149,7 +154,10 @@ class S3:
         keys = {"aws_access_key_id": "test", "aws_secret_access_key": SECRET_KEY, "region_name": "us-east-1"}
         config = Config(retries={"max_attempts": 0}, request_checksum_calculation="when_required", proxies={})
         self.client = botocore.session.get_session().create_client("s3", endpoint_url=self.url, config=config, **keys)
-        eventually(self._takes_objects, "the S3 server starts", 120)
+        eventually(lambda: self._process.poll() is not None or self._takes_objects(), "the S3 server starts", 120)
+        if has_ended := self._process.poll() is not None:
+            self.client.close()
+        return not has_ended
 
     def _command(self, folder):
         weed = program("weed", "conda-forge's seaweedfs")
@@ -166,7 +174,6 @@ class S3:
         return [weed, "server", *(f"-{name}={value}" for name, value in flags.items())], {}, ports["s3.port"]
 
     def _takes_objects(self):
-        assert self._process.poll() is None
         with contextlib.suppress(BotoCoreError, ClientError):
             self.client.create_bucket(Bucket=BUCKET)
         with contextlib.suppress(BotoCoreError, ClientError):
@@ -205,17 +212,28 @@ class Site(contextlib.ExitStack):
     def __init__(self, folder, postgres=None, s3=None):
         super().__init__()
         self.folder, self.s3, self.prefix = folder, s3, secrets.token_hex(6)
-        self.data = folder / "server" / "data"
+        self.data, self._processes = folder / "server" / "data", []
         self.settings = {"database_url": postgres.new_database()} if postgres else {}
         self.settings |= {"store_url": f"s3://{BUCKET}/{self.prefix}", **s3.variables} if s3 else {}
+
+    def __exit__(self, *error):
+        for each in self._processes:  # all at once, and before the proxies that they use
+            each.process.terminate()
+        for each in self._processes:
+            each.process.wait()
+        return super().__exit__(*error)
+
+    def _own(self, process):
+        self._processes.append(process)
+        return self.enter_context(process)
 
     def server(self, name="server", **settings):
         """In a fleet, it leaves the jobs to workers."""
         role = {"jobs": 0} if "database_url" in self.settings else {}
-        return self.enter_context(Server(self.folder / name, **role | self.settings | settings))
+        return self._own(Server(self.folder / name, **role | self.settings | settings))
 
     def worker(self, *arguments, **settings):
-        return self.enter_context(Worker(self.folder / secrets.token_hex(4), *arguments, **self.settings | settings))
+        return self._own(Worker(self.folder / secrets.token_hex(4), *arguments, **self.settings | settings))
 
     def proxy(self, url):
         return self.enter_context(contextlib.closing(Proxy(url)))

@@ -15,7 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from .forking import Forked
+from . import slow_steps
+from .forking import FLEET_WAITS, Forked
 
 EPCACHE = str(Path(sys.executable).with_name("epcache"))
 # Every x86 machine can build it, and can run it natively or under emulation.
@@ -48,10 +49,17 @@ def environment(**settings):
 
 
 def _start(command, settings, **streams):
-    """A launcher, or a variable that Python or a library may read as it starts, needs a new interpreter."""
+    """A launcher, or a variable that Python or a library may read as it starts, needs a new interpreter.
+
+    Any other process has the setting `waits` too: constants of the product, as in `FLEET_WAITS`, which a fleet's has.
+    """
+    settings = dict(settings)
+    waits = (FLEET_WAITS if "database_url" in settings else {}) | settings.pop("waits", {})
     is_test = "PYTEST_CURRENT_TEST" in os.environ  # a benchmark measures the command as users start it
-    is_plain = command[0] == EPCACHE and all(name.startswith("AWS_") or not name.isupper() for name in settings)
-    return (Forked if is_test and is_plain else subprocess.Popen)(command, env=environment(**settings), **streams)
+    is_plain = all(name.startswith(("AWS_", "HOOK_")) or not name.isupper() for name in settings)
+    if is_test and is_plain and command[0] == EPCACHE:
+        return Forked(command, environment(**settings), waits, **streams)
+    return subprocess.Popen(command, env=environment(**settings), **streams)
 
 
 def epcache(*arguments, status=0, cwd=None, **settings):
@@ -127,6 +135,7 @@ class Process:
 
 def step_of(pid, step):
     def find():
+        slow_steps.expect(step)
         for child in psutil.Process(pid).children():
             try:
                 if child.name() == f"epcache-{step}":

@@ -199,6 +199,8 @@ class Worker:
             "system_database_engine": self._store.database.queue_engine,
             "sys_db_pool_size": 4,
             "use_listen_notify": False,
+            # Nothing waits for a notification, so this costs no query. A stop waits for the next poll.
+            "notification_listener_polling_interval_sec": 0.1,
             "application_version": APPLICATION_VERSION,
             "executor_id": self._context.id,
             "serializer": DBOSPortableJSONSerializer(),
