@@ -73,8 +73,7 @@ class ReferenceModel(StrictModel):
 class Build(Source, Options):
     """One model for one target."""
 
-    # Earlier releases refuse the field, even as null.
-    reference: ReferenceModel | None = Field(default=None, exclude_if=lambda reference: reference is None)
+    reference: ReferenceModel | None = None
     """The float model that this one was quantised from. The proof then says what quantising cost. It is in no key."""
 
     def digests(self) -> set[str]:

@@ -17,7 +17,6 @@ Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_l
 class Defaults(BuildSpec, ProofOptions):
     """How a version is built for a machine that does not say."""
 
-    released_options = frozenset({"dims", "shapes", "verify", "tolerance"})
     unsupported_options = {"target": "a version is for every target, and each machine gets its own"}
 
 

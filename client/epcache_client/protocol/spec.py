@@ -19,12 +19,10 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
-    model_serializer,
     model_validator,
 )
 
@@ -145,8 +143,6 @@ def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
 class OptionSet(StrictModel):
     """The base of every type that embeds options."""
 
-    released_options: ClassVar[frozenset[str]] = frozenset()
-    """Those that the type had in store format 2. That release refuses others, so they are written only when set."""
     unsupported_options: ClassVar[dict[str, str]] = {}
     """Inherited options that make no sense in this type, each with what to say to whoever sets it."""
 
@@ -163,13 +159,6 @@ class OptionSet(StrictModel):
             if not self._is_default(name):
                 raise ValueError(f"{name} cannot be set here: {advice}")
         return self
-
-    # With a return type, pydantic would put that into the OpenAPI schema in place of the fields.
-    @model_serializer(mode="wrap")
-    def _omit_later_defaults(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        fields = handler(self)
-        later = (fields.keys() & Options.model_fields.keys()) - self.released_options
-        return {name: value for name, value in fields.items() if not (name in later and self._is_default(name))}
 
 
 class BuildSpec(OptionSet):
@@ -256,16 +245,9 @@ class DeliveryOptions(ProofOptions):
 class Options(DeliveryOptions, BuildSpec):
     """Every option of one build."""
 
-    released_options = frozenset(
-        {"target", "toolchain", "dims", "shapes", "precision", "options", "memory_budget"}
-        | {"verify", "tolerance", "allow_cpu", "name", "embed", "force"}
-    )
-
 
 class MachineOptions(Options):
     """The options of a machine, which leaves to the server and to the model's version whatever it does not say."""
-
-    released_options = Options.released_options - {"memory_budget", "allow_cpu", "force"}
 
     target: str | None = None  # type: ignore[assignment]
     """By default, the best that fits the machine's devices."""

@@ -17,7 +17,7 @@ from epcache.store.index.usage import Amounts
 CHECK_SECONDS = 2
 """How late a hit may notice a damaged blob or an expired token, which the index's revision does not show."""
 REPEAT_SECONDS = 10
-"""The same for all else: another toolchain or agent, or a change by a release that has no revision."""
+"""The same for another toolchain or agent."""
 _MAX_BYTES = 16 << 20
 _MAX_CALLERS = 10_000
 

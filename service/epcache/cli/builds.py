@@ -12,7 +12,7 @@ from epcache.cli.local_files import LocalFiles
 from epcache.cli.parameters import Place, split_options
 from epcache.cli.terminal import progress
 from epcache.config.settings import Settings
-from epcache.uploads.folders import ReceivedFolder
+from epcache.uploads.selection import ReceivedFolder
 from epcache_client.cli.commands import Fetch, fetch_and_save, pull_of, refuse_own_source, report
 from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.folder import Folder

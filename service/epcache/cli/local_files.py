@@ -14,8 +14,7 @@ from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
-from epcache.uploads.folders import ReceivedFolder
-from epcache.uploads.selection import ReceivedSource, is_sample, require_samples, select_source
+from epcache.uploads.selection import ReceivedFolder, ReceivedSource, is_sample, require_samples, select_source
 from epcache.uploads.spool import SpooledFile, Spools
 from epcache.uploads.weights import external_tensors
 from epcache_base.files import sha256_of_chunks

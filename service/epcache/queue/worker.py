@@ -18,18 +18,9 @@ from epcache.domain.errors import Outage
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
 from epcache.domain.scheduling import Need, Offers
 from epcache.queue.attempt import run_task
-from epcache.queue.full_disk import FullDisk
-from epcache.queue.job_queue import (
-    APPLICATION,
-    APPLICATION_VERSION,
-    FORMAT_2_WORKFLOW,
-    LONE_POOL,
-    WORKFLOW,
-    Queue,
-    new_workflow_id,
-)
+from epcache.queue.job_queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, new_workflow_id
 from epcache.queue.supervisor import Supervisor
-from epcache.queue.task_reports import PutOff, WorkerContext
+from epcache.queue.task_reports import FullDisk, PutOff, WorkerContext
 from epcache.steps.catalog import LocalCatalog
 from epcache.steps.launchers import start_default_launchers
 from epcache.store.index import schema
@@ -67,13 +58,7 @@ class Worker:
         self._fleet = Fleet(store)
         self._queue = queue
         self._offers = _offers(catalog)
-        announcement = [
-            self._offers,
-            settings.jobs,
-            settings.worker_memory,
-            PIPELINE_VERSION,
-            KNOWN_OPTIONS,
-        ]
+        announcement = [self._offers, settings.jobs, settings.worker_memory, PIPELINE_VERSION, KNOWN_OPTIONS]
         self._pool = digest_of(announcement)[:24] if store.database.is_shared else LONE_POOL
         self._context = WorkerContext(
             id=(worker_id := secrets.token_hex(8)),
@@ -91,7 +76,7 @@ class Worker:
         self._running: list[str] = []
         self._has_news = threading.Event()
         self.on_task_end: Callable[[], None] = lambda: None
-        self._register_workflows()
+        self._register_workflow()
 
     @property
     def is_busy(self) -> bool:
@@ -130,7 +115,7 @@ class Worker:
         with contextlib.suppress(Outage, OSError):
             self._fleet.leave(self._context.id)
 
-    def _register_workflows(self) -> None:
+    def _register_workflow(self) -> None:
         @DBOS.workflow(name=WORKFLOW)
         def build(job_id: str, position: int, number: int, awaited_lock: str | None) -> None:
             task, workflow = TaskId(job_id, position), str(DBOS.workflow_id)
@@ -147,10 +132,6 @@ class Worker:
                 self._running.remove(workflow)
                 self.on_task_end()
                 self._has_news.set()
-
-        @DBOS.workflow(name=FORMAT_2_WORKFLOW)
-        def job(namespace: str, job_id: str) -> None:
-            self._has_news.set()  # the supervisor adopts the job
 
     def _attempt(self, task: TaskId, awaited_lock: str | None) -> _NextAttempt | None:
         """Run a task. Returns where it is to be tried again; None if it has ended."""
@@ -218,6 +199,8 @@ class Worker:
             "system_database_engine": self._store.database.queue_engine,
             "sys_db_pool_size": 4,
             "use_listen_notify": False,
+            # Nothing waits for a notification, so this costs no query. A stop waits for the next poll.
+            "notification_listener_polling_interval_sec": 0.1,
             "application_version": APPLICATION_VERSION,
             "executor_id": self._context.id,
             "serializer": DBOSPortableJSONSerializer(),
