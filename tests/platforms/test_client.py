@@ -269,7 +269,8 @@ def test_on_windows_the_systems_certificates_count(windows, named, server, tmp_p
     (tmp_path / "other").mkdir()
     with_tls(tmp_path / "other")
     with relaying(server.url, with_tls(tmp_path)) as port:
-        pull = ("pull", "platforms/one:1", *QUICK, "--server", f"https://127.0.0.1:{port}", "-o", tmp_path / "out")
+        # Wine's own check of a certificate knows no IP addresses.
+        pull = ("pull", "platforms/one:1", *QUICK, "--server", f"https://localhost:{port}", "-o", tmp_path / "out")
         assert "is not trusted" in windows.slim.command(*pull, "--json")[1]["detail"]
         succeeds(windows.slim, *pull, SSL_CERT_FILE=tmp_path / "ca.pem")
         windows.slim.trust(tmp_path / "ca.pem")

@@ -141,10 +141,10 @@ def withdraw(root, name):
 
 
 def trust(certificate):
-    """Adds a CA to the user's store of the Wine prefix."""
+    """Adds a CA to the user's trusted roots of the Wine prefix."""
     crypt32, encoded = ctypes.WinDLL("crypt32"), ssl.PEM_cert_to_DER_cert(Path(certificate).read_text())
     crypt32.CertOpenSystemStoreW.restype = ctypes.c_void_p
-    store = ctypes.c_void_p(crypt32.CertOpenSystemStoreW(None, "CA"))
+    store = ctypes.c_void_p(crypt32.CertOpenSystemStoreW(None, "ROOT"))
     assert crypt32.CertAddEncodedCertificateToStore(store, 1, encoded, len(encoded), 4, None)
     crypt32.CertCloseStore(store, 0)
 

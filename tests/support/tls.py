@@ -37,7 +37,8 @@ def relaying(url, accept):
 
 
 def with_tls(folder):
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1", "-newkey", "rsa:2048", "-nodes"]
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost"]
+    subject += ["-newkey", "rsa:2048", "-nodes"]
     command = ["openssl", "req", "-x509", *subject, "-keyout", folder / "key.pem", "-out", folder / "ca.pem"]
     subprocess.run(command, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
