@@ -12,6 +12,8 @@ Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
 Blame = Literal["some_node", "the_target", "the_source"]
 FailureCode = Literal["output_mismatch", "load_failed", "compiler_crashed"]
+Cause = Literal["crash", "timeout", "memory", "no_time"]
+"""`timeout` is work that passed its own limit; `no_time` is work that did not fit before the step's deadline."""
 
 # Inside the folder of one model. The source's own files lie beside these under neutral names.
 SOURCE_MODEL = "source.onnx"

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from ep_context.compile.verify.latency import median_of
+from epcache.build.measurements import latency_obstacle
 from epcache.cli.reports import describe_latency
-from epcache.domain.latency import obstacle
 from epcache_base.plugins import is_emulated
 from epcache_client.protocol.builds import Latency
 from support import stock
@@ -36,7 +36,7 @@ def planned(target=None, **options):
     ],
 )
 def test_only_a_real_run_is_timed(build, machine, reason):
-    found = obstacle(build, **{"nodes_on_cpu": 0, "emulated": False, "variables": ["PATH"]} | machine)
+    found = latency_obstacle(build, **{"nodes_on_cpu": 0, "emulated": False, "variables": ["PATH"]} | machine)
     assert reason in found if reason else found is None
 
 

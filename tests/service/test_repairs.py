@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from epcache.build.repair_limits import MAX_ROUNDS, Repairs
 from onnx import TensorProto, helper
 
-from epcache.build.repair_limits import MAX_ROUNDS, Repairs
 from epcache.config.settings import Settings
 from epcache_base.differences import INCOMPARABLE
 from epcache_base.problems import Problem

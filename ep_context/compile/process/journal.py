@@ -9,13 +9,12 @@ import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from ep_context.compile.messages import Cause
 
 _FILE = "journal.jsonl"
 _Result = TypeVar("_Result")
-
-Cause = Literal["crash", "timeout", "memory", "no_time"]
-"""`timeout` is work that passed its own limit; `no_time` is work that did not fit before the step's deadline."""
 
 
 class Unfinished(NamedTuple):
@@ -28,7 +27,8 @@ class Journal:
         """Read the journal in `folder`. `deadline` is by `time.monotonic`, which a machine's processes share."""
         self.deadline = deadline
         self._folder = folder
-        self._outcomes = {entry["name"]: entry for entry in _read(folder) if "result" in entry or "cause" in entry}
+        latest = {entry["name"]: entry for entry in _read(folder)}
+        self._outcomes = {name: entry for name, entry in latest.items() if "result" in entry or "cause" in entry}
         self._is_fresh = True
 
     def attempt(
@@ -58,12 +58,22 @@ class Journal:
         return result
 
 
-def record_interruption(folder: Path, cause: Cause, detail: str) -> bool:
-    """Record why a step's process ended. Returns whether it was in an attempt, and so can go on."""
-    entries = _read(folder)
-    if not entries or "fresh" not in entries[-1]:
+def journal_length(folder: Path) -> int:
+    """Return how many entries the journal has."""
+    return len(_read(folder))
+
+
+def record_interruption(folder: Path, cause: Cause, detail: str, since: int = 0) -> bool:
+    """Record why a step's process ended. Returns whether an attempt is to blame, so that the step can go on.
+
+    `since` is the journal's length when that process began.
+    """
+    entries = _read(folder)[since:]
+    begun = [entry for entry in entries if "fresh" in entry]
+    # Memory is sampled from outside, so the attempt that filled it may have ended before the process is stopped.
+    if not begun or (begun[-1] is not entries[-1] and cause != "memory"):
         return False
-    last = entries[-1]
+    last = begun[-1]
     if cause == "timeout" and last["ends_at_deadline"]:
         cause = "no_time"
     # Earlier work may have damaged or filled the memory, so the blame needs a process that did nothing else.

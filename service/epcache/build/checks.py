@@ -4,7 +4,6 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
-from datetime import UTC, datetime
 from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
@@ -22,22 +21,20 @@ from ep_context.compile.messages import (
     Screened,
     Searched,
 )
+from epcache.build.interfaces import Findings, Model, Runner, Samples
 from epcache.build.measurements import Measurements
-from epcache.build.prepared_model import PreparedModel
-from epcache.build.verdicts import SoundKinds
 from epcache.domain import proofs
-from epcache.domain.agents import device_run
+from epcache.domain.agents import NO_CREW, device_run
 from epcache.domain.keys import digest_of
 from epcache.domain.partitioning import PartitionTooLarge
-from epcache.steps.child import Steps
-from epcache.store.index.disproof_record import NodeFault, Samples, fault_of
-from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol import builds as wire
 from epcache_client.protocol.manifest import Disproof, Manifest
 
 _SOURCE_SHARE = 5
 """The source may take this part of `proof_timeout` on one set of inputs."""
+_LEAST_PROVER_BYTES = 40 << 20
+"""What a process takes before it has loaded any of a result."""
 _MAX_FAULT_BYTES = 1 << 16
 _STATE_RANGES = "If real inputs are like that, state their ranges (range), which makes an artifact of its own."
 
@@ -51,38 +48,38 @@ class Layout(NamedTuple):
 
 
 class Checks:
-    def __init__(self, model: PreparedModel, key: str, steps: Steps, cache: Cache, stored: Manifest | None) -> None:
+    def __init__(self, model: Model, key: str, steps: Runner, findings: Findings, stored: Manifest | None) -> None:
         """Load what is known against `key`. `stored` is the artifact that the key has now."""
         self.model = model
         self.key = key
         self.phases: list[wire.Phase] = []
         self._steps = steps
-        self._cache = cache
+        self._findings = findings
         self._stored = stored
         self._measurements = Measurements(model, steps)
         self._rounds = 0
         self._one_at_a_time = False
         self._screened: Screened | None = None
         self._vendor = vendor_for(model.plan.target["provider"])
-        self._runner = steps.relay.crew.runner if steps.relay else None
+        self._runner = steps.crew.runner
         own_prover = self._vendor.prover(model.plan.target, has_budget=bool(model.plan.build.memory_budget))
         self._prover = self._runner.prover if self._runner else own_prover
 
-        findings, build = cache.disproofs.get(key), model.plan.build
-        self.disproofs = findings.disproofs
-        self._saved_repairs = [_as_message(repair) for repair in findings.repairs]
+        known, build = findings.read(), model.plan.build
+        self.disproofs = known.disproofs
+        self._saved_repairs = [_as_message(repair) for repair in known.repairs]
         # A worker may have died between publishing an artifact and settling its repairs.
         published = [_as_message(repair) for repair in stored.report.repairs] if stored else []
         if stored and any(each.at > stored.created_at for each in stored.reinstatements):
             # Its repairs may answer a disproof that was undone, so they end with these files.
             self._saved_repairs, published = (self._saved_repairs if build.force else published), []
         self._repairs = {repair["output"]: repair for repair in (*self._saved_repairs, *published)}
-        self._suspect_samples = [each for each in findings.samples if model.fetch(each.values(), cache.files)]
+        self._suspect_samples = known.samples
         self._own_samples = build.samples if build.verify == "outputs" else {}
         self._passed_samples: list[Samples] = []
         # Where something was wrong before, no request can have less proven than what showed it.
-        self._is_doubted = bool(findings.disproofs or findings.samples)
-        self._awaits_device = findings.awaits_device
+        self._is_doubted = known.is_doubted
+        self._awaits_device = known.awaits_device
         self._last_request: CheckRequest | None = None
         self._misfit: Misfit | None = None
         """Set once something has failed on samples that are out of scale."""
@@ -113,19 +110,18 @@ class Checks:
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
         own_prover = self._vendor.screening_prover(route)
-        crew = self._steps.relay.crew if self._steps.relay and not own_prover else None
-        sound = SoundKinds(self._steps.settings, self._cache.namespace, plan.recipe, route, crew)
+        judges = NO_CREW if own_prover else self._steps.crew
         judge = {"prover": own_prover, "runs_on_agent": False} if own_prover else {}
         # A forced or doubted build trusts nothing that is remembered.
-        known = sound.copy_into(self._steps.folder, trusted=not (plan.build.force or self._is_doubted))
+        known = self._findings.sound_kinds(route, judges, trusted=not (plan.build.force or self._is_doubted))
         screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(known), **judge})
-        sound.add(screened["sound_kinds"])
+        self._findings.add_sound_kinds(route, judges, screened["sound_kinds"])
         self._screened = screened
         if found := screened["repairs"]:
             self._gauge_samples()  # their values are among those that the nodes were tried on
-            if self._cache.disproofs.has_sound_copies(self.key):
+            if self._findings.has_sound_copies():
                 files = [file.sha256 for file in self._stored.files] if self._stored else []
-                self.disprove(fault_of(wire.Repair(**found[0])), None, files)
+                self.disprove(proofs.fault_of(wire.Repair(**found[0])), None, files)
             self._note_faults(found)
         self._repairs |= {repair["output"]: repair for repair in found}
         return found
@@ -144,7 +140,7 @@ class Checks:
                 return proved
             shortage = proved
             if not one_at_a_time:
-                self._steps.progress.write("The whole result does not fit into memory.\n")
+                self._steps.log("The whole result does not fit into memory.")
         raise PartitionTooLarge(shortage, "prove")
 
     def _ways_to_load(self, cuts: Cuts, layout: Layout) -> list[bool]:
@@ -153,7 +149,8 @@ class Checks:
         # A device is asked whether an application can use the result there.
         if build.require_device or self._awaits_device or (layout.partitions == 1 and not layout.nodes_on_cpu):
             return [False]
-        is_too_large = cuts["partition_bytes"] and layout.size > self._steps.limit_for(self._runner).size
+        room = self._steps.limit_for(self._runner).size - _LEAST_PROVER_BYTES
+        is_too_large = cuts["partition_bytes"] and layout.size > room
         return [True] if is_too_large or (build.memory_budget and not self._is_on_device) else [False, True]
 
     def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[wire.Phase]:
@@ -162,8 +159,12 @@ class Checks:
         `proved` is the proof that it passed; None if nothing here can load it.
         """
         latency = self._measurements.add_latency(manifest, proved, self._rounds)
-        reference = self._measurements.add_reference(manifest, proved, self.next_request(manifest.route, cuts))
+        reference = self._measurements.add_reference(manifest, proved, self._next_request(manifest.route, cuts))
         return [phase for phase in (latency, reference) if phase]
+
+    def add_self_test(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> wire.Phase:
+        """Name a self-test in the manifest of a new artifact, and return the step that this took."""
+        return self._measurements.add_self_test(manifest, proved, self._next_request(manifest.route, cuts))
 
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
         """Find the node that `failure` comes from, and add its repair."""
@@ -184,7 +185,7 @@ class Checks:
         if proofs.is_sound(proof, plan, source):
             self._passed_samples = self._sample_sets
         elif not self._own_misfit:
-            self._steps.progress.persist(lambda: self._cache.disproofs.keep_samples(self.key, self._own_samples))
+            self._findings.keep_samples(self._own_samples)
         if self._generates and (proof.samples or proof.asked == "load"):
             return [proof.model_copy(update={"samples": None, "asked": "outputs"}), proof]
         return [proof]
@@ -197,24 +198,25 @@ class Checks:
         if samples == 0:
             self._gauge_samples()
         inputs, repairs = {} if samples is None else self._sample_sets[samples], self._repairs_on_wire
+        at, by = self._findings.stamp()
         disproof = Disproof(
-            at=datetime.fromtimestamp(self._cache.store.database.now(), UTC),
+            at=at,
             detail=as_sentence(description),
             samples=digest_of(inputs) if inputs else None,
             files=list(files),
             agent=self._runner.agent.identity if self._runner and self._is_on_device else None,
-            by=self._cache.actor,
+            by=by,
         )
-        self._steps.progress.write(f"{'Wrong' if self._misfit else 'Disproved'}: {disproof.detail}\n")
-        self._keep(lambda: self._cache.disproofs.disprove(self.key, disproof, inputs, repairs))
-        self.disproofs = [*self.disproofs, disproof] if self._misfit else self._cache.disproofs.get(self.key).disproofs
+        self._steps.log(f"{'Wrong' if self._misfit else 'Disproved'}: {disproof.detail}")
+        self._keep(lambda: self._findings.disprove(disproof, inputs, repairs))
+        self.disproofs = [*self.disproofs, disproof] if self._misfit else self._findings.read().disproofs
         self._is_doubted = True
         self._awaits_device |= self._is_on_device
 
     def confirm(self) -> None:
         """Record what samples that are out of scale have shown, now that its repair is ready to be published."""
         for write in self._unconfirmed:
-            self._steps.progress.persist(write)
+            write()
 
     def explain(self, refusal: Problem) -> None:
         """Add to the refusal of a build that its samples are out of scale, if something failed on such."""
@@ -224,23 +226,23 @@ class Checks:
 
     def keep_known_faults(self) -> None:
         """Record the vendor's rules that have kept nodes on the CPU, if the compile step got so far."""
-        file, found = self.model.folder / KNOWN_FAULTS, list[NodeFault]()
+        file, found = self.model.folder / KNOWN_FAULTS, list[str]()
         with contextlib.suppress(OSError, ValueError):  # a step has written it, so it may be anything
             if file.is_file() and not file.is_symlink() and file.stat().st_size <= _MAX_FAULT_BYTES:
-                found = [NodeFault(detail=each) for each in TypeAdapter(list[str]).validate_json(file.read_bytes())]
+                found = TypeAdapter(list[str]).validate_json(file.read_bytes())
         if found:
-            self._steps.progress.persist(lambda: self._cache.disproofs.note_faults(self.key, found))
+            self._findings.note_faults(found, None)
 
     def _note_faults(self, repairs: list[Repair]) -> None:
         token = self._runner.agent.identity.token if self._runner else None
-        if found := [NodeFault(detail=fault_of(wire.Repair(**each)), token=token) for each in repairs]:
-            self._keep(lambda: self._cache.disproofs.note_faults(self.key, found))
+        if found := [proofs.fault_of(wire.Repair(**each)) for each in repairs]:
+            self._keep(lambda: self._findings.note_faults(found, token))
 
     def _keep(self, write: Callable[[], None]) -> None:
         if self._misfit:
             self._unconfirmed.append(write)
         else:
-            self._steps.progress.persist(write)
+            write()
 
     def _gauge_samples(self) -> None:
         """After a failure that the request's own samples may have caused, find out whether they are out of scale.
@@ -251,9 +253,9 @@ class Checks:
         if self._misfit or not (misfit := self._own_misfit):
             return
         self._misfit, cause = misfit, as_sentence(misfit["description"])
-        if not misfit["is_representable"] and self._cache.disproofs.has_sound_copies(self.key):
+        if not misfit["is_representable"] and self._findings.has_sound_copies():
             raise Problem("invalid_samples", f"{cause} The cached result stays as it is. {_STATE_RANGES}")
-        if self._stored and self._cache.is_pinned(self.key):
+        if self._stored and self._findings.is_pinned():
             raise Problem("invalid_samples", f"{cause} The result is pinned, and so is not repaired. {_STATE_RANGES}")
 
     @functools.cached_property
@@ -271,12 +273,9 @@ class Checks:
     def settle(self) -> None:
         """Keep the repairs of an artifact that is published, so that no rebuild is without them."""
         if self.repairs != self._saved_repairs or (self._is_doubted and self._passed_samples):
-            repairs = self._repairs_on_wire
-            self._steps.progress.persist(
-                lambda: self._cache.disproofs.save_repairs(self.key, repairs, self._passed_samples)
-            )
+            self._findings.save_repairs(self._repairs_on_wire, self._passed_samples)
         if self._awaits_device and self._is_on_device:
-            self._steps.progress.persist(lambda: self._cache.disproofs.stop_awaiting_device(self.key))
+            self._findings.stop_awaiting_device()
 
     @property
     def _sample_sets(self) -> list[Samples]:
@@ -293,13 +292,13 @@ class Checks:
 
     def _run(self, step: str, route: Route, cuts: Cuts, more: Mapping[str, Any]) -> Any:
         before = len(self._steps.phases)
-        self._last_request = self.next_request(route, cuts)
+        self._last_request = self._next_request(route, cuts)
         try:
             return self._steps.run(step, {**self._last_request, **more}, journal=self.model.folder)
         finally:
             self.phases += self._steps.phases[before:]
 
-    def next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
+    def _next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
         """Return the request for one more step, in a round of its own."""
         model, limit = self.model, self._steps.settings.proof_timeout
         self._rounds += 1

@@ -3,7 +3,7 @@
 import errno
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +12,7 @@ from pathlib import Path
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     EMBEDDED_FRAME,
+    NO_CUTS,
     Built,
     CompileRequest,
     Cuts,
@@ -21,16 +22,14 @@ from ep_context.compile.messages import (
 )
 from ep_context.payload import Payload
 from epcache.build.checks import Checks, Layout
-from epcache.build.measurements import add_to_proof
-from epcache.build.repair_limits import Repairs
-from epcache.build.self_tests import add_self_test
+from epcache.build.interfaces import Runner
+from epcache.build.repairs import Repairs
 from epcache.domain import proofs
 from epcache.domain.budget import Budget
 from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.partitioning import Partitioning, PartitionTooLarge
 from epcache.domain.results import versions_in
-from epcache.steps.child import Crash, Steps
-from epcache.store.blobs import disk_space
+from epcache.domain.steps import Crash, add_to_proof
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
 from epcache_client.protocol.manifest import EmbeddedForm, Manifest
@@ -39,53 +38,102 @@ _SPARE_DISK_BYTES = 1 << 20
 _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "load_failed", "nothing_compiled")
 
 
-def compile_group(group: Sequence[Checks], steps: Steps, budget: Budget | None, repairs: Repairs) -> list[Manifest]:
-    """Compile and prove each model into its artifact folder, and return the manifests. Raises the first failure."""
-    partitioning, failures = _partitioning(group, steps, budget), []
-    disk_space.reserve(steps.folder, _blob_bytes(group), steps.progress.check)
-    for route in partitioning.routes():
+class Loop:
+    """The policy of one task's build. It does nothing itself but through `steps` and each model's `Checks`."""
+
+    def __init__(self, steps: Runner, budget: Budget | None) -> None:
+        self._steps = steps
+        self._budget = budget
+        self._repairs = Repairs(steps.settings.repair_timeout)
+
+    def compile(self, group: Sequence[Checks]) -> list[Manifest]:
+        """Compile and prove each model into its artifact folder, and return the manifests.
+
+        What is found on the way is kept, as far as the outcome allows.
+        """
         try:
-            return _compile_to_fit(group, steps, route, partitioning, repairs)
+            manifests = self._by_first_route(group)
         except Problem as problem:
-            if problem.code not in _WORTH_ANOTHER_ROUTE:
-                raise
-            _blame_full_disk(group)
-            steps.progress.write(f"The {route} route failed: {problem.detail}\n")
-            failures.append(problem)
-    raise failures[0]
+            for checks in group:
+                checks.keep_known_faults()
+                checks.explain(problem)
+            raise
+        for checks in group:
+            checks.keep_known_faults()
+            checks.confirm()
+        return manifests
+
+    def prove_cached(self, checks: Checks, manifest: Manifest, fetch: Callable[[], None]) -> bool:
+        """Add the request's proof to a stored artifact's manifest. Returns False if it must be compiled again.
+
+        `fetch` puts its files into the artifact folder.
+        """
+        model, budget = checks.model, self._budget
+        # Earlier releases did not record the size of the partitions.
+        report, asked = manifest.report, budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
+        cuts: Cuts = {**asked, "partition_bytes": report.partition_bytes or asked["partition_bytes"]}
+        if proofs.unprovable(model.plan, shared=bool(manifest.group)):  # so only a reference's comparison is lacking
+            checks.measure(manifest, cuts, None)
+            return True
+        if checks.screen(manifest.route, cuts):
+            return False
+        fetch()
+        layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
+        proved = checks.prove(manifest.route, cuts, layout)
+        if failure := proved["failure"]:
+            self._repairs.repair_cached(checks, manifest, cuts, failure)
+            return False
+        # What is left of a doubt that this proof did not confirm would have every request prove again.
+        accepted = checks.accept(proved)
+        unproven = [each for each in manifest.proofs if each.verified == "none"]
+        dropped = [*proofs.doubtful(manifest, model.plan), *unproven, *accepted]
+        manifest.proofs = [*(each for each in manifest.proofs if each not in dropped), *accepted]
+        manifest.report.proof = proofs.strongest(manifest.proofs)
+        manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
+        checks.measure(manifest, cuts, proved)
+        return True
+
+    def _by_first_route(self, group: Sequence[Checks]) -> list[Manifest]:
+        """Build by the first route that works. If none does, raise the first one's failure."""
+        model, limit = group[0].model, self._steps.limit_for(self._steps.crew.compiler)
+        sizes = blob_bytes(group), model.prepared["largest_weight"]
+        partitioning = Partitioning(model.plan.target, limit, self._budget, *sizes, shares_weights=len(group) > 1)
+        failures = []
+        for route in partitioning.routes():
+            try:
+                return self._cut_to_fit(group, route, partitioning)
+            except Problem as problem:
+                if problem.code not in _WORTH_ANOTHER_ROUTE:
+                    raise
+                _blame_full_disk(group)
+                self._steps.log(f"The {route} route failed: {problem.detail}")
+                failures.append(problem)
+        raise failures[0]
+
+    def _cut_to_fit(self, group: Sequence[Checks], route: Route, partitioning: Partitioning) -> list[Manifest]:
+        """Build by one route, in smaller partitions for as long as the memory runs out."""
+        attempts = partitioning.attempts()
+        for checks in group:
+            checks.screen(route, attempts[0].cuts)
+        for attempt in attempts:
+            if attempt.reason:
+                self._steps.log(attempt.reason)
+            try:
+                return _Attempt(group, self._steps, route, attempt.cuts, attempt.reason, self._repairs).run()
+            except PartitionTooLarge as problem:
+                self._steps.log(f"The {problem.step} step ran out of memory.")
+                failure = problem
+        raise partitioning.refusal(failure, attempts[-1])
 
 
-def _partitioning(group: Sequence[Checks], steps: Steps, budget: Budget | None) -> Partitioning:
-    model, limit = group[0].model, steps.limit_for(steps.relay.crew.compiler if steps.relay else None)
-    largest = model.prepared["largest_weight"]
-    return Partitioning(model.plan.target, limit, budget, _blob_bytes(group), largest, shares_weights=len(group) > 1)
-
-
-def _compile_to_fit(
-    group: Sequence[Checks], steps: Steps, route: Route, partitioning: Partitioning, repairs: Repairs
-) -> list[Manifest]:
-    """Build by one route, in smaller partitions for as long as the memory runs out."""
-    attempts = partitioning.attempts()
-    for checks in group:
-        checks.screen(route, attempts[0].cuts)
-    for attempt in attempts:
-        if attempt.reason:
-            steps.progress.write(f"{attempt.reason}\n")
-        try:
-            return _Attempt(group, steps, route, attempt.cuts, attempt.reason, repairs).run()
-        except PartitionTooLarge as problem:
-            steps.progress.write(f"The {problem.step} step ran out of memory.\n")
-            failure = problem
-    raise partitioning.refusal(failure, attempts[-1])
-
-
-def _blob_bytes(group: Sequence[Checks]) -> int:
+def blob_bytes(group: Sequence[Checks]) -> int:
+    """Return about how large a group's blob will be."""
     return max(checks.model.prepared["sizes"]["constant_bytes"] for checks in group)
 
 
 def _blame_full_disk(group: Sequence[Checks]) -> None:
     """Raise OSError if the disk is short. Compilers hide a failed write, and a blob is on disk twice for a moment."""
-    if shutil.disk_usage(group[0].model.folder).free < 2 * _blob_bytes(group) + _SPARE_DISK_BYTES:
+    if shutil.disk_usage(group[0].model.folder).free < 2 * blob_bytes(group) + _SPARE_DISK_BYTES:
         raise OSError(errno.ENOSPC, "no room for the blob")
 
 
@@ -115,7 +163,7 @@ class _Attempt:
     """A build by one route, which compiles again after each repair."""
 
     group: Sequence[Checks]
-    steps: Steps
+    steps: Runner
     route: Route
     cuts: Cuts
     cut_reason: str | None
@@ -194,7 +242,7 @@ class _Attempt:
         }
         if built["is_cut_by_size"]:
             report |= {"partition_bytes": self.cuts["partition_bytes"], "cut_to_fit": self.cut_reason}
-        compiler = self.steps.relay.crew.compiler if self.steps.relay else None
+        compiler = self.steps.crew.compiler
         # A library's place on this machine means nothing on the one that opens the result.
         options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
         fields = {
@@ -222,6 +270,5 @@ class _Attempt:
         }
         manifest = Manifest.model_validate(fields)
         measuring = checks.measure(manifest, self.cuts, proved)
-        self_test = add_self_test(manifest, model, self.steps, checks.next_request(self.route, self.cuts), proved)
-        add_to_proof(manifest.report.phases, [*measuring, self_test])
+        add_to_proof(manifest.report.phases, [*measuring, checks.add_self_test(manifest, self.cuts, proved)])
         return manifest

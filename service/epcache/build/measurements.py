@@ -1,41 +1,45 @@
-"""What is measured once a result is proven: its latency, and what quantising cost. Both count as part of the proof."""
+"""What follows a proof that has passed, and counts as part of it: the latency, what quantising cost, the self-test."""
 
-import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 
-from typing_extensions import override
-
+from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import (
+    SELF_TEST_FILE,
     CheckRequest,
     CpuTiming,
     LatencyRequest,
     Proved,
     QuantisingCost,
     ReferenceRequest,
+    SelfTestRequest,
 )
-from epcache.build.prepared_model import PreparedModel
-from epcache.domain import latency, references
-from epcache.steps.child import Steps
-from epcache.steps.heap import MemoryTimeline
-from epcache.steps.progress import Progress
+from ep_context.payload import Payload
+from epcache.build.interfaces import Model, Runner
+from epcache.domain import proofs
+from epcache.domain.steps import FAILURES_OF_A_STEP
+from epcache.domain.targets import Plan
+from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Latency, Phase
+from epcache_client.protocol.builds import Latency, Phase, StoredFile
 from epcache_client.protocol.manifest import Manifest
 
-FAILURES_OF_A_STEP = ("compiler_crashed", "interrupted", "out_of_memory", "timeout")
+# Of the time that the job has taken: for the runs of one side, and for the CPU provider to optimise the source.
+_RUNS_SHARE, _OPENING_SHARE = 0.05, 0.15
+_LEAST_SECONDS = 2.0
+_LEAST_HEAP = 192 << 20
 
 
 class Measurements:
-    def __init__(self, model: PreparedModel, steps: Steps) -> None:
+    def __init__(self, model: Model, steps: Runner) -> None:
         self._model = model
         self._steps = steps
-        self._runner = steps.relay.crew.runner if steps.relay else None
+        self._runner = steps.crew.runner
 
     def timing_seconds(self, nodes_on_cpu: int) -> float | None:
         """Return for how long the proof may time the artifact; None if it is not to."""
         is_timed = self._model.plan.build.verify == "outputs" and not self._obstacle(nodes_on_cpu)
-        return latency.seconds_allowed(self._steps.phases) if is_timed else None
+        return _seconds_allowed(self._steps.phases, _RUNS_SHARE) if is_timed else None
 
     def add_latency(self, manifest: Manifest, proved: Proved | None, round_number: int) -> Phase | None:
         """Put the latency into the report, or why there is none. Returns the step that it took, if any."""
@@ -48,13 +52,14 @@ class Measurements:
             reason = self._obstacle(report.nodes_on_cpu) or timing or "the result was run on no inputs"
             report.no_latency = None if report.latency else reason
             return None
-        phases, steps = self._steps.phases, within_phase(self._steps)
-        steps.heap_limit = min(steps.heap_limit, latency.heap_allowed(phases))
+        phases = self._steps.phases
+        # The CPU provider may take what the job has taken before, so that its peak stays.
+        steps = self._steps.within_phase(max(_LEAST_HEAP, *(phase.peak_heap_bytes for phase in phases)))
         request: LatencyRequest = {
             "folder": str(self._model.folder),
             "round": round_number,
-            "opening_seconds": latency.opening_seconds_allowed(phases),
-            "seconds": latency.seconds_allowed(phases),
+            "opening_seconds": _seconds_allowed(phases, _OPENING_SHARE),
+            "seconds": _seconds_allowed(phases, _RUNS_SHARE),
         }
         try:
             on_cpu: CpuTiming | str = steps.run("latency", request, journal=self._model.folder)
@@ -87,9 +92,39 @@ class Measurements:
             "generate": not build.samples,
             "finished": proved["finished"] if proved else [],
         }
-        steps = within_phase(self._steps)
+        steps = self._steps.within_phase()
         cost: QuantisingCost = steps.run("reference", request, journal=self._model.folder)
-        references.record(manifest, build, cost)
+        proofs.record_comparison(manifest, build, cost)
+        return steps.phases[-1]
+
+    def add_self_test(self, manifest: Manifest, proved: Proved | None, check: CheckRequest) -> Phase:
+        """Name the self-test in `manifest`, if anything can be compared. Returns the step that it took."""
+        model, build, steps = self._model, self._model.plan.build, self._steps.within_phase()
+        has_samples = bool(build.self_test_samples and build.samples)
+        request: SelfTestRequest = {
+            **check,
+            "samples": [build.samples] if has_samples else [],
+            "generate": not has_samples,
+            "round": proved["round"] if proved else check["round"],
+            "finished": proved["finished"] if proved else [],
+            "runs_artifact": bool(proved and proved["finished"]),
+            "artifact_bytes": sum(file.size for file in manifest.files),
+        }
+        try:
+            is_made = steps.run("self_test", request, journal=model.folder)
+        except Problem as problem:
+            # Without a self-test or a comparison, no accelerator would ever get this artifact.
+            is_worth_a_retry = problem.is_transient and not manifest.report.proof.errors
+            if problem.code not in FAILURES_OF_A_STEP or is_worth_a_retry:
+                raise
+            steps.log(f"The artifact has no self-test. {problem.detail}")
+            is_made = False
+        if is_made:
+            path = model.folder / SELF_TEST_FILE
+            size = path.stat().st_size
+            manifest.self_test = StoredFile(
+                name=SELF_TEST_FILE, size=size, sha256=sha256_of_chunks(Payload(path, 0, size).chunks())
+            )
         return steps.phases[-1]
 
     def _obstacle(self, nodes_on_cpu: int) -> str | None:
@@ -97,44 +132,25 @@ class Measurements:
             is_real = self._runner.run and self._runner.prover == "provider"
             return None if is_real else "it ran in an agent's emulator, whose time says nothing of the device"
         emulated = bool(self._steps.settings.emulator)
-        return latency.obstacle(self._model.plan, nodes_on_cpu, emulated=emulated, variables=os.environ)
+        return latency_obstacle(self._model.plan, nodes_on_cpu, emulated=emulated, variables=os.environ)
 
 
-def within_phase(steps: Steps) -> Steps:
-    """Return a runner of steps that count as part of the job's present phase."""
-    return dataclasses.replace(steps, progress=_WithinPhase(steps.progress), phases=[])
+def latency_obstacle(plan: Plan, nodes_on_cpu: int, *, emulated: bool, variables: Collection[str]) -> str | None:
+    """Return why no latency is given for `plan`. `variables` are the names in the service's environment."""
+    target = plan.target
+    if target["prover"] is None:
+        return f"this machine has no device that runs {target['name']}"
+    if emulated or target["prover"] == "emulator":
+        return "it runs in an emulator here, whose time says nothing of the device"
+    # These variables hold a vendor's code to a lower instruction set, and the CPU provider to none.
+    if target["environment"] or any(name in variables for name in vendor_for(target["provider"]).inherited_variables):
+        return f"this machine's CPU only imitates {target['name']}"
+    if plan.build.memory_budget:
+        return "under a memory budget, each run here loads the partitions anew"
+    if target["prover"] != "provider" and nodes_on_cpu:
+        return "the provider has no device here, and without it the nodes on the CPU run unoptimised"
+    return None
 
 
-def add_to_proof(phases: list[Phase], measuring: Iterable[Phase]) -> None:
-    """Count the time and the memory of the measuring steps as the end of the proof among `phases`."""
-    for step in measuring:
-        if phases[-1].name == "prove":
-            _extend(phases[-1], step)
-        else:
-            phases.append(step.model_copy(update={"name": "prove"}))
-
-
-def _extend(phase: Phase, more: Phase) -> None:
-    timeline = MemoryTimeline()
-    for start, part in ((0.0, phase), (phase.seconds, more)):
-        for position, mib in enumerate(part.heap_mib):
-            timeline.add(start + part.seconds * (position + 0.5) / len(part.heap_mib), mib << 20)
-    phase.heap_mib, phase.seconds = timeline.mib(), round(phase.seconds + more.seconds, 3)
-    phase.peak_heap_bytes = max(phase.peak_heap_bytes, more.peak_heap_bytes)
-
-
-class _WithinPhase(Progress):
-    """Logs to the job, which stays in the phase that it is in."""
-
-    def __init__(self, job: Progress) -> None:
-        super().__init__(job.log)
-        self._job = job
-
-    @override
-    def write(self, text: str) -> None:
-        super().write(text)
-        self._job.write(text)
-
-    @override
-    def check(self) -> None:
-        self._job.check()
+def _seconds_allowed(phases: Sequence[Phase], share: float) -> float:
+    return max(_LEAST_SECONDS, share * sum(phase.seconds for phase in phases))

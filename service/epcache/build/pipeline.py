@@ -1,18 +1,17 @@
 """From builds whose files are stored to their results: prepare, look again, compile, prove, publish."""
 
 import contextlib
-import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
 from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, NO_CUTS, SELF_TEST_FILE, Cuts, Failure
-from epcache.build.checks import Checks, Layout
-from epcache.build.loop import compile_group
+from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, SELF_TEST_FILE
+from epcache.build.checks import Checks
+from epcache.build.findings import StoredFindings
+from epcache.build.loop import Loop, blob_bytes
 from epcache.build.prepared_model import PreparedModel
-from epcache.build.repair_limits import NoNodeAtFault, Repairs
 from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain import differences, keys, proofs
 from epcache.domain.admission import CrowdedOutError, Share
@@ -125,16 +124,17 @@ class Pipeline:
         lock = f"key:{self._cache.namespace}:{min(distinct)}"
         with self._cache.store.locks.hold(lock, lambda: steps.progress.wait_for(lock)):
             stored, miss_reason = self._find(distinct)
-            checks = {key: Checks(each, key, steps, self._cache, stored.get(key)) for key, each in distinct.items()}
-            repairs, manifests = Repairs(steps.settings), dict(stored)
+            checks = {
+                key: Checks(model, key, steps, StoredFindings(self._cache, key, model, steps), stored.get(key))
+                for key, model in distinct.items()
+            }
+            loop, manifests = Loop(steps, budget), dict(stored)
             is_forced = any(plan.build.force for plan in group)
             if is_forced and any(manifest.created_at < self._asked_at for manifest in stored.values()):
                 manifests, miss_reason = {}, "The request forced a compile."
             elif len(stored) < len(distinct):
                 manifests = {}
-            elif not all(
-                self._passes_proof(checks[key], manifest, budget, repairs) for key, manifest in stored.items()
-            ):
+            elif not all(self._passes_proof(checks[key], manifest, loop) for key, manifest in stored.items()):
                 manifests, miss_reason = {}, "The cached result was disproved."
             cache: CacheState = (
                 "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
@@ -144,8 +144,8 @@ class Pipeline:
                 for each in checks.values():
                     each.require_device_if_awaited()
                 relatives = {key: self._relatives_of(model) for key, model in distinct.items() if not miss_reason}
-                with _concluding(checks.values()):
-                    built = compile_group(list(checks.values()), steps, budget, repairs)
+                disk_space.reserve(steps.folder, blob_bytes(list(checks.values())), steps.progress.check)
+                built = loop.compile(list(checks.values()))
                 if not miss_reason:
                     reasons = {each.key: differences.miss_reason(each, relatives[each.key]) for each in built}
                 manifests, cache = self._publish(distinct, built, steps), "miss"
@@ -225,83 +225,25 @@ class Pipeline:
             for files in (model.plan.build.files, model.files_read)
         )
 
-    def _passes_proof(self, checks: Checks, manifest: Manifest, budget: Budget | None, repairs: Repairs) -> bool:
+    def _passes_proof(self, checks: Checks, manifest: Manifest, loop: Loop) -> bool:
         """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""
-        model, digests = checks.model, [file.sha256 for file in manifest.files]
-        if proofs.matching_proof(manifest, model.plan):
+        if proofs.matching_proof(manifest, checks.model.plan):
             return True
-        # Earlier releases did not record the size of the partitions.
-        report, asked = manifest.report, budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
-        cuts: Cuts = {**asked, "partition_bytes": report.partition_bytes or asked["partition_bytes"]}
-        if proofs.unprovable(model.plan, shared=bool(manifest.group)):  # so only a reference's comparison is lacking
-            checks.measure(manifest, cuts, None)
+        passes = loop.prove_cached(checks, manifest, lambda: self._fetch(manifest, checks.model.folder))
+        if passes:
             self._artifacts.amend(manifest)
-            return True
-        if checks.screen(manifest.route, cuts):
-            return False
-        folder = model.folder / ARTIFACT_FOLDER
+        return passes
+
+    def _fetch(self, manifest: Manifest, model_folder: Path) -> None:
+        cache, folder, scratch = self._cache, model_folder / ARTIFACT_FOLDER, model_folder.parent
         folder.mkdir()
-        self._cache.store.hold(self._cache.namespace, model.folder.parent.name, digests)
-        if not self._cache.files.are_linked:
-            disk_space.reserve(model.folder.parent, sum(file.size for file in manifest.files), self._progress.check)
-        if not all(self._cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
+        cache.store.hold(cache.namespace, scratch.name, [file.sha256 for file in manifest.files])
+        if not cache.files.are_linked:
+            disk_space.reserve(scratch, sum(file.size for file in manifest.files), self._progress.check)
+        if not all(cache.files.fetch(file.sha256, folder / file.name) for file in manifest.files):
             raise Problem("unavailable", "The artifact was evicted while it was being proven. Ask for it again.")
-        layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
-        proved = checks.prove(manifest.route, cuts, layout)
-        if failure := proved["failure"]:
-            self._repair_stored(checks, manifest, cuts, failure, repairs)
-            return False
-        # What is left of a doubt that this proof did not confirm would have every request prove again.
-        accepted = checks.accept(proved)
-        unproven = [each for each in manifest.proofs if each.verified == "none"]
-        dropped = [*proofs.doubtful(manifest, model.plan), *unproven, *accepted]
-        manifest.proofs = [*(each for each in manifest.proofs if each not in dropped), *accepted]
-        manifest.report.proof = proofs.strongest(manifest.proofs)
-        manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
-        checks.measure(manifest, cuts, proved)
-        self._artifacts.amend(manifest)
-        return True
-
-    @staticmethod
-    def _repair_stored(checks: Checks, manifest: Manifest, cuts: Cuts, failure: Failure, repairs: Repairs) -> None:
-        """Disprove the stored files and find their repair, or raise the refusal.
-
-        If real inputs have passed, generated ones disprove the files only if some node may be at fault.
-        """
-        digests, seconds = [file.sha256 for file in manifest.files], manifest.report.startup.without_artifact_seconds
-        disprove = functools.partial(checks.disprove, failure["description"], failure["samples"], digests)
-        is_vouched_for = (
-            failure["case"] and failure["samples"] is None and any(p.samples and p.errors for p in manifest.proofs)
-        )
-        with contextlib.ExitStack() as afterwards:
-            if is_vouched_for:
-                afterwards.callback(disprove)
-            else:
-                disprove()
-            try:
-                repairs.repair(checks, manifest.route, cuts, failure, seconds)
-            except Problem as problem:
-                if isinstance(problem, NoNodeAtFault):
-                    afterwards.pop_all()
-                checks.explain(problem)
-                raise
 
     @staticmethod
     def _proof_for(manifest: Manifest, plan: Plan) -> Proof:
         proof = proofs.matching_proof(manifest, plan) or manifest.report.proof
         return proofs.require_tolerance(proof, plan, manifest.source_arithmetic)
-
-
-@contextlib.contextmanager
-def _concluding(group: Collection[Checks]) -> Iterator[None]:
-    """Keep what a compile in the block has found, as far as its outcome allows."""
-    try:
-        yield
-    except Problem as problem:
-        for checks in group:
-            checks.keep_known_faults()
-            checks.explain(problem)
-        raise
-    for checks in group:
-        checks.keep_known_faults()
-        checks.confirm()

@@ -81,6 +81,9 @@ class Crew(NamedTuple):
         return list({role.agent.identity.id: role.agent for role in self if role}.values())
 
 
+NO_CREW = Crew(None, None)
+
+
 def equipment_of(announcement: Announcement) -> Equipment:
     """Return the targets that an agent builds. Raises `unknown_target` if it names one that no device of its has."""
     machine, offers = announcement.machine, dict[str, Offer]()

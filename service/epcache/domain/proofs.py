@@ -1,17 +1,17 @@
-"""What a request asks to have proven, and whether an artifact's proofs cover it."""
+"""What a request asks to have proven, and whether an artifact's proofs and comparisons with a reference cover it."""
 
 from collections.abc import Collection, Iterable
 
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.messages import Proved, Prover, Screened
-from epcache.domain import references
+from ep_context.compile.messages import Proved, Prover, QuantisingCost, Screened
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Build, Proof, ProofCase
+from epcache_client.protocol.builds import Build, Proof, ProofCase, ReferenceComparison, Repair
 from epcache_client.protocol.manifest import Arithmetic, Manifest
 from epcache_client.protocol.verification import LEVELS
 
+_KEPT_COMPARISONS = 16
 _UNRECORDED_TOLERANCES: dict[Arithmetic, float] = {"f32": 1e-3, "f16": 0.1, "bf16": 0.1, "quantised": 0.3}
 """The defaults of the stored proofs that do not record their own."""
 
@@ -71,7 +71,7 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
     It takes a new proof to compare the artifact with a new reference, so until then there is none.
     """
     build = plan.build
-    if manifest.disproved or references.is_lacking(manifest, build):
+    if manifest.disproved or (build.reference and not comparison_for(manifest, build)):
         return None
     proofs = [proof for proof in manifest.proofs if proof.verified != "none"]
     if build.require_device:
@@ -140,6 +140,32 @@ def require_tolerance(proof: Proof, plan: Plan, source: Arithmetic) -> Proof:
         "Set a larger tolerance (tolerance), or keep the least exact operators on the CPU (cpu)."
     )
     raise Problem("output_mismatch", detail, output=output, error=error)
+
+
+def fault_of(repair: Repair) -> str:
+    """Return what is wrong without a repair, as a sentence."""
+    return f"When the {repair.operator} node {repair.node!r} is compiled, {repair.error.rstrip('.')}."
+
+
+def comparison_for(manifest: Manifest, build: Build) -> ReferenceComparison | None:
+    """Return the stored comparison with the build's reference on the build's inputs, if there is one."""
+    if not build.reference:
+        return None
+    return next(
+        (each for each in manifest.references if (each.reference, each.samples) == _reference_digests(build)), None
+    )
+
+
+def record_comparison(manifest: Manifest, build: Build, cost: QuantisingCost) -> None:
+    """Add a comparison to the manifest, in place of an earlier one of the same. Only the latest few are kept."""
+    reference, samples = _reference_digests(build)
+    others = [each for each in manifest.references if (each.reference, each.samples) != (reference, samples)]
+    new = ReferenceComparison.model_validate({**cost, "reference": reference, "samples": samples})
+    manifest.references = [*others, new][-_KEPT_COMPARISONS:]
+
+
+def _reference_digests(build: Build) -> tuple[str, str | None]:
+    return digest_of(build.model_dump()["reference"]), _samples_digest(build)
 
 
 def _worst(proof: Proof) -> float:

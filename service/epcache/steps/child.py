@@ -9,20 +9,20 @@ import select
 import signal
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep_context.compile.hosts.agent_calls import CALL_FILE
 from ep_context.compile.messages import Target
-from ep_context.compile.process.journal import Cause, record_interruption
+from ep_context.compile.process.journal import journal_length, record_interruption
 from epcache.config.settings import Settings
 from epcache.domain.admission import Share
-from epcache.domain.agents import Role
+from epcache.domain.agents import NO_CREW, Crew, Role
 from epcache.domain.partitioning import MemoryLimit
+from epcache.domain.steps import Crash, MemoryTimeline, OutOfMemory
 from epcache.steps import confinement, launchers
-from epcache.steps.heap import MemoryTimeline, group_heap
-from epcache.steps.progress import Progress
+from epcache.steps.progress import Progress, WithinPhase
 from epcache.steps.relay import AgentFault, Relay
 from epcache.steps.toolchains import Toolchain
 from epcache_base.memory import heap_of
@@ -36,30 +36,11 @@ _LAUNCH_ATTEMPTS = 3
 _LOG_TAIL = 4000
 
 
-class Crash(Problem):
-    def __init__(self, step: str, code: int, log: str, how: str | None = None) -> None:
-        self.how = how or (str(signal.strsignal(-code)) if code < 0 else f"status {code}")
-        # A step's own alarm ends work that takes too long. SIGKILL comes from outside, and is no node's fault.
-        by_signal: dict[int, Cause | None] = {signal.SIGALRM: "timeout", signal.SIGKILL: None}
-        self.cause = by_signal.get(-code, "crash")
-        ended = f"was killed ({self.how})" if code < 0 else f"ended with {self.how}"
-        detail = f"The {step} step {ended}. The job's log has its output."
-        super().__init__("compiler_crashed" if self.cause else "interrupted", detail, log=log)
-
-
-class _OutOfMemory(Problem):
-    cause: Cause = "memory"
-
-    def __init__(self, step: str, needs: str, log: str) -> None:
-        self.how = f"The {step} step needs {needs}."
-        super().__init__("out_of_memory", self.how, log=log, step=step)
-
-
 def _as_own_end(fault: AgentFault, step: str, log: str) -> Problem:
     """Return what would be raised if the step's own process had ended as the agent's did."""
     outcome, detail, where = fault.answer.outcome, fault.answer.detail, f"on the agent {fault.name!r}"
     if outcome == "out_of_memory":
-        return _OutOfMemory(step, f"more than {detail or 'there is'} of memory {where}. Raise its --memory", log)
+        return OutOfMemory(step, f"more than {detail or 'there is'} of memory {where}. Raise its --memory", log)
     if outcome == "out_of_time":
         cause = f"The {step} step was stopped after {detail} {where}"
         return Problem("timeout", f"{cause}. If it was not hanging, raise the agent's --timeout.", log=log)
@@ -95,6 +76,19 @@ class Steps:
     share: Share | None = None
     """The task's part of the worker's memory."""
     phases: list[Phase] = field(default_factory=list)
+
+    @property
+    def crew(self) -> Crew:
+        return self.relay.crew if self.relay else NO_CREW
+
+    def log(self, line: str) -> None:
+        """Add a line to the job's log."""
+        self.progress.write(f"{line}\n")
+
+    def within_phase(self, heap_limit: int | None = None) -> "Steps":
+        """Return a runner whose steps count as part of the job's present phase. It has `phases` of its own."""
+        limit = min(self.heap_limit, heap_limit or self.heap_limit)
+        return replace(self, progress=WithinPhase(self.progress), heap_limit=limit, phases=[])
 
     def limit_for(self, role: Role | None) -> MemoryLimit:
         """Return the limit on the heap of an agent's work, or without one, of a step's."""
@@ -133,10 +127,11 @@ class Steps:
         started, timeline = time.monotonic(), MemoryTimeline()
         try:
             while True:
+                since = journal_length(journal) if journal else 0
                 try:
                     return self._run_process(start, started, timeline)
-                except (Crash, _OutOfMemory) as end:
-                    if not (journal and end.cause and record_interruption(journal, end.cause, end.how)):
+                except (Crash, OutOfMemory) as end:
+                    if not (journal and end.cause and record_interruption(journal, end.cause, end.how, since)):
                         raise
         finally:
             seconds = round(time.monotonic() - started, 3)
@@ -214,11 +209,11 @@ class Steps:
                     wait = 1
             if ended:
                 break
-            heap = group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
+            heap = _group_heap(pid) if self.toolchain.platform else heap_of(pid)  # Wine's processes count too
             timeline.add(time.monotonic() - started, heap)
             if heap > self.heap_limit:
                 needs = f"more than {self.heap_limit >> 20:,} MiB of memory ({self._own_limit.name})"
-                raise _OutOfMemory(step, f"{needs}. Raise the limit, or make the shapes smaller", self._log_tail)
+                raise OutOfMemory(step, f"{needs}. Raise the limit, or make the shapes smaller", self._log_tail)
             if self.share:
                 self.share.use(heap)
             self._check(step, started)
@@ -244,3 +239,13 @@ class Steps:
     @property
     def _log_tail(self) -> str:
         return self.progress.log[-_LOG_TAIL:]
+
+
+def _group_heap(leader: int) -> int:
+    """Return the anonymous memory of all processes in a group. This looks at every process of the machine."""
+    total = 0
+    for pid in (int(each.name) for each in Path("/proc").iterdir() if each.name.isdigit()):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if os.getpgid(pid) == leader:
+                total += heap_of(pid)
+    return total

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NoReturn
 
+from typing_extensions import override
+
 from epcache.store.namespace.jobs import MAX_LOG_CHARACTERS
 from epcache.store.namespace.tasks import AGENT, WAIT
 from epcache_base.problems import Problem
@@ -44,3 +46,20 @@ class Progress:
 
     def check(self) -> None:
         """Raise if the work should stop. It is called many times a second."""
+
+
+class WithinPhase(Progress):
+    """Logs to the job, which stays in the phase that it is in."""
+
+    def __init__(self, job: Progress) -> None:
+        super().__init__(job.log)
+        self._job = job
+
+    @override
+    def write(self, text: str) -> None:
+        super().write(text)
+        self._job.write(text)
+
+    @override
+    def check(self) -> None:
+        self._job.check()

@@ -1,11 +1,13 @@
-"""The bounds on repairing an artifact, and the refusal when they are reached."""
+"""Repair an artifact within bounds, and refuse it when they are reached."""
 
+import contextlib
+import functools
 import time
 
 from ep_context.compile.messages import Blame, Cuts, Failure, Repair, Route
 from epcache.build.checks import Checks, as_sentence
-from epcache.config.settings import Settings
 from epcache_base.problems import Problem
+from epcache_client.protocol.manifest import Manifest
 
 MAX_ROUNDS = 12
 _GROSS_ERROR = 0.5
@@ -18,8 +20,8 @@ class NoNodeAtFault(Problem):
 class Repairs:
     """The searches of one build. Their time runs from the first failure."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._seconds = settings.repair_timeout
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._deadline: float | None = None
         self._rounds = 0
 
@@ -36,6 +38,29 @@ class Repairs:
             outcome = f"After {MAX_ROUNDS} rounds of repairs, the next node at fault is {_name(first)}."
             done = [each for each in checks.repairs if each not in searched["repairs"]]
             raise _refusal(failure, outcome, "some_node", done, first)
+
+    def repair_cached(self, checks: Checks, manifest: Manifest, cuts: Cuts, failure: Failure) -> None:
+        """Disprove the stored files and find their repair, or raise the refusal.
+
+        If real inputs have passed, generated ones disprove the files only if some node may be at fault.
+        """
+        digests, seconds = [file.sha256 for file in manifest.files], manifest.report.startup.without_artifact_seconds
+        disprove = functools.partial(checks.disprove, failure["description"], failure["samples"], digests)
+        is_vouched_for = (
+            failure["case"] and failure["samples"] is None and any(p.samples and p.errors for p in manifest.proofs)
+        )
+        with contextlib.ExitStack() as afterwards:
+            if is_vouched_for:
+                afterwards.callback(disprove)
+            else:
+                disprove()
+            try:
+                self.repair(checks, manifest.route, cuts, failure, seconds)
+            except Problem as problem:
+                if isinstance(problem, NoNodeAtFault):
+                    afterwards.pop_all()
+                checks.explain(problem)
+                raise
 
 
 def _refusal(
