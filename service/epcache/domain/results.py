@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from ep_context.compile.backends import vendor_for
-from epcache.domain.references import comparison_for
+from epcache.domain.proofs import comparison_for
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, SelfTest

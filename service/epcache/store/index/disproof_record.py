@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from epcache.domain.proofs import fault_of
 from epcache_client.protocol.builds import OpenModel, Proof, Repair
 from epcache_client.protocol.manifest import Disproof, Reinstatement
 
@@ -64,11 +65,6 @@ def parse_record(stored: str | None) -> DisproofRecord:
     except ValidationError:
         logger.warning("The disproofs of a key are unreadable. Run epcache fsck.")
         return DisproofRecord()
-
-
-def fault_of(repair: Repair) -> str:
-    """Return what is wrong without a repair, as a sentence."""
-    return f"When the {repair.operator} node {repair.node!r} is compiled, {repair.error.rstrip('.')}."
 
 
 def covers(disproof: Disproof, digests: Collection[str]) -> bool:
