@@ -34,20 +34,7 @@ class Plugin(TypedDict):
     device_type: str
     device_metadata: dict[str, str]
     windows_folder: NotRequired[str]
-    """The toolchain whose Windows build of the plugin compiles, under Wine. `library` is then a path in Wine."""
-
-
-class WindowsDevice(TypedDict):
-    """A device that a plugin lists under Wine."""
-
-    provider: str
-    device_type: str
-    device_id: str
-    metadata: dict[str, str]
-    compatibility: str
-    """That of a small model which was compiled for it."""
-    versions: dict[str, str]
-    """Of `onnxruntime` and of the `plugin`."""
+    """The toolchain whose Windows build of the plugin compiles. `library` is then a path on Windows."""
 
 
 class Target(TypedDict):
@@ -273,8 +260,8 @@ class CheckRequest(TypedDict):
     model: ModelPlan
     cuts: Cuts
     prover: Prover | None
-    runs_on_agent: NotRequired[bool]
-    """Whether that prover is an agent's."""
+    host: NotRequired[str]
+    """Where that prover is, if not on this machine."""
     one_at_a_time: NotRequired[bool]
     """Whether each partition is freed before the next is loaded."""
     samples: list[dict[str, str]]

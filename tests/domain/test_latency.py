@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ep_context.compile.verify.latency import median_of
+from ep_context.compile.hosts.here import median_of
 from epcache.build.measurements import latency_obstacle
 from epcache.cli.reports import describe_latency
 from epcache_base.plugins import is_emulated

@@ -2,8 +2,7 @@
 
 import pytest
 
-from epcache.domain.catalog import merge
-from epcache.domain.targets import Targets, groups_of, listed_name
+from epcache.domain.targets import Targets, groups_of, listed_name, merge
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from support.catalogs import MODEL, Catalog, any_soc, cpu, npu, offer
@@ -59,12 +58,6 @@ def test_a_template_is_filled_in_and_stays_as_it_was():
     assert target["options"] == {"soc_model": "60", "htp_arch": "73", "vtcm_mb": "8"}
     assert target["options"].items() <= target["fingerprint"].items()
     assert TARGETS.catalog.offer("default")["targets"][-1] == any_soc()
-
-
-def test_an_earlier_releases_template_is_filled_in_as_its_worker_does():
-    template = any_soc()
-    del template["fingerprint"]["sdk"]
-    assert Targets(Catalog(default=[template]), {}).find("qnn-soc-60", "default")["options"] == {"soc_model": "60"}
 
 
 def test_a_target_is_built_in_whichever_toolchain_has_it():

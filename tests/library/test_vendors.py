@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from ep_context.compile.backends import VENDORS, vendor_for
+from ep_context.compile.backends import VENDORS, traits_of, vendor_for
 from epcache.steps import launchers
 from support.catalogs import cpu, declared, npu
 
@@ -53,21 +53,14 @@ def test_a_vendor_names_modules_that_exist(vendor):
     """A launcher passes over a module that it cannot import, so a wrong name would only make steps slow."""
     modules = ["targets", *vendor.route_imports, *(name for each in vendor.route_imports.values() for name in each)]
     assert vendor_for(vendor.provider) is vendor
+    assert vendor.title and vendor.packages.plugin
     assert [name for name in modules if not (ROOT / BACKENDS / vendor.folder / f"{name}.py").is_file()] == []
 
 
 @pytest.mark.parametrize(
-    ("target", "route", "has_own_launcher", "screened_by", "proven_under_budget_by"),
-    [
-        (cpu(), "native", True, "openvino", "openvino"),
-        (cpu() | {"prover": None}, "provider", False, None, None),
-        (npu(), "provider", False, None, "emulator"),
-        (declared(), "provider", False, None, "provider"),
-    ],
+    ("target", "route", "has_own_launcher"),
+    [(cpu(), "native", True), (cpu(), "provider", False), (npu(), "provider", False), (declared(), "provider", False)],
 )
-def test_what_compiles_and_what_proves(target, route, has_own_launcher, screened_by, proven_under_budget_by):
-    vendor = vendor_for(target["provider"])
+def test_only_a_route_without_onnx_runtime_has_a_launcher_and_a_prover_of_its_own(target, route, has_own_launcher):
     assert (launchers.compile_kind(target, route) != "runtime") == has_own_launcher
-    assert vendor.screening_prover(route) == screened_by
-    assert vendor.prover(target, has_budget=False) == target["prover"]
-    assert vendor.prover(target, has_budget=True) == proven_under_budget_by
+    assert traits_of(target).route_provers.get(route) == ("openvino" if has_own_launcher else None)

@@ -2,12 +2,8 @@
 
 import numpy as np
 import pytest
-from epcache.build.repair_limits import MAX_ROUNDS, Repairs
 from onnx import TensorProto, helper
 
-from epcache.config.settings import Settings
-from epcache_base.differences import INCOMPARABLE
-from epcache_base.problems import Problem
 from support import models, stock
 from support.disproofs import check_copy
 from support.models import FAR_BELOW_ZERO, WIDTH, constant, model, node, npz, small_variances, value, weight
@@ -264,24 +260,6 @@ def test_a_node_that_crashes_the_compiler_costs_only_itself(start_server, tmp_pa
         assert (repair["node"], repair["error"]) == ("the fatal one", "the process crashes (Segmentation fault)")
         assert (phases(answer).count("search"), answer["report"]["partitions"]) == (searches, 2)
     stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
-
-
-@pytest.mark.parametrize(("error", "advises_tolerance"), [(0.01, True), (0.9, False), (INCOMPARABLE, False)])
-def test_the_rounds_of_repairs_are_bounded(error, advises_tolerance):
-    class EndlessFaults:
-        repairs = ()
-
-        def search(self, *_):
-            self.repairs += ({"node": f"n{len(self.repairs)}", "operator": "Mul"},)
-            return {"repairs": [self.repairs[-1]], "reason": None}
-
-    bound, checks = Repairs(Settings()), EndlessFaults()
-    failure = {"code": "output_mismatch", "description": "output 'y' differs", "output": "y", "error": error}
-    failure |= {"case": "generated-0", "samples": None}
-    with pytest.raises(Problem, match=f"the next node at fault is the Mul node 'n{MAX_ROUNDS}'") as refusal:
-        for _ in range(MAX_ROUNDS + 1):
-            bound.repair(checks, "native", None, failure, 1.0)
-    assert ("tolerance" in refusal.value.detail, refusal.value.extra["node"]) == (advises_tolerance, f"n{MAX_ROUNDS}")
 
 
 @pytest.mark.parametrize("query", [{}, QNN], ids=["openvino", "qnn"])

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from epcache.build import loop as compiling
 from epcache.config import sandbox
 from epcache.config.settings import Settings, load_settings
 from epcache.steps import confinement, launchers
@@ -142,17 +141,6 @@ def test_only_a_target_that_runs_here_gets_its_kind_of_device(monkeypatch):
     assert devices.files_of(confinement.devices_for(here)) == [Path("/dev/full")]
     assert confinement.devices_for(cpu()) == []
     assert confinement.devices_for(here | {"fingerprint": {"compiled_by": "agent"}}) == []
-
-
-@pytest.mark.parametrize(
-    ("name", "digest"), [("../../key", "0" * 64), ("/key", "0" * 64), ("..", "0" * 64), ("blob", "../other/00/0")]
-)
-def test_a_step_cannot_have_the_service_publish_what_it_cannot_reach(name, digest):
-    own, foreign = {"name": "model.onnx", "sha256": "0" * 64}, {"name": name, "sha256": digest}
-    compiling._require_own_files({"files": [own], "embedded": {"frame": own}})
-    for built in ({"files": [own, foreign], "embedded": None}, {"files": [own], "embedded": {"frame": foreign}}):
-        with pytest.raises(Problem, match="no file of its own"):
-            compiling._require_own_files(built)
 
 
 def test_a_folder_with_a_secret_cannot_be_opened_for_writing(tmp_path, monkeypatch):

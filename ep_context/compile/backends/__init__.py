@@ -1,11 +1,12 @@
 """One folder for each vendor. This module loads no vendor's library, so the serving process may import it."""
 
 import importlib
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ep_context.compile.backends.vendor import Vendor
-from ep_context.compile.messages import Probed, Recipe, Route
+from ep_context.compile.backends.vendor import Template, Traits, Vendor
+from ep_context.compile.messages import Recipe, Route, Target
 
 if TYPE_CHECKING:
     from ep_context.compile.backends.interface import Backend
@@ -31,10 +32,12 @@ def backend_for(recipe: Recipe, route: Route, folder: Path) -> "Backend":
     return backend
 
 
-def add_built_in_targets(found: Probed, default: Probed | None) -> None:
-    """Add each vendor's targets on this machine to `found`, and why its other targets are unavailable.
+def traits_of(target: Target) -> Traits:
+    """Return what the target's vendor knows of it."""
+    return vendor_for(target["provider"]).traits(target)
 
-    `default` is what the default toolchain found, if this is another one.
-    """
-    for vendor in VENDORS:
-        importlib.import_module(f"{__name__}.{vendor.folder}.targets").add_targets(found, default)
+
+def template_for(name: str) -> Template | None:
+    """Return the template that has this name, or that this name fills in."""
+    templates = (vendor.template for vendor in VENDORS if vendor.template)
+    return next((each for each in templates if name == each.name or re.fullmatch(each.pattern, name)), None)

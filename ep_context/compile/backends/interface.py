@@ -1,18 +1,18 @@
 """What the compile asks of a vendor."""
 
 import abc
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 
+from ep_context.compile.hosts.interface import Host
+from ep_context.compile.hosts.interface import Runner as Runner
+from ep_context.compile.hosts.interface import Values as Values
 from ep_context.compile.messages import Prover, Recipe
 from ep_context.graph import ContextNode
-
-Values = dict[str, Any]
-Runner = Callable[[Mapping[str, Any]], Values]
-"""Runs a model on its inputs, and returns its outputs by name."""
 
 
 class RejectedError(Exception):
@@ -107,6 +107,6 @@ class Backend(abc.ABC):
         Returns the SHA-256 of each file that was hashed on the way.
         """
 
-    @abc.abstractmethod
-    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
+    def opener(self, prover: Prover | None, host: Host) -> Callable[[Path], Runner]:
         """Return what loads an artifact from its own files."""
+        return functools.partial(host.open, options=self.provider_options())

@@ -4,11 +4,11 @@ The serving process imports this module and each folder's `vendor.py`, so they l
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ep_context.compile.messages import Plugin, Prover, Route, Target, WindowsDevice
+from ep_context.compile.messages import Prover, Route, Target
 
 Differences = dict[str, tuple[str, str | None]]
 """By what a message calls it: the value that a target was built for, and the value that a machine has."""
@@ -17,8 +17,6 @@ COMPATIBILITY = "compatibility"
 """Among a device's details: the string that its provider gives a model which it compiles there."""
 CHANGES_AT_BOOT = ("DEVICE_LUID", "LUID")
 """Keys of a device's metadata that say nothing of what it is."""
-AGENTS_MARK = {"compiled_by": "agent"}
-"""In the fingerprint of an agent's target, so that no agent's blob is ever stored under the key of a worker's."""
 
 
 class DeviceFacts(Protocol):
@@ -65,46 +63,115 @@ class CompilerHeap(NamedTuple):
     per_weight_byte: float
 
 
+class Traits(NamedTuple):
+    """What a vendor knows of one of its targets."""
+
+    platforms: Collection[str] | None
+    """The systems and architectures that load a result; None for all."""
+    has_own_check: bool
+    """Whether the provider's own check can decide, on a machine, in place of any comparison here."""
+    compiler_heap: CompilerHeap | None = None
+    """For a plain model, if that has been measured."""
+    heap_per_source_byte: float = 6
+    """What to reserve for a build. Stock tools take about six."""
+    route_setting: str | None = None
+    """The setting that can hold the target to one route."""
+    route_provers: Mapping[Route, Prover] = {}
+    """For a route whose library can also run what it compiles. It needs less memory than the plugin."""
+    checked_unproven: str | None = None
+    """What a compile has checked, where nothing can load its result."""
+    shared_blob_obstacle: str | None = None
+    """Why the target's prover cannot load a blob that several models share."""
+
+    def loads_on(self, platform: str) -> bool:
+        """Return whether a result loads on a system and architecture."""
+        return self.platforms is None or platform in self.platforms
+
+    def is_checked_on(self, device: DeviceFacts | None) -> bool:
+        """Return whether the provider's own check decides for that device."""
+        return bool(self.has_own_check and device and device.details.get(COMPATIBILITY))
+
+
+class Template(NamedTuple):
+    """A listed name that stands for many targets, and cannot be built itself."""
+
+    name: str
+    pattern: str
+    """Of the names that fill it in."""
+    hint: str
+    """A sentence on how to do that."""
+    known: Mapping[str, str]
+    """Some such names, each with the hardware that it is for."""
+    fill: Callable[[Target, str], Target]
+    """Returns the target of such a name from the listed one, or raises `ModelError`."""
+
+
+class WindowsPlugin(NamedTuple):
+    """A plugin whose build for Windows compiles without the device."""
+
+    module: str
+    registration: str
+    device_keys: tuple[str, ...]
+    """The metadata that tells its devices apart."""
+
+
+class Packages(NamedTuple):
+    """The distributions that a toolchain holds for one vendor."""
+
+    plugin: str | None = None
+    libraries: tuple[str, ...] = ()
+    """The vendor's others."""
+    for_steps: tuple[str, ...] = ()
+    """Those that its backends import besides. Every toolchain gets them, in the service's own versions."""
+    version_keys: tuple[str, ...] = ()
+    """The entries of a fingerprint that are versions, besides the runtime's and the plugin's."""
+    newest_runtimes: Mapping[str, str] = {}
+    """For each version of the plugin that does not load in every ONNX Runtime, the newest that it does."""
+    bundled: Callable[[Path], dict[str, str]] | None = None
+    """Returns the versions that `libraries` must have beside the plugin that is installed in a folder."""
+    unversioned: str | None = None
+    """What the plugin's library calls its version in every release."""
+    windows: WindowsPlugin | None = None
+
+
 class Vendor:
     """The rules for any plugin execution provider. A vendor's subclass overrides those that differ.
 
-    A subclass also gets the targets that the configuration declares for its provider, and the targets that workers of
-    an earlier release offer. So it reads no key that those lack, and leaves to this class what it does not recognise.
+    A subclass also gets the targets that the configuration declares for its provider. So it reads no key that those
+    lack, and leaves to this class what it does not recognise.
     """
 
     provider = ""
+    title = ""
+    """What people call it."""
     folder = "plugin"
     """The package beside this module. It has `targets.add_targets`, and for each route a module with a `BACKEND`."""
-
-    # Which targets it has
-
-    template: str | None = None
-    """A listed name that stands for many targets, and cannot be built itself."""
-    template_hint = ""
-    """A sentence on how to fill the template in."""
+    packages = Packages()
+    template: Template | None = None
     may_lack_floats = False
     """Whether some of its devices take only quantised models."""
+    no_device_hint = ""
+    """A clause on why its plugin may find no device."""
+    telemetry_opt_outs: Mapping[str, str] = {}
+    """Environment variables that are set before any of its libraries is imported."""
+    inherited_variables: tuple[str, ...] = ()
+    """Environment variables that pass from the service to its steps."""
+    route_imports: Mapping[Route, tuple[str, ...]] = {}
+    """For a route that compiles without ONNX Runtime, the modules in `folder` that a launcher of its own imports."""
+    names_blob_in_every_node = False
+    """Whether, in the separate form, each node that shares a blob must name its file, and not only the first."""
+    is_genai_device = False
+    """Whether onnxruntime-genai takes its provider for the whole model's device, which the decoder must then have."""
 
-    def matches_template(self, name: str) -> bool:
-        """Return whether `name` is one of the targets that the template stands for."""
-        return False
+    def traits(self, target: Target) -> Traits:
+        """Return what is known of a target. Where no rule is, a result loads only on its own platform."""
+        return Traits([target["fingerprint"]["platform"]], has_own_check=is_declared(target))
 
-    def fill_template(self, template: Target, name: str) -> Target:
-        """Return the target of a name that matches the template, or raise `ModelError`. `template` is left as it is."""
-        return {**template, "name": name}
+    def check(self, target: Target, options: Mapping[str, str], arithmetic: str | None = None) -> None:
+        """Raise `ModelError` if the hardware cannot follow well-formed options, or run a model that computes so."""
 
-    def template_names(self) -> dict[str, str]:
-        """Return the known names that fill the template in, each with the hardware that it is for."""
-        return {}
-
-    def check_options(self, target: Target, options: Mapping[str, str]) -> None:
-        """Raise `ModelError` if the target's hardware cannot follow a request's options, which are well formed."""
-
-    def check_arithmetic(self, target: Target, arithmetic: str) -> None:
-        """Raise `ModelError` if the target's hardware cannot run a model that computes in this way."""
-
-    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
-        """Return what an agent builds with a device, which unless it `is_real` only compiles or emulates.
+    def device_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+        """Return what another machine builds with a device, which unless it `is_real` only compiles or emulates.
 
         The fingerprints need not have the provider, the runtime and the platform.
         """
@@ -135,17 +202,6 @@ class Vendor:
         }
         return [target]
 
-    def route_setting(self, target: Target) -> str | None:
-        """Return the name of the setting that can hold `target` to one route, if there is one."""
-        return None
-
-    # Which machines fit them
-
-    no_device_hint = ""
-    """A clause on why its plugin may find no device."""
-    has_safe_check = True
-    """Whether a client can put a result to the provider's own compatibility check."""
-
     def match(self, target: Target, device: DeviceFacts, machine: MachineFacts) -> Match | None:
         """Return how a device with the target's provider and type asks for it; None if it is for other hardware."""
         built = target["fingerprint"]
@@ -153,11 +209,7 @@ class Vendor:
             return Match(target["name"]) if built.get("device_id") == device.device_id else None
         if built["device"] == f"{target['device']} {device.vendor_id}:{device.device_id}":
             return Match(target["name"])
-        return Match(target["name"], rank=1, is_stopgap=True) if self.checks_for_itself(target, device) else None
-
-    def checks_for_itself(self, target: Target, device: DeviceFacts | None) -> bool:
-        """Return whether the provider's own check decides, on the machine, in place of any comparison here."""
-        return bool(is_declared(target) and self.has_safe_check and device and device.details.get(COMPATIBILITY))
+        return Match(target["name"], rank=1, is_stopgap=True) if self.traits(target).is_checked_on(device) else None
 
     def differences(self, target: Target, machine: MachineFacts, device: DeviceFacts | None) -> Differences:
         """Return what keeps the machine's software from loading a result. Where no rule is known, all must be equal.
@@ -173,98 +225,12 @@ class Vendor:
             compared |= {key: (details[key], device.details.get(key)) for key in details if key not in CHANGES_AT_BOOT}
         return unequal(compared)
 
-    def loads_on(self, target: Target, platform: str) -> bool:
-        """Return whether a result loads on a system and architecture. Where no rule is known, only on its own."""
-        return platform == target["fingerprint"]["platform"]
-
-    def requirement_for(self, machine: MachineFacts) -> str | None:
-        """Return what a toolchain must have to suit the machine's plugin, as for pip."""
-        version = machine.providers.get(self.provider)
-        return f"{self.package}=={version}" if version and self.package else None
-
     def advice(self, device: DeviceFacts, offered: Sequence[Target]) -> str:
         """Return the choices of a device that none of the `offered` targets of its kind is for, as sentences."""
         return ""
 
-    # What a toolchain holds
-
-    package: str | None = None
-    """The distribution that has its plugin."""
-    version_keys: tuple[str, ...] = ("onnxruntime", "plugin")
-    """The entries of a fingerprint that are versions."""
-    windows_plugin: tuple[str, str] | None = None
-    """If its plugin for Windows compiles without the device: the package's module, and the name to register it by."""
-    step_packages: tuple[str, ...] = ()
-    """Other distributions that its backends import. Every toolchain gets them, in the service's own versions."""
-
-    def windows_target(self, device: WindowsDevice, plugin: Plugin) -> Target:
-        """Return the target for a device that its `windows_plugin` lists."""
-        raise NotImplementedError
-
-    def owns_package(self, name: str) -> bool:
-        """Return whether a toolchain's listing shows the distribution `name` as this vendor's."""
-        return name == self.package
-
-    def matching_versions(self, site: Path, installed: Mapping[str, str]) -> dict[str, str]:
-        """Return the version that each other distribution must have, beside those `installed` in the folder `site`."""
-        return self.matching_runtime(installed)
-
-    def matching_runtime(self, installed: Mapping[str, str]) -> dict[str, str]:
-        """Return the version that ONNX Runtime must have, if the `installed` plugin does not load in every one."""
-        return {}
-
-    # What a compile needs
-
-    telemetry_opt_outs: Mapping[str, str] = {}
-    """Environment variables that are set before any of its libraries is imported."""
-    inherited_variables: tuple[str, ...] = ()
-    """Environment variables that pass from the service to its steps."""
-    route_imports: Mapping[Route, tuple[str, ...]] = {}
-    """For a route that compiles without ONNX Runtime, the modules in `folder` that a launcher of its own imports."""
-    names_blob_in_every_node = False
-    """Whether, in the separate form, each node that shares a blob must name its file, and not only the first."""
-
-    def heap_per_source_byte(self, target: Target) -> float:
-        """Return the bytes of heap to reserve for each byte of the source. Stock tools take about six."""
-        return 6
-
-    def compiler_heap(self, target: Target) -> CompilerHeap | None:
-        """Return what its compiler needs for a plain model; None if that has not been measured."""
-        return None
-
-    def budget_route(self, target: Target) -> Route:
-        """Return the route that builds under a memory budget. The first needs the least."""
-        return target["routes"][0]
-
-    # How a result is proven
-
-    def prover(self, target: Target, *, has_budget: bool) -> Prover | None:
-        """Return what loads a result on this machine, if anything can."""
-        return target["prover"]
-
-    def unproven_reason(self, target: Target) -> str:
-        """Return why a target without a prover has no proof, and what is checked all the same."""
-        return f"the builder has no device that loads {target['name']}"
-
-    def screening_prover(self, route: Route) -> Prover | None:
-        """Return what runs the single nodes that `route` compiles, if that is not the prover of the whole result."""
-        return None
-
-    def shared_blob_obstacle(self, target: Target) -> str | None:
-        """Return why the target's prover cannot load a blob that several models share, if it cannot."""
-        return None
-
-    # How an application opens a result
-
-    is_genai_device = False
-    """Whether onnxruntime-genai takes its provider for the whole model's device, which the decoder must then have."""
-
-    def portable_options(self, device: str, options: Mapping[str, str]) -> dict[str, str]:
-        """Return a result's provider options for a file that any system may read."""
-        return dict(options)
-
-    def options_on(self, options: Mapping[str, str], platform: str) -> dict[str, str]:
-        """Return a result's provider options as a machine of that system needs them."""
+    def options_on(self, platform: str | None, device: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Return a result's provider options as a machine of that system needs them; without one, as any can read."""
         return dict(options)
 
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
@@ -275,11 +241,6 @@ class Vendor:
 def is_declared(target: Target) -> bool:
     """Return whether `target` comes from the configuration, and so is known only by what its device says."""
     return "library" in target["fingerprint"]
-
-
-def is_agents(fingerprint: Mapping[str, str]) -> bool:
-    """Return whether an agent compiles for the target with this fingerprint."""
-    return AGENTS_MARK.items() <= fingerprint.items()
 
 
 def is_windows(platform: str) -> bool:

@@ -3,14 +3,14 @@
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
 
 from ep_context import tensors
-from ep_context.compile.backends.interface import RejectedError, Values
 from ep_context.compile.graph.runtime import explain
-from ep_context.compile.hosts.agent_calls import Answer, Call, Compilation, call_agent
+from ep_context.compile.hosts.agent_calls import Answer, Call, call_agent
+from ep_context.compile.hosts.interface import Compilation, Host, Runner, Values
 from ep_context.compile.messages import Timing
 from ep_context.walk import all_tensors
 from epcache_base.problems import ModelError
@@ -19,38 +19,44 @@ from epcache_base.value_files import load_values, save_values
 _INPUTS, _OUTPUTS = "inputs.npz", "outputs.npz"
 
 
-def compile_on_agent(
-    piece: onnx.ModelProto, source: Path, output_folder: Path, options: Mapping[str, str], compilation: Compilation
-) -> float:
-    """Have `piece` compiled into `output_folder`, and return how long its compiler took. Raises `RejectedError`.
+class OnAgent(Host):
+    max_trial_runs = 64  # each is a round trip
+    timing_slack = 4  # the agent's own limit ends the runs first, unless one of them hangs
 
-    It is saved as `source`, beside its weights. Those go as the files that they lie in, which the agent then keeps for
-    the task's other pieces.
-    """
-    sent, names = onnx.ModelProto(), dict[str, str]()
-    sent.CopyFrom(piece)
-    for tensor in filter(tensors.is_external, all_tensors(sent)):
-        span = tensors.external_payload(tensor, source.parent.joinpath)
-        name = names.setdefault(str(span.path.absolute()), f"weights{len(names)}.data")
-        tensors.point_at(tensor, name, span.offset, span.size)
-    source.write_bytes(sent.SerializeToString())
-    answer = call_agent(
-        {
-            "model": source.name,
-            "files": {source.name: str(source.absolute()), **{name: path for path, name in names.items()}},
-            "options": dict(options),
-            "output_folder": str(output_folder.absolute()),
-            "compilation": compilation,
-        }
-    )
-    if answer["outcome"] == "error":
-        raise RejectedError(explain(RuntimeError(answer["detail"])))
-    if not (output_folder / compilation["output"]).is_file():
-        raise ModelError("compile_failed", "The agent's compiler reported no error, and wrote no model.")
-    return answer["seconds"]
+    def compile(
+        self, piece: onnx.ModelProto, source: Path, folder: Path, options: Mapping[str, str], how: Compilation
+    ) -> float:
+        """Send the weights as the files that they lie in, which the agent then keeps for the task's other pieces."""
+        sent, names = onnx.ModelProto(), dict[str, str]()
+        sent.CopyFrom(piece)
+        for tensor in filter(tensors.is_external, all_tensors(sent)):
+            span = tensors.external_payload(tensor, source.parent.joinpath)
+            name = names.setdefault(str(span.path.absolute()), f"weights{len(names)}.data")
+            tensors.point_at(tensor, name, span.offset, span.size)
+        source.write_bytes(sent.SerializeToString())
+        answer = _call(
+            {
+                "model": source.name,
+                "files": {source.name: str(source.absolute()), **{name: path for path, name in names.items()}},
+                "options": dict(options),
+                "output_folder": str(folder.absolute()),
+                "compilation": how,
+            }
+        )
+        if not (folder / how["output"]).is_file():
+            raise ModelError("compile_failed", "The agent's compiler reported no error, and wrote no model.")
+        return answer["seconds"]
+
+    def open(self, model: Path, options: Mapping[str, str]) -> Runner:
+        """Have the agent load the model."""
+        return _Session(model, options)
+
+    def time(self, run: Runner, feed: Mapping[str, Any], seconds: float) -> Timing | str:
+        """Have the agent time the runs, so that the way there does not count."""
+        return cast(_Session, run).time(feed, seconds)
 
 
-class AgentSession:
+class _Session:
     """A compiled model that an agent has loaded. It is a `Runner`, and like one it raises RuntimeError."""
 
     def __init__(self, model: Path, options: Mapping[str, str]) -> None:
@@ -68,12 +74,12 @@ class AgentSession:
             "options": dict(options),
             "output_folder": str(self._folder),
         }
-        self.load_seconds = self._call(self._load)["load_seconds"] or 0.0
+        self.load_seconds = _call(self._load)["load_seconds"] or 0.0
 
     def __call__(self, feed: Mapping[str, Any]) -> Values:
         """Run the model, and return its outputs by name."""
         outputs = self._folder / _OUTPUTS
-        self._call(self._running_on(feed))
+        _call(self._running_on(feed))
         try:
             return load_values(outputs)
         except Exception as error:  # whatever is wrong with the file, it says nothing about the model
@@ -84,7 +90,7 @@ class AgentSession:
     def time(self, feed: Mapping[str, Any], seconds: float) -> Timing | str:
         """Return the median time of a run on the device, or why there is none."""
         try:
-            answer = self._call({**self._running_on(feed), "timing_seconds": seconds})
+            answer = _call({**self._running_on(feed), "timing_seconds": seconds})
         except RuntimeError as error:
             return f"fails while it is timed: {explain(error)}"
         return answer["timing"] or "takes too long to be timed"
@@ -95,9 +101,12 @@ class AgentSession:
         save_values(inputs, feed)
         return {**self._load, "files": {**self._load["files"], _INPUTS: str(inputs)}, "inputs": _INPUTS}
 
-    @staticmethod
-    def _call(call: Call) -> Answer:
-        answer = call_agent(call)
-        if answer["outcome"] == "error":
-            raise RuntimeError(answer["detail"])
-        return answer
+
+def _call(call: Call) -> Answer:
+    answer = call_agent(call)
+    if answer["outcome"] == "error":
+        raise RuntimeError(answer["detail"])
+    return answer
+
+
+HOST = OnAgent

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
+from ep_context.compile.hosts.interface import Compilation
 from ep_context.compile.messages import Timing
 
 # In the step's working folder.
@@ -19,15 +20,6 @@ ANSWER_FILE = "answer.json"
 
 _POLL_SECONDS = 0.005
 _LEAST_SECONDS = 0.001
-
-
-class Compilation(TypedDict):
-    output: str
-    """The file name of the EPContext model."""
-    entries: dict[str, str]
-    log_level: int
-    optimisation: int
-    large_bytes: int
 
 
 class Call(TypedDict):

@@ -1,4 +1,4 @@
-"""What runs under Wine: list a plugin's devices, or compile one model. It needs only ONNX Runtime and the plugin.
+"""Under Wine: list a plugin's devices, or compile one model. It has only ONNX Runtime, the plugin and the base.
 
 It reads `request.json` in the folder that it is given, creates `started` once the plugin is loaded, and then writes
 `answer.json`.
@@ -13,32 +13,29 @@ from typing import Any
 
 import onnxruntime as ort
 
+sys.path.append(str(Path(__file__).parent))  # where each run has the base, beside its copy of this file
+from epcache_base import plugins
+
+
+def _options(device: Any, provider_options: dict[str, str]) -> Any:
+    options = ort.SessionOptions()
+    options.add_provider_for_devices([device], provider_options)
+    return options
+
 
 def _compile(device: Any, request: dict[str, Any]) -> None:
-    options = ort.SessionOptions()
-    options.log_severity_level = request["log_level"]
-    for key, value in request["entries"].items():
-        options.add_session_config_entry(key, value)
-    options.add_provider_for_devices([device], request["options"])
-    ort.ModelCompiler(
-        options,
-        request["source"],
-        external_initializers_file_path=f"{Path(request['output']).stem}.data",
-        external_initializers_size_threshold=request["large_bytes"],
-        graph_optimization_level=ort.GraphOptimizationLevel(request["optimisation"]),
-    ).compile_to_file(request["output"])
+    options = plugins.configure(_options(device, request["options"]), request["entries"], request["log_level"])
+    how = {key: request[key] for key in ("optimisation", "large_bytes")}
+    plugins.compile_to_file(ort, Path(request["source"]), options, Path(request["output"]), **how)
 
 
-def _describe(device: Any, sample: bytes) -> dict[str, Any]:
-    options = ort.SessionOptions()
-    options.add_provider_for_devices([device], {})
-    compiled = ort.ModelCompiler(options, sample, embed_compiled_data_into_model=True).compile_to_bytes()
+def _describe(device: Any) -> dict[str, Any]:
     return {
         "provider": device.ep_name,
-        "device_type": device.device.type.name.lower(),
+        "device_type": plugins.device_kind(device),
         "device_id": f"{device.device.device_id:x}",
         "metadata": dict(device.ep_metadata),
-        "compatibility": ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, device.ep_name) or "",
+        "compatibility": plugins.sample_compatibility(ort, _options(device, {}), device.ep_name),
     }
 
 
@@ -48,11 +45,10 @@ def main(folder: Path) -> None:
     ort.disable_telemetry_events()
     ort.set_default_logger_severity(3)
     library = request.get("library") or importlib.import_module(request["module"]).get_library_path()
-    ort.register_execution_provider_library(request["registration"], library)
-    devices = [each for each in ort.get_ep_devices() if each.ep_metadata.get("library_path") == library]
+    devices = plugins.register_library(ort, request["registration"], library)
     answer: dict[str, Any] = {}
-    if "sample" in request:
-        answer["devices"] = [_describe(each, bytes.fromhex(request["sample"])) for each in devices]
+    if "module" in request:
+        answer["devices"] = list(map(_describe, devices))
     else:
         device = next(each for each in devices if request["device_metadata"].items() <= each.ep_metadata.items())
         (folder / "started").touch()

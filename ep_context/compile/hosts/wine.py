@@ -1,4 +1,4 @@
-"""Run a toolchain's Windows Python under Wine. This module needs only the standard library.
+"""Run a toolchain's Windows Python under Wine. The serving process may import this module.
 
 Each run has a prefix and a Wine server of its own. So it only reads the toolchain, all its processes are in the
 caller's group, and ending one job ends no other.
@@ -15,9 +15,15 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+import epcache_base
+from ep_context.compile.hosts.interface import Compilation, Host, ListedDevice, Platform
+from ep_context.compile.messages import Plugin
 from epcache_base.problems import ModelError
+
+if TYPE_CHECKING:
+    import onnx
 
 PLATFORM = "windows-amd64"
 
@@ -35,8 +41,30 @@ _OVERRIDES = "ucrtbase=n,b;mscoree,mshtml,explorer.exe,services.exe,winedbg.exe,
 _PR_SET_PDEATHSIG = 1
 
 
-class CrashError(Exception):
-    """The compiler ended its process. The message says how."""
+class UnderWine(Host):
+    """Only the compiler runs there. Its crash takes no process of ours along, so it is an error like any other."""
+
+    def compile(
+        self, piece: "onnx.ModelProto", source: Path, folder: Path, options: Mapping[str, str], how: Compilation
+    ) -> None:
+        """Compile in a Windows Python that is started for this one piece."""
+        source.write_bytes(piece.SerializeToString())
+        plugin, work = cast(Plugin, self.target["plugin"]), source.parent
+        paths = {"source": _in_wine(source, work), "output": _in_wine(folder / how["output"], work)}
+        request = {**plugin, **how, **paths, "options": dict(options)}
+        answer = _run(Path(plugin["windows_folder"]), work, Path(tempfile.gettempdir()), request)
+        if "error" in answer:
+            raise RuntimeError(answer["error"])
+
+
+def try_devices(toolchain: Path, module: str, registration: str) -> list[ListedDevice]:
+    """Return the devices of the plugin in `module`, once each has compiled a small model. They lack `versions`."""
+    return list(_run(toolchain, toolchain, toolchain, {"module": module, "registration": registration})["devices"])
+
+
+def platform_of(toolchain: Path) -> Platform:
+    """Return the devices that a toolchain compiled for when it was made."""
+    return Platform(PLATFORM, json.loads((toolchain / DEVICES_FILE).read_bytes()), None if programs() else MISSING)
 
 
 def programs() -> tuple[str, str] | None:
@@ -64,15 +92,15 @@ def make_prefix(toolchain: Path) -> None:
     shutil.rmtree(prefix / "dosdevices")  # one of its links leads to the root, and each run has its own
 
 
-def in_wine(path: Path, work: Path) -> str:
+def _in_wine(path: Path, work: Path) -> str:
     """Return what a file below a run's `work` folder is called in Wine. Short paths stay within Windows' limit."""
     return str(PureWindowsPath("W:/", path.absolute().relative_to(work.absolute())))
 
 
-def run(toolchain: Path, work: Path, temporary: Path, request: Mapping[str, Any]) -> dict[str, Any]:
+def _run(toolchain: Path, work: Path, temporary: Path, request: Mapping[str, Any]) -> dict[str, Any]:
     """Return the answer of `windows_side.py`, which prints to this process's standard error.
 
-    The run's prefix lies in `temporary`. Raises `CrashError` if the compiler crashes, and `ModelError` if Wine does not
+    The run's prefix lies in `temporary`. Raises RuntimeError if the compiler crashes, and `ModelError` if Wine does not
     get as far.
     """
     with tempfile.TemporaryDirectory(dir=temporary, prefix="wine-") as name:
@@ -83,9 +111,10 @@ def run(toolchain: Path, work: Path, temporary: Path, request: Mapping[str, Any]
             (prefix / "dosdevices" / f"{letter}:").symlink_to(folder.absolute())
         for file in (*(toolchain / PREFIX_FOLDER).glob("*.reg"), _SCRIPT):
             shutil.copyfile(file, prefix / file.name)
+        (prefix / epcache_base.__name__).symlink_to(Path(epcache_base.__file__).parent)
         (prefix / "request.json").write_text(json.dumps(request))
         with _serving(prefix, f"{_OVERRIDES};wineboot.exe=d") as (loader, environment, _):
-            command = [loader, r"P:\python.exe", "-I", "-X", "utf8", rf"R:\{_SCRIPT.name}", "R:\\"]
+            command = [loader, r"P:\python.exe", "-I", "-B", "-X", "utf8", rf"R:\{_SCRIPT.name}", "R:\\"]
             # Through a pipe, since Windows programs cannot write to every kind of file that Linux has.
             streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
             with _start(command, environment, cwd=prefix, **streams) as python:
@@ -96,7 +125,7 @@ def run(toolchain: Path, work: Path, temporary: Path, request: Mapping[str, Any]
         if python.returncode == -signal.SIGKILL:  # from outside, and no node's fault
             raise ModelError("interrupted", "The compiler under Wine was killed.")
         if (prefix / "started").exists():
-            raise CrashError(f"the compiler crashed, with status {python.returncode}")
+            raise RuntimeError(f"the compiler crashed, with status {python.returncode}")
         raise ModelError("unavailable", f"The plugin does not start under Wine (status {python.returncode}).")
 
 
@@ -132,3 +161,6 @@ def _start(command: list[str], environment: Mapping[str, str], **arguments: Any)
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         **arguments,
     )
+
+
+HOST = UnderWine

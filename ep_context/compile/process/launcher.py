@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _STEPS = {
-    "probe": "process.probe",
+    "probe": "backends.probe",
     "prepare": "passes.step",
     "screen": "verify.screening",
     "compile": "partition.step",

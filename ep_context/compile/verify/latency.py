@@ -4,59 +4,40 @@ The two never run in one process, so neither's weights or spinning threads are i
 """
 
 import functools
-import os
 import pickle
-import re
-import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import onnxruntime as ort
 
 from ep_context.compile.backends.interface import Runner
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain, run_session, session_options
-from ep_context.compile.hosts.agent import AgentSession
+from ep_context.compile.hosts.here import TOO_SLOW, median_of
+from ep_context.compile.hosts.interface import Host
 from ep_context.compile.messages import SOURCE_MODEL, ArtifactTiming, CpuTiming, LatencyRequest, Timing
 from ep_context.compile.process.journal import Journal, Unfinished
 from ep_context.compile.verify.reference import Case
-from epcache_base.plugins import is_emulated
 
 _FEED = "timed.feed"
-_MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
-_USUAL_SHARE = 0.025
-"""Of the time that is allowed, this much is used unless the usual number of runs needs more."""
-_TOO_SLOW = "takes too long to be timed within a small share of the compile"
 _ENDS = {"crash": "crashes while it is timed", "memory": "needs more memory than the compile did"}
 
 
 def time_artifact(
-    run_artifact: Runner, case: Case, journal: Journal, name: str, seconds: float
+    host: Host, opened: Callable[[], Runner], case: Case, journal: Journal, name: str, seconds: float
 ) -> ArtifactTiming | str:
     """Return the artifact's latency on `case`, or why there is none. The inputs are left for the latency step."""
-    if is_emulated():
+    if (machine := host.machine()) is None:
         return "this machine's CPU is emulated"
 
     def work() -> Timing | str:
         feed = case.read()[0]
         with (case.folder / _FEED).open("wb") as file:
             pickle.dump(feed, file, protocol=5)
-        return median_of(run_artifact, feed, seconds)
+        return host.time(opened(), feed, seconds)
 
-    timing = _described(journal.attempt(name, work, seconds=seconds))
-    if isinstance(timing, str):
-        return f"the result {timing}"
-    return {**timing, "case": case.summary, "machine": _machine()}
-
-
-def time_on_agent(
-    opened: Callable[[], AgentSession], case: Case, journal: Journal, name: str, seconds: float
-) -> ArtifactTiming | str:
-    """Return the artifact's latency on `case` as an agent measures it, or why there is none."""
-    # Its own limit ends the runs first, unless one of them hangs.
-    timing = _described(journal.attempt(name, lambda: opened().time(case.read()[0], seconds), seconds=4 * seconds))
-    return f"the result {timing}" if isinstance(timing, str) else {**timing, "case": case.summary, "machine": ""}
+    timing = _described(journal.attempt(name, work, seconds=host.timing_slack * seconds))
+    return f"the result {timing}" if isinstance(timing, str) else {**timing, "case": case.summary, "machine": machine}
 
 
 def run(request: LatencyRequest) -> CpuTiming | str:
@@ -82,32 +63,5 @@ def run(request: LatencyRequest) -> CpuTiming | str:
     return f"the CPU provider {timing}" if isinstance(timing, str) else {**timing, "prepacked": prepacks}
 
 
-def median_of(
-    run_once: Runner, feed: Mapping[str, Any], seconds: float, clock: Callable[[], float] = time.perf_counter
-) -> Timing | str:
-    """Return the median time of several runs after one that warms up, or why `seconds` do not allow that."""
-    started, times = clock(), list[float]()
-    while len(times) <= _MAX_RUNS:
-        before = clock()
-        try:
-            run_once(feed)
-        except RUNTIME_ERRORS as error:
-            return f"fails while it is timed: {explain(error)}"
-        times.append(clock() - before)
-        spent, runs = clock() - started, len(times) - 1
-        # The first run also allocates and picks kernels, so it says little of the others.
-        if 0 < runs < _MIN_RUNS and spent + (_MIN_RUNS - runs) * times[-1] > seconds:
-            return _TOO_SLOW
-        is_enough = runs >= _USUAL_RUNS and spent >= seconds * _USUAL_SHARE
-        if is_enough or (runs >= _MIN_RUNS and spent + 2 * times[-1] > seconds):
-            break
-    return {"seconds": statistics.median(times[1:]), "runs": len(times) - 1}
-
-
 def _described(outcome: Timing | str | Unfinished) -> Timing | str:
-    return _ENDS.get(outcome.cause, _TOO_SLOW) if isinstance(outcome, Unfinished) else outcome
-
-
-def _machine() -> str:
-    name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    return f"{name[1] if name else os.uname().machine}, {len(os.sched_getaffinity(0))} logical cores"
+    return _ENDS.get(outcome.cause, TOO_SLOW) if isinstance(outcome, Unfinished) else outcome

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from ep_context.compile.backends.interface import Runner
+from ep_context.compile.backends.opening import opener_for
 from ep_context.compile.graph.editing import node_id
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.messages import Failure, ModelPlan, Repair
 from ep_context.compile.passes.repairs import apply_plan
 from ep_context.compile.verify.judging import Differences, Judged, judged, load_failure
-from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.trials import Trials

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend, Runner, Values
+from ep_context.compile.backends.opening import open_timed, opener_for
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
-from ep_context.compile.hosts.agent import AgentSession
-from ep_context.compile.hosts.piecewise import open_timed
+from ep_context.compile.hosts import running_host
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
     ARTIFACT_MODEL,
@@ -32,8 +32,7 @@ from ep_context.compile.verify.judging import (
     judged,
     load_failure,
 )
-from ep_context.compile.verify.latency import time_artifact, time_on_agent
-from ep_context.compile.verify.opening import opener_for
+from ep_context.compile.verify.latency import time_artifact
 from ep_context.compile.verify.partial_builds import PartialBuilds
 from ep_context.compile.verify.quantising_cost import keep_outputs
 from ep_context.compile.verify.reference import Case
@@ -182,9 +181,7 @@ class Artifact:
         """Return the latency on `case`, or why there is none."""
         name = f"{self._request['round']} latency"
         # After a restart the journal has the outcome, and the artifact need not be opened.
-        if self._request.get("runs_on_agent"):
-            return time_on_agent(lambda: cast(AgentSession, self._run), case, self._journal, name, seconds)
-        return time_artifact(lambda feed: self._run(feed), case, self._journal, name, seconds)
+        return time_artifact(running_host(self._request), lambda: self._run, case, self._journal, name, seconds)
 
     def _judge_once(self, case: Case) -> Judged:
         opened, outputs = self._run, Values()

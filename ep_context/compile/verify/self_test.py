@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.backends.opening import opener_for
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed
@@ -21,7 +22,6 @@ from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, SELF_TE
 from ep_context.compile.verify import tolerances
 from ep_context.compile.verify.choices import held_name
 from ep_context.compile.verify.expectation import Errors, Expectation
-from ep_context.compile.verify.opening import opener_for
 from ep_context.compile.verify.precision import fragile_regions
 from ep_context.compile.verify.proof import Artifact
 from ep_context.compile.verify.reference import Case

@@ -15,22 +15,24 @@ from onnx import helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values, WrongShapeError
+from ep_context.compile.backends.opening import opener_for
 from ep_context.compile.graph.quantisation import is_quantised
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.graph.shapes import all_types
+from ep_context.compile.hosts import running_host
 from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed
 from ep_context.compile.messages import ARTIFACT_MODEL, NO_CUTS, CheckRequest, Cuts, Verdict
 from ep_context.compile.partition.artifact import write_assembled
 from ep_context.compile.partition.builder import Builder
 from ep_context.compile.passes.rewrites import rewrite_nodes
-from ep_context.compile.verify.opening import opener_for
 from ep_context.walk import all_nodes, context_nodes
 from epcache_base.error_measure import Comparison, difference, size_of
 
 # For one value of one node's output. A sound kernel stays well below these, and a wrong one is far above.
 _TOLERANCES = {"f32": 1e-3, "f16": 0.05, "bf16": 0.1, "quantised": 0.1}
 _FEW_VALUES = 8
+_EMULATED_RUNS = 256
 _FILLER_SHAPE = (1, 32, 32, 64)
 
 
@@ -150,8 +152,9 @@ class Trials:
 
 
 def sweep_runs(request: CheckRequest) -> int:
-    """Return how many small runs a trial may make. Each is a round trip to an agent, or takes an emulator's time."""
-    return 64 if request.get("runs_on_agent") else 256 if request["prover"] == "emulator" else 2048
+    """Return how many small runs a trial may make."""
+    most = running_host(request).max_trial_runs
+    return min(most, _EMULATED_RUNS) if request["prover"] == "emulator" else most
 
 
 def _floors(runs: Sequence[Values]) -> dict[str, float]:

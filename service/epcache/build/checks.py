@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
 
-from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends import traits_of
 from ep_context.compile.messages import (
     KNOWN_FAULTS,
     CheckRequest,
@@ -60,10 +60,8 @@ class Checks:
         self._rounds = 0
         self._one_at_a_time = False
         self._screened: Screened | None = None
-        self._vendor = vendor_for(model.plan.target["provider"])
         self._runner = steps.crew.runner
-        own_prover = self._vendor.prover(model.plan.target, has_budget=bool(model.plan.build.memory_budget))
-        self._prover = self._runner.prover if self._runner else own_prover
+        self._prover = self._runner.prover if self._runner else proofs.prover_for(model.plan)
 
         known, build = findings.read(), model.plan.build
         self.disproofs = known.disproofs
@@ -109,9 +107,10 @@ class Checks:
         plan = self.model.plan
         if not (self._prover and (plan.build.verify == "outputs" or self._is_doubted)):
             return []
-        own_prover = self._vendor.screening_prover(route)
+        # The library that compiles also judges, so that the verdicts are the same with the plugin and without.
+        own_prover = traits_of(plan.target).route_provers.get(route)
         judges = NO_CREW if own_prover else self._steps.crew
-        judge = {"prover": own_prover, "runs_on_agent": False} if own_prover else {}
+        judge = {"prover": own_prover, "host": judges.host} if own_prover else {}
         # A forced or doubted build trusts nothing that is remembered.
         known = self._findings.sound_kinds(route, judges, trusted=not (plan.build.force or self._is_doubted))
         screened: Screened = self._run("screen", route, cuts, {"sound_kinds": str(known), **judge})
@@ -308,7 +307,7 @@ class Checks:
             "model": model.plan_with(self.key, self.repairs),
             "cuts": cuts,
             "prover": self._prover,
-            "runs_on_agent": bool(self._runner),
+            "host": self._steps.crew.host,
             "one_at_a_time": self._one_at_a_time,
             "samples": self._sample_sets,
             "generate": self._generates,

@@ -6,7 +6,6 @@ from datetime import datetime
 from pathlib import Path
 
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.messages import ARTIFACT_FOLDER, EMBEDDED_FRAME, SELF_TEST_FILE
 from epcache.build.checks import Checks
 from epcache.build.findings import StoredFindings
@@ -19,7 +18,7 @@ from epcache.domain.budget import Budget, budget_of, prepared_heap
 from epcache.domain.errors import Outage
 from epcache.domain.partitioning import PartitionTooLarge
 from epcache.domain.results import Outcomes, result_for
-from epcache.domain.targets import Plan, groups_of, vendor_refusals
+from epcache.domain.targets import Plan, groups_of
 from epcache.steps.child import Steps
 from epcache.steps.progress import Progress
 from epcache.steps.relay import relay_for
@@ -91,7 +90,7 @@ class Pipeline:
             if relay and budget:
                 relay.budgeted_heap = budget.child
             scratch = stack.enter_context(self._cache.store.scratch())
-            name = DEFAULT_TOOLCHAIN if is_agents(group[0].fingerprint) else build.toolchain
+            name = DEFAULT_TOOLCHAIN if relay and relay.crew.compiler else build.toolchain
             toolchain = Toolchains(settings.data_dir).get(name)
             private = stack.enter_context(self._cache.store.scratch()) if toolchain.platform else None
             steps = Steps(settings, toolchain, scratch, self._progress, heap_limit, bool(budget), relay, private)
@@ -111,10 +110,9 @@ class Pipeline:
             PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files, self._preparations)
             for position, plan in enumerate(group)
         ]
-        with vendor_refusals():
-            for model in models:
-                target = model.plan.target
-                vendor_for(target["provider"]).check_arithmetic(target, model.prepared["arithmetic"])
+        for model in models:
+            target = model.plan.target
+            vendor_for(target["provider"]).check(target, {}, model.prepared["arithmetic"])
         self._share.grow_to(sum(prepared_heap(m.plan.target, m.plan.build, m.prepared["sizes"]) for m in models))
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
         distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))

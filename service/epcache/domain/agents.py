@@ -10,12 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ep_context.compile.backends import vendor_for
-from ep_context.compile.backends.vendor import AGENTS_MARK, is_agents
+from ep_context.compile.backends import template_for, vendor_for
+from ep_context.compile.hosts import AGENT, AGENTS_MARK, HERE, is_agents
 from ep_context.compile.messages import Probed, Proved, Prover, Target
-from epcache.domain.catalog import Catalog
 from epcache.domain.keys import digest_of
-from epcache.domain.targets import Plan, listed_name, vendor_refusals
+from epcache.domain.targets import Catalog, Plan, stands_for
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.agents import Announcement
 from epcache_client.protocol.builds import AgentIdentity, Build, DeviceRun, WorkerInfo
@@ -77,6 +76,11 @@ class Crew(NamedTuple):
     runner: Role | None
 
     @property
+    def host(self) -> str:
+        """Where results are run."""
+        return AGENT if self.runner else HERE
+
+    @property
     def agents(self) -> list[Agent]:
         return list({role.agent.identity.id: role.agent for role in self if role}.values())
 
@@ -88,7 +92,7 @@ def equipment_of(announcement: Announcement) -> Equipment:
     """Return the targets that an agent builds. Raises `unknown_target` if it names one that no device of its has."""
     machine, offers = announcement.machine, dict[str, Offer]()
     for position, device in enumerate(announcement.devices):
-        for target in vendor_for(device.provider).agent_targets(
+        for target in vendor_for(device.provider).device_targets(
             device, machine, is_real=position < len(machine.devices)
         ):
             own = {"provider": device.provider, "onnxruntime": machine.onnxruntime, "platform": machine.platform}
@@ -103,10 +107,7 @@ def equipment_of(announcement: Announcement) -> Equipment:
 
 
 def _chosen(offers: Mapping[str, Offer], wanted: str) -> list[Offer]:
-    vendors = {name: vendor_for(offer.target["provider"]) for name, offer in offers.items()}
-    filled_in = [
-        each for name, vendor in vendors.items() if name == vendor.template for each in vendor.template_names()
-    ]
+    filled_in = [each for name in offers for each in stands_for(name)]
     matching = [name for name in offers if fnmatch.fnmatchcase(name, wanted)]
     matching = matching or [name for name in filled_in if fnmatch.fnmatchcase(name, wanted)] or [wanted]
     if found := [offer for name in matching if (offer := _offer_for(offers, name))]:
@@ -115,11 +116,10 @@ def _chosen(offers: Mapping[str, Offer], wanted: str) -> list[Offer]:
 
 
 def _offer_for(offers: Mapping[str, Offer], name: str) -> Offer | None:
-    template = offers.get(listed_name(name))
-    if name in offers or not template:
+    template = template_for(name)
+    if name in offers or not (template and (listed := offers.get(template.name))):
         return offers.get(name)
-    with vendor_refusals():
-        return Offer(template.device, vendor_for(template.target["provider"]).fill_template(template.target, name))
+    return Offer(listed.device, template.fill(listed.target, name))
 
 
 def info_of(agent: Agent) -> WorkerInfo:
@@ -252,7 +252,7 @@ def _matching_role(agent: Agent, plan: Plan) -> Role | None:
         match = vendor.match(target, device, machine) if is_same_kind else None
         if not match or match.is_stopgap or not match.options.items() <= plan.recipe["options"].items():
             continue
-        if vendor.loads_on(target, machine.platform) and not vendor.differences(target, machine, device):
+        if vendor.traits(target).loads_on(machine.platform) and not vendor.differences(target, machine, device):
             versions = {"onnxruntime": machine.onnxruntime, "plugin": machine.providers.get(device.provider, "")}
             run = DeviceRun(name=agent.equipment.name_of(device), platform=machine.platform, versions=versions)
             return Role(agent, position, "emulator" if announcement.is_emulated else "provider", run)

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ep_context.compile.backends import vendor_for
-from ep_context.compile.backends.vendor import CompilerHeap, is_agents
+from ep_context.compile.backends import traits_of
+from ep_context.compile.backends.vendor import CompilerHeap
+from ep_context.compile.hosts import is_agents
 from ep_context.compile.messages import Cuts, Sizes, Target
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
@@ -29,14 +30,14 @@ def expected_heap(target: Target, build: Build, size_of: Callable[[str], int | N
 def prepared_heap(target: Target, build: Build, sizes: Sizes) -> int:
     """Return the same, once preparation has shown the model's sizes."""
     # Of a build on an agent, only the preparation and the source's own run are here.
-    blobs = 1 if is_agents(target["fingerprint"]) else vendor_for(target["provider"]).heap_per_source_byte(target)
+    blobs = 1 if is_agents(target["fingerprint"]) else traits_of(target).heap_per_source_byte
     compiling, running = sizes["constant_bytes"] * blobs, sizes["largest_value_bytes"] * _VALUES_AT_ONCE
     return build.memory_budget or int(max(compiling, running)) + _STEP_BYTES
 
 
 def compiler_heap(target: Target) -> CompilerHeap:
     """Return what that compiler needs, or else a guess."""
-    return vendor_for(target["provider"]).compiler_heap(target) or _UNKNOWN_COMPILER
+    return traits_of(target).compiler_heap or _UNKNOWN_COMPILER
 
 
 def weight_room(heap: int, compiler: CompilerHeap) -> int:

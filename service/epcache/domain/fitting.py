@@ -103,8 +103,9 @@ def _choose_toolchain(found: Fits, machine: Machine, choices: list[_Choice], dev
         differences.append(f"the toolchain {toolchain!r} has {difference}")
     if first.match.is_stopgap and found.reasons:  # it would repeat what was said of the right target
         return
-    remedy, requirement = "", vendor.requirement_for(machine)
-    if requirement and all(choice.target["fingerprint"]["plugin"] != plugin for choice in choices):
+    remedy, packages = "", vendor.packages
+    if plugin and packages.plugin and all(choice.target["fingerprint"]["plugin"] != plugin for choice in choices):
+        requirement = f"{packages.plugin}=={'OLDER' if plugin == packages.unversioned else plugin}"
         built_on = first.target["fingerprint"]["platform"]
         platform = f" --platform {built_on}" if is_windows(built_on) else ""
         remedy = f" Add one: `epcache toolchain add NAME {requirement}{platform}`."
@@ -115,10 +116,10 @@ def _difference(target: Target, machine: Machine, matched: Device | None) -> str
     """Describe what the target needs and the machine lacks. `matched` is None for a target that was named."""
     vendor = vendor_for(target["provider"])
     device = matched or next((each for each in machine.devices if _same_kind(target, each)), None)
-    if vendor.checks_for_itself(target, device):
+    if vendor.traits(target).is_checked_on(device):
         return ""
     unequal = vendor.differences(target, machine, device)
-    if matched and not vendor.loads_on(target, machine.platform):
+    if matched and not vendor.traits(target).loads_on(machine.platform):
         unequal["the platform"] = (target["fingerprint"]["platform"], machine.platform)
     parts = (f"{what} {ours}, and the machine {theirs or 'none'}" for what, (ours, theirs) in unequal.items())
     return ", and ".join(parts)

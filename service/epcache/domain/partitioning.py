@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends import traits_of
 from ep_context.compile.messages import NO_CUTS, Cuts, Route, Target, Weight
 from epcache.domain.budget import SMALLEST_PARTITION, Budget, compiler_heap, weight_room
 from epcache_base.problems import Problem
@@ -42,8 +42,8 @@ class Partitioning:
     shares_weights: bool
 
     def routes(self) -> list[Route]:
-        """Return the routes to try."""
-        return [vendor_for(self.target["provider"]).budget_route(self.target)] if self.budget else self.target["routes"]
+        """Return the routes to try. The first needs the least memory."""
+        return self.target["routes"][:1] if self.budget else self.target["routes"]
 
     def attempts(self) -> list[Attempt]:
         """Return the cuts to try. Each is for when the one before it runs out of memory."""
@@ -56,7 +56,7 @@ class Partitioning:
         most = asked.cuts["partition_bytes"] or self.weight_bytes
         room = weight_room(self.limit.size, compiler_heap(self.target))
         # A guess is no reason to cut: the compiler may keep the weights on its device.
-        is_known = vendor_for(self.target["provider"]).compiler_heap(self.target) is not None
+        is_known = traits_of(self.target).compiler_heap is not None
         at_once = min(most, self.weight_bytes)
         is_too_large = is_known and at_once > room
         finer = [

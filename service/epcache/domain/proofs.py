@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends import traits_of
 from ep_context.compile.messages import Proved, Prover, QuantisingCost, Screened
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
@@ -94,15 +94,24 @@ def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
     return [proof for proof in manifest.proofs if not is_sound(proof, plan, source, tolerance)]
 
 
+def prover_for(plan: Plan) -> Prover | None:
+    """Return what loads a result on this machine. Under a budget, that is the compiler's own library, if it can."""
+    target = plan.target
+    leanest = traits_of(target).route_provers.get(target["routes"][0]) if plan.build.memory_budget else None
+    return target["prover"] and (leanest or target["prover"])
+
+
 def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
     """Return the record that nothing was proven, if nothing here can load the result."""
     if plan.build.require_device:
         return None
     target = plan.target
-    vendor = vendor_for(target["provider"])
-    reason = vendor.shared_blob_obstacle(target) if shared else None
+    traits = traits_of(target)
+    reason = traits.shared_blob_obstacle if shared else None
     if target["prover"] is None:
-        reason = vendor.unproven_reason(target)
+        reason = "; ".join(
+            filter(None, [f"the builder has no device that loads {target['name']}", traits.checked_unproven])
+        )
     return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason) if reason else None
 
 

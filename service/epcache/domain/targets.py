@@ -1,17 +1,16 @@
-"""What a build means for the target that it names."""
+"""Which targets there are, and what a build means for the one that it names."""
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from ep_context.compile.backends import VENDORS, vendor_for
-from ep_context.compile.messages import Recipe, Target
+from ep_context.compile.backends import VENDORS, template_for, vendor_for
+from ep_context.compile.messages import Probed, Recipe, Target
 from epcache.domain.budget import budget_of
-from epcache.domain.catalog import Catalog
-from epcache.domain.errors import Outage, as_problem
-from epcache_base.problems import ModelError, Problem, listing
+from epcache.domain.errors import Outage
+from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import Build, TargetInfo, TargetList
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BuildSpec
 from epcache_client.vendors.targets import DEFAULT_OPTIONS, RUN_TIME_OPTIONS, run_time_part
@@ -48,6 +47,27 @@ class Plan:
         if spec.pop("self_test_samples", None) and self.build.samples:  # they are then part of the artifact
             spec["self_test_samples"] = self.build.samples
         return {name: value for name, value in spec.items() if name not in without}
+
+
+class Catalog(Protocol):
+    def toolchains(self) -> list[str]:
+        """Return the toolchains' names."""
+
+    def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
+        """Return a toolchain's targets. If one is `wanted` by name, the others may be left out."""
+
+
+def merge(offers: Iterable[Probed]) -> Probed:
+    """Join offers into one. Where they have the same name, the later one wins."""
+    targets: dict[str, Target] = {}
+    unavailable: dict[str, str] = {}
+    aliases: dict[str, str] = {}
+    for offer in offers:
+        targets |= {target["name"]: target for target in offer["targets"]}
+        unavailable |= offer["unavailable"]
+        aliases |= offer["aliases"]
+    unavailable = {name: reason for name, reason in unavailable.items() if name not in targets}
+    return {"targets": list(targets.values()), "unavailable": unavailable, "aliases": aliases}
 
 
 class Targets:
@@ -97,17 +117,15 @@ class Targets:
         offer = self.catalog.offer(toolchain, name)
         name = offer["aliases"].get(name, name)
         by_name = {each["name"]: each for each in offer["targets"]}
-        listed = name if name in by_name else listed_name(name)
-        target = by_name.get(listed)
-        vendor = vendor_for(target["provider"] if target else "")
-        if target and name != vendor.template:
-            with vendor_refusals():
-                return target if name == listed else vendor.fill_template(target, name)
+        template = template_for(name)
+        listed = template.name if template and name not in by_name else name
+        if (target := by_name.get(listed)) and not (template and name == template.name):
+            return template.fill(target, name) if template and name != listed else target
         if reason := offer["unavailable"].get(listed):
             raise Problem("target_unavailable", f"The target {name!r} cannot be built here: {reason}.")
         known = self.describe(toolchain)
         valid = [*known.aliases, *(each.name for each in known.targets)]
-        hints = "".join(f" {each.template_hint}" for each in VENDORS if each.template in valid)
+        hints = "".join(f" {each.template.hint}" for each in VENDORS if each.template and each.template.name in valid)
         raise Problem("unknown_target", f"There is no target {name!r}. Choose from {listing(valid)}.{hints}")
 
     def _locate(self, options: BuildSpec) -> tuple[str, Target]:
@@ -123,19 +141,12 @@ class Targets:
             raise
 
 
-@contextlib.contextmanager
-def vendor_refusals() -> Iterator[None]:
-    """Turn what a vendor's rules refuse into a `Problem`."""
-    try:
-        yield
-    except ModelError as error:
-        raise as_problem(error) from None
-
-
 def _info(toolchain: str, target: Target) -> TargetInfo:
-    vendor = vendor_for(target["provider"])
-    names = vendor.template_names() if target["name"] == vendor.template else {}
-    shown = {"allowed_options": [*_allowed_options(target)], "proven_by": target["prover"], "stands_for": names}
+    shown = {
+        "allowed_options": [*_allowed_options(target)],
+        "proven_by": target["prover"],
+        "stands_for": stands_for(target["name"]),
+    }
     return TargetInfo.model_validate({**target, **shown, "toolchain": toolchain})
 
 
@@ -162,7 +173,12 @@ def _allowed_options(target: Target) -> dict[str, str]:
 
 def listed_name(target: str) -> str:
     """Return the name under which a catalog lists a target: that of its template, or else its own."""
-    return next((each.template for each in VENDORS if each.template and each.matches_template(target)), target)
+    return template.name if (template := template_for(target)) else target
+
+
+def stands_for(target: str) -> Mapping[str, str]:
+    """Return the known names that fill a template in, each with its hardware; none for any other target."""
+    return template.known if (template := template_for(target)) and template.name == target else {}
 
 
 def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, Plan]]:
@@ -191,5 +207,4 @@ def _check_provider_options(options: dict[str, str], target: Target) -> None:
             raise Problem("option_not_allowed", detail)
         if not re.fullmatch(allowed[name], value):
             raise Problem("option_not_allowed", f"The option {name!r} must match {allowed[name]}; {value!r} does not.")
-    with vendor_refusals():
-        vendor_for(target["provider"]).check_options(target, options)
+    vendor_for(target["provider"]).check(target, options)

@@ -4,10 +4,10 @@ import contextlib
 import fnmatch
 import threading
 
-from ep_context.compile.backends import vendor_for
+from ep_context.compile.backends import traits_of
 from ep_context.compile.messages import Probed, Target
 from epcache.config.settings import Settings
-from epcache.domain.catalog import merge
+from epcache.domain.targets import merge
 from epcache.steps.child import Steps
 from epcache.steps.progress import Progress
 from epcache.steps.toolchains import Toolchain, Toolchains
@@ -72,7 +72,7 @@ class LocalCatalog:
         """Return the targets and the routes that the settings allow, and why the other targets are unavailable."""
         targets, unavailable = list[Target](), dict(probed["unavailable"])
         for target in probed["targets"]:
-            name, setting = target["name"], vendor_for(target["provider"]).route_setting(target)
+            name, setting = target["name"], traits_of(target).route_setting
             chosen = getattr(self._settings, setting) if setting else "auto"
             routes = [route for route in target["routes"] if chosen in ("auto", route)]
             if not routes:

@@ -4,8 +4,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from ep_context.compile.backends.vendor import is_agents
-from ep_context.compile.hosts import wine
+from ep_context.compile.hosts import HERE, host_name, wine
 from ep_context.compile.messages import Target
 from epcache.config.sandbox import base_policy
 from epcache.config.settings import Settings
@@ -32,7 +31,7 @@ def policy_for(
 
 def devices_for(target: Target) -> list[str]:
     """Return the kinds of device that a compile or a proof for `target` needs."""
-    is_here = target["plugin"] and not is_agents(target["fingerprint"])
+    is_here = target["plugin"] and host_name(target) == HERE
     return [target["device"]] if is_here and target["device"] in KINDS else []
 
 

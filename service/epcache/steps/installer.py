@@ -12,11 +12,10 @@ from pathlib import Path
 import uv
 
 from ep_context.compile.backends import VENDORS
-from ep_context.compile.backends.vendor import Vendor
 from ep_context.compile.hosts import wine
-from ep_context.compile.messages import WindowsDevice
 from epcache_base.problems import Problem
 
+_PACKAGES = [vendor.packages for vendor in VENDORS]
 _NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime")
 _WINDOWS_PYTHON = "3.11"  # later ones need functions that Wine 8 lacks
 
@@ -25,32 +24,35 @@ def install_here(folder: Path, requirements: list[str]) -> dict[str, str]:
     """Make an environment for all steps of a compile, and return its vendor packages."""
     install = ("pip", "install", "--compile-bytecode", "--python", str(folder / "bin" / "python"), "--")
     _uv("venv", "--no-project", "--python", sys.executable, str(folder))
-    needed = set(_NEEDED_BY_STEPS).union(*(vendor.step_packages for vendor in VENDORS))
+    needed = set(_NEEDED_BY_STEPS).union(*(each.for_steps for each in _PACKAGES))
     _uv(*install, *requirements, *_pins(_own_versions(needed), requirements))
     (site,) = folder.glob("lib/python*/site-packages")
-    for vendor in VENDORS:
-        if pins := _pins(vendor.matching_versions(site, vendor_packages([str(site)])), requirements):
-            _uv(*install, *pins)
+    if pins := _pins(_matching_versions(site, with_libraries=True), requirements):
+        _uv(*install, *pins)
     return vendor_packages([str(site)])
 
 
 def install_for_windows(folder: Path, requirements: list[str]) -> dict[str, str]:
     """Install a Windows Python with the plugins that cross-compile, try each device, and return the packages."""
     _require_tools()
-    python, vendors = folder / wine.PYTHON_FOLDER, [vendor for vendor in VENDORS if vendor.windows_plugin]
+    python = folder / wine.PYTHON_FOLDER
+    plugins = {each.plugin: each.windows for each in _PACKAGES if each.plugin and each.windows}
     site = python / "Lib" / "site-packages"
     conda = ("--platform", "win-64", "--override-channels", "--channel", "conda-forge", f"python={_WINDOWS_PYTHON}")
     _run("micromamba", ["micromamba", "create", "--quiet", "--yes", "--prefix", str(python.absolute()), *conda])
     wheels = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", _WINDOWS_PYTHON, "--no-build")
     install = ("pip", "install", "--python", sys.executable, *wheels, "--target", str(site), "--")
-    needed = {"onnxruntime", *(vendor.package for vendor in vendors if vendor.package)}
+    needed = {"onnxruntime", *plugins}
     _uv(*install, *requirements, *_pins(_own_versions(needed), requirements))
-    for vendor in vendors:
-        if pins := _pins(vendor.matching_runtime(vendor_packages([str(site)])), requirements):
-            _uv(*install, *pins)
+    if pins := _pins(_matching_versions(site, with_libraries=False), requirements):
+        _uv(*install, *pins)
     wine.make_prefix(folder)
     packages = vendor_packages([str(site)])
-    devices = [device for vendor in vendors for device in _try_devices(folder, vendor, packages)]
+    devices = [
+        {**device, "versions": {"onnxruntime": packages["onnxruntime"], "plugin": packages[name]}}
+        for name, plugin in plugins.items()
+        for device in wine.try_devices(folder, plugin.module, plugin.registration)
+    ]
     if not devices:
         raise Problem("install_failed", "No plugin of these versions compiles without a device. Choose newer ones.")
     (folder / wine.DEVICES_FILE).write_text(json.dumps(devices))
@@ -60,8 +62,8 @@ def install_for_windows(folder: Path, requirements: list[str]) -> dict[str, str]
 def vendor_packages(path: list[str]) -> dict[str, str]:
     """Return the versions of the vendors' packages and of ONNX Runtime that are installed in these folders."""
     found = {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=path)}
-    owned = {name for name in found for vendor in VENDORS if vendor.owns_package(name)}
-    return {name: found[name] for name in sorted(found) if name in owned or name.startswith("onnxruntime")}
+    starts = ("onnxruntime", *(name for each in _PACKAGES for name in (each.plugin, *each.libraries) if name))
+    return {name: found[name] for name in sorted(found) if name.startswith(starts) and "telemetry" not in name}
 
 
 def _require_tools() -> None:
@@ -74,14 +76,14 @@ def _require_tools() -> None:
         raise Problem("install_failed", f"A toolchain for Windows cannot be made here. {'. '.join(missing)}.")
 
 
-def _try_devices(folder: Path, vendor: Vendor, packages: dict[str, str]) -> list[WindowsDevice]:
-    from ep_context.compile.graph.tiny_model import tiny_model
-
-    module, registration = vendor.windows_plugin or ("", "")
-    request = {"module": module, "registration": registration, "sample": tiny_model(quantised=False).hex()}
-    versions = {"onnxruntime": packages["onnxruntime"], "plugin": packages[vendor.package or ""]}
-    found: list[WindowsDevice] = wine.run(folder, folder, folder, request)["devices"]
-    return [{**device, "versions": versions} for device in found]
+def _matching_versions(site: Path, *, with_libraries: bool) -> dict[str, str]:
+    """Return the versions that other distributions must have beside the plugins that are installed in `site`."""
+    installed, versions = vendor_packages([str(site)]), dict[str, str]()
+    for each in _PACKAGES:
+        if plugin := installed.get(each.plugin or ""):
+            versions |= each.bundled(site) if each.bundled and with_libraries else {}
+            versions |= {"onnxruntime": each.newest_runtimes[plugin]} if plugin in each.newest_runtimes else {}
+    return versions
 
 
 def _own_versions(packages: set[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from ep_context.compile.hosts import agent_calls
 from ep_context.payload import Payload
 from epcache.domain.agents import Crew, Role, crews_for, needs_agent, require_crew
 from epcache.domain.errors import Outage
-from epcache.domain.targets import Plan, vendor_refusals
+from epcache.domain.targets import Plan
 from epcache.steps.progress import Progress
 from epcache.store.index import holds
 from epcache.store.namespace.cache import Cache
@@ -96,9 +96,8 @@ class Relay:
         role = self.crew.compiler if "compilation" in asked else self.crew.runner
         if role is None:
             raise RuntimeError("a step called an agent that its task does not have")
-        with vendor_refusals():
-            paths = {name: file_within(folder, folder, path) for name, path in asked["files"].items()}
-            output_folder = file_within(folder, folder, asked["output_folder"])
+        paths = {name: file_within(folder, folder, path) for name, path in asked["files"].items()}
+        output_folder = file_within(folder, folder, asked["output_folder"])
         call_id, identity = secrets.token_hex(8), role.agent.identity
         url = f"/v1/agents/{identity.id}/calls/{call_id}/files"
         files = [

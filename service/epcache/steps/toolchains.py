@@ -6,12 +6,11 @@ import sys
 import time
 from pathlib import Path
 
-from ep_context import ModelError
 from ep_context.compile.hosts.wine import PLATFORM as WINDOWS
 from epcache.config.settings import NAME_PATTERN
 from epcache.steps.installer import install_for_windows, install_here, vendor_packages
 from epcache.store.store import make_data_dir
-from epcache_base.problems import Problem, listing
+from epcache_base.problems import ModelError, Problem, listing
 from epcache_client.protocol.builds import OpenModel
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 

@@ -9,9 +9,10 @@ import onnx
 
 from ep_context import attributes
 from ep_context.compile.backends.interface import Backend, Runner
-from ep_context.compile.backends.openvino.container import read_container, write_container
+from ep_context.compile.backends.openvino.container import container_format, read_container, write_container
 from ep_context.compile.backends.openvino.known_faults import known_faults
-from ep_context.compile.backends.openvino.versions import container_format, requirement_in
+from ep_context.compile.backends.openvino.vendor import requirement_in
+from ep_context.compile.hosts.interface import Host
 from ep_context.compile.messages import Prover
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
@@ -48,16 +49,14 @@ class OpenVinoBackend(Backend):
                 raise ModelError("compile_failed", f"OpenVINO built for {built!r}, which is not {target['name']}.")
         return reported
 
-    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
+    def opener(self, prover: Prover | None, host: Host) -> Callable[[Path], Runner]:
         """Return what loads an artifact with the `openvino` package if that is the prover, or else with the plugin."""
+        if prover != "openvino":
+            return super().opener(prover, host)
         # Imported here, since a compile by the native route loads no ONNX Runtime.
-        if prover == "openvino":
-            from ep_context.compile.hosts.piecewise import Piecewise
+        from ep_context.compile.backends.opening import Piecewise
 
-            return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
-        from ep_context.compile.backends.plugin.session import open_with_plugin
-
-        return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
+        return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
 
     def _import(self, folder: Path, piece: onnx.ModelProto) -> Runner:
         """Load the one context node of `piece` by the `openvino` package, since the plugin has no device on AMD."""

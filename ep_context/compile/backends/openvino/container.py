@@ -17,6 +17,11 @@ _ALIGNMENT = 64 * 1024
 _CHUNKS_BETWEEN_HOLES = 16
 
 
+def container_format(plugin: str) -> str:
+    """Return the version of the container that a version of the plugin reads."""
+    return "1.1" if tuple(map(int, plugin.split(".")[:2])) >= (1, 8) else "1.0"
+
+
 def write_container(path: Path, blobs: Mapping[str, Payload], version: str, *, drain: bool) -> str:
     """Move `blobs`, by partition name, into a new container, and return its SHA-256.
 

@@ -9,7 +9,7 @@ import onnx
 from ep_context.compile.backends.interface import CompiledPiece, RejectedError
 from ep_context.compile.backends.openvino import PROVIDER
 from ep_context.compile.backends.openvino.common import OpenVinoBackend
-from ep_context.compile.backends.openvino.versions import container_format
+from ep_context.compile.backends.openvino.container import container_format
 from ep_context.forms import BLOB, DEPENDENCIES_KEY
 from ep_context.graph import AttributeValue, ContextNode
 from ep_context.inspection import COMPATIBILITY_PREFIX

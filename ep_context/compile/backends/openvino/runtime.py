@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import openvino as ov
+import openvino.opset13 as ops
 from onnx import helper
 
 from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
 from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS
-from ep_context.compile.backends.openvino.norms import spell_out_odd_norms
 from ep_context.compile.graph.shapes import shapes_agree, types_agree
 from ep_context.payload import Payload
 from ep_context.signature import describe_type
@@ -25,6 +25,7 @@ _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed|
 _FRONTEND_ERRORS = tuple(
     getattr(ov.frontend, f"{kind}Failure") for kind in ("General", "OpConversion", "OpValidation", "NotImplemented")
 )
+_LANES = 16
 
 _core = functools.cache(ov.Core)
 
@@ -62,7 +63,7 @@ def compile_piece(
     """
     converted = read_piece(piece, folder)
     if imitates:
-        spell_out_odd_norms(converted)
+        _spell_out_odd_norms(converted)
     # As the model's own option it travels in the blob, whatever options an application opens that with.
     for option, value in EXACT_ACTIVATIONS.items():
         converted.set_rt_info(value, ["runtime_options", option])
@@ -111,8 +112,8 @@ def requirements_of(compiled: Any) -> str:
 
 def own_instruction_set() -> str:
     """Return the set that OpenVINO writes into its blobs here, which only a compiled model tells."""
-    parameter = ov.opset13.parameter([1], ov.Type.f32)
-    compiled = _core().compile_model(ov.Model([ov.opset13.relu(parameter)], [parameter]), "CPU")
+    parameter = ops.parameter([1], ov.Type.f32)
+    compiled = _core().compile_model(ov.Model([ops.relu(parameter)], [parameter]), "CPU")
     return requirements_of(compiled).partition("isa=")[2].split(";")[0]
 
 
@@ -130,3 +131,47 @@ def _onnx_type(port: Any) -> onnx.TypeProto:
         return helper.make_tensor_type_proto(onnx.TensorProto.BFLOAT16, sizes)
     known = 0 if element.is_dynamic() else helper.np_dtype_to_tensor_dtype(element.to_dtype())
     return helper.make_tensor_type_proto(known, sizes)
+
+
+def _spell_out_odd_norms(model: Any) -> None:
+    """Keep a normalisation of an odd width out of OpenVINO's own kernel for it. The model is changed in place.
+
+    Where only oneDNN is held to a lower instruction set, as in an application, that kernel still uses AVX-512 for the
+    last few values, and crashes. The `Abs` of a variance changes no value, but no fusion expects it.
+    """
+    for node in model.get_ordered_ops():
+        kind = node.get_type_name()
+        if kind == "MVN" and node.get_attributes().get("normalize_variance") and _is_odd(node):
+            node.output(0).replace(_spelled_out(node).output(0))
+        elif kind == "ReduceMean" and _is_odd(node) and _is_square(node.input_value(0).get_node()):
+            readers = node.output(0).get_target_inputs()
+            unfused = ops.absolute(node.output(0))
+            for reader in (each for each in readers if each.get_node().get_type_name() != "Result"):
+                reader.replace_source_output(unfused.output(0))
+
+
+def _is_square(node: Any) -> bool:
+    if node.get_type_name() == "Power":
+        exponent = node.input_value(1).get_node()
+        return exponent.get_type_name() == "Constant" and set(exponent.get_vector()) == {2}
+    return bool(node.get_type_name() == "Multiply" and node.input_value(0) == node.input_value(1))
+
+
+def _is_odd(node: Any) -> bool:
+    shape, axes = node.get_input_partial_shape(0), node.input_value(1).get_node() if node.get_input_size() > 1 else None
+    if axes is None or not node.get_element_type().is_real():
+        return False
+    if shape.rank.is_dynamic or axes.get_type_name() != "Constant":
+        return bool(shape.rank.is_dynamic or shape[-1].is_dynamic or shape[-1].get_length() % _LANES)
+    sizes = [shape[int(axis)] for axis in axes.get_vector()]
+    return any(size.is_dynamic for size in sizes) or bool(np.prod([size.get_length() for size in sizes]) % _LANES)
+
+
+def _spelled_out(norm: Any) -> Any:
+    x, axes, how = norm.input_value(0), norm.input_value(1), norm.get_attributes()
+    centred = ops.subtract(x, ops.reduce_mean(x, axes, True))
+    variance = ops.absolute(ops.reduce_mean(ops.multiply(centred, centred), axes, True))
+    epsilon = ops.constant(how["eps"], norm.get_element_type())
+    if how["eps_mode"].lower() == "inside_sqrt":
+        return ops.divide(centred, ops.sqrt(ops.add(variance, epsilon)))
+    return ops.divide(centred, ops.add(ops.sqrt(variance), epsilon))

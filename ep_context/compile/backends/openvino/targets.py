@@ -8,16 +8,19 @@ from typing import Any
 
 from ep_context.compile.backends.openvino import PROVIDER
 from ep_context.compile.backends.openvino.devices import (
+    DEVICE_KEYS,
+    INSTRUCTION_SETS,
     PROCESSORS,
     VIRTUAL_REGISTRATION,
     accelerator,
+    at_or_below,
     cpu_target,
-    finding_again,
+    name_of,
 )
-from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, name_of
-from ep_context.compile.backends.openvino.versions import bundled_openvino
-from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
+from ep_context.compile.backends.openvino.vendor import bundled_openvino
+from ep_context.compile.hosts.here import plugin_devices, plugin_of
 from ep_context.compile.messages import Probed, Target
+from epcache_base.plugins import device_kind
 
 
 def add_targets(found: Probed, default: Probed | None) -> None:
@@ -70,7 +73,7 @@ def _add_cpu_targets(found: Probed, device: Any, reported: str) -> None:
 
 def _add_accelerators(found: Probed, real: list[Any], library: Path) -> None:
     for kind in ("gpu", "npu"):
-        if device := next((each for each in real if device_type(each) == kind), None):
+        if device := next((each for each in real if device_kind(each) == kind), None):
             found["targets"].append(_accelerator(device, PROVIDER))
         else:
             found["unavailable"][f"openvino-{kind}"] = f"the plugin finds no Intel {kind.upper()} on this machine"
@@ -87,8 +90,8 @@ def _devices(registration: str, library: Path) -> list[Any]:
 
 
 def _accelerator(device: Any, registration: str) -> Target:
-    target = accelerator(device_type(device), f"{device.device.device_id:x}", device.ep_metadata, _versions())
-    return {**target, "plugin": finding_again(plugin_of(device, registration), device.ep_metadata)}
+    target = accelerator(device_kind(device), f"{device.device.device_id:x}", device.ep_metadata, _versions())
+    return {**target, "plugin": plugin_of(device, registration, DEVICE_KEYS)}
 
 
 def _versions() -> dict[str, str]:

@@ -1,19 +1,21 @@
 """OpenVINO's rules for the service."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ep_context.compile.backends.openvino import PROVIDER
 from ep_context.compile.backends.openvino.devices import (
     DEVICE_FACT,
+    DEVICE_KEYS,
+    INSTRUCTION_SETS,
     PROCESSORS,
     VIRTUAL_REGISTRATION,
     accelerator,
+    at_or_below,
     cpu_target,
-    finding_again,
+    name_of,
 )
-from ep_context.compile.backends.openvino.instruction_sets import INSTRUCTION_SETS, at_or_below, name_of
-from ep_context.compile.backends.openvino.versions import bundled_openvino, newest_runtime_for, requirement_in
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
     CompilerHeap,
@@ -21,40 +23,63 @@ from ep_context.compile.backends.vendor import (
     Differences,
     MachineFacts,
     Match,
+    Packages,
+    Traits,
     Vendor,
+    WindowsPlugin,
     is_declared,
     unequal,
 )
-from ep_context.compile.messages import Plugin, Prover, Route, Target, WindowsDevice
+from ep_context.compile.messages import Target
 
+_MODULE = "onnxruntime_ep_openvino"
 _X86 = {"linux-x86_64", "windows-amd64"}
 
 
 class OpenVino(Vendor):
     provider = PROVIDER
+    title = "OpenVINO"
     folder = "openvino"
     no_device_hint = "OpenVINO's needs an Intel one"
-    package = "onnxruntime-ep-openvino"
-    version_keys = (*Vendor.version_keys, "openvino")
-    windows_plugin = ("onnxruntime_ep_openvino", VIRTUAL_REGISTRATION)
-    step_packages = ("pymongo",)  # for its bson module
+    packages = Packages(
+        plugin="onnxruntime-ep-openvino",
+        libraries=("openvino",),
+        for_steps=("pymongo",),  # for its bson module
+        version_keys=("openvino",),
+        # These declare no upper bound, but call an experimental function that ONNX Runtime 1.31 dropped.
+        newest_runtimes={"1.7.0": "1.30.0", "1.8.0": "1.30.0"},
+        bundled=lambda site: {"openvino": bundled_openvino(site / _MODULE)},
+        windows=WindowsPlugin(_MODULE, VIRTUAL_REGISTRATION, DEVICE_KEYS),
+    )
     telemetry_opt_outs = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     inherited_variables = ("ONEDNN_MAX_CPU_ISA",)
     route_imports = {"native": ("native", "runtime")}
     names_blob_in_every_node = True
     is_genai_device = True
 
-    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+    def traits(self, target: Target) -> Traits:
+        """Know the CPU, whose blob is a graph, and the cross-compiled NPUs, whose blob is their own code."""
+        built, traits = target["fingerprint"], super().traits(target)
+        if target["device"] == "cpu":
+            traits = traits._replace(route_setting="openvino_route", route_provers={"native": "openvino"})
+        platforms = _X86 if built["platform"] in _X86 else traits.platforms
+        if "isa" in built:
+            return traits._replace(
+                platforms=platforms, compiler_heap=CompilerHeap(96 << 20, 1), heap_per_source_byte=1.1
+            )
+        if "npu_platform" in built:
+            checked = "each partition has a whole blob, and the compiler names that platform in the result"
+            heap = CompilerHeap(288 << 20, 1.5)  # with the Windows Python around the compiler
+            return traits._replace(platforms=platforms, compiler_heap=heap, checked_unproven=checked)
+        return traits
+
+    def device_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
         """Return the one target of a device. A CPU has none before plugin 1.8, which tells its instruction set."""
         bundled = requirement_in(device.details.get(COMPATIBILITY, ""), "ov")
         versions = {"plugin": machine.providers.get(PROVIDER, ""), "openvino": bundled or "unknown"}
         if device.device != "cpu":
             return [accelerator(device.device, device.device_id or "", device.details, versions)]
         return [{**cpu_target(name_of(device.isa), device.isa, versions), "prover": "provider"}] if device.isa else []
-
-    def route_setting(self, target: Target) -> str | None:
-        """Return `openvino_route` for a CPU, the only device with two routes."""
-        return "openvino_route" if target["device"] == "cpu" else None
 
     def match(self, target: Target, device: DeviceFacts, machine: MachineFacts) -> Match | None:
         """Match a CPU by its instruction set, a cross-compiled NPU by its platform, and any other device by its id."""
@@ -79,13 +104,6 @@ class OpenVino(Vendor):
             found = unequal({"OpenVINO": (built["openvino"], bundled)})
         return found | unequal({key: (built[key], device.details.get(key)) for key in built if DEVICE_FACT.search(key)})
 
-    def loads_on(self, target: Target, platform: str) -> bool:
-        """Add the other x86-64 system for a CPU's blob, which is a graph, and a cross-compiled NPU's, its own code."""
-        built = target["fingerprint"]
-        if "isa" in built or "npu_platform" in built:
-            return {platform, built["platform"]} <= _X86 or super().loads_on(target, platform)
-        return super().loads_on(target, platform)
-
     def advice(self, device: DeviceFacts, offered: Sequence[Target]) -> str:
         """Tell a CPU how to act as a lower one that is offered, and an NPU how to get a compiler."""
         if device.device == "npu":
@@ -103,53 +121,21 @@ class OpenVino(Vendor):
             choices.insert(0, f"run the application with ONEDNN_MAX_CPU_ISA={lower[-1].limit}, which is slower")
         return f"A blob loads only on its own instruction set, so {', or '.join(choices)}."
 
-    def windows_target(self, device: WindowsDevice, plugin: Plugin) -> Target:
-        """Return the target for an NPU platform."""
-        versions = {**device["versions"], "openvino": requirement_in(device["compatibility"], "ov") or "unknown"}
-        target = accelerator(device["device_type"], device["device_id"], device["metadata"], versions)
-        return {**target, "plugin": finding_again(plugin, device["metadata"])}
-
-    def unproven_reason(self, target: Target) -> str:
-        """Add what the compile has checked of a cross-compiled blob."""
-        checked = "; each partition has a whole blob, and the compiler names that platform in the result"
-        return super().unproven_reason(target) + (checked if "npu_platform" in target["fingerprint"] else "")
-
-    def owns_package(self, name: str) -> bool:
-        """Count the `openvino` packages as well as the plugin."""
-        return super().owns_package(name) or (name.startswith("openvino") and "telemetry" not in name)
-
-    def matching_versions(self, site: Path, installed: Mapping[str, str]) -> dict[str, str]:
-        """Pin the `openvino` that the plugin bundles, and a runtime that can load the plugin."""
-        if self.package not in installed:
-            return {}
-        return {"openvino": bundled_openvino(site / "onnxruntime_ep_openvino"), **self.matching_runtime(installed)}
-
-    def matching_runtime(self, installed: Mapping[str, str]) -> dict[str, str]:
-        """Hold the runtime back for the plugins that need it."""
-        runtime = newest_runtime_for(installed.get(self.package, ""))
-        return {"onnxruntime": runtime} if runtime else {}
-
-    def heap_per_source_byte(self, target: Target) -> float:
-        """Expect little more than one blob of the CPU targets."""
-        return 1.1 if target["name"].startswith("openvino-cpu-") else super().heap_per_source_byte(target)
-
-    def compiler_heap(self, target: Target) -> CompilerHeap | None:
-        """Know the CPU's compiler, and the NPU's compiler with the Windows Python around it."""
-        if "isa" in target["fingerprint"]:
-            return CompilerHeap(96 << 20, 1)
-        return CompilerHeap(288 << 20, 1.5) if "npu_platform" in target["fingerprint"] else None
-
-    def prover(self, target: Target, *, has_budget: bool) -> Prover | None:
-        """Prove by the `openvino` package where it compiles under a budget, since it needs less than the plugin."""
-        return "openvino" if has_budget and target["prover"] and "native" in target["routes"] else target["prover"]
-
-    def screening_prover(self, route: Route) -> Prover | None:
-        """Let the library that compiles also judge, so that the verdicts are the same with the plugin and without."""
-        return "openvino" if route == "native" else None
-
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Choose the device by `device_type`, without which onnxruntime-genai takes the CPU."""
         return {"OpenVINO": {**options, "device_type": device.upper()}}
+
+
+def bundled_openvino(plugin_folder: Path) -> str:
+    """Return the version of OpenVINO in the plugin's folder: `libopenvino.so.2641` is 2026.4.1."""
+    digits = next(plugin_folder.glob("libopenvino.so.[0-9][0-9][0-9][0-9]")).suffix[1:]
+    return f"20{digits[:2]}.{digits[2]}.{digits[3]}"
+
+
+def requirement_in(compatibility: str, field: str) -> str | None:
+    """Return a field of OpenVINO's own part of a compatibility string: `ov`, `isa` or `npu`."""
+    found = re.search(rf'[;\[]{field}=([^;"\]]+)', compatibility)
+    return found[1] if found else None
 
 
 VENDOR = OpenVino()

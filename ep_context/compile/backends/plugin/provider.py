@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import shutil
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -12,18 +11,14 @@ import onnxruntime as ort
 from onnx import helper
 
 from ep_context import attributes, tensors
-from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError, Runner
+from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError
 from ep_context.compile.backends.plugin.log import complaints, logging_to, tag_nodes
 from ep_context.compile.backends.plugin.outer_constants import lift_weights, sink_constants
-from ep_context.compile.backends.plugin.session import open_with_plugin, plugin_options
-from ep_context.compile.backends.vendor import is_agents
 from ep_context.compile.graph.editing import rename_values
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.graph.wording import shortened
-from ep_context.compile.hosts import wine
-from ep_context.compile.hosts.agent import compile_on_agent
-from ep_context.compile.hosts.agent_calls import Compilation
-from ep_context.compile.messages import Plugin, Prover
+from ep_context.compile.hosts import compiling_host
+from ep_context.compile.hosts.interface import Compilation
 from ep_context.forms import BLOB
 from ep_context.graph import ContextGraph, ContextNode
 from ep_context.payload import Payload
@@ -76,46 +71,12 @@ class PluginBackend(Backend):
             "large_bytes": LARGE_BYTES,
             "optimisation": int(self.optimisation),
         }
-        target, seconds = self.recipe["target"], None
-        if is_agents(target["fingerprint"]):
-            seconds = compile_on_agent(piece, source, output.parent, self.provider_options(), compilation)
-        else:
-            source.write_bytes(piece.SerializeToString())
-            if target["plugin"] and "windows_folder" in target["plugin"]:
-                self._compile_under_wine(target["plugin"], source, output, compilation)
-            else:
-                self._compile_here(source, output, entries, log_level)
-        return _take_apart(read_graph(output), output.parent.absolute(), name)._replace(seconds=seconds)
-
-    def _compile_here(self, source: Path, output: Path, entries: dict[str, str], log_level: int) -> None:
-        options = plugin_options(self.recipe["target"], self.provider_options(), entries)
-        if log_level != _DEFAULT_LOG:
-            options.log_severity_level = log_level
         try:
-            ort.ModelCompiler(
-                options,
-                source.absolute(),
-                external_initializers_file_path=f"{output.stem}.data",
-                external_initializers_size_threshold=LARGE_BYTES,
-                graph_optimization_level=self.optimisation,
-            ).compile_to_file(str(output.absolute()))
+            host = compiling_host(self.recipe["target"])
+            seconds = host.compile(piece, source, output.parent, self.provider_options(), compilation)
         except RUNTIME_ERRORS as error:
             raise RejectedError(explain(error)) from None
-
-    def _compile_under_wine(self, plugin: Plugin, source: Path, output: Path, compilation: Compilation) -> None:
-        request = {
-            **plugin,
-            **compilation,
-            "source": wine.in_wine(source, self.folder),
-            "output": wine.in_wine(output, self.folder),
-            "options": self.provider_options(),
-        }
-        try:
-            answer = wine.run(Path(plugin["windows_folder"]), self.folder, Path(tempfile.gettempdir()), request)
-        except wine.CrashError as crash:  # it took no process of ours along, so it is a refusal like any other
-            raise RejectedError(str(crash)) from None
-        if "error" in answer:
-            raise RejectedError(explain(RuntimeError(answer["error"])))
+        return _take_apart(read_graph(output), output.parent.absolute(), name)._replace(seconds=seconds)
 
     def output_folder(self, name: str) -> Path:
         """Return an empty folder for a piece, since ONNX Runtime overwrites nothing."""
@@ -136,10 +97,6 @@ class PluginBackend(Backend):
                 if path not in digests:
                     digests[path] = sha256_of_chunks(Payload(path).chunks())
         return digests
-
-    def opener(self, prover: Prover | None) -> Callable[[Path], Runner]:
-        """Return what loads an artifact with the plugin."""
-        return lambda model: open_with_plugin(model, self.recipe["target"], self.provider_options())
 
 
 def blob_file(node: ContextNode) -> Path | None:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import onnx
 
+from ep_context.compile.backends.plugin.log import tagged_in, untagged
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
-from ep_context.compile.backends.qnn.compatibility import with_arch
-from ep_context.compile.backends.qnn.log import listed_reasons
 from ep_context.compile.graph.dataflow import Dataflow
 from ep_context.compile.graph.operators import MOVING
 from ep_context.forms import BLOB
@@ -17,6 +16,14 @@ from ep_context.graph import ContextNode
 from epcache_base.problems import ModelError
 
 _ARCH = re.compile(rb";arch=([0-9]+)")
+_NO_ARCH = re.compile(r"^(v2(?::[^:]+){3}):0:")  # in a compatibility string, for which a device refuses the blob
+# In the verbose log.
+_VERDICT = re.compile(r"Validation (PASSED|FAILED) for .*\n((?:\t.*\n?)*)")
+_REASON = re.compile(r"REASON : (.+?)(?:\.(?=[A-Z])|$)", re.M)
+_INVALID = re.compile(r"backendValidateOpConfig\(\) failed for node .* of type `(\w+)` with error code (\d+)")
+_CONFIGURATION = "Qnn_OpConfig node name"
+_TENSOR = re.compile(r"dataType=QNN_DATATYPE_(\w+) rank=(\d+)")
+_LONE_QUANTISER = re.compile(r"QNN EP does not support a single Quantize/Dequantize node in a partition")
 
 
 class QnnBackend(PluginBackend):
@@ -73,7 +80,33 @@ class QnnBackend(PluginBackend):
 
     def checked_compatibility(self, reported: str) -> str:
         """Add the blob's generation, which the plugin knows only from an option that it refuses for the newest."""
-        return with_arch(reported, self._arch)
+        return _NO_ARCH.sub(rf"\1:{self._arch}:", reported)
+
+
+def listed_reasons(log: str, nodes: Sequence[onnx.NodeProto]) -> dict[int, str]:
+    """Return the reason for each of the tagged `nodes` that fails the provider's validation, by its index."""
+    reasons, start = dict[int, str](), 0
+    for verdict in _VERDICT.finditer(log):
+        before, start = log[start : verdict.start()], verdict.end()
+        if verdict[1] == "FAILED" and (listed := _REASON.search(verdict[2])):
+            for index in tagged_in(verdict[2]):
+                reasons.setdefault(index, _invalid_configuration(before) or untagged(listed[1]))
+    if lone := _LONE_QUANTISER.search(log):
+        quantisers = (index for index, node in enumerate(nodes) if node.op_type.lower().endswith("quantizelinear"))
+        reasons = dict.fromkeys(quantisers, lone[0]) | reasons
+    return reasons
+
+
+def _invalid_configuration(log: str) -> str | None:
+    """Describe what the NPU's own library refused, if it did. The provider then lists only that something failed."""
+    if not (invalid := _INVALID.search(log)):
+        return None
+    # The parameters, which come after the inputs and outputs, are tensors too.
+    configuration = log[: invalid.start()].rpartition(_CONFIGURATION)[2].partition("node_params")[0]
+    found = _TENSOR.findall(configuration)
+    types = " and ".join(dict.fromkeys(kind for kind, _ in found))
+    operands = f" on {types} of rank {max(int(rank) for _, rank in found)}" if found else ""
+    return f"{invalid[1]}{operands} fails the NPU's validation with error {invalid[2]}"
 
 
 def _arch_of(path: Path) -> int:

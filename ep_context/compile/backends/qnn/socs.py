@@ -1,4 +1,4 @@
-"""Qualcomm's SoCs that have an NPU which QNN compiles for.
+"""Qualcomm's SoCs that have an NPU which QNN compiles for, and their targets.
 
 Numbers are those of `Qnn_SocModel_t`. Names and float16 are from Qualcomm's AI Hub (`devices_and_chipsets.yaml`), and
 VTCM from ExecuTorch (`qc_schema.py`) and LiteRT (`soc_table.cc`). For a chip that they lack, the generation and
@@ -6,7 +6,11 @@ float16 are what QNN's own compiler builds for its number.
 """
 
 import re
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
+from ep_context.compile.messages import Prover, Target
 
 
 class Soc(NamedTuple):
@@ -79,6 +83,12 @@ SOCS = {
 # On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
 GENERATIONS = {SOCS[number].arch: SOCS[number] for number in (30, 36, 43, 57, 69, 87, 103)}
 
+_ALLOWED_OPTIONS = {
+    "htp_graph_finalization_optimization_mode": "[0-3]",
+    "offload_graph_io_quantization": "[01]",
+    "vtcm_mb": "[0-9]{1,2}",
+}
+_FIRST_OF_THE_NEW_LINE = 73
 _NEWEST_NAMED_ARCH = 81  # the provider takes no later htp_arch
 
 
@@ -106,3 +116,31 @@ def describe(soc: Soc) -> str:
     """Return a SoC's names and what its NPU has, for a listing."""
     vtcm = f"{soc.vtcm_mb} MB VTCM" + ("" if soc.published_vtcm_mb else " assumed")
     return f"{soc.title}: v{soc.arch}, {vtcm}" + ("" if soc.has_float16 else ", quantised models only")
+
+
+def runs_on(blob_arch: int, device_arch: int) -> bool:
+    """Return whether a generation runs a blob: its own, or an older one's from the same side of v73."""
+    return blob_arch <= device_arch and (blob_arch >= _FIRST_OF_THE_NEW_LINE) == (device_arch >= _FIRST_OF_THE_NEW_LINE)
+
+
+def all_targets(versions: Mapping[str, str], backend_path: str, prover: Prover | None) -> Iterator[Target]:
+    """Yield a target for each generation, and then the template for any SoC."""
+    kinds = [(f"qnn-htp-v{arch}", hardware_options(soc.number), describe(soc)) for arch, soc in GENERATIONS.items()]
+    for name, options, hardware in [*kinds, (ANY_SOC, {"soc_model": "N"}, "one SoC, by its number or part number")]:
+        yield {
+            "name": name,
+            "provider": PROVIDER,
+            "device": "npu",
+            "fingerprint": {**versions, "device": "npu", **options},
+            "routes": ["provider"],
+            "plugin": None,
+            "options": {"backend_path": backend_path, **options},
+            "allowed_options": _ALLOWED_OPTIONS,
+            "environment": {},
+            "precisions": ["f16"],
+            "static_shapes": True,
+            "shares_weights": True,
+            "embeds_partitions": True,
+            "prover": prover,
+            "hardware": hardware,
+        }

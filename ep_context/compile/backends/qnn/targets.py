@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from ep_context.compile.backends.plugin.session import device_type, plugin_devices, plugin_of
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
-from ep_context.compile.backends.qnn.listing import all_targets
-from ep_context.compile.backends.qnn.socs import GENERATIONS
+from ep_context.compile.backends.qnn.socs import GENERATIONS, all_targets
+from ep_context.compile.hosts.here import plugin_devices, plugin_of
 from ep_context.compile.messages import Probed, Prover, Target
+from epcache_base.plugins import device_kind
 
 _NO_DEVICE = "the plugin finds no Qualcomm NPU here, and it compiles without one only on x86-64"
 
@@ -46,8 +46,8 @@ def _targets() -> Iterator[Target]:
     devices = plugin_devices(PROVIDER, qnn.get_library_path())
     if not devices:
         return
-    device = next((each for each in devices if device_type(each) == "npu"), devices[0])
+    device = next((each for each in devices if device_kind(each) == "npu"), devices[0])
     versions = {"plugin": metadata.version("onnxruntime-qnn"), "sdk": qnn.build_and_package_info.qnn_version}
-    prover: Prover = "provider" if device_type(device) == "npu" else "emulator"
+    prover: Prover = "provider" if device_kind(device) == "npu" else "emulator"
     for target in all_targets(versions, qnn.get_qnn_htp_path(), prover):
         yield {**target, "plugin": plugin_of(device, PROVIDER)}

@@ -6,9 +6,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
-from ep_context.compile.backends.qnn.compatibility import is_no_newer, runs_on, sdk_in
-from ep_context.compile.backends.qnn.listing import all_targets
-from ep_context.compile.backends.qnn.socs import SOCS, Soc, describe, hardware_options, least_vtcm_mb, numbers_for
+from ep_context.compile.backends.qnn.socs import (
+    SOCS,
+    Soc,
+    all_targets,
+    describe,
+    hardware_options,
+    least_vtcm_mb,
+    numbers_for,
+    runs_on,
+)
 from ep_context.compile.backends.vendor import (
     COMPATIBILITY,
     CompilerHeap,
@@ -16,6 +23,9 @@ from ep_context.compile.backends.vendor import (
     Differences,
     MachineFacts,
     Match,
+    Packages,
+    Template,
+    Traits,
     Vendor,
     is_declared,
     is_windows,
@@ -24,10 +34,13 @@ from ep_context.compile.messages import Target
 from epcache_base.problems import ModelError
 
 _SOC_PREFIX = "qnn-soc-"
-_SOC_TARGET = re.compile(_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}")
 _DEFAULT_VTCM_MB = 4
-_BACKEND = "libQnnHtp.so"  # an agent finds its own
-_UNVERSIONED = "0.1.0"  # what the library says of itself in every release
+_BACKEND = "libQnnHtp.so"  # another machine finds its own
+_SHARED_BLOB_OBSTACLE = (
+    "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
+)
+# A compatibility string is BACKEND:SDK:API:BLOB:ARCH:DRIVER, or v2:BACKEND:SDK:API:ARCH:SOC:VTCM:DRIVER.
+_SDK = re.compile(r"(?:v2:)?[0-9]+:([0-9]+\.[0-9]+\.[0-9]+):")
 
 
 class _Npu(NamedTuple):
@@ -41,43 +54,48 @@ class _Npu(NamedTuple):
         return SOCS.get(self.soc_model or 0)
 
 
+def _fill_in(template: Target, name: str) -> Target:
+    """Put the SoC's number, generation and VTCM into the provider's options and the fingerprint."""
+    number, target = _number_in(name), copy.deepcopy(template)
+    target["name"] = f"{_SOC_PREFIX}{number}"
+    target["options"] |= hardware_options(number)
+    target["fingerprint"] |= hardware_options(number)
+    return target
+
+
 class Qnn(Vendor):
     provider = PROVIDER
+    title = "QNN"
     folder = "qnn"
-    template = ANY_SOC
-    template_hint = f"In {ANY_SOC}, N is Qualcomm's number for the SoC, or its part number."
+    packages = Packages(plugin="onnxruntime-qnn", version_keys=("sdk",), unversioned="0.1.0")
+    template = Template(
+        name=ANY_SOC,
+        pattern=_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}",
+        hint=f"In {ANY_SOC}, N is Qualcomm's number for the SoC, or its part number.",
+        known={f"{_SOC_PREFIX}{number}": describe(soc) for number, soc in SOCS.items()},
+        fill=_fill_in,
+    )
     may_lack_floats = True
-    package = "onnxruntime-qnn"
-    version_keys = (*Vendor.version_keys, "sdk")
-    has_safe_check = False  # it reads the last session's provider, even a freed one
 
-    def matches_template(self, name: str) -> bool:
-        """Accept `qnn-soc-` and a number or a part number."""
-        return _SOC_TARGET.fullmatch(name) is not None
+    def traits(self, target: Target) -> Traits:
+        """Know the NPU's compiler, whose blob loads on any system. A declared target may have another backend."""
+        # The plugin's own check reads the last session's provider, even a freed one.
+        traits = super().traits(target)._replace(has_own_check=False)
+        if target["prover"] == "emulator":
+            traits = traits._replace(shared_blob_obstacle=_SHARED_BLOB_OBSTACLE)
+        if is_declared(target):
+            return traits
+        return traits._replace(platforms=None, compiler_heap=CompilerHeap(112 << 20, 2.25))
 
-    def fill_template(self, template: Target, name: str) -> Target:
-        """Put the SoC's number, generation and VTCM into the provider's options and the fingerprint."""
-        number, target = _number_in(name), copy.deepcopy(template)
-        # A worker of an earlier release lists no SDK, and sets nothing but the number.
-        options = hardware_options(number) if "sdk" in template["fingerprint"] else {"soc_model": str(number)}
-        target["name"] = f"{_SOC_PREFIX}{number}"
-        target["options"] |= options
-        target["fingerprint"] |= options
-        return target
-
-    def template_names(self) -> dict[str, str]:
-        """Return the SoCs of the table."""
-        return {f"{_SOC_PREFIX}{number}": describe(soc) for number, soc in SOCS.items()}
-
-    def agent_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
+    def device_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
         """Return those that a real NPU is the very hardware for. Without one, the plugin compiles for all."""
         versions = {"plugin": machine.providers.get(PROVIDER, "")}
-        versions["sdk"] = sdk_in(device.details.get(COMPATIBILITY, "")) or "unknown"
+        versions["sdk"] = _sdk_in(device.details.get(COMPATIBILITY, "")) or "unknown"
         if not is_real:
             has_emulator = machine.platform == "linux-x86_64"
             return list(all_targets(versions, _BACKEND, "emulator" if has_emulator else None))
         npu, (*generations, template) = _identify(device, machine), all_targets(versions, _BACKEND, "provider")
-        own = [self.fill_template(template, f"{_SOC_PREFIX}{npu.soc_model}")] if npu.soc_model else []
+        own = [_fill_in(template, f"{_SOC_PREFIX}{npu.soc_model}")] if npu.soc_model else []
         for target in own:
             target["hardware"] = describe(npu.soc) if npu.soc else f"the SoC {npu.soc_model}"
         for target in generations:
@@ -87,19 +105,15 @@ class Qnn(Vendor):
                 own.append(target)
         return own
 
-    def check_options(self, target: Target, options: Mapping[str, str]) -> None:
-        """Refuse more VTCM than the SoC is known to have."""
+    def check(self, target: Target, options: Mapping[str, str], arithmetic: str | None = None) -> None:
+        """Refuse more VTCM than the SoC is known to have, and floats for a SoC without float16."""
         soc = _soc_of(target)
         if soc and soc.published_vtcm_mb and "vtcm_mb" in options:
             asked = int(options["vtcm_mb"]) or _DEFAULT_VTCM_MB
             if asked > soc.vtcm_mb:
                 cause = f"The option 'vtcm_mb' asks for {asked} MB, and {soc.title} has {soc.vtcm_mb}"
                 raise ModelError("option_not_allowed", f"{cause}, so it would refuse the blob. Leave the option out.")
-
-    def check_arithmetic(self, target: Target, arithmetic: str) -> None:
-        """Refuse a model that is not quantised for a SoC without float16."""
-        soc = _soc_of(target)
-        if soc and not soc.has_float16 and arithmetic != "quantised":
+        if soc and not soc.has_float16 and arithmetic not in (None, "quantised"):
             raise ModelError(
                 "unsupported_precision",
                 f"The model is not quantised, and the NPU of {target['name']}, {soc.title}, has no float16. Quantise "
@@ -132,45 +146,36 @@ class Qnn(Vendor):
         built, plugin = target["fingerprint"], machine.providers.get(PROVIDER)
         if is_declared(target) or not plugin:
             return super().differences(target, machine, device)
-        sdk = sdk_in(device.details.get(COMPATIBILITY, "")) if device else None
-        if sdk and "sdk" in built:
-            return {} if is_no_newer(built["sdk"], sdk) else {"QNN's SDK": (built["sdk"], sdk)}
-        fits = plugin == _UNVERSIONED or is_no_newer(built["plugin"], plugin)
+        sdk = _sdk_in(device.details.get(COMPATIBILITY, "")) if device else None
+        if sdk:
+            return {} if _is_no_newer(built["sdk"], sdk) else {"QNN's SDK": (built["sdk"], sdk)}
+        fits = plugin == self.packages.unversioned or _is_no_newer(built["plugin"], plugin)
         return {} if fits else {PROVIDER: (built["plugin"], plugin)}
 
-    def requirement_for(self, machine: MachineFacts) -> str | None:
-        """Name the machine's package, unless its version is unknown or its SDK is the driver's."""
-        is_known = machine.providers.get(PROVIDER) != _UNVERSIONED
-        return super().requirement_for(machine) if is_known else f"{self.package}==OLDER"
-
-    def loads_on(self, target: Target, platform: str) -> bool:
-        """Return True for a SoC's blob, which is code for the NPU whatever its host is."""
-        return not is_declared(target) or super().loads_on(target, platform)
-
-    def options_on(self, options: Mapping[str, str], platform: str) -> dict[str, str]:
-        """Name the backend's library as the system does: `libQnnHtp.so` is `QnnHtp.dll` on Windows."""
+    def options_on(self, platform: str | None, device: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Name the backend as the system does, since `libQnnHtp.so` is `QnnHtp.dll` on Windows, or else by its type."""
+        if platform is None:
+            portable = {name: value for name, value in options.items() if name != "backend_path"}
+            return {**portable, "backend_type": "htp" if device == "npu" else device}
         if not (is_windows(platform) and "backend_path" in options):
             return dict(options)
         return {**options, "backend_path": re.sub(r"^lib(.+)\.so$", r"\1.dll", options["backend_path"])}
 
-    def compiler_heap(self, target: Target) -> CompilerHeap | None:
-        """Know the compiler for the NPU. A declared target may have another backend."""
-        return None if is_declared(target) else CompilerHeap(112 << 20, 2.25)
-
-    def shared_blob_obstacle(self, target: Target) -> str | None:
-        """Return that the emulator cannot load one. A real NPU can."""
-        if target["prover"] != "emulator":
-            return None
-        return "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
-
-    def portable_options(self, device: str, options: Mapping[str, str]) -> dict[str, str]:
-        """Name the backend by its type, since its file differs on Windows."""
-        portable = {name: value for name, value in options.items() if name != "backend_path"}
-        return {**portable, "backend_type": "htp" if device == "npu" else device}
-
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Set no device filter, which would hide the emulator."""
-        return {"QNN": self.portable_options(device, options)}
+        return {"QNN": self.options_on(None, device, options)}
+
+
+def _sdk_in(compatibility: str) -> str | None:
+    """Return the version of the SDK that wrote a string of either format."""
+    found = _SDK.match(compatibility)
+    return found[1] if found else None
+
+
+def _is_no_newer(version: str, other: str) -> bool:
+    """Compare two versions as the plugin does, by their first two numbers."""
+    ours, theirs = ([int(number) for number in re.findall("[0-9]{1,9}", each)[:2]] for each in (version, other))
+    return ours <= theirs
 
 
 def _soc_of(target: Target) -> Soc | None:

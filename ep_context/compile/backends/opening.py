@@ -1,6 +1,7 @@
-"""Run an artifact piece by piece: where its provider has no device, or where all partitions would not fit at once."""
+"""Open an artifact for a check: whole, or piece by piece if its provider has no device or it would not fit at once."""
 
 import functools
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,25 +12,37 @@ from onnx import numpy_helper
 
 from ep_context import attributes, tensors
 from ep_context.compile.backends import vendor_for
-from ep_context.compile.backends.interface import Runner, Values
+from ep_context.compile.backends.interface import Backend, Runner, Values
 from ep_context.compile.graph.cutting import Cutter
 from ep_context.compile.graph.defaults import remove_defaults
 from ep_context.compile.graph.runtime import cpu_session, run_session
 from ep_context.compile.graph.shapes import type_of, types_agree
+from ep_context.compile.hosts import running_host
+from ep_context.compile.messages import ARTIFACT_MODEL, CheckRequest
 from ep_context.forms import BLOB
 from ep_context.signature import describe_type, value_types
-from ep_context.walk import is_context
+from ep_context.walk import all_tensors, context_nodes, is_context
 from epcache_base.memory import release_freed_memory
+
+_Opener = Callable[[Path], Runner]
+
+
+def opener_for(backend: Backend, request: CheckRequest) -> _Opener:
+    """Return what loads an artifact from its own files."""
+    whole = backend.opener(request["prover"], running_host(request))
+    if not request.get("one_at_a_time"):
+        return whole
+    return lambda model: Piecewise(model, functools.partial(_Part, whole, model.parent), one_at_a_time=True)
 
 
 def open_timed(load: Callable[[], Runner]) -> tuple[Runner, float]:
-    """Return what `load` does, and how long it took. A runner's own `load_seconds` leave out the way to an agent."""
+    """Return what `load` does, and how long it took. A runner's own `load_seconds` leave out the way to its host."""
     started = time.perf_counter()
     runner = load()
     return runner, getattr(runner, "load_seconds", time.perf_counter() - started)
 
 
-def runs_of(nodes: Sequence[onnx.NodeProto]) -> list[list[int]]:
+def _runs_of(nodes: Sequence[onnx.NodeProto]) -> list[list[int]]:
     """Return the indices of an artifact's nodes, in the shortest runs that load apart.
 
     A run has only nodes for the CPU, or else it reaches from the first to the last context node that need one blob.
@@ -63,7 +76,7 @@ class Piecewise:
         self._cutter = Cutter(whole)
         # A weight's DequantizeLinear goes along with its reader, or all weights would be widened at the start.
         self._cutter.find_constants(excluding=self._fixed_nodes())
-        runs = ([index for index in run if index not in self._cutter.constant] for run in runs_of(self._cutter.nodes))
+        runs = ([index for index in run if index not in self._cutter.constant] for run in _runs_of(self._cutter.nodes))
         self._runs = [run for run in runs if run]
         self._types = value_types(self._cutter.model.graph)
         self._loaded: dict[int, Runner] = {}
@@ -126,3 +139,20 @@ class Piecewise:
             return functools.partial(run_session, cpu_session(model.SerializeToString(), self._folder))
         model.metadata_props.extend(self._cutter.model.metadata_props)  # the runtime checks the compatibility string
         return self._load_compiled(model)
+
+
+class _Part:
+    """Some nodes of an artifact, opened as an artifact of their own. It is a `Runner`."""
+
+    def __init__(self, opener: _Opener, artifact_folder: Path, model: onnx.ModelProto) -> None:
+        self._kept = tempfile.TemporaryDirectory(dir=artifact_folder.parent, prefix="part-")
+        path = Path(self._kept.name, ARTIFACT_MODEL)
+        blobs = {attributes.text(node, BLOB) for node in context_nodes(model)}
+        weights = {tensors.location_of(tensor) for tensor in all_tensors(model) if tensors.is_external(tensor)}
+        for name in filter(None, blobs | weights):
+            path.with_name(name).hardlink_to(artifact_folder / name)
+        path.write_bytes(model.SerializeToString())
+        self._run, self.load_seconds = open_timed(lambda: opener(path))
+
+    def __call__(self, feed: Mapping[str, Any]) -> Values:
+        return self._run(feed)
