@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, shape_inference
 
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError
 from ep_context.compile.backends.plugin.log import complaints
-from ep_context.compile.backends.qnn.log import listed_reasons
+from ep_context.compile.backends.qnn.provider import listed_reasons
 from ep_context.compile.graph.cutting import Cutter
 from ep_context.compile.messages import ARTIFACT_FOLDER, ARTIFACT_MODEL, NO_CUTS, PREPARED_MODEL
 from ep_context.compile.partition import step as build

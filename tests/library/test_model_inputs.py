@@ -6,8 +6,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context import signature
+from ep_context.compile.backends.opening import Piecewise
 from ep_context.compile.graph.defaults import default_of, rename_optional_inputs, restore_optional_inputs
-from ep_context.compile.hosts.piecewise import Piecewise
 from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.passes.float_reference import prepare_reference
 from ep_context.signature import shape_of, value_types

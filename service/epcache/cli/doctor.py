@@ -43,7 +43,7 @@ def examine(settings: Settings, toolchain: str, only: list[str], show: Show) -> 
     own = settings.model_copy(update={"namespace": _NAMESPACE, **no_limits})
     with open_backend(own, None, lambda _: None) as backend, tempfile.TemporaryDirectory() as folder:
         found = backend.targets(toolchain)
-        targets = {each.name: each for each in found.targets if each.name != vendor_for(each.provider).template}
+        targets = {each.name: each for each in found.targets if not each.stands_for}
         # A declared target that is unavailable is a fault; a built-in one is just absent.
         for name in only or [*targets, *(each for each in settings.targets if each not in targets)]:
             info = targets.get(found.aliases.get(name, name))

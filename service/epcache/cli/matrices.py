@@ -189,7 +189,7 @@ def _package_manifest(saved: _ByPath, destination: Destination) -> Result:
 
     variants = []
     for path, (entry, result) in saved.items():
-        options = vendor_for(result.provider).portable_options(result.device, result.provider_options)
+        options = vendor_for(result.provider).options_on(None, result.device, result.provider_options)
         facts = (result.provider, result.device, result.compatibility, options)
         variants.append(model_package.Variant(entry.build, path.parent.name, path, *facts))
     contents = {model_package.MANIFEST: model_package.manifest(variants)}

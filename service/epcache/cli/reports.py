@@ -1,6 +1,6 @@
 """Print results, targets and models for a person to read."""
 
-from ep_context.compile.backends.vendor import is_agents
+from ep_context.compile.hosts import is_agents
 from ep_context.inspection import ModelInfo
 from epcache.cli.terminal import table
 from epcache_client.protocol.builds import (

@@ -128,7 +128,7 @@ def _self_test_of(manifest: Manifest, model: str, build: Build) -> SelfTest | No
 
 def versions_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
     """Return the versions of the runtime and of the vendor's software in a target's fingerprint."""
-    keys = vendor_for(fingerprint.get("provider", "")).version_keys
+    keys = ("onnxruntime", "plugin", *vendor_for(fingerprint.get("provider", "")).packages.version_keys)
     return {key: fingerprint[key] for key in keys if key in fingerprint}
 
 
@@ -136,7 +136,7 @@ def for_machine(result: CompileResult | BundleResult, machine: Machine | None) -
     """Return a result or a bundle with its provider options as the machine's system needs them."""
     if machine is None:
         return result
-    options = vendor_for(result.provider).options_on(result.provider_options, machine.platform)
+    options = vendor_for(result.provider).options_on(machine.platform, result.device, result.provider_options)
     changes: dict[str, object] = {"provider_options": options}
     if isinstance(result, BundleResult):
         changes["models"] = {path: for_machine(each, machine) for path, each in result.models.items()}

@@ -4,10 +4,9 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ep_context.compile.backends.vendor import is_agents
+from ep_context.compile.hosts import is_agents
 from ep_context.compile.messages import Probed
-from epcache.domain.catalog import merge
-from epcache.domain.targets import Targets
+from epcache.domain.targets import Targets, merge
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import OpenModel
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, Options

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from datetime import UTC, datetime
 
-from ep_context.compile.backends.vendor import is_agents
+from ep_context.compile.hosts import is_agents
 from epcache.build.pipeline import Pipeline
 from epcache.build.shared_preparations import SharedPreparations, release_preparations
 from epcache.config import logs

@@ -10,8 +10,8 @@ from typing import NoReturn, TypeVar
 from typing_extensions import override
 
 from epcache.domain.admission import Admission
-from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage
+from epcache.domain.targets import Catalog
 from epcache.queue.full_disk import FullDisk
 from epcache.steps.progress import Progress
 from epcache.store.index import schema

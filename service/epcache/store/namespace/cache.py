@@ -11,10 +11,9 @@ from epcache.config.settings import Settings
 from epcache.domain import keys, proofs
 from epcache.domain.agents import WithAgents, needs_agent, require_crew
 from epcache.domain.bundle_layout import source_digests
-from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage
 from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
-from epcache.domain.targets import Plan, Targets, groups_of
+from epcache.domain.targets import Catalog, Plan, Targets, groups_of
 from epcache.store.index.faults import Faults
 from epcache.store.index.outlines import Outlines
 from epcache.store.index.schema import artifacts, bundle_members, bundles
