@@ -43,7 +43,7 @@ def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, 
     assert_runs_on_qnn(source, models.feed(), answer, *results)
     refused(server.post(source, target=V73, require_device=True), "unproven", "no agent has one")
 
-    large = models.dense(3, width=2048, batch=1)
+    large = models.dense(3, width=2048, batch=1, activation="Relu")  # a Tanh would cost a round of repairs
     cut = server.compile(large, target=V73, memory_budget="368MiB")
     assert (cut["report"]["partitions"], cut["report"]["proof"]["verified"]) == (2, "outputs")
     assert_runs_on_qnn(large, models.feed(1, 2048), cut, server.save(cut, tmp_path / "cut"))
@@ -114,7 +114,7 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
     """Under this name, epcache has no rules for it."""
     plugin = f"QNN={onnxruntime_qnn.get_library_path()}"
     start_agent("acme", "--provider", plugin, "--target", "*-cpu").ready()
-    source = models.dense(batch=2)
+    source = models.dense(batch=2, activation="Relu")
     folder = models.tar({"onnx/m.onnx": source.SerializeToString(), "vocab.txt": b"a b"})
     (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "qnn-cpu"}))["models"].values()
     assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("QNN", "outputs")

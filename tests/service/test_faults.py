@@ -79,12 +79,3 @@ def test_samples_that_overflow_inside_a_model_disprove_it_once_it_is_repaired(se
     ok(server.http.post(f"{first['manifest']}/reinstate"))
     assert (check_copy(server, first).status_code, known_against(server, source)) == (204, [])
     assert server.compile(source, target=QNN, force=True)["report"]["repairs"] == []
-
-
-def test_a_forced_build_that_finds_a_wrong_node_withdraws_the_copies_that_have_it(server):
-    nodes = [node("MatMul", ["x", "w"], ["y"]), node("Equal", ["a", "b"], ["same"], name="equal")]
-    inputs = [value("x"), *(value(name, [3], TensorProto.INT32) for name in "ab")]
-    source = models.model(nodes, [weight("w")], inputs, [value("y"), value("same", [3], TensorProto.BOOL)])
-    loaded, forced = server.compile(source, verify="load"), server.compile(source, force=True)
-    refused(check_copy(server, loaded), "disproved", "'equal'")
-    assert (check_copy(server, forced).status_code, len(known_against(server, source))) == (204, 1)

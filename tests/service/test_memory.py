@@ -26,14 +26,15 @@ def small_server(tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("storage", ["inline", "constant", "float_data"])
-def test_one_blob_from_upload_to_embedded_download(start_server, tmp_path, storage):
+# These come first: a budget ends the server's launchers, whose new start would count as growth.
+@pytest.mark.parametrize(("seed", "storage"), [(1, "inline"), (2, "constant"), (3, "float_data")])
+def test_one_blob_from_upload_to_embedded_download(server, tmp_path, seed, storage):
     size = 128 * MIB
-    source, server = synthetic.write_model(tmp_path / "source", size, storage), start_server(launcher=NOT_FORKED)
+    source = synthetic.write_model(tmp_path / "source", size, storage, seed)
     with heap.watch(server.process.pid) as peaks:
         answer = server.compile(source, embed=True)
         server.save(answer, tmp_path / "result")
-    assert answer["report"]["proof"]["verified"] == "outputs"
+    assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", "outputs")
     # The lower bound shows that the sampler sees the compiler; a second copy would pass the upper one.
     assert size < peaks.tree - peaks.idle_tree < size + 90 * MIB
     assert peaks.root - peaks.idle < 32 * MIB

@@ -138,7 +138,11 @@ def test_every_refusal_tells_of_a_disproof_until_an_admin_undoes_it(start_server
     np.savez(samples, **models.FAR_BELOW_ZERO)
     files = {"model": ("m.onnx", source.SerializeToString()), "samples": ("s.npz", samples.getvalue())}
     job = server.submit(None, files=files)
-    (fault,) = faults = server.finished(job)["problem"]["faults"]
+    problem = server.finished(job)["problem"]
+    said = [word in problem["detail"] for word in ("NaN", "repair_timeout", "(cpu)", "tolerance", "verify")]
+    assert (problem["code"], said) == ("output_mismatch", [True, True, True, False, False])
+    refused(server.http.get(first["files"][0]["url"]), "disproved", status=410)
+    (fault,) = faults = problem["faults"]
     assert (fault["provider"], "NaN" in fault["detail"]) == (PROVIDER, True)
     refused(server.http.post(f"{first['manifest']}/reinstate"), "forbidden")
     act_as("read")

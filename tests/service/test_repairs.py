@@ -183,15 +183,6 @@ def test_a_large_tolerance_is_its_callers_own_risk(server):
     assert repairs(server.compile(source)) == {"cast": "kept_on_cpu"}
 
 
-def test_a_repair_that_runs_out_of_time_leaves_nothing_wrong_to_be_served(start_server):
-    server, source = start_server(repair_timeout=0.001), small_variances()
-    first = server.compile(source)
-    for response in (server.post(**with_samples(source, **FAR_BELOW_ZERO)), server.post(source, verify="load")):
-        detail = refused(response, "output_mismatch", "NaN", "repair_timeout", "(cpu)")["detail"]
-        assert "tolerance" not in detail and "verify" not in detail
-    refused(server.http.get(first["files"][0]["url"]), "disproved", status=410)
-
-
 def test_a_model_with_nothing_right_is_refused_with_the_node(server):
     source = model(
         [node("Sub", ["a", "b"], ["y"], name="minus")],

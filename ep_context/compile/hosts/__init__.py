@@ -40,9 +40,8 @@ def running_host(request: CheckRequest) -> "Host":
 
 def platform_of(toolchain: Path) -> "Platform":
     """Return what a toolchain for another platform compiles for."""
-    from ep_context.compile.hosts.wine import platform_of
-
-    return platform_of(toolchain)
+    platform: Platform = importlib.import_module(f"{__name__}.{WINE}").platform_of(toolchain)
+    return platform
 
 
 def _host(name: str, target: Target) -> "Host":

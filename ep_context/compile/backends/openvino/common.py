@@ -19,9 +19,6 @@ from ep_context.graph import ContextNode
 from ep_context.payload import Payload
 from epcache_base.problems import ModelError
 
-EXACT_ACTIVATIONS = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
-"""Left to itself, OpenVINO rounds what meets quantised weights to 8 bits on some CPUs, which can ruin a small model."""
-
 
 class OpenVinoBackend(Backend):
     @property

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS, OpenVinoBackend
+from ep_context.compile.backends.openvino import EXACT_ACTIVATIONS
+from ep_context.compile.backends.openvino.common import OpenVinoBackend
 from ep_context.compile.backends.openvino.container import read_container
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.graph import ContextNode

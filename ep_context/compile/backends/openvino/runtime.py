@@ -14,7 +14,7 @@ import openvino.opset13 as ops
 from onnx import helper
 
 from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
-from ep_context.compile.backends.openvino.common import EXACT_ACTIVATIONS
+from ep_context.compile.backends.openvino import EXACT_ACTIVATIONS
 from ep_context.compile.graph.shapes import shapes_agree, types_agree
 from ep_context.payload import Payload
 from ep_context.signature import describe_type
