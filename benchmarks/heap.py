@@ -41,6 +41,32 @@ def _has_own_memory(child: psutil.Process, root: psutil.Process) -> bool:
         return False
 
 
+class _Tree:
+    """A process's descendants. psutil reads every process of the machine for that, and this only the new ones."""
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root = root
+        self._members: dict[int, psutil.Process] = {}
+        self._strangers = {0}
+        self._separate: set[int] = set()
+
+    def with_own_memory(self) -> list[psutil.Process]:
+        pids = set(psutil.pids()) - {self._root.pid}
+        self._members = {pid: each for pid, each in self._members.items() if pid in pids}
+        self._strangers &= pids | {0}
+        self._separate &= pids
+        for pid in sorted(pids - self._strangers - self._members.keys()):
+            with contextlib.suppress(psutil.Error):
+                parent = (process := psutil.Process(pid)).ppid()
+                if parent == self._root.pid or parent in self._members:
+                    self._members[pid] = process
+                elif parent in self._strangers:
+                    self._strangers.add(pid)
+        new = self._members.keys() - self._separate
+        self._separate |= {pid for pid in new if _has_own_memory(self._members[pid], self._root)}
+        return [self._members[pid] for pid in self._separate]
+
+
 def settle(pid: int) -> tuple[int, int]:
     """The heap of a process and of its whole tree, once its launchers have done their imports."""
     root = psutil.Process(pid)
@@ -54,12 +80,12 @@ def settle(pid: int) -> tuple[int, int]:
 @contextlib.contextmanager
 def watch(pid: int) -> Iterator[Peaks]:
     root, done = psutil.Process(pid), threading.Event()
-    peaks = Peaks(*settle(pid))
+    peaks, tree = Peaks(*settle(pid)), _Tree(root)
 
     def sample() -> None:
         while not done.wait(_INTERVAL_SECONDS):
             with contextlib.suppress(psutil.Error):
-                children = [each for each in root.children(recursive=True) if _has_own_memory(each, root)]
+                children = tree.with_own_memory()
                 own = heap_of(root)
                 peaks.root = max(peaks.root, own)
                 peaks.tree = max(peaks.tree, own + sum(map(heap_of, children)))
