@@ -10,6 +10,7 @@ from support.platforms import Windows
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
 
 V73, LUNAR_LAKE = "qnn-htp-v73", "openvino-npu-4000"
+NONE = "Identity"  # each further kind of node is screened on the agent, in many round trips
 
 
 def assert_runs_on_qnn(source, feed, answer, *results):
@@ -43,7 +44,7 @@ def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, 
     assert_runs_on_qnn(source, models.feed(), answer, *results)
     refused(server.post(source, target=V73, require_device=True), "unproven", "no agent has one")
 
-    large = models.dense(3, width=2048, batch=1, activation="Relu")  # a Tanh would cost a round of repairs
+    large = models.dense(3, width=2048, batch=1, activation=NONE)
     cut = server.compile(large, target=V73, memory_budget="368MiB")
     assert (cut["report"]["partitions"], cut["report"]["proof"]["verified"]) == (2, "outputs")
     assert_runs_on_qnn(large, models.feed(1, 2048), cut, server.save(cut, tmp_path / "cut"))
@@ -114,7 +115,7 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
     """Under this name, epcache has no rules for it."""
     plugin = f"QNN={onnxruntime_qnn.get_library_path()}"
     start_agent("acme", "--provider", plugin, "--target", "*-cpu").ready()
-    source = models.dense(batch=2, activation="Relu")
+    source = models.dense(batch=2, activation=NONE)
     folder = models.tar({"onnx/m.onnx": source.SerializeToString(), "vocab.txt": b"a b"})
     (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "qnn-cpu"}))["models"].values()
     assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("QNN", "outputs")
@@ -122,7 +123,7 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
 
 def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start_agent, tmp_path):
     start_agent("intel", "--target", AVX2, emulated=not stock.IS_INTEL, ONEDNN_MAX_CPU_ISA="AVX2").ready()
-    source, ((toolchain, _),) = models.dense(), agents_of(server)[0]["targets"].items()
+    source, ((toolchain, _),) = models.dense(activation=NONE), agents_of(server)[0]["targets"].items()
     answer = server.compile(source, toolchain=toolchain, verify="load")
     assert (server.manifest(answer)["route"], server.manifest(answer)["built_by"]["name"]) == ("provider", "intel")
     stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))

@@ -15,8 +15,8 @@ MIB = 1 << 20
 
 
 def submit(server, width=models.WIDTH, verify="load"):
-    # QNN's fused Tanh is coarse on small values, which a proof would find and repair.
-    return server.submit(models.dense(width=width, batch=1, activation="Relu"), target=V73, verify=verify)
+    # Each further kind of node is screened on the agent, in many round trips.
+    return server.submit(models.dense(width=width, batch=1, activation="Identity"), target=V73, verify=verify)
 
 
 def builder_of(server, job):

@@ -193,7 +193,18 @@ def test_a_model_with_nothing_right_is_refused_with_the_node(server):
     refused(server.post(source), "nothing_compiled", "'minus'", "is wrong")
 
 
-def test_a_source_that_never_ends_costs_only_the_proof(start_server):
+# The preparation would wait a minute for the loop.
+SHORT_PATIENCE = """
+import os, sys
+def shorten():
+    if capture := sys.modules.get("ep_context.compile.inputs.capture"):
+        capture._LOOP_SECONDS = 1
+os.register_at_fork(after_in_child=shorten)
+"""
+
+
+def test_a_source_that_never_ends_costs_only_the_proof(start_server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_PATIENCE)
     body = helper.make_graph(
         [node("Identity", ["go"], ["again"]), node("Neg", ["s"], ["next"])],
         "body",
@@ -201,7 +212,8 @@ def test_a_source_that_never_ends_costs_only_the_proof(start_server):
         [value("again", [], BOOL), value("next")],
     )
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Loop", ["", "true", "h"], ["y"], body=body)]
-    source, server = model(nodes, [weight("w"), constant("true", True, bool)]), start_server(proof_timeout=5)
+    source = model(nodes, [weight("w"), constant("true", True, bool)])
+    server = start_server(proof_timeout=5, PYTHONPATH=str(tmp_path))
     proof = server.compile(source)["report"]["proof"]
     assert (proof["verified"], "the source did not finish" in proof["reason"]) == ("load", True)
     assert any("generated inputs" in each for each in proof["left_out"])

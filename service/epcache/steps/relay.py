@@ -151,7 +151,7 @@ class Relay:
         agents.post(agent_id, self._tasks[agent_id], call)
         posted_at = time.monotonic()
         while True:
-            time.sleep(min(_POLL_SECONDS + (time.monotonic() - posted_at) / 50, _RETRY_SECONDS))
+            time.sleep(min(_POLL_SECONDS + (time.monotonic() - posted_at) / 10, _RETRY_SECONDS))
             check()
             with contextlib.suppress(Outage):  # the agent's work goes on meanwhile
                 state = agents.state_of(agent_id, call.id)
