@@ -52,7 +52,8 @@ def run_with_a_fault(session, names, feed, run):
 if "epcache_client.agent.child_main" in sys.orig_argv:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
-    from epcache_client import qnn_plugin, runtime
+    from epcache_client.sessions import runtime
+    from epcache_client.vendors.qnn import plugin as qnn_plugin
 
     plain_run = ort.InferenceSession.run
     ort.InferenceSession.run = lambda session, names, feed: run_with_a_fault(session, names, feed, plain_run)
