@@ -12,6 +12,8 @@ Precision = Literal["f32", "bf16", "f16"]
 Prover = Literal["provider", "emulator", "openvino"]
 Blame = Literal["some_node", "the_target", "the_source"]
 FailureCode = Literal["output_mismatch", "load_failed", "compiler_crashed"]
+Cause = Literal["crash", "timeout", "memory", "no_time"]
+"""`timeout` is work that passed its own limit; `no_time` is work that did not fit before the step's deadline."""
 
 # Inside the folder of one model. The source's own files lie beside these under neutral names.
 SOURCE_MODEL = "source.onnx"
@@ -32,20 +34,7 @@ class Plugin(TypedDict):
     device_type: str
     device_metadata: dict[str, str]
     windows_folder: NotRequired[str]
-    """The toolchain whose Windows build of the plugin compiles, under Wine. `library` is then a path in Wine."""
-
-
-class WindowsDevice(TypedDict):
-    """A device that a plugin lists under Wine."""
-
-    provider: str
-    device_type: str
-    device_id: str
-    metadata: dict[str, str]
-    compatibility: str
-    """That of a small model which was compiled for it."""
-    versions: dict[str, str]
-    """Of `onnxruntime` and of the `plugin`."""
+    """The toolchain whose Windows build of the plugin compiles. `library` is then a path on Windows."""
 
 
 class Target(TypedDict):
@@ -271,8 +260,8 @@ class CheckRequest(TypedDict):
     model: ModelPlan
     cuts: Cuts
     prover: Prover | None
-    runs_on_agent: NotRequired[bool]
-    """Whether that prover is an agent's."""
+    host: NotRequired[str]
+    """Where that prover is, if not on this machine."""
     one_at_a_time: NotRequired[bool]
     """Whether each partition is freed before the next is loaded."""
     samples: list[dict[str, str]]

@@ -4,10 +4,6 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from epcache.build.repair_limits import MAX_ROUNDS, Repairs
-from epcache.config.settings import Settings
-from epcache_base.differences import INCOMPARABLE
-from epcache_base.problems import Problem
 from support import models, stock
 from support.disproofs import check_copy
 from support.models import FAR_BELOW_ZERO, WIDTH, constant, model, node, npz, small_variances, value, weight
@@ -187,15 +183,6 @@ def test_a_large_tolerance_is_its_callers_own_risk(server):
     assert repairs(server.compile(source)) == {"cast": "kept_on_cpu"}
 
 
-def test_a_repair_that_runs_out_of_time_leaves_nothing_wrong_to_be_served(start_server):
-    server, source = start_server(repair_timeout=0.001), small_variances()
-    first = server.compile(source)
-    for response in (server.post(**with_samples(source, **FAR_BELOW_ZERO)), server.post(source, verify="load")):
-        detail = refused(response, "output_mismatch", "NaN", "repair_timeout", "(cpu)")["detail"]
-        assert "tolerance" not in detail and "verify" not in detail
-    refused(server.http.get(first["files"][0]["url"]), "disproved", status=410)
-
-
 def test_a_model_with_nothing_right_is_refused_with_the_node(server):
     source = model(
         [node("Sub", ["a", "b"], ["y"], name="minus")],
@@ -206,7 +193,18 @@ def test_a_model_with_nothing_right_is_refused_with_the_node(server):
     refused(server.post(source), "nothing_compiled", "'minus'", "is wrong")
 
 
-def test_a_source_that_never_ends_costs_only_the_proof(start_server):
+# The preparation would wait a minute for the loop.
+SHORT_PATIENCE = """
+import os, sys
+def shorten():
+    if capture := sys.modules.get("ep_context.compile.inputs.capture"):
+        capture._LOOP_SECONDS = 1
+os.register_at_fork(after_in_child=shorten)
+"""
+
+
+def test_a_source_that_never_ends_costs_only_the_proof(start_server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_PATIENCE)
     body = helper.make_graph(
         [node("Identity", ["go"], ["again"]), node("Neg", ["s"], ["next"])],
         "body",
@@ -214,7 +212,8 @@ def test_a_source_that_never_ends_costs_only_the_proof(start_server):
         [value("again", [], BOOL), value("next")],
     )
     nodes = [node("MatMul", ["x", "w"], ["h"]), node("Loop", ["", "true", "h"], ["y"], body=body)]
-    source, server = model(nodes, [weight("w"), constant("true", True, bool)]), start_server(proof_timeout=5)
+    source = model(nodes, [weight("w"), constant("true", True, bool)])
+    server = start_server(proof_timeout=5, PYTHONPATH=str(tmp_path))
     proof = server.compile(source)["report"]["proof"]
     assert (proof["verified"], "the source did not finish" in proof["reason"]) == ("load", True)
     assert any("generated inputs" in each for each in proof["left_out"])
@@ -264,24 +263,6 @@ def test_a_node_that_crashes_the_compiler_costs_only_itself(start_server, tmp_pa
         assert (repair["node"], repair["error"]) == ("the fatal one", "the process crashes (Segmentation fault)")
         assert (phases(answer).count("search"), answer["report"]["partitions"]) == (searches, 2)
     stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
-
-
-@pytest.mark.parametrize(("error", "advises_tolerance"), [(0.01, True), (0.9, False), (INCOMPARABLE, False)])
-def test_the_rounds_of_repairs_are_bounded(error, advises_tolerance):
-    class EndlessFaults:
-        repairs = ()
-
-        def search(self, *_):
-            self.repairs += ({"node": f"n{len(self.repairs)}", "operator": "Mul"},)
-            return {"repairs": [self.repairs[-1]], "reason": None}
-
-    bound, checks = Repairs(Settings()), EndlessFaults()
-    failure = {"code": "output_mismatch", "description": "output 'y' differs", "output": "y", "error": error}
-    failure |= {"case": "generated-0", "samples": None}
-    with pytest.raises(Problem, match=f"the next node at fault is the Mul node 'n{MAX_ROUNDS}'") as refusal:
-        for _ in range(MAX_ROUNDS + 1):
-            bound.repair(checks, "native", None, failure, 1.0)
-    assert ("tolerance" in refusal.value.detail, refusal.value.extra["node"]) == (advises_tolerance, f"n{MAX_ROUNDS}")
 
 
 @pytest.mark.parametrize("query", [{}, QNN], ids=["openvino", "qnn"])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
 from ep_context.compile.backends import vendor_for
-from epcache.domain.references import comparison_for
+from epcache.domain.proofs import comparison_for
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, Result, SelfTest
@@ -127,7 +127,7 @@ def _self_test_of(manifest: Manifest, model: str, build: Build) -> SelfTest | No
 
 def versions_in(fingerprint: Mapping[str, str]) -> dict[str, str]:
     """Return the versions of the runtime and of the vendor's software in a target's fingerprint."""
-    keys = vendor_for(fingerprint.get("provider", "")).version_keys
+    keys = ("onnxruntime", "plugin", *vendor_for(fingerprint.get("provider", "")).packages.version_keys)
     return {key: fingerprint[key] for key in keys if key in fingerprint}
 
 
@@ -135,7 +135,8 @@ def for_machine(result: Result, machine: Machine | None) -> Result:
     """Return a result with its provider options as the machine's system needs them."""
     if machine is None:
         return result
-    return result.with_options(lambda options: vendor_for(result.provider).options_on(options, machine.platform))
+    vendor = vendor_for(result.provider)
+    return result.with_options(lambda options: vendor.options_on(machine.platform, result.device, options))
 
 
 def all_or_raise(builds: Sequence[Build], outcomes: Outcomes) -> list[CompileResult]:

@@ -11,9 +11,9 @@ from sqlalchemy import delete, insert, select
 from typing_extensions import override
 
 from epcache.domain.admission import Admission
-from epcache.domain.catalog import Catalog
 from epcache.domain.errors import Outage
 from epcache.domain.scheduling import Need, match
+from epcache.domain.targets import Catalog
 from epcache.steps.progress import Progress
 from epcache.store.index import schema
 from epcache.store.index.database import IndexFullError

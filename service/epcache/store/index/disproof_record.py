@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from epcache.domain.errors import Outage
 from epcache.domain.keys import digest_of
+from epcache.domain.proofs import fault_of
 from epcache.store.index.database import Database
 from epcache.store.index.schema import disproofs, key_sources, published_builds
 from epcache_base.problems import Problem
@@ -73,11 +74,6 @@ def parse_record(stored: str | None) -> DisproofRecord:
     except ValidationError:
         logger.warning("The disproofs of a key are unreadable. Run epcache fsck.")
         return DisproofRecord()
-
-
-def fault_of(repair: Repair) -> str:
-    """Return what is wrong without a repair, as a sentence."""
-    return f"When the {repair.operator} node {repair.node!r} is compiled, {repair.error.rstrip('.')}."
 
 
 def covers(disproof: Disproof, digests: Collection[str]) -> bool:
