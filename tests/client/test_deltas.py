@@ -10,7 +10,7 @@ import pytest
 from epcache_client import Client, ResolveRequest
 from epcache_client.http.deltas import download
 from epcache_client.http.deltas.ranges import route_of
-from epcache_client.local.leftovers import resumable_name
+from epcache_client.local.scratch_files import resumable_name
 from epcache_client.protocol import chunks as wire
 from epcache_client.sidecar.model_list import ModelEntry
 from epcache_client.sidecar.updater import ModelUpdater

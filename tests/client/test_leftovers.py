@@ -11,11 +11,11 @@ import pytest
 from epcache.cli import file_commands
 from epcache.cli.lock_file import write_lock
 from epcache_base.problems import Problem
-from epcache_client.local import replacement
-from epcache_client.local.leftovers import remove_leftovers, resumable_name
+from epcache_client.local import scratch_files
 from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.folder import Folder
 from epcache_client.local.saving.updates import save_results
+from epcache_client.local.scratch_files import remove_leftovers, resumable_name
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import silent
 from support import models
@@ -85,8 +85,8 @@ def test_a_running_commands_files_stay_and_a_killed_ones_go_or_are_resumed(tmp_p
 def abandon(folder):
     """A scratch folder whose lock is free, as after a kill."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replacement.shutil, "rmtree", lambda *_, **__: None)
-        with replacement.scratch_folder(folder) as scratch:
+        patch.setattr(scratch_files.shutil, "rmtree", lambda *_, **__: None)
+        with scratch_files.scratch_folder(folder) as scratch:
             (scratch / "file").write_bytes(b"half")
 
 
@@ -163,9 +163,9 @@ def test_a_folder_of_this_process_stays_also_where_there_are_no_locks(tmp_path, 
         raise OSError("no locks available")
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(replacement.scratch_folder(tmp_path))
+        stack.enter_context(scratch_files.scratch_folder(tmp_path))
         with monkeypatch.context() as patch:
-            patch.setattr("epcache_client.local.leftovers.locked", no_locks)
-            stack.enter_context(replacement.scratch_folder(tmp_path))
+            patch.setattr("epcache_client.local.scratch_files.locked", no_locks)
+            stack.enter_context(scratch_files.scratch_folder(tmp_path))
         remove_leftovers(tmp_path)
         assert len(unfinished(tmp_path)) == 2

@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 VENDOR = re.compile(r"openvino|intel\b|onednn|qnn|qualcomm|snapdragon|hexagon|\bhtp", re.IGNORECASE)
 # These describe what a server or a user may say, and act on none of it.
-DESCRIPTIONS = {"protocol/builds.py", "protocol/models.py", "cli/main.py"}
+DESCRIPTIONS = {"protocol/reports.py", "protocol/models.py", "cli/main.py"}
 
 
 def test_no_other_file_names_a_vendor():

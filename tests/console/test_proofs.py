@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from epcache.store.namespace import tasks
-from epcache_client.protocol.builds import AgentIdentity, DeviceRun, Latency, ProofCase, Repair
+from epcache_client.protocol.reports import AgentIdentity, DeviceRun, Latency, ProofCase, Repair
 from support import models
 from support.agents import new_token
 from support.browser import button, drop, go, visit

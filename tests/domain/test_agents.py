@@ -12,7 +12,8 @@ from epcache.domain.targets import Targets
 from epcache.store.index.records import KNOWN_OPTIONS
 from epcache_base.problems import Problem
 from epcache_client.protocol.agents import Announcement
-from epcache_client.protocol.builds import AgentIdentity, Build
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.reports import AgentIdentity
 from support.catalogs import MODEL, OPENVINO, QNN, Catalog, announcement, cpu, npu
 
 WINDOWS = "windows-amd64"

@@ -7,7 +7,7 @@ from epcache.domain.bundle_results import failures_in, require_usable
 from epcache.domain.keys import request_keys
 from epcache_base.problems import Problem
 from epcache_client.protocol.bundles import BundleRequest
-from epcache_client.protocol.patterns import matches, split_scope
+from epcache_client.protocol.layout import matches, split_scope
 from support.catalogs import TARGETS
 from support.catalogs import plan as plan_alone
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from epcache_client.cli import reports
-from epcache_client.protocol.builds import CpuOperator
 from epcache_client.protocol.proof_gaps import share_warnings
+from epcache_client.protocol.reports import CpuOperator
 from epcache_client.terminal import percentage
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from epcache.domain.genai import rewrite_genai_config
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import CompileResult, CpuOperator, Report
+from epcache_client.protocol.builds import CompileResult
+from epcache_client.protocol.reports import CpuOperator, Report
 from support.catalogs import OPENVINO, QNN
 
 TARGET = [{"OpenVINO": {"load_config": "{}", "device_type": "GPU"}}]

@@ -10,7 +10,7 @@ from ep_context.compile.hosts.here import median_of
 from epcache.build.measurements import latency_obstacle
 from epcache_base.plugins import is_emulated
 from epcache_client.cli.reports import describe_latency
-from epcache_client.protocol.builds import Latency
+from epcache_client.protocol.reports import Latency
 from support import stock
 from support.catalogs import plan
 

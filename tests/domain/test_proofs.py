@@ -7,8 +7,8 @@ import pytest
 from epcache.domain import proofs
 from epcache.domain.keys import digest_of
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Proof
 from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.reports import Proof
 from support.catalogs import plan
 
 MINE, THEIRS = {"a.npz": "b" * 64}, {"a.npz": "c" * 64}

@@ -11,8 +11,8 @@ from epcache_client import Build, BundleResult, Job, ModelVersion, Problem, Reso
 from epcache_client.http.client import _resolve_reply
 from epcache_client.http.connection import parse
 from epcache_client.local.saving.file_sets import file_set_of
-from epcache_client.protocol import agents, builds, bundles, chunks, deliveries, manifest, models
-from epcache_client.protocol.builds import OpenModel
+from epcache_client.protocol import agents, builds, bundles, chunks, listings, manifest, models, reports
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.sidecar.model_folder import InstalledModel
 
 FILE = {"name": "m.onnx", "size": 1, "sha256": "0" * 64, "url": "/v1/m"}
@@ -49,7 +49,7 @@ def closed_fields(kind, seen):
 
 
 def test_only_tags_and_formats_are_closed_to_later_values():
-    modules = (builds, bundles, chunks, deliveries, manifest, models)
+    modules = (builds, bundles, chunks, listings, manifest, models, reports)
     replies = [each for module in modules for each in vars(module).values() if isinstance(each, type)]
     replies = [*(each for each in replies if issubclass(each, OpenModel)), agents.Joined, agents.Assignment]
     seen = set()

@@ -59,7 +59,7 @@ def named(server, tmp_path_factory):
 
 def succeeds(application, *arguments, **variables):
     status, answer = application.command(*arguments, "--json", **variables)
-    assert status == 0, answer
+    assert status == 0, str(answer)
     return answer
 
 
@@ -266,6 +266,7 @@ def test_on_windows_a_killed_commands_folder_is_removed_and_a_running_ones_is_no
 
 
 def test_on_windows_the_systems_certificates_count(windows, named, server, tmp_path):
+    windows.slim.check_chains_as_wine_can()
     (tmp_path / "other").mkdir()
     with_tls(tmp_path / "other")
     with relaying(server.url, with_tls(tmp_path)) as port:

@@ -7,7 +7,8 @@ import pytest
 
 from epcache_client import Client, Problem
 from epcache_client.http.cache_client import again_if_lost
-from epcache_client.protocol.builds import AcceptedJob, CompileResult, Job, Repair
+from epcache_client.protocol.builds import AcceptedJob, CompileResult, Job
+from epcache_client.protocol.reports import Repair
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove, repair
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256

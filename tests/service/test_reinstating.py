@@ -7,8 +7,8 @@ import pytest
 
 from epcache.store.index.disproof_record import NodeFault
 from epcache_client import Client, Problem
-from epcache_client.protocol.builds import Repair
 from epcache_client.protocol.models import ResolveRequest
+from epcache_client.protocol.reports import Repair
 from support import models
 from support.disproofs import DETAIL, cache_in, check_copy, disproof_of, disprove
 from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256

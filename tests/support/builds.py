@@ -13,8 +13,8 @@ from epcache.domain.agents import NO_CREW
 from epcache.domain.budget import budget_of
 from epcache.domain.partitioning import MemoryLimit
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Phase
 from epcache_client.protocol.manifest import Origin
+from epcache_client.protocol.reports import Phase
 
 from .catalogs import MODEL, plan
 

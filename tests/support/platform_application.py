@@ -106,7 +106,7 @@ def lock(path, seconds=0):
 
 def begin_saving(folder):
     """Holds a scratch folder with an open file in it, as a command does while it saves."""
-    from epcache_client.local.replacement import scratch_folder
+    from epcache_client.local.scratch_files import scratch_folder
 
     held.enter_context((held.enter_context(scratch_folder(Path(folder))) / "file").open("wb"))
 
@@ -133,11 +133,19 @@ def save(names, folder, server):
 
 def withdraw(root, name):
     """Clears a sidecar's folder, as a disproof does. Returns whether the model is still in place."""
-    from epcache_client.sidecar.plain_folder import PlainFolder
+    from epcache_client.sidecar.folders import PlainFolder
 
     folder = PlainFolder(Path(root), name)
     folder.clear()
     return bool(folder.current())
+
+
+def check_chains_as_wine_can():
+    """Wine 8 refuses the two fields that Windows 8 added to a chain's parameters, and which truststore leaves at 0."""
+    from truststore import _windows
+
+    older = _windows.CERT_CHAIN_PARA.pStrongSignPara.offset
+    _windows.sizeof = lambda each: older if isinstance(each, _windows.CERT_CHAIN_PARA) else ctypes.sizeof(each)
 
 
 def trust(certificate):

@@ -10,7 +10,7 @@ from epcache_base.files import sha256_of
 from epcache_base.paths import require_portable
 from epcache_base.problems import Problem
 from epcache_client.local.locks import locked
-from epcache_client.local.replacement import move
+from epcache_client.local.scratch_files import move
 from epcache_client.protocol.builds import File
 
 _PREFIX, _LOCK_SUFFIX = "agent-", ".lock"

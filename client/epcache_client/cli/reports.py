@@ -1,7 +1,9 @@
 """Print a result for a person to read."""
 
-from epcache_client.protocol.builds import (
-    CompileResult,
+from epcache_client.protocol.builds import CompileResult, Result
+from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.proof_gaps import proof_warnings, share_warnings
+from epcache_client.protocol.reports import (
     CpuOperator,
     DeviceRun,
     Latency,
@@ -10,10 +12,7 @@ from epcache_client.protocol.builds import (
     ReferenceComparison,
     Repair,
     Report,
-    Result,
 )
-from epcache_client.protocol.bundles import BundleResult
-from epcache_client.protocol.proof_gaps import proof_warnings, share_warnings
 from epcache_client.protocol.spec import Verify
 from epcache_client.terminal import percentage, say, size, table
 

@@ -22,8 +22,6 @@ from epcache_client.local.saving.folder import Folder
 from epcache_client.protocol.builds import (
     REPEAT_HEADER,
     AcceptedJob,
-    ArtifactList,
-    ArtifactSummary,
     BatchRequest,
     BatchResult,
     CompileResult,
@@ -33,12 +31,17 @@ from epcache_client.protocol.builds import (
     Resolved,
     Result,
     Status,
+)
+from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
+from epcache_client.protocol.listings import (
+    ArtifactList,
+    ArtifactSummary,
+    Delivery,
+    DeliveryList,
     TargetList,
     WorkerInfo,
     WorkerList,
 )
-from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
-from epcache_client.protocol.deliveries import Delivery, DeliveryList
 from epcache_client.protocol.manifest import DisproofHistory, Manifest
 from epcache_client.protocol.models import BundlePublication, ModelList, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference

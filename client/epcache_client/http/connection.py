@@ -134,7 +134,9 @@ class Connection:
                 yield response
         except httpx.HTTPError as error:
             if _is_untrusted(error):
-                detail = f"The certificate of {self._address} is not trusted: {error}.{hint_for(error)}"
+                detail = (
+                    f"The certificate of {self._address} is not trusted: {str(error).rstrip('.')}.{hint_for(error)}"
+                )
                 raise Problem("not_epcache", detail) from None
             cause = str(error) or type(error).__name__
             raise Problem("unavailable", f"No answer from {self._address}: {cause}.{hint_for(error)}") from None

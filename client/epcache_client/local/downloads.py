@@ -12,8 +12,7 @@ from typing import BinaryIO
 from epcache_base.files import sha256_of
 from epcache_base.paths import relative_path, require_portable
 from epcache_base.problems import Problem
-from epcache_client.local.leftovers import resumable_name
-from epcache_client.local.replacement import move, scratch_folder
+from epcache_client.local.scratch_files import move, resumable_name, scratch_folder
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import Show, counted
 

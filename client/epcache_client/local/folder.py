@@ -10,8 +10,7 @@ from typing import NamedTuple
 from epcache_base.paths import in_one_hub_cache, normal_path, require_portable
 from epcache_base.problems import Problem
 from epcache_client.local.stamps import stamp_of
-from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model
-from epcache_client.protocol.patterns import matches
+from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model, matches
 
 _MAX_FILES = 100_000
 _HUB_METADATA = ".cache/huggingface"

@@ -13,9 +13,9 @@ from epcache_base.problems import Problem
 from epcache_client.local.model import LocalModel, is_path, read_local, require_file
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.layout import split_scope
 from epcache_client.protocol.models import Machine, ResolveRequest
 from epcache_client.protocol.names import is_digest, short_name
-from epcache_client.protocol.patterns import split_scope
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BundleOptions, MachineBundleOptions, default_name, validated
 from epcache_client.vendors import ANY_CPU

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from epcache_base.paths import is_portable
-from epcache_client.protocol.builds import Digest, File, OpenModel
+from epcache_client.protocol.builds import Digest, File
 from epcache_client.protocol.models import Device, Machine
+from epcache_client.protocol.spec import OpenModel
 
 MAX_LOG_CHARACTERS = 256 << 10
 MAX_DETAIL_CHARACTERS = 4000

@@ -7,18 +7,9 @@ from typing import Any, Literal, Self
 from pydantic import Field
 from typing_extensions import override
 
-from epcache_client.protocol.builds import (
-    AcceptedJob,
-    CompileResult,
-    Files,
-    OpenModel,
-    ProblemDocument,
-    Result,
-    StoredFile,
-)
-from epcache_client.protocol.layout import INDEX_FILE
-from epcache_client.protocol.patterns import without
-from epcache_client.protocol.spec import BundleOptions, Open, Options
+from epcache_client.protocol.builds import AcceptedJob, CompileResult, Files, ProblemDocument, Result, StoredFile
+from epcache_client.protocol.layout import INDEX_FILE, without
+from epcache_client.protocol.spec import BundleOptions, Open, OpenModel, Options
 from epcache_client.protocol.verification import Verified, least_of
 
 

@@ -12,8 +12,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from epcache_client.protocol.builds import OpenModel
-from epcache_client.protocol.spec import StrictModel
+from epcache_client.protocol.spec import OpenModel, StrictModel
 
 ANCHOR_BYTES = 16
 NO_ANCHOR = bytes(ANCHOR_BYTES)

@@ -3,8 +3,9 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from epcache_client.protocol.builds import AgentIdentity, OpenModel, Proof, ReferenceComparison, Report, StoredFile
-from epcache_client.protocol.spec import Open, Precision
+from epcache_client.protocol.builds import StoredFile
+from epcache_client.protocol.reports import AgentIdentity, Proof, ReferenceComparison, Report
+from epcache_client.protocol.spec import Open, OpenModel, Precision
 
 Arithmetic = Literal["f32", "bf16", "f16", "quantised"]
 

@@ -5,10 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from epcache_client.protocol.builds import File, Files, OpenModel, Source
+from epcache_client.protocol.builds import File, Files, Source
 from epcache_client.protocol.bundles import FolderSource
 from epcache_client.protocol.names import NAME, TAG
-from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, StrictModel
+from epcache_client.protocol.spec import (
+    BuildSpec,
+    BundleOptions,
+    MachineBundleOptions,
+    OpenModel,
+    ProofOptions,
+    StrictModel,
+)
 
 Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
 Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]

@@ -1,7 +1,8 @@
 """How a result falls short, in its proof or in what is compiled, and what to do about it."""
 
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Proof, Result
+from epcache_client.protocol.builds import Result
+from epcache_client.protocol.reports import Proof
 from epcache_client.protocol.spec import Verify
 from epcache_client.terminal import percentage
 

@@ -8,9 +8,8 @@ from pydantic import BaseModel
 from epcache_base.paths import relative_path, require_portable
 from epcache_client.protocol.builds import BatchRequest, Build, Source
 from epcache_client.protocol.bundles import FolderSource
-from epcache_client.protocol.layout import INDEX_FILE, SOURCE_NAME
+from epcache_client.protocol.layout import INDEX_FILE, SOURCE_NAME, split_scope, without
 from epcache_client.protocol.models import Publication, ResolveRequest
-from epcache_client.protocol.patterns import split_scope, without
 from epcache_client.protocol.spec import DeliveryOptions
 
 

@@ -132,6 +132,12 @@ class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", str_max_length=4096, use_attribute_docstrings=True)
 
 
+class OpenModel(BaseModel):
+    """Output, to which later releases may add."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
 def validated(kind: type[_Model], fields: Mapping[str, Any]) -> _Model:
     """Return `fields` as a `kind`. Raises `invalid_request`, which names each field that is wrong."""
     try:

@@ -16,11 +16,12 @@ from epcache_base.paths import normal_path, require_portable
 from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.locks import locked
-from epcache_client.local.replacement import move
+from epcache_client.local.scratch_files import move
 from epcache_client.local.stamps import stamp_of
-from epcache_client.protocol.builds import File, OpenModel, Result
+from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.bundles import BundleResult, IndexedModel, index_of
 from epcache_client.protocol.layout import INDEX_FILE
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.protocol.verification import Verified, least_of
 
 MODEL_FILE = "model.onnx"

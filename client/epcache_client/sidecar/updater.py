@@ -16,7 +16,7 @@ from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.model import LocalModel, is_path, read_local
 from epcache_client.local.requests import resolve_request
-from epcache_client.protocol.builds import File, OpenModel, Result
+from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.layout import INDEX_FILE, source_layout
 from epcache_client.protocol.models import Machine, ResolveRequest
 from epcache_client.protocol.proof_gaps import (
@@ -24,11 +24,11 @@ from epcache_client.protocol.proof_gaps import (
     proof_warnings,
     require_comparable,
 )
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.sessions.request import accepts_unproven
-from epcache_client.sidecar.linked_folder import LinkedFolder
+from epcache_client.sidecar.folders import LinkedFolder, PlainFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
-from epcache_client.sidecar.plain_folder import PlainFolder
 from epcache_client.sidecar.self_tests import self_tested
 from epcache_client.vendors import provider_for
 

@@ -11,12 +11,11 @@ from epcache.api import (
     bundles,
     chunks,
     compiles,
-    console,
-    docs_page,
     errors,
     hooks,
     jobs,
     models,
+    pages,
     status,
     uploads,
 )
@@ -35,7 +34,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         description="Compiles ONNX models into proven, cached EPContext models.",
         docs_url=None,
         redoc_url=None,
-        static_url=f"/{docs_page.STATIC_FOLDER}",
+        static_url=f"/{pages.STATIC_FOLDER}",
         responses=errors.DOCUMENTED,
         generate_unique_id_function=lambda route: route.name,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -46,7 +45,6 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     naming = (models.router, models.json_router, hooks.router, hooks.json_router)
     for_agents = (agents.router, agents.json_router)
     downloading = (artifacts.router, chunks.router, chunks.json_router)
-    pages = (console.router, docs_page.router)
     # Routes are tried in this order, so the one that every machine calls is the first.
     for router in (
         models.resolve_router,
@@ -56,7 +54,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
         jobs.router,
         *downloading,
         status.router,
-        *pages,
+        pages.router,
     ):
         app.include_router(router)
     errors.install(app)

@@ -11,7 +11,8 @@ from epcache.api.responses import OCTETS, TAR, download_response, mark_if_outdat
 from epcache.domain.downloads import file_download, tar_download
 from epcache.store.namespace.artifact_list import CURSOR_PATTERN, ArtifactQuery
 from epcache_base.paths import relative_path
-from epcache_client.protocol.builds import ArtifactList, Digest
+from epcache_client.protocol.builds import Digest
+from epcache_client.protocol.listings import ArtifactList
 from epcache_client.protocol.manifest import DisproofHistory, Manifest
 from epcache_client.protocol.models import Reference
 from epcache_client.protocol.spec import DEFAULT_MODEL_NAME, ModelName

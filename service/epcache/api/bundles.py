@@ -9,9 +9,8 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
 from epcache.api.artifacts import described_download
-from epcache.api.compiles import Waiting
+from epcache.api.compiles import Waiting, query_of
 from epcache.api.context import Context, MayAdminister, MayRead, Search
-from epcache.api.queries import query_of
 from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.app.bundles import Bundler

@@ -1,16 +1,16 @@
 """Routes that ask for a compile."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field, create_model
 from python_multipart.multipart import parse_options_header
 
 from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.hit_route import HitResponse, HitRoute
-from epcache.api.queries import query_of
 from epcache.api.request_bodies import BINARY, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.domain.downloads import tar_download
@@ -19,7 +19,7 @@ from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
-from epcache_client.protocol.flags import flags_of, read_flags
+from epcache_client.protocol.flags import Flag, flags_of, read_flags
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import Options, StrictModel, validated
 
@@ -30,6 +30,17 @@ json_router = APIRouter(tags=["compile"], route_class=HitRoute)
 class Waiting(StrictModel):
     wait: bool = True
     """If false, a miss answers 202 with a job."""
+
+
+def query_of(name: str, base: type[BaseModel], flags: Iterable[Flag]) -> type[BaseModel]:
+    """Return `base` with a field for each flag. A table is a repeatable `NAME=VALUE`."""
+    fields: dict[str, Any] = {
+        flag.name: (list[str], Field([], description=f"{flag.field.description} Each is `{flag.metavar}`."))
+        if flag.is_table
+        else (flag.field.annotation, flag.field)
+        for flag in flags
+    }
+    return create_model(name, __base__=base, **fields)
 
 
 _FLAGS = flags_of(Options)

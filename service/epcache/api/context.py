@@ -1,6 +1,7 @@
 """What a route can reach: the server, and the caller's own namespace."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from typing import Annotated
 from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import BaseModel, ValidationError
 
 from epcache.api.access import Authenticator, Caller
 from epcache.api.job_waiter import JobWatcher
 from epcache.api.metrics import Metrics
 from epcache.api.recent_hits import HitMemory
-from epcache.api.subject import Subject
 from epcache.app.bundles import Bundler
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.queued_builds import QueuedSubmitter
@@ -25,12 +26,62 @@ from epcache.store.index.tokens import Scope
 from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.jobs import JobState
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import ACTIVE, REPEAT_HEADER, AcceptedJob, BatchRequest, CompileResult, Result
+from epcache_client.protocol.builds import (
+    ACTIVE,
+    REPEAT_HEADER,
+    AcceptedJob,
+    BatchRequest,
+    CompileResult,
+    Digest,
+    Result,
+)
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle
 from epcache_client.protocol.manifest import Actor
+from epcache_client.protocol.models import ResolveRequest
 from epcache_client.protocol.request_paths import check_paths
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
+
+
+class _Sources(BaseModel):
+    """What can be read of a request that is not valid, as a newer client's may not be."""
+
+    model: str | None = None
+    files: dict[str, Digest] = {}
+    folder: dict[str, Digest] = {}
+    builds: list["_Sources"] = []
+
+
+class Subject:
+    """A route says what it is asked for as soon as it knows. Nothing is looked up unless the request is refused."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._digests: Callable[[], set[str]] = set
+
+    def is_request(self, request: BatchRequest | BundleRequest | ResolveRequest) -> None:
+        """Note the request."""
+        self._digests = lambda: self._cache.digests_of(request)
+
+    def is_model(self, digest: str) -> None:
+        """Note the digest of a model that has not been received."""
+        self._digests = lambda: {digest}
+
+    def is_bundle(self, key: str) -> None:
+        """Note the key of a stored bundle."""
+        self._digests = lambda: set(found.layout.folder.values() if (found := self._cache.bundles.get(key)) else ())
+
+    def is_invalid(self, body: object) -> None:
+        """Note a JSON body that is not a valid request."""
+        with contextlib.suppress(ValidationError):
+            whole = _Sources.model_validate(body)
+            requests = [ResolveRequest.model_construct(**dict(each)) for each in (whole, *whole.builds)]
+            self._digests = lambda: set[str]().union(*map(self._cache.digests_of, requests))
+
+    def add_faults(self, problem: Problem) -> None:
+        """Give the request's refusal its `faults`."""
+        with contextlib.suppress(Problem):
+            self._cache.faults.add_to(problem, self._digests())
 
 
 class ApiState:

@@ -11,7 +11,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from epcache.api.subject import Subject
+from epcache.api.context import Subject
 from epcache.domain.errors import Outage, as_problem
 from epcache_base.problems import Code, Problem, invalid
 from epcache_client.protocol.builds import ProblemDocument

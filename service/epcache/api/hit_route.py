@@ -13,7 +13,8 @@ from epcache.api.request_bodies import Handler, JsonRoute
 from epcache.api.responses import json_text
 from epcache.app.submission import amounts_of_hit
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import OpenModel, Result
+from epcache_client.protocol.builds import Result
+from epcache_client.protocol.spec import OpenModel
 
 
 class HitResponse(Response):

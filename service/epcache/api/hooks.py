@@ -7,7 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.context import Anyone, MayCompile, MayRead, Search
 from epcache.api.request_bodies import JsonRoute
-from epcache_client.protocol.deliveries import Delivery, DeliveryList
+from epcache_client.protocol.listings import Delivery, DeliveryList
 
 router = APIRouter(tags=["hooks"])
 json_router = APIRouter(tags=["hooks"], route_class=JsonRoute)

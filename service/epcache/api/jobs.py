@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import format_sse_event
 
 from epcache.api.context import Context, MayCompile, MayRead, Search
-from epcache.app.job_retries import Retried, retry
+from epcache.app.queued_builds import Retried, retry
 from epcache.store.namespace.jobs import JobState
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import ACTIVE, Job, JobList, Status

@@ -16,8 +16,9 @@ from epcache.domain.downloads import Download
 from epcache.store.blobs.blob_store import FileSpan
 from epcache.store.namespace.reader import presigned_address, read_to_send
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import AcceptedJob, OpenModel
+from epcache_client.protocol.builds import AcceptedJob
 from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.spec import OpenModel
 
 TAR = "application/x-tar"
 OCTETS = "application/octet-stream"

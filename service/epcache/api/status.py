@@ -11,7 +11,7 @@ from epcache.app.overview import Overview, overview
 from epcache.domain.agents import info_of
 from epcache.domain.errors import Outage
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import TargetList, VendorInfo, VendorList, WorkerList
+from epcache_client.protocol.listings import TargetList, VendorInfo, VendorList, WorkerList
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 from epcache_client.vendors import VENDORS
 

@@ -24,15 +24,9 @@ from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
 from epcache_client.http.deltas.download import SeedGroups
 from epcache_client.local.downloads import Download
-from epcache_client.protocol.builds import (
-    ArtifactSummary,
-    BatchRequest,
-    CompileResult,
-    File,
-    Result,
-    TargetList,
-)
+from epcache_client.protocol.builds import BatchRequest, CompileResult, File, Result
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary
+from epcache_client.protocol.listings import ArtifactSummary, TargetList
 from epcache_client.protocol.manifest import Actor, DisproofHistory, Manifest
 from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference

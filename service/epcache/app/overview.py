@@ -9,7 +9,7 @@ from epcache.store.index.schema import artifacts, blobs, jobs
 from epcache.store.index.tokens import Scope
 from epcache.store.index.usage import SAVED_SECONDS
 from epcache.store.retention.eviction import stored_bytes
-from epcache_client.protocol.builds import OpenModel
+from epcache_client.protocol.spec import OpenModel
 
 
 class Overview(OpenModel):

@@ -1,4 +1,4 @@
-"""Have a server's misses built by its workers."""
+"""Have a server's misses built by its workers, and a job that has failed run again."""
 
 import functools
 import logging
@@ -14,10 +14,13 @@ from epcache.domain.results import Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
 from epcache.queue.job_queue import Queue, identity_of
+from epcache.store.index.deliveries import Deliveries
 from epcache.store.index.records import JobRecord
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import AcceptedJob
+from epcache_client.protocol.builds import AcceptedJob, CompileResult
+from epcache_client.protocol.listings import Delivery
+from epcache_client.protocol.spec import OpenModel
 
 logger = logging.getLogger("epcache")
 
@@ -53,3 +56,32 @@ class QueuedSubmitter(Submitter):
     def _recent_rejection(self, cache: Cache, miss: Miss) -> Problem | None:
         failure = cache.jobs.last_failure(identity_of(miss), REMEMBER_REJECTION_SECONDS)
         return failure if failure and failure.is_rejection else None
+
+
+class Retried(OpenModel):
+    """One of the three is set."""
+
+    job: AcceptedJob | None = None
+    results: list[CompileResult] = []
+    """If all have been compiled meanwhile."""
+    delivery: Delivery | None = None
+    """For a hook's job, the delivery, which starts a job of its own and then tells the registry."""
+
+
+def retry(submitter: Submitter, cache: Cache, job_id: str) -> Retried:
+    """Submit a job's builds again under its title. Raises `invalid_request` unless it failed or was cancelled."""
+    job, deliveries = cache.jobs.get(job_id), Deliveries(cache.store.database)
+    if not job.problem:
+        raise Problem(
+            "invalid_request", f"Only a job that failed or was cancelled can be retried. This one is {job.status}."
+        )
+    if restarted := deliveries.retry_for_job(cache.namespace, job.id):
+        return Retried(delivery=restarted[0])
+    try:
+        found = submitter.submit(cache, job.order, {}, title=job.title)
+    except Problem as problem:
+        if problem.code == "missing_uploads":
+            problem.detail = "The job's files are gone, so send the model again. keep_failed_hours keeps them."
+        raise
+    submitter.count(cache, found)
+    return Retried(job=found) if isinstance(found, AcceptedJob) else Retried(results=found)

@@ -28,7 +28,7 @@ from epcache.domain.agents import NO_CREW, device_run
 from epcache.domain.keys import digest_of
 from epcache.domain.partitioning import PartitionTooLarge
 from epcache_base.problems import Problem
-from epcache_client.protocol import builds as wire
+from epcache_client.protocol import reports
 from epcache_client.protocol.manifest import Disproof, Manifest
 
 _SOURCE_SHARE = 5
@@ -52,7 +52,7 @@ class Checks:
         """Load what is known against `key`. `stored` is the artifact that the key has now."""
         self.model = model
         self.key = key
-        self.phases: list[wire.Phase] = []
+        self.phases: list[reports.Phase] = []
         self._steps = steps
         self._findings = findings
         self._stored = stored
@@ -120,7 +120,7 @@ class Checks:
             self._gauge_samples()  # their values are among those that the nodes were tried on
             if self._findings.has_sound_copies():
                 files = [file.sha256 for file in self._stored.files] if self._stored else []
-                self.disprove(proofs.fault_of(wire.Repair(**found[0])), None, files)
+                self.disprove(proofs.fault_of(reports.Repair(**found[0])), None, files)
             self._note_faults(found)
         self._repairs |= {repair["output"]: repair for repair in found}
         return found
@@ -152,7 +152,7 @@ class Checks:
         is_too_large = cuts["partition_bytes"] and layout.size > room
         return [True] if is_too_large or (build.memory_budget and not self._is_on_device) else [False, True]
 
-    def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[wire.Phase]:
+    def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[reports.Phase]:
         """Add the latency and the reference's comparison to `manifest`, and return the steps that this took.
 
         `proved` is the proof that it passed; None if nothing here can load it.
@@ -161,7 +161,7 @@ class Checks:
         reference = self._measurements.add_reference(manifest, proved, self._next_request(manifest.route, cuts))
         return [phase for phase in (latency, reference) if phase]
 
-    def add_self_test(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> wire.Phase:
+    def add_self_test(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> reports.Phase:
         """Name a self-test in the manifest of a new artifact, and return the step that this took."""
         return self._measurements.add_self_test(manifest, proved, self._next_request(manifest.route, cuts))
 
@@ -174,7 +174,7 @@ class Checks:
         self._repairs |= {repair["output"]: repair for repair in searched["repairs"]}
         return searched
 
-    def accept(self, proved: Proved) -> list[wire.Proof]:
+    def accept(self, proved: Proved) -> list[reports.Proof]:
         """Return the records of a proof that passed, the request's own last."""
         plan, source = self.model.plan, self.model.prepared["arithmetic"]
         proof = proofs.record(proved, self._screened, plan, source, self._prover)
@@ -234,7 +234,7 @@ class Checks:
 
     def _note_faults(self, repairs: list[Repair]) -> None:
         token = self._runner.agent.identity.token if self._runner else None
-        if found := [proofs.fault_of(wire.Repair(**each)) for each in repairs]:
+        if found := [proofs.fault_of(reports.Repair(**each)) for each in repairs]:
             self._keep(lambda: self._findings.note_faults(found, token))
 
     def _keep(self, write: Callable[[], None]) -> None:
@@ -266,8 +266,8 @@ class Checks:
         return misfit
 
     @property
-    def _repairs_on_wire(self) -> list[wire.Repair]:
-        return [wire.Repair(**repair) for repair in self.repairs]
+    def _repairs_on_wire(self) -> list[reports.Repair]:
+        return [reports.Repair(**repair) for repair in self.repairs]
 
     def settle(self) -> None:
         """Keep the repairs of an artifact that is published, so that no rebuild is without them."""
@@ -324,5 +324,5 @@ def as_sentence(description: str) -> str:
     return f"{description[0].upper()}{description[1:].rstrip('.')}."
 
 
-def _as_message(repair: wire.Repair) -> Repair:
+def _as_message(repair: reports.Repair) -> Repair:
     return cast(Repair, repair.model_dump(include=set(Repair.__annotations__)))

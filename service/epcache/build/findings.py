@@ -20,8 +20,8 @@ from epcache.domain.keys import PIPELINE_VERSION, digest_of
 from epcache.steps.child import Steps
 from epcache.store.index.disproof_record import NodeFault
 from epcache.store.namespace.cache import Cache
-from epcache_client.protocol.builds import Repair
 from epcache_client.protocol.manifest import Actor, Disproof
+from epcache_client.protocol.reports import Repair
 
 _MAX_VERDICT_BYTES = 4 << 20
 

@@ -10,7 +10,7 @@ from epcache.config.settings import Settings
 from epcache.domain.agents import Crew, Role
 from epcache.domain.partitioning import MemoryLimit
 from epcache.domain.targets import Plan
-from epcache_client.protocol import builds as wire
+from epcache_client.protocol import reports
 from epcache_client.protocol.manifest import Actor, Disproof, Origin
 
 Samples = dict[str, str]
@@ -23,7 +23,7 @@ class Model(Protocol):
     plan: Plan
     folder: Path
     prepared: Identified
-    phases: list[wire.Phase]
+    phases: list[reports.Phase]
 
     @property
     def origin(self) -> Origin: ...
@@ -36,7 +36,7 @@ class Runner(Protocol):
     """Runs the steps of one task, and keeps each one's time and memory in `phases`."""
 
     settings: Settings
-    phases: list[wire.Phase]
+    phases: list[reports.Phase]
 
     @property
     def crew(self) -> Crew: ...
@@ -58,7 +58,7 @@ class Known(NamedTuple):
     """What is known against a key."""
 
     disproofs: list[Disproof]
-    repairs: list[wire.Repair]
+    repairs: list[reports.Repair]
     samples: list[Samples]
     """The sets that have shown a fault which no repair has answered. Their files are in the model's folder."""
     is_doubted: bool
@@ -80,7 +80,7 @@ class Findings(Protocol):
     def is_pinned(self) -> bool:
         """Return whether the key's artifact is pinned."""
 
-    def disprove(self, disproof: Disproof, samples: Samples, repairs: Sequence[wire.Repair]) -> None:
+    def disprove(self, disproof: Disproof, samples: Samples, repairs: Sequence[reports.Repair]) -> None:
         """Record a failed proof of files that had these repairs, and withdraw the builds that have its fault."""
 
     def note_faults(self, details: Sequence[str], token: str | None) -> None:
@@ -89,7 +89,7 @@ class Findings(Protocol):
     def keep_samples(self, samples: Samples) -> None:
         """Keep sample inputs on which a lax tolerance let a large error pass."""
 
-    def save_repairs(self, repairs: list[wire.Repair], answered: list[Samples]) -> None:
+    def save_repairs(self, repairs: list[reports.Repair], answered: list[Samples]) -> None:
         """Replace the key's repairs, which were proven on the `answered` sets."""
 
     def stop_awaiting_device(self) -> None:

@@ -21,8 +21,9 @@ from epcache.domain.steps import FAILURES_OF_A_STEP
 from epcache.domain.targets import Plan
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Latency, Phase, StoredFile
+from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.reports import Latency, Phase
 
 # Of the time that the job has taken: for the runs of one side, and for the CPU provider to optimise the source.
 _RUNS_SHARE, _OPENING_SHARE = 0.05, 0.15

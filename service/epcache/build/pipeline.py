@@ -29,8 +29,9 @@ from epcache.store.namespace.artifacts import DamagedError
 from epcache.store.namespace.cache import Cache
 from epcache.store.retention.eviction import evict
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Build, CacheState, CompileResult, Proof
+from epcache_client.protocol.builds import Build, CacheState, CompileResult
 from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.reports import Proof
 from epcache_client.protocol.spec import DEFAULT_MODEL_NAME, DEFAULT_TOOLCHAIN
 
 

@@ -13,8 +13,8 @@ from epcache.steps.child import Steps
 from epcache.store.blobs import disk_space
 from epcache.store.namespace.cache import missing_uploads
 from epcache.store.namespace.stored_files import StoredFiles
-from epcache_client.protocol.builds import Phase
 from epcache_client.protocol.manifest import Origin
+from epcache_client.protocol.reports import Phase
 
 
 @dataclass

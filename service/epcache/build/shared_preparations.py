@@ -24,7 +24,8 @@ from epcache.store.index import holds, schema
 from epcache.store.namespace.cache import Cache
 from epcache.store.store import Store
 from epcache_base.files import sha256_of_chunks
-from epcache_client.protocol.builds import Build, Phase
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.reports import Phase
 
 _RESULT = "prepared.json"
 _MAX_BYTES = 256 << 20

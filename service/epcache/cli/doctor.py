@@ -18,7 +18,9 @@ from epcache.store.blobs.blob_store import Blobs
 from epcache.store.store import make_data_dir, open_blobs, open_database
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import BatchRequest, Build, OpenModel, TargetInfo
+from epcache_client.protocol.builds import BatchRequest, Build
+from epcache_client.protocol.listings import TargetInfo
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.terminal import Show
 
 _NAMESPACE = "epcache-doctor"

@@ -11,8 +11,7 @@ import typer
 import ep_context
 from epcache.cli.parameters import Json
 from epcache.cli.terminal import table_or_json
-from epcache_client.local.leftovers import remove_leftovers
-from epcache_client.local.replacement import scratch_folder
+from epcache_client.local.scratch_files import remove_leftovers, scratch_folder
 from epcache_client.protocol.layout import index_beside
 from epcache_client.terminal import silent, size
 
@@ -47,7 +46,7 @@ def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
 @app.command()
 def inspect(model: Model, as_json: Json = False) -> None:
     """Show a model's nodes, provider, version and compatibility."""
-    from epcache.cli.listings import show_model
+    from epcache.cli.terminal import show_model
 
     info = ep_context.inspect_model(model)
     if as_json:

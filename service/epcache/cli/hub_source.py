@@ -11,8 +11,7 @@ from ep_context import tensors
 from epcache.uploads.weights import external_tensors
 from epcache_base.paths import relative_path
 from epcache_base.problems import Code, Problem
-from epcache_client.protocol.layout import is_junk, is_model
-from epcache_client.protocol.patterns import matches
+from epcache_client.protocol.layout import is_junk, is_model, matches
 from epcache_client.terminal import Show
 
 # The Hub's own tools put the revision after the repository.

@@ -21,7 +21,7 @@ from epcache_base.files import sha256_of_chunks
 from epcache_base.paths import file_beside, relative_path
 from epcache_base.problems import Problem
 from epcache_client.local.folder import list_folder
-from epcache_client.protocol.patterns import split_scope
+from epcache_client.protocol.layout import split_scope
 from epcache_client.terminal import Show, counted
 
 

@@ -11,9 +11,9 @@ from epcache.domain.results import result_for
 from epcache_base.files import write_chunks
 from epcache_base.problems import Problem, invalid, listing
 from epcache_client.http.client import Client
-from epcache_client.local.leftovers import remove_leftovers
-from epcache_client.local.replacement import scratch_folder
-from epcache_client.protocol.builds import Build, Digest, OpenModel, Result
+from epcache_client.local.scratch_files import remove_leftovers, scratch_folder
+from epcache_client.protocol.builds import Build, Digest, Result
+from epcache_client.protocol.spec import OpenModel
 
 _WAY_OUT = "Run the matrix without --locked, which builds it anew and rewrites the lock file."
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 from epcache_base.problems import Problem, invalid
 from epcache_client.local.toml_file import beside, read_toml
 from epcache_client.protocol.builds import MAX_BUILDS
-from epcache_client.protocol.patterns import split_scope
+from epcache_client.protocol.layout import split_scope
 from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options, StrictModel
 
 Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]

@@ -21,7 +21,7 @@ from epcache.cli.terminal import progress, table_or_json
 from epcache_client.terminal import say, size
 
 if TYPE_CHECKING:
-    from epcache_client.protocol.builds import ArtifactSummary
+    from epcache_client.protocol.listings import ArtifactSummary
     from epcache_client.protocol.manifest import DisproofHistory
 
 app = typer.Typer()

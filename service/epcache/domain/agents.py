@@ -17,8 +17,10 @@ from epcache.domain.keys import digest_of
 from epcache.domain.targets import Catalog, Plan, stands_for
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.agents import Announcement
-from epcache_client.protocol.builds import AgentIdentity, Build, DeviceRun, WorkerInfo
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.listings import WorkerInfo
 from epcache_client.protocol.models import Device
+from epcache_client.protocol.reports import AgentIdentity, DeviceRun
 
 _TOOLCHAIN = re.compile("agent-[0-9a-f]{12}")
 _START_ONE = "Start one with `epcache-client agent`"

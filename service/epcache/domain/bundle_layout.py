@@ -10,11 +10,10 @@ from epcache.domain.targets import Targets, groups_of
 from epcache_base.dimensions import is_placeholder
 from epcache_base.paths import normal_path
 from epcache_base.problems import Code, Problem, listing
-from epcache_client.protocol.builds import MAX_BUILDS, BatchRequest, Build, OpenModel
+from epcache_client.protocol.builds import MAX_BUILDS, BatchRequest, Build
 from epcache_client.protocol.bundles import BundleRequest, FolderSource
-from epcache_client.protocol.layout import INDEX_FILE, is_model
-from epcache_client.protocol.patterns import matches, split_scope
-from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, Options, validated
+from epcache_client.protocol.layout import INDEX_FILE, is_model, matches, split_scope
+from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, OpenModel, Options, validated
 from epcache_client.vendors import run_time_part, vendor_named
 
 BUNDLE_VERSION = 2

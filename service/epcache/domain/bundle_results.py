@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 from epcache.domain.bundle_layout import BundleLayout
 from epcache_base.problems import Problem, listing
-from epcache_client.protocol.builds import CacheState, CompileResult, File, OpenModel, ProblemDocument, StoredFile
+from epcache_client.protocol.builds import CacheState, CompileResult, File, ProblemDocument, StoredFile
 from epcache_client.protocol.bundles import BundleResult, index_of
 from epcache_client.protocol.layout import INDEX_FILE
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.protocol.verification import Verified
 
 _MAX_CAUSES = 4

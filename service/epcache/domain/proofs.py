@@ -7,8 +7,9 @@ from ep_context.compile.messages import Proved, Prover, QuantisingCost, Screened
 from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Build, Proof, ProofCase, ReferenceComparison, Repair
+from epcache_client.protocol.builds import Build
 from epcache_client.protocol.manifest import Arithmetic, Manifest
+from epcache_client.protocol.reports import Proof, ProofCase, ReferenceComparison, Repair
 from epcache_client.protocol.verification import LEVELS
 
 _KEPT_COMPARISONS = 16

@@ -8,10 +8,11 @@ from ep_context.compile.backends import vendor_for
 from epcache.domain.proofs import comparison_for
 from epcache.domain.targets import Plan
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Proof, Result, SelfTest
+from epcache_client.protocol.builds import Build, CacheState, CompileResult, File, Result, SelfTest
 from epcache_client.protocol.manifest import Disproof, EmbeddedForm, Manifest
 from epcache_client.protocol.models import Machine
 from epcache_client.protocol.proof_gaps import gap_in
+from epcache_client.protocol.reports import Proof
 from epcache_client.protocol.spec import DEFAULT_MODEL_NAME
 from epcache_client.vendors import run_time_part
 

@@ -8,8 +8,7 @@ from ep_context.compile.hosts import is_agents
 from ep_context.compile.messages import Probed
 from epcache.domain.targets import Targets, merge
 from epcache_base.problems import Problem, listing
-from epcache_client.protocol.builds import OpenModel
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, OpenModel
 
 Offers = Mapping[str, Probed]
 """By toolchain."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ep_context.compile.messages import Cause
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Phase
+from epcache_client.protocol.reports import Phase
 
 FAILURES_OF_A_STEP = ("compiler_crashed", "interrupted", "out_of_memory", "timeout")
 _PARTS = 24

@@ -11,7 +11,8 @@ from ep_context.compile.messages import Probed, Recipe, Target
 from epcache.domain.budget import budget_of
 from epcache.domain.errors import Outage
 from epcache_base.problems import Problem, listing
-from epcache_client.protocol.builds import Build, TargetInfo, TargetList
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.listings import TargetInfo, TargetList
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BuildSpec
 from epcache_client.vendors import run_time_part, vendor_named
 

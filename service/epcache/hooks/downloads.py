@@ -22,8 +22,7 @@ from epcache.uploads.selection import (
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import normal_path, require_portable
 from epcache_base.problems import Problem, listing
-from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model
-from epcache_client.protocol.patterns import matches
+from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model, matches
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 

@@ -14,7 +14,7 @@ from epcache.hooks.oci import OciRegistry
 from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import Registry
 from epcache_base.problems import Problem
-from epcache_client.protocol.deliveries import Delivery
+from epcache_client.protocol.listings import Delivery
 
 # For a time that no signature covers. It is long, since a registry keeps its events through an outage.
 _STALE_SECONDS = 24 * 3600

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints
 
-from epcache_client.protocol.builds import CompileResult, OpenModel
+from epcache_client.protocol.builds import CompileResult
 from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.spec import OpenModel
 
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=512)]
 

@@ -29,7 +29,7 @@ from epcache_base.memory import heap_of
 from epcache_base.problems import Problem
 from epcache_base.sandbox.devices import KINDS
 from epcache_base.sandbox.policy import Policy
-from epcache_client.protocol.builds import Phase
+from epcache_client.protocol.reports import Phase
 
 _POLL_MILLISECONDS = 20
 _LAUNCH_ATTEMPTS = 3

@@ -11,8 +11,7 @@ from epcache.config.settings import NAME_PATTERN
 from epcache.steps.installer import install_for_windows, install_here, vendor_packages
 from epcache.store.store import make_data_dir
 from epcache_base.problems import ModelError, Problem, listing
-from epcache_client.protocol.builds import OpenModel
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, OpenModel
 
 _RECORD = "toolchain.json"
 _PREINSTALLED = Path(sys.prefix) / "toolchains"

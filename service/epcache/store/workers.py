@@ -11,7 +11,7 @@ from epcache.store.index.locks import LEASE_SECONDS
 from epcache.store.index.records import KNOWN_OPTIONS
 from epcache.store.index.schema import pools, tasks, workers
 from epcache.store.store import Store
-from epcache_client.protocol.builds import WorkerInfo
+from epcache_client.protocol.listings import WorkerInfo
 
 _TAKES_JOBS = ~workers.c.draining & (workers.c.expires_at > bindparam("now"))
 _SLOTS = select(func.sum(workers.c.jobs)).where(workers.c.pool == pools.c.name, _TAKES_JOBS).scalar_subquery()

@@ -20,8 +20,7 @@ from ep_context.payload import CHUNK_BYTES
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import normal_path, require_portable
 from epcache_base.problems import Problem
-from epcache_client.protocol.layout import is_junk
-from epcache_client.protocol.patterns import without
+from epcache_client.protocol.layout import is_junk, without
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _COMPRESSED_TAR: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open}

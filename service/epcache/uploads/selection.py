@@ -16,8 +16,7 @@ from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import is_portable, normal_path, relative_path, require_portable
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import Build
-from epcache_client.protocol.layout import is_junk, is_model
-from epcache_client.protocol.patterns import split_scope
+from epcache_client.protocol.layout import is_junk, is_model, split_scope
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import Options, default_name, validated
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from epcache_base.files import sha256_of
-from epcache_client.protocol.builds import CompileResult, File, OpenModel, Resolved, Result, StoredFile
+from epcache_client.protocol.builds import CompileResult, File, Resolved, Result, StoredFile
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
 from epcache_client.protocol.models import ModelVersion
+from epcache_client.protocol.spec import OpenModel
 from epcache_client.protocol.verification import Verified, least_of
 
 Content = bytes | Path

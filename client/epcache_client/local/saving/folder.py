@@ -14,11 +14,18 @@ from pathlib import Path
 from epcache_base.files import chunks_of, partial_name, sha256_of
 from epcache_base.problems import Problem
 from epcache_client.local.downloads import Download, download_into
-from epcache_client.local.leftovers import keep_downloads, remove_leftovers, resumable_name
 from epcache_client.local.locks import locked
-from epcache_client.local.replacement import move, require_closed, scratch_folder, swap_in
 from epcache_client.local.saving.destination import Change, Destination, NewFile, Transfer
 from epcache_client.local.saving.link_switch import LinkSwitch, link_or_copy
+from epcache_client.local.scratch_files import (
+    keep_downloads,
+    move,
+    remove_leftovers,
+    require_closed,
+    resumable_name,
+    scratch_folder,
+    swap_in,
+)
 from epcache_client.local.stamps import stamp_of
 from epcache_client.protocol.layout import RECORDS_FOLDER
 from epcache_client.terminal import Show

@@ -9,8 +9,9 @@ from collections.abc import Collection
 from epcache_base.paths import is_portable, relative_path
 from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.file_sets import FileSet
-from epcache_client.protocol.builds import OpenModel, StoredFile
+from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.layout import RECORDS_FOLDER, is_blob, is_model
+from epcache_client.protocol.spec import OpenModel
 
 # The first two fields of a compiled model: `ir_version` and `producer_name`.
 _COMPILED_BY_EPCACHE = re.compile(rb"\x08.\x12\x07epcache", re.DOTALL)

@@ -17,7 +17,7 @@ from epcache.store.index.schema import deliveries, jobs, registry_results
 from epcache.store.index.search import matching
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import ACTIVE
-from epcache_client.protocol.deliveries import Delivery
+from epcache_client.protocol.listings import Delivery
 
 DeliveryRow = Row[*tuple[Any, ...]]
 _ID = re.compile("[0-9a-f]{32}")

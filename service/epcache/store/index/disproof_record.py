@@ -14,8 +14,9 @@ from epcache.domain.proofs import fault_of
 from epcache.store.index.database import Database
 from epcache.store.index.schema import disproofs, key_sources, published_builds
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import OpenModel, Proof, Repair
 from epcache_client.protocol.manifest import Disproof, Manifest, Reinstatement
+from epcache_client.protocol.reports import Proof, Repair
+from epcache_client.protocol.spec import OpenModel
 
 Samples = dict[str, str]
 """One set of sample inputs: digests by path, as in `Build.samples`."""

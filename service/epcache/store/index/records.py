@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need
-from epcache_client.protocol.builds import BatchRequest, Build, OpenModel, Source
-from epcache_client.protocol.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN
+from epcache_client.protocol.builds import BatchRequest, Build, Source
+from epcache_client.protocol.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, OpenModel
 
 KNOWN_OPTIONS = [name for name in Build.model_fields if name not in Source.model_fields]
 """What a job's record keeps as options. A reference is one, so that no worker runs the job without comparing."""

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, insert, select
 from epcache.store.index.database import Database
 from epcache.store.index.schema import tokens
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import OpenModel
+from epcache_client.protocol.spec import OpenModel
 
 Scope = Literal["read", "compile", "admin", "agent", "metrics"]
 INCLUDED: dict[Scope, set[Scope]] = {

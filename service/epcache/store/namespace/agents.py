@@ -20,7 +20,7 @@ from epcache.store.store import Store
 from epcache_base.problems import Problem
 from epcache_client.http.connection import parse
 from epcache_client.protocol.agents import Announcement, Answer, Assignment, Call
-from epcache_client.protocol.builds import AgentIdentity
+from epcache_client.protocol.reports import AgentIdentity
 
 KEEP_SECONDS = 90 * 24 * 3600
 """How long an agent's targets stay listed after it was last heard from, so that their artifacts are found."""

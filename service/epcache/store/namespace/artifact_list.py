@@ -13,7 +13,7 @@ from epcache.store.index.database import Database
 from epcache.store.index.schema import artifact_sources, artifacts
 from epcache.store.index.search import matching
 from epcache.store.namespace.artifacts import no_such_artifact
-from epcache_client.protocol.builds import ArtifactSummary
+from epcache_client.protocol.listings import ArtifactSummary
 from epcache_client.protocol.manifest import Manifest
 
 CURSOR_PATTERN = r"^\d{1,19}(\.\d{1,20})?-[0-9a-f]{64}$"

@@ -28,9 +28,10 @@ from epcache.store.namespace.stored_files import Outlines, StoredFiles
 from epcache.store.namespace.tasks import TaskId
 from epcache.store.store import Store
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import ArtifactSummary, BatchRequest, CompileResult, Source
+from epcache_client.protocol.builds import BatchRequest, CompileResult, Source
 from epcache_client.protocol.bundles import BundleRequest, FolderSource
 from epcache_client.protocol.layout import is_model
+from epcache_client.protocol.listings import ArtifactSummary
 from epcache_client.protocol.manifest import Actor, Manifest
 from epcache_client.protocol.models import ModelVersion, ResolveRequest
 from epcache_client.protocol.names import is_digest

@@ -27,8 +27,9 @@ from epcache.store.index.schema import artifacts, disproofs, jobs, tokens
 from epcache.store.index.tokens import withdrawn_among
 from epcache.store.store import Store
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import CompileResult, Proof, Repair
+from epcache_client.protocol.builds import CompileResult
 from epcache_client.protocol.manifest import Actor, Disproof, DisproofHistory, Manifest, Reinstatement
+from epcache_client.protocol.reports import Proof, Repair
 
 _KEPT_DISPROOFS = 20
 _KEPT_NODE_FAULTS = 8

@@ -13,7 +13,7 @@ from epcache.store.index.schema import artifacts, blobs, bundles, holds
 from epcache.store.namespace.artifacts import owners_of, remove_artifact
 from epcache.store.namespace.bundles import artifacts_of, bundles_with, owner_of, remove_bundle
 from epcache.store.store import Store
-from epcache_client.protocol.builds import OpenModel
+from epcache_client.protocol.spec import OpenModel
 
 _PAGE = 200
 _DOWNLOAD_SECONDS = 3600

@@ -13,8 +13,8 @@ from epcache.store.namespace.artifacts import remove_artifact
 from epcache.store.namespace.stored_files import StoredFiles
 from epcache.store.store import Store
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import OpenModel
 from epcache_client.protocol.manifest import Manifest
+from epcache_client.protocol.spec import OpenModel
 
 
 class Damage(OpenModel):
