@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from ep_context.compile.hosts.here import median_of
 from epcache.build.measurements import latency_obstacle
 from epcache_base.plugins import is_emulated
+from epcache_base.timing import median_time
 from epcache_client.cli.reports import describe_latency
 from epcache_client.protocol.reports import Latency
 from support import stock
@@ -50,22 +50,21 @@ def timed(durations, seconds):
     """Returns the outcome and the time that it took, by a clock that only the runs move."""
     remaining, now = iter(durations), [0.0]
 
-    def run(_):
+    def run():
         now[0] += next(remaining)
 
-    return median_of(run, {}, seconds, lambda: now[0]), now[0]
+    return median_time(run, seconds, lambda: now[0]), now[0]
 
 
 def test_the_first_run_is_left_out_and_an_outlier_does_not_count():
-    assert timed([9, 1, 2, 1, 3, 20], 100)[0] == {"seconds": 2, "runs": 5}
+    assert timed([9, 1, 2, 1, 3, 20], 100)[0] == (2, 5)
 
 
 def test_timing_is_bounded():
-    assert timed([0.001] * 1000, 100)[0]["runs"] == 50
-    assert timed([1] * 1000, 400) == ({"seconds": 1, "runs": 9}, 10)
-    assert timed([21] * 1000, 100) == ({"seconds": 21, "runs": 3}, 84)
-    outcome, spent = timed([30] * 1000, 100)
-    assert ("too long" in outcome, spent) == (True, 60)
+    assert timed([0.001] * 1000, 100)[0].runs == 50
+    assert timed([1] * 1000, 400) == ((1, 9), 10)
+    assert timed([21] * 1000, 100) == ((21, 3), 84)
+    assert timed([30] * 1000, 100) == (None, 60)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,8 @@ goes to its standard error. `child.py` is the other side.
 
 import json
 import os
-import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +16,12 @@ from epcache_base.memory import release_freed_memory
 from epcache_base.plugins import is_emulated
 from epcache_base.problems import Problem
 from epcache_base.sandbox.policy import Policy
+from epcache_base.timing import median_time
 from epcache_client.agent import system
 from epcache_client.local.cache import digest_of
 from epcache_client.sessions.runtime import Runtime, register_provider
 
 OUTPUTS = "outputs.npz"
-_MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
-_USUAL_SHARE = 0.1
-"""Of the time that is allowed, this much is used unless the usual number of runs needs more."""
 
 Reply = dict[str, Any]
 
@@ -87,7 +83,8 @@ class _Host:
 
         feed, session = load_values(Path(inputs)), self._session
         if timing_seconds:
-            return {"timing": _median_of(lambda: session.run(None, feed), timing_seconds)}
+            median = median_time(lambda: session.run(None, feed), timing_seconds)
+            return {"timing": median._asdict() if median else None}
         names = (output.name for output in session.get_outputs())
         save_values(Path(output_folder, OUTPUTS), dict(zip(names, session.run(None, feed), strict=True)))
         return {}
@@ -97,19 +94,6 @@ class _Host:
         options.log_severity_level = 3
         self._runtime.add_device(options, self._devices[device], provider_options)
         return options
-
-
-def _median_of(run_once: Callable[[], object], seconds: float) -> Reply | None:
-    """Return the median time of several runs after one that warms up; None if `seconds` do not allow that."""
-    started, times = time.perf_counter(), list[float]()
-    while len(times) <= _MAX_RUNS:
-        before = time.perf_counter()
-        run_once()
-        times.append(time.perf_counter() - before)
-        spent = time.perf_counter() - started
-        if spent + times[-1] > seconds or (len(times) > _USUAL_RUNS and spent > seconds * _USUAL_SHARE):
-            break
-    return {"seconds": statistics.median(times[1:]), "runs": len(times) - 1} if len(times) > _MIN_RUNS else None
 
 
 def main() -> None:

@@ -3,9 +3,7 @@
 import functools
 import os
 import re
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +15,8 @@ from ep_context.compile.hosts.interface import Compilation, Host, Runner
 from ep_context.compile.messages import Plugin, Timing
 from epcache_base import plugins
 from epcache_base.problems import ModelError
+from epcache_base.timing import median_time
 
-_MIN_RUNS, _USUAL_RUNS, _MAX_RUNS = 3, 5, 50
-_USUAL_SHARE = 0.025
-"""Of the time that is allowed, this much is used unless the usual number of runs needs more."""
 TOO_SLOW = "takes too long to be timed within a small share of the compile"
 
 
@@ -84,26 +80,13 @@ def _is_device_of(plugin: Plugin, device: Any) -> bool:
     return bool(has_metadata and plugin["device_type"] == plugins.device_kind(device))
 
 
-def median_of(
-    run_once: Runner, feed: Mapping[str, Any], seconds: float, clock: Callable[[], float] = time.perf_counter
-) -> Timing | str:
-    """Return the median time of several runs after one that warms up, or why `seconds` do not allow that."""
-    started, times = clock(), list[float]()
-    while len(times) <= _MAX_RUNS:
-        before = clock()
-        try:
-            run_once(feed)
-        except RUNTIME_ERRORS as error:
-            return f"fails while it is timed: {explain(error)}"
-        times.append(clock() - before)
-        spent, runs = clock() - started, len(times) - 1
-        # The first run also allocates and picks kernels, so it says little of the others.
-        if 0 < runs < _MIN_RUNS and spent + (_MIN_RUNS - runs) * times[-1] > seconds:
-            return TOO_SLOW
-        is_enough = runs >= _USUAL_RUNS and spent >= seconds * _USUAL_SHARE
-        if is_enough or (runs >= _MIN_RUNS and spent + 2 * times[-1] > seconds):
-            break
-    return {"seconds": statistics.median(times[1:]), "runs": len(times) - 1}
+def median_of(run_once: Runner, feed: Mapping[str, Any], seconds: float) -> Timing | str:
+    """Return the median time of several runs, or why `seconds` do not give one."""
+    try:
+        median = median_time(lambda: run_once(feed), seconds)
+    except RUNTIME_ERRORS as error:
+        return f"fails while it is timed: {explain(error)}"
+    return {"seconds": median.seconds, "runs": median.runs} if median else TOO_SLOW
 
 
 HOST = Here

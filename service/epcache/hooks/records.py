@@ -58,7 +58,7 @@ class ReportedResult(DeliveryRecord):
 
     @property
     def artifacts(self) -> list[CompileResult]:
-        return list(self.result.models.values()) if isinstance(self.result, BundleResult) else [self.result]
+        return list(self.result.artifacts().values())
 
 
 class SourceDigests(OpenModel):
