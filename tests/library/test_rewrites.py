@@ -44,6 +44,16 @@ def test_rotary_embedding(interleaved, shape, half):
     assert_same_when_rewritten(source, {"x": models.array(*shape), "at": np.arange(3, 13).reshape(2, 5)})
 
 
+@pytest.mark.parametrize(("operator", "attributes"), [("Erf", {}), ("Gelu", {}), ("Gelu", {"approximate": "tanh"})])
+def test_gelu_and_its_erf(operator, attributes):
+    source = model([node(operator, ["x"], ["y"], **attributes)], opset=20)
+    feed = {"x": np.linspace(-12, 12, 20 * models.WIDTH, dtype=np.float32).reshape(20, -1)}
+    expected = stock.reference(source, feed)
+    assert rewrite_nodes(source, {"y"})
+    assert {each.op_type for each in source.graph.node}.isdisjoint(["Erf", "Gelu"])
+    np.testing.assert_allclose(stock.reference(source, feed), expected, atol=1e-4)
+
+
 def test_an_operator_that_onnx_defines_by_others():
     assert_same_when_rewritten(model([node("Mish", ["x"], ["y"])]), models.feed())
     assert not rewrite_nodes(model([node("Abs", ["x"], ["y"])]), {"y"})

@@ -17,11 +17,11 @@ def number(name, values):
     return constant(name, values, np.float32)
 
 
-def beside_a_layer(nodes, constants, inputs, outputs):
+def beside_a_layer(nodes, constants, inputs, outputs, **how):
     """The layer always compiles, so a refusal is never right."""
     nodes = [*nodes, node("MatMul", ["side", "side_weights"], ["side_result"])]
     inputs, outputs = [*inputs, value("side", (1, 8))], [*outputs, value("side_result", (1, 8))]
-    return model(nodes, [*constants, weight("side_weights", 8, 8)], inputs, outputs)
+    return model(nodes, [*constants, weight("side_weights", 8, 8)], inputs, outputs, **how)
 
 
 def repaired(answer):
@@ -235,3 +235,21 @@ def test_a_coarse_sigmoid_is_spelled_out_where_scores_suffer(server):
     answer = server.compile(source, **QNN)
     assert (repaired(answer)["gate"], answer["report"]["nodes_on_cpu"]) == ("rewritten", 0)
     assert "coarse" in answer["report"]["repairs"][0]["error"]
+
+
+@pytest.mark.parametrize(("operator", "opset"), [("Erf", 18), ("Gelu", 20)])
+def test_a_coarse_gelu_is_spelled_out_where_few_units_are_on(compiled_right, operator, opset):
+    """As in a trained transformer, most inputs of the activation are well below zero."""
+    gelu = [node("Gelu", ["low"], ["active"])]
+    if operator == "Erf":
+        gelu = [node("Div", ["low", "root"], ["scaled"]), node("Erf", ["scaled"], ["erf"])]
+        gelu += [node("Add", ["erf", "one"], ["gate"]), node("Mul", ["low", "gate"], ["twice"])]
+        gelu += [node("Mul", ["twice", "half"], ["active"])]
+    nodes = [node("MatMul", ["x", "up"], ["wide"]), node("Add", ["wide", "bias"], ["low"]), *gelu]
+    nodes += [node("MatMul", ["active", "down"], ["y"])]
+    constants = [number("up", models.array(16, 256) / 4), number("bias", [-2.6] * 256), weight("down", 256, 16)]
+    constants += [number("root", 2**0.5), number("one", 1), number("half", 0.5)] if operator == "Erf" else []
+    source = beside_a_layer(nodes, constants, [value("x", (8, 16))], [value("y", (8, 16))], opset=opset)
+    report = compiled_right(source, {"x": models.array(8, 16)}, **QNN)["report"]
+    assert [(each["operator"], each["action"]) for each in report["repairs"]] == [(operator, "rewritten")]
+    assert (report["partitions"], report["nodes_on_cpu"]) == (1, 0)

@@ -10,6 +10,7 @@ from ep_context.compile.rewrites.attention import group_query_attention, rotary_
 from ep_context.compile.rewrites.dynamic_quantisation import dynamic_quantize_linear
 from ep_context.compile.rewrites.expansion import expand_function
 from ep_context.compile.rewrites.exponentials import floored_exponential, spelled_out_sigmoid
+from ep_context.compile.rewrites.gelu import spelled_out_erf, spelled_out_gelu
 from ep_context.compile.rewrites.replacement import Replacement
 from ep_context.compile.shapes import all_types
 from ep_context.walk import operator_name
@@ -30,13 +31,15 @@ _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.SkipLayerNormalization": fused_layers.skip_layer_norm,
     "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
+    "Erf": spelled_out_erf,
+    "Gelu": spelled_out_gelu,
     "RotaryEmbedding": rotary_embedding,
     "Sigmoid": spelled_out_sigmoid,
     "SimplifiedLayerNormalization": fused_layers.simplified_layer_norm,
     **dict.fromkeys(_FLAT_FAR_BELOW, floored_exponential),
 }
 # A vendor may refuse a quantiser alone, and yet take it with the product that follows.
-FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", "Sigmoid", *_FLAT_FAR_BELOW}
+FUSED_OPERATORS = _REWRITES.keys() - {"DynamicQuantizeLinear", "Erf", "Gelu", "Sigmoid", *_FLAT_FAR_BELOW}
 
 
 def rewrite_nodes(model: onnx.ModelProto, wanted: Collection[str]) -> bool:

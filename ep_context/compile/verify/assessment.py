@@ -18,13 +18,16 @@ from ep_context.compile.verify.reference import Case
 from ep_context.compile.verify.survey import Survey
 from ep_context.compile.verify.views import AS_SCORES, tipped_name
 from ep_context.compile.wording import listed
+from ep_context.walk import operator_name
 from epcache_base.error_measure import NOT_FINITE
 
 _NAMES = {"f16": "float16", "bf16": "bfloat16"}
 _TIE_MULTIPLE = 4
 """The artifact and the build that shows its inner values need not tip quite the same ties."""
+_COARSE_KERNELS = ((("Sigmoid",), tolerances.UNQUESTIONED), (("Erf", "Gelu"), tolerances.SUSPECT))
+"""The operators that lead to each, and the error above which they are tried spelled out."""
 _FINER_SHARE = 0.7
-"""A `Sigmoid` that is spelled out takes longer, so it must leave no more than this share of the error."""
+"""A function that is spelled out takes longer, so it must leave no more than this share of the error."""
 _SPREAD_OVER_ALL = "no node is at fault, as the rounding of many adds up to that error"
 
 
@@ -72,8 +75,9 @@ class Assessment:
         if not past.isdisjoint(wrong) or is_mute or is_hidden or self._noisy:
             self._hold_choices_equal([name for name in wrong if name in past])
             self._allow_for_the_source()
-        if looks_inside and (failure := self._coarse_sigmoids()):
-            return Assessed({}, [], failure)
+        for operators, limit in _COARSE_KERNELS if looks_inside else ():
+            if failure := self._coarse(operators, limit):
+                return Assessed({}, [], failure)
         if not self._wrong():
             return self._passed()
         if self._is_suspect:
@@ -100,22 +104,23 @@ class Assessment:
         outputs = self._survey.cutter.graph_outputs & self._survey.choices.noisy
         return sorted(outputs.difference(self._case.compared))
 
-    def _coarse_sigmoids(self) -> Failure | None:
-        """Return a failure whose repair spells out every `Sigmoid`, if that takes away much of a large error.
+    def _coarse(self, operators: Sequence[str], limit: float) -> Failure | None:
+        """Return a failure whose repair spells out all these operators, if that takes away much of a large error.
 
         A float16 kernel may be exact only to a fixed step, which no single node shows and a deep network adds up.
         """
         survey, compiled = self._survey, {*self._expectation.compiled}
         compiled -= {repair["output"] for repair in survey.request["model"]["repairs"]}
-        nodes = [node for node in survey.cutter.nodes if node.op_type == "Sigmoid" and node_id(node) in compiled]
+        nodes = [node for node in survey.cutter.nodes if operator_name(node) in operators and node_id(node) in compiled]
         found = self._scores | {name: self._found[name] for name in self._found if name not in survey.choices.chosen}
-        limits = dict.fromkeys(found, tolerances.UNQUESTIONED) | dict.fromkeys(self._scores, tolerances.FAINT_SCORES)
+        limits = dict.fromkeys(found, limit) | dict.fromkeys(self._scores, min(limit, tolerances.FAINT_SCORES))
         if not (self._expectation.is_narrow and nodes and (off := beyond(found, limits))):
             return None
         name, value = off[0], off[0].removesuffix(AS_SCORES)
         effect = f"{value!r} is off on {self._case.label}: {found[name]['description']}"
         repairs = [repair_for(node, f"its kernel is coarse, so {effect}", rewritten=True) for node in nodes]
-        finer = self._with_vendor("finer", self._expectation.compiled, self._expectation.inner.compare_vendor, repairs)
+        compare = self._expectation.inner.compare_vendor
+        finer = self._with_vendor(f"finer {operators[0]}", self._expectation.compiled, compare, repairs)
         if not finer or name not in finer or finer[name]["error"] > _FINER_SHARE * found[name]["error"]:
             return None
         return {**failure_on(self._case, effect), "explained": {"repairs": repairs, "reason": None}}
