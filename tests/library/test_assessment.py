@@ -112,3 +112,15 @@ def test_a_slight_error_passes_only_on_the_case_where_no_node_causes_it(survey, 
     )
     assert (blameless.failure, blameless.findings["y"]["tolerance"]) == (None, 0.05)
     assert [repair["output"] for repair in blamed.failure["explained"]["repairs"]] == ["y"]
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_coarse_kernel_is_cleared_only_by_a_trial(survey, has_time):
+    found = survey([node("Erf", ["x"], ["y"])], precision="f16")
+    expectation, case = Expectation(found, BACKEND), found.cases[1]
+    off = {"y": {"error": 0.03, "description": "it is a little off"}}
+    judge = assessment.Assessment(found, expectation, builds_by(lambda *_: (off, None)), case, off)
+    if not has_time:
+        found.journal.deadline = 0
+    failure = judge._coarse(["Erf"], 0.02)
+    assert failure is None if has_time else failure["explained"]["repairs"][0]["action"] == "rewritten"
