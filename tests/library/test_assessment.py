@@ -112,3 +112,27 @@ def test_a_slight_error_passes_only_on_the_case_where_no_node_causes_it(survey, 
     )
     assert (blameless.failure, blameless.findings["y"]["tolerance"]) == (None, 0.05)
     assert [repair["output"] for repair in blamed.failure["explained"]["repairs"]] == ["y"]
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_coarse_kernel_is_cleared_only_by_a_trial(survey, has_time):
+    found = survey([node("Erf", ["x"], ["y"])], precision="f16")
+    expectation, case = Expectation(found, BACKEND), found.cases[1]
+    off = {"y": {"error": 0.03, "description": "it is a little off"}}
+    judge = assessment.Assessment(found, expectation, builds_by(lambda *_: (off, None)), case, off)
+    if not has_time:
+        found.journal.deadline = 0
+    failure = judge._coarse(["Erf"], 0.02)
+    assert failure is None if has_time else failure["explained"]["repairs"][0]["action"] == "rewritten"
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_fragile_region_is_a_false_alarm_only_by_a_trial(survey, has_time):
+    found = survey([node("Sin", ["x"], ["y"])], precision="f16")
+    sound = {"y": {"error": 0, "description": "it is right"}}
+    judge = assessment.Assessment(
+        found, Expectation(found, BACKEND), builds_by(lambda *_: (sound, None)), found.cases[1], sound
+    )
+    if not has_time:
+        found.journal.deadline = 0
+    assert [repair["action"] for repair in judge._confirmed([0])] == ([] if has_time else ["kept_on_cpu"])
