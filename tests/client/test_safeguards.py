@@ -161,9 +161,7 @@ def test_requiring_outputs_of_a_proof_of_loading_is_a_contradiction(server, run,
         session(kept.path, **both)
 
 
-def test_what_is_not_set_is_not_sent(server, tmp_path):
-    """A released server refuses a field that it does not know, and a released program may post a job's order back."""
-    path = models.saved(models.dense(), tmp_path / "m.onnx")
-    job = server.finished(server.submit(path, verify="load"))
-    version = epcache_json("model", "push", path, "plain:1", server=server.url)
-    assert not {"cpu", "require"} & {*job["order"]["builds"][0], *version["defaults"]}
+def test_a_jobs_order_can_be_posted_back(server, tmp_path):
+    job = server.finished(server.submit(models.saved(models.dense(), tmp_path / "m.onnx"), verify="load"))
+    (again,) = ok(server.http.post("/v1/matrix", json=job["order"]))["results"]
+    assert (again["cache"], again["key"]) == ("hit", job["result"]["key"])

@@ -98,7 +98,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         assert (len(seen), secret in lines, list(tmp_path.rglob("owned"))) == (3, False, [])
 
         page.get_by_role("checkbox", name=re.compile(f"{AVX2} ")).uncheck()
-        page.get_by_label("number for the SoC").fill("43")
+        page.get_by_label("The number in qnn-soc-N").fill("43")
         button(page, "Compile").click()
         card = page.locator("section", has=page.get_by_role("heading", name="qnn-soc-43"))
         expect(card).to_contain_text("emulator")

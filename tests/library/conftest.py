@@ -9,7 +9,7 @@ from ep_context.compile.passes import step
 from ep_context.compile.verify.survey import Survey
 from epcache.domain.preparations import preparation_of
 from support import models
-from support.catalogs import plan
+from support.catalogs import cpu, plan
 from support.models import model, value
 
 
@@ -47,7 +47,7 @@ def survey(tmp_path_factory):
             "samples": [],
             "tolerance": 0,
             "arithmetic": "f32",
-            "recipe": {"precision": precision},
+            "recipe": {"precision": precision, "target": cpu()},
         }
         limits = {"deadline": time.monotonic() + 1e6, "source_seconds": 1e5}
         return Survey({"model": planned, "prover": "provider", "round": 1, **asked, **limits})

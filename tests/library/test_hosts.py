@@ -26,7 +26,7 @@ KNOWING = {
     "domain/budget.py": "reserves no compiler's memory for an agent's build",
     "domain/scheduling.py": "lets any worker drive an agent",
     "queue/attempt.py": "finds an agent's toolchain again",
-    "cli/reports.py": "marks an agent's targets",
+    "cli/listings.py": "marks an agent's targets",
 }
 
 

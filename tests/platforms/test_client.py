@@ -266,14 +266,13 @@ def test_on_windows_a_killed_commands_folder_is_removed_and_a_running_ones_is_no
 
 
 def test_on_windows_the_systems_certificates_count(windows, named, server, tmp_path):
-    windows.slim.check_chains_as_wine_can()
     (tmp_path / "other").mkdir()
     with_tls(tmp_path / "other")
     with relaying(server.url, with_tls(tmp_path)) as port:
-        # Wine's own check of a certificate knows no IP addresses.
         pull = ("pull", "platforms/one:1", *QUICK, "--server", f"https://localhost:{port}", "-o", tmp_path / "out")
         assert "is not trusted" in windows.slim.command(*pull, "--json")[1]["detail"]
         succeeds(windows.slim, *pull, SSL_CERT_FILE=tmp_path / "ca.pem")
         windows.slim.trust(tmp_path / "ca.pem")
-        succeeds(windows.slim, *pull)
-        assert windows.slim.command(*pull, SSL_CERT_FILE=tmp_path / "other" / "ca.pem")[0] == 3
+        later = windows.start(runtime=False)  # Wine reads the roots once in a process
+        succeeds(later, *pull)
+        assert later.command(*pull, SSL_CERT_FILE=tmp_path / "other" / "ca.pem")[0] == 3

@@ -140,14 +140,6 @@ def withdraw(root, name):
     return bool(folder.current())
 
 
-def check_chains_as_wine_can():
-    """Wine 8 refuses the two fields that Windows 8 added to a chain's parameters, and which truststore leaves at 0."""
-    from truststore import _windows
-
-    older = _windows.CERT_CHAIN_PARA.pStrongSignPara.offset
-    _windows.sizeof = lambda each: older if isinstance(each, _windows.CERT_CHAIN_PARA) else ctypes.sizeof(each)
-
-
 def trust(certificate):
     """Adds a CA to the user's trusted roots of the Wine prefix."""
     crypt32, encoded = ctypes.WinDLL("crypt32"), ssl.PEM_cert_to_DER_cert(Path(certificate).read_text())

@@ -69,7 +69,7 @@ def consume(*cases, isa="AVX2"):
         Path(folder, "request").write_text(json.dumps(request, default=str))
         command = [*(launcher if application == "genai" else []), *command, f"{folder}/request", f"{folder}/seen"]
         limit = {"ONEDNN_MAX_CPU_ISA": isa} if isa else {}
-        _run(command, HOME=folder, PYTHONPATH=f"{ROOT / 'client'}:{ROOT / 'tests'}", **limit)
+        _run(command, HOME=folder, PYTHONPATH=f"{ROOT}:{ROOT / 'client'}:{ROOT / 'tests'}", **limit)
         return json.loads(Path(folder, "seen").read_text())
 
 

@@ -144,7 +144,7 @@ def matrix(
 @with_flags()
 def targets(place: Place, toolchain: Toolchain = "default", as_json: Json = False) -> None:
     """List what can be built, and why the rest cannot."""
-    from epcache.cli.terminal import show_targets
+    from epcache.cli.listings import show_targets
 
     with place.open() as client:
         found = client.targets(toolchain)

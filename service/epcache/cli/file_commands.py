@@ -46,7 +46,7 @@ def extract(model: Model, output: OutputFile, as_json: Json = False) -> None:
 @app.command()
 def inspect(model: Model, as_json: Json = False) -> None:
     """Show a model's nodes, provider, version and compatibility."""
-    from epcache.cli.terminal import show_model
+    from epcache.cli.listings import show_model
 
     info = ep_context.inspect_model(model)
     if as_json:

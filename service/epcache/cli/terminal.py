@@ -1,4 +1,4 @@
-"""Tables, listings and progress on a terminal. Untrusted text is never taken as markup."""
+"""Tables and progress on a terminal. Untrusted text is never taken as markup."""
 
 import contextlib
 import json
@@ -7,10 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic_core import to_jsonable_python
 
-from ep_context.compile.hosts import is_agents
-from ep_context.inspection import ModelInfo
-from epcache_client.protocol.listings import TargetList
-from epcache_client.terminal import Show, line_by_line, plain, say, size, table
+from epcache_client.terminal import Show, line_by_line, plain, table
 
 
 def table_or_json(rows: Sequence[Sequence[str]], document: object, as_json: bool) -> None:
@@ -34,38 +31,3 @@ def progress() -> Iterator[Show]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting")
         yield lambda text: bar.update(task, description=plain(text))
-
-
-def show_targets(found: TargetList) -> None:
-    """Print the targets, and why the others are unavailable."""
-    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS", "HARDWARE")]
-    for each in found.targets:
-        aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
-        prover = each.proven_by or "nothing"
-        routes = "agent" if is_agents(each.fingerprint) else ", ".join(each.routes)
-        rows.append((each.name, ", ".join(each.precisions), routes, prover, aliases, each.hardware))
-    table(rows)
-    for each in found.targets:
-        if each.stands_for:
-            say(f"\n{each.name} stands for:")
-            table(list(each.stands_for.items()), "  ")
-    if found.unavailable:
-        say("\nUnavailable here:")
-        table(list(found.unavailable.items()), "  ")
-
-
-def show_model(info: ModelInfo) -> None:
-    """Print what `inspect_model` found."""
-    rows = [("input", f"{name}: {kind}") for name, kind in info["inputs"].items()]
-    rows += [("output", f"{name}: {kind}") for name, kind in info["outputs"].items()]
-    for node in info["context_nodes"]:
-        place = "embedded" if node["embedded"] else f"in {node['blob_file']}"
-        blob = f"{node['blob_file']} is missing" if node["blob_file"] else "in another node's blob"
-        if node["blob_size"]:
-            blob = f"{size(node['blob_size'])} {place}"
-        rows.append(("EPContext", f"{node['name']}: {node['provider']} {node['sdk_version']}, {blob}"))
-    if not info["context_nodes"]:
-        rows.append(("EPContext", "none: the model is not compiled"))
-    rows += [("other nodes", f"{count} {operator}") for operator, count in info["other_nodes"].items()]
-    rows += [("compatibility", f"{provider}: {text}") for provider, text in info["compatibility"].items()]
-    table(rows + [("metadata", f"{key}: {value}") for key, value in info["metadata"].items()])

@@ -1,0 +1,41 @@
+"""Print targets and models for a person to read. It loads onnx, so a command imports it only when it runs."""
+
+from ep_context.compile.hosts import is_agents
+from ep_context.inspection import ModelInfo
+from epcache_client.protocol.listings import TargetList
+from epcache_client.terminal import say, size, table
+
+
+def show_targets(found: TargetList) -> None:
+    """Print the targets, and why the others are unavailable."""
+    rows = [("TARGET", "PRECISION", "ROUTE", "PROVEN BY", "ALIAS", "HARDWARE")]
+    for each in found.targets:
+        aliases = ", ".join(alias for alias, name in found.aliases.items() if name == each.name)
+        prover = each.proven_by or "nothing"
+        routes = "agent" if is_agents(each.fingerprint) else ", ".join(each.routes)
+        rows.append((each.name, ", ".join(each.precisions), routes, prover, aliases, each.hardware))
+    table(rows)
+    for each in found.targets:
+        if each.stands_for:
+            say(f"\n{each.name} stands for:")
+            table(list(each.stands_for.items()), "  ")
+    if found.unavailable:
+        say("\nUnavailable here:")
+        table(list(found.unavailable.items()), "  ")
+
+
+def show_model(info: ModelInfo) -> None:
+    """Print what `inspect_model` found."""
+    rows = [("input", f"{name}: {kind}") for name, kind in info["inputs"].items()]
+    rows += [("output", f"{name}: {kind}") for name, kind in info["outputs"].items()]
+    for node in info["context_nodes"]:
+        place = "embedded" if node["embedded"] else f"in {node['blob_file']}"
+        blob = f"{node['blob_file']} is missing" if node["blob_file"] else "in another node's blob"
+        if node["blob_size"]:
+            blob = f"{size(node['blob_size'])} {place}"
+        rows.append(("EPContext", f"{node['name']}: {node['provider']} {node['sdk_version']}, {blob}"))
+    if not info["context_nodes"]:
+        rows.append(("EPContext", "none: the model is not compiled"))
+    rows += [("other nodes", f"{count} {operator}") for operator, count in info["other_nodes"].items()]
+    rows += [("compatibility", f"{provider}: {text}") for provider, text in info["compatibility"].items()]
+    table(rows + [("metadata", f"{key}: {value}") for key, value in info["metadata"].items()])
