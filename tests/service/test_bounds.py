@@ -41,11 +41,12 @@ def test_worker_memory_holds_for_what_no_shape_tells(start_server):
     first = eventually(large_step, "the first job holds its memory")
     first.suspend()
     jobs.append(server.submit(expanding.holding(361 * MIB)))
-    logs = lambda: "".join(server.http.get(f"{job['url']}/log").text for job in jobs)  # noqa: E731
-    eventually(lambda: "starts again alone" in logs(), "one of them makes room", 100)
-    for job in jobs:
-        server.http.post(f"{job['url']}/cancel")
-        assert server.finished(job)["status"] in ("cancelled", "succeeded")
+    eventually(lambda: not first.is_running(), "it makes room")
+    # The second would keep its memory for a minute, and the first starts again only after it.
+    server.http.post(f"{jobs[1]['url']}/cancel")
+    eventually(lambda: "starts again alone" in server.http.get(f"{jobs[0]['url']}/log").text, "it starts again")
+    server.http.post(f"{jobs[0]['url']}/cancel")
+    assert [server.finished(job)["status"] for job in jobs] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize(
