@@ -7,15 +7,16 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from epcache_base.writeback import start_writeback
+
 _WORTH_A_THREAD_BYTES = 256 << 10
 _MAX_UNHASHED_WRITES = 3
 """The hash is the slowest part, so its thread must always find the next write waiting."""
 _WRITEBACK_BYTES = 8 << 20
-_SYNC_FILE_RANGE_WRITE = 2
 _PUNCH_HOLE = 3
 _ZERO = ctypes.c_int64(0)
 
-# Python has neither call. Both are only hints, so a file system that refuses them does no harm.
+# Python lacks the call that punches a hole. It is only a hint, so a file system that refuses it does no harm.
 _libc = ctypes.CDLL(None)
 
 
@@ -58,7 +59,7 @@ class HashingWriter:
         self.size += self._file.write(data)
         if self.size - self._handed_over >= _WRITEBACK_BYTES:
             self._handed_over = self.size
-            _libc.sync_file_range(self._file.fileno(), _ZERO, _ZERO, _SYNC_FILE_RANGE_WRITE)
+            start_writeback(self._file.fileno())
 
 
 def discard_start(descriptor: int, size: int) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -12,21 +11,12 @@ from typing import BinaryIO
 from epcache_base.files import sha256_of
 from epcache_base.paths import relative_path, require_portable
 from epcache_base.problems import Problem
+from epcache_base.writeback import start_writeback
 from epcache_client.local.scratch_files import move, resumable_name, scratch_folder
 from epcache_client.protocol.builds import File
 from epcache_client.terminal import Show, counted
 
 _STEP_BYTES = 4 << 20
-_SYNC_FILE_RANGE_WRITE = 2
-
-# Python lacks this call, which only Linux has. It is a hint, so a file system that refuses it does no harm.
-_sync_file_range = None
-if sys.platform == "linux":
-    with contextlib.suppress(ImportError, OSError, AttributeError):  # an application's Python may have no ctypes
-        import ctypes
-
-        _sync_file_range = ctypes.CDLL(None).sync_file_range
-        _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
 Download = Callable[[File, int], Iterator[bytes]]
 """A file's bytes from an offset on."""
@@ -98,7 +88,7 @@ class _EagerWriter:
     def write(self, data: bytes) -> None:
         """Write `data`, and every few MiB start the disk on what has gathered."""
         self._position += self._file.write(data)
-        if _sync_file_range and self._position - self._handed_over >= _STEP_BYTES:
+        if self._position - self._handed_over >= _STEP_BYTES:
             span = (self._handed_over, self._position - self._handed_over)
-            _sync_file_range(self._file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+            start_writeback(self._file.fileno(), *span)
             self._handed_over = self._position

@@ -22,6 +22,7 @@ from epcache.domain.preparations import preparing_first, repeated_preparations
 from epcache.domain.results import Miss, Outcomes, all_or_raise
 from epcache.domain.targets import Plan
 from epcache.steps.progress import Progress
+from epcache.store.index.records import identity_of
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import BatchRequest
@@ -74,17 +75,13 @@ class LocalSubmitter(Submitter):
             all_or_raise(builds, outcomes)
         except Problem as problem:
             if problem.is_rejection:
-                self._rejections[_identity_of(miss)] = copy.copy(problem), time.monotonic() + REMEMBER_REJECTION_SECONDS
+                self._rejections[identity_of(miss)] = copy.copy(problem), time.monotonic() + REMEMBER_REJECTION_SECONDS
         return outcomes
 
     @override
     def _recent_rejection(self, cache: Cache, miss: Miss) -> Problem | None:
-        problem, until = self._rejections.get(_identity_of(miss), (None, 0))
+        problem, until = self._rejections.get(identity_of(miss), (None, 0))
         return copy.copy(problem) if until > time.monotonic() else None
-
-
-def _identity_of(miss: Miss) -> str:
-    return "".join(plan.build.model_dump_json() for plan in miss.plans)
 
 
 def run_builds(cache: Cache, miss: Miss, asked_at: datetime, show: Show) -> Outcomes:

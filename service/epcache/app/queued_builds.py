@@ -13,9 +13,9 @@ from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
 from epcache.domain.targets import Targets
-from epcache.queue.job_queue import Queue, identity_of
+from epcache.queue.job_queue import Queue
 from epcache.store.index.deliveries import Deliveries
-from epcache.store.index.records import JobRecord
+from epcache.store.index.records import JobRecord, identity_of
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, CompileResult

@@ -12,7 +12,7 @@ from epcache.domain import keys
 from epcache.domain.preparations import preparing_first
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need, Pool, match
-from epcache.store.index.records import JobRecord
+from epcache.store.index.records import JobRecord, identity_of
 from epcache.store.namespace import tasks
 from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.tasks import NewTask, TaskId, TaskRow
@@ -37,11 +37,6 @@ def task_of(workflow: str) -> TaskId:
     """Return the task that the workflow with this id is for."""
     job_id, position, _ = workflow.split("-")
     return TaskId(job_id, int(position))
-
-
-def identity_of(miss: Miss) -> str:
-    """Return the key under which identical requests share one job."""
-    return keys.digest_of(JobRecord.of(miss).model_dump(mode="json"))
 
 
 class Queue:

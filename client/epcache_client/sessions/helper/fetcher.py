@@ -12,7 +12,7 @@ from epcache_client.local.cache import LocalCache, digest_of
 from epcache_client.local.downloads import save_files
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.builds import AcceptedJob, File, Result
-from epcache_client.protocol.models import ModelVersion, ResolveRequest
+from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
 from epcache_client.protocol.names import is_digest
 from epcache_client.protocol.proof_gaps import least_tolerance, require_comparable
 from epcache_client.protocol.spec import validated
@@ -63,7 +63,7 @@ class Fetcher:
     def _source(self) -> CachedSource:
         version = self._call_once(lambda: self._client.model(self._request.model))
         self._request.require_kind(is_folder=version.bundle is not None)
-        entry, defaults = self._download(version, version.files), version.defaults.values_of(type(version.defaults))
+        entry, defaults = self._download(version, version.files), version.defaults.values_of(Defaults)
         record = CachedSource(entry, version.files[0].name, f"{version.name}:{version.version}", defaults, time.time())
         self._cache.write(self._request.key("source"), record)
         return record

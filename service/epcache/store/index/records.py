@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from epcache.domain.keys import digest_of
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need
 from epcache_client.protocol.builds import BatchRequest, Build, Source
@@ -73,3 +74,8 @@ class JobRecord(OpenModel):
             fingerprint=first.fingerprint,
             options=sorted({name for position in positions for name in self.builds[position].options}),
         )
+
+
+def identity_of(miss: Miss) -> str:
+    """Return the key under which identical requests share one job, or one rejection."""
+    return digest_of(JobRecord.of(miss).model_dump(mode="json"))
