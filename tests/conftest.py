@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import os
 
+gc.set_threshold(50_000)  # or each full collection walks through all that was imported and collected
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads spin, in every process that imports numpy
 for name in [name for name in os.environ if name.startswith(("EPCACHE_", "AWS_", "GOOGLE_", "AZURE_"))]:

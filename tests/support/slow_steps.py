@@ -6,7 +6,9 @@ They are a build's first step, which gives a test the time to say what it looks 
 import os
 
 _SITECUSTOMIZE = """
-import os, sys, time
+import gc, os, sys, time
+
+gc.set_threshold(50_000)  # most of the tests' processes do little but import
 
 def is_expected():
     import ctypes
@@ -19,7 +21,7 @@ def wait(event, arguments):
         time.sleep(0.7)
 
 os.register_at_fork(after_in_child=lambda: sys.argv[0].endswith("process/launcher.py") and os.getsid(0) == os.getppid()
-    and sys.addaudithook(wait))
+    and os.path.exists({marker!r}) and sys.addaudithook(wait))
 """
 _folders = []
 

@@ -167,8 +167,7 @@ def main() -> None:
     # As an exception, so that partial files and scratch folders are removed.
     is_service = sys.argv[1:2] in (["serve"], ["worker"], ["sidecar"]) and "--once" not in sys.argv
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if is_service else 128 + signal.SIGTERM))
-    if not is_service:
-        gc.set_threshold(10_000)  # a short command is mostly imports, which leave nothing to collect
+    gc.set_threshold(10_000)  # a start is mostly imports, which leave nothing to collect
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
