@@ -56,10 +56,12 @@ class Source(StrictModel):
     """Weight files, by the path that the model has for each."""
     samples: Files = {}
     """Inputs for the proof: `*.npz`, or `FOLDER/input_N.pb`."""
+    calibration: Files = {}
+    """Real inputs to quantise with, in the same forms. They are in the key, and never in a result."""
 
     def digests(self) -> set[str]:
         """Return the SHA-256 of every file."""
-        return {self.model, *self.files.values(), *self.samples.values()}
+        return {self.model, *self.files.values(), *self.samples.values(), *self.calibration.values()}
 
 
 class ReferenceModel(StrictModel):
@@ -173,6 +175,8 @@ class CompileResult(Result):
     model: str
     self_test: SelfTest | None = None
     """Null if the source gives nothing that a machine could compare."""
+    quantised: list[File] = []
+    """If epcache quantised the source: that ONNX model and then its weights, for the CPU or another tool."""
     manifest: str
     report: Report
     disproved: bool = False

@@ -125,6 +125,8 @@ class Manifest(OpenModel):
     """Where there is no embedded form, the code and the reason."""
     self_test: StoredFile | None = None
     """Null if nothing can be compared. Earlier releases made none."""
+    quantised: list[StoredFile] = []
+    """If epcache quantised the source: that model, and then its weights."""
     report: Report
     """As it was compiled, with its strongest proof."""
     flow: Flow | None = None
@@ -147,7 +149,7 @@ class Manifest(OpenModel):
     def stored_files(self) -> list[StoredFile]:
         """Return every file that the store keeps for the artifact."""
         frame = self.embedded.frame if self.embedded else None
-        return [*self.files, *filter(None, [frame, self.self_test])]
+        return [*self.files, *self.quantised, *filter(None, [frame, self.self_test])]
 
 
 class DisproofHistory(OpenModel):

@@ -109,6 +109,8 @@ CpuNames = Annotated[
 ]
 Precision = Literal["f32", "bf16", "f16"]
 Verify = Literal["load", "outputs"]
+Scheme = Literal["w8a16", "w8a8"]
+MaxError = Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)]
 
 
 class Metavar(NamedTuple):
@@ -182,6 +184,10 @@ class BuildSpec(OptionSet):
     """The lowest and the highest value that an input takes, by its name. The result is proven for those."""
     fix: Annotated[dict[str, Number], Metavar("INPUT=VALUE")] = {}
     """Make an input of one element a constant. The result does not have that input."""
+    quantize: Open[Scheme] | None = None
+    """Quantise a float model, to weights of 8 bits and activations of 16 or 8. It needs calibration data."""
+    max_error: Annotated[MaxError | None, Metavar("ERROR")] = None
+    """The relative error that quantising may cost an output. Values get more bits until it is met. Default: 0.05."""
     precision: Annotated[Open[Precision] | None, Effect.COMPILE] = None
     """By default, the first that the target lists."""
     options: Annotated[

@@ -103,6 +103,7 @@ def result_for(
         **manifest.model_dump(include={"key", "target", "platform", "provider", "device"}),
         provider_options=manifest.provider_options | run_time_part(build.options, manifest.provider),
         self_test=_self_test_of(manifest, name, build),
+        quantised=[File(**each.model_dump(), url=f"{url}/quantised/{each.name}") for each in manifest.quantised],
         cache=cache,
         miss_reason=miss_reason,
         compatibility=manifest.compatibility,
