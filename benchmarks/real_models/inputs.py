@@ -16,7 +16,7 @@ SILERO_FILE, MEL_FILE = "silero_vad/data/silero_vad.onnx", "openwakeword/resourc
 KOKORO, PIPER = "onnx-community/Kokoro-82M-v1.0-ONNX", "rhasspy/piper-voices"
 PIPER_FILE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
-_SCIKIT_IMAGE = "scikit-image==0.25.2"
+SCIKIT_IMAGE = "scikit-image==0.25.2"
 _RATE = 16000
 _SENTENCES = (
     "The train left forty minutes late, and nobody at the station could tell us why or when the next one would come.",
@@ -50,7 +50,7 @@ def file_ends() -> list[Feed]:
     files = (
         sources.wheel_member(RAPID_OCR, "rapidocr_onnxruntime/main.py"),
         sources.wheel_member("magika==1.0.3", "magika/config/content_types_kb.min.json"),
-        sources.wheel_member(_SCIKIT_IMAGE, "skimage/data/rocket.jpg"),
+        sources.wheel_member(SCIKIT_IMAGE, "skimage/data/rocket.jpg"),
     )
     return [{"bytes": np.array([[*data.lstrip()[:1024], *data.rstrip()[-1024:]]], np.int32)} for data in files]
 
@@ -61,7 +61,7 @@ def plain_photos(side: int) -> list[Any]:
 
     arrays = []
     for name in ("chelsea.png", "coffee.png", "astronaut.png"):
-        photo = Image.open(io.BytesIO(sources.wheel_member(_SCIKIT_IMAGE, f"skimage/data/{name}")))
+        photo = Image.open(io.BytesIO(sources.wheel_member(SCIKIT_IMAGE, f"skimage/data/{name}")))
         arrays.append(np.asarray(ImageOps.fit(photo.convert("RGB"), (side, side))).transpose(2, 0, 1) / 255)
     return arrays
 

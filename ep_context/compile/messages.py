@@ -24,6 +24,8 @@ KNOWN_FAULTS = "known-faults.json"
 REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 SELF_TEST_FILE = "self-test.zip"
+QUANTISED_MODEL = "quantised.onnx"
+QUANTISED_WEIGHTS = "quantised.onnx.data"
 
 
 class Plugin(TypedDict):
@@ -115,6 +117,53 @@ class PrepareRequest(Preparation):
     static_shapes: bool
     max_graph_bytes: int
     max_tensor_bytes: int
+
+
+class QuantiseRequest(PrepareRequest):
+    """Its `options` fix no shape, so that one result serves every target and every size."""
+
+    calibration: dict[str, str]
+    max_error: float
+    aim: float
+    """What the search settles for. It leaves room for the vendor's arithmetic, and for other inputs."""
+
+
+class Agreement(TypedDict):
+    error: float
+    cosine: float | None
+    top_agreement: float | None
+
+
+class Raised(TypedDict):
+    node: str
+    operator: str
+    kind: Literal["activation", "weights"]
+    to: str
+    reason: str
+
+
+class Quantised(TypedDict):
+    """As in the report, which describes the fields."""
+
+    cpu: list[str]
+    judged: list[str]
+    calibration_inputs: int
+    held_out_inputs: int
+    on_cpu: dict[str, Agreement]
+    activation_bits: dict[str, float]
+    weight_bits: dict[str, float]
+    raised: list[Raised]
+    raised_count: int
+    float_operators: dict[str, int]
+
+
+class AdoptRequest(PrepareRequest):
+    """For the step that prepares a quantised model in its source's place."""
+
+    calibration: dict[str, str]
+    quantised: ModelFiles
+    cpu: list[str]
+    """What the request's `cpu` means in that model."""
 
 
 class Sizes(TypedDict):
@@ -268,6 +317,8 @@ class CheckRequest(TypedDict):
     """Sets of sample files, each as in `PrepareRequest`."""
     generate: bool
     """Whether outputs are compared on generated inputs too."""
+    held_out: NotRequired[int]
+    """How many of the inputs that calibration held out take the place of those."""
     tolerance: float
     """The request's own, or 0. An output is at fault only if it is further off than this and than its default."""
     arithmetic: Literal["f32", "bf16", "f16", "quantised"]
@@ -415,6 +466,16 @@ class QuantisingCost(TypedDict):
     outputs: dict[str, OutputCost]
     cases: list[str]
     left_out: list[str]
+
+
+class VerdictRequest(CheckRequest):
+    seconds: float
+    """After this time, no more inputs are begun."""
+
+
+class Compared(TypedDict):
+    inputs: int
+    outputs: dict[str, Agreement]
 
 
 class SearchRequest(CheckRequest):

@@ -64,22 +64,25 @@ def _without_noise(error: Exception) -> str:
     return _NODE_SIGNATURE.sub(r"\2 \1:", " ".join(_NOISE.sub("", str(error)).split()))
 
 
-def optimise(model: Path, output: Path, skipped: Sequence[str], max_folded_bytes: int) -> None:
+def optimise(model: Path, output: Path, skipped: Sequence[str], max_folded_bytes: int, weights_file: str = "") -> None:
     """Write `model` after the basic optimisations, which keep to standard operators.
 
-    A session would also insert the casts that the CPU's kernels want; `ModelCompiler` stops before that.
+    A session would also insert the casts that the CPU's kernels want; `ModelCompiler` stops before that. With a
+    `weights_file`, large weights are folded too, and go there.
     """
     # Gemm between two Reshapes hides from the compilers the patterns that they fuse.
     disabled = ["MatMulAddFusion", *skipped]
+    largest = max_folded_bytes if weights_file else min(max_folded_bytes, _MAX_FOLDED_BYTES)
     options = session_options(
         {
-            "optimization.constant_folding_max_output_size_in_bytes": str(min(max_folded_bytes, _MAX_FOLDED_BYTES)),
+            "optimization.constant_folding_max_output_size_in_bytes": str(largest),
             "optimization.disable_specified_optimizers": ";".join(disabled),
         }
     )
     level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     try:
-        ort.ModelCompiler(options, model, True, graph_optimization_level=level).compile_to_file(str(output))
+        compiler = ort.ModelCompiler(options, model, True, weights_file or None, graph_optimization_level=level)
+        compiler.compile_to_file(str(output))
     except RUNTIME_ERRORS as error:
         if found := _UNKNOWN_OPERATOR.search(str(error)):
             operator = found["plain"] or f"{found['domain']}.{found['op']}".lstrip(".")

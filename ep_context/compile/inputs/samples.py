@@ -37,6 +37,14 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
     A set may leave out an input that has a default, which it then gets, and one that was fixed, which it never has.
     """
     stated = StatedInputs.read(folder)
+    sets = read_arrays(folder, samples, inputs, stated)
+    return {label: to_feed(label, arrays, inputs, stated) for label, arrays in sets.items()}
+
+
+def read_arrays(
+    folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
+) -> dict[str, Feed]:
+    """Return each set's arrays as they were saved."""
     known = {*stated.fixed, *(value.name for value in inputs)}
     sets: dict[str, dict[str, NDArray[Any]]] = {}
     unpacked = 0
@@ -57,7 +65,7 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except _UNREADABLE as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None
-    return {label: _feed(label, arrays, inputs, stated) for label, arrays in sets.items()}
+    return sets
 
 
 def _require_room(path: str, unpacked: int) -> None:
@@ -80,9 +88,10 @@ def _check_headers(archive: zipfile.ZipFile) -> None:
                 raise ValueError(f"{entry.filename!r} declares {size:,} bytes, and holds {entry.file_size:,}")
 
 
-def _feed(
+def to_feed(
     label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
 ) -> Feed:
+    """Return the arrays under their inputs' names and in their types. Raises `invalid_samples`."""
     order = list(dict.fromkeys([*stated.required, *(value.name for value in inputs)]))
     # Arrays without names are numbered as the source's inputs are or, if they are too few for that, as the result's.
     if len(arrays) < len(stated.required) and f"arr_{len(stated.required) - 1}" not in arrays:

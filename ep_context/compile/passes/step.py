@@ -48,13 +48,11 @@ def run(request: PrepareRequest) -> Identified:
 
     Raises `ModelError` if the model, its weights, the options, the samples or the reference are at fault.
     """
-    folder, limits = Path(request["folder"]), (request["max_graph_bytes"], request["max_tensor_bytes"])
-    model, files_read = read_source(folder, request["model"], request["files"], *limits)
+    draft, files_read = open_draft(request)
+    folder, model = draft.folder, draft.proto
     documentation_bytes = drop_documentation(model)
     as_sent, nodes_before = model.SerializeToString(), _count_nodes(model)
     selection = Selection(model, request["options"]["cpu"])
-    draft = Draft(model, request, WeightDigests(folder))
-    draft.weights.start(model)
     del model  # so that it is freed once a pass has replaced it
 
     changes: Changes = {}
@@ -83,6 +81,15 @@ def run(request: PrepareRequest) -> Identified:
             "documentation_bytes_dropped": documentation_bytes,
         },
     }
+
+
+def open_draft(request: PrepareRequest) -> tuple[Draft, list[str]]:
+    """Return the request's model before any pass, and which of its files it reads."""
+    folder, limits = Path(request["folder"]), (request["max_graph_bytes"], request["max_tensor_bytes"])
+    model, files_read = read_source(folder, request["model"], request["files"], *limits)
+    draft = Draft(model, request, WeightDigests(folder))
+    draft.weights.start(model)
+    return draft, files_read
 
 
 def _count_nodes(model: onnx.ModelProto) -> int:
