@@ -150,11 +150,17 @@ class Quantised(TypedDict):
     calibration_inputs: int
     held_out_inputs: int
     on_cpu: dict[str, Agreement]
+    float_bytes: int
     activation_bits: dict[str, float]
     weight_bits: dict[str, float]
     raised: list[Raised]
     raised_count: int
     float_operators: dict[str, int]
+
+
+class QuantisedFiles(Quantised):
+    files: list["ArtifactFile"]
+    """The model first."""
 
 
 class AdoptRequest(PrepareRequest):
@@ -205,6 +211,8 @@ class Identity(TypedDict):
 
 class Identified(Prepared):
     identity: Identity
+    quantised: NotRequired[QuantisedFiles]
+    """Once a quantised model has taken the source's place."""
 
 
 class Recipe(TypedDict):

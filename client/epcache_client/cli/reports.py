@@ -9,6 +9,7 @@ from epcache_client.protocol.reports import (
     Latency,
     Proof,
     ProofCase,
+    Quantisation,
     ReferenceComparison,
     Repair,
     Report,
@@ -76,6 +77,7 @@ def _show_artifact(result: CompileResult, model_path: str) -> None:
     rows += [("note", each) for each in report.proof.notes]
     rows += [("left out", each) for each in report.proof.left_out]
     rows += [("reference", line) for line in _reference(report.reference)] if report.reference else []
+    rows += _quantisation(report.quantisation) if report.quantisation else []
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     rows += [("cut to fit", report.cut_to_fit)] if report.cut_to_fit else []
@@ -131,7 +133,37 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _case(case: ProofCase) -> str:
-    return f"{case.description}: {'; '.join(f'{name} {values}' for name, values in case.inputs.items())}"
+    inputs = "; ".join(f"{name} {values}" for name, values in case.inputs.items())
+    return f"{case.description}: {inputs}" if inputs else case.description
+
+
+def _quantisation(done: Quantisation) -> list[tuple[str, str]]:
+    def widths(shares: dict[str, float]) -> str:
+        names = {width: f"{width} bits" if width.isdecimal() else width for width in shares}
+        return ", ".join(f"{percentage(share)} in {names[width]}" for width, share in shares.items() if share)
+
+    figures = [f"error {done.error:.2g} of at most {done.max_error:g}"]
+    figures += [f"cosine {done.cosine:.4f}"] if done.cosine is not None else []
+    figures += [f"{percentage(done.top_agreement)} of top answers agree"] if done.top_agreement is not None else []
+    where = f"the result, on {done.compiled_inputs} of {done.held_out_inputs} held-out inputs"
+    if not done.compiled.keys() & done.judged:
+        where = f"the quantised model on the CPU provider, on {done.held_out_inputs} held-out inputs"
+    sizes = f"{size(done.float_bytes)} to {size(done.quantised_bytes)}"
+    rows = [
+        ("quantised", f"{done.scheme} on {done.calibration_inputs} inputs, from {sizes}"),
+        ("agreement", f"{', '.join(figures)} ({where}, against the float model)"),
+        *(
+            (kind, widths(each))
+            for kind, each in (("activations", done.activation_bits), ("weights", done.weight_bits))
+        ),
+    ]
+    for each in done.raised[:_OPERATORS_SHOWN]:
+        width = "16 bits" if each.to == "16" else each.to
+        rows.append(("raised", f"the {each.kind} of {each.operator} {each.node!r} to {width}: {each.reason}"))
+    if done.raised_count > _OPERATORS_SHOWN:
+        rows.append(("raised", f"{done.raised_count - _OPERATORS_SHOWN} more; --json has the most harmful"))
+    floats = ", ".join(f"{count} {operator}" for operator, count in done.float_operators.items())
+    return [row for row in (*rows, ("left float", floats)) if row[1]]
 
 
 def _reference(found: ReferenceComparison) -> list[str]:
@@ -155,7 +187,7 @@ def _proof(proof: Proof) -> str:
         return f"none: {proof.reason}"
     claim = "loads"
     if proof.errors:
-        inputs = "sample" if proof.samples else "generated"
+        inputs = "sample" if proof.samples else "held-out" if proof.held_out else "generated"
         worst = max(proof.errors, key=proof.errors.__getitem__)
         expected = f", expected {proof.expected_errors[worst]:.2g}" if worst in proof.expected_errors else ""
         figures = f"error {proof.errors[worst]:.2g}{expected}, tolerance {proof.tolerance:.3g}"

@@ -68,6 +68,7 @@ class Origin(OpenModel):
     """Over the source's nodes, inputs and outputs, and the types and shapes of its weights."""
     weights_digest: str
     metadata_digest: str
+    calibration_digest: str | None = None
 
 
 class FlowPart(OpenModel):

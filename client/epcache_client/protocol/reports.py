@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from epcache_client.protocol.spec import Open, OpenModel, Verify
+from epcache_client.protocol.spec import Open, OpenModel, Scheme, Verify
 from epcache_client.protocol.verification import Verified
 
 Prover = Literal["provider", "emulator", "openvino"]
@@ -67,6 +67,8 @@ class Proof(OpenModel):
     """Why less was proven than was asked."""
     samples: str | None = None
     """A digest of the user's sample inputs; null for generated ones."""
+    held_out: bool = False
+    """Whether inputs that calibration held out took the place of generated ones."""
     errors: dict[str, float] = {}
     """The error of each output that was compared."""
     tolerance: float | None = None
@@ -139,6 +141,61 @@ class ReferenceComparison(OpenModel):
     left_out: list[str]
 
 
+class Agreement(OpenModel):
+    """How one value agrees with the float model's, over several inputs. It says nothing of accuracy on a task."""
+
+    error: float
+    """The RMS of the inputs' relative errors."""
+    cosine: float | None
+    top_agreement: float | None
+    """The share of places at which the largest along the last axis is the same one; of labels, that are equal."""
+
+
+class Raised(OpenModel):
+    """A node's output or weights, which got more bits than the scheme gives them."""
+
+    node: str
+    operator: str
+    kind: Open[Literal["activation", "weights"]]
+    to: Open[Literal["16", "float"]]
+    reason: str
+
+
+class Quantisation(OpenModel):
+    """What epcache's own quantising did, and what it cost."""
+
+    scheme: Open[Scheme]
+    max_error: float
+    error: float
+    """The verdict: that of the worst `judged` value, in the compiled result if that was run."""
+    cosine: float | None
+    top_agreement: float | None
+    """These two are of the same value."""
+    judged: list[str]
+    """The outputs. For one that follows a choice such as a TopK's, the scores that the choice is made on."""
+    calibration_inputs: int
+    held_out_inputs: int
+    on_cpu: dict[str, Agreement]
+    """Of the quantised model on the CPU provider, on all held-out inputs."""
+    compiled: dict[str, Agreement]
+    """Of the artifact's outputs. It is empty if nothing could run the artifact."""
+    compiled_inputs: int
+    """How many of the held-out inputs that ran."""
+    float_bytes: int
+    quantised_bytes: int
+    """Of the two models' weights."""
+    activation_bits: dict[str, float]
+    weight_bits: dict[str, float]
+    """The shares of their numbers that have `8` or `16` bits, or are `float`."""
+    raised: list[Raised]
+    """The most harmful first, and up to 200."""
+    raised_count: int
+    float_operators: dict[str, int]
+    """The nodes that work on data and are not quantised."""
+    cpu: list[str]
+    """The first outputs of the nodes that stay float because the request keeps them on the CPU."""
+
+
 class Report(OpenModel):
     compute_share: float | None = None
     """The share of the model's arithmetic that is compiled, from 0 to 1. Earlier releases did not record it."""
@@ -157,6 +214,7 @@ class Report(OpenModel):
     """Why none was measured, although outputs were to be compared."""
     reference: ReferenceComparison | None = None
     """In the result of a build that names a reference."""
+    quantisation: Quantisation | None = None
     partition_bytes: int | None = None
     """If the graph was cut to save memory: how many bytes of weights a partition was to hold."""
     cut_to_fit: str | None = None

@@ -36,6 +36,7 @@ DEFAULT_MODEL_NAME = "model_ctx.onnx"
 IN_A_REPLY = "reply"
 """The context in which a client validates what a server has sent."""
 _MAX_NAME_BYTES = 240
+_DEFAULT_MAX_ERROR = 0.05
 _Choice = TypeVar("_Choice")
 _Model = TypeVar("_Model", bound=BaseModel)
 Patterns = Annotated[
@@ -200,6 +201,10 @@ class BuildSpec(OptionSet):
     """Cut the graph so that the service and the job together keep within this heap: bytes, or a size such as 768MiB."""
     self_test_samples: Annotated[bool | None, Effect.COMPILE] = None
     """Make the self-test of the samples. Whoever gets the result can then read them."""
+
+    @property
+    def error_budget(self) -> float:
+        return self.max_error or _DEFAULT_MAX_ERROR
 
     @classmethod
     def fields_with(cls, effect: Effect) -> list[str]:

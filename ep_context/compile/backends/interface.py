@@ -60,6 +60,11 @@ class Backend(abc.ABC):
         """The name that messages use."""
         return self.recipe["target"]["provider"].removesuffix("ExecutionProvider")
 
+    @property
+    def has_floats(self) -> bool:
+        """Whether the device can compute in floats at all."""
+        return True
+
     def provider_options(self) -> dict[str, str]:
         """Return the options that a result is compiled with, and should be opened with."""
         return {**self.recipe["target"]["options"], **self.recipe["options"]}

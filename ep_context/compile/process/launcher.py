@@ -29,6 +29,9 @@ from typing import Any, NoReturn
 _STEPS = {
     "probe": "backends.probe",
     "prepare": "passes.step",
+    "quantize": "quantise.step",
+    "adopt": "quantise.adoption",
+    "verdict": "quantise.verdict",
     "screen": "verify.screening",
     "compile": "partition.step",
     "prove": "verify.proof",

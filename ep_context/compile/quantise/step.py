@@ -53,17 +53,20 @@ def run(request: QuantiseRequest) -> Quantised:
     draft, _ = open_draft(request)
     drop_documentation(draft.proto)
     selection = Selection(draft.proto, request["options"]["cpu"])
+    float_bytes = sum(tensors.byte_size(each) for each in all_tensors(draft.proto) if not each.string_data)
     for each in FLOAT_PASSES:
         each(draft)
     release_freed_memory()
     calibration = read_calibration(draft.folder, request["calibration"], true_inputs(draft.proto.graph))
     try:
-        return _quantise(request, draft, selection.ids_in(draft.proto.graph), calibration)
+        return _quantise(request, draft, selection.ids_in(draft.proto.graph), calibration, float_bytes)
     except RUNTIME_ERRORS as error:
         raise ModelError("invalid_calibration", f"The model rejects the calibration inputs: {explain(error)}") from None
 
 
-def _quantise(request: QuantiseRequest, draft: Draft, kept: list[str], calibration: Calibration) -> Quantised:
+def _quantise(
+    request: QuantiseRequest, draft: Draft, kept: list[str], calibration: Calibration, float_bytes: int
+) -> Quantised:
     model, folder, (seen, held_out) = draft.proto, draft.folder, calibration
     layout = Layout(model, folder, kept, _inputs_with_masks(seen))
     print(f"Calibrating on {len(seen)} inputs, with {len(held_out)} more held out")
@@ -95,6 +98,7 @@ def _quantise(request: QuantiseRequest, draft: Draft, kept: list[str], calibrati
         "calibration_inputs": len(seen),
         "held_out_inputs": len(held_out),
         "on_cpu": found,
+        "float_bytes": float_bytes,
         "activation_bits": {_NAMES[width]: share for width, share in shares(units, widths, "activation").items()},
         "weight_bits": {_NAMES[width]: share for width, share in shares(units, widths, "weights").items()},
         "raised": raised[:_LISTED_RAISED],

@@ -1,14 +1,14 @@
 """Fit a prepared model to its vendor: carry repairs out, and take apart the fused nodes that it refuses."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.names import EMPTY_CHOICE, node_id, node_label
-from ep_context.compile.graph.operators import has_generator
-from ep_context.compile.graph.shapes import all_types
+from ep_context.compile.graph.operators import has_generator, is_quantised
+from ep_context.compile.graph.shapes import FLOATS, all_types, element_of
 from ep_context.compile.messages import ModelPlan, Repair
 from ep_context.compile.rewrites.rules import FUSED_OPERATORS, rewrite_nodes
 from ep_context.signature import describe_type, shape_of
@@ -45,7 +45,29 @@ def apply_plan(
     choices = (node for node in model.graph.node if node.name.endswith(EMPTY_CHOICE))
     known |= dict.fromkeys(map(node_id, choices), "it only chooses an empty result, which the plugin cannot return")
     known |= dict.fromkeys((node_id(node) for node in model.graph.node if has_generator(node)), _DRAWS)
+    known |= dict.fromkeys(() if backend.has_floats else float_nodes(model), "it is float, and the NPU has no float16")
     return known | on_cpu
+
+
+def float_nodes(model: onnx.ModelProto) -> list[str]:
+    """Return the ids of the nodes that read or make floats other than by a quantised model's conversions."""
+    cutter, types = Cutter(model), all_types(model)
+
+    def are_all(indices: Iterable[int], operator: str) -> bool:
+        return all(index >= 0 and cutter.nodes[index].op_type == operator for index in indices)
+
+    found = []
+    for index, node in enumerate(cutter.nodes):
+        read = [name for name in node.input if element_of(name, types) in FLOATS and name not in cutter.weights]
+        made = [name for name in node.output if element_of(name, types) in FLOATS]
+        makers = (cutter.maker.get(name, -1) for name in read)
+        readers = (each for name in made for each in cutter.readers.get(name) or [-1])
+        is_integer = (
+            are_all(makers, "DequantizeLinear") and are_all(readers, "QuantizeLinear") and bool(read or not made)
+        )
+        if not (is_integer or is_quantised(node) or index in cutter.constant):
+            found.append(node_id(node))
+    return found
 
 
 def unfuse_refused(model: onnx.ModelProto, backend: Backend, on_cpu: Collection[str]) -> onnx.ModelProto:

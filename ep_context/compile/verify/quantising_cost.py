@@ -31,6 +31,12 @@ def keep_outputs(case: Case, outputs: Values) -> None:
         pickle.dump({name: outputs[name] for name in case.compared}, file, protocol=5)
 
 
+def kept_outputs(case: Case) -> Values:
+    """Return what `keep_outputs` has saved."""
+    outputs: Values = pickle.loads(_outputs_file(case).read_bytes())
+    return outputs
+
+
 def run(request: ReferenceRequest) -> QuantisingCost:
     """Return each output's worst errors over the request's own samples, or else over the generated inputs."""
     folder = Path(request["model"]["folder"])
@@ -71,7 +77,7 @@ def run(request: ReferenceRequest) -> QuantisingCost:
 def _costs(session: Any, case: Case, request: ReferenceRequest) -> dict[str, OutputCost]:
     feed, quantised = case.read()
     floats = run_session(session, feed)
-    compiled = pickle.loads(_outputs_file(case).read_bytes()) if case.name in request["finished"] else None
+    compiled = kept_outputs(case) if case.name in request["finished"] else None
     on_cpu = Comparison(is_generated=case.samples is None)
     on_target = on_cpu._replace(is_half=request["recipe"]["precision"] == "f16")
     return {

@@ -18,6 +18,7 @@ from ep_context.compile.graph.names import described, listed
 from ep_context.compile.graph.operators import is_quantised, random_values
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.graph.shapes import FLOATS, all_types, type_of
+from ep_context.compile.inputs.calibration import held_out_file
 from ep_context.compile.inputs.dimensions import Kernels
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError, TooSmallError
 from ep_context.compile.inputs.hints import Hint, hints_for
@@ -32,6 +33,7 @@ from epcache_base.problems import ModelError
 
 _NAMED_SOURCE = "named.onnx"
 _DESCRIBED_INPUTS = 16
+_HELD_OUT = "held-out"
 
 
 class Case(NamedTuple):
@@ -65,7 +67,8 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         description = self.summary["description"]
-        return f"generated inputs ({description})" if self.samples is None else description
+        is_generated = self.samples is None and not self.name.startswith(_HELD_OUT)
+        return f"generated inputs ({description})" if is_generated else description
 
 
 class Reference:
@@ -88,6 +91,19 @@ class Reference:
         self._session = None
         return found
 
+    def held_out_case(self, number: int) -> Case | None:
+        """Return one of the inputs that calibration held out; None if the source did not run it."""
+        name, label = f"{_HELD_OUT}-{number}", f"held-out calibration input {number + 1}"
+
+        def work() -> list[Any] | str:
+            stored = self._run_samples(name, label, pickle.loads(held_out_file(self._folder, number).read_bytes())[0])
+            if isinstance(stored, list):  # the report must not tell its values
+                stored[1] = {"description": label, "inputs": {}}
+            return stored
+
+        outcome = self._attempt(name, work, label, None)
+        return outcome if isinstance(outcome, Case) else None
+
     def reason(self, compared: Collection[str]) -> str | None:
         """Return why some or all outputs are not among those that were `compared`."""
         skipped = [value.name for value in self._prepared.graph.output if value.name not in compared]
@@ -107,6 +123,8 @@ class Reference:
         return [case for case in found if isinstance(case, Case)]
 
     def _generated_cases(self, *, varied: bool) -> list[Case]:
+        if count := self._request.get("held_out"):  # a calibrated model is not made for any others
+            return list(filter(None, map(self.held_out_case, range(count))))
         if unranked := self.generator.unranked:
             self._obstacle = f"inputs cannot be generated, as the rank of {unranked[0]!r} is unknown"
             return []

@@ -36,6 +36,8 @@ _SOURCE_SHARE = 5
 _LEAST_PROVER_BYTES = 40 << 20
 """What a process takes before it has loaded any of a result."""
 _MAX_FAULT_BYTES = 1 << 16
+_PROVEN_HELD_OUT = 2
+"""Calibration holds out no fewer. The verdict runs the others."""
 _STATE_RANGES = "If real inputs are like that, state their ranges (range), which makes an artifact of its own."
 
 
@@ -129,7 +131,7 @@ class Checks:
         """Prove what lies in the artifact folder, if need be one partition at a time. Raises `PartitionTooLarge`."""
         build = self.model.plan.build
         more = {
-            "keep_outputs": bool(build.reference),
+            "keep_outputs": bool(build.reference or build.quantize),
             "timing_seconds": self._measurements.timing_seconds(layout.nodes_on_cpu),
         }
         for one_at_a_time in self._ways_to_load(cuts, layout):
@@ -153,13 +155,14 @@ class Checks:
         return [True] if is_too_large or (build.memory_budget and not self._is_on_device) else [False, True]
 
     def measure(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> list[reports.Phase]:
-        """Add the latency and the reference's comparison to `manifest`, and return the steps that this took.
+        """Add the latency and what quantising cost to `manifest`, and return the steps that this took.
 
         `proved` is the proof that it passed; None if nothing here can load it.
         """
         latency = self._measurements.add_latency(manifest, proved, self._rounds)
         reference = self._measurements.add_reference(manifest, proved, self._next_request(manifest.route, cuts))
-        return [phase for phase in (latency, reference) if phase]
+        verdict = self._measurements.add_quantisation(manifest, proved, self._next_request(manifest.route, cuts))
+        return [phase for phase in (latency, reference, verdict) if phase]
 
     def add_self_test(self, manifest: Manifest, cuts: Cuts, proved: Proved | None) -> reports.Phase:
         """Name a self-test in the manifest of a new artifact, and return the step that this took."""
@@ -178,6 +181,7 @@ class Checks:
         """Return the records of a proof that passed, the request's own last."""
         plan, source = self.model.plan, self.model.prepared["arithmetic"]
         proof = proofs.record(proved, self._screened, plan, source, self._prover)
+        proof.held_out = bool(plan.build.quantize and self._generates)
         if self._runner:
             proof.agent = self._runner.agent.identity
             proof.device = None if self._one_at_a_time else device_run(self._runner, proved)
@@ -311,6 +315,7 @@ class Checks:
             "one_at_a_time": self._one_at_a_time,
             "samples": self._sample_sets,
             "generate": self._generates,
+            "held_out": _PROVEN_HELD_OUT if model.plan.build.quantize else 0,
             "tolerance": model.plan.build.tolerance or 0,
             "arithmetic": model.prepared["arithmetic"],
             "round": self._rounds,

@@ -7,27 +7,32 @@ from ep_context.compile.backends import vendor_for
 from ep_context.compile.messages import (
     SELF_TEST_FILE,
     CheckRequest,
+    Compared,
     CpuTiming,
     LatencyRequest,
     Proved,
     QuantisingCost,
     ReferenceRequest,
     SelfTestRequest,
+    VerdictRequest,
 )
 from ep_context.payload import Payload
 from epcache.build.interfaces import Model, Runner
 from epcache.domain import proofs
+from epcache.domain.quantising import require_budget
 from epcache.domain.steps import FAILURES_OF_A_STEP
 from epcache.domain.targets import Plan
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.manifest import Manifest
-from epcache_client.protocol.reports import Latency, Phase
+from epcache_client.protocol.reports import Latency, Phase, Quantisation
 
 # Of the time that the job has taken: for the runs of one side, and for the CPU provider to optimise the source.
 _RUNS_SHARE, _OPENING_SHARE = 0.05, 0.15
 _LEAST_SECONDS = 2.0
+_VERDICT_SHARE = 0.05
+"""Of `proof_timeout`, for more held-out inputs than the proof ran."""
 _LEAST_HEAP = 192 << 20
 
 
@@ -98,6 +103,41 @@ class Measurements:
         proofs.record_comparison(manifest, build, cost)
         return steps.phases[-1]
 
+    def add_quantisation(self, manifest: Manifest, proved: Proved | None, check: CheckRequest) -> Phase | None:
+        """Put a quantised model's files and verdict into a new manifest. Returns the step that it took, if any.
+
+        Raises `BudgetMissed`.
+        """
+        quantised, build = self._model.prepared.get("quantised"), self._model.plan.build
+        if not quantised or manifest.report.quantisation:
+            return None
+        steps, compared = self._steps.within_phase(), Compared(inputs=0, outputs={})
+        if proved:
+            request: VerdictRequest = {
+                **check,
+                "held_out": quantised["held_out_inputs"],
+                "round": proved["round"],
+                "seconds": steps.settings.proof_timeout * _VERDICT_SHARE,
+            }
+            compared = steps.run("verdict", request, journal=self._model.folder)
+        judged = quantised["on_cpu"] | {
+            name: each for name, each in compared["outputs"].items() if name in quantised["on_cpu"]
+        }
+        manifest.quantised = [StoredFile(**each) for each in quantised["files"]]
+        manifest.report.quantisation = Quantisation.model_validate(
+            {
+                **quantised,
+                **max(judged.values(), key=lambda each: each["error"]),
+                "scheme": build.quantize,
+                "max_error": build.error_budget,
+                "compiled": compared["outputs"],
+                "compiled_inputs": compared["inputs"],
+                "quantised_bytes": self._model.prepared["sizes"]["constant_bytes"],
+            }
+        )
+        require_budget(manifest.report.quantisation, manifest.target)
+        return steps.phases[-1] if proved else None
+
     def add_self_test(self, manifest: Manifest, proved: Proved | None, check: CheckRequest) -> Phase:
         """Name the self-test in `manifest`, if anything can be compared. Returns the step that it took."""
         model, build, steps = self._model, self._model.plan.build, self._steps.within_phase()
@@ -106,6 +146,7 @@ class Measurements:
             **check,
             "samples": [build.samples] if has_samples else [],
             "generate": not has_samples,
+            "held_out": 0,  # whoever gets the artifact can read its self-test
             "round": proved["round"] if proved else check["round"],
             "finished": proved["finished"] if proved else [],
             "runs_artifact": bool(proved and proved["finished"]),

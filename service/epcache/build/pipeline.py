@@ -11,12 +11,14 @@ from epcache.build.checks import Checks
 from epcache.build.findings import StoredFindings
 from epcache.build.loop import Loop, blob_bytes
 from epcache.build.prepared_model import PreparedModel
+from epcache.build.quantisations import Quantisations
 from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain import differences, keys, proofs
 from epcache.domain.admission import CrowdedOutError, Share
 from epcache.domain.budget import Budget, budget_of, prepared_heap
 from epcache.domain.errors import Outage
 from epcache.domain.partitioning import PartitionTooLarge
+from epcache.domain.quantising import SHARES_OF_BUDGET, BudgetMissed
 from epcache.domain.results import Outcomes, result_for
 from epcache.domain.targets import Plan, groups_of
 from epcache.steps.child import Steps
@@ -75,14 +77,24 @@ class Pipeline:
         return outcomes
 
     def _run_group(self, group: Sequence[Plan]) -> list[CompileResult]:
+        misses = []
+        for share_of_budget in SHARES_OF_BUDGET:
+            try:
+                return self._with_room(group, share_of_budget)
+            except BudgetMissed as missed:
+                self._progress.write(f"Once compiled, the error is {missed.extra['error']:.3g}, above max_error.\n")
+                misses.append(missed)
+        raise min(misses, key=lambda missed: missed.extra["error"])
+
+    def _with_room(self, group: Sequence[Plan], share_of_budget: float) -> list[CompileResult]:
         try:
-            return self._attempt(group)
+            return self._attempt(group, share_of_budget)
         except CrowdedOutError:
             self._progress.write("The jobs together passed worker_memory, so this one starts again alone.\n")
         self._share.grow_to(self._cache.settings.worker_memory)
-        return self._attempt(group)
+        return self._attempt(group, share_of_budget)
 
-    def _attempt(self, group: Sequence[Plan]) -> list[CompileResult]:
+    def _attempt(self, group: Sequence[Plan], share_of_budget: float) -> list[CompileResult]:
         settings, build = self._cache.settings, group[0].build
         budget = budget_of(group[0].target, build)
         heap_limit = min(settings.compile_memory, settings.worker_memory, *([budget.child] if budget else []))
@@ -99,21 +111,25 @@ class Pipeline:
             stack.callback(steps.close)
             steps.warm_for(group[0].target)
             try:
-                return self._build(group, steps, budget)
+                return self._build(group, steps, budget, Quantisations(self._cache, steps, share_of_budget))
             except Problem as problem:
                 is_own = not (relay and isinstance(problem, PartitionTooLarge))  # or an agent's limit was lower
                 if problem.code == "out_of_memory" and budget and heap_limit == budget.child and is_own:
                     raise budget.exceeded(self._progress.phase or "compile") from None
                 raise
 
-    def _build(self, group: Sequence[Plan], steps: Steps, budget: Budget | None) -> list[CompileResult]:
+    def _build(
+        self, group: Sequence[Plan], steps: Steps, budget: Budget | None, quantisations: Quantisations
+    ) -> list[CompileResult]:
         models = [
             PreparedModel.prepare(plan, steps.folder / str(position), steps, self._cache.files, self._preparations)
             for position, plan in enumerate(group)
         ]
         for model in models:
             target = model.plan.target
-            vendor_for(target["provider"]).check(target, {}, model.prepared["arithmetic"])
+            vendor_for(target["provider"]).check(
+                target, {}, "quantised" if model.plan.build.quantize else model.prepared["arithmetic"]
+            )
         self._share.grow_to(sum(prepared_heap(m.plan.target, m.plan.build, m.prepared["sizes"]) for m in models))
         artifact_keys = keys.artifact_keys(group, [model.prepared["digest"] for model in models])
         distinct = dict(sorted(zip(artifact_keys, models, strict=True), key=lambda pair: pair[0]))
@@ -133,15 +149,18 @@ class Pipeline:
                 manifests, miss_reason = {}, "The request forced a compile."
             elif len(stored) < len(distinct):
                 manifests = {}
-            elif not all(self._passes_proof(checks[key], manifest, loop) for key, manifest in stored.items()):
+            elif not all(
+                self._passes_proof(distinct[key], checks[key], stored[key], loop, quantisations) for key in stored
+            ):
                 manifests, miss_reason = {}, "The cached result was disproved."
             cache: CacheState = (
                 "joined" if any(each.created_at >= self._asked_at for each in manifests.values()) else "hit"
             )
             reasons = dict.fromkeys(distinct, miss_reason)
             if not manifests:
-                for each in checks.values():
+                for key, each in checks.items():
                     each.require_device_if_awaited()
+                    quantisations.apply(distinct[key], key, None if is_forced else stored.get(key))
                 relatives = {key: self._relatives_of(model) for key, model in distinct.items() if not miss_reason}
                 disk_space.reserve(steps.folder, blob_bytes(list(checks.values())), steps.progress.check)
                 built = loop.compile(list(checks.values()))
@@ -150,7 +169,7 @@ class Pipeline:
                 manifests, cache = self._publish(distinct, built, steps), "miss"
             for each in checks.values():
                 each.settle()
-            steps.progress.persist(lambda: self._remember(models, artifact_keys))
+            steps.progress.persist(lambda: self._remember(models, artifact_keys, quantisations.keys))
         return [
             result_for(manifests[key], plan.build, self._proof_for(manifests[key], plan), cache, reasons[key])
             for plan, key in zip(group, artifact_keys, strict=True)
@@ -210,13 +229,14 @@ class Pipeline:
     def _title_of(self, build: Build) -> str | None:
         return self._title if build.name in (None, DEFAULT_MODEL_NAME) else build.name
 
-    def _remember(self, models: Sequence[PreparedModel], artifact_keys: list[str]) -> None:
+    def _remember(self, models: Sequence[PreparedModel], artifact_keys: list[str], more: dict[str, str]) -> None:
         group, read = [model.plan for model in models], [model.files_read for model in models]
         # Also under the files that were read, which is all that the command sends.
         request_keys = keys.request_keys(group) + keys.request_keys(group, read)
         sources = ([plan.build.model, *files.values()] for plan, files in zip(group, read, strict=True))
         self._artifacts.link_requests(
-            dict(zip(request_keys, artifact_keys * 2, strict=True)), dict(zip(artifact_keys, sources, strict=True))
+            dict(zip(request_keys, artifact_keys * 2, strict=True)) | more,
+            dict(zip(artifact_keys, sources, strict=True)),
         )
         self._artifacts.link_sources(
             (keys.source_digest(model.plan.build.model, files), key)
@@ -224,10 +244,13 @@ class Pipeline:
             for files in (model.plan.build.files, model.files_read)
         )
 
-    def _passes_proof(self, checks: Checks, manifest: Manifest, loop: Loop) -> bool:
+    def _passes_proof(
+        self, model: PreparedModel, checks: Checks, manifest: Manifest, loop: Loop, quantisations: Quantisations
+    ) -> bool:
         """Run the proof that the request asks for on the stored files, if they lack it. False if they fail it."""
         if proofs.matching_proof(manifest, checks.model.plan):
             return True
+        quantisations.apply(model, manifest.key, manifest)
         passes = loop.prove_cached(checks, manifest, lambda: self._fetch(manifest, checks.model.folder))
         if passes:
             self._artifacts.amend(manifest)

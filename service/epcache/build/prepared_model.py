@@ -8,7 +8,7 @@ from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan,
 from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain.keys import source_digest
 from epcache.domain.preparations import preparation_of
-from epcache.domain.targets import Plan
+from epcache.domain.targets import Plan, calibration_digest
 from epcache.steps.child import Steps
 from epcache.store.blobs import disk_space
 from epcache.store.namespace.cache import missing_uploads
@@ -59,7 +59,10 @@ class PreparedModel:
     def origin(self) -> Origin:
         build = self.plan.build
         source = source_digest(build.model, self.files_read)
-        return Origin(spec=self.plan.spec, source_digest=source, **self.prepared["identity"])
+        calibration = calibration_digest(build.calibration) if build.quantize else None
+        return Origin(
+            spec=self.plan.spec, source_digest=source, calibration_digest=calibration, **self.prepared["identity"]
+        )
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""

@@ -7,7 +7,7 @@ import { result } from "./results.js";
 
 const PHASES = ["prepare", "compile", "prove", "publish"];
 // These come only in some jobs, and take the place of the step that they belong to.
-const WITHIN = { screen: "compile", search: "prove", scale: "prove" };
+const WITHIN = { quantize: "prepare", screen: "compile", search: "prove", scale: "prove" };
 const WAITING = { wait: "waiting", agent: "waiting for an agent", no_worker: "no worker is left" };
 const CACHE = { miss: "compiled", joined: "compiled", hit: "cached" };
 

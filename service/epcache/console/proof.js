@@ -20,12 +20,12 @@ function agentText(by, agent, device) {
   return `${where}: ${name}, ${platform}${loads}${runs}`;
 }
 
-export function proofText({ verified, by, reason, samples, errors, tolerance, agent, device }) {
+export function proofText({ verified, by, reason, samples, held_out: heldOut, errors, tolerance, agent, device }) {
   if (verified === "none") return `Nothing was proven: ${sentence(reason ?? "")}`;
   const worst = Math.max(0, ...Object.values(errors));
   const claim =
     verified === "outputs"
-      ? `It loads, and its outputs match the source's on ${samples ? "sample" : "generated"} inputs ` +
+      ? `It loads, and its outputs match the source's on ${samples ? "sample" : heldOut ? "held-out" : "generated"} inputs ` +
         `(largest error ${figure(worst)}, tolerance ${figure(tolerance)}).`
       : "It loads. Its outputs were not compared.";
   const prover = agent ? agentText(by, agent, device) : (PROVERS[by] ?? `the ${by} runtime, not ONNX Runtime's plugin`);

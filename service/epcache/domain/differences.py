@@ -95,8 +95,8 @@ def _distance(explanation: Explanation) -> tuple[bool, int, bool]:
 
 
 def _parts(first: Origin, second: Origin) -> Iterator[Difference]:
-    for part in _PARTS:
-        one, other = (getattr(origin, f"{part}_digest") for origin in (first, second))
+    for part in (*_PARTS, "calibration"):
+        one, other = (getattr(origin, f"{part}_digest") or _UNSET for origin in (first, second))
         if one != other:
             yield Difference(part, None, one[:_SHOWN_DIGITS], other[:_SHOWN_DIGITS])
 

@@ -1,6 +1,7 @@
 """Which targets there are, and what a build means for the one that it names."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -47,7 +48,19 @@ class Plan:
         spec = self.spec | resolved
         if spec.pop("self_test_samples", None) and self.build.samples:  # they are then part of the artifact
             spec["self_test_samples"] = self.build.samples
+        if self.build.quantize:
+            spec |= {"max_error": self.build.error_budget, "calibration": calibration_digest(self.build.calibration)}
         return {name: value for name, value in spec.items() if name not in without}
+
+
+def calibration_digest(files: Mapping[str, str]) -> str:
+    """Return a digest of calibration data, whatever its sets are called."""
+    sets: dict[str, list[str]] = {}
+    for path, digest in sorted(files.items()):
+        folder, _, name = path.rpartition("/")
+        is_part = name.endswith(".pb")
+        sets.setdefault(folder if is_part else path, []).append(f"{name} {digest}" if is_part else digest)
+    return hashlib.sha256(repr(sorted(sets.values())).encode()).hexdigest()
 
 
 class Catalog(Protocol):
@@ -195,7 +208,7 @@ def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, 
 
 
 def _compile_alike(plan: Plan, other: Plan) -> bool:
-    of_one_model = (*BuildSpec.fields_for_passes(), "self_test_samples")
+    of_one_model = (*BuildSpec.fields_for_passes(), "self_test_samples", "calibration")
     same_toolchain = plan.build.toolchain == other.build.toolchain
     return same_toolchain and plan.resolved_spec(*of_one_model) == other.resolved_spec(*of_one_model)
 

@@ -115,7 +115,7 @@ class Steps:
         """Run a step and return its result, or raise a `Problem`. With a `journal` folder, it resumes after a crash."""
         self.progress.enter(step)
         (self.folder / "request.json").write_text(json.dumps(request))
-        kind = "prepare" if step == "prepare" else "runtime"
+        kind = "prepare" if step in ("prepare", "quantize", "adopt") else "runtime"
         if step == "compile":
             kind = launchers.compile_kind(request["recipe"]["target"], request["route"])
         environment = {"HOME": str(self.folder), "TMPDIR": str(self.private_folder or self.folder)}

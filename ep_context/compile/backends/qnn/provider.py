@@ -9,6 +9,7 @@ import onnx
 
 from ep_context.compile.backends.plugin.log import tagged_in, untagged
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
+from ep_context.compile.backends.qnn.vendor import soc_of
 from ep_context.compile.graph.dataflow import Dataflow
 from ep_context.compile.graph.operators import MOVING
 from ep_context.forms import BLOB
@@ -32,6 +33,11 @@ class QnnBackend(PluginBackend):
     _group_folder: Path | None = None
     _closes_group = False
     _arch = 0
+
+    @property
+    def has_floats(self) -> bool:
+        soc = soc_of(self.recipe["target"])
+        return not soc or soc.has_float16
 
     def known_faults(self, model: onnx.ModelProto) -> dict[int, str]:
         """Return the sum and the logarithm of a loss. Generated labels are never the sure ones, on which it is tiny."""

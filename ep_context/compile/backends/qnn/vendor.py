@@ -107,7 +107,7 @@ class Qnn(Vendor):
 
     def check(self, target: Target, options: Mapping[str, str], arithmetic: str | None = None) -> None:
         """Refuse more VTCM than the SoC is known to have, and floats for a SoC without float16."""
-        soc = _soc_of(target)
+        soc = soc_of(target)
         if soc and soc.published_vtcm_mb and "vtcm_mb" in options:
             asked = int(options["vtcm_mb"]) or _DEFAULT_VTCM_MB
             if asked > soc.vtcm_mb:
@@ -117,14 +117,14 @@ class Qnn(Vendor):
             raise ModelError(
                 "unsupported_precision",
                 f"The model is not quantised, and the NPU of {target['name']}, {soc.title}, has no float16. Quantise "
-                "it with ONNX Runtime's quantiser (docs/quantising.md has a recipe), or run it on the CPU.",
+                "it (--quantize w8a16 --calibration DIR), or run it on the CPU.",
             )
 
     def match(self, target: Target, device: DeviceFacts, machine: MachineFacts) -> Match | None:
         """Offer the very SoC, then its generation, then older generations, and never more VTCM than it has."""
         if is_declared(target):
             return super().match(target, device, machine)
-        npu, built_for = _identify(device, machine), _soc_of(target)
+        npu, built_for = _identify(device, machine), soc_of(target)
         if target["name"] == ANY_SOC:
             return Match(f"{_SOC_PREFIX}{npu.soc_model}", rank=1) if npu.soc_model else None
         if not (built_for and npu.arch and runs_on(built_for.arch, npu.arch)):
@@ -178,7 +178,8 @@ def _is_no_newer(version: str, other: str) -> bool:
     return ours <= theirs
 
 
-def _soc_of(target: Target) -> Soc | None:
+def soc_of(target: Target) -> Soc | None:
+    """Return the SoC that a target is built for, if it is a known one."""
     number = target["fingerprint"].get("soc_model", "")
     return SOCS.get(int(number)) if number.isdecimal() else None
 

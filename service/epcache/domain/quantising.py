@@ -1,0 +1,40 @@
+"""What a quantisation depends on, and when what was compiled from it has kept to its budget."""
+
+from ep_context.compile.messages import Identity
+from epcache.domain.keys import PIPELINE_VERSION, digest_of
+from epcache.domain.targets import calibration_digest
+from epcache_base.problems import Problem
+from epcache_client.protocol.builds import Build
+from epcache_client.protocol.reports import Quantisation
+
+SHARES_OF_BUDGET = (0.7, 0.4)
+"""What the search aims at, since a vendor's arithmetic adds to the error. The second is for a result that misses."""
+_READ = {"quantize", "fix", "ranges", "cpu"}
+
+
+class BudgetMissed(Problem):
+    """The compiled result is further from the float model than `max_error`, though the model of rounding was not."""
+
+
+def without_sizes(build: Build) -> Build:
+    """Return the build with only what quantising reads, which is no size and no target."""
+    return Build.model_construct(**build.model_dump(include={"model", "files", *_READ}))
+
+
+def quantisation_key(build: Build, source: Identity, toolchain: str, share_of_budget: float) -> str:
+    """Return what is equal for builds that can share a quantised model."""
+    inputs = [source, calibration_digest(build.calibration), build.model_dump(include=_READ)]
+    return digest_of(["quantised", PIPELINE_VERSION, toolchain, *inputs, build.error_budget, share_of_budget])
+
+
+def require_budget(report: Quantisation, target: str) -> None:
+    """Raise `BudgetMissed` if the compiled result's error is above the budget."""
+    if report.error > report.max_error:
+        on_cpu = max(each.error for each in report.on_cpu.values())
+        raise BudgetMissed(
+            "max_error_exceeded",
+            f"Quantising cannot keep the error within {report.max_error:g} on {target}. The best that it reached is "
+            f"{report.error:.3g} once compiled, and {on_cpu:.3g} on the CPU provider. Raise max_error, or compile "
+            "the float model.",
+            error=report.error,
+        )
