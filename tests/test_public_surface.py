@@ -26,9 +26,10 @@ LIBRARY = {
     "read_graph": "path max_graph_bytes | ",
 }
 CLIENT = {
-    "session": "model server target dims cache_dir token shapes precision options verify tolerance "
+    "session": "model server target dims cache_dir token shapes precision options verify tolerance calibration "
     "strict wait refresh timeout max_cache_bytes configure more",
-    "bundle": "model server target dims cache_dir token strict wait refresh timeout max_cache_bytes options",
+    "bundle": "model server target dims cache_dir token calibration "
+    "strict wait refresh timeout max_cache_bytes options",
     "open_model": "model configure",
     "register_provider": "name library",
     "this_machine": "",
@@ -37,30 +38,33 @@ CLIENT = {
 }
 CLIENT_METHODS = (
     "artifacts() build(order files) build_bundle(request files) bundle(key) bundles() cancel(job_id) check(key) "
-    "check_bundle(key) check_copy(key digests) close() compile(model samples reference options) "
-    "compile_bundle(folder samples options) delete(key) delete_bundle(key) delete_model(reference) deliveries() "
+    "check_bundle(key) check_copy(key digests) close() compile(model samples calibration reference options) "
+    "compile_bundle(folder samples calibration options) "
+    "delete(key) delete_bundle(key) delete_model(reference) deliveries() "
     "disproofs(key) download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
     "models(name) pin(key pinned) pin_bundle(key pinned) ping(timeout) point(alias version) "
     "publish(reference publication files) "
-    "push(model reference samples fields) reinstate(key every) request(wish files) resolve(wish files) "
-    "retry(delivery_id) save(answer folder) submit(order files) submit_bundle(request files) "
+    "push(model reference samples calibration fields) reinstate(key every) request(wish files) resolve(wish files) "
+    "retry(delivery_id) save(answer folder) save_quantized(result folder) "
+    "submit(order files) submit_bundle(request files) "
     "targets(toolchain) wait(job_id) wait_for_bundle(reply) workers()"
 )
 WIRE_TYPES = "BatchRequest Build CompileResult Device Job Machine ModelVersion Publication Resolved "
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest"
 SAMPLES = "--self-test-samples --no-self-test-samples"
-SPEC = f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES}"
+QUANTISING = "--quantize --max-error --calibration"
+SPEC = f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES} {QUANTISING}"
 PROOF = (
     "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu --allow-unproven --no-allow-unproven"
 )
 FOLDER = "--include --exclude --omit --keep-failed --share-weights"
-OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
+OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force --save-quantized"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
     "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed "
-    f"--no-require-device {SAMPLES}"
+    f"--no-require-device {SAMPLES} {QUANTISING}"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
@@ -89,7 +93,8 @@ COMMANDS = {
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
-    f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES}",
+    f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES} "
+    f"{QUANTISING}",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

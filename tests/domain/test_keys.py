@@ -19,6 +19,8 @@ VALUES = {
     "shapes": {"x": [1]},
     "ranges": {"x": [0, 1]},
     "fix": {"rate": 16000},
+    "quantize": "w8a16",
+    "max_error": 0.01,
     "precision": "bf16",
     "options": {"threads": "4"},
     "cpu": ["Tanh"],
@@ -59,6 +61,14 @@ def test_samples_are_in_the_keys_only_if_the_self_test_has_them():
 
     assert of(MODEL) == of(OTHER)
     assert not {*of(MODEL, self_test_samples=True)} & {*of(OTHER, self_test_samples=True)}
+
+
+def test_calibration_data_is_in_both_keys_by_its_content():
+    def of(calibration):
+        return both_keys(plan(quantize="w8a16", calibration=calibration))
+
+    assert of({"a.npz": MODEL, "b.npz": OTHER}) == of({"data/a.npz": MODEL, "data/b.npz": OTHER})
+    assert not {*of({"a.npz": MODEL})} & {*of({"a.npz": OTHER})}
 
 
 @pytest.mark.parametrize("name", DeliveryOptions.model_fields)

@@ -29,7 +29,7 @@ def test_an_unknown_field_is_ignored(kind, column):
 
 def test_an_unknown_field_among_a_sources_files_is_ignored():
     stored = DownloadedSource.model_validate({"origin": "o", "rule": "r", "files": SOURCE | {"added": {}}})
-    assert dict(stored.files) == SOURCE
+    assert stored.files.model_dump(exclude_defaults=True) == SOURCE
 
 
 @pytest.mark.parametrize(

@@ -7,38 +7,39 @@ from typing import NamedTuple
 
 from epcache_base.problems import Problem
 from epcache_client.cli.reports import show_result, warn_of
-from epcache_client.http.cache_client import CacheClient, again_if_lost, save_answers
+from epcache_client.http.cache_client import CacheClient, again_if_lost, save_answers, save_quantised
+from epcache_client.local.input_files import Places, Uploads
 from epcache_client.local.requests import pull_request
 from epcache_client.local.saving.destination import Destination
+from epcache_client.local.saving.file_sets import quantised_sets_of
 from epcache_client.local.saving.updates import require_free
 from epcache_client.protocol.builds import BatchRequest, Build, Result
 from epcache_client.protocol.bundles import BundleRequest
 from epcache_client.protocol.models import ResolveRequest
 from epcache_client.protocol.spec import MachineBundleOptions, Verify
-from epcache_client.terminal import Show
+from epcache_client.terminal import Show, say
 
 
 class Fetch(NamedTuple):
     """What a command asks for."""
 
     request: Build | BundleRequest | ResolveRequest
-    files: Mapping[str, Path]
-    """By digest."""
+    uploads: Uploads
     originals: Collection[Path]
     """The user's own files, with links resolved. A result never replaces one."""
 
     @classmethod
-    def of(cls, request: Build | BundleRequest | ResolveRequest, files: Mapping[str, Path]) -> "Fetch":
+    def of(cls, request: Build | BundleRequest | ResolveRequest, uploads: Uploads) -> "Fetch":
         """Return the fetch of a request whose files are all the user's own."""
-        return cls(request, files, {path.resolve() for path in files.values()})
+        return cls(request, uploads, uploads.originals())
 
 
-def pull_of(model: str, options: MachineBundleOptions, output: Path) -> Fetch:
+def pull_of(model: str, options: MachineBundleOptions, calibration: Places, output: Path) -> Fetch:
     """Return what `pull` asks for: what fits this machine or the target, of a path, a name or a digest."""
-    request, files = pull_request(model, options)
+    request, uploads = pull_request(model, options, calibration)
     if request.folder:
         refuse_own_source(Path(model), output)
-    return Fetch.of(request, files)
+    return Fetch.of(request, uploads)
 
 
 def fetch_and_save(
@@ -46,34 +47,46 @@ def fetch_and_save(
     open_cache: Callable[[], contextlib.AbstractContextManager[CacheClient]],
     place: Destination,
     show: Show,
+    quantised: Destination | None,
 ) -> Result:
-    """Have a request answered from the cache or compiled, and save the result."""
-    request, files, originals = fetch
+    """Have a request answered from the cache or compiled, and save the result; in `quantised`, also that ONNX model."""
+    request, uploads, originals = fetch
+    # Both before a long compile. Only a version can ask for quantising by its defaults.
     if request.name and not getattr(request, "folder", None):
-        require_free(place, request.name, originals)  # before a long compile
+        require_free(place, request.name, originals)
+    if quantised and uploads.files and not request.quantize:
+        raise Problem("invalid_request", "--save-quantized is of no use without --quantize. Add that, or drop it.")
     with open_cache() as client:
 
-        def attempt() -> Result:
-            result: Result
+        def ask(files: Mapping[str, Path]) -> Result:
             if isinstance(request, ResolveRequest):
-                result = client.resolve(request, files)
-            elif isinstance(request, BundleRequest):
-                result = client.build_bundle(request, files)
-            else:
-                (result,) = client.build(BatchRequest(builds=[request]), files)
+                return client.resolve(request, files)
+            if isinstance(request, BundleRequest):
+                return client.build_bundle(request, files)
+            return client.build(BatchRequest(builds=[request]), files)[0]
+
+        def attempt() -> Result:
+            result = uploads.send(ask)
             save_answers(client, [("", result)], place, originals, show)
+            if quantised:
+                save_quantised(client, result, quantised, originals, show)
             return result
 
         return again_if_lost(attempt)
 
 
-def report(result: Result, require: Verify | None, place: Destination, as_json: bool) -> None:
+def report(
+    result: Result, require: Verify | None, place: Destination, quantised: Destination | None, as_json: bool
+) -> None:
     """Warn of what a result lacks, and print it."""
     warn_of(result, require)
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))  # a pipe on Windows lacks most letters
     else:
         show_result(result, place.name_of("" if result.kind == "bundle" else result.files[0].name))
+        if quantised:
+            for saved in quantised_sets_of(result):
+                say(f"The quantised ONNX model is {quantised.name_of(saved.path_of(saved.name))}.")
 
 
 def refuse_own_source(source: Path, output: Path) -> None:

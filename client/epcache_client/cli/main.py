@@ -11,6 +11,7 @@ from typing import Any
 
 from epcache_base.problems import Problem
 from epcache_client.protocol.flags import Flag, flags_of, read_flags
+from epcache_client.protocol.input_data import CALIBRATION_HELP, INPUT_KINDS, SAVE_QUANTISED_HELP
 from epcache_client.protocol.spec import BundleOptions, MachineBundleOptions, MachineOptions, Options, validated
 from epcache_client.terminal import EXIT_CODES, line_by_line, report_failure
 
@@ -23,16 +24,18 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True)
     compiling = commands.add_parser("compile", help="Compile an .onnx with its weight files, or a folder of models.")
     compiling.add_argument("model")
-    compiling.add_argument("--samples", metavar="FILE.npz", help="Inputs to prove on.")
+    compiling.add_argument("--samples", action="append", metavar="PATH", help="Inputs to prove on. Repeatable.")
     pulling = commands.add_parser("pull", help="Save the artifact or the bundle of a named model.")
     pulling.add_argument("model", help="NAME:TAG, a model's SHA-256, or a path.")
     for each, kind in ((compiling, Options), (pulling, MachineOptions)):
         for flag in flags_of(kind, BundleOptions):
             _add_flag(each, flag)
         each.add_argument("-o", "--output", type=Path, default=Path(), metavar="DIR", help="Default: here.")
+        each.add_argument("--save-quantized", type=Path, metavar="DIR", help=SAVE_QUANTISED_HELP)
     keeping = commands.add_parser("sidecar", help="Keep models ready for this machine as DIR/NAME/model.onnx.")
     _add_sidecar_flags(keeping)
     for each in (compiling, pulling, keeping):
+        each.add_argument("--calibration", action="append", metavar="PATH", help=f"{CALIBRATION_HELP} Repeatable.")
         each.add_argument("--server", metavar="URL", help="Default: EPCACHE_SERVER.")
         each.add_argument("--json", action="store_true", help="Print JSON; on failure, the problem document.")
     _add_agent_flags(commands.add_parser("agent", help="Compile and prove for a server, on this machine's devices."))
@@ -87,6 +90,7 @@ def _run_sidecar(flags: argparse.Namespace) -> None:
     from epcache_client.sidecar.sidecar import SidecarFlags, run_sidecar, through_server
 
     given = read_flags(flags_of(MachineOptions, BundleOptions), vars(flags))
+    given |= {"calibration": flags.calibration} if flags.calibration else {}
     if given and not flags.model:
         parser().error("--target, --dim and the like apply to models among the arguments; there is none")
     if not (0.1 <= flags.interval <= 86400 and 0 <= flags.port <= 65535):
@@ -120,7 +124,7 @@ def _run_agent(flags: argparse.Namespace) -> None:
 def _fetch(flags: argparse.Namespace) -> None:
     from epcache_client.cli.commands import Fetch, fetch_and_save, pull_of, refuse_own_source, report
     from epcache_client.http.client import Client
-    from epcache_client.local.requests import build_request, bundle_request
+    from epcache_client.local.requests import Inputs, build_request, bundle_request
     from epcache_client.local.saving.folder import Folder
 
     given = read_flags(flags_of(Options, BundleOptions), vars(flags))
@@ -129,16 +133,18 @@ def _fetch(flags: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     show, place = line_by_line(), Folder(flags.output)
     with Client(flags.server, patience=_patience(), progress=show) as client:
+        inputs: Inputs = {kind: vars(flags).get(kind) for kind in INPUT_KINDS}
         if flags.command == "pull":
-            fetch = pull_of(flags.model, options, flags.output)
+            fetch = pull_of(flags.model, options, flags.calibration, flags.output)
         elif Path(flags.model).is_dir():
             refuse_own_source(Path(flags.model), flags.output)
-            fetch = Fetch.of(*bundle_request(flags.model, flags.samples, given))
+            fetch = Fetch.of(*bundle_request(flags.model, inputs, given))
         else:
             options.refuse_for_one_model(flags.model)
-            fetch = Fetch.of(*build_request(flags.model, flags.samples, None, given))
-        result = fetch_and_save(fetch, lambda: contextlib.nullcontext(client), place, show)
-    report(result, options.require, place, flags.json)
+            fetch = Fetch.of(*build_request(flags.model, inputs, None, given))
+        quantised = Folder(flags.save_quantized) if flags.save_quantized else None
+        result = fetch_and_save(fetch, lambda: contextlib.nullcontext(client), place, show, quantised)
+    report(result, options.require, place, quantised, flags.json)
 
 
 def main() -> None:

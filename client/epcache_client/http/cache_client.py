@@ -8,7 +8,7 @@ from epcache_base.problems import Problem
 from epcache_client.http.deltas.download import SeedGroups
 from epcache_client.local.downloads import Download
 from epcache_client.local.saving.destination import Destination
-from epcache_client.local.saving.file_sets import FileSet, file_set_of
+from epcache_client.local.saving.file_sets import FileSet, file_set_of, quantised_sets_of
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import (
     BatchRequest,
@@ -88,6 +88,19 @@ def save_answers(
         return [*([place] for place in places), destination.staged_files()]
 
     download_with(client, write, seeds, lambda: answer)
+
+
+def save_quantised(
+    client: CacheClient, result: Result, destination: Destination, sources: Collection[Path], show: Show
+) -> list[str]:
+    """Save a result's quantised ONNX models in `destination`, and return their paths there."""
+    sets = quantised_sets_of(result)
+
+    def seeds() -> list[list[Path]]:
+        return [[*filter(None, [destination.local_path("")])], destination.staged_files()]
+
+    download_with(client, lambda fetch: save_results(sets, destination, fetch, show, sources), seeds, lambda: result)
+    return [each.path_of(each.name) for each in sets]
 
 
 def again_if_lost(attempt: Callable[[], _Result]) -> _Result:

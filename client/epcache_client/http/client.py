@@ -12,12 +12,13 @@ from pydantic import BaseModel
 
 from epcache_base.problems import Problem
 from epcache_client.http import transfers
-from epcache_client.http.cache_client import save_answers
+from epcache_client.http.cache_client import save_answers, save_quantised
 from epcache_client.http.connection import Connection, parse
 from epcache_client.http.deltas.download import SeedGroups, save_with_deltas
 from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
-from epcache_client.local.requests import Place, build_request, bundle_request, folder_fields, model_fields
+from epcache_client.local.input_files import Place, Places
+from epcache_client.local.requests import build_request, bundle_request, publication_of
 from epcache_client.local.saving.folder import Folder
 from epcache_client.protocol.builds import (
     REPEAT_HEADER,
@@ -46,7 +47,7 @@ from epcache_client.protocol.manifest import DisproofHistory, Manifest
 from epcache_client.protocol.models import BundlePublication, ModelList, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, validated
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 from epcache_client.terminal import silent
 
 _PAGE = 500
@@ -106,15 +107,21 @@ class Client:
         return self._server.get(WorkerList, "/v1/workers").workers
 
     def compile(
-        self, model: Place, *, samples: Place | None = None, reference: Place | None = None, **options: Any
+        self,
+        model: Place,
+        *,
+        samples: Places = None,
+        calibration: Places = None,
+        reference: Place | None = None,
+        **options: Any,
     ) -> CompileResult:
         """Compile an .onnx with its weight files.
 
-        `samples` is an .npz, `reference` is the float .onnx that the model was quantised from, and `options` are the
-        fields of `Build`.
+        `samples` and `calibration` are each an .npz, a folder, a tar or a zip, or a list of those. `reference` is the
+        float .onnx that the model was quantised from, and `options` are the fields of `Build`.
         """
-        build, files = build_request(model, samples, reference, options)
-        return self.build(BatchRequest(builds=[build]), files)[0]
+        build, uploads = build_request(model, {"samples": samples, "calibration": calibration}, reference, options)
+        return uploads.send(lambda files: self.build(BatchRequest(builds=[build]), files))[0]
 
     def build(self, order: BatchRequest, files: Mapping[str, Path] | None = None) -> list[CompileResult]:
         """Run a batch and return its results. `files` are by digest, and only those that the server lacks are read."""
@@ -130,9 +137,16 @@ class Client:
         """Return a batch's results if all are cached, or else the job that builds them."""
         return self._post("/v1/matrix", order, files, _batch_reply)
 
-    def compile_bundle(self, folder: Place, *, samples: Place | None = None, **options: Any) -> BundleResult:
-        """Compile every model of a folder. `samples` is an .npz, and `options` are the fields of `BundleRequest`."""
-        return self.build_bundle(*bundle_request(folder, samples, options))
+    def compile_bundle(
+        self, folder: Place, *, samples: Places = None, calibration: Places = None, **options: Any
+    ) -> BundleResult:
+        """Compile every model of a folder.
+
+        `samples` and `calibration` are as for `compile`, and may be `PATTERN:PATH`. `options` are the fields of
+        `BundleRequest`.
+        """
+        request, uploads = bundle_request(folder, {"samples": samples, "calibration": calibration}, options)
+        return uploads.send(lambda files: self.build_bundle(request, files))
 
     def build_bundle(self, request: BundleRequest, files: Mapping[str, Path] | None = None) -> BundleResult:
         """Wait for a folder's bundle, and return it. `files` are as for `build`."""
@@ -212,18 +226,26 @@ class Client:
         is_folder = answer.bundle is not None if isinstance(answer, ModelVersion) else answer.kind == "bundle"
         return Path(folder) if is_folder else Path(folder, answer.files[0].name)
 
+    def save_quantized(self, result: Result, folder: Place) -> list[Path]:
+        """Write the ONNX model that epcache has quantised into `folder`, or each of a bundle's, as `save` would.
+
+        Returns the path of each, which is `NAME_quantized.onnx`. Raises `invalid_request` if there is none.
+        """
+        sources = {path.resolve() for path in self._sources}
+        paths = save_quantised(self, result, Folder(Path(folder)), sources, self._server.show)
+        return [Path(folder, path) for path in paths]
+
     def download(self, file: File, offset: int = 0) -> Iterator[bytes]:
         """Yield a file's bytes from `offset` on. The caller checks the digest."""
         return transfers.download(self._server, file, offset)
 
-    def push(self, model: Place, reference: str, *, samples: Place | None = None, **fields: Any) -> ModelVersion:
+    def push(
+        self, model: Place, reference: str, *, samples: Places = None, calibration: Places = None, **fields: Any
+    ) -> ModelVersion:
         """Upload a model or folder as `NAME:VERSION`. `fields` are `aliases` and its defaults, as in `Publication`."""
         split_reference(reference)
-        if Path(model).is_dir():
-            source, files = folder_fields(model, samples, fields)
-            return self.publish(reference, validated(BundlePublication, source | fields), files)
-        source, files = model_fields(model, samples)
-        return self.publish(reference, validated(Publication, source | fields), files)
+        publication, uploads = publication_of(model, {"samples": samples, "calibration": calibration}, fields)
+        return uploads.send(lambda files: self.publish(reference, publication, files))
 
     def publish(
         self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]

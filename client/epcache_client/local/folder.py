@@ -10,6 +10,7 @@ from typing import NamedTuple
 from epcache_base.paths import in_one_hub_cache, normal_path, require_portable
 from epcache_base.problems import Problem
 from epcache_client.local.stamps import stamp_of
+from epcache_client.protocol.input_data import without_calibration
 from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model, matches
 
 _MAX_FILES = 100_000
@@ -23,9 +24,10 @@ class FolderListing(NamedTuple):
     """Of every folder, from before it was read."""
 
 
-def list_folder(root: Path, omit: Sequence[str] = ()) -> FolderListing:
+def list_folder(root: Path, omit: Sequence[str] = (), calibration: Sequence[Path] = ()) -> FolderListing:
     """Return a folder's files, without what `omit` fits, a system's own files, and results that were saved inside it.
 
+    Of the places of `calibration` data, those that lie inside it are left out too.
     Raises `not_found`, `no_model`, `too_large`, `invalid_bundle` or `unsafe_path`.
     """
     if not root.is_dir():
@@ -45,11 +47,25 @@ def list_folder(root: Path, omit: Sequence[str] = ()) -> FolderListing:
                     raise Problem("invalid_bundle", f"Two files of {root} would both be called {path!r}. Rename one.")
         if len(found.files) + len(folders) > _MAX_FILES:
             raise Problem("too_large", f"{root} has more than {_MAX_FILES:,} files. Name the model's own folder.")
+    found = found._replace(files=without_calibration(found.files, _places_inside(root, calibration)))
     if not any(map(is_model, found.files)):
         raise Problem("no_model", f"{root} has no .onnx file. Export the model to ONNX first.")
     require_portable([INDEX_FILE, *found.files])
     _refuse_links_that_leave(root, found.files)
     return found
+
+
+def _places_inside(root: Path, places: Sequence[Path]) -> set[str]:
+    """Return the paths from `root` of the places inside it, as they are spelled and as their links lead."""
+    inside = set()
+    for full in (os.path.abspath, os.path.realpath):
+        folder = Path(full(root))
+        for place in (Path(full(each)) for each in places):
+            if place.is_relative_to(folder):
+                inside.add(normal_path(place.relative_to(folder).as_posix()))
+            elif folder.is_relative_to(place):
+                inside.add(".")
+    return inside
 
 
 def _is_link(entry: Path) -> bool:

@@ -1,26 +1,25 @@
 """Make the requests for what is on this machine: its models and folders, and the machine itself."""
 
 import contextlib
-import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
-from epcache_client.local.model import LocalModel, is_path, read_local, require_file
+from epcache_client.local.input_files import Place, Places, Uploads
+from epcache_client.local.model import LocalModel, is_path, read_local
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.bundles import BundleRequest
-from epcache_client.protocol.layout import split_scope
-from epcache_client.protocol.models import Machine, ResolveRequest
+from epcache_client.protocol.input_data import InputKind, require_own_calibration
+from epcache_client.protocol.models import BundlePublication, Machine, Publication, ResolveRequest
 from epcache_client.protocol.names import is_digest, short_name
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BundleOptions, MachineBundleOptions, default_name, validated
 from epcache_client.vendors import ANY_CPU
 
-Place = str | os.PathLike[str]
+Inputs = Mapping[InputKind, Places]
 
 _PROBE_SECONDS = 300
 # In ASCII, since a pipe on Windows has the system's code page.
@@ -58,12 +57,22 @@ def resolve_request(model: LocalModel | str, machine: Machine | None, options: M
     return request
 
 
-def pull_request(model: str, options: MachineBundleOptions) -> tuple[ResolveRequest, dict[str, Path]]:
-    """Return the request for a path, a name or a digest, and the files that the server may ask for, by digest.
+def read_wanted(
+    model: str, omit: Sequence[str], calibration: Places, known: LocalModel | None = None
+) -> LocalModel | None:
+    """Hash the model or the folder that a machine asks for, with its calibration data; None for a name or a digest."""
+    if not is_path(model):
+        require_own_calibration(model, calibration)
+        return None
+    return read_local(Path(model), omit if Path(model).is_dir() else None, {"calibration": calibration}, known)
+
+
+def pull_request(model: str, options: MachineBundleOptions, calibration: Places) -> tuple[ResolveRequest, Uploads]:
+    """Return the request for a path, a name or a digest, and the files that the server may ask for.
 
     It is for this machine, unless a target is named. That is for any machine, and gets the toolchain's versions.
     """
-    local = read_local(Path(model), options.omit) if is_path(model) else None
+    local = read_wanted(model, options.omit, calibration)
     stem = Path(model).stem if local else short_name(model)
     if not local and is_digest(model):
         stem = "model"
@@ -71,48 +80,38 @@ def pull_request(model: str, options: MachineBundleOptions) -> tuple[ResolveRequ
     if not options.target and options.toolchain == DEFAULT_TOOLCHAIN:
         del fields["toolchain"]  # the machine's versions decide
     request = resolve_request(local or model, None if options.target else probe_machine(), fields)
-    return request, local.by_digest() if local else {}
+    return request, local.uploads() if local else Uploads({})
 
 
 def build_request(
-    model: Place, samples: Place | None, reference: Place | None, options: Mapping[str, Any]
-) -> tuple[Build, dict[str, Path]]:
-    """Return the request to compile an .onnx, and its files by digest."""
-    fields, files = model_fields(model, samples)
+    model: Place, inputs: Inputs, reference: Place | None, options: Mapping[str, Any]
+) -> tuple[Build, Uploads]:
+    """Return the request to compile an .onnx, and its files."""
+    local = read_local(Path(model), None, inputs)
+    fields = local.source_fields()
     if reference:
-        fields["reference"], reference_files = model_fields(reference, None)
-        files |= reference_files
+        other = LocalModel.read(Path(reference))
+        fields["reference"], local = other.source_fields(), local._replace(paths=local.paths | other.paths)
     name = options.get("name") or default_name(Path(model).name)
-    return validated(Build, {**fields, **options, "name": name}), files
+    return validated(Build, {**fields, **options, "name": name}), local.uploads()
 
 
-def bundle_request(
-    folder: Place, samples: Place | None, options: Mapping[str, Any]
-) -> tuple[BundleRequest, dict[str, Path]]:
-    """Return the request to compile a folder, and its files by digest."""
-    fields, files = folder_fields(folder, samples, options)
-    return validated(BundleRequest, {**fields, **options}), files
+def bundle_request(folder: Place, inputs: Inputs, options: Mapping[str, Any]) -> tuple[BundleRequest, Uploads]:
+    """Return the request to compile a folder, and its files."""
+    local = _read_folder(folder, inputs, options)
+    return validated(BundleRequest, {**local.source_fields(), **options}), local.uploads()
 
 
-def model_fields(model: Place, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
-    """Return the fields that name a model's files in a request, and the files by digest."""
-    return _with_samples(LocalModel.read(Path(model)), samples)
+def publication_of(
+    model: Place, inputs: Inputs, fields: Mapping[str, Any]
+) -> tuple[Publication | BundlePublication, Uploads]:
+    """Return the request to name a model or a folder, and its files."""
+    if Path(model).is_dir():
+        local = _read_folder(model, inputs, fields)
+        return validated(BundlePublication, {**local.source_fields(), **fields}), local.uploads()
+    local = read_local(Path(model), None, inputs)
+    return validated(Publication, {**local.source_fields(), **fields}), local.uploads()
 
 
-def folder_fields(
-    folder: Place, samples: Place | None, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Path]]:
-    """Return the fields that name a folder's files in a request, and the files by digest."""
-    omit = validated(BundleOptions, {"omit": options.get("omit", [])}).omit
-    return _with_samples(LocalModel.read_folder(Path(folder), omit), samples)
-
-
-def _with_samples(local: LocalModel, samples: Place | None) -> tuple[dict[str, Any], dict[str, Path]]:
-    fields, files = local.source_fields(), local.by_digest()
-    if samples:
-        pattern, place = (None, os.fspath(samples)) if local.model else split_scope(os.fspath(samples))
-        require_file(path := Path(place))
-        digest = sha256_of(path)
-        files[digest] = path
-        fields["samples"] = {f"{pattern}:{path.name}" if pattern else path.name: digest}
-    return fields, files
+def _read_folder(folder: Place, inputs: Inputs, options: Mapping[str, Any]) -> LocalModel:
+    return read_local(Path(folder), validated(BundleOptions, {"omit": options.get("omit", [])}).omit, inputs)

@@ -1,6 +1,7 @@
 """Tell whether a file has been written, without reading it."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -11,6 +12,14 @@ def stamp_of(path: str | Path) -> list[int]:
     if sys.platform == "win32":  # where st_ctime is the time of creation
         changed = _change_time(path)
     return [found.st_size, found.st_mtime_ns, changed, found.st_ino]
+
+
+def are_unchanged(stamps: Mapping[str, list[int]]) -> bool:
+    """Return whether each path still has its stamp."""
+    try:
+        return all(stamp_of(path) == stamp for path, stamp in stamps.items())
+    except OSError:
+        return False
 
 
 if sys.platform == "win32":

@@ -4,9 +4,14 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from epcache_base.problems import Code, Problem
+
+Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+"""A list, of which one entry may be written alone."""
 
 
 def read_toml(path: Path, code: Code) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     StringConstraints,
     model_validator,
 )
@@ -59,6 +60,10 @@ class Source(StrictModel):
     calibration: Files = {}
     """Real inputs to quantise with, in the same forms. They are in the key, and never in a result."""
 
+    def public(self) -> Self:
+        """Return it as a reply shows it, to any token: with neither names nor digests of calibration data."""
+        return self.model_copy(update={"calibration": {}})
+
     def digests(self) -> set[str]:
         """Return the SHA-256 of every file."""
         return {self.model, *self.files.values(), *self.samples.values(), *self.calibration.values()}
@@ -95,6 +100,10 @@ class BatchRequest(StrictModel):
     builds: list[Build] = Field(min_length=1, max_length=MAX_BUILDS)
     share_weights: bool = False
     """Compile the builds of one target as a group with one blob, on the targets that can."""
+
+    def public(self) -> Self:
+        """Return it as a reply shows it."""
+        return self.model_copy(update={"builds": [build.public() for build in self.builds]})
 
     def digests(self) -> set[str]:
         """Return the SHA-256 of every file of every build."""
@@ -198,6 +207,11 @@ class CompileResult(Result):
         """Return its files under their paths, where the model has the path `path`."""
         return [_beside(path, file) for file in self.files]
 
+    def quantised_beside(self, model: str) -> list[File]:
+        """Return the `quantised` files, with the model named after the compiled one, which is called `model`."""
+        name = f"{model[: -len('.onnx')].removesuffix('_ctx')}_quantized.onnx"
+        return [*(file.model_copy(update={"name": name}) for file in self.quantised[:1]), *self.quantised[1:]]
+
     def self_test_at(self, path: str) -> File | None:
         """Return its self-test under its path, where the model has the path `path`."""
         return _beside(path, self.self_test) if self.self_test else None
@@ -240,7 +254,8 @@ class Job(OpenModel):
     for one, or `no_worker` while no live worker can run it."""
     title: str | None = None
     """The named model, or the names of the results."""
-    order: BatchRequest
+    order: Annotated[BatchRequest, PlainSerializer(BatchRequest.public, BatchRequest)]
+    """Without its calibration data, which is private."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

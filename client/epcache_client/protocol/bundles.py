@@ -25,14 +25,17 @@ class FolderSource(BundleOptions):
     """Every file, by its path."""
     samples: Files = {}
     """Inputs for the proofs. One that is named `PATTERN:NAME` is for some models only."""
+    calibration: Files = {}
+    """Real inputs to quantise with, named likewise. A file of the folder that is one of them is left out."""
 
     def kept_files(self) -> dict[str, str]:
-        """Return the files that are not omitted."""
-        return without(self.folder, self.omit)
+        """Return the files that are neither omitted nor calibration data."""
+        private = set(self.calibration.values())
+        return {path: digest for path, digest in without(self.folder, self.omit).items() if digest not in private}
 
     def digests(self) -> set[str]:
         """Return the SHA-256 of every file that is needed."""
-        return {*self.kept_files().values(), *self.samples.values()}
+        return {*self.kept_files().values(), *self.samples.values(), *self.calibration.values()}
 
 
 class BundleRequest(FolderSource, Options):

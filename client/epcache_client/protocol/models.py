@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, PlainSerializer, StringConstraints, model_validator
 
 from epcache_client.protocol.builds import File, Files, Source
 from epcache_client.protocol.bundles import FolderSource
@@ -46,7 +46,10 @@ class ModelVersion(OpenModel):
     version: str
     aliases: list[str]
     """`latest` is the newest version, unless it was pointed elsewhere."""
-    source: Source
+    source: Annotated[Source, PlainSerializer(Source.public, Source)]
+    """Without its calibration data, which is private."""
+    calibration_files: int = 0
+    """How many files of calibration data it holds."""
     files: list[File]
     """The source, for a machine that no artifact fits: the model, and its weight files under their paths."""
     defaults: Defaults
@@ -93,6 +96,8 @@ class ResolveRequest(MachineBundleOptions):
     """With a digest, the weight files."""
     folder: Files = {}
     """In place of `model`, the files of a folder by path."""
+    calibration: Files = {}
+    """With a digest or a folder, the real inputs for `quantize`."""
     machine: Machine | None = None
     refused: list[str] = Field(default=[], max_length=64)
     """Targets whose artifact the provider's own check turned down."""

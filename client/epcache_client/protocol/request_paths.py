@@ -25,10 +25,10 @@ def check_paths(request: BaseModel) -> None:
         require_portable([SOURCE_NAME, *request.files] if isinstance(request, Publication) else request.files)
     if isinstance(request, Source):
         require_portable(request.samples)
+        require_portable(request.calibration)
     if isinstance(request, Build) and request.reference:
         require_portable(request.reference.files)
     if isinstance(request, FolderSource | ResolveRequest):
         require_portable([INDEX_FILE, *without(request.folder, request.omit)])
-    if isinstance(request, FolderSource):
-        for name in request.samples:
+        for name in (*request.calibration, *(request.samples if isinstance(request, FolderSource) else ())):
             relative_path(split_scope(name)[1])

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from epcache_base.problems import Problem
 from epcache_client.local.cache import LocalCache
+from epcache_client.local.input_files import Places, input_places, listed_places, require_place, rooted
 from epcache_client.local.model import is_path, require_file
+from epcache_client.protocol.input_data import check_quantising, require_own_calibration
 from epcache_client.sessions.artifact_loader import Warn
 from epcache_client.sessions.loader import Origin, SessionLoader
 from epcache_client.sessions.records import PendingWarnings
@@ -50,6 +52,7 @@ def session(
     options: Mapping[str, str] | None = None,
     verify: str | None = None,
     tolerance: float | None = None,
+    calibration: Places = None,
     strict: bool = False,
     wait: bool = True,
     refresh: bool = False,
@@ -66,6 +69,9 @@ def session(
     `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
     `ranges`, `fix`, `cpu` and `require`. The session's `epcache` attribute says where it came from, and what
     was shown of it.
+
+    With `quantize` among them, a path needs `calibration`: an .npz, a folder, a tar or a zip, or a list of those. Only
+    a server can quantise, so any other start opens the float source, and its `epcache.problem` says so.
 
     Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` if there is no server's
     artifact. Raises TypeError for an unknown keyword.
@@ -88,6 +94,7 @@ def session(
         model = Path(model).absolute()
         require_file(model)
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options)
+    request = _with_calibration(request, calibration)
     loader = SessionLoader(request, cache, _warner(request, cache), Patience(strict, wait, refresh, timeout), run_time)
     opened, origin = loader.session(loader.runtime.configuration(configure))
     opened.epcache = origin
@@ -102,6 +109,7 @@ def bundle(
     cache_dir: str | os.PathLike[str] | None = None,
     *,
     token: str | None = None,
+    calibration: Places = None,
     strict: bool = False,
     wait: bool = True,
     refresh: bool = False,
@@ -127,6 +135,7 @@ def bundle(
         if not model.is_dir():
             raise Problem("not_found", f"{model} {'is not a folder' if model.exists() else 'does not exist'}.")
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options, True)
+    request = _with_calibration(request, calibration)
     patience = Patience(strict, wait, refresh, timeout)
     folder, origin = SessionLoader(request, cache, _warner(request, cache), patience).folder()
     ready = _FolderPath(folder)
@@ -153,6 +162,22 @@ def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:
     """Return what was given, or else what the environment has."""
     server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
     return server, (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
+
+
+def _with_calibration(request: ModelRequest, calibration: Places) -> ModelRequest:
+    """Return the request with its calibration data. Raises for data that is missing, as for a model that is."""
+    places = listed_places(calibration)
+    if not request.is_path:  # the version's defaults and data are the server's to check
+        require_own_calibration(request.model, places)
+        return request
+    check_quantising(request.options | {"calibration": places})
+    for place in input_places(places, of_folder=request.is_folder):
+        require_place(place.path)
+    absolute = [
+        rooted(each, lambda path: Path(path).absolute()) if request.is_folder else str(Path(each).absolute())
+        for each in places
+    ]
+    return request._replace(calibration=absolute)
 
 
 def _warner(request: ModelRequest, cache: LocalCache) -> Warn:

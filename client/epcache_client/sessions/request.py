@@ -1,11 +1,14 @@
 """What an application asks for, and the keys of its records in the local cache. What is stored has these keys."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from epcache_base.problems import Problem
 from epcache_client.local.cache import LocalCache
+from epcache_client.local.input_files import LocalInputs, input_places
 from epcache_client.local.model import LocalModel
+from epcache_client.local.stamps import are_unchanged
 from epcache_client.sessions.records import CachedArtifact
 
 Kind = Literal["artifact", "source"]
@@ -23,6 +26,8 @@ class ModelRequest(NamedTuple):
     is_folder: bool = False
     weights_folder: str = ""
     """Where the application's `configure` says that the weight files are, if not beside the model."""
+    calibration: Sequence[str] = ()
+    """The absolute places of a path's calibration data."""
 
     def key(self, kind: str) -> list[object]:
         """Return the key of a record about this model. A name means something only for one server and token."""
@@ -30,12 +35,20 @@ class ModelRequest(NamedTuple):
 
     def artifact_key(self, local: LocalModel | None, runtime: list[object]) -> list[object]:
         """Return the key of the artifact's record, given the model's digests and the runtime's identity."""
-        model = [local.model, local.files] if local else self.key("source")
+        model = local.identity() if local else self.key("source")
         return ["artifact", model, runtime, self.target, self.options]
 
     def digests(self, cache: LocalCache) -> LocalModel | None:
-        """Return the digests of a path's files; None for a name."""
-        return self.path_digests(cache) if self.is_path else None
+        """Return the digests of a path's files and of its calibration data; None for a name."""
+        if not self.calibration:
+            return self.path_digests(cache) if self.is_path else None
+        # A record of its own, so that new data does not have the weights hashed again.
+        key = ["calibration", self.calibration, self.is_folder]
+        found = cache.read(key, LocalInputs)
+        if not (found and are_unchanged(found.stamps)):
+            found = LocalInputs.read("calibration", input_places(self.calibration, of_folder=self.is_folder))
+            cache.write(key, found)
+        return self.path_digests(cache).with_inputs("calibration", found)
 
     def path_digests(self, cache: LocalCache) -> LocalModel:
         """Return the digests of the files at `model`, which are hashed only if they have changed."""
@@ -43,7 +56,10 @@ class ModelRequest(NamedTuple):
         if known and known.is_unchanged():
             return known
         omit, weights = self.options.get("omit", []), Path(self.weights_folder) if self.weights_folder else None
-        local = LocalModel.read_folder(path, omit, known) if self.is_folder else LocalModel.read(path, weights)
+        if self.is_folder:
+            local = LocalModel.read_folder(path, omit, known, self.calibration)
+        else:
+            local = LocalModel.read(path, weights)
         cache.write(self.files_key, local)
         return local
 
@@ -56,7 +72,7 @@ class ModelRequest(NamedTuple):
     def files_key(self) -> list[object]:
         """The key of the record of a path's digests."""
         if self.is_folder:
-            return ["folder", self.model, self.options.get("omit", [])]
+            return ["folder", self.model, self.options.get("omit", []), *self.calibration]
         return ["files", self.model, self.weights_folder] if self.weights_folder else ["files", self.model]
 
     def require_kind(self, *, is_folder: bool) -> None:

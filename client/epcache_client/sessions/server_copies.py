@@ -111,6 +111,13 @@ class ServerCopies:
         """Return the record of a name's source, whatever has become of its files."""
         return None if self.request.is_path else self.cache.read(self.request.key("source"), CachedSource)
 
+    def why_float(self) -> str | None:
+        """Return what a start from the source must say if the request, or else its version, asks for quantising."""
+        named = self.known_source()
+        if not (self.request.options.get("quantize") or (named and named.defaults.get("quantize"))):
+            return None
+        return "Only a server can quantise, so this is the float source."
+
     def source(self) -> CachedSource | None:
         """Return a name's source, which is fetched if need be; None for a path."""
         if self.request.is_path:

@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field, StringConstraints, ValidationError
 
 from epcache_base.paths import require_portable
 from epcache_base.problems import Problem, invalid
+from epcache_client.local.input_files import rooted
 from epcache_client.local.model import is_path
-from epcache_client.local.toml_file import beside, read_toml
+from epcache_client.local.toml_file import Texts, beside, read_toml
+from epcache_client.protocol.input_data import check_quantising, require_own_calibration
 from epcache_client.protocol.names import short_name
 from epcache_client.protocol.spec import MachineBundleOptions, StrictModel, validated
 
@@ -26,6 +28,8 @@ class ModelEntry(MachineBundleOptions):
     }
 
     model: str = Field(min_length=1)
+    calibration: Texts = []
+    """For a path, where the real inputs for `quantize` are."""
 
 
 class SidecarConfig(StrictModel):
@@ -36,12 +40,14 @@ class SidecarConfig(StrictModel):
 
 def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str, Any]) -> SidecarConfig:
     """Return the models of `file` and `arguments`; `flags` apply to the latter. Raises `invalid_settings`."""
-    validated(MachineBundleOptions, flags)  # so that a mistake is named as in any other command
+    options = {name: value for name, value in flags.items() if name != "calibration"}
+    validated(MachineBundleOptions, options)  # so that a mistake is named as in any other command
     try:
         listed = SidecarConfig.model_validate(read_toml(file, "invalid_settings") if file else {})
         for entry in listed.models.values():
             if file and is_path(entry.model):
                 entry.model = str(beside(file, entry.model))
+                entry.calibration = [rooted(each, lambda path: beside(file, path)) for each in entry.calibration]
         for argument in arguments:
             name = _name_for(argument)
             if name in listed.models:
@@ -56,6 +62,14 @@ def read_model_list(file: Path | None, arguments: Sequence[str], flags: dict[str
         require_portable(listed.models)
     except Problem as problem:
         raise Problem("invalid_settings", f"{problem.detail} A --models file gives each model its folder.") from None
+    for name, entry in listed.models.items():
+        try:
+            if is_path(entry.model):
+                check_quantising(dict(entry))
+            else:
+                require_own_calibration(entry.model, entry.calibration)
+        except Problem as problem:
+            raise Problem("invalid_settings", f"{name}: {problem.detail}") from None
     return listed
 
 

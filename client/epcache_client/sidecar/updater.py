@@ -4,18 +4,19 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from epcache_base.files import chunks_of
 from epcache_base.problems import Problem, causes_of, fault_in
 from epcache_client.http.cache_client import CacheClient, again_if_lost, download_with, why_disproved
 from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
-from epcache_client.local.model import LocalModel, is_path, read_local
-from epcache_client.local.requests import resolve_request
+from epcache_client.local.input_files import Uploads
+from epcache_client.local.model import LocalModel
+from epcache_client.local.requests import read_wanted, resolve_request
 from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.layout import INDEX_FILE, source_layout
 from epcache_client.protocol.models import Machine, ResolveRequest
@@ -36,6 +37,7 @@ _COMPILE_FAILURES = {"nothing_compiled", "compile_failed", "compiler_crashed", "
 _UNUSABLE = ("load_failed", "output_mismatch", "unproven")
 _RELOAD_SECONDS = 600
 _UNTIL_REPAIRED = "Its source is in place until there is a repair. Run it on the CPU provider."
+_Reply = TypeVar("_Reply")
 
 logger = logging.getLogger("epcache")
 
@@ -104,7 +106,7 @@ class ModelUpdater:
 
     @property
     def _digests(self) -> dict[str, Any]:
-        source = digest_of([self._local.model, self._local.files]) if self._local else None
+        source = digest_of(self._local.identity()) if self._local else None
         return {"asked": self._request_digest, "source": source}
 
     @property
@@ -122,19 +124,21 @@ class ModelUpdater:
         is_offline = bool(self.problem and self.problem.status >= 500)
         return installed if installed.asked == self._request_digest or (not installed.asked and is_offline) else None
 
-    def _resolve_request(self) -> tuple[ResolveRequest, dict[str, Path]]:
-        """Return the request, and the files that the server may ask for."""
-        if is_path(self._entry.model) and not (self._local and self._local.is_unchanged()):
-            self._local = read_local(Path(self._entry.model), self._entry.omit, self._local)
-        options = self._entry.model_dump(exclude={"model"}) | {"name": MODEL_FILE}
-        request = resolve_request(self._local or self._entry.model, self._machine, options)
-        return request, self._local.by_digest() if self._local else {}
+    def _ask(self, send: Callable[[ResolveRequest, Mapping[str, Path]], _Reply]) -> _Reply:
+        """Call `send` with the request, and the files that the server may ask for."""
+        entry = self._entry
+        if not (self._local and self._local.is_unchanged()):
+            self._local = read_wanted(entry.model, entry.omit, entry.calibration, self._local)
+        options = entry.model_dump(exclude={"model", "calibration"}) | {"name": MODEL_FILE}
+        request = resolve_request(self._local or entry.model, self._machine, options)
+        uploads = self._local.uploads() if self._local else Uploads({})
+        return uploads.send(lambda files: send(request, files))
 
     def _update(self, client: CacheClient) -> None:
         # First, since the wait for a repair can be long.
         self._withdraw_if_disproved(client)
         try:
-            result = client.resolve(*self._resolve_request())
+            result = self._ask(client.resolve)
         except Problem as problem:
             if problem.is_rejection:  # the job that failed may have disproved it
                 self._withdraw_if_disproved(client)
@@ -182,7 +186,7 @@ class ModelUpdater:
     def _install_replacement(self, client: CacheClient) -> None:
         """Install the repair if it is cached, or else the source. If neither can be had, do nothing."""
         with contextlib.suppress(Problem):
-            result = client.request(*self._resolve_request())
+            result = self._ask(client.request)
             if isinstance(result, Result):
                 self._install_artifact(client, result)
                 return

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY
 from epcache.api.responses import OCTETS, TAR, download_response, mark_if_outdated
-from epcache.domain.downloads import file_download, tar_download
+from epcache.domain.downloads import Form, form_download, tar_download
 from epcache.store.namespace.artifact_list import CURSOR_PATTERN, ArtifactQuery
 from epcache_base.paths import relative_path
 from epcache_client.protocol.builds import Digest
@@ -132,7 +132,7 @@ def download_tar(
 @router.head("/{key}/{form}/{name}", operation_id="measure_file", **described_download(OCTETS))
 def download_file(
     key: Digest,
-    form: Literal["separate", "embedded"],
+    form: Form,
     name: str,
     request: Request,
     server: MayRead,
@@ -140,5 +140,5 @@ def download_file(
 ) -> Response:
     """Download one file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
     manifest = server.cache.servable(key)
-    download = file_download(manifest, name, form == "embedded")
+    download = form_download(manifest, form, name)
     return mark_if_outdated(download_response(request, server, download, name, OCTETS, redirect=redirect), manifest)

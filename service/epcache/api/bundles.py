@@ -23,6 +23,7 @@ from epcache_base.problems import Problem, invalid
 from epcache_client.protocol.builds import Digest
 from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, PendingBundle
 from epcache_client.protocol.flags import flags_of, read_flags
+from epcache_client.protocol.input_data import INPUT_KINDS
 from epcache_client.protocol.spec import BundleOptions, Options, validated
 
 router = APIRouter(prefix="/v1/bundles", tags=["bundles"])
@@ -34,6 +35,8 @@ _OptionQuery: Any = query_of("BundleOptionQuery", Waiting, _FLAGS)
 class BundleQuery(_OptionQuery):  # type: ignore[misc]
     samples: list[str] = []
     """The path in the archive of an .npz, or of a folder of test data. `PATTERN:PATH` is for some models only."""
+    calibration: list[str] = []
+    """Likewise, or of a tar or zip: the real inputs for `quantize`. They are left out of the bundle."""
     sha256: Digest | None = None
     """The body's digest; a body that has another is refused."""
 
@@ -67,10 +70,12 @@ async def compile_bundle(request: Request, query: Annotated[BundleQuery, Query()
         if is_archive(part.file.head):
             server.caller.require("compile")
             omit = validated(BundleOptions, {"omit": given.get("omit", [])}).omit
-            folder = await run_in_threadpool(unpack_folder, part.file, spools, cache.settings, query.samples, omit)
+            places = {kind: getattr(query, kind) for kind in INPUT_KINDS}
+            folder = await run_in_threadpool(unpack_folder, part.file, spools, cache.settings, places, omit)
             wanted, received = validated(BundleRequest, given | folder.fields()), folder.by_digest()
         else:
-            wanted, received = await run_in_threadpool(_by_digest, part.file, given or query.samples), {}
+            in_query = given or query.samples or query.calibration
+            wanted, received = await run_in_threadpool(_by_digest, part.file, in_query), {}
         found = await run_in_threadpool(server.submit_bundle, wanted, received)
     if isinstance(found, PendingBundle):
         if not query.wait:

@@ -20,6 +20,7 @@ from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
 from epcache_client.protocol.flags import Flag, flags_of, read_flags
+from epcache_client.protocol.input_data import INPUT_KINDS
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import Options, StrictModel, validated
 
@@ -52,12 +53,14 @@ class CompileQuery(_OptionQuery):  # type: ignore[misc]
     """Which file is the model, where the upload has several."""
     samples: str | None = None
     """The path in the upload of an .npz, or of a folder of test data. Empty for generated inputs."""
+    calibration: list[str] = []
+    """The path in an archive of the real inputs for `quantize`. A form has them in its field `calibration`."""
     sha256: Digest | None = None
     """The body's digest; a body that has another is refused."""
 
 
 _FILES = {"type": "array", "items": BINARY["schema"]}
-_FORM_FIELDS = {"model": BINARY["schema"], "files": _FILES, "samples": _FILES, "reference": _FILES}
+_FORM_FIELDS = {"model": BINARY["schema"], **dict.fromkeys(["files", *INPUT_KINDS, "reference"], _FILES)}
 _FORM = {"type": "object", "properties": _FORM_FIELDS}
 _BODY = {OCTETS: BINARY, TAR: BINARY, "application/zip": BINARY, "multipart/form-data": {"schema": _FORM}}
 _ACCEPTED: dict[int | str, dict[str, Any]] = {202: {"model": AcceptedJob, "description": "A job has the request."}}
@@ -81,7 +84,8 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))
         check_digest(query.sha256, digest)
-        source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
+        choices = query.model, query.samples, query.calibration
+        source = await run_in_threadpool(select_source, parts, spools, cache.settings, *choices)
         batch = BatchRequest(builds=[source.build(options)])
         outcome = await _submit(server, batch, source.by_digest())
     try:

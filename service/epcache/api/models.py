@@ -17,6 +17,7 @@ from epcache.domain.results import for_machine
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, Digest, Resolved
 from epcache_client.protocol.bundles import BundleResult, PendingBundle
+from epcache_client.protocol.input_data import check_source
 from epcache_client.protocol.models import (
     AliasTarget,
     BundlePublication,
@@ -92,6 +93,7 @@ def publish_model(reference: Named, publication: AnyPublication, server: MayComp
     """Name uploaded files: one model, or with `folder`, a bundle. A version's files never change."""
     name, version = split_reference(reference)
     check_paths(publication)
+    check_source(dict(publication), is_version=True)
     with server.cache.sources_of(publication, {}):
         return server.cache.models.publish(name, version, publication)
 

@@ -34,7 +34,7 @@ def find_upload(sha256: FileDigest, server: MayCompile) -> Uploaded:
 
 @router.put("/{sha256}", status_code=201, openapi_extra=FILE_BODY)
 async def upload(sha256: FileDigest, request: Request, server: MayCompile) -> Uploaded:
-    """Store a model, a weight file, sample inputs, or a part of one. What no build uses is dropped after a day."""
+    """Store a model, a weight file, a file of inputs, or a part of one. What no build uses is dropped after a day."""
     return await store_upload(request, server.cache, sha256, holds.UPLOAD, UploadLimits(server.cache.settings))
 
 

@@ -17,7 +17,7 @@ from epcache.app.bundles import Bundler
 from epcache.app.local_builds import LocalSubmitter
 from epcache.app.service import Service
 from epcache.config.settings import Settings
-from epcache.domain.downloads import blob_download, file_download
+from epcache.domain.downloads import blob_download, form_download
 from epcache.store.namespace.artifact_list import ArtifactQuery
 from epcache.store.namespace.reader import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
@@ -26,6 +26,7 @@ from epcache_client.http.deltas.download import SeedGroups
 from epcache_client.local.downloads import Download
 from epcache_client.protocol.builds import BatchRequest, CompileResult, File, Result
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary
+from epcache_client.protocol.input_data import check_source
 from epcache_client.protocol.listings import ArtifactSummary, TargetList
 from epcache_client.protocol.manifest import Actor, DisproofHistory, Manifest
 from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, ResolveRequest
@@ -76,7 +77,7 @@ class LocalClient:
         download = blob_download(file)
         if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
             name = unquote(posixpath.basename(file.url))
-            download = file_download(self._cache.servable(artifact[1]), name, embed=artifact[2] == "embedded")
+            download = form_download(self._cache.servable(artifact[1]), artifact[2], name)
         elif bundle := re.match("/v1/bundles/([^/]+)/", file.url):
             download = self._bundler.download(bundle[1], file.name)
         with read(self._cache, download, range(offset, download.size)) as chunks:
@@ -133,6 +134,7 @@ class LocalClient:
     def publish(
         self, reference: str, publication: Publication | BundlePublication, files: Mapping[str, Path]
     ) -> ModelVersion:
+        check_source(dict(publication), is_version=True)
         with self._holding(files), self._cache.sources_of(publication, {}):
             return self._cache.models.publish(*split_reference(reference), publication)
 

@@ -18,6 +18,7 @@ from epcache.cli import (
     toolchain_commands,
 )
 from epcache.cli.parameters import (
+    Calibration,
     Config,
     DataDir,
     Force,
@@ -25,6 +26,7 @@ from epcache.cli.parameters import (
     Output,
     Place,
     Samples,
+    SaveQuantized,
     Toolchain,
     read_settings,
     with_flags,
@@ -102,6 +104,8 @@ def compile_command(
     model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip of one, a folder, or hf://OWNER/REPO[/PATH].")],
     output: Output = ".",
     samples: Samples = None,
+    calibration: Calibration = None,
+    save_quantized: SaveQuantized = None,
     reference: Annotated[
         str | None, typer.Option(metavar="FLOAT.onnx", help="The model before quantising, to report what that cost.")
     ] = None,
@@ -112,9 +116,11 @@ def compile_command(
 
     The result is taken from the cache if it is there, and is saved.
     """
-    from epcache.cli.builds import SourcePaths, compile_model
+    from epcache.cli.builds import Outputs, SourcePaths, compile_model
+    from epcache.cli.local_files import InputPaths
 
-    compile_model(place, SourcePaths(model, samples or [], inside, reference), given, output, as_json)
+    paths = SourcePaths(model, InputPaths.of(samples, calibration), inside, reference)
+    compile_model(place, paths, given, Outputs(output, save_quantized), as_json)
 
 
 @app.command()

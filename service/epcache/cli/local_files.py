@@ -2,27 +2,40 @@
 
 import contextlib
 import functools
-import os
 import posixpath
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ep_context import Payload, tensors
 from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
-from epcache.uploads.selection import ReceivedFolder, ReceivedSource, is_sample, require_samples, select_source
-from epcache.uploads.spool import SpooledFile, Spools
+from epcache.uploads.selection import ReceivedFolder, ReceivedSource, inputs_in, select_source
+from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache.uploads.weights import external_tensors
 from epcache_base.files import sha256_of_chunks
 from epcache_base.paths import file_beside, relative_path
 from epcache_base.problems import Problem
 from epcache_client.local.folder import list_folder
-from epcache_client.protocol.layout import split_scope
+from epcache_client.local.input_files import InputPlace, Places, input_files, input_places, listed_places
+from epcache_client.protocol.input_data import INPUT_KINDS, InputKind, is_input_file, require_inputs
 from epcache_client.terminal import Show, counted
+
+
+class InputPaths(NamedTuple):
+    """Where the inputs that come with a model are."""
+
+    samples: tuple[str, ...] = ()
+    calibration: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, samples: Places, calibration: Places) -> "InputPaths":
+        """Return the places that a command's flags give."""
+        return cls(tuple(listed_places(samples)), tuple(listed_places(calibration)))
 
 
 class LocalFiles:
@@ -38,12 +51,18 @@ class LocalFiles:
     def originals(self) -> Collection[Path]:
         return self._described.keys()
 
-    def source(self, path: Path, choice: str | None, samples: Sequence[Path]) -> ReceivedSource:
-        """Return the model at `path` with its weights and `samples`. `choice` picks a model of an archive."""
-        parts = [Part("samples", name, self.describe(file)) for name, file in sample_files(samples)]
+    def source(self, path: Path, choice: str | None, inputs: InputPaths) -> ReceivedSource:
+        """Return the model at `path` with its weights and its `inputs`. `choice` picks a model of an archive."""
+        calibration = self._inputs("calibration", input_places(inputs.calibration, of_folder=False))
+        parts = [
+            Part("samples", place.prefix + name, self.describe(file))
+            for place in input_places(inputs.samples, of_folder=False)
+            for name, file in input_files("samples", place.path, {}).items()
+        ]
         parts.append(Part("model", "model.onnx", self.describe(path)))
         archive = is_archive(parts[-1].file.head)
         found = select_source(parts, self._spools, self._settings, choice if archive else None, None)
+        found = replace(found, calibration=calibration)
         external = external_tensors(found.model.path, self._settings.max_graph_size)
         if archive:
             # Others, such as the same weights as safetensors, would be uploaded for nothing.
@@ -54,16 +73,22 @@ class LocalFiles:
         weights = {relative_path(location): self.describe(file) for location, file in paths.items()}
         return replace(found, name=path.name, files=weights)
 
-    def folder(self, root: Path, samples: Sequence[Path], omit: Sequence[str]) -> ReceivedFolder:
-        """Return a folder's files and the samples, each of which is `PATH` or `PATTERN:PATH`."""
-        listed = {path: self.describe(file) for path, file in list_folder(root, omit).files.items()}
-        by_scope: dict[str, list[Path]] = {}
-        for pattern, path in (split_scope(str(each)) for each in samples):
-            by_scope.setdefault(f"{pattern}:" if pattern else "", []).append(Path(path))
-        named = {
-            scope + name: self.describe(file) for scope, paths in by_scope.items() for name, file in sample_files(paths)
-        }
-        return ReceivedFolder(listed, named)
+    def folder(self, root: Path, inputs: InputPaths, omit: Sequence[str]) -> ReceivedFolder:
+        """Return a folder's files and its `inputs`, each of which is `PATH` or `PATTERN:PATH`."""
+        places = {kind: input_places(getattr(inputs, kind), of_folder=True) for kind in INPUT_KINDS}
+        found = {kind: self._inputs(kind, at) for kind, at in places.items()}
+        listed = list_folder(root, omit, [each.path for each in places["calibration"]])
+        return ReceivedFolder({path: self.describe(file) for path, file in listed.files.items()}, found)
+
+    def _inputs(self, kind: InputKind, places: Sequence[InputPlace]) -> dict[str, SpooledFile]:
+        found: dict[str, SpooledFile] = {}
+        for place in places:
+            limits, own = UploadLimits(self._settings, f"Unpacked, {place.path}"), dict[str, SpooledFile]()
+            for name, file in input_files(kind, place.path, {}).items():
+                own |= inputs_in(kind, name, self.describe(file), self._spools, limits)
+            usable = {place.prefix + name: file for name, file in own.items() if is_input_file(name)}
+            found |= require_inputs(kind, usable, str(place.path))
+        return found
 
     def close(self) -> None:
         """Delete what was unpacked."""
@@ -86,15 +111,3 @@ class LocalFiles:
     def _spools(self) -> Spools:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
         return self._stack.enter_context(Spools.within(Path(folder)))
-
-
-def sample_files(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Yield each sample file with a name. Several paths are numbered, since their files may share a name."""
-    for number, path in enumerate(paths):
-        prefix = f"{number}/" if len(paths) > 1 else ""
-        found = {path.name: path}
-        if path.is_dir():
-            inside = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*"))}
-            found = require_samples({name: file for name, file in inside.items() if is_sample(name)}, str(path))
-        # A file's name is only a label, and need not be valid Unicode.
-        yield from ((prefix + os.fsencode(name).decode(errors="replace"), file) for name, file in found.items())

@@ -24,7 +24,7 @@ class LockedBuild(OpenModel):
     """As the matrix file names it."""
     options: dict[str, object]
     source: Digest
-    """A digest of the digests of the model's files and samples."""
+    """A digest of the digests of the model's files, samples and calibration data."""
     kind: Literal["artifact", "bundle"]
     key: Digest
     files: dict[str, Digest]

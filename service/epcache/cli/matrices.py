@@ -86,17 +86,19 @@ class _Sources:
 
     def request(self, entry: MatrixBuild) -> Build | BundleRequest:
         if entry.model.is_dir():
-            folder = self._files.folder(entry.model, entry.samples, entry.bundle.omit)
+            folder = self._files.folder(entry.model, entry.inputs, entry.bundle.omit)
             self.by_digest |= folder.by_digest()
             return bundle_request(folder, entry.options.model_copy(update={"name": None}), entry.bundle)
         entry.bundle.model_copy(update={"share_weights": False}).refuse_for_one_model(str(entry.model))
-        source = self._source_of(entry.model, None, tuple(entry.samples))
+        source = self._source_of(entry.model, None, entry.inputs)
         self.by_digest |= source.by_digest()
         return source.build(entry.options)
 
 
 def _source_digest(request: Build | BundleRequest) -> str:
-    return digest_of(request.model_dump(include={"model", "files", "folder", "samples"}))
+    # Calibration data counts only if there is any, so that a lock file from before it could be given still holds.
+    fields = {"model", "files", "folder", "samples"} | ({"calibration"} if request.calibration else set())
+    return digest_of(request.model_dump(include=fields))
 
 
 def _require_locked_sources(

@@ -1,23 +1,24 @@
 """The TOML file that describes a matrix of builds and targets."""
 
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import Field, ValidationError
 
+from epcache.cli.local_files import InputPaths
 from epcache_base.problems import Problem, invalid
-from epcache_client.local.toml_file import beside, read_toml
+from epcache_client.local.input_files import rooted
+from epcache_client.local.toml_file import Texts, beside, read_toml
 from epcache_client.protocol.builds import MAX_BUILDS
-from epcache_client.protocol.layout import split_scope
+from epcache_client.protocol.input_data import INPUT_KINDS, check_quantising
 from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options, StrictModel
-
-Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class _BuildTable(BundleOptions, Options):
     model: str
     targets: Texts = Field([DEFAULT_TARGET], min_length=1)
     samples: Texts = []
+    calibration: Texts = []
 
 
 class _MatrixFile(StrictModel):
@@ -28,7 +29,7 @@ class _MatrixFile(StrictModel):
 class MatrixBuild(NamedTuple):
     build: str
     model: Path
-    samples: list[Path]
+    inputs: InputPaths
     options: Options
     bundle: BundleOptions
     """For a folder. Its `share_weights` is also set if the whole matrix has it."""
@@ -71,15 +72,21 @@ def _builds_of(path: Path, name: str, entry: _BuildTable, matrix: _MatrixFile) -
     if "target" in entry.model_fields_set:
         raise Problem("invalid_matrix", f'In {path}, write targets = ["{entry.target}"] instead of target.')
     shared: dict[str, Any] = entry.values_of(Options) | {"name": entry.name or name}
-    model, samples = beside(path, entry.model), [_sample_beside(path, each) for each in entry.samples]
+    try:
+        check_quantising(dict(entry))
+    except Problem as problem:
+        raise Problem("invalid_matrix", f"In {path}, the build {name!r}: {problem.detail}") from None
+    model, inputs = (
+        beside(path, entry.model),
+        InputPaths(*(_beside(path, getattr(entry, kind)) for kind in INPUT_KINDS)),
+    )
     if entry.share_weights and model.is_file():
         raise Problem("invalid_matrix", f"In {path}, share_weights belongs at the top, unless the model is a folder.")
     bundle = BundleOptions(**entry.values_of(BundleOptions))
     bundle.share_weights |= matrix.share_weights
     targets = dict.fromkeys(entry.targets)
-    return [MatrixBuild(name, model, samples, Options(**shared, target=each), bundle) for each in targets]
+    return [MatrixBuild(name, model, inputs, Options(**shared, target=each), bundle) for each in targets]
 
 
-def _sample_beside(matrix: Path, entry: str) -> Path:
-    pattern, place = split_scope(entry)
-    return Path(f"{pattern}:{beside(matrix, place)}") if pattern else beside(matrix, place)
+def _beside(matrix: Path, places: list[str]) -> tuple[str, ...]:
+    return tuple(rooted(each, lambda path: beside(matrix, path)) for each in places)

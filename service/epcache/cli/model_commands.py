@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from epcache.cli.parameters import Json, Output, Place, Samples, with_flags
+from epcache.cli.parameters import Calibration, Json, Output, Place, Samples, SaveQuantized, with_flags
 from epcache.cli.terminal import table_or_json
 from epcache_client.protocol.flags import flags_of
 from epcache_client.protocol.spec import (
@@ -36,12 +36,14 @@ def push(
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
     samples: Samples = None,
+    calibration: Calibration = None,
     as_json: Json = False,
 ) -> None:
     """Upload a model or a folder as a version. Its options are the defaults for machines that ask for it."""
     from epcache.cli.builds import push_model
+    from epcache.cli.local_files import InputPaths
 
-    _show(push_model(place, model, samples or [], reference, given, alias or []), as_json)
+    _show(push_model(place, model, InputPaths.of(samples, calibration), reference, given, alias or []), as_json)
 
 
 @model_app.command("alias")
@@ -89,16 +91,18 @@ def pull(
     given: dict[str, Any],
     model: Annotated[str, typer.Argument(help="NAME:TAG, a model's SHA-256, or a path. Write a folder as ./FOLDER.")],
     output: Output = ".",
+    calibration: Calibration = None,
+    save_quantized: SaveQuantized = None,
     as_json: Json = False,
 ) -> None:
     """Save what fits this machine, or a target.
 
     That is a model's artifact or a folder's bundle. A miss is compiled.
     """
-    from epcache.cli.builds import pull_model
+    from epcache.cli.builds import Outputs, pull_model
 
     options = validated(MachineBundleOptions, given)
-    pull_model(place, model, options, output, as_json)
+    pull_model(place, model, options, calibration or [], Outputs(output, save_quantized), as_json)
 
 
 @app.command()
@@ -109,6 +113,7 @@ def sidecar(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The shared folder.")],
     model: Annotated[list[str] | None, typer.Argument(help="NAME:TAG, or the path of an .onnx or a folder.")] = None,
     models: Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file that lists models.")] = None,
+    calibration: Calibration = None,
     once: Annotated[bool, typer.Option("--once", help="End when all are in place, as an init container.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Never put a source in place of an artifact.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, max=86400, help="Seconds between checks for a new version.")] = 30,
@@ -125,6 +130,7 @@ def sidecar(
     from epcache_client.sidecar.model_list import read_model_list
     from epcache_client.sidecar.sidecar import SidecarFlags, run_sidecar, through_server
 
+    given |= {"calibration": list(map(str, calibration))} if calibration else {}
     if given and not model:
         raise typer.BadParameter("--target, --dim and the like apply to models among the arguments; there is none")
     listed = read_model_list(models, model or [], given)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias
 import typer
 
 from epcache_client.protocol.flags import Flag, read_flags
+from epcache_client.protocol.input_data import CALIBRATION_HELP, SAVE_QUANTISED_HELP
 from epcache_client.protocol.spec import BundleOptions, Options, validated
 from epcache_client.terminal import Show, silent
 
@@ -32,6 +33,8 @@ Force = Annotated[bool, typer.Option("--force", help="Compile again, even if the
 Samples = Annotated[
     list[Path] | None, typer.Option(metavar="PATH", help="An .npz, or a folder of test data, to prove on.")
 ]
+Calibration = Annotated[list[Path] | None, typer.Option(metavar="PATH", help=f"{CALIBRATION_HELP} Repeatable.")]
+SaveQuantized = Annotated[str | None, typer.Option(metavar="DIR", help=SAVE_QUANTISED_HELP)]
 Toolchain = Annotated[str, typer.Option(help="A name from `epcache toolchain list`.")]
 
 

@@ -11,7 +11,9 @@ from pydantic import AfterValidator, Field, SecretStr, StringConstraints, model_
 
 from epcache_base.addresses import with_scheme
 from epcache_base.problems import Problem
+from epcache_client.local.toml_file import Texts
 from epcache_client.protocol.builds import MAX_BUILDS
+from epcache_client.protocol.input_data import check_quantising
 from epcache_client.protocol.spec import (
     DEFAULT_MODEL_NAME,
     DEFAULT_TARGET,
@@ -117,6 +119,8 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
     """Take the version as a folder, and compile every model in it."""
     model: str | None = None
     samples: str | None = None
+    calibration: Texts = []
+    """Where among the version's files the real inputs for `quantize` are."""
     targets: list[str] = Field([DEFAULT_TARGET], min_length=1)
     variants: dict[_Label, Variant] = {}
 
@@ -132,6 +136,10 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
             raise ValueError(f"{min(of_folders)} needs bundle = true")
         if len(self.targets) * len(self.variants or [""]) > MAX_BUILDS:
             raise ValueError(f"a rule has at most {MAX_BUILDS} builds")
+        try:
+            check_quantising(dict(self), is_version=True)
+        except Problem as problem:
+            raise ValueError(problem.detail.rstrip(".")) from None
         self.builds()  # a variant may contradict its rule
         return self
 

@@ -10,6 +10,7 @@ from epcache.domain.targets import Targets
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.input_data import require_own_calibration
 from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, Options, validated
 
@@ -57,6 +58,8 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
     """Return the builds for each target that fits. `named` is the request's version, or None for digests."""
     if named and request.files:
         raise Problem("invalid_request", "A named model has its own weight files. Leave `files` out.")
+    if named:
+        require_own_calibration(str(request.model), request.calibration)
     source = _source_of(request, named)
     defaults = named.defaults if named else Defaults()
     fits, reasons = [Fit(request.toolchain or defaults.toolchain, request.target or "")], list[str]()
@@ -69,6 +72,9 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
             fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit.fields
             fields["options"] = {**fields.get("options", {}), **fit.options, **request.options}
             fields["allow_unproven"] = _allows_unproven(fit, defaults, targets) if named else None
+            # A version's data serves any shapes, but only a build that quantises.
+            own = named.source.calibration if named and fields.get("quantize") else {}
+            fields["calibration"] = own or request.calibration
             if "folder" in source:  # a machine names its result before it knows that the model is a bundle
                 builds.append(validated(BundleRequest, fields | {"name": None}))
             else:

@@ -3,12 +3,16 @@
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from epcache.domain.keys import digest_of
 from epcache.domain.results import embedded_form, files_of
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.manifest import Manifest
+
+Form = Literal["separate", "embedded", "quantised"]
+"""The part of a file's address that follows its artifact's key."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,19 @@ class Download:
     @property
     def is_one_blob(self) -> bool:
         return self.digests() == {self.etag}
+
+
+def form_download(manifest: Manifest, form: str, name: str) -> Download:
+    """Return the file that an address names by its `Form`. Raises `not_found`."""
+    if form != "quantised":
+        return file_download(manifest, name, form == "embedded")
+    if not manifest.quantised:
+        raise Problem("not_found", "epcache has not quantised this artifact's model. Build it with `quantize`.")
+    files = {file.name: file for file in manifest.quantised}
+    # The model names its weights' file, so only the model can have another name.
+    if file := manifest.quantised[0] if name.lower().endswith(".onnx") else files.get(name):
+        return blob_download(file)
+    raise Problem("not_found", f"The quantised model has no file {name!r}, only {listing(files)}.")
 
 
 def file_download(manifest: Manifest, name: str, embed: bool) -> Download:

@@ -14,21 +14,23 @@ from epcache.uploads.outlines import read_outlines
 from epcache.uploads.selection import (
     ReceivedFolder,
     ReceivedSource,
+    carried_paths,
     choose_model,
     find_models,
-    samples_among,
+    inputs_among,
     select_source,
 )
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import normal_path, require_portable
 from epcache_base.problems import Problem, listing
-from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model, matches
+from epcache_client.protocol.input_data import INPUT_KINDS, InputKind
+from epcache_client.protocol.layout import INDEX_FILE, is_junk, is_model, matches, split_scope
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".zip")
 
 
 def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedSource:
-    """Download the rule's model and samples from among `files`, with the weight files that the model names."""
+    """Download the rule's model and inputs from among `files`, with the weight files that the model names."""
     version = _VersionFiles(files, spools, settings)
     model = choose_model(version.paths, rule.model, "The version")
     parts = [Part("model", model, version.fetch([model])[model])]
@@ -37,21 +39,21 @@ def download_source(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools,
     named = set(map(_file_name, _weight_locations(parts[0].file.path, settings))) if beside else set()
     weights = version.fetch([path for path in beside if _file_name(path) in named])
     parts += [Part("files", path, file) for path, file in weights.items()]
-    samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
-    parts += [Part("samples", path, file) for path, file in version.fetch(samples.values()).items()]
+    for kind, found in version.inputs(rule).items():
+        parts += [Part(kind, split_scope(name)[1], file) for name, file in found.items()]
     return select_source(parts, spools, settings, model, None)
 
 
 def download_folder(files: Mapping[str, RemoteFile], rule: Rule, spools: Spools, settings: Settings) -> ReceivedFolder:
-    """Download all of `files` that the rule does not omit, and its samples."""
+    """Download all of `files` that the rule does not omit, and its inputs. Calibration data is not carried."""
     version = _VersionFiles(files, spools, settings, rule.omit)
-    paths = [path for path in version.paths if not (matches(path, rule.omit) or is_junk(path))]
+    paths = carried_paths(version.paths, rule.calibration)
+    paths = [path for path in paths if not (matches(path, rule.omit) or is_junk(path))]
     if not any(map(is_model, paths)):  # before a download that would be for nothing
         raise Problem("no_model", f"The version has no .onnx file. It holds: {listing(sorted(paths))}.")
     require_portable([INDEX_FILE, *paths])
-    samples = samples_among(version.paths, [rule.samples] if rule.samples else [])
-    found = version.fetch([*paths, *samples.values()])
-    return ReceivedFolder({path: found[path] for path in paths}, {name: found[path] for name, path in samples.items()})
+    inputs = version.inputs(rule)
+    return ReceivedFolder(version.fetch(paths), inputs)
 
 
 class _VersionFiles:
@@ -71,6 +73,11 @@ class _VersionFiles:
             else:
                 self._files[normal_path(path)] = file
         self.paths = list(self._files)
+
+    def inputs(self, rule: Rule) -> dict[InputKind, dict[str, SpooledFile]]:
+        places = zip(INPUT_KINDS, ([rule.samples] if rule.samples else [], rule.calibration), strict=True)
+        settings = self._limits.settings
+        return {kind: inputs_among(kind, self.paths, at, self.fetch, self._spools, settings) for kind, at in places}
 
     def fetch(self, paths: Collection[str]) -> dict[str, SpooledFile]:
         found = {}

@@ -65,6 +65,7 @@ class SourceDigests(OpenModel):
     model: str
     files: dict[str, str] = {}
     samples: dict[str, str] = {}
+    calibration: dict[str, str] = {}
 
 
 class DownloadedSource(DeliveryRecord):

@@ -32,6 +32,8 @@ from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options,
 def rule_digest(rule: Rule) -> str:
     """Return the digest that a delivery stores. An option that the rule does not use is left out, as a new one is."""
     unused = Options.model_fields.keys() - rule.values_of(Options).keys()
+    if not rule.calibration:
+        unused.add("calibration")
     if not rule.bundle:
         unused |= {"bundle", *BundleOptions.model_fields}
     return digest_of(rule.model_dump(mode="json", exclude=unused))
@@ -94,7 +96,7 @@ class VersionImport:
                 return self._publish(version, Source(**dict(downloaded.files)), job.results)
         builds = self._checked_builds(submitter)
         source = self._source(version)
-        batch = BatchRequest(builds=[Build(**dict(options), **dict(source)) for options in builds])
+        batch = BatchRequest(builds=[Build(**dict(options), **dict(self._to_build(source))) for options in builds])
         found = submitter.submit(cache, batch, {}, title=self._reference(version))
         submitter.count(cache, found)
         if isinstance(found, AcceptedJob):
@@ -109,6 +111,10 @@ class VersionImport:
             submitter.targets_of(self._cache).resolve(options)
             check_paths(options)
         return builds
+
+    def _to_build(self, source: Source) -> Source:
+        """Without `quantize`, the version only holds its calibration data, for the machines that ask for that."""
+        return source if self._rule.quantize else source.model_copy(update={"calibration": {}})
 
     def _reference(self, version: RegistryVersion) -> str:
         return f"{self._name}:{names.segment(version.id)}"
@@ -129,7 +135,7 @@ class VersionImport:
             return self._download(version, files, spools)
 
     def _origin(self, version: RegistryVersion) -> str:
-        return digest_of([version.place, self._rule.model, self._rule.samples])
+        return digest_of([version.place, self._rule.model, self._rule.samples, *self._rule.calibration])
 
     def _download(self, version: RegistryVersion, files: dict[str, RemoteFile], spools: Spools) -> Source:
         found = download_source(files, self._rule, spools, self._cache.settings)
@@ -190,7 +196,7 @@ class FolderImport(VersionImport):
                 return self._go_on(version, downloaded, replies)
         builds = self._checked_builds(submitter)
         source, title = self._source(version), self._reference(version)
-        fields = self._files_of(source).values_of(FolderSource)
+        fields = self._files_of(self._to_build(source)).values_of(FolderSource)
         requests = [validated(BundleRequest, each.values_of(Options) | fields | {"name": None}) for each in builds]
         replies = [submitter.submit_bundle(self._cache, request, {}, title=title) for request in requests]
         for reply in replies:
@@ -212,18 +218,21 @@ class FolderImport(VersionImport):
 
     @override
     def _origin(self, version: RegistryVersion) -> str:
-        return digest_of(["folder", version.place, self._rule.omit, self._rule.samples])
+        return digest_of(["folder", version.place, self._rule.omit, self._rule.samples, *self._rule.calibration])
 
     @override
     def _download(self, version: RegistryVersion, files: dict[str, RemoteFile], spools: Spools) -> Source:
         found = download_folder(files, self._rule, spools, self._cache.settings)
-        folder, samples = found.fields()["folder"], found.fields()["samples"]
-        source = validated(Source, {"model": digest_of(folder), "files": folder, "samples": samples})
+        inputs = found.fields()
+        # Filtered here, since a build that does not quantise is not told which files are calibration data.
+        folder = validated(FolderSource, inputs).kept_files()
+        del inputs["folder"]
+        source = validated(Source, {"model": digest_of(folder), "files": folder, **inputs})
         return self._hold(version, source, found.by_digest())
 
     @override
     def _files_of(self, source: Source) -> FolderSource:
-        fields = {"folder": source.files, "samples": source.samples}
+        fields = {"folder": source.files, "samples": source.samples, "calibration": source.calibration}
         return validated(FolderSource, self._rule.values_of(BundleOptions) | fields)
 
     @override

@@ -1,10 +1,10 @@
-"""Among the files that were sent, find the model or the folder of models, the weights and the sample inputs."""
+"""Among the files that were sent, find the model or the folder of models, the weights and the inputs."""
 
 import posixpath
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -16,12 +16,14 @@ from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import is_portable, normal_path, relative_path, require_portable
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import Build
+from epcache_client.protocol.input_data import InputKind, is_at, is_input_file, require_inputs, without_calibration
 from epcache_client.protocol.layout import is_junk, is_model, split_scope
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import Options, default_name, validated
 
+Fetch = Callable[[Collection[str]], dict[str, SpooledFile]]
+"""Returns the files at these paths."""
 _T = TypeVar("_T")
-_SAMPLE = re.compile(r"(?i:.*\.npz)|(.*/)?input_\d+\.pb")
 _TEST_DATA = re.compile(r"test_data_set_\d+/input_\d+\.pb")
 
 
@@ -31,6 +33,7 @@ class ReceivedSource:
     model: SpooledFile
     files: Mapping[str, SpooledFile]
     samples: Mapping[str, SpooledFile]
+    calibration: Mapping[str, SpooledFile] = field(default_factory=dict)
     reference: "ReceivedSource | None" = None
 
     def with_reference(self, reference: "ReceivedSource") -> Self:
@@ -43,7 +46,8 @@ class ReceivedSource:
             **options.model_dump(),
             **self._digests(),
             "name": options.name or default_name(self.name),
-            "samples": {path: file.digest for path, file in self.samples.items()},
+            "samples": _digests_of(self.samples),
+            "calibration": _digests_of(self.calibration),
             "reference": self.reference._digests() if self.reference else None,
         }
         build = validated(Build, fields)
@@ -52,16 +56,16 @@ class ReceivedSource:
 
     def by_digest(self) -> dict[str, Path]:
         """Return where each file is on disk, by its SHA-256."""
-        own = {file.digest: file.path for file in (self.model, *self.files.values(), *self.samples.values())}
+        files = (self.model, *self.files.values(), *self.samples.values(), *self.calibration.values())
+        own = {file.digest: file.path for file in files}
         return (self.reference.by_digest() if self.reference else {}) | own
 
     def _digests(self) -> dict[str, Any]:
-        return {"model": self.model.digest, "files": {path: file.digest for path, file in self.files.items()}}
+        return {"model": self.model.digest, "files": _digests_of(self.files)}
 
 
-def is_sample(path: str) -> bool:
-    """Return whether `path` is named like a file of sample inputs."""
-    return bool(_SAMPLE.fullmatch(path)) and not is_junk(path)
+def _digests_of(files: Mapping[str, SpooledFile]) -> dict[str, str]:
+    return {name: file.digest for name, file in files.items()}
 
 
 def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
@@ -74,18 +78,26 @@ def find_models(paths: Collection[str], choice: str | None = None) -> list[str]:
 
 
 def select_source(
-    parts: Sequence[Part], spools: Spools, settings: Settings, model: str | None, samples: str | None
+    parts: Sequence[Part],
+    spools: Spools,
+    settings: Settings,
+    model: str | None,
+    samples: str | None,
+    calibration: Sequence[str] = (),
 ) -> ReceivedSource:
-    """Unpack `parts`, and return the model with its weights, samples and reference.
+    """Unpack `parts`, and return the model with its weights, samples, calibration data and reference.
 
-    `model` and `samples` are the user's choices among the paths; `samples` of "" means none. Raises `no_model` or
-    `ambiguous_model`.
+    `model`, `samples` and `calibration` are the user's choices among the paths; `samples` of "" means none. Raises
+    `no_model` or `ambiguous_model`.
     """
     unpacking = UploadLimits(settings, "Unpacked, the upload")
-    source = _select([part for part in parts if part.field != "reference"], spools, unpacking, model, samples)
+    own = [part for part in parts if part.field not in ("reference", "calibration")]
+    source = _select(own, spools, unpacking, model, samples, calibration)
+    if data := [part for part in parts if part.field == "calibration"]:
+        source = replace(source, calibration={**source.calibration, **_calibration_parts(data, spools, unpacking)})
     if reference := [part for part in parts if part.field == "reference"]:
         try:
-            return source.with_reference(_select(reference, spools, unpacking, None, ""))
+            return source.with_reference(_select(reference, spools, unpacking, None, "", ()))
         except Problem as problem:
             if problem.code in ("no_model", "ambiguous_model"):
                 sent = listing(part.filename for part in reference)
@@ -97,14 +109,25 @@ def select_source(
 
 
 def _select(
-    parts: Sequence[Part], spools: Spools, unpacking: UploadLimits, model: str | None, samples: str | None
+    parts: Sequence[Part],
+    spools: Spools,
+    unpacking: UploadLimits,
+    model: str | None,
+    samples: str | None,
+    calibration: Sequence[str],
 ) -> ReceivedSource:
     # A form of a whole folder may have junk such as `x:Zone.Identifier`, which is no reason to refuse it.
     parts = [part for part in parts if is_portable(part.filename) or not is_junk(normal_path(part.filename))]
     sent = [part for part in parts if not _is_sample_part(part)]
     files: dict[str, SpooledFile] = {}
+    data: dict[str, SpooledFile] = {}
     if len(sent) == 1 and is_archive(sent[0].file.head):
-        files = _needed_files(Archive(sent[0].file, spools, unpacking), unpacking.settings, model, samples)
+        archive = Archive(sent[0].file, spools, unpacking)
+        data = inputs_among("calibration", archive.paths, calibration, archive.unpack, spools, unpacking.settings)
+        files = _needed_files(archive, unpacking.settings, model, samples)
+    elif calibration:
+        detail = "`calibration` in the query is a path in an archive. Send other data as the form field `calibration`."
+        raise Problem("invalid_request", detail)
     else:
         named = [part for part in sent if part.field == "model" or len(sent) == 1]
         for part in sent:
@@ -117,13 +140,13 @@ def _select(
     beside = _within(files, posixpath.dirname(model))
     del beside[posixpath.basename(model)]
 
-    chosen = _sample_parts(filter(_is_sample_part, parts), spools, unpacking)
+    chosen = _input_parts("samples", filter(_is_sample_part, parts), spools, unpacking)
     if samples:
-        chosen |= require_samples(_samples_at(samples, files) or _samples_at(samples, beside), samples)
+        chosen |= require_inputs("samples", _samples_at(samples, files) or _samples_at(samples, beside), samples)
     elif samples is None and not chosen:
         chosen = {path: file for path, file in beside.items() if _TEST_DATA.fullmatch(path)}
-    weights = {path: file for path, file in beside.items() if not is_sample(path)}
-    return ReceivedSource(model, files[model], weights, chosen)
+    weights = {path: file for path, file in beside.items() if not is_input_file(path)}
+    return ReceivedSource(model, files[model], weights, chosen, data)
 
 
 def _needed_files(
@@ -151,15 +174,8 @@ def _file_name(path: str) -> str:
     return posixpath.basename(posixpath.normpath(unicodedata.normalize("NFC", path).replace("\\", "/")))
 
 
-def require_samples(found: dict[str, _T], where: str) -> dict[str, _T]:
-    """Return `found`. Raises `invalid_samples`, which names `where`, if it is empty."""
-    if not found:
-        raise Problem("invalid_samples", f"There is no .npz file and no input_N.pb file at {where!r}.")
-    return found
-
-
 def _is_sample_part(part: Part) -> bool:
-    return part.field == "samples" or is_sample(part.filename)
+    return part.field == "samples" or is_input_file(part.filename)
 
 
 def _samples_at(place: str, files: Mapping[str, _T]) -> dict[str, _T]:
@@ -167,7 +183,7 @@ def _samples_at(place: str, files: Mapping[str, _T]) -> dict[str, _T]:
     return {
         path: file
         for path, file in files.items()
-        if path == chosen_path or (path.startswith(f"{chosen_path}/") and is_sample(path))
+        if path == chosen_path or (path.startswith(f"{chosen_path}/") and is_input_file(path))
     }
 
 
@@ -194,49 +210,85 @@ def _within(files: Mapping[str, _T], folder: str) -> dict[str, _T]:
     return {path.removeprefix(prefix): file for path, file in files.items() if path.startswith(prefix)}
 
 
-def _sample_parts(parts: Iterable[Part], spools: Spools, unpacking: UploadLimits) -> dict[str, SpooledFile]:
-    samples: dict[str, SpooledFile] = {}
+def _calibration_parts(parts: Sequence[Part], spools: Spools, unpacking: UploadLimits) -> dict[str, SpooledFile]:
+    """Return the inputs among a form's files, which may be all of a folder's."""
+    usable = [each for each in parts if is_input_file(each.filename) or is_archive(each.file.head)]
+    found = _input_parts("calibration", [each for each in usable if not is_junk(each.filename)], spools, unpacking)
+    return require_inputs("calibration", found, ", ".join(part.filename for part in parts[:3]))
+
+
+def _input_parts(
+    kind: InputKind, parts: Iterable[Part], spools: Spools, unpacking: UploadLimits
+) -> dict[str, SpooledFile]:
+    inputs: dict[str, SpooledFile] = {}
     for part in parts:
-        found = {_path_of(part): part.file}
-        if is_archive(part.file.head) and not is_sample(part.filename):
-            archive = Archive(part.file, spools, unpacking)
-            found = require_samples(archive.unpack(filter(is_sample, archive.paths)), part.filename)
-        for path, file in found.items():
-            add_file(samples, path, file)
-    return samples
+        for path, file in inputs_in(kind, _path_of(part), part.file, spools, unpacking).items():
+            add_file(inputs, path, file)
+    return inputs
+
+
+def inputs_in(
+    kind: InputKind, name: str, file: SpooledFile, spools: Spools, unpacking: UploadLimits
+) -> dict[str, SpooledFile]:
+    """Return the input files of an archive, by their paths in it; or else the file itself, as `name`."""
+    if is_input_file(name) or not is_archive(file.head):
+        return {name: file}
+    archive = Archive(file, spools, unpacking)
+    return archive.unpack(require_inputs(kind, dict.fromkeys(filter(is_input_file, archive.paths)), name))
+
+
+def inputs_among(
+    kind: InputKind, paths: Collection[str], places: Iterable[str], fetch: Fetch, spools: Spools, settings: Settings
+) -> dict[str, SpooledFile]:
+    """Return the input files at some places among `paths`, by their names in a request.
+
+    A place is `PATH` or `PATTERN:PATH`, of a file, a folder or an archive. Raises if one has no inputs.
+    """
+    found: dict[str, SpooledFile] = {}
+    for entry in places:
+        pattern, place = split_scope(entry)
+        at, scope = normal_path(place), f"{pattern}:" if pattern else ""
+        if at in paths and not is_input_file(at) and is_archive((file := fetch([at])[at]).head):
+            inside = inputs_in(kind, at, file, spools, UploadLimits(settings, f"Unpacked, {at}"))
+            found |= {f"{scope}{at}/{path}": each for path, each in inside.items()}
+        else:
+            within = dict.fromkeys(path for path in paths if is_at(path, at) and is_input_file(path))
+            found |= {scope + path: each for path, each in fetch(require_inputs(kind, within, place)).items()}
+    return found
+
+
+def carried_paths(paths: Iterable[str], calibration: Iterable[str]) -> list[str]:
+    """Return a folder's paths without what is at the places of its calibration data, each as for `inputs_among`."""
+    places = [normal_path(split_scope(entry)[1]) for entry in calibration]
+    return list(without_calibration(dict.fromkeys(paths), places))
 
 
 @dataclass(frozen=True)
 class ReceivedFolder:
     files: Mapping[str, SpooledFile]
-    samples: Mapping[str, SpooledFile]
+    inputs: Mapping[InputKind, Mapping[str, SpooledFile]]
 
     def fields(self) -> dict[str, Any]:
         """Return the fields of a `FolderSource` that name these files."""
-        return {
-            "folder": {path: file.digest for path, file in self.files.items()},
-            "samples": {name: file.digest for name, file in self.samples.items()},
-        }
+        return {"folder": _digests_of(self.files), **{kind: _digests_of(each) for kind, each in self.inputs.items()}}
 
     def by_digest(self) -> dict[str, Path]:
         """Return where each file is on disk, by its SHA-256."""
-        return {file.digest: file.path for file in (*self.files.values(), *self.samples.values())}
+        return {file.digest: file.path for files in (self.files, *self.inputs.values()) for file in files.values()}
 
 
 def unpack_folder(
-    archive: SpooledFile, spools: Spools, settings: Settings, samples: Iterable[str], omit: Sequence[str]
+    archive: SpooledFile,
+    spools: Spools,
+    settings: Settings,
+    places: Mapping[InputKind, Sequence[str]],
+    omit: Sequence[str],
 ) -> ReceivedFolder:
-    """Return an archive's files. `samples` are places among them, each `PATH` or `PATTERN:PATH`."""
+    """Return an archive's files, with the samples and the calibration data that are at these `places` among them."""
     files = unpack(archive, spools, UploadLimits(settings, "Unpacked, the upload"), omit)
-    return ReceivedFolder(files, {name: files[path] for name, path in samples_among(files, samples).items()})
 
+    def fetch(paths: Collection[str]) -> dict[str, SpooledFile]:
+        return {path: files[path] for path in paths}
 
-def samples_among(paths: Collection[str], places: Iterable[str]) -> dict[str, str]:
-    """Return the path of each sample file at these places, by its name in a request. Raises `invalid_samples`."""
-    found: dict[str, str] = {}
-    for entry in places:
-        pattern, place = split_scope(entry)
-        at, scope = normal_path(place), f"{pattern}:" if pattern else ""
-        within = (path for path in paths if (path == at or path.startswith(f"{at}/")) and is_sample(path))
-        found |= require_samples({scope + path: path for path in within}, place)
-    return found
+    inputs = {kind: inputs_among(kind, files, at, fetch, spools, settings) for kind, at in places.items()}
+    return ReceivedFolder(fetch(carried_paths(files, places["calibration"])), inputs)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from epcache_base.files import sha256_of
+from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult, File, Resolved, Result, StoredFile
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
 from epcache_client.protocol.models import ModelVersion
@@ -81,6 +82,19 @@ def file_set_of(answer: Result | ModelVersion, folder: str = "") -> FileSet:
     return saved.with_downloads(tests).with_contents(
         {index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"}
     )
+
+
+def quantised_sets_of(result: Result) -> list[FileSet]:
+    """Return each quantised ONNX model of a result, with its weights. Raises `invalid_request` if it has none."""
+    sets = []
+    for path, each in result.artifacts().items():
+        if files := each.quantised_beside(posixpath.basename(path)):
+            sets.append(FileSet(files[0].name, files[::-1], posixpath.dirname(path)))
+    if not sets:
+        raise Problem(
+            "invalid_request", "epcache has not quantised this model, so there is none to save. Add `quantize`."
+        )
+    return sets
 
 
 def _described(name: str, content: Content) -> StoredFile:

@@ -10,6 +10,7 @@ from epcache_client.http.cache_client import again_if_lost, download_with, why_d
 from epcache_client.http.client import Client
 from epcache_client.local.cache import LocalCache, digest_of
 from epcache_client.local.downloads import save_files
+from epcache_client.local.input_files import Uploads
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.builds import AcceptedJob, File, Result
 from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
@@ -94,8 +95,9 @@ class Fetcher:
         fields = {**self._request.options, **source, "machine": self._task.machine, "target": target}
         request = validated(ResolveRequest, fields)
         self._withdraw_if_disproved(faults)  # first, since a repair may take long
+        uploads = local.uploads() if local else Uploads({})
         try:
-            return again_if_lost(lambda: self._best_fit(request, local.by_digest() if local else {}))
+            return again_if_lost(lambda: uploads.send(lambda files: self._best_fit(request, files)))
         except Problem as problem:
             if problem.is_rejection or problem.code == "timeout":  # the job may have disproved it before it failed
                 self._withdraw_if_disproved(faults)

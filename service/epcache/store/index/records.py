@@ -7,7 +7,7 @@ A field may be added to a record if an earlier release can ignore it. Any other 
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from epcache.domain.keys import digest_of
 from epcache.domain.results import Miss
@@ -33,6 +33,7 @@ class StoredBuild(OpenModel):
     model: str
     files: dict[str, str] = {}
     samples: dict[str, str] = {}
+    calibration: dict[str, str] = Field({}, exclude_if=lambda files: not files)
     options: dict[str, Any] = {}
     """Those that are set."""
     fingerprint: dict[str, str] | None = None

@@ -30,6 +30,7 @@ from epcache.store.store import Store
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import BatchRequest, CompileResult, Source
 from epcache_client.protocol.bundles import BundleRequest, FolderSource
+from epcache_client.protocol.input_data import check_source
 from epcache_client.protocol.layout import is_model
 from epcache_client.protocol.listings import ArtifactSummary
 from epcache_client.protocol.manifest import Actor, Manifest
@@ -77,6 +78,8 @@ class Cache:
 
     def look_up(self, request: BatchRequest, targets: Targets) -> Hit | Miss:
         """Return what the index alone can answer of a request. Raises for one that cannot be built."""
+        for build in request.builds:
+            check_source(dict(build))
         plans = dict(enumerate(map(targets.plan, request.builds)))
         if request.share_weights and not any(plan.recipe["target"]["shares_weights"] for plan in plans.values()):
             raise Problem("cannot_share", "None of these targets can share weights. Leave share_weights out.")

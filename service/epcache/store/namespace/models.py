@@ -188,13 +188,15 @@ def _labels(row: Any, pointers: dict[str, str]) -> list[str]:
 
 def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the value of the column `source`, and for a bundle, the column `folder`."""
+    # Only if there is any, or an earlier release's version would seem to have other files when it is pushed again.
+    inputs = {"samples": publication.samples} | ({"calibration": data} if (data := publication.calibration) else {})
     if isinstance(publication, Publication):
-        return publication.model_dump(include=set(Source.model_fields)), {}
+        return {"model": publication.model, "files": publication.files, **inputs}, {}
     models_of(publication)
     files, options = publication.kept_files(), publication.values_of(BundleOptions)
     options.pop("omit", None)
     # The digest tells whether a later push has the same files.
-    source = {"model": digest_of(files), "files": {}, "samples": publication.samples}
+    source = {"model": digest_of(files), "files": {}, **inputs}
     return source, {"folder": {"files": files, "options": options}}
 
 
@@ -209,4 +211,5 @@ def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
     if row.folder:
         stored["source"] = read_known(Source, row.source | {"files": paths})[0]
         stored["bundle"] = read_known(BundleOptions, row.folder["options"])[0]
-    return ModelVersion.model_validate({**row._asdict(), **stored, "aliases": own, "files": files})
+    shown = {"aliases": own, "files": files, "calibration_files": len(row.source.get("calibration", ()))}
+    return ModelVersion.model_validate({**row._asdict(), **stored, **shown})

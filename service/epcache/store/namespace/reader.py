@@ -3,13 +3,13 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import TypeVar
+from typing import TypeVar, get_args
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from pydantic import ValidationError
 
 from epcache.domain.bundle_results import BundleContents
-from epcache.domain.downloads import Download, StoredPiece, blob_download, file_download
+from epcache.domain.downloads import Download, Form, StoredPiece, blob_download, form_download
 from epcache.domain.results import disproved
 from epcache.store.blobs.blob_store import BlobReader, FileSpan
 from epcache.store.index import holds
@@ -175,12 +175,12 @@ def file_at(cache: Cache, url: str, sha256: str) -> Download:
 def _find(cache: Cache, url: str) -> Download | None:
     parts, database = urlsplit(url), cache.store.database
     match unquote(parts.path).split("/") if "\0" not in unquote(url) else []:
-        case ["", "v1", "artifacts", key, "separate" | "embedded" as form, name]:
+        case ["", "v1", "artifacts", key, form, name] if form in get_args(Form):
             if row := database.row(f"SELECT manifest FROM artifacts {_OF_KEY}", namespace=cache.namespace, key=key):
                 manifest = Manifest.model_validate_json(row[0])
                 if manifest.disproved:
                     raise disproved(key, manifest.disproofs[-1])
-                return file_download(manifest, name, form == "embedded")
+                return form_download(manifest, form, name)
         case ["", "v1", "bundles", key, "files", *path]:
             row = database.row(f"SELECT contents FROM bundles {_OF_KEY}", namespace=cache.namespace, key=key)
             files = BundleContents.model_validate_json(row[0]).files if row and row[0] else []
