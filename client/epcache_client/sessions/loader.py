@@ -198,7 +198,7 @@ class SessionLoader:
         if self._patience.strict or not (self._request.is_path or named) or self._needs_cpu(None, named):
             return False
         if not self._request.server:
-            return True
+            return not self._copies.why_float()
         if self._patience.refresh or not (miss and miss.is_recorded()):
             return False
         build = self._local_build(self._source(named, None), configuration)
@@ -242,6 +242,8 @@ class SessionLoader:
         if not cause:
             return source.problem or (Problem("output_mismatch", f"{_ON_CPU} {fault}") if fault else None)
         cause = as_problem(cause)
+        if is_float := self._copies.why_float():
+            cause.detail += f" {is_float}"
         if fault and fault not in cause.detail:
             cause.detail += f" {_ON_CPU} {fault}"
         elif source.problem and source.origin == "cpu":
@@ -254,7 +256,8 @@ class SessionLoader:
         if not copies.faults:  # a start that does not wait has hashed nothing yet, which takes less than a compile
             with contextlib.suppress(Problem, OSError):
                 self._require_device()
-                copies.faults = KnownFaults(copies.cache, self._request, self._request.digests(copies.cache))
+                local = self._request._replace(calibration=()).digests(copies.cache)
+                copies.faults = KnownFaults(copies.cache, self._request, local)
         if copies.faults and copies.artifact and cause and cause.code == "output_mismatch":
             copies.faults.add(copies.artifact.provider, cause.detail)
 

@@ -12,6 +12,7 @@ from epcache_base.paths import normal_path
 from epcache_base.problems import Code, Problem, listing
 from epcache_client.protocol.builds import MAX_BUILDS, BatchRequest, Build
 from epcache_client.protocol.bundles import BundleRequest, FolderSource
+from epcache_client.protocol.input_data import check_source
 from epcache_client.protocol.layout import INDEX_FILE, is_model, matches, split_scope
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, OpenModel, Options, validated
 from epcache_client.vendors import run_time_part, vendor_named
@@ -113,12 +114,14 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
 
     Each build is the one that its model would have alone, so the two share their artifact.
     """
+    check_source(dict(request))
     files = request.kept_files()
     models = {path: outlines[digest] for path, digest in models_of(request).items()}
     _require_known(request.dims, models, "dimension", "unknown_dimension", lambda outline: outline.dims)
     named = (*request.shapes, *request.ranges, *request.fix)
     _require_known(named, models, "input", "unknown_input", lambda outline: outline.all_inputs)
-    _require_matches(filter(None, (split_scope(name)[0] for name in (*request.cpu, *request.samples))), models)
+    scoped = (*request.cpu, *request.samples, *request.calibration)
+    _require_matches(dict.fromkeys(filter(None, (split_scope(name)[0] for name in scoped))), models)
 
     builds = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
     plans = dict(enumerate(map(targets.plan, builds.values())))
@@ -200,6 +203,7 @@ def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline:
         "name": posixpath.basename(path),
         "files": {location: files[each] for location, each in _weights(files, path, outline).items()},
         "samples": _for_model(request.samples, path),
+        "calibration": _calibration_for(request, path),
         "dims": {name: size for name, size in dims.items() if name in outline.dims},
         "shapes": {name: shape for name, shape in _for_model(request.shapes, path).items() if name in inputs},
         "ranges": {name: ends for name, ends in _for_model(request.ranges, path).items() if name in inputs},
@@ -207,6 +211,16 @@ def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline:
         "cpu": list(_for_model(dict.fromkeys(request.cpu), path)),
     }
     return validated(Build, request.values_of(Options) | own)
+
+
+def _calibration_for(request: BundleRequest, path: str) -> dict[str, str]:
+    """Return a model's own calibration data, or else that without a pattern. The two would have other inputs."""
+    scoped = {name: digest for name, digest in request.calibration.items() if split_scope(name)[0]}
+    found = _for_model(scoped, path) or _for_model(request.calibration, path)
+    if request.quantize and not found:
+        advice = f"Supply some as {path}:PATH, widen a pattern to it, or exclude it, which leaves it as it is."
+        raise Problem("invalid_request", f"{path!r} has no calibration data, so it cannot be quantised. {advice}")
+    return found
 
 
 def _weights(files: Collection[str], path: str, outline: Outline) -> dict[str, str]:
