@@ -101,7 +101,7 @@ MODELS = (
         "vit",
         pytorch("TorchScript", "google/vit-base-patch16-224", "AutoModelForImageClassification", _BATCH),
         lambda: crops(0.5, 0.5),
-        6,
+        4,
     ),
     Model("whisper", pytorch("dynamo", "openai/whisper-tiny", "AutoModel", _BATCH, short_whisper_encoder), spoken, 16),
     # The quantiser was not developed on these.
