@@ -73,10 +73,11 @@ class _Row:
         report, seconds = result["report"], time.monotonic() - started
         done, size = report["quantisation"], self._source.stat().st_size
         peaks = {phase["name"]: phase["peak_heap_bytes"] / size for phase in report["phases"]}
+        highest = max(peaks, key=peaks.__getitem__)
         return (
             f"{self._figures(self._folder / 'out' / result['model'], self._feeds)}; "
-            f"heap {peaks['quantize']:.1f} times the file, and {max(peaks.values()):.1f} in {max(peaks, key=peaks.__getitem__)}; "
-            f"at 8 bits {done['weight_bits']['8']:.0%} of weights and {done['activation_bits']['8']:.0%} of activations; "
+            f"heap {peaks['quantize']:.1f} times the file, and {peaks[highest]:.1f} in {highest}; at 8 bits "
+            f"{done['weight_bits']['8']:.0%} of weights and {done['activation_bits']['8']:.0%} of activations; "
             f"its own verdict {done['error']:.3f} on {done['compiled_inputs']} inputs; "
             f"{len(report['repairs'])} repairs; {seconds:.0f} s, in "
             + ", ".join(f"{phase['name']} {phase['seconds']:.0f}" for phase in report["phases"])
@@ -84,15 +85,16 @@ class _Row:
 
     def stock(self) -> str:
         script, output = Path(__file__).with_name("stock_script.py"), self._folder / "stock.onnx"
-        arguments = [self._scheme, self._folder / "fixed.onnx", self._calibration, output]
-        with subprocess.Popen([sys.executable, script, *arguments], stderr=subprocess.DEVNULL) as process:
-            with heap.watch(process.pid) as peaks:
-                process.wait()
+        arguments = [script, self._scheme, self._folder / "fixed.onnx", self._calibration, output]
+        command = [sys.executable, *map(str, arguments)]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process, heap.watch(process.pid) as peaks:
+            process.wait()
         memory = f"heap {peaks.root / self._source.stat().st_size:.1f} times the file"
         if process.returncode:
             return f"fails to quantise; {memory}"
         with contextlib.suppress(subprocess.CalledProcessError):
-            return f"{self._figures(self._compiled(output), self._feeds[: -(-len(self._feeds) // _STOCK_SHARE)])}; {memory}"
+            feeds = self._feeds[: -(-len(self._feeds) // _STOCK_SHARE)]
+            return f"{self._figures(self._compiled(output), feeds)}; {memory}"
         return f"fails to compile or to run; {memory}"
 
     def _figures(self, compiled: Path, feeds: list[Feed]) -> str:
@@ -107,8 +109,9 @@ class _Row:
         cosine = found @ wanted / (np.linalg.norm(found) * np.linalg.norm(wanted))
         top = np.mean([ours.argmax(-1) == theirs.argmax(-1) for ours, theirs in pairs])
         nodes = onnx.load(compiled, load_external_data=False).graph.node
+        partitions = sum(node.op_type == "EPContext" for node in nodes)
         return (
-            f"{sum(node.op_type == 'EPContext' for node in nodes)} partitions; cosine {cosine:.4f} and {top:.1%} of top "
+            f"{partitions} partitions; cosine {cosine:.4f} and {top:.1%} of top "
             f"answers on {len(pairs)} inputs; blob {_blob_bytes(compiled) / self._half_bytes:.2f} of float16's"
         )
 
@@ -121,7 +124,7 @@ class _Row:
 
 def _call_plugin(action: str, model: Path, output: Path) -> None:
     script = REPOSITORY / "benchmarks" / "real_models" / "plugin_script.py"
-    command = [sys.executable, script, stock.QNN, json.dumps(_OPTIONS), action, model, output]
+    command = [sys.executable, str(script), stock.QNN, json.dumps(_OPTIONS), action, str(model), str(output)]
     subprocess.run(command, check=True, capture_output=True)
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's quantiser, as its manual has it for QNN: `SCHEME MODEL CALIBRATION OUTPUT`. The model's shapes are fixed."""
+"""ONNX Runtime's quantiser, as its manual has it for QNN: `SCHEME MODEL CALIBRATION OUTPUT`."""
 
 import sys
 from pathlib import Path

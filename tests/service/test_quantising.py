@@ -1,9 +1,8 @@
-"""The manual's recipe for an NPU, and the comparison with a float model."""
+"""A float model to a quantised artifact, as the manual has it, and the comparison with a reference."""
 
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnx import TensorProto
 
 from epcache_client import BatchRequest, Build, Client, Problem
 from support import models, stock
+from support.calibration import encoder, sentence
 from support.models import WIDTH, constant, node, value, weight
 from support.servers import AVX2, EPCACHE, refused, sha256
 
@@ -30,59 +30,58 @@ def error(actual, expected):
     return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
-def masked_layer():
-    """It has what the recipe must deal with: a mask of the lowest float, a LayerNormalization and free sizes.
-
-    Its two positive scalars are quantised to the same integer.
-    """
-    nodes = [
-        node("MatMul", ["x", "w"], ["product"]),
-        node("Add", ["product", "bias"], ["projected"]),
-        node("Sub", ["one", "mask"], ["hidden"]),
-        node("Mul", ["hidden", "lowest"], ["penalty"]),
-        node("Add", ["projected", "penalty"], ["scores"]),
-        node("Softmax", ["scores"], ["shares"]),
-        node("Mul", ["shares", "gain"], ["scaled"]),
-        node("Add", ["scaled", "x"], ["sum"]),
-        node("LayerNormalization", ["sum", "gamma", "beta"], ["y"]),
-    ]
-    scalars = {"one": 1, "gain": 30, "lowest": np.finfo(np.float32).min}
-    weights = [weight("w"), *(weight(name, WIDTH) for name in ("bias", "gamma", "beta"))]
-    weights += [constant(name, number, np.float32) for name, number in scalars.items()]
-    return models.model(nodes, weights, [value("x"), value("mask")])
+def calibrated(folder, feeds):
+    for number, feed in enumerate(feeds):
+        models.saved(models.npz(**feed), folder / "calibration" / f"{number}.npz")
+    return folder / "calibration"
 
 
-def test_the_recipe(server, tmp_path):
+def test_the_manuals_command_and_other_targets_and_sizes_after_it(server, tmp_path):
     pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
     random = np.random.default_rng(0)
-    feeds = [
-        {"x": random.standard_normal((4, WIDTH), np.float32), "mask": (random.random((4, WIDTH)) < 0.8).astype("f")}
-        for _ in range(33)
-    ]
-    for number, feed in enumerate(feeds):
-        models.saved(models.npz(**feed), tmp_path / ("calibration" if number else "samples") / f"{number}.npz")
-    models.saved(masked_layer(), tmp_path / "float.onnx")
-    (recipe,), (command,) = (re.findall(rf"```{language}\n(.*?)```", PAGE, re.S) for language in ("python", "sh"))
-    subprocess.run([sys.executable, "-c", recipe], cwd=tmp_path, check=True)
+    data = calibrated(tmp_path, [sentence(random, padded=False) for _ in range(16)])
+    source = models.saved(encoder(), tmp_path / "model.onnx")
+    command = re.findall(r"```sh\n(.*?)```", PAGE, re.S)[0].replace("batch_size=", "batch=")
     environment = {"PATH": f"{Path(EPCACHE).parent}:{os.environ['PATH']}", "EPCACHE_SERVER": server.url}
+    command = command.replace("sequence_length=128", "length=10")
     printed = subprocess.check_output(["sh", "-ec", command], cwd=tmp_path, env=environment, text=True)
 
     with Client(server.url) as client:
-        given = {"samples": tmp_path / "samples" / "0.npz", "reference": tmp_path / "float.onnx"}
-        result = client.compile(tmp_path / "quantised.onnx", target="qnn-htp-v73", **given)
-    report = result.report
-    assert (result.cache, report.partitions, report.repairs) == ("hit", 1, [])
-    assert {each.operator for each in report.cpu_operators} <= {"QuantizeLinear", "DequantizeLinear"}
-    assert (report.latency, "emulator" in report.no_latency) == (None, True)
+        asked = {"quantize": "w8a16", "calibration": data}
+        fixed = {"dims": {"batch": 1, "length": 10}, **asked}
+        result = client.compile(source, target="qnn-htp-v73", max_error=0.05, **fixed)
+        integers_only = client.compile(source, target="qnn-soc-70", **fixed)
+        free = client.compile(source, target=AVX2, **asked)
+        with pytest.raises(Problem, match="--quantize w8a16"):
+            client.compile(source, target="qnn-soc-70", dims=fixed["dims"])
+    report, done = result.report, result.report.quantisation
+    assert (result.cache, report.partitions, report.repairs, report.proof.held_out) == ("hit", 1, [], True)
+    assert (done.compiled_inputs, done.error) == (4, done.compiled["y"].error)
+    assert f"error {done.error:.2g} of at most 0.05, cosine {done.cosine:.4f}" in printed
 
-    case = stock.Case(tmp_path / "out" / result.model, feeds[0])
+    feed = {"ids": random.integers(1, 100, (1, 10)), "mask": np.array([[1] * 4 + [0] * 6])}
+    case = stock.Case(tmp_path / "out" / result.model, feed)
     (compiled,) = stock.run([case], stock.QNN, options=result.provider_options)[0]["values"]
-    floats, quantised = (outputs_of(tmp_path / name, feeds[0]) for name in ("float.onnx", "quantised.onnx"))
-    pairs = {"quantising": (quantised, floats), "compiling": (compiled, quantised), "total": (compiled, floats)}
-    expected = {name: error(*pair) for name, pair in pairs.items()}
-    assert report.reference.outputs["y"].model_dump() == pytest.approx(expected, rel=0.01)
-    assert 0 < expected["total"] < 0.05
-    assert f"on sample inputs: quantising {report.reference.outputs['y'].quantising:.2g}, compiling" in printed
+    assert 0.001 < error(compiled, outputs_of(source, feed)) < 0.05
+
+    for other in (integers_only, free):
+        assert [each.sha256 for each in other.quantised] == [each.sha256 for each in result.quantised]
+        assert "quantize" not in [phase.name for phase in other.report.phases]
+        assert (other.report.partitions, other.report.quantisation.compiled_inputs) == (1, 4)
+    floats = [each.operator for each in integers_only.report.cpu_operators if "no float16" in (each.reason or "")]
+    assert floats == ["Where"]
+
+
+def test_the_verdict_is_on_the_compiled_result(server, tmp_path):
+    """The CPU provider's error is within this budget, and that of the NPU's float16 is not."""
+    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
+    nodes = [node("Add", ["x", "b"], ["sum"]), node("Mul", ["sum", "c"], ["product"]), node("Sin", ["product"], ["y"])]
+    source = models.model(nodes, [weight("b", WIDTH), weight("c", WIDTH)], [value("x", (1, WIDTH))], [value("y", None)])
+    data = calibrated(tmp_path, [{"x": np.random.default_rng(n).uniform(-9, 9, (1, WIDTH))} for n in range(16)])
+    with Client(server.url) as client, pytest.raises(Problem, match="once compiled, and") as raised:
+        asked = {"target": "qnn-htp-v73", "quantize": "w8a16", "calibration": data, "max_error": 0.00015}
+        client.compile(models.saved(source, tmp_path / "m.onnx"), **asked)
+    assert (raised.value.code, raised.value.extra["error"] > 0.00015) == ("max_error_exceeded", True)
 
 
 def scaled(source, factor):
