@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from ep_context import ModelError
+from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.inputs.calibration import fitted, read_calibration
 from ep_context.compile.messages import QUANTISED_MODEL
 from ep_context.compile.quantise import step
@@ -240,3 +241,11 @@ def test_one_file_with_a_batch_is_the_same_as_a_file_for_each_row(tmp_path, firs
 def test_held_out_inputs_are_fitted_to_fixed_sizes():
     feed = fitted({"x": np.ones((1, 5))}, [value("x", (2, 3))])
     assert feed["x"].tolist() == [[1, 1, 1], [0, 0, 0]]
+
+
+def test_a_cut_around_a_node_on_the_cpu_parts_no_node_from_its_conversions(quantise, prepare, tmp_path):
+    quantise(encoder(), sentence)
+    cutter = Cutter(prepare(onnx.load(quantise.path), tmp_path / "fixed", dims={"batch": 1, "length": 8}))
+    runs = [run.nodes for run in cutter.runs((), {cutter.maker["penalty"]}, None) if not run.on_cpu]
+    crossing = {cutter.nodes[cutter.maker[name]].op_type for name in cutter.boundary(runs[1])[0]}
+    assert (len(runs), crossing) == (2, {"QuantizeLinear", "Where"})

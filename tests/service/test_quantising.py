@@ -69,7 +69,7 @@ def test_the_manuals_command_and_other_targets_and_sizes_after_it(server, tmp_pa
         assert "quantize" not in [phase.name for phase in other.report.phases]
         assert (other.report.partitions, other.report.quantisation.compiled_inputs) == (1, 4)
     floats = [each.operator for each in integers_only.report.cpu_operators if "no float16" in (each.reason or "")]
-    assert floats == ["Where"]
+    assert sorted(floats) == ["Cast", "Unsqueeze", "Where"]
 
 
 def test_the_verdict_is_on_the_compiled_result(server, tmp_path):

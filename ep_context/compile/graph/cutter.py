@@ -58,8 +58,11 @@ class Cutter:
         A run is all on the CPU or all compiled. A compiled one ends before its weights pass `max_bytes`.
         """
         waiting = {index: 0 for index in range(len(self.nodes)) if index not in done and index not in self.constant}
+        awaiting: dict[int, list[int]] = defaultdict(list)
         for index in waiting:
-            waiting[index] = sum(self.maker.get(name) in waiting for name in self.reads[index])
+            for maker in {self.maker.get(name, -1) for name in self._awaited(index, on_cpu)} & waiting.keys():
+                awaiting[maker].append(index)
+                waiting[index] += 1
         ready: dict[bool, list[int]] = {False: [], True: []}
         for index, missing in waiting.items():
             if not missing:
@@ -77,7 +80,7 @@ class Cutter:
                     held |= added
                 index = heapq.heappop(queue)
                 run.nodes.append(index)
-                for reader in self._readers_of(index):
+                for reader in awaiting[index]:
                     waiting[reader] -= 1
                     if not waiting[reader]:
                         heapq.heappush(ready[reader in on_cpu], reader)
@@ -148,6 +151,20 @@ class Cutter:
         opaque = {name for node in nodes if node.domain for name in node.output} - {value.name for value in outputs}
         graph.value_info.extend(helper.make_value_info(name, types[name]) for name in sorted(opaque) if name in types)
         return onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import, graph=graph)
+
+    def _awaited(self, index: int, on_cpu: Collection[int]) -> list[str]:
+        """Return the values that a node waits for.
+
+        A DequantizeLinear waits for all that its reader does. In an earlier run, it would leave that node in float.
+        """
+
+        def dequantises(each: int) -> bool:
+            return each >= 0 and self.nodes[each].op_type == "DequantizeLinear" and len({*self._readers_of(each)}) == 1
+
+        if not dequantises(index) or index in on_cpu or (reader := self._readers_of(index)[0]) in on_cpu:
+            return self.reads[index]
+        sources = ((name, self.maker.get(name, -1)) for name in self.reads[reader])
+        return [each for name, maker in sources for each in (self.reads[maker] if dequantises(maker) else [name])]
 
     def _readers_of(self, index: int) -> list[int]:
         return [reader for name in self.nodes[index].output for reader in self.readers.get(name, ())]

@@ -45,18 +45,22 @@ def apply_plan(
     choices = (node for node in model.graph.node if node.name.endswith(EMPTY_CHOICE))
     known |= dict.fromkeys(map(node_id, choices), "it only chooses an empty result, which the plugin cannot return")
     known |= dict.fromkeys((node_id(node) for node in model.graph.node if has_generator(node)), _DRAWS)
-    known |= dict.fromkeys(() if backend.has_floats else float_nodes(model), "it is float, and the NPU has no float16")
+    if not backend.has_floats:
+        known |= dict.fromkeys(float_nodes(model), "it is float or leads to a float node, and the NPU has no float16")
     return known | on_cpu
 
 
 def float_nodes(model: onnx.ModelProto) -> list[str]:
-    """Return the ids of the nodes that read or make floats other than by a quantised model's conversions."""
+    """Return the ids of the nodes that read or make floats other than by a quantised model's conversions.
+
+    What those need before any value is quantised is among them, or it would be a partition of its own.
+    """
     cutter, types = Cutter(model), all_types(model)
 
     def are_all(indices: Iterable[int], operator: str) -> bool:
         return all(index >= 0 and cutter.nodes[index].op_type == operator for index in indices)
 
-    found = []
+    found, quantised = set[int](), set[str]()
     for index, node in enumerate(cutter.nodes):
         read = [name for name in node.input if element_of(name, types) in FLOATS and name not in cutter.weights]
         made = [name for name in node.output if element_of(name, types) in FLOATS]
@@ -66,8 +70,11 @@ def float_nodes(model: onnx.ModelProto) -> list[str]:
             are_all(makers, "DequantizeLinear") and are_all(readers, "QuantizeLinear") and bool(read or not made)
         )
         if not (is_integer or is_quantised(node) or index in cutter.constant):
-            found.append(node_id(node))
-    return found
+            found.add(index)
+        if is_quantised(node) or not quantised.isdisjoint(cutter.reads[index]):
+            quantised.update(node.output)
+    early = (index for index in cutter.with_ancestors(found) if quantised.isdisjoint(cutter.nodes[index].output))
+    return [node_id(cutter.nodes[index]) for index in sorted(found.union(early) - cutter.constant)]
 
 
 def unfuse_refused(model: onnx.ModelProto, backend: Backend, on_cpu: Collection[str]) -> onnx.ModelProto:

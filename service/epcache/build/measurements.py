@@ -132,7 +132,7 @@ class Measurements:
                 "max_error": build.error_budget,
                 "compiled": compared["outputs"],
                 "compiled_inputs": compared["inputs"],
-                "quantised_bytes": self._model.prepared["sizes"]["constant_bytes"],
+                "quantised_bytes": sum(each.size for each in manifest.quantised),
             }
         )
         require_budget(manifest.report.quantisation, manifest.target)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from epcache.domain.targets import Plan
 from epcache_client.protocol.spec import BuildSpec, Effect
 
-PIPELINE_VERSION = 4
+PIPELINE_VERSION = 5
 """Raise it with any change that makes the same inputs give another result. tests/library/test_results.py tells."""
 
 
