@@ -20,6 +20,7 @@ import psutil
 import pytest
 
 from support import models, stock
+from support.calibration import inputs
 from support.disproofs import disprove
 from support.folders import Folder
 from support.infrastructure import BUCKET, free_ports, program
@@ -55,6 +56,16 @@ kind = "generic"
 url = "{url}/files"
 secret = "{secret}"
 rules = [{{ match = "*", targets = ["{target}"], dims = {{ batch = 2 }}, memory_budget = "1GiB", verify = "load" }}]
+"""
+CALIBRATED = """
+[hooks.calibrated]
+kind = "generic"
+url = "{url}/files"
+secret = "{secret}"
+rules = [
+    {{ match = "held", targets = ["{target}"], calibration = "data.zip", bundle = true, verify = "load" }},
+    {{ match = "*", targets = ["{target}"], calibration = "data.zip", quantize = "w8a16", verify = "load" }},
+]
 """
 FOLDERS = """
 [[hooks.oci.rules]]
@@ -94,7 +105,7 @@ def site(tmp_path_factory, request):
         page = page.replace("https://huggingface.co", mock.url).replace("https://*.hf.co", storage.url)
         page = page.replace("s3://mlflow/", f"s3://{BUCKET}/")
         blocks = {kind: re.findall(rf"```{kind}\n(.*?)```", page, re.S) for kind in ("toml", "yaml", "sh")}
-        others = (HARBOR + BUDGETED).format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
+        others = (HARBOR + BUDGETED + CALIBRATED).format(url=mock.url, secret=SECRET, password=PASSWORD, target=AVX2)
         others += FOLDERS.format(target=AVX2)
         others += BY_NAME.format(url=mlflow.url.replace("127.0.0.1", "localhost"), secret=SECRET)
         config = "\n".join([*blocks["toml"], others]).replace("\ntargets =", '\nverify = "load"\ntargets =')
@@ -172,6 +183,18 @@ def test_a_version_built_within_a_memory_budget_is_a_hit_for_whoever_names_it(si
         result = ok(server.http.post("/v1/resolve", params={"wait": False}, json={"model": "budgeted:1", **fields}))
         assert (result["cache"], result["key"]) == ("hit", job["results"][0]["key"])
     assert ok(server.http.get("/v1/jobs")) == jobs
+
+
+@pytest.mark.parametrize("name", ["held", "quantised"])
+def test_a_version_keeps_its_calibration_data_to_itself(site, name):
+    server, data = site.server, inputs(seed=1)
+    files = FIRST | {"data.zip": models.zipped(data)}
+    site.mock.offer(f"/files/{name}/1", files)
+    ended(server, id=announce(server, name, "1", files, hook="calibrated")["id"])
+    version = ok(server.http.get(f"/v1/models/{name}:1"))
+    assert (version["calibration_files"], [file["name"] for file in version["files"]]) == (len(data), ["model.onnx"])
+    result = ok(server.http.post("/v1/resolve", params={"wait": False}, json={"model": f"{name}:1", "target": AVX2}))
+    assert bool(result.get("quantised")) == (name == "quantised")
 
 
 def test_a_delivery_that_a_newer_release_left_half_done_is_finished(site):
