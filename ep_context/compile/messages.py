@@ -25,7 +25,6 @@ REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 SELF_TEST_FILE = "self-test.zip"
 QUANTISED_MODEL = "quantised.onnx"
-QUANTISED_WEIGHTS = "quantised.onnx.data"
 
 
 class Plugin(TypedDict):
@@ -156,6 +155,11 @@ class Quantised(TypedDict):
     raised: list[Raised]
     raised_count: int
     float_operators: dict[str, int]
+
+
+class QuantiseResult(Quantised):
+    weights_file: str
+    """Its name, beside `QUANTISED_MODEL`."""
 
 
 class QuantisedFiles(Quantised):

@@ -11,7 +11,7 @@ from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.names import node_id
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.inputs.calibration import Calibration, Example, read_calibration
-from ep_context.compile.messages import QUANTISED_MODEL, QUANTISED_WEIGHTS, Quantised, QuantiseRequest, Raised
+from ep_context.compile.messages import QUANTISED_MODEL, QuantiseRequest, QuantiseResult, Raised
 from ep_context.compile.passes.draft import Draft, Pass
 from ep_context.compile.passes.source.reader import drop_documentation
 from ep_context.compile.passes.source.selection import Selection
@@ -27,6 +27,7 @@ from ep_context.compile.quantise.widths import FLOAT, Units, Widths
 from ep_context.compile.quantise.writer import Writer
 from ep_context.signature import true_inputs
 from ep_context.walk import all_tensors, operator_name
+from epcache_base.files import sha256_of
 from epcache_base.memory import release_freed_memory
 from epcache_base.problems import ModelError
 
@@ -45,7 +46,7 @@ _LISTED_RAISED = 200
 _ALIGNMENT = 64
 
 
-def run(request: QuantiseRequest) -> Quantised:
+def run(request: QuantiseRequest) -> QuantiseResult:
     """Write the quantised model and its weights into the request's folder, and say what was done.
 
     Raises `ModelError` if the model or the calibration data is of no use, or if `max_error` cannot be met.
@@ -66,7 +67,7 @@ def run(request: QuantiseRequest) -> Quantised:
 
 def _quantise(
     request: QuantiseRequest, draft: Draft, kept: list[str], calibration: Calibration, float_bytes: int
-) -> Quantised:
+) -> QuantiseResult:
     model, folder, (seen, held_out) = draft.proto, draft.folder, calibration
     layout = Layout(model, folder, kept, _inputs_with_masks(seen))
     print(f"Calibrating on {len(seen)} inputs, with {len(held_out)} more held out")
@@ -88,11 +89,12 @@ def _quantise(
             f"{error:.3g}, with every value in 16 bits or more and {shares(units, widths, None)[FLOAT]:.0%} of them in "
             "float. Raise max_error, calibrate on more inputs, or compile the float model.",
         )
-    _save(quantised, folder)
+    weights_file = _save(quantised, folder)
     raised = _raised(search, units, widths, bits)
     integer_nodes = units.node_widths(widths)
     floats = (node for index, node in enumerate(layout.cutter.nodes) if index not in integer_nodes)
     return {
+        "weights_file": weights_file,
         "cpu": kept,
         "judged": layout.judged(),
         "calibration_inputs": len(seen),
@@ -125,16 +127,24 @@ def _raised(search: Search, units: Units, widths: Widths, activation_bits: int) 
     return [entry for _, entry in sorted(found, key=lambda pair: -pair[0])]
 
 
-def _save(model: onnx.ModelProto, folder: Path) -> None:
-    """Write the model with the defaults of its inputs, and only its own weights beside it."""
+def _save(model: onnx.ModelProto, folder: Path) -> str:
+    """Write the model with the defaults of its inputs, and only its own weights beside it. Returns their file's name.
+
+    That follows from its content, so that several quantised models can be saved in one folder.
+    """
     for value in model.graph.input:
         if (default := default_of(value)) is not None:
             model.graph.initializer.append(default)
             value.ClearField("metadata_props")
-    with (folder / QUANTISED_WEIGHTS).open("wb") as file:
+    placed, weights = [], folder / "quantised.data"
+    with weights.open("wb") as file:
         for tensor in filter(tensors.is_external, all_tensors(model)):
             span = tensors.external_payload(tensor, folder.joinpath)
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            tensors.point_at(tensor, QUANTISED_WEIGHTS, file.tell(), span.size)
+            placed.append((tensor, file.tell(), span.size))
             file.writelines(span.chunks())
+    name = weights.replace(folder / f"{sha256_of(weights)[:32]}.data").name
+    for tensor, offset, size in placed:
+        tensors.point_at(tensor, name, offset, size)
     (folder / QUANTISED_MODEL).write_bytes(model.SerializeToString())
+    return name

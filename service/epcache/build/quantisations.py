@@ -12,7 +12,6 @@ from sqlalchemy import select
 
 from ep_context.compile.messages import (
     QUANTISED_MODEL,
-    QUANTISED_WEIGHTS,
     AdoptRequest,
     ArtifactFile,
     Identified,
@@ -20,6 +19,7 @@ from ep_context.compile.messages import (
     Quantised,
     QuantisedFiles,
     QuantiseRequest,
+    QuantiseResult,
 )
 from ep_context.payload import Payload
 from epcache.build.prepared_model import PreparedModel
@@ -30,6 +30,7 @@ from epcache.store.index import holds, schema
 from epcache.store.namespace.artifacts import DamagedError
 from epcache.store.namespace.cache import Cache, missing_uploads
 from epcache_base.files import sha256_of_chunks
+from epcache_base.paths import relative_path
 from epcache_client.protocol.manifest import Manifest
 
 _NOTE_SECONDS = 3600
@@ -122,10 +123,11 @@ class Quantisations:
             "max_error": build.error_budget,
             "aim": self._share * build.error_budget,
         }
-        quantised: Quantised = steps.run("quantize", request)
+        quantised: QuantiseResult = steps.run("quantize", request)
         model.phases.append(steps.phases[-1])
-        made = [_described(model.folder / name) for name in (QUANTISED_MODEL, QUANTISED_WEIGHTS)]
-        found: QuantisedFiles = {**quantised, "files": [each for each in made if each["size"]]}
+        names = QUANTISED_MODEL, relative_path(quantised["weights_file"])
+        made = [_described(model.folder / name) for name in names]
+        found: QuantisedFiles = {**cast(Quantised, quantised), "files": [each for each in made if each["size"]]}
         (note := steps.folder / "note.json").write_text(json.dumps(found))
         noted = _described(note)["sha256"]
         paths = {each["sha256"]: model.folder / each["name"] for each in found["files"]} | {noted: note}
