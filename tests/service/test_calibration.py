@@ -20,13 +20,14 @@ from support.servers import AVX2, EPCACHE, epcache, epcache_json, ok, refused, s
 
 QUANTISED = {"target": AVX2, "quantize": "w8a16"}
 FLAGS = ["--target", AVX2, "--quantize", "w8a16"]
+WIDTH = 128  # so that even in 8 bits, the weights have a file of their own
 
 
 @pytest.fixture(scope="module")
 def built(server, tmp_path_factory):
     """One model, quantised once. Every other way to ask for the same must be a hit."""
-    folder, data = tmp_path_factory.mktemp("quantised") / "model", inputs()
-    model = models.saved(models.dense(), folder / "m.onnx")
+    folder, data = tmp_path_factory.mktemp("quantised") / "model", inputs(width=WIDTH)
+    model = models.saved(models.dense(width=WIDTH), folder / "m.onnx")
     archive = models.saved(models.zipped(data), folder.parent / "data.zip")
     written(data | {"labels.csv": b"patient-0,ill"}, folder / "data")
     with Client(server.url) as client:
@@ -40,7 +41,7 @@ def assert_private(data, *replies):
 
 
 def assert_is_the_quantised(path, source):
-    feed = models.feed()
+    feed = models.feed(width=WIDTH)
     (found,), (expected,) = (onnxruntime.InferenceSession(each).run(None, feed) for each in (path, source))
     assert 0 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.1
 
@@ -76,6 +77,21 @@ def test_the_quantised_model_is_a_download_like_any_other(server, built, tmp_pat
     ranges = server.http.post(f"/v1/chunks/{file.sha256}/ranges", params={"url": file.url}, json={"ranges": [[2, 10]]})
     assert ranges.content == part.content
     refused(server.http.get(f"{base}/other.bin"), "not_found", file.name)
+
+
+def test_the_models_of_a_folder_are_saved_side_by_side(server, built, tmp_path):
+    folder = built.model.parent.with_name("two")
+    sources = [
+        models.saved(built.model.read_bytes(), folder / "a.onnx"),
+        models.saved(models.dense(width=WIDTH), folder / "b.onnx"),
+    ]
+    with Client(server.url) as client:
+        with pytest.raises(Problem, match=r"'b\.onnx' has no calibration data"):
+            client.compile_bundle(folder, calibration=f"a.onnx:{built.place}", **QUANTISED)
+        paths = client.save_quantized(client.compile_bundle(folder, calibration=built.place, **QUANTISED), tmp_path)
+    assert len(list(tmp_path.glob("*.data"))) == 2
+    for path, source in zip(paths, sources, strict=True):
+        assert_is_the_quantised(path, source)
 
 
 def test_both_commands(server, built, tmp_path):
@@ -150,7 +166,7 @@ def test_a_read_token_can_do_nothing_with_a_digest(start_server, tmp_path):
 
 
 def test_a_session(server, built, tmp_path):
-    feed, data = models.feed(), shutil.copy(built.archive, tmp_path)
+    feed, data = models.feed(width=WIDTH), shutil.copy(built.archive, tmp_path)
     asked = {"quantize": "w8a16", "calibration": data, "cache_dir": tmp_path / "cache"}
     with Application() as app:
         alone = app.session(built.model, feed, **asked)

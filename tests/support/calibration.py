@@ -5,10 +5,10 @@ import numpy as np
 from . import models
 
 
-def inputs(count=12, prefix="", seed=None):
+def inputs(count=12, prefix="", seed=None, width=models.WIDTH):
     """The bytes of distinct .npz files, by name."""
     random = np.random.default_rng(seed)
-    shape = (1, models.WIDTH)
+    shape = (1, width)
     return {f"{prefix}patient-{n}.npz": models.npz(x=random.normal(size=shape).astype("f4")) for n in range(count)}
 
 

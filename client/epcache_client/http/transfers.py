@@ -80,8 +80,8 @@ def _upload(server: Connection, route: str, digest: str, path: Path) -> None:
 
         def once() -> None:
             body = {"content": chunks_of(path, start, length), "headers": {"Content-Length": str(length)}}
-            with server.stream("PUT", f"{route}/{name}", **body):
-                pass
+            with server.stream("PUT", f"{route}/{name}", **body) as response:
+                response.read()  # or the connection is closed, and each of a thousand files opens its own
 
         server.retry(once)
 
