@@ -14,6 +14,7 @@ import pytest  # noqa: E402
 pytest.register_assert_rewrite("support")
 
 from support import models  # noqa: E402
+from support.calibration import quantised_on  # noqa: E402
 from support.infrastructure import S3, Postgres, Site  # noqa: E402
 from support.servers import AVX2, Server  # noqa: E402
 from support.slow_steps import install  # noqa: E402
@@ -49,6 +50,12 @@ def server(tmp_path_factory):
     """Shared, so a test gives its models weights of their own."""
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def quantised(server, tmp_path_factory):
+    """One model, quantised once. Every other way to ask for the same must be a hit."""
+    return quantised_on(server, tmp_path_factory.mktemp("quantised"))
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import pytest
 from epcache_client import Client
 from support import models, stock
 from support.application import Application
+from support.calibration import WIDE
 from support.infrastructure import free_ports
 from support.proxy import Proxy
 from support.servers import AVX2, eventually, ok
@@ -333,3 +335,22 @@ def test_a_start_copies_from_the_source_and_from_the_cache(app, server, tmp_path
     assert (first["origin"], second["origin"], first["key"] == second["key"]) == ("server", "server", False)
     stock.assert_close(second["values"], first["values"])
     assert proxy.passed["down"] < path.stat().st_size / 5
+
+
+def test_only_a_server_quantises_and_the_data_counts_as_the_models_files(app, server, quantised, tmp_path):
+    feed, data = models.feed(width=WIDE), shutil.copy(quantised.archive, tmp_path)
+
+    def start(model=quantised.model, **changes):
+        asked = {"server": server.url, "quantize": "w8a16", "calibration": data, "cache_dir": tmp_path / "cache"}
+        return app.session(model, feed, **asked | changes)
+
+    alone = start(server=None)
+    assert (alone["key"], "this is the float source" in alone["detail"]) == (None, True)
+    first, second = start(), start()
+    assert (first["origin"], second["origin"], second["key"]) == ("server", "cache", quantised.result.key)
+    assert "data.zip" not in str(second["opened"])
+    folder = start(quantised.model.parent, is_bundle=True, calibration=quantised.place)
+    assert (folder["origin"], Path(folder["path"], "data").exists()) == ("server", False)
+    assert start(calibration=None)["raised"] == "invalid_request"
+    Path(data).unlink()
+    assert start()["raised"] == "not_found"

@@ -1,9 +1,10 @@
 """Calibration data reaches the quantiser by every way in, and never comes out again."""
 
+import io
 import json
 import shutil
 import subprocess
-import types
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,44 +14,30 @@ import pytest
 from epcache_client import Client, Problem
 from support import models
 from support.agents import new_token
-from support.application import Application
-from support.calibration import inputs, written
+from support.calibration import QUANTISED, WIDE, inputs, written
 from support.folders import untarred
 from support.servers import AVX2, EPCACHE, epcache, epcache_json, ok, refused, sha256
 
-QUANTISED = {"target": AVX2, "quantize": "w8a16"}
 FLAGS = ["--target", AVX2, "--quantize", "w8a16"]
-WIDTH = 128  # so that even in 8 bits, the weights have a file of their own
-
-
-@pytest.fixture(scope="module")
-def built(server, tmp_path_factory):
-    """One model, quantised once. Every other way to ask for the same must be a hit."""
-    folder, data = tmp_path_factory.mktemp("quantised") / "model", inputs(width=WIDTH)
-    model = models.saved(models.dense(width=WIDTH), folder / "m.onnx")
-    archive = models.saved(models.zipped(data), folder.parent / "data.zip")
-    written(data | {"labels.csv": b"patient-0,ill"}, folder / "data")
-    with Client(server.url) as client:
-        result = client.compile(model, calibration=archive, **QUANTISED)
-    return types.SimpleNamespace(model=model, data=data, archive=archive, place=folder / "data", result=result)
 
 
 def assert_private(data, *replies):
     secrets = [b"patient", *data.values(), *(sha256(content).encode() for content in data.values())]
+    secrets += [np.load(io.BytesIO(content))["x"].tobytes()[:32] for content in data.values()]
     assert [secret[:64] for secret in secrets for reply in replies if secret in reply] == []
 
 
 def assert_is_the_quantised(path, source):
-    feed = models.feed(width=WIDTH)
+    feed = models.feed(width=WIDE)
     (found,), (expected,) = (onnxruntime.InferenceSession(each).run(None, feed) for each in (path, source))
     assert 0 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.1
 
 
-def test_every_route_leads_to_one_key(server, built):
-    model, digests = built.model.read_bytes(), {name: sha256(content) for name, content in built.data.items()}
+def test_every_route_leads_to_one_key(server, quantised):
+    model, digests = quantised.model.read_bytes(), {name: sha256(content) for name, content in quantised.data.items()}
     build = {"model": sha256(model), "calibration": digests, **QUANTISED}
-    form = [("model", ("m.onnx", model)), *(("calibration", each) for each in built.data.items())]
-    archive = models.tar({"m.onnx": model} | {f"data/{name}": content for name, content in built.data.items()})
+    form = [("model", ("m.onnx", model)), *(("calibration", each) for each in quantised.data.items())]
+    archive = models.tar({"m.onnx": model} | {f"data/{name}": content for name, content in quantised.data.items()})
     found = [
         server.compile(None, files=form, **QUANTISED),
         server.compile(archive, calibration="data", **QUANTISED),
@@ -58,20 +45,20 @@ def test_every_route_leads_to_one_key(server, built):
         ok(server.http.post("/v1/matrix", json={"builds": [build]}))["results"][0],
         ok(server.http.post("/v1/resolve", json=build)),
     ]
-    assert {(each["key"], each["cache"]) for each in found} == {(built.result.key, "hit")}
+    assert {(each["key"], each["cache"]) for each in found} == {(quantised.result.key, "hit")}
     refused(server.post(model, **QUANTISED), "invalid_request", "calibration")
     refused(server.post(None, files=form), "invalid_request", "quantize")
     refused(server.http.put("/v1/models/bare:1", json={"model": sha256(model), "quantize": "w8a8"}), "invalid_request")
 
 
-def test_the_quantised_model_is_a_download_like_any_other(server, built, tmp_path):
+def test_the_quantised_model_is_a_download_like_any_other(server, quantised, tmp_path):
     with Client(server.url) as client:
-        (path,) = client.save_quantized(built.result, tmp_path)
+        (path,) = client.save_quantized(quantised.result, tmp_path)
         with pytest.raises(Problem, match="has not quantised"):
-            client.save_quantized(built.result.model_copy(update={"quantised": []}), tmp_path)
+            client.save_quantized(quantised.result.model_copy(update={"quantised": []}), tmp_path)
     assert path == tmp_path / "m_quantized.onnx"
-    assert_is_the_quantised(path, built.model)
-    file, base = built.result.quantised[0], f"{built.result.manifest}/quantised"
+    assert_is_the_quantised(path, quantised.model)
+    file, base = quantised.result.quantised[0], f"{quantised.result.manifest}/quantised"
     part = server.http.get(f"{base}/other.onnx", headers={"Range": "bytes=2-9"})
     assert (part.status_code, part.content) == (206, path.read_bytes()[2:10])
     ranges = server.http.post(f"/v1/chunks/{file.sha256}/ranges", params={"url": file.url}, json={"ranges": [[2, 10]]})
@@ -79,48 +66,50 @@ def test_the_quantised_model_is_a_download_like_any_other(server, built, tmp_pat
     refused(server.http.get(f"{base}/other.bin"), "not_found", file.name)
 
 
-def test_the_models_of_a_folder_are_saved_side_by_side(server, built, tmp_path):
-    folder = built.model.parent.with_name("two")
+def test_the_models_of_a_folder_are_saved_side_by_side(server, quantised, tmp_path):
+    folder = quantised.model.parent.with_name("two")
     sources = [
-        models.saved(built.model.read_bytes(), folder / "a.onnx"),
-        models.saved(models.dense(width=WIDTH), folder / "b.onnx"),
+        models.saved(quantised.model.read_bytes(), folder / "a.onnx"),
+        models.saved(models.dense(width=WIDE), folder / "b.onnx"),
     ]
     with Client(server.url) as client:
         with pytest.raises(Problem, match=r"'b\.onnx' has no calibration data"):
-            client.compile_bundle(folder, calibration=f"a.onnx:{built.place}", **QUANTISED)
-        paths = client.save_quantized(client.compile_bundle(folder, calibration=built.place, **QUANTISED), tmp_path)
+            client.compile_bundle(folder, calibration=f"a.onnx:{quantised.place}", **QUANTISED)
+        paths = client.save_quantized(client.compile_bundle(folder, calibration=quantised.place, **QUANTISED), tmp_path)
     assert len(list(tmp_path.glob("*.data"))) == 2
     for path, source in zip(paths, sources, strict=True):
         assert_is_the_quantised(path, source)
 
 
-def test_both_commands(server, built, tmp_path):
+def test_both_commands(server, quantised, tmp_path):
     given = [*FLAGS, "--server", server.url, "-o", "out", "--calibration"]
-    printed = epcache("compile", built.model, *given, built.place, "--save-quantized", "own", cwd=tmp_path).stdout
+    printed = epcache(
+        "compile", quantised.model, *given, quantised.place, "--save-quantized", "own", cwd=tmp_path
+    ).stdout
     assert ("(hit)" in printed, "own/m_quantized.onnx" in printed) == (True, True)
-    slim = [Path(EPCACHE).with_name("epcache-client"), "pull", built.model, *given, built.archive, "--json"]
+    slim = [Path(EPCACHE).with_name("epcache-client"), "pull", quantised.model, *given, quantised.archive, "--json"]
     pulled = json.loads(subprocess.check_output([*slim, "--save-quantized", "slim"], cwd=tmp_path))
-    assert pulled["key"] == built.result.key
+    assert pulled["key"] == quantised.result.key
     for folder in ("own", "slim"):
-        assert_is_the_quantised(tmp_path / folder / "m_quantized.onnx", built.model)
+        assert_is_the_quantised(tmp_path / folder / "m_quantized.onnx", quantised.model)
 
 
-def test_a_lock_file_covers_the_data(server, built, tmp_path):
-    matrix, data = tmp_path / "matrix.toml", shutil.copytree(built.place, tmp_path / "data")
-    matrix.write_text(f'model = "{built.model}"\ntargets = "{AVX2}"\nquantize = "w8a16"\ncalibration = "data"')
+def test_a_lock_file_covers_the_data(server, quantised, tmp_path):
+    matrix, data = tmp_path / "matrix.toml", shutil.copytree(quantised.place, tmp_path / "data")
+    matrix.write_text(f'model = "{quantised.model}"\ntargets = "{AVX2}"\nquantize = "w8a16"\ncalibration = "data"')
     command = ["matrix", matrix, "-o", tmp_path / "out", "--server", server.url]
-    assert epcache_json(*command)["results"][0]["key"] == built.result.key
+    assert epcache_json(*command)["results"][0]["key"] == quantised.result.key
     written(inputs(1), data)
     assert epcache_json(*command, "--locked", status=1)["code"] == "invalid_lock"
 
 
-def test_nothing_that_is_served_has_the_data(server, built):
+def test_nothing_that_is_served_has_the_data(server, quantised):
     with Client(server.url) as client:
-        version = client.push(built.model.parent, "private:1", calibration=built.place)
+        version = client.push(quantised.model.parent, "private:1", calibration=quantised.place)
         bundle = ok(server.http.post("/v1/resolve", json={"model": "private:1", **QUANTISED}))
-    assert (version.calibration_files, [file.name for file in version.files]) == (len(built.data), ["m.onnx"])
-    assert bundle["models"]["m.onnx"]["key"] == built.result.key
-    result = built.result
+    assert (version.calibration_files, [file.name for file in version.files]) == (len(quantised.data), ["m.onnx"])
+    assert bundle["models"]["m.onnx"]["key"] == quantised.result.key
+    result = quantised.result
     job = next(
         each
         for each in ok(server.http.get("/v1/jobs"))["jobs"]
@@ -136,7 +125,9 @@ def test_nothing_that_is_served_has_the_data(server, built):
     ]
     addresses += [file.url for file in (*result.files, *result.quantised, result.self_test)]
     replies = [server.http.get(each).raise_for_status().content for each in addresses]
-    assert_private(built.data, *replies, *untarred(server.http.get(bundle["tar"]).content).values())
+    with zipfile.ZipFile(io.BytesIO(replies[-1])) as self_test:
+        replies += map(self_test.read, self_test.namelist())
+    assert_private(quantised.data, *replies, *untarred(server.http.get(bundle["tar"]).content).values())
 
 
 def test_a_read_token_can_do_nothing_with_a_digest(start_server, tmp_path):
@@ -163,23 +154,3 @@ def test_a_read_token_can_do_nothing_with_a_digest(start_server, tmp_path):
     ):
         refused(response, "forbidden")
     assert_private(data, server.http.get("/v1/models").raise_for_status().content)
-
-
-def test_a_session(server, built, tmp_path):
-    feed, data = models.feed(width=WIDTH), shutil.copy(built.archive, tmp_path)
-    asked = {"quantize": "w8a16", "calibration": data, "cache_dir": tmp_path / "cache"}
-    with Application() as app:
-        alone = app.session(built.model, feed, **asked)
-        assert (alone["key"], "this is the float source" in alone["detail"]) == (None, True)
-        starts = [app.session(built.model, feed, server=server.url, **asked) for _ in range(2)]
-        assert [(each["origin"], each["key"]) for each in starts] == [
-            (each, built.result.key) for each in ("server", "cache")
-        ]
-        assert "data.zip" not in str(starts[1]["opened"])
-        folder = app.session(
-            built.model.parent, feed, server=server.url, is_bundle=True, **asked | {"calibration": built.place}
-        )
-        assert (folder["origin"], Path(folder["path"], "data").exists()) == ("server", False)
-        assert app.session(built.model, feed, **asked | {"calibration": None})["raised"] == "invalid_request"
-        Path(data).unlink()
-        assert app.session(built.model, feed, server=server.url, **asked)["raised"] == "not_found"
