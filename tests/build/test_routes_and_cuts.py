@@ -109,7 +109,7 @@ def test_a_later_proof_loads_a_cut_result_as_its_worker_can(tmp_path):
         ({}, {"memory_budget": "356MiB"}, "native 80, prove", "openvino"),
         ({}, V73 | {"memory_budget": "497MiB"}, "provider 80, prove", "emulator"),
         ({"target": {"prover": None}}, {"memory_budget": "356MiB"}, "native 80", None),
-        ({"models": 2}, V73, "provider", None),
+        ({"models": 2}, V73, "provider, prove, provider, prove, provider", "emulator"),
         ({"models": 2, "target": {"prover": "provider"}}, V73, "provider, prove, prove", "provider"),
     ],
 )

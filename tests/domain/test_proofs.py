@@ -142,7 +142,7 @@ def test_the_strongest_proof_compared_most_outputs():
     [
         (None, [], "no device that loads qnn-htp-v73"),
         (None, ["key"], "no device that loads qnn-htp-v73"),
-        ("emulator", ["key"], "QNN's emulator crashes on any blob of shared weights"),
+        ("emulator", ["key"], None),
         ("emulator", [], None),
         ("provider", ["key"], None),
     ],
@@ -150,7 +150,7 @@ def test_the_strongest_proof_compared_most_outputs():
 def test_what_nothing_here_can_load_is_answered_as_unproven(prover, group, reason):
     asked = with_prover(prover, **NPU, **LOAD)
     found = proofs.covering_proof(manifest(group=group), asked)
-    assert found == proofs.unprovable(asked, shared=bool(group))
+    assert found == proofs.unprovable(asked)
     if reason is None:
         assert found is None
     else:

@@ -150,10 +150,12 @@ def test_a_group_shares_one_blob(server, tmp_path):
     assert [answer["cache"] for answer in answers + embedded] == ["miss", "miss", "hit", "hit"]
     blob = server.http.get(answers[0]["files"][1]["url"]).content
     for answer, one_file in zip(answers, embedded, strict=True):
-        assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("none", None)
+        proof = answer["report"]["proof"]
+        assert (proof["verified"], proof["by"], bool(answer["self_test"])) == ("outputs", "emulator", True)
+        assert "compiled alone" in proof["notes"][-1]
         assert blob in server.http.get(one_file["files"][0]["url"]).content
     assert server.manifest(answers[0])["group"] == [answers[1]["key"]]
-    # The reason for not proving them. Once this fails, the emulator can load groups, and epcache should use it.
+    # The reason for proving them apart. Once this fails, the emulator can load groups, and epcache should use it.
     case = stock.Case(server.save(answers[0], tmp_path / "result"), models.feed(2, 512))
     assert isinstance(stock.attempt([case], stock.QNN, answers[0]["provider_options"]), str)
 

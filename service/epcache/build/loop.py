@@ -3,16 +3,20 @@
 import errno
 import re
 import shutil
+import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from ep_context.compile.messages import (
     ARTIFACT_FOLDER,
+    ARTIFACT_MODEL,
     EMBEDDED_FRAME,
     NO_CUTS,
+    SELF_TEST_FILE,
     Built,
     CompileRequest,
     Cuts,
@@ -33,6 +37,7 @@ from epcache.domain.steps import Crash, add_to_proof
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
 from epcache_client.protocol.manifest import EmbeddedForm, Manifest
+from epcache_client.protocol.reports import Phase
 
 _SPARE_DISK_BYTES = 1 << 20
 _WORTH_ANOTHER_ROUTE = ("compile_failed", "compiler_crashed", "interrupted", "load_failed", "nothing_compiled")
@@ -66,30 +71,34 @@ class Loop:
     def prove_cached(self, checks: Checks, manifest: Manifest, fetch: Callable[[], None]) -> bool:
         """Add the request's proof to a stored artifact's manifest. Returns False if it must be compiled again.
 
-        `fetch` puts its files into the artifact folder.
+        `fetch` puts its files into the artifact folder. A shared blob that cannot be loaded here is not fetched, and
+        the model is compiled alone in its place.
         """
         model, budget = checks.model, self._budget
         # Earlier releases did not record the size of the partitions.
         report, asked = manifest.report, budget.cuts(budget.partition_sizes()[0]) if budget else NO_CUTS
         cuts: Cuts = {**asked, "partition_bytes": report.partition_bytes or asked["partition_bytes"]}
-        if proofs.unprovable(model.plan, shared=bool(manifest.group)):  # so only a reference's comparison is lacking
+        if proofs.unprovable(model.plan):  # so only a reference's comparison is lacking
             checks.measure(manifest, cuts, None)
             return True
         if checks.screen(manifest.route, cuts):
             return False
-        fetch()
-        layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
+        if is_apart := bool(manifest.group) and proofs.is_proven_apart(model.plan):
+            layout = _layout_of(_Attempt([checks], self._steps, manifest.route, cuts, None, self._repairs).compile()[0])
+        else:
+            fetch()
+            layout = Layout(report.partitions, report.nodes_on_cpu, sum(file.size for file in manifest.files))
         proved = checks.prove(manifest.route, cuts, layout)
         if failure := proved["failure"]:
             self._repairs.repair_cached(checks, manifest, cuts, failure)
             return False
         # What is left of a doubt that this proof did not confirm would have every request prove again.
-        accepted = checks.accept(proved)
+        accepted = [proofs.as_of_unshared(each, model.plan) if is_apart else each for each in checks.accept(proved)]
         unproven = [each for each in manifest.proofs if each.verified == "none"]
         dropped = [*proofs.doubtful(manifest, model.plan), *unproven, *accepted]
         manifest.proofs = [*(each for each in manifest.proofs if each not in dropped), *accepted]
         manifest.report.proof = proofs.strongest(manifest.proofs)
-        manifest.report.startup.with_artifact_seconds = proved["load_seconds"]
+        manifest.report.startup.with_artifact_seconds = None if is_apart else proved["load_seconds"]
         checks.measure(manifest, cuts, proved)
         return True
 
@@ -158,6 +167,16 @@ def _nodes_on_cpu(built: Built) -> int:
     return sum(each["count"] for each in built["cpu_operators"])
 
 
+def _layout_of(built: Built) -> Layout:
+    return Layout(built["partitions"], _nodes_on_cpu(built), sum(file["size"] for file in built["files"]))
+
+
+def _has_own_graph(self_test: Path) -> bool:
+    """Return whether a self-test holds a copy of the artifact's graph, which names the artifact's blobs."""
+    with zipfile.ZipFile(self_test) as archive:
+        return ARTIFACT_MODEL in archive.namelist()
+
+
 @dataclass
 class _Attempt:
     """A build by one route, which compiles again after each repair."""
@@ -170,9 +189,31 @@ class _Attempt:
     repairs: Repairs
 
     def run(self) -> list[Manifest]:
+        is_apart = len(self.group) > 1 and any(proofs.is_proven_apart(each.model.plan) for each in self.group)
+        return self._prove_apart() if is_apart else self._prove_as_built()
+
+    def _prove_apart(self) -> list[Manifest]:
+        """Build and prove each model alone, and then compile the group with the repairs that this has found."""
+        alone: dict[str, Manifest] = {}
+        while True:
+            for checks in self.group:
+                proven = alone.get(checks.key)
+                if not proven or [each.model_dump() for each in proven.report.repairs] != checks.repairs:
+                    own = replace(self, group=[checks], repairs=Repairs(self.steps.settings.repair_timeout))
+                    (alone[checks.key],) = own.run()
+            before = len(self.steps.phases)
+            try:
+                results = self.compile()
+            except Crash as crash:
+                self._repair_crash(crash)
+                continue
+            pairs, phases = zip(self.group, results, strict=True), self.steps.phases[before:]
+            return [self._shared_manifest(checks, built, alone[checks.key], phases) for checks, built in pairs]
+
+    def _prove_as_built(self) -> list[Manifest]:
         while True:
             try:
-                results = self._compile()
+                results = self.compile()
             except Crash as crash:
                 self._repair_crash(crash)
                 continue
@@ -184,7 +225,7 @@ class _Attempt:
                 rows = zip(pairs, outcomes, embedded, strict=True)
                 return [self._manifest(*pair, proved, form.result()) for pair, proved, form in rows]
 
-    def _compile(self) -> list[Built]:
+    def compile(self) -> list[Built]:
         recipe, before = self.group[0].model.plan.recipe, len(self.steps.phases)
         plans = [checks.model.plan_with(checks.key, checks.repairs) for checks in self.group]
         request: CompileRequest = {"recipe": recipe, "route": self.route, "models": plans, "cuts": self.cuts}
@@ -217,18 +258,47 @@ class _Attempt:
 
     def _prove(self, checks: Checks, built: Built) -> Proved | None:
         """Prove one result; None if nothing here can load it. A failure is recorded, and a repair found for it."""
-        if proofs.unprovable(checks.model.plan, shared=len(self.group) > 1):
+        if proofs.unprovable(checks.model.plan):
             return None
-        layout = Layout(built["partitions"], _nodes_on_cpu(built), sum(file["size"] for file in built["files"]))
-        proved = checks.prove(self.route, self.cuts, layout)
+        proved = checks.prove(self.route, self.cuts, _layout_of(built))
         if failure := proved["failure"]:
             checks.disprove(failure["description"], failure["samples"], [file["sha256"] for file in built["files"]])
             self.repairs.repair(checks, self.route, self.cuts, failure, built["compile_seconds"])
         return proved
 
+    def _shared_manifest(self, checks: Checks, built: Built, alone: Manifest, compiling: list[Phase]) -> Manifest:
+        """Return the manifest of the group's files, with all that was shown and measured of the model alone."""
+        folder, records = checks.model.folder, [proofs.as_of_unshared(each, checks.model.plan) for each in alone.proofs]
+        report = {
+            **dict(alone.report),
+            **built,
+            "nodes_on_cpu": _nodes_on_cpu(built),
+            "phases": [*alone.report.phases, *compiling],
+            "startup": alone.report.startup.model_copy(update={"with_artifact_seconds": None}),
+            "proof": records[-1],
+        }
+        files = self._files(checks, built, _embedded_form(folder, built))
+        manifest = Manifest.model_validate({**dict(alone), **files, "report": report, "proofs": records})
+        if manifest.self_test and _has_own_graph(folder / SELF_TEST_FILE):
+            manifest.self_test = None
+            add_to_proof(manifest.report.phases, [checks.add_self_test(manifest, self.cuts, None)])
+        return manifest
+
+    def _files(self, checks: Checks, built: Built, embedded: EmbeddedForm | None) -> dict[str, Any]:
+        """Return the fields of a manifest that describe what one compile has written."""
+        # A library's place on this machine means nothing on the one that opens the result.
+        options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
+        return {
+            **built,
+            "created_at": datetime.now(UTC),
+            "provider_options": options,
+            "group": [other.key for other in self.group if other is not checks],
+            "embedded": embedded,
+        }
+
     def _manifest(self, checks: Checks, built: Built, proved: Proved | None, embedded: EmbeddedForm | None) -> Manifest:
         model, plan, target = checks.model, checks.model.plan, checks.model.plan.target
-        records = checks.accept(proved) if proved else [proofs.unprovable(plan, shared=True)]
+        records = checks.accept(proved) if proved else [proofs.unprovable(plan)]
         load_seconds = proved["load_seconds"] if proved else None
         report = {
             **built,
@@ -243,13 +313,10 @@ class _Attempt:
         if built["is_cut_by_size"]:
             report |= {"partition_bytes": self.cuts["partition_bytes"], "cut_to_fit": self.cut_reason}
         compiler = self.steps.crew.compiler
-        # A library's place on this machine means nothing on the one that opens the result.
-        options = {name: Path(v).name if v.startswith("/") else v for name, v in built["provider_options"].items()}
         fields = {
-            **built,
+            **self._files(checks, built, embedded),
             "pipeline": PIPELINE_VERSION,
             "key": checks.key,
-            "created_at": datetime.now(UTC),
             "target": target["name"],
             "fingerprint": target["fingerprint"],
             "platform": target["fingerprint"]["platform"],
@@ -258,12 +325,9 @@ class _Attempt:
             "provider": target["provider"],
             "device": target["device"],
             "precision": plan.recipe["precision"],
-            "provider_options": options,
             "built_by": compiler.agent.identity if compiler else None,
             "origin": model.origin,
             "source_arithmetic": model.prepared["arithmetic"],
-            "group": [other.key for other in self.group if other is not checks],
-            "embedded": embedded,
             "report": report,
             "proofs": records,
             "disproofs": checks.disproofs,

@@ -86,7 +86,7 @@ def matching_proof(manifest: Manifest, plan: Plan) -> Proof | None:
         if proofs and not (build.samples or any(proof.errors for proof in proofs)):
             proofs += [proof for proof in compared if proof.errors]
         proofs = [_for_request(proof, plan, manifest.source_arithmetic) for proof in proofs]
-    return strongest(proofs) if proofs else unprovable(plan, shared=bool(manifest.group))
+    return strongest(proofs) if proofs else unprovable(plan)
 
 
 def doubtful(manifest: Manifest, plan: Plan) -> list[Proof]:
@@ -102,18 +102,27 @@ def prover_for(plan: Plan) -> Prover | None:
     return target["prover"] and (leanest or target["prover"])
 
 
-def unprovable(plan: Plan, *, shared: bool) -> Proof | None:
+def unprovable(plan: Plan) -> Proof | None:
     """Return the record that nothing was proven, if nothing here can load the result."""
-    if plan.build.require_device:
-        return None
     target = plan.target
-    traits = traits_of(target)
-    reason = traits.shared_blob_obstacle if shared else None
-    if target["prover"] is None:
-        reason = "; ".join(
-            filter(None, [f"the builder has no device that loads {target['name']}", traits.checked_unproven])
-        )
-    return Proof(asked=plan.build.verify, verified="none", by=None, reason=reason) if reason else None
+    if plan.build.require_device or target["prover"]:
+        return None
+    reasons = [f"the builder has no device that loads {target['name']}", traits_of(target).checked_unproven]
+    return Proof(asked=plan.build.verify, verified="none", by=None, reason="; ".join(filter(None, reasons)))
+
+
+def is_proven_apart(plan: Plan) -> bool:
+    """Return whether a model that shares its blob is proven by a compile of its own, as the prover loads no other."""
+    return bool(traits_of(plan.target).shared_blob_obstacle and plan.target["prover"] and not plan.build.require_device)
+
+
+def as_of_unshared(proof: Proof, plan: Plan) -> Proof:
+    """Return the record of such a proof, which says what it was run on."""
+    note = (
+        f"this proof is of the graph compiled alone, with the same repairs, since "
+        f"{traits_of(plan.target).shared_blob_obstacle}; the self-test checks the shared blob on the device"
+    )
+    return proof.model_copy(update={"notes": [*proof.notes, note]})
 
 
 def record(proved: Proved, screened: Screened | None, plan: Plan, source: Arithmetic, by: Prover | None) -> Proof:

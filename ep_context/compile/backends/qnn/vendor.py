@@ -36,9 +36,7 @@ from epcache_base.problems import ModelError
 _SOC_PREFIX = "qnn-soc-"
 _DEFAULT_VTCM_MB = 4
 _BACKEND = "libQnnHtp.so"  # another machine finds its own
-_SHARED_BLOB_OBSTACLE = (
-    "QNN's emulator crashes on any blob of shared weights; to check a model's numbers, compile it alone"
-)
+_SHARED_BLOB_OBSTACLE = "QNN's emulator crashes on any blob of shared weights"
 # A compatibility string is BACKEND:SDK:API:BLOB:ARCH:DRIVER, or v2:BACKEND:SDK:API:ARCH:SOC:VTCM:DRIVER.
 _SDK = re.compile(r"(?:v2:)?[0-9]+:([0-9]+\.[0-9]+\.[0-9]+):")
 
