@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, cast
 # fmt: off
 Code = Literal[
     "already_compiled", "ambiguous_model", "bad_range", "budget_too_small", "bundle_failed", "cancelled",
-    "cannot_embed", "cannot_share", "compile_failed", "compiler_crashed", "digest_mismatch",
+    "cannot_embed", "cannot_pad", "cannot_share", "compile_failed", "compiler_crashed", "digest_mismatch",
     "disk_full", "disproved", "dynamic_shape", "forbidden", "forbidden_origin", "incomplete_upload", "install_failed",
     "internal_error", "interrupted", "invalid_archive", "invalid_bundle", "invalid_lock", "invalid_matrix",
     "invalid_model", "invalid_request", "invalid_samples", "invalid_settings", "invalid_shape", "invalid_weights",
@@ -48,7 +48,7 @@ _CODES_BY_MEANING = {
         "invalid_model already_compiled not_compiled unknown_operator no_model ambiguous_model missing_weights "
         "invalid_weights missing_blob unsafe_path unknown_dimension unknown_input unknown_node invalid_shape "
         "dynamic_shape target_unavailable unsupported_precision option_not_allowed cannot_embed cannot_share "
-        "budget_too_small nothing_compiled nodes_on_cpu compile_failed compiler_crashed "
+        "cannot_pad budget_too_small nothing_compiled nodes_on_cpu compile_failed compiler_crashed "
         "out_of_memory load_failed output_mismatch invalid_samples unproven no_fit matrix_failed invalid_bundle "
         "bundle_failed"
     ),

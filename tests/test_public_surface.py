@@ -49,17 +49,17 @@ CLIENT_METHODS = (
 WIRE_TYPES = "BatchRequest Build CompileResult Device Job Machine ModelVersion Publication Resolved "
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest"
 SAMPLES = "--self-test-samples --no-self-test-samples"
-SPEC = f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES}"
+SPEC = f"--toolchain --dim --shape --buckets --range --fix --precision --option --cpu --memory-budget {SAMPLES}"
 PROOF = (
     "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu --allow-unproven --no-allow-unproven"
 )
-FOLDER = "--include --exclude --omit --keep-failed --share-weights"
+FOLDER = "--include --exclude --omit --keep-failed --share-weights --no-share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
-    "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed "
+    "--target --dim --shape --buckets --range --fix --precision --option --cpu --memory-budget --embed "
     f"--no-require-device {SAMPLES}"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"

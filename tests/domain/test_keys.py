@@ -17,6 +17,7 @@ VALUES = {
     "toolchain": "older",
     "dims": {"n": 1},
     "shapes": {"x": [1]},
+    "buckets": {"n": [8]},
     "ranges": {"x": [0, 1]},
     "fix": {"rate": 16000},
     "precision": "bf16",

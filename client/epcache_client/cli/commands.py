@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from epcache_base.problems import Problem
 from epcache_client.cli.reports import show_result, warn_of
@@ -12,7 +12,7 @@ from epcache_client.local.requests import pull_request
 from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.updates import require_free
 from epcache_client.protocol.builds import BatchRequest, Build, Result
-from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.bundles import BundleRequest, request_for
 from epcache_client.protocol.models import ResolveRequest
 from epcache_client.protocol.spec import MachineBundleOptions, Verify
 from epcache_client.terminal import Show
@@ -31,6 +31,16 @@ class Fetch(NamedTuple):
     def of(cls, request: Build | BundleRequest | ResolveRequest, files: Mapping[str, Path]) -> "Fetch":
         """Return the fetch of a request whose files are all the user's own."""
         return cls(request, files, {path.resolve() for path in files.values()})
+
+    def as_needed(self, given: Mapping[str, Any]) -> "Fetch":
+        """Return the fetch of a bundle in place of that of a model with buckets. `given` has the typed options."""
+        if not (isinstance(self.request, Build) and self.request.buckets):
+            return self
+        if given.get("name"):
+            raise Problem(
+                "invalid_request", "With buckets the result is a folder, whose model is model.onnx. Drop --name."
+            )
+        return self._replace(request=request_for(self.request, given.get("share_weights")))
 
 
 def pull_of(model: str, options: MachineBundleOptions, output: Path) -> Fetch:

@@ -135,8 +135,9 @@ def _fetch(flags: argparse.Namespace) -> None:
             refuse_own_source(Path(flags.model), flags.output)
             fetch = Fetch.of(*bundle_request(flags.model, flags.samples, given))
         else:
-            options.refuse_for_one_model(flags.model)
-            fetch = Fetch.of(*build_request(flags.model, flags.samples, None, given))
+            options.refuse_for_one_model(flags.model, has_buckets=bool(options.buckets))
+            of_build = {name: value for name, value in given.items() if name in Options.model_fields}
+            fetch = Fetch.of(*build_request(flags.model, flags.samples, None, of_build)).as_needed(given)
         result = fetch_and_save(fetch, lambda: contextlib.nullcontext(client), place, show)
     report(result, options.require, place, flags.json)
 

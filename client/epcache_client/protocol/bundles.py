@@ -7,9 +7,11 @@ from typing import Any, Literal, Self
 from pydantic import Field
 from typing_extensions import override
 
-from epcache_client.protocol.builds import AcceptedJob, CompileResult, Files, ProblemDocument, Result, StoredFile
-from epcache_client.protocol.layout import INDEX_FILE, without
-from epcache_client.protocol.spec import BundleOptions, Open, OpenModel, Options
+from epcache_base.problems import Problem
+from epcache_client.protocol.buckets import BucketedModel
+from epcache_client.protocol.builds import AcceptedJob, Build, CompileResult, Files, ProblemDocument, Result, StoredFile
+from epcache_client.protocol.layout import INDEX_FILE, source_layout, without
+from epcache_client.protocol.spec import BundleOptions, Open, OpenModel, Options, validated
 from epcache_client.protocol.verification import Verified, least_of
 
 
@@ -36,9 +38,25 @@ class FolderSource(BundleOptions):
 
 
 class BundleRequest(FolderSource, Options):
-    """One folder for one target. In `dims`, `shapes` and `cpu`, a name `PATTERN:NAME` is for some models only."""
+    """One folder for one target. In a table or in `cpu`, a name `PATTERN:NAME` is for some models only."""
 
     unsupported_options = {"name": "the models of a folder keep their paths"}
+
+
+def request_for(build: Build, share_weights: bool | None = None) -> Build | BundleRequest:
+    """Return the build itself or, if its result has to be a bundle, the request for that."""
+    return folder_of_one(build, share_weights) if build.buckets else build
+
+
+def folder_of_one(build: Build, share_weights: bool | None = None) -> BundleRequest:
+    """Return the request for a folder that holds only the build's model.
+
+    The model always has the same name there, so that commands, hooks and machines all ask for the same bundle.
+    """
+    if build.reference:
+        raise Problem("invalid_request", "A reference is for one graph, and buckets make several. Drop one of the two.")
+    own = {"folder": source_layout(build.model, build.files), "name": None, "share_weights": share_weights}
+    return validated(BundleRequest, build.values_of(Options, FolderSource) | own)
 
 
 class IndexedModel(OpenModel):
@@ -65,6 +83,8 @@ class BundleIndex(OpenModel):
     """The least of the models'."""
     models: dict[str, IndexedModel | None]
     """By path. Null for one that is still its source."""
+    buckets: dict[str, BucketedModel] | None = _if_known()
+    """For each model that has a graph for each size, by the path of its source."""
     files: list[StoredFile]
 
 
@@ -77,6 +97,8 @@ class BundleResult(Result):
     """These and the excluded models are carried over as they are."""
     verified: dict[str, Open[Verified]] = {}
     """What the server had shown of each model when the bundle was put together. Earlier releases did not record it."""
+    buckets: dict[str, BucketedModel] = {}
+    """The models that have a graph for each size among the `models`. Each is also carried over, for other sizes."""
     url: str
 
     @override
@@ -129,7 +151,7 @@ class BundleList(OpenModel):
 
 def index_of(result: BundleResult) -> BundleIndex:
     """Return what a bundle's `epcache.json` says."""
-    models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed])
+    models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed, *result.buckets])
     for path, each in result.models.items():
         paths = [file.name for file in each.files_at(path)]
         verified, self_test = (
@@ -147,5 +169,6 @@ def index_of(result: BundleResult) -> BundleIndex:
         **result.model_dump(include={"key", "target", "provider", "device", "provider_options"}),
         verified=least_of(result.verified.values()) if result.verified else None,
         models=dict(sorted(models.items())),
+        buckets=result.buckets or None,
         files=[StoredFile(**file.model_dump(exclude={"url"})) for file in result.files if file.name != INDEX_FILE],
     )

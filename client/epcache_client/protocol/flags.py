@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic.fields import FieldInfo
 
 from epcache_base.problems import Problem
-from epcache_client.protocol.spec import Metavar, OptionSet
+from epcache_client.protocol.spec import FlagName, Metavar, OptionSet
 
 
 class Flag(NamedTuple):
@@ -71,7 +71,11 @@ def flags_of(*kinds: type[OptionSet], without: Iterable[str] = ()) -> list[Flag]
     """Return a flag for each option of `kinds`, except those that are named in `without`."""
     fields = {name: field for kind in kinds for name, field in kind.model_fields.items() if name not in without}
     flags = [Flag(name, name, field) for name, field in fields.items()]
-    return [flag._replace(name=flag.name.removesuffix("s")) if flag.is_table else flag for flag in flags]
+    return [flag._replace(name=_table_name(flag)) if flag.is_table else flag for flag in flags]
+
+
+def _table_name(flag: Flag) -> str:
+    return next((each.text for each in flag.field.metadata if isinstance(each, FlagName)), flag.name.removesuffix("s"))
 
 
 def read_flags(flags: Iterable[Flag], typed: Mapping[str, Any]) -> dict[str, Any]:

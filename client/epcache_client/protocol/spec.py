@@ -89,6 +89,13 @@ def _range(value: object) -> list[int | float]:
     return [low, high]
 
 
+def _buckets(table: dict[str, list[int]]) -> dict[str, list[int]]:
+    for name, sizes in table.items():
+        if not sizes or 0 in sizes:
+            raise ValueError(f"give {name!r} one size or more, each at least 1, as in {name}=32,64,128")
+    return {name: sorted(set(table[name])) for name in sorted(table)}
+
+
 def _or_later_value(value: object, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
     return value if info.context == IN_A_REPLY and isinstance(value, str) else handler(value)
 
@@ -115,6 +122,12 @@ MaxError = Annotated[float, Field(gt=0, le=1, allow_inf_nan=False)]
 
 class Metavar(NamedTuple):
     """How a command's help shows the value of an option."""
+
+    text: str
+
+
+class FlagName(NamedTuple):
+    """The flag of a table that is not named by its singular."""
 
     text: str
 
@@ -180,6 +193,8 @@ class BuildSpec(OptionSet):
     """Fix the size of a dimension, by its name."""
     shapes: Annotated[dict[str, list[Size]], Metavar("INPUT=1x3x8"), Effect.DIGEST] = {}
     """Fix the whole shape of an input, by its name."""
+    buckets: Annotated[dict[str, list[Size]], AfterValidator(_buckets), Metavar("NAME=32,64"), FlagName("buckets")] = {}
+    """Compile a graph for each of these sizes of a dimension. The result is a bundle, and inputs are padded to fit."""
     ranges: Annotated[dict[str, Range], Metavar("INPUT=LOW:HIGH")] = {}
     """The lowest and the highest value that an input takes, by its name. The result is proven for those."""
     fix: Annotated[dict[str, Number], Metavar("INPUT=VALUE")] = {}
@@ -284,12 +299,12 @@ class BundleOptions(OptionSet):
     """In a folder, leave such files out altogether, such as '*.safetensors'."""
     keep_failed: bool = False
     """In a folder, carry a model that cannot be compiled over as it is."""
-    share_weights: bool = False
-    """In a folder, compile the models as a group with one blob, on the targets that can."""
+    share_weights: bool | None = None
+    """Compile a folder's models or a model's buckets into one blob, on the targets that can. By default, buckets do."""
 
-    def refuse_for_one_model(self, model: str) -> None:
-        """Raise `invalid_request` if any of these options is set, since `model` is no folder."""
-        if given := self.values_of(BundleOptions):
+    def refuse_for_one_model(self, model: str, *, has_buckets: bool = False) -> None:
+        """Raise `invalid_request` if an option is set that means nothing for `model`, which is no folder."""
+        if given := [name for name in self.values_of(BundleOptions) if not (has_buckets and name == "share_weights")]:
             raise Problem("invalid_request", f"{listing(given)} is for a folder, and {model} is one model. Drop that.")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from epcache_base.problems import Code, Problem, as_problem
@@ -36,7 +36,17 @@ class _Trial(NamedTuple):
 
 
 class ArtifactLoader:
-    def __init__(self, cache: LocalCache, runtime: Runtime, configuration: Configuration, *, strict: bool) -> None:
+    def __init__(
+        self,
+        cache: LocalCache,
+        runtime: Runtime,
+        configuration: Configuration,
+        *,
+        strict: bool,
+        part: Sequence[str] = (),
+    ) -> None:
+        """`part` names some graphs of a bundle, which are then on trial apart from its others."""
+        self._part = part
         self._cache = cache
         self._runtime = runtime
         self._configuration = configuration
@@ -73,7 +83,7 @@ class ArtifactLoader:
 
     def _trial_key(self, record: CachedArtifact) -> object:
         tolerance = [record.tolerance] if record.tolerance else []
-        return ["trial", self._runtime.identity(), record.entry, *tolerance]
+        return ["trial", self._runtime.identity(), record.entry, *tolerance, *self._part]
 
     @contextlib.contextmanager
     def _on_trial(self, record: CachedArtifact) -> Iterator[_Trial]:

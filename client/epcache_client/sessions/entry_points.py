@@ -65,7 +65,8 @@ def session(
     Without `wait`, a miss opens the source at once. With `refresh`, the server is asked before the local cache is used.
     `configure` gets each `SessionOptions` that is tried. `more` are the other options of a build and its proof, such as
     `ranges`, `fix`, `cpu` and `require`. The session's `epcache` attribute says where it came from, and what
-    was shown of it.
+    was shown of it. With `buckets`, such as `{"sequence_length": [32, 64]}`, the result is used in the same way, and
+    pads each input to the smallest graph that takes it.
 
     Raises `Problem` if there is nothing to open, if `more` is not valid, or with `strict` if there is no server's
     artifact. Raises TypeError for an unknown keyword.
@@ -175,7 +176,11 @@ def _checked_options(
         from epcache_client.protocol.spec import BuildSpec, BundleOptions, MachineBundleOptions, ProofOptions, validated
 
         known = {*BuildSpec.model_fields, *ProofOptions.model_fields} - {"toolchain"}
-        if unknown := more.keys() - known - set(BundleOptions.model_fields if function == "bundle" else ()):
+        if (
+            unknown := more.keys()
+            - known
+            - set(BundleOptions.model_fields if function == "bundle" else ["share_weights"])
+        ):
             raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
         valid = validated(MachineBundleOptions, named | _without_none(more))
         record = _CheckedOptions(valid.model_dump(mode="json", include=set(more), exclude_defaults=True))

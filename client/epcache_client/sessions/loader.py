@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from epcache_base.problems import Problem, as_problem, fault_in
 from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
+from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.names import is_digest
 from epcache_client.protocol.verification import Verified, least_of
 from epcache_client.sessions.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
@@ -44,6 +45,11 @@ class Origin(NamedTuple):
 
 class _NotAskedError(Exception):
     """No server is named, or a local result stands in while it is asked in the background. Nothing has failed."""
+
+
+def _has_buckets(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+    inherited = defaults.get("buckets", {}).keys() - options.get("dims", {}).keys()
+    return bool(options.get("buckets") or (inherited and not options.get("shapes")))
 
 
 class SessionLoader:
@@ -120,6 +126,11 @@ class SessionLoader:
         loader = ArtifactLoader(self._copies.cache, self.runtime, configuration, strict=self._patience.strict)
 
         def load(record: CachedArtifact) -> tuple[Any, list[str]]:
+            if record.model == INDEX_FILE:  # a model with buckets comes as a bundle
+                from epcache_client.sessions.bucket_loader import BucketLoader
+
+                cache, strict = self._copies.cache, self._patience.strict
+                return BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict).load(record)
             return loader.load(record), [record.model] if record.self_test else []
 
         if found := self._from_cache(load):
@@ -262,6 +273,8 @@ class SessionLoader:
         """Return the source and how to compile it."""
         options, defaults = self._request.options, dict(named.defaults) if named else {}
         sizes = options if options.keys() & {"dims", "shapes"} else defaults
+        if _has_buckets(options, defaults):  # the application may then send any size
+            sizes = {}
         choice = self._named_provider or self.runtime.best(options.get("precision"))
         if choice and self.runtime.device_for(choice.provider, choice.device) and not self._needs_cpu(cause, named):
             choice = choice._replace(options=choice.options | options.get("options", {}))

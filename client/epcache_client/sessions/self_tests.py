@@ -69,6 +69,14 @@ def run_self_test(runtime: Runtime, model: Path, self_test: Path, choice: Provid
         raise Problem("output_mismatch", f"The artifact fails its self-test on this {choice.device}: {fault}.")
 
 
+def check_session(session: Any, self_test: Path, device: str) -> None:
+    """Run a self-test on a session that is open, unless it needs a graph of its own. Raises `output_mismatch`."""
+    with zipfile.ZipFile(self_test) as archive:
+        fault = None if _HELD_MODEL in archive.namelist() else _first_fault(session, archive, 0)
+    if fault:
+        raise Problem("output_mismatch", f"The artifact fails its self-test on this {device}: {fault}.")
+
+
 def _first_fault(session: Any, archive: zipfile.ZipFile, least: float) -> str | None:
     for folder, data_set in json.loads(archive.read("self_test.json"))["data_sets"].items():
         feed, wanted = (_tensors(archive, folder, kind) for kind in ("input", "output"))

@@ -18,6 +18,7 @@ from epcache_client.local.downloads import Download
 from epcache_client.local.locks import locked
 from epcache_client.local.scratch_files import move
 from epcache_client.local.stamps import stamp_of
+from epcache_client.protocol.buckets import BucketedModel
 from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.bundles import BundleResult, IndexedModel, index_of
 from epcache_client.protocol.layout import INDEX_FILE
@@ -53,6 +54,8 @@ class InstalledModel(OpenModel):
     """Its path, for one model."""
     models: dict[str, IndexedModel | None] | None = Field(default=None, exclude_if=lambda models: models is None)
     """Only for a bundle, whose own index this record then is too."""
+    buckets: dict[str, BucketedModel] = Field(default={}, exclude_if=lambda buckets: not buckets)
+    """As in a bundle's index."""
     files: list[File]
 
     @classmethod

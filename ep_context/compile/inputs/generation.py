@@ -140,6 +140,12 @@ class InputGenerator:
             return too_small
         raise RejectedInputsError(first_error)
 
+    def at(self, sizes: Mapping[str, int], *, is_plain: bool) -> Feed:
+        """Return inputs in which these dimensions have these sizes, whether or not the model takes them."""
+        profile = _PLAIN if is_plain else _PADDED
+        all_sizes = {**self._dimensions.search(profile.sizes).sizes, **sizes}
+        return self._feed(profile, all_sizes, seed=2 * sum(sizes.values()) + is_plain, is_last=False)
+
     def vary(self, variation: Variation, feed: Feed) -> Feed | None:
         """Return `feed` with the variation's values; None if that suits none of the inputs."""
         return vary(variation, feed, self.roles.of_inputs, self._hints, self.tables)

@@ -19,8 +19,9 @@ from onnx import helper, numpy_helper
 
 from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.names import listed
+from ep_context.compile.inputs.padding import Padding
 from ep_context.compile.inputs.stated_values import StatedInputs
-from ep_context.signature import describe_type, shape_of
+from ep_context.signature import describe_type, is_static, shape_of
 from epcache_base.problems import ModelError
 
 Feed = dict[str, Any]
@@ -57,7 +58,8 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except _UNREADABLE as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None
-    return {label: _feed(label, arrays, inputs, stated) for label, arrays in sets.items()}
+    padding = Padding.read(folder)
+    return {label: _feed(label, arrays, inputs, stated, padding) for label, arrays in sets.items()}
 
 
 def _require_room(path: str, unpacked: int) -> None:
@@ -81,7 +83,11 @@ def _check_headers(archive: zipfile.ZipFile) -> None:
 
 
 def _feed(
-    label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
+    label: str,
+    arrays: Mapping[str, NDArray[Any]],
+    inputs: Sequence[onnx.ValueInfoProto],
+    stated: StatedInputs,
+    padding: Padding,
 ) -> Feed:
     order = list(dict.fromkeys([*stated.required, *(value.name for value in inputs)]))
     # Arrays without names are numbered as the source's inputs are or, if they are too few for that, as the result's.
@@ -100,6 +106,8 @@ def _feed(
         if array is None:
             raise _invalid(label, f"it has no array for input {value.name!r}, only {listed(arrays) or 'none'}")
         shape = shape_of(value.type)
+        if is_static(value.type) and _converts(array, _dtype(value)):  # a bucket's graph takes samples of any length
+            array = padding.fitted(value.name, array)
         fits = shape is None or (
             len(shape) == array.ndim
             and all(size == found for size, found in zip(shape, array.shape, strict=True) if isinstance(size, int))

@@ -9,12 +9,11 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
 from epcache.api.artifacts import described_download
-from epcache.api.compiles import Waiting, query_of
-from epcache.api.context import Context, MayAdminister, MayRead, Search
+from epcache.api.compiles import Waiting, bundle_tar_response, query_of, respond_with_bundle
+from epcache.api.context import MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.app.bundles import Bundler
-from epcache.domain.downloads import tar_of
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import BareBody
 from epcache.uploads.selection import unpack_folder
@@ -72,15 +71,7 @@ async def compile_bundle(request: Request, query: Annotated[BundleQuery, Query()
         else:
             wanted, received = await run_in_threadpool(_by_digest, part.file, given or query.samples), {}
         found = await run_in_threadpool(server.submit_bundle, wanted, received)
-    if isinstance(found, PendingBundle):
-        if not query.wait:
-            return accepted_response(found)
-        found = await server.wait_for_bundle(found, request)
-    if TAR not in request.headers.get("accept", ""):
-        return json_response(found)
-    response = await run_in_threadpool(_tar_response, request, server, found)
-    response.headers.update({"Epcache-Key": found.key, "Epcache-Cache": found.cache})
-    return response
+    return await respond_with_bundle(request, server, found, query.wait)
 
 
 @router.get("")
@@ -136,7 +127,7 @@ def check_bundle(key: Digest, server: MayRead) -> None:
 @router.head("/{key}/tar", operation_id="measure_bundle_tar", **described_download(TAR))
 def download_bundle_tar(key: Digest, request: Request, server: MayRead) -> Response:
     """Download the whole folder."""
-    return _tar_response(request, server, Bundler(server.cache).get(key))
+    return bundle_tar_response(request, server, Bundler(server.cache).get(key))
 
 
 @router.get("/{key}/files/{path:path}", **described_download(OCTETS))
@@ -151,11 +142,6 @@ def download_bundle_file(
     """Download one file of the folder. The ETag is the file's SHA-256."""
     download = Bundler(server.cache).download(key, path)
     return download_response(request, server, download, posixpath.basename(path), OCTETS, redirect=redirect)
-
-
-def _tar_response(request: Request, server: Context, bundle: BundleResult) -> Response:
-    download = tar_of(Bundler(server.cache).downloads(bundle), modified=0)
-    return download_response(request, server, download, "bundle.tar", TAR)
 
 
 def _by_digest(body: SpooledFile, in_query: Mapping[str, Any] | list[str]) -> BundleRequest:

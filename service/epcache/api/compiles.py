@@ -13,15 +13,17 @@ from epcache.api.context import Context, MayCompile, MayRead
 from epcache.api.hit_route import HitResponse, HitRoute
 from epcache.api.request_bodies import BINARY, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
-from epcache.domain.downloads import tar_download
+from epcache.app.bundles import Bundler
+from epcache.domain.downloads import tar_download, tar_of
 from epcache.uploads.bodies import BareBody, Body, MultipartBody
 from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle, request_for
 from epcache_client.protocol.flags import Flag, flags_of, read_flags
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import Options, StrictModel, validated
+from epcache_client.protocol.spec import BundleOptions, Options, StrictModel, validated
 
 router = APIRouter(tags=["compile"])
 json_router = APIRouter(tags=["compile"], route_class=HitRoute)
@@ -52,6 +54,8 @@ class CompileQuery(_OptionQuery):  # type: ignore[misc]
     """Which file is the model, where the upload has several."""
     samples: str | None = None
     """The path in the upload of an .npz, or of a folder of test data. Empty for generated inputs."""
+    share_weights: bool | None = None
+    """With `buckets`: whether the graphs have one blob. By default they do, on the targets that can."""
     sha256: Digest | None = None
     """The body's digest; a body that has another is refused."""
 
@@ -66,25 +70,36 @@ _RESULT_OR_TAR = _ACCEPTED | {200: {"content": {TAR: BINARY}, "description": f"W
 
 @router.post(
     "/v1/compile",
-    response_model=CompileResult,
+    response_model=CompileResult | BundleResult,
     responses=_RESULT_OR_TAR,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
 async def compile_upload(request: Request, query: Annotated[CompileQuery, Query()], server: MayCompile) -> Response:
-    """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data."""
+    """Compile the model in the body: a bare .onnx, a tar or zip with its weight files, or multipart form data.
+
+    With `buckets`, the reply is that of `/v1/bundles`.
+    """
     cache = server.cache
     if query.sha256:
         server.subject.is_model(query.sha256)
     options = validated(Options, read_flags(_FLAGS, dict(query)))
     check_paths(options)
+    BundleOptions(share_weights=query.share_weights).refuse_for_one_model("this", has_buckets=bool(options.buckets))
     await run_in_threadpool(server.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))
         check_digest(query.sha256, digest)
         source = await run_in_threadpool(select_source, parts, spools, cache.settings, query.model, query.samples)
         batch = BatchRequest(builds=[source.build(options)])
-        outcome = await _submit(server, batch, source.by_digest())
+        wanted = request_for(batch.builds[0], query.share_weights)
+        outcome: list[CompileResult] | AcceptedJob | BundleResult
+        if isinstance(wanted, BundleRequest):
+            outcome = await run_in_threadpool(server.submit_bundle, wanted, source.by_digest())
+        else:
+            outcome = await _submit(server, batch, source.by_digest())
     try:
+        if isinstance(outcome, BundleResult | PendingBundle):
+            return await respond_with_bundle(request, server, outcome, query.wait)
         return await _respond_with_one(request, server, batch, outcome, query.wait)
     except Problem as problem:
         if problem.code == "invalid_model" and "urlencoded" in request.headers.get("content-type", ""):
@@ -112,6 +127,27 @@ async def compile_matrix(
     if not query.wait:
         return accepted_response(outcome)
     return json_response(BatchResult(results=await server.wait_for(outcome, request)))
+
+
+async def respond_with_bundle(
+    request: Request, server: Context, found: BundleResult | PendingBundle, wait: bool
+) -> Response:
+    """Answer with the bundle as JSON or as a tar, or without `wait`, with the job that it waits for."""
+    if isinstance(found, PendingBundle):
+        if not wait:
+            return accepted_response(found)
+        found = await server.wait_for_bundle(found, request)
+    if TAR not in request.headers.get("accept", ""):
+        return json_response(found)
+    response = await run_in_threadpool(bundle_tar_response, request, server, found)
+    response.headers.update({"Epcache-Key": found.key, "Epcache-Cache": found.cache})
+    return response
+
+
+def bundle_tar_response(request: Request, server: Context, bundle: BundleResult) -> Response:
+    """Answer with a bundle's whole folder."""
+    download = tar_of(Bundler(server.cache).downloads(bundle), modified=0)
+    return download_response(request, server, download, "bundle.tar", TAR)
 
 
 def _body(request: Request, spools: Spools, limits: UploadLimits, query: CompileQuery) -> Body:

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from epcache.domain.bundle_layout import BundleLayout, BundlePlan, Outline, models_of, plan_bundle
-from epcache.domain.bundle_results import BundleContents, bundle_result, failures_in, index_file, require_usable
+from epcache.domain.bundle_results import (
+    BundleContents,
+    bundle_result,
+    by_model,
+    failures_in,
+    index_file,
+    require_usable,
+)
 from epcache.domain.downloads import Download, blob_download, file_download
 from epcache.domain.errors import Outage
 from epcache.domain.genai import GENAI_CONFIG, rewrite_genai_config
@@ -79,8 +86,12 @@ class Bundler:
     def assemble(self, plan: BundlePlan, outcomes: Outcomes, title: str | None) -> BundleResult:
         """Store and return the bundle of builds that needed no job. Raises `bundle_failed`."""
         by_path = {path: outcomes[position] for position, path in enumerate(plan.layout.chosen)}
-        failures = {path: each for path, each in by_path.items() if isinstance(each, Problem)}
-        results = {path: each for path, each in by_path.items() if isinstance(each, CompileResult)}
+        failures = by_model({path: each for path, each in by_path.items() if isinstance(each, Problem)}, plan.layout)
+        results = {
+            path: each
+            for path, each in by_path.items()
+            if isinstance(each, CompileResult) and plan.layout.sources[path] not in failures
+        }
         require_usable(failures, plan.layout)
         self._cache.bundles.add(plan, title)
         with self._abandoning(plan.key, plan.layout, None):
@@ -183,10 +194,10 @@ class Bundler:
         require_usable(failures, layout)
         # A job that failed keeps no results, but they are cached.
         results = {}
-        for path in (each for each in layout.chosen if each not in failures):
+        for path in (each for each in layout.chosen if layout.sources[each] not in failures):
             manifest = None
             with contextlib.suppress(DamagedError):
-                manifest = self._cache.artifacts.by_request(layout.models[path].request_key or "")
+                manifest = self._cache.artifacts.by_request(layout.request_key(path))
             if manifest is None:
                 raise Problem("not_found", f"The artifact of {path!r} has been evicted. Ask for the folder again.")
             results[path] = _result(manifest, path, layout, "miss" if manifest.created_at >= job.created_at else "hit")
@@ -265,7 +276,7 @@ def _pending(key: str, job: Job, cache: CacheState) -> PendingBundle:
 
 def _result(manifest: Manifest, path: str, layout: BundleLayout, cache: CacheState) -> CompileResult:
     delivery = {"name": posixpath.basename(path), "embed": layout.embed, "options": layout.run_time_options}
-    build = Build.model_validate({"model": layout.folder[path], **delivery})
+    build = Build.model_validate({"model": layout.folder[layout.sources[path]], **delivery})
     return result_for(manifest, build, manifest.report.proof, cache)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from epcache.app.bundles import Bundler
 from epcache.app.service import Service
 from epcache.domain import keys
+from epcache.domain.buckets import require_single_graphs
 from epcache.domain.bundle_results import failures_in, require_usable
 from epcache.domain.candidates import candidates_for
 from epcache.domain.results import Hit, Miss, Outcomes, all_or_raise, for_machine
@@ -47,6 +48,7 @@ class Submitter(abc.ABC):
         title: str | None = None,
     ) -> list[CompileResult] | AcceptedJob:
         """Return the results, or the job that builds them. `received` are files that came along, by digest."""
+        require_single_graphs(request.builds)
         found = cache.look_up(request, self.targets_of(cache))
         if isinstance(found, Hit):
             return found.results

@@ -39,7 +39,7 @@ def compile_model(place: Place, paths: SourcePaths, given: dict[str, Any], outpu
     if _is_folder(paths.model):
         refuse_own_source(Path(paths.model), Path(output))
     with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
-        fetch = _read(files, paths, given, show)
+        fetch = _read(files, paths, given, show).as_needed(given)
         result = fetch_and_save(fetch, lambda: place.open(show), destination, show)
     report(result, fetch.request.require, destination, as_json)
 
@@ -63,6 +63,7 @@ def push_model(
         if isinstance(request, BundleRequest):
             publication = validated(BundlePublication, request.values_of(BundlePublication) | {"aliases": aliases})
         else:
+            split_options(given)[1].refuse_for_one_model(model)  # whether buckets share is up to each machine
             publication = validated(Publication, request.values_of(Publication) | {"aliases": aliases})
         check_paths(publication)
         with place.open(show) as client:
@@ -87,7 +88,7 @@ def _read(files: LocalFiles, paths: SourcePaths, given: dict[str, Any], show: Sh
         root = hub_source.fetch_folder(paths.model, of_folder.omit, show) if is_remote else Path(paths.model)
         folder = files.folder(root, paths.samples, of_folder.omit)
         return Fetch(bundle_request(folder, options, of_folder), folder.by_digest(), files.originals)
-    of_folder.refuse_for_one_model(paths.model)
+    of_folder.refuse_for_one_model(paths.model, has_buckets=bool(options.buckets))
     source = files.source(_local_path(paths.model, show), paths.inside, paths.samples)
     if paths.reference:
         source = source.with_reference(files.source(_local_path(paths.reference, show), None, []))

@@ -24,7 +24,7 @@ from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.records import is_compiled_by_epcache
 from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Result
-from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.bundles import BundleRequest, request_for
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 from epcache_client.terminal import say
 
@@ -50,7 +50,9 @@ def compile_matrix(place: Place, matrix: Path, output: str, flags: MatrixFlags, 
             _require_locked_sources(entries, locked, sources)
             _refuse_folders_in_package(entries, [each.kind == "bundle" for each in locked], flags)
         else:
-            _refuse_folders_in_package(entries, [each.model.is_dir() for each in entries], flags)
+            _refuse_folders_in_package(
+                entries, [each.model.is_dir() or bool(each.options.buckets) for each in entries], flags
+            )
             requests = [sources.request(each) for each in entries]
             for request in requests:
                 request.force |= flags.force
@@ -89,10 +91,10 @@ class _Sources:
             folder = self._files.folder(entry.model, entry.samples, entry.bundle.omit)
             self.by_digest |= folder.by_digest()
             return bundle_request(folder, entry.options.model_copy(update={"name": None}), entry.bundle)
-        entry.bundle.model_copy(update={"share_weights": False}).refuse_for_one_model(str(entry.model))
+        entry.bundle.model_copy(update={"share_weights": None}).refuse_for_one_model(str(entry.model))
         source = self._source_of(entry.model, None, tuple(entry.samples))
         self.by_digest |= source.by_digest()
-        return source.build(entry.options)
+        return request_for(source.build(entry.options), entry.bundle.share_weights)
 
 
 def _source_digest(request: Build | BundleRequest) -> str:
@@ -111,7 +113,7 @@ def _refuse_folders_in_package(entries: Sequence[MatrixBuild], is_folder: Sequen
     if flags.package and any(is_folder):
         build = entries[is_folder.index(True)].build
         raise Problem(
-            "invalid_matrix", f"A model package is of single models, and {build!r} is a folder. Drop --package."
+            "invalid_matrix", f"A model package is of single models, and {build!r} gives a folder. Drop --package."
         )
 
 

@@ -21,7 +21,7 @@ class _BuildTable(BundleOptions, Options):
 
 
 class _MatrixFile(StrictModel):
-    share_weights: bool = False
+    share_weights: bool | None = None
     builds: dict[str, _BuildTable] = Field(min_length=1)
 
 
@@ -31,7 +31,7 @@ class MatrixBuild(NamedTuple):
     samples: list[Path]
     options: Options
     bundle: BundleOptions
-    """For a folder. Its `share_weights` is also set if the whole matrix has it."""
+    """For a folder or for buckets. Its `share_weights` is the matrix's, unless it has its own."""
 
     def settings(self) -> dict[str, object]:
         """Return every option that is set and bears on the files, as JSON has it."""
@@ -55,7 +55,7 @@ def read_matrix(path: Path) -> tuple[list[MatrixBuild], bool]:
         raise invalid(error.errors(), f"matrix {path}", "invalid_matrix") from None
     if len(entries) > MAX_BUILDS:
         raise Problem("too_large", f"{path} has {len(entries)} builds, and the limit is {MAX_BUILDS}. Split it.")
-    return entries, matrix.share_weights
+    return entries, bool(matrix.share_weights)
 
 
 def _merged(defaults: dict[str, Any], own: Any) -> Any:
@@ -72,10 +72,11 @@ def _builds_of(path: Path, name: str, entry: _BuildTable, matrix: _MatrixFile) -
         raise Problem("invalid_matrix", f'In {path}, write targets = ["{entry.target}"] instead of target.')
     shared: dict[str, Any] = entry.values_of(Options) | {"name": entry.name or name}
     model, samples = beside(path, entry.model), [_sample_beside(path, each) for each in entry.samples]
-    if entry.share_weights and model.is_file():
-        raise Problem("invalid_matrix", f"In {path}, share_weights belongs at the top, unless the model is a folder.")
+    if entry.share_weights and model.is_file() and not entry.buckets:
+        raise Problem("invalid_matrix", f"In {path}, share_weights belongs at the top, except for a folder or buckets.")
     bundle = BundleOptions(**entry.values_of(BundleOptions))
-    bundle.share_weights |= matrix.share_weights
+    shares = matrix.share_weights if entry.share_weights is None else entry.share_weights
+    bundle.share_weights = shares if entry.buckets else shares or None  # as lock files have it
     targets = dict.fromkeys(entry.targets)
     return [MatrixBuild(name, model, samples, Options(**shared, target=each), bundle) for each in targets]
 

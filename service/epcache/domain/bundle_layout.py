@@ -1,11 +1,13 @@
-"""What a request for a folder means: a build for each chosen model, and the files that are carried over."""
+"""What a request for a folder means: the builds of each chosen model, and the files that are carried over."""
 
 import contextlib
+import functools
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 from epcache.domain import keys
+from epcache.domain.buckets import graphs_by_size
 from epcache.domain.targets import Targets, groups_of
 from epcache_base.dimensions import is_placeholder
 from epcache_base.paths import normal_path
@@ -55,7 +57,15 @@ class LaidOutModel(OpenModel):
     weights: list[str]
     """Their paths in the folder."""
     request_key: str | None = None
-    """Null for a model that is not to be compiled."""
+    """Null for a model that is not compiled under its own path."""
+    parts: dict[str, str] = {}
+    """If it is compiled as several graphs instead: the request key of each, by its path in the bundle."""
+    keeps_source: bool = False
+    """Whether it is carried over beside its parts."""
+
+    def request_keys(self, path: str) -> dict[str, str]:
+        """Return the request key of each of its graphs by path, where its own is `path`."""
+        return {path: self.request_key} if self.request_key else self.parts
 
 
 class BundleLayout(OpenModel):
@@ -72,11 +82,21 @@ class BundleLayout(OpenModel):
 
     @property
     def chosen(self) -> list[str]:
-        """The models that are compiled, in the order of their job's builds."""
-        return sorted(path for path, model in self.models.items() if model.request_key)
+        """The paths of the graphs that are compiled, in the order of their job's builds."""
+        return sorted(self.sources)
 
-    def carried(self, compiled: Collection[str]) -> dict[str, str]:
-        """Return the digests of the files that stay as they are, when the models at these paths are compiled."""
+    @functools.cached_property
+    def sources(self) -> dict[str, str]:
+        """The model that each of those graphs is made of."""
+        return {graph: path for path, model in self.models.items() for graph in model.request_keys(path)}
+
+    def request_key(self, graph: str) -> str:
+        """Return the request key of a graph that is compiled."""
+        return self.models[self.sources[graph]].request_keys(self.sources[graph])[graph]
+
+    def carried(self, graphs: Collection[str]) -> dict[str, str]:
+        """Return the digests of the files that stay as they are, when the graphs at these paths are compiled."""
+        compiled = {path for path in (self.sources[each] for each in graphs) if not self.models[path].keeps_source}
         replaced = {each for path in compiled for each in (path, *self.models[path].weights)}
         needed = {each for path, model in self.models.items() if path not in compiled for each in model.weights}
         return {path: digest for path, digest in self.folder.items() if path in needed or path not in replaced}
@@ -115,14 +135,18 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
     """
     files = request.kept_files()
     models = {path: outlines[digest] for path, digest in models_of(request).items()}
-    _require_known(request.dims, models, "dimension", "unknown_dimension", lambda outline: outline.dims)
+    sized = (*request.dims, *request.buckets)
+    _require_known(sized, models, "dimension", "unknown_dimension", lambda outline: outline.dims)
     named = (*request.shapes, *request.ranges, *request.fix)
     _require_known(named, models, "input", "unknown_input", lambda outline: outline.all_inputs)
     _require_matches(filter(None, (split_scope(name)[0] for name in (*request.cpu, *request.samples))), models)
 
-    builds = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
+    target = targets.resolve(request)["target"]
+    whole = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
+    graphs = {path: graphs_by_size(path, build, target) for path, build in whole.items()}
+    builds = _all_builds(graphs, files)
     plans = dict(enumerate(map(targets.plan, builds.values())))
-    share_weights = request.share_weights and plans[0].target["shares_weights"]
+    share_weights = target["shares_weights"] and _shares_weights(request, has_parts=len(builds) > len(whole))
     request_keys: dict[int, str] = {}
     for group in groups_of(plans, share_weights):
         request_keys |= dict(zip(group, keys.request_keys(list(group.values())), strict=True))
@@ -132,7 +156,12 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
     layout = BundleLayout(
         folder=files,
         models={
-            path: LaidOutModel(weights=list(_weights(files, path, outline).values()), request_key=key_of.get(path))
+            path: LaidOutModel(
+                weights=list(_weights(files, path, outline).values()),
+                request_key=key_of.get(path),
+                parts={graph: key_of[graph] for graph in graphs.get(path, ()) if graph != path},
+                keeps_source=any(build.buckets for build in graphs.get(path, {}).values()),
+            )
             for path, outline in models.items()
         },
         embed=request.embed,
@@ -155,6 +184,25 @@ def source_digests(folder: Mapping[str, str], outlines: Mapping[str, Outline]) -
             weights = {location: folder[each] for location, each in _weights(folder, path, outlines[model]).items()}
             digests.append(keys.source_digest(model, weights))
     return digests
+
+
+def _all_builds(graphs: Mapping[str, Mapping[str, Build]], files: Collection[str]) -> dict[str, Build]:
+    """Return the build of every graph of every model, in the order of their paths."""
+    builds: dict[str, Build] = {}
+    for path, own in graphs.items():
+        if taken := sorted(graph for graph in own if graph != path and (graph in files or graph in builds)):
+            raise Problem("invalid_bundle", f"A graph of {path!r} is saved as {taken[0]!r}, which is taken. Rename it.")
+        builds |= own
+    if len(builds) > MAX_BUILDS:
+        raise Problem("too_large", f"The folder makes {len(builds):,} graphs, and the limit is {MAX_BUILDS}.")
+    return dict(sorted(builds.items()))
+
+
+def _shares_weights(request: BundleRequest, *, has_parts: bool) -> bool:
+    """Return what was asked. By default parts share, unless each would embed the blob, or be cut to a budget."""
+    if request.share_weights is not None:
+        return request.share_weights
+    return has_parts and not (request.embed or request.memory_budget)
 
 
 def _folders_of(path: str) -> set[str]:
@@ -201,6 +249,7 @@ def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline:
         "files": {location: files[each] for location, each in _weights(files, path, outline).items()},
         "samples": _for_model(request.samples, path),
         "dims": {name: size for name, size in dims.items() if name in outline.dims},
+        "buckets": {name: sizes for name, sizes in _for_model(request.buckets, path).items() if name in outline.dims},
         "shapes": {name: shape for name, shape in _for_model(request.shapes, path).items() if name in inputs},
         "ranges": {name: ends for name, ends in _for_model(request.ranges, path).items() if name in inputs},
         "fix": {name: number for name, number in _for_model(request.fix, path).items() if name in inputs},

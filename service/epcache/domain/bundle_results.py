@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from urllib.parse import quote
 
+from epcache.domain.buckets import routing_of
 from epcache.domain.bundle_layout import BundleLayout
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import CacheState, CompileResult, File, ProblemDocument, StoredFile
@@ -34,14 +35,23 @@ def failures_in(job_problem: Problem, layout: BundleLayout) -> dict[str, Problem
     chosen = layout.chosen
     if job_problem.code == "matrix_failed":
         of_job = ("build", "target", "name")
-        return {
+        failures = {
             chosen[each["build"]]: Problem.from_document({key: each[key] for key in each if key not in of_job})
             for each in job_problem.extra["failures"]
             if each["build"] < len(chosen)
         }
+        return by_model(failures, layout)
     if len(chosen) == 1 and job_problem.is_rejection:
-        return {chosen[0]: job_problem}
+        return {layout.sources[chosen[0]]: job_problem}
     raise job_problem
+
+
+def by_model(failures: Mapping[str, Problem], layout: BundleLayout) -> dict[str, Problem]:
+    """Return the problem of each model, given those of graphs. A model fails with any of its parts."""
+    # One that may pass the next time comes last, and so counts: it must not be remembered as the model's failure.
+    in_order = sorted(failures, key=lambda graph: (not failures[graph].is_rejection, -len(graph)))
+    found = {layout.sources[graph]: failures[graph] for graph in in_order}
+    return dict(sorted(found.items()))
 
 
 def require_usable(failures: Mapping[str, Problem], layout: BundleLayout) -> None:
@@ -50,9 +60,11 @@ def require_usable(failures: Mapping[str, Problem], layout: BundleLayout) -> Non
         if not problem.is_rejection:  # it may well compile the next time
             problem.detail = f"{path}: {problem.detail}"
             raise problem
-    total = len(layout.chosen)
+    total = len(set(layout.sources.values()))
     if not failures or (layout.keep_failed and len(failures) < total):
         return
+    if len(layout.models) == 1 and any(model.parts for model in layout.models.values()):
+        raise next(iter(failures.values()))  # as for a model on its own, which it may well have been
     by_cause: dict[str, list[str]] = {}
     for path, problem in failures.items():
         by_cause.setdefault(problem.detail, []).append(path)
@@ -82,14 +94,16 @@ def bundle_result(
             raise Problem(
                 "invalid_bundle", f"The folder's {file.name!r} has the name of a blob or a self-test. Rename it."
             )
+    routings = {path: routing_of(list(model.parts), results) for path, model in sorted(layout.models.items())}
     result = BundleResult(
         **first.model_dump(include={"target", "platform", "provider", "device", "provider_options", "compatibility"}),
         key=key,
         cache=min((each.cache for each in results.values()), key=_COSTLIEST_FIRST.index),
         models=dict(sorted(results.items())),
-        excluded=sorted(layout.models.keys() - set(layout.chosen)),
+        excluded=sorted(layout.models.keys() - set(layout.sources.values())),
         failed=contents.failed,
         verified=contents.verified,
+        buckets={path: each for path, each in routings.items() if each},
         files=list(by_path.values()),
         url=url,
         tar=f"{url}/tar",

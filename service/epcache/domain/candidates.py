@@ -9,7 +9,7 @@ from epcache.domain.fitting import Fit, find_fits
 from epcache.domain.targets import Targets
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
-from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.bundles import BundleRequest, request_for
 from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, Options, validated
 
@@ -69,10 +69,14 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
             fields = _overlay(source | _defaults_for(fit, defaults, targets), request) | fit.fields
             fields["options"] = {**fields.get("options", {}), **fit.options, **request.options}
             fields["allow_unproven"] = _allows_unproven(fit, defaults, targets) if named else None
+            shares = fields.pop("share_weights", request.share_weights)
+            if shares is None and _is_only_emulated(fit, request, targets):
+                shares = False
             if "folder" in source:  # a machine names its result before it knows that the model is a bundle
-                builds.append(validated(BundleRequest, fields | {"name": None}))
+                builds.append(validated(BundleRequest, fields | {"name": None, "share_weights": shares}))
             else:
-                builds.append(validated(Build, fields))
+                request.refuse_for_one_model(str(request.model), has_buckets=bool(fields["buckets"]))
+                builds.append(request_for(validated(Build, fields), shares))
     stopgaps = [fit.target for fit in fits if fit.is_stopgap]
     return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons, stopgaps)
 
@@ -84,7 +88,7 @@ def _source_of(request: ResolveRequest, named: ModelVersion | None) -> dict[str,
         return {"folder": named.source.files, "samples": named.source.samples, **dict(named.bundle), **own}
     if request.folder:
         return {"folder": request.folder, **own}
-    request.refuse_for_one_model(str(request.model))
+    request.refuse_for_one_model(str(request.model), has_buckets=True)  # that is known only with the defaults
     return named.source.model_dump() if named else {"model": request.model, "files": request.files}
 
 
@@ -108,6 +112,16 @@ def _allows_unproven(fit: Fit, defaults: Defaults, targets: Targets) -> bool | N
     return None if defaults.allow_unproven or defaults.require == "load" else False
 
 
+def _is_only_emulated(fit: Fit, request: ResolveRequest, targets: Targets) -> bool:
+    """Return whether a machine has named a target whose device it lacks. An emulator loads no shared blob."""
+    if request.machine and request.target:
+        with contextlib.suppress(Problem):  # the build will say what is wrong with its target
+            target = targets.resolve(BuildSpec(**fit.fields))["target"]
+            devices = {(each.provider, each.device) for each in request.machine.devices}
+            return (target["provider"], target["device"]) not in devices
+    return False
+
+
 def _overlay(inherited: dict[str, Any], request: ResolveRequest) -> dict[str, Any]:
     fields = inherited | request.values_of(Options)
     # A node that the version keeps on the CPU is wrong on the device, whoever asks.
@@ -125,4 +139,10 @@ def _overlay(inherited: dict[str, Any], request: ResolveRequest) -> dict[str, An
     own_shapes = {"dims": request.dims, "shapes": request.shapes}
     if any(own_shapes.values()) and own_shapes != {name: inherited.get(name, {}) for name in own_shapes}:
         fields |= own_shapes | {"samples": {}}  # the samples have the version's shapes
+    # A dimension has a size or buckets, as the machine says. A whole shape may fix any dimension.
+    unfixed = {dim: sizes for dim, sizes in inherited.get("buckets", {}).items() if dim not in request.dims}
+    fields["buckets"] = request.buckets or ({} if request.shapes else unfixed)
+    if request.buckets and not any(own_shapes.values()):
+        dims = {dim: size for dim, size in inherited.get("dims", {}).items() if dim not in request.buckets}
+        fields |= {"dims": dims, "shapes": {}}
     return fields

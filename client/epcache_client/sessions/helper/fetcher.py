@@ -139,8 +139,15 @@ class Fetcher:
             # Of the processes that start together, one uploads.
             with self._cache.lock(f"upload:{digest_of(sorted(files))}"):
                 reply = self._client.request(request, files)
-        self._request.require_kind(is_folder=reply.kind == "bundle")
+        self._request.require_kind(is_folder=reply.kind == "bundle" and not self._is_one_model())
         return self._client.resolve(request, files) if isinstance(reply, AcceptedJob) else reply
+
+    def _is_one_model(self) -> bool:
+        """Return whether a session's model is a single one, which comes as a bundle if it has buckets."""
+        request = self._request
+        if request.is_folder:
+            return False
+        return request.is_path or is_digest(request.model) or self._client.model(request.model).bundle is None
 
     def _download_with_tests(self, found: Result) -> CachedArtifact:
         """Download it, and return what has been shown of it, and what this machine is to test."""
@@ -155,8 +162,8 @@ class Fetcher:
             checked_at=time.time(),
             proofs={path: each.report.proof.verified for path, each in artifacts.items()},
             tolerance=least_tolerance(found),
-            self_test=tests[0].self_test if tests and not request.is_folder else None,
-            self_tests=tests if request.is_folder else [],
+            self_test=tests[0].self_test if tests and found.kind != "bundle" else None,
+            self_tests=tests if found.kind == "bundle" else [],
             copies=copies,
         )
 
