@@ -187,6 +187,11 @@ def _repairs(repairs: list[Repair]) -> list[str]:
 def _changes(report: Report) -> list[str]:
     changes = dict(report.preparation)
     lines = [f"nodes: {changes.pop('nodes_before')} before, {changes.pop('nodes_after')} after"]
+    if padding := changes.pop("padding", None):
+        pads = ", ".join(
+            f"{name} with {each['pad']}" for name, each in padding["inputs"].items() if each["pad"] is not None
+        )
+        lines.append(f"padding: {pads}; it keeps the source's outputs at {len(padding['proven_at'])} smaller sizes")
     for name, value in changes.items():
         if isinstance(value, dict):
             value = [f"{input_name} {shape}" for input_name, shape in value.items()]

@@ -12,7 +12,7 @@ from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
 from epcache_client.local.model import LocalModel, is_path, read_local, require_file
 from epcache_client.protocol.builds import Build
-from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.bundles import BundleRequest, folder_of_one
 from epcache_client.protocol.layout import split_scope
 from epcache_client.protocol.models import Machine, ResolveRequest
 from epcache_client.protocol.names import is_digest, short_name
@@ -89,7 +89,12 @@ def build_request(
 def bundle_request(
     folder: Place, samples: Place | None, options: Mapping[str, Any]
 ) -> tuple[BundleRequest, dict[str, Path]]:
-    """Return the request to compile a folder, and its files by digest."""
+    """Return the request to compile a folder, or one model with buckets, and its files by digest."""
+    if options.get("buckets") and Path(folder).is_file():
+        own = dict(options)
+        shares = own.pop("share_weights", None)
+        build, files = build_request(folder, samples, None, own)
+        return folder_of_one(build, shares), files
     fields, files = folder_fields(folder, samples, options)
     return validated(BundleRequest, {**fields, **options}), files
 

@@ -12,6 +12,7 @@ from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.messages import PREPARED_MODEL, Identified, PrepareRequest, Weight
 from ep_context.compile.passes.draft import Changes, Draft, Pass
+from ep_context.compile.passes.padding.proof import prove_padding
 from ep_context.compile.passes.source.digests import WeightDigests, content_digest, identify
 from ep_context.compile.passes.source.float_reference import prepare_reference
 from ep_context.compile.passes.source.limits import sizes_of
@@ -35,6 +36,7 @@ PASSES: list[Pass] = [
     flattening.merge_duplicate_nodes,
     flattening.drop_inferable_types,
     take_digest,
+    prove_padding,
     folding.fold_constants,  # its order of nodes differs from one process to the next
     weights.fold_views,
     branches.separate_empty_results,

@@ -19,7 +19,7 @@ from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import NothingToImportError
 from epcache.hooks.registry_updates import update_result
 from epcache.hooks.remote import RemoteClient, should_retry
-from epcache.hooks.version_import import FolderImport, VersionImport
+from epcache.hooks.version_import import BundleImport, FolderImport, VersionImport
 from epcache.store.index.deliveries import DeliveryOutcome, DeliveryRow
 from epcache.store.namespace.cache import Cache
 from epcache_client.protocol.manifest import Actor
@@ -125,7 +125,7 @@ class Runner:
             rule = hook.rule_for(registry.event.model, registry.event.tag)
             if rule is None:
                 raise NothingToImportError("No rule of the hook matches any more.")
-            kind = FolderImport if rule.bundle else VersionImport
+            kind = FolderImport if rule.bundle else BundleImport if rule.buckets else VersionImport
             return kind(row, rule, registry, cache).advance(self._submitter)
 
     @contextlib.contextmanager

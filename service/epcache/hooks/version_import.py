@@ -23,7 +23,7 @@ from epcache.store.namespace.cache import Cache
 from epcache.uploads.spool import Spools
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult, Source
-from epcache_client.protocol.bundles import BundleRequest, BundleResult, FolderSource, PendingBundle
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, FolderSource, PendingBundle, folder_of_one
 from epcache_client.protocol.models import BundlePublication, Defaults, Publication
 from epcache_client.protocol.request_paths import check_paths
 from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options, validated
@@ -169,11 +169,8 @@ class VersionImport:
         return CompiledVersion(self._reference(version), aliases, builds, self._cache)
 
 
-class FolderImport(VersionImport):
-    """A version that is a folder of models. Each variant and target has a bundle.
-
-    A `Source` stands for the folder here: its `files` are all of them, and its `model` is a digest of those.
-    """
+class BundleImport(VersionImport):
+    """A version that has a bundle for each variant and target, as one model with buckets does."""
 
     @override
     def _compile(self, version: RegistryVersion, submitter: Submitter) -> CompiledVersion | Problem | None:
@@ -190,8 +187,7 @@ class FolderImport(VersionImport):
                 return self._go_on(version, downloaded, replies)
         builds = self._checked_builds(submitter)
         source, title = self._source(version), self._reference(version)
-        fields = self._files_of(source).values_of(FolderSource)
-        requests = [validated(BundleRequest, each.values_of(Options) | fields | {"name": None}) for each in builds]
+        requests = [self._request(source, each) for each in builds]
         replies = [submitter.submit_bundle(self._cache, request, {}, title=title) for request in requests]
         for reply in replies:
             submitter.count(self._cache, reply)
@@ -209,6 +205,21 @@ class FolderImport(VersionImport):
                 return None
         bundles = [each for each in replies if isinstance(each, BundleResult)]
         return self._publish(version, Source(**dict(downloaded.files)), bundles)
+
+    def _request(self, source: Source, options: Options) -> BundleRequest:
+        return folder_of_one(Build(**dict(options), **dict(source)))
+
+
+class FolderImport(BundleImport):
+    """A version that is a folder of models.
+
+    A `Source` stands for the folder here: its `files` are all of them, and its `model` is a digest of those.
+    """
+
+    @override
+    def _request(self, source: Source, options: Options) -> BundleRequest:
+        fields = self._files_of(source).values_of(FolderSource)
+        return validated(BundleRequest, options.values_of(Options) | fields | {"name": None})
 
     @override
     def _origin(self, version: RegistryVersion) -> str:
