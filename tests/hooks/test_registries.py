@@ -55,6 +55,12 @@ kind = "generic"
 url = "{url}/files"
 secret = "{secret}"
 rules = [{{ match = "*", targets = ["{target}"], dims = {{ batch = 2 }}, memory_budget = "1GiB", verify = "load" }}]
+
+[hooks.bucketed]
+kind = "generic"
+url = "{url}/files"
+secret = "{secret}"
+rules = [{{ match = "*", targets = ["{target}"], buckets = {{ batch = [1, 2] }}, verify = "load" }}]
 """
 FOLDERS = """
 [[hooks.oci.rules]]
@@ -154,6 +160,14 @@ def test_a_generic_delivery_is_compiled_named_and_called_back(site, tmp_path):
     listed = json.loads(shell(site.commands["list"].strip() + " --json", tmp_path))["deliveries"]
     assert [each["id"] for each in listed[:2]] == [call["id"], done["id"]]
     assert ok(server.http.get("/v1/deliveries", params={"before": call["id"], "limit": 1}))["deliveries"] == [done]
+
+
+def test_a_version_with_buckets_is_the_bundle_that_a_machine_gets(site):
+    site.mock.offer("/files/bucketed/1", FIRST)
+    done = ended(site.server, id=announce(site.server, "bucketed", "1", FIRST, hook="bucketed")["id"])
+    found = ok(site.server.http.post("/v1/resolve", json={"model": done["model"], "target": AVX2}))
+    listed = ok(site.server.http.get("/v1/bundles", params={"search": "bucketed"}))["bundles"]
+    assert (found["kind"], found["cache"], [each["key"] for each in listed]) == ("bundle", "hit", [found["key"]])
 
 
 def test_a_version_built_within_a_memory_budget_is_a_hit_for_whoever_names_it(site):

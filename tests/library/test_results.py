@@ -97,6 +97,10 @@ def layers():
     return model(nodes, [weight(f"w{n}", period=5 + n) for n in range(4)], [value("h0")], [value("h4")])
 
 
+def padded():
+    return layers()
+
+
 FIXED = {"dims": {"batch": 2}}
 CASES = {
     stated_inputs: FIXED | {"fix": {"gain": 3}, "ranges": {"x": [0, 1]}},
@@ -108,6 +112,7 @@ CASES = {
     refused_and_wrong_nodes: FIXED,
     layers: FIXED | {"cpu": ["h1"]},
     models.plain_rms_norm: FIXED,
+    padded: FIXED | {"buckets": {"batch": [2]}},
 }
 
 
@@ -146,7 +151,8 @@ def results_of(kind, prepare, folder):
     repairs = [{"node": "s", "output": "s", "action": "rewritten"}]
     plan = {"key": "", "cpu": prepare.result["cpu"], "repairs": repairs}
     compile_step._compile_alone(plan, vendor, {"partition_bytes": 2 * WIDTH * WIDTH * 4, "weight_room": None})
-    return {
+    padding = prepare.result["changes"].get("padding")
+    return ({"padding": json.dumps([padding["inputs"], padding["outputs"]])} if padding else {}) | {
         "key": prepare.result["digest"][:16],
         "source": digest_of(onnx.load(folder / SOURCE_MODEL, load_external_data=False)),
         "prepared": digest_of(prepared),

@@ -2,6 +2,8 @@
 
 import json
 import weakref
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from epcache_base.problems import Problem, as_problem
@@ -26,8 +28,11 @@ class BucketLoader:
         self._warn = warn
         self._strict = strict
 
-    def load(self, record: CachedArtifact) -> tuple[Any, list[str]]:
-        """Return the session, and the graphs that never run before they have passed their self-tests."""
+    def load(self, record: CachedArtifact, own_source: Callable[[], Path]) -> tuple[Any, list[str]]:
+        """Return the session, and the graphs that never run before they have passed their self-tests.
+
+        `own_source` finds the source outside the bundle.
+        """
         folder = self._cache.folder_of(record.entry)
         try:
             index = json.loads((folder / INDEX_FILE).read_bytes())
@@ -54,7 +59,7 @@ class BucketLoader:
                     opened.epcache = opened.epcache._replace(problem=as_problem(problem))
                 return dict.fromkeys(paths)
 
-        session: Any = RoutedSession(described, record.provider, open_graph, lambda: graphs.open_source(SOURCE_NAME))
+        session: Any = RoutedSession(described, record.provider, open_graph, lambda: graphs.open_source(SOURCE_NAME, own_source))
         own = weakref.ref(session)
         return session, tested
 

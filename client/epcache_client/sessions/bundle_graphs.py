@@ -1,7 +1,7 @@
 """Open the models of a bundle by its `epcache.json`: those that share a blob together, and a source on the CPU."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +67,14 @@ class BundleGraphs:
                 opened[key] = session
         return {path: opened[self._index["models"][path]["key"]] for path in paths}
 
-    def open_source(self, path: str) -> Any:
-        """Open the source of a model with buckets, on the CPU provider and with its free shapes."""
+    def open_source(self, path: str, other_copy: Callable[[], Path] | None = None) -> Any:
+        """Open the source of a model with buckets, on the CPU provider and with its free shapes.
+
+        `other_copy` finds it elsewhere, if the bundle has been evicted since the session began.
+        """
+        file = other_copy() if other_copy and not (self._folder / path).exists() else self._folder / path
         fix = self._index["buckets"][path]["fix"]
-        source = Source(self._folder / path, None, None, {}, {}, compares=False, tolerance=None, ranges={}, fix=fix)
+        source = Source(file, None, None, {}, {}, compares=False, tolerance=None, ranges={}, fix=fix)
         try:
             return open_source(self._runtime, source, self._configuration).session
         except Exception as error:

@@ -130,7 +130,8 @@ class SessionLoader:
                 from epcache_client.sessions.bucket_loader import BucketLoader
 
                 cache, strict = self._copies.cache, self._patience.strict
-                return BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict).load(record)
+                buckets = BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict)
+                return buckets.load(record, lambda: self._path_of(self._copies.source()))
             return loader.load(record), [record.model] if record.self_test else []
 
         if found := self._from_cache(load):
@@ -281,7 +282,7 @@ class SessionLoader:
         else:
             choice = None
         return Source(
-            path=self._copies.cache.folder_of(named.entry) / named.model if named else Path(self._request.model),
+            path=self._path_of(named),
             entry=named.entry if named else None,
             choice=choice,
             dims=sizes.get("dims", {}),
@@ -292,6 +293,9 @@ class SessionLoader:
             fix=defaults.get("fix", {}) | options.get("fix", {}),
             allows_unproven=accepts_unproven({**defaults, "verify": None} | options),
         )
+
+    def _path_of(self, named: CachedSource | None) -> Path:
+        return self._copies.cache.folder_of(named.entry) / named.model if named else Path(self._request.model)
 
     def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:
         """Return the source's place in the local cache; None if it runs on the CPU, or nothing of it can be kept."""
