@@ -99,4 +99,4 @@ def test_refusals(server, tmp_path):
     build = {"model": sha256(source.SerializeToString()), "target": AVX2, **SIZES}
     refused(server.http.post("/v1/builds", json=build), "invalid_request", "the result is a bundle")
     path = models.saved(source, tmp_path / "m.onnx")
-    assert "Drop --name" in epcache("compile", path, *FLAGS, "--name", "a", "--server", server.url, status=2).stderr
+    assert "Drop --name" in epcache("compile", path, *FLAGS, "--name", "a", "--server", server.url, status=1).stderr

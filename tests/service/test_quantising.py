@@ -134,7 +134,7 @@ def test_a_reference_that_is_of_no_use_is_refused(server, tmp_path):
         client.compile(models.saved(source, tmp_path / "m.onnx"), reference=tmp_path / "absent.onnx", target=AVX2)
 
 
-def test_quantising_is_measured_where_the_artifact_cannot_be_run(server, tmp_path):
+def test_quantising_is_measured_for_a_model_that_shares_its_blob(server, tmp_path):
     pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
     source = models.dense()
     paths = [
@@ -151,6 +151,6 @@ def test_quantising_is_measured_where_the_artifact_cannot_be_run(server, tmp_pat
                 Build(**both, dims={"batch": 2}),
             ]
             named, other = client.build(BatchRequest(builds=builds, share_weights=True), files)
-            assert (named.cache, named.report.proof.verified, other.report.reference) == (cache, "none", None)
+            assert (named.cache, named.report.proof.verified, other.report.reference) == (cache, "outputs", None)
             found = named.report.reference.outputs["y"]
-            assert (found.quantising, found.compiling, found.total) == (pytest.approx(expected), None, None)
+            assert (found.quantising, found.total) == pytest.approx((expected, expected), abs=0.01)
