@@ -52,9 +52,13 @@ def start(tmp_path, monkeypatch):
                 raise Problem("output_mismatch", "It is wrong.")
 
         monkeypatch.setattr(self_tests, "run_self_test", run_self_test)
-        models = {f"{n}.onnx": {"key": n, "files": [f"{n}.onnx", blob], "provider_options": {}} for n, blob in blobs.items()}
+        models = {
+            f"{n}.onnx": {"key": n, "files": [f"{n}.onnx", blob], "provider_options": {}} for n, blob in blobs.items()
+        }
         inputs = {"x": {"shape": ["n"], "pad": 0}}
-        graphs = [{"model": f"{n}.onnx", "sizes": {"n": n}, "least": {"n": 1}, "inputs": inputs, "outputs": {}} for n in blobs]
+        graphs = [
+            {"model": f"{n}.onnx", "sizes": {"n": n}, "least": {"n": 1}, "inputs": inputs, "outputs": {}} for n in blobs
+        ]
         described = {"inputs": [], "outputs": [{"name": "y", "type": "", "shape": []}], "fix": {}, "graphs": graphs}
         index = {"provider": "Npu", "device": "npu", "models": models, "buckets": {"model.onnx": described}}
 
@@ -73,7 +77,9 @@ def start(tmp_path, monkeypatch):
             return opened.run(None, {"x": np.ones(length)})[0]
 
         folder = cache.folder_of(record.entry)
-        return SimpleNamespace(ran=ran, session=opened, opened=device.opened, tested=tested, warnings=warnings, folder=folder)
+        return SimpleNamespace(
+            ran=ran, session=opened, opened=device.opened, tested=tested, warnings=warnings, folder=folder
+        )
 
     return session
 

@@ -23,7 +23,9 @@ SIZES = {"n": [8, 16]}
 
 
 def plan(**fields):
-    return plan_bundle(validated(BundleRequest, {"folder": FOLDER, "target": NPU, "buckets": SIZES} | fields), OUTLINES, TARGETS)
+    return plan_bundle(
+        validated(BundleRequest, {"folder": FOLDER, "target": NPU, "buckets": SIZES} | fields), OUTLINES, TARGETS
+    )
 
 
 def test_the_flag_gives_sizes_in_one_form():
@@ -49,7 +51,13 @@ def test_a_target_that_takes_free_shapes_gets_the_bundle_that_it_has_without_buc
 
 @pytest.mark.parametrize(
     ("fields", "shares"),
-    [({}, True), ({"share_weights": False}, False), ({"embed": True}, False), ({"memory_budget": "1GiB"}, False), ({"buckets": {}}, False)],
+    [
+        ({}, True),
+        ({"share_weights": False}, False),
+        ({"embed": True}, False),
+        ({"memory_budget": "1GiB"}, False),
+        ({"buckets": {}}, False),
+    ],
 )
 def test_graphs_share_their_weights_by_default(fields, shares):
     assert plan(**fields).batch.share_weights == shares
@@ -106,7 +114,8 @@ def test_a_machine_overrides_a_versions_buckets(defaults, asked, dims, buckets):
 
 
 @pytest.mark.parametrize(
-    ("devices", "asked", "shares"), [([], None, False), ([], True, True), ([{"provider": QNN, "device": "npu"}], None, None)]
+    ("devices", "asked", "shares"),
+    [([], None, False), ([], True, True), ([{"provider": QNN, "device": "npu"}], None, None)],
 )
 def test_a_machine_with_only_the_emulator_gets_unshared_graphs(devices, asked, shares):
     details = {"details": {"compatibility": "v2:6:2.51.0:2.40.0:73:43:8:0"}}

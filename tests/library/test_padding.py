@@ -78,7 +78,8 @@ def test_a_model_that_padding_changes_is_refused_with_the_reason(prepare, source
 
 
 @pytest.mark.parametrize(
-    "length_at", [lambda n: n, lambda n: 2 * n + 1, lambda n: (n - 400) // 320 + 1, lambda n: -(-n // 8) * 4, lambda n: n // 900]
+    "length_at",
+    [lambda n: n, lambda n: 2 * n + 1, lambda n: (n - 400) // 320 + 1, lambda n: -(-n // 8) * 4, lambda n: n // 900],
 )
 def test_a_few_lengths_give_the_rule_for_all(length_at):
     rule = slice_for(0, "n", length_at, 400, 1500)
@@ -90,7 +91,9 @@ def test_samples_of_any_length_are_brought_to_the_graphs(prepare, tmp_path):
         np.savez(tmp_path / f"{length}.npz", **text(1, length))
     samples = {name: name for name in ("3.npz", "20.npz")}
     prepared = prepare(encoder(), samples=samples, **bucket(length=8))
-    masks = {name: feed["mask"].tolist() for name, feed in read_samples(tmp_path, samples, prepared.graph.input).items()}
+    masks = {
+        name: feed["mask"].tolist() for name, feed in read_samples(tmp_path, samples, prepared.graph.input).items()
+    }
     assert masks == {"3.npz": [[1, 1, 1, 0, 0, 0, 0, 0]], "20.npz": [[1] * 8]}
 
 
@@ -122,7 +125,9 @@ def assert_same(session, plain, feed, names=None):
 
 
 def test_each_input_goes_to_the_smallest_graph_that_takes_it_and_is_never_cut(routed):
-    session, plain, opened = routed(encoder(), *({"batch": b, "length": n} for b, n in [(1, 4), (1, 8), (3, 4), (3, 8)]))
+    session, plain, opened = routed(
+        encoder(), *({"batch": b, "length": n} for b, n in [(1, 4), (1, 8), (3, 4), (3, 8)])
+    )
     assert [(each.name, each.type, each.shape) for each in (*session.get_inputs(), *session.get_outputs())] == [
         (each.name, each.type, each.shape) for each in (*plain.get_inputs(), *plain.get_outputs())
     ]

@@ -47,7 +47,9 @@ def test_each_way_in_gives_the_same_bundle_which_runs_any_length(server, tmp_pat
     graphs = list(shared["models"].values())
     assert list(shared["models"]) == ["model.4.onnx", "model.8.onnx"]
     assert graphs[0]["files"][1]["sha256"] == graphs[1]["files"][1]["sha256"]
-    assert [(each["report"]["proof"]["verified"], bool(each["self_test"])) for each in graphs] == [("outputs", True)] * 2
+    assert [(each["report"]["proof"]["verified"], bool(each["self_test"])) for each in graphs] == [
+        ("outputs", True)
+    ] * 2
     assert (tmp_path / "shared" / "model.onnx").read_bytes() == path.read_bytes()
     tar = server.post(source, headers={"Accept": "application/x-tar"}, **QUERY)
     assert untarred(tar.content)["epcache.json"] == (tmp_path / "shared" / "epcache.json").read_bytes()

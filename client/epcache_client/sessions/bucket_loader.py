@@ -59,7 +59,9 @@ class BucketLoader:
                     opened.epcache = opened.epcache._replace(problem=as_problem(problem))
                 return dict.fromkeys(paths)
 
-        session: Any = RoutedSession(described, record.provider, open_graph, lambda: graphs.open_source(SOURCE_NAME, own_source))
+        session: Any = RoutedSession(
+            described, record.provider, open_graph, lambda: graphs.open_source(SOURCE_NAME, own_source)
+        )
         own = weakref.ref(session)
         return session, tested
 

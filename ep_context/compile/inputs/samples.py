@@ -21,7 +21,7 @@ from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.names import listed
 from ep_context.compile.inputs.padding import Padding
 from ep_context.compile.inputs.stated_values import StatedInputs
-from ep_context.signature import describe_type, is_static, shape_of
+from ep_context.signature import describe_type, shape_of
 from epcache_base.problems import ModelError
 
 Feed = dict[str, Any]
@@ -38,6 +38,15 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
     A set may leave out an input that has a default, which it then gets, and one that was fixed, which it never has.
     """
     stated = StatedInputs.read(folder)
+    sets = read_arrays(folder, samples, inputs, stated)
+    padding = Padding.read(folder)
+    return {label: to_feed(label, arrays, inputs, stated, padding) for label, arrays in sets.items()}
+
+
+def read_arrays(
+    folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
+) -> dict[str, Feed]:
+    """Return each set's arrays as they were saved."""
     known = {*stated.fixed, *(value.name for value in inputs)}
     sets: dict[str, dict[str, NDArray[Any]]] = {}
     unpacked = 0
@@ -58,8 +67,7 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
                     sets[path] = {name: np.asarray(archive[name]) for name in archive.files}
         except _UNREADABLE as error:
             raise _invalid(path, f"it cannot be read ({error}). Save it with numpy.savez") from None
-    padding = Padding.read(folder)
-    return {label: _feed(label, arrays, inputs, stated, padding) for label, arrays in sets.items()}
+    return sets
 
 
 def _require_room(path: str, unpacked: int) -> None:
@@ -82,13 +90,14 @@ def _check_headers(archive: zipfile.ZipFile) -> None:
                 raise ValueError(f"{entry.filename!r} declares {size:,} bytes, and holds {entry.file_size:,}")
 
 
-def _feed(
+def to_feed(
     label: str,
     arrays: Mapping[str, NDArray[Any]],
     inputs: Sequence[onnx.ValueInfoProto],
     stated: StatedInputs,
-    padding: Padding,
+    padding: Padding | None = None,
 ) -> Feed:
+    """Return the arrays under their inputs' names and in their types. Raises `invalid_samples`."""
     order = list(dict.fromkeys([*stated.required, *(value.name for value in inputs)]))
     # Arrays without names are numbered as the source's inputs are or, if they are too few for that, as the result's.
     if len(arrays) < len(stated.required) and f"arr_{len(stated.required) - 1}" not in arrays:
@@ -106,7 +115,7 @@ def _feed(
         if array is None:
             raise _invalid(label, f"it has no array for input {value.name!r}, only {listed(arrays) or 'none'}")
         shape = shape_of(value.type)
-        if is_static(value.type) and _converts(array, _dtype(value)):  # a bucket's graph takes samples of any length
+        if padding and _converts(array, _dtype(value)):  # a bucket's graph takes samples of any length
             array = padding.fitted(value.name, array)
         fits = shape is None or (
             len(shape) == array.ndim
