@@ -18,6 +18,8 @@ class Padding(NamedTuple):
     """For each input that is padded, the dimension on each axis; None on an axis that is not."""
     values: Mapping[str, float] = {}
     """What each of those inputs is padded with."""
+    least: Mapping[str, int] = {}
+    """The smallest size of each dimension that the source takes."""
 
     @classmethod
     def read(cls, folder: Path) -> "Padding":
@@ -27,6 +29,11 @@ class Padding(NamedTuple):
     def write(self, folder: Path) -> None:
         """Leave it for the steps that follow."""
         (folder / _FILE).write_text(json.dumps(self))
+
+    def shortened(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """Return an input cut to two thirds of the graph's sizes at most, so that it needs padding."""
+        ends = (dim and max(self.least[dim], self.sizes[dim] * 2 // 3) for dim in self.axes.get(name, ()))
+        return array[tuple(map(slice, ends))] if name in self.axes else array
 
     def fitted(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
         """Return an input at the graph's sizes. A longer one is cut, which suits a proof and no application."""

@@ -87,7 +87,8 @@ class _Proof:
         )
         for way in ways[:_MAX_WAYS]:
             fillings = {name: filling for name, (_, filling) in zip(names, way, strict=True)}
-            padding = Padding(self._sizes, self._runs.axes, {name: each.value for name, each in fillings.items()})
+            values = {name: each.value for name, each in fillings.items()}
+            padding = Padding(self._sizes, self._runs.axes, values, self.least)
             if not (objection := self._objection(padding, fillings)):
                 return padding
             objections.append(objection)
