@@ -9,6 +9,7 @@ import onnx
 
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.inputs.calibration import fitted, held_out_file, read_calibration
+from ep_context.compile.inputs.padding import Padding
 from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, AdoptRequest, Identified
 from ep_context.compile.passes import step as prepare
@@ -42,10 +43,12 @@ def _keep_held_out(request: AdoptRequest, inputs: list[onnx.ValueInfoProto]) -> 
     draft, _ = prepare.open_draft(request)
     settle_inputs(draft)
     calibration = read_calibration(draft.folder, request["calibration"], true_inputs(draft.proto.graph))
-    session = cpu_session(draft.folder / SOURCE_MODEL)
+    session, padding = cpu_session(draft.folder / SOURCE_MODEL), Padding.read(draft.folder)
     for number, example in enumerate(calibration.held_out):
         own = example.read()
-        feed = fitted(own, inputs)
+        if number % 2:  # a bucket gets shorter inputs, whatever the calibration data is like
+            own = {name: padding.shortened(name, array) for name, array in own.items()}
+        feed = fitted({name: padding.fitted(name, array) for name, array in own.items()}, inputs)
         try:
             wanted = run_session(session, feed)
             if any(feed[name].size > own[name].size for name in feed):

@@ -10,6 +10,7 @@ from typing import Self
 from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult, File, Resolved, Result, StoredFile
+from epcache_client.protocol.bundles import BundleResult
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
 from epcache_client.protocol.models import ModelVersion
 from epcache_client.protocol.spec import OpenModel
@@ -87,7 +88,10 @@ def file_set_of(answer: Result | ModelVersion, folder: str = "") -> FileSet:
 def quantised_sets_of(result: Result) -> list[FileSet]:
     """Return each quantised ONNX model of a result, with its weights. Raises `invalid_request` if it has none."""
     sets = []
-    for path, each in result.artifacts().items():
+    models = dict(result.artifacts())
+    for source, routing in result.buckets.items() if isinstance(result, BundleResult) else ():
+        models[source] = [models.pop(graph.model) for graph in routing.graphs][-1]  # one serves every size
+    for path, each in models.items():
         if files := each.quantised_beside(posixpath.basename(path)):
             sets.append(FileSet(files[0].name, files[::-1], posixpath.dirname(path)))
     if not sets:
