@@ -95,7 +95,7 @@ COMMANDS = {
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
     f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES} "
-    f"{QUANTISING}",
+    f"{QUANTISING} --buckets",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

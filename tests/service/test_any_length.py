@@ -32,9 +32,9 @@ builds.apart = {{ share_weights = false }}
 """
 
 
-def application(*cases):
+def application(*cases, feeds=FEEDS):
     script = Path(__file__).parents[1] / "support" / "bucket_application.py"
-    given = json.dumps([cases, FEEDS], default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
+    given = json.dumps([cases, feeds], default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
     done = subprocess.run([sys.executable, "-P", script], input=given, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -87,6 +87,25 @@ def test_each_way_in_gives_the_same_bundle_which_runs_any_length(server, tmp_pat
                 # Float16 shows that a graph has run, and its absence that the source has.
                 is_source = feed is FEEDS[-1] or facts is on_cpu
                 assert np.allclose(found, wanted, atol=1e-7, rtol=0) == is_source
+
+
+def test_quantised_graphs_keep_to_the_budget_on_padded_inputs(server, tmp_path):
+    """No calibration input has any padding, and this mask's is not zero."""
+    source = encoder("inverted")
+    feeds = [each | {"mask": each["mask"] == 0} for each in (text(1, 1 + n % 5 * 2, n) for n in range(63))]
+    (tmp_path / "data").mkdir()
+    for number, feed in enumerate(feeds[:-2]):
+        np.savez(tmp_path / "data" / f"{number}.npz", **feed)
+    how = ("--quantize", "w8a16", "--calibration", tmp_path / "data", "--no-share-weights", "--server", server.url)
+    how += ("--save-quantized", tmp_path / "quantised")
+    found = epcache_json("compile", models.saved(source, tmp_path / "m.onnx"), *FLAGS, *how, "-o", tmp_path / "out")
+    short, long = found["models"].values()
+    assert short["quantised"][0]["sha256"] == long["quantised"][0]["sha256"]
+    assert len([*tmp_path.glob("quantised/*.onnx")]) == 1
+    assert min(each["report"]["quantisation"]["compiled_inputs"] for each in (short, long)) >= 2
+    [facts] = application(("open_model", tmp_path / "out" / "model.onnx", {}), feeds=feeds[-2:])
+    for feed, values in zip(feeds[-2:], facts["values"], strict=True):
+        stock.assert_close([np.array(each, "f4") for each in values], stock.reference(source, feed), 0.05)
 
 
 def test_a_target_with_free_shapes_gets_one_graph(server):

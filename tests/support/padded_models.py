@@ -46,8 +46,8 @@ def encoder(mask="ones", pooled="first", positions=False, width=WIDTH):
     return model(nodes, [each for each in constants if each.name in read], inputs, outputs)
 
 
-def text(batch, length):
-    ids = np.random.default_rng(length).integers(0, VOCABULARY, (batch, length))
+def text(batch, length, seed=0):
+    ids = np.random.default_rng([length, seed]).integers(0, VOCABULARY, (batch, length))
     return {"ids": ids, "mask": np.ones_like(ids)}
 
 

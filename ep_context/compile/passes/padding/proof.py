@@ -14,6 +14,7 @@ from ep_context.compile.inputs.padding import Padding
 from ep_context.compile.passes.draft import Changes, Draft
 from ep_context.compile.passes.padding.lengths import Slice, last_where, slice_for
 from ep_context.compile.passes.padding.source_runs import Filling, Sizes, SourceRuns
+from ep_context.signature import Shape, shape_of
 from ep_context.walk import all_nodes
 from epcache_base.error_measure import difference, has_finite_values
 from epcache_base.problems import ModelError
@@ -46,7 +47,7 @@ def prove_padding(draft: Draft) -> Changes | None:
     proof = _Proof(runs, sizes, tolerance)
     padding = proof.padding()
     padding.write(draft.folder)
-    session = runs.session
+    session, declared = runs.session, {value.name: shape_of(value.type) for value in model.graph.output}
     described: dict[str, Any] = {
         "sizes": sizes,
         "least": proof.least,
@@ -55,11 +56,20 @@ def prove_padding(draft: Draft) -> Changes | None:
         "proven_at": proof.cases,
         "source": {
             "inputs": [{"name": each.name, "type": each.type, "shape": each.shape} for each in session.get_inputs()],
-            "outputs": [{"name": each.name, "type": each.type, "shape": each.shape} for each in session.get_outputs()],
+            "outputs": [_described(each, declared[each.name], proof.slices.get(each.name, [])) for each in session.get_outputs()],
             "fix": draft.options["fix"],
         },
     }
     return {"padding": described}
+
+
+def _described(output: Any, declared: Shape | None, slices: list[Slice]) -> dict[str, Any]:
+    """Return an output as the user's model has it. The copy that is run here has lost the sizes that it declared."""
+    sliced, shape = {each.axis for each in slices}, list(output.shape)
+    for axis, size in enumerate(declared if declared and len(declared) == len(shape) else []):
+        if shape[axis] is None and axis not in sliced:
+            shape[axis] = size
+    return {"name": output.name, "type": output.type, "shape": shape}
 
 
 class _Proof:
