@@ -61,7 +61,7 @@ def test_each_way_in_gives_the_same_bundle_which_runs_any_length(server, tmp_pat
     with Client(server.url) as client:
         assert client.compile_bundle(path, target=V73, **SIZES).key == shared["key"]
         client.push(path, "bucketed:1", **SIZES)
-    sidecar = ("sidecar", "--once", "bucketed:1", "--target", V73, "--no-share-weights", "-o", tmp_path / "side")
+    sidecar = ("sidecar", "--once", "bucketed:1", "--target", V73, "-o", tmp_path / "side")
     assert epcache_json(*sidecar, *place)["models"]["bucketed"]["placed"]["key"] == apart["key"]
 
     own = {"target": V73, "cache_dir": tmp_path / "cache", "server": server.url}
