@@ -17,7 +17,9 @@ _TEXT = ["batch_size", "sequence_length"]
 
 def run(_folder: Path, rounds: int) -> Iterator[Result]:
     """The graph is MiniLM on the CPU provider, since an emulator is so slow that it would hide any cost."""
-    graph = ort.InferenceSession(str(models.minilm()))
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1  # threads that wait for each other vary by more than routing costs
+    graph = ort.InferenceSession(str(models.minilm()), options)
     short, full = models.tokens(_LENGTH), models.tokens(_SIZES[-1])
     rule = {"axis": 1, "dim": _TEXT[1], "shift": 0, "divide": 1, "multiply": 1, "add": 0}
     padding = {

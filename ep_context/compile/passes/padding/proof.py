@@ -56,7 +56,9 @@ def prove_padding(draft: Draft) -> Changes | None:
         "proven_at": proof.cases,
         "source": {
             "inputs": [{"name": each.name, "type": each.type, "shape": each.shape} for each in session.get_inputs()],
-            "outputs": [_described(each, declared[each.name], proof.slices.get(each.name, [])) for each in session.get_outputs()],
+            "outputs": [
+                _described(each, declared[each.name], proof.slices.get(each.name, [])) for each in session.get_outputs()
+            ],
             "fix": draft.options["fix"],
         },
     }
