@@ -53,17 +53,18 @@ WIRE_TYPES = "BatchRequest Build CompileResult Device Job Machine ModelVersion P
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest"
 SAMPLES = "--self-test-samples --no-self-test-samples"
 QUANTISING = "--quantize --max-error --calibration"
-SPEC = f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES} {QUANTISING}"
+SPEC = "--buckets "
+SPEC += f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES} {QUANTISING}"
 PROOF = (
     "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu --allow-unproven --no-allow-unproven"
 )
-FOLDER = "--include --exclude --omit --keep-failed --share-weights"
+FOLDER = "--include --exclude --omit --keep-failed --share-weights --no-share-weights"
 OPTIONS = f"--target {SPEC} {PROOF} {FOLDER} --name --embed --force --save-quantized"
 SLIM = f"-h --help -o --output --server --json {OPTIONS}"
 SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-device"}
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
-    "--target --dim --shape --range --fix --precision --option --cpu --memory-budget --embed "
+    "--target --dim --shape --buckets --range --fix --precision --option --cpu --memory-budget --embed "
     f"--no-require-device {SAMPLES} {QUANTISING}"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
@@ -94,7 +95,7 @@ COMMANDS = {
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
     f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES} "
-    f"{QUANTISING}",
+    f"{QUANTISING} --buckets",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

@@ -11,7 +11,7 @@ from epcache_base.problems import Problem
 from epcache_client.local.input_files import Place, Places, Uploads
 from epcache_client.local.model import LocalModel, is_path, read_local
 from epcache_client.protocol.builds import Build
-from epcache_client.protocol.bundles import BundleRequest
+from epcache_client.protocol.bundles import BundleRequest, folder_of_one
 from epcache_client.protocol.input_data import InputKind, require_own_calibration
 from epcache_client.protocol.models import BundlePublication, Machine, Publication, ResolveRequest
 from epcache_client.protocol.names import is_digest, short_name
@@ -97,7 +97,11 @@ def build_request(
 
 
 def bundle_request(folder: Place, inputs: Inputs, options: Mapping[str, Any]) -> tuple[BundleRequest, Uploads]:
-    """Return the request to compile a folder, and its files."""
+    """Return the request to compile a folder, or one model with buckets, and its files."""
+    if options.get("buckets") and Path(folder).is_file():
+        of_build = {name: value for name, value in options.items() if name != "share_weights"}
+        build, uploads = build_request(folder, inputs, None, of_build)
+        return folder_of_one(build, options.get("share_weights")), uploads
     local = _read_folder(folder, inputs, options)
     return validated(BundleRequest, {**local.source_fields(), **options}), local.uploads()
 

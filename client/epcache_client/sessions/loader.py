@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from epcache_base.problems import Problem, as_problem, fault_in
 from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
+from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.names import is_digest
 from epcache_client.protocol.verification import Verified, least_of
 from epcache_client.sessions.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
@@ -44,6 +45,11 @@ class Origin(NamedTuple):
 
 class _NotAskedError(Exception):
     """No server is named, or a local result stands in while it is asked in the background. Nothing has failed."""
+
+
+def _has_buckets(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+    inherited = defaults.get("buckets", {}).keys() - options.get("dims", {}).keys()
+    return bool(options.get("buckets") or (inherited and not options.get("shapes")))
 
 
 class SessionLoader:
@@ -120,6 +126,12 @@ class SessionLoader:
         loader = ArtifactLoader(self._copies.cache, self.runtime, configuration, strict=self._patience.strict)
 
         def load(record: CachedArtifact) -> tuple[Any, list[str]]:
+            if record.model == INDEX_FILE:  # a model with buckets comes as a bundle
+                from epcache_client.sessions.bucket_loader import BucketLoader
+
+                cache, strict = self._copies.cache, self._patience.strict
+                buckets = BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict)
+                return buckets.load(record, lambda: self._path_of(self._copies.source()))
             return loader.load(record), [record.model] if record.self_test else []
 
         if found := self._from_cache(load):
@@ -265,13 +277,15 @@ class SessionLoader:
         """Return the source and how to compile it."""
         options, defaults = self._request.options, dict(named.defaults) if named else {}
         sizes = options if options.keys() & {"dims", "shapes"} else defaults
+        if _has_buckets(options, defaults):  # the application may then send any size
+            sizes = {}
         choice = self._named_provider or self.runtime.best(options.get("precision"))
         if choice and self.runtime.device_for(choice.provider, choice.device) and not self._needs_cpu(cause, named):
             choice = choice._replace(options=choice.options | options.get("options", {}))
         else:
             choice = None
         return Source(
-            path=self._copies.cache.folder_of(named.entry) / named.model if named else Path(self._request.model),
+            path=self._path_of(named),
             entry=named.entry if named else None,
             choice=choice,
             dims=sizes.get("dims", {}),
@@ -282,6 +296,9 @@ class SessionLoader:
             fix=defaults.get("fix", {}) | options.get("fix", {}),
             allows_unproven=accepts_unproven({**defaults, "verify": None} | options),
         )
+
+    def _path_of(self, named: CachedSource | None) -> Path:
+        return self._copies.cache.folder_of(named.entry) / named.model if named else Path(self._request.model)
 
     def _local_build(self, source: Source, configuration: Configuration) -> LocalBuild | None:
         """Return the source's place in the local cache; None if it runs on the CPU, or nothing of it can be kept."""

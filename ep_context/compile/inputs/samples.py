@@ -19,6 +19,7 @@ from onnx import helper, numpy_helper
 
 from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.names import listed
+from ep_context.compile.inputs.padding import Padding
 from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.signature import describe_type, shape_of
 from epcache_base.problems import ModelError
@@ -38,7 +39,8 @@ def read_samples(folder: Path, samples: Mapping[str, str], inputs: Sequence[onnx
     """
     stated = StatedInputs.read(folder)
     sets = read_arrays(folder, samples, inputs, stated)
-    return {label: to_feed(label, arrays, inputs, stated) for label, arrays in sets.items()}
+    padding = Padding.read(folder)
+    return {label: to_feed(label, arrays, inputs, stated, padding) for label, arrays in sets.items()}
 
 
 def read_arrays(
@@ -89,7 +91,11 @@ def _check_headers(archive: zipfile.ZipFile) -> None:
 
 
 def to_feed(
-    label: str, arrays: Mapping[str, NDArray[Any]], inputs: Sequence[onnx.ValueInfoProto], stated: StatedInputs
+    label: str,
+    arrays: Mapping[str, NDArray[Any]],
+    inputs: Sequence[onnx.ValueInfoProto],
+    stated: StatedInputs,
+    padding: Padding | None = None,
 ) -> Feed:
     """Return the arrays under their inputs' names and in their types. Raises `invalid_samples`."""
     order = list(dict.fromkeys([*stated.required, *(value.name for value in inputs)]))
@@ -109,6 +115,8 @@ def to_feed(
         if array is None:
             raise _invalid(label, f"it has no array for input {value.name!r}, only {listed(arrays) or 'none'}")
         shape = shape_of(value.type)
+        if padding and _converts(array, _dtype(value)):  # a bucket's graph takes samples of any length
+            array = padding.fitted(value.name, array)
         fits = shape is None or (
             len(shape) == array.ndim
             and all(size == found for size, found in zip(shape, array.shape, strict=True) if isinstance(size, int))
