@@ -10,7 +10,7 @@ Code = Literal[
     "cannot_embed", "cannot_pad", "cannot_share", "compile_failed", "compiler_crashed", "digest_mismatch",
     "disk_full", "disproved", "dynamic_shape", "forbidden", "forbidden_origin", "incomplete_upload", "install_failed",
     "internal_error", "interrupted", "invalid_archive", "invalid_bundle", "invalid_lock", "invalid_matrix",
-    "invalid_calibration", "max_error_exceeded",
+    "invalid_calibration", "unsupported_decoder", "max_error_exceeded",
     "invalid_model", "invalid_request", "invalid_samples", "invalid_settings", "invalid_shape", "invalid_weights",
     "job_finished", "load_failed", "local_cache_failed", "lock_unmet", "matrix_failed", "method_not_allowed",
     "missing_blob", "missing_uploads", "missing_weights", "newer_store", "no_fit", "no_model", "no_worker",
@@ -51,7 +51,7 @@ _CODES_BY_MEANING = {
         "dynamic_shape target_unavailable unsupported_precision option_not_allowed cannot_embed cannot_share "
         "cannot_pad budget_too_small nothing_compiled nodes_on_cpu compile_failed compiler_crashed "
         "out_of_memory load_failed output_mismatch invalid_samples unproven no_fit matrix_failed invalid_bundle "
-        "bundle_failed invalid_calibration max_error_exceeded"
+        "bundle_failed invalid_calibration max_error_exceeded unsupported_decoder"
     ),
     Meaning(422): "invalid_settings invalid_matrix invalid_lock install_failed newer_store local_cache_failed",
     Meaning(422, is_transient=True): "timeout not_waited_for",

@@ -25,6 +25,27 @@ REFERENCE_FOLDER = "reference"
 EMBEDDED_FRAME = "embedded.frame"
 SELF_TEST_FILE = "self-test.zip"
 QUANTISED_MODEL = "quantised.onnx"
+WHOLE_DECODER = "decoder.onnx"
+EMBEDDINGS_MODEL = "embeddings.onnx"
+HEAD_MODEL = "head.onnx"
+
+DEFAULT_WINDOW, DEFAULT_CONTEXT = 64, 4096
+"""In tokens, for a chat model."""
+
+
+class ChatNames:
+    """The values that pass between the stages of a chat model's pipeline."""
+
+    EMBEDDED, FINAL = "embedded_states", "final_states"
+    POSITIONS = "positions"
+    BEFORE, AFTER = "tokens_before", "tokens_after"
+    """How many real tokens the cache holds."""
+    LAST_POSITION = "last_position"
+    """In the cache, of the window's end."""
+    LAST_TOKEN = "last_token"
+    """In the window, of its last real token."""
+    PAST_LENGTH, TOTAL_LENGTH = "past_seq_len", "total_seq_len"
+    """These two come from onnxruntime-genai."""
 
 
 class Plugin(TypedDict):
@@ -158,7 +179,7 @@ class Quantised(TypedDict):
 
 
 class QuantiseResult(Quantised):
-    weights_file: str
+    weights_file: str | None
     """Its name, beside `QUANTISED_MODEL`."""
 
 
@@ -188,7 +209,7 @@ class Weight(TypedDict):
     size: int
 
 
-Change = int | float | str | list[str] | dict[str, list[int | str | None]]
+Change = int | float | str | list[str] | dict[str, Any]
 
 
 class Prepared(TypedDict):
@@ -329,8 +350,8 @@ class CheckRequest(TypedDict):
     """Sets of sample files, each as in `PrepareRequest`."""
     generate: bool
     """Whether outputs are compared on generated inputs too."""
-    held_out: NotRequired[int]
-    """How many of the inputs that calibration held out take the place of those."""
+    prepared_cases: NotRequired[int]
+    """How many of the inputs that preparation has left take the place of those."""
     tolerance: float
     """The request's own, or 0. An output is at fault only if it is further off than this and than its default."""
     arithmetic: Literal["f32", "bf16", "f16", "quantised"]
@@ -488,6 +509,48 @@ class VerdictRequest(CheckRequest):
 class Compared(TypedDict):
     inputs: int
     outputs: dict[str, Agreement]
+
+
+class Stage(TypedDict):
+    inputs: list[str]
+    outputs: list[str]
+
+
+class ChatPipeline(TypedDict):
+    window: int
+    context_length: int
+    embeddings: Stage
+    layers: Stage
+    """Of the prompt graph, and of the step graph."""
+    head: Stage
+    caches: dict[str, str]
+    """For each input that is part of the cache, the output that follows from it."""
+    files: list[str]
+    """Of the embeddings and the head, in the prompt graph's folder."""
+
+
+class ConverseRequest(TypedDict):
+    recipe: Recipe
+    pipeline: ChatPipeline
+    prompt: CheckRequest
+    step: CheckRequest
+    seconds: float
+    """For the compiled graphs."""
+
+
+class Exchange(TypedDict):
+    description: str
+    tokens: int
+    error: float
+    same_token: bool
+
+
+class Conversed(TypedDict):
+    """As in the report, which describes the fields."""
+
+    on_cpu: list[Exchange]
+    compiled: list[Exchange]
+    stopped: str | None
 
 
 class SearchRequest(CheckRequest):

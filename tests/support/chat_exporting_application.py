@@ -14,7 +14,13 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "in
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512}
 SIZES |= {"vocab_size": 320, "pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2}
 WINDOWED = {"sliding_window": 24, "query_pre_attn_scalar": 16}
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+LONG_ROPE = {
+    "type": "longrope",
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 8,
+    "long_factor": [3.0] * 8,
+}
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True, "vocab_size": 49152}),
     "qwen2": ("qwen2", {}),
@@ -24,7 +30,6 @@ ARCHITECTURES = {
     "phi4": ("phi3", {"original_max_position_embeddings": 128, "rope_parameters": LONG_ROPE}),
     "gemma": ("gemma", {}),
     "gemma2": ("gemma2", WINDOWED),
-    "gemma3": ("gemma3_text", WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}),
 }
 
 folder, *names = sys.argv[1:]

@@ -4,8 +4,10 @@ from epcache_client.protocol.builds import CompileResult, Result
 from epcache_client.protocol.bundles import BundleResult
 from epcache_client.protocol.proof_gaps import proof_warnings, share_warnings
 from epcache_client.protocol.reports import (
+    Conversation,
     CpuOperator,
     DeviceRun,
+    Exchange,
     Latency,
     Proof,
     ProofCase,
@@ -78,6 +80,7 @@ def _show_artifact(result: CompileResult, model_path: str) -> None:
     rows += [("left out", each) for each in report.proof.left_out]
     rows += [("reference", line) for line in _reference(report.reference)] if report.reference else []
     rows += _quantisation(report.quantisation) if report.quantisation else []
+    rows += [("chat", line) for line in _conversation(report.conversation)] if report.conversation else []
     rows += [("repaired", line) for line in _repairs(report.repairs)]
     rows.append(("graph", f"partitions: {report.partitions}, nodes left on the CPU: {report.nodes_on_cpu}"))
     rows += [("cut to fit", report.cut_to_fit)] if report.cut_to_fit else []
@@ -135,6 +138,20 @@ def _milliseconds(seconds: float) -> str:
 def _case(case: ProofCase) -> str:
     inputs = "; ".join(f"{name} {values}" for name, values in case.inputs.items())
     return f"{case.description}: {inputs}" if inputs else case.description
+
+
+def _conversation(chat: Conversation) -> list[str]:
+    def figures(exchanges: list[Exchange]) -> str:
+        worst, same = max(each.error for each in exchanges), sum(each.same_token for each in exchanges)
+        return f"scores within {worst:.2g} of the source's, and its token {same} times in {len(exchanges)}"
+
+    def prompts(exchanges: list[Exchange]) -> str:
+        return ", ".join(dict.fromkeys(each.description for each in exchanges))
+
+    lines = [f"compiled: {figures(chat.compiled)}, after {prompts(chat.compiled)}"] if chat.compiled else []
+    if rest := chat.on_cpu[len(chat.compiled) :]:
+        lines.append(f"only with the layers on the CPU, as {chat.stopped}: {figures(rest)}, after {prompts(rest)}")
+    return lines
 
 
 def _quantisation(done: Quantisation) -> list[tuple[str, str]]:
@@ -224,6 +241,10 @@ def _changes(report: Report) -> list[str]:
             f"{name} with {each['pad']}" for name, each in padding["inputs"].items() if each["pad"] is not None
         )
         lines.append(f"padding: {pads}; it keeps the source's outputs at {len(padding['proven_at'])} smaller sizes")
+    if pipeline := changes.pop("pipeline", None):
+        lines.append(
+            f"pipeline: a window of {pipeline['window']} tokens, and a context of {pipeline['context_length']}"
+        )
     for name, value in changes.items():
         if isinstance(value, dict):
             value = [f"{input_name} {shape}" for input_name, shape in value.items()]

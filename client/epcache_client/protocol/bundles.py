@@ -43,7 +43,10 @@ class FolderSource(BundleOptions):
 class BundleRequest(FolderSource, Options):
     """One folder for one target. In a table or in `cpu`, a name `PATTERN:NAME` is for some models only."""
 
-    unsupported_options = {"name": "the models of a folder keep their paths"}
+    unsupported_options = {
+        "name": "the models of a folder keep their paths",
+        "decoder_graph": "a folder has all its graphs",
+    }
 
 
 def request_for(build: Build, share_weights: bool | None = None) -> Build | BundleRequest:

@@ -128,6 +128,8 @@ class Manifest(OpenModel):
     """Null if nothing can be compared. Earlier releases made none."""
     quantised: list[StoredFile] = []
     """If epcache quantised the source: that model, and then its weights."""
+    companions: list[StoredFile] = []
+    """Of a chat model's prompt graph: the stages that stay on the CPU, and their weights."""
     report: Report
     """As it was compiled, with its strongest proof."""
     flow: Flow | None = None
@@ -150,7 +152,7 @@ class Manifest(OpenModel):
     def stored_files(self) -> list[StoredFile]:
         """Return every file that the store keeps for the artifact."""
         frame = self.embedded.frame if self.embedded else None
-        return [*self.files, *self.quantised, *filter(None, [frame, self.self_test])]
+        return [*self.files, *self.quantised, *self.companions, *filter(None, [frame, self.self_test])]
 
 
 class DisproofHistory(OpenModel):

@@ -24,7 +24,10 @@ Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_l
 class Defaults(BuildSpec, ProofOptions):
     """How a version is built for a machine that does not say."""
 
-    unsupported_options = {"target": "a version is for every target, and each machine gets its own"}
+    unsupported_options = {
+        "target": "a version is for every target, and each machine gets its own",
+        "decoder_graph": "push the whole folder",
+    }
 
 
 class Publication(Defaults, Source):

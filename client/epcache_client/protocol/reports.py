@@ -196,6 +196,29 @@ class Quantisation(OpenModel):
     """The first outputs of the nodes that stay float because the request keeps them on the CPU."""
 
 
+class Exchange(OpenModel):
+    """The scores for the next token, after a prompt or a decoding step."""
+
+    description: str
+    tokens: int
+    error: float
+    """Against the source's scores, each less their mean."""
+    same_token: bool
+    """Whether both score the same token highest."""
+
+
+class Conversation(OpenModel):
+    """One chat with a decoder's whole pipeline, in which the source chose each token of the replies."""
+
+    on_cpu: list[Exchange]
+    """With the layers on the CPU provider, which proves the split."""
+    compiled: list[Exchange]
+    """The same from its start, with the compiled graphs."""
+    stopped: str | None
+    """Why those did not hold all of it."""
+    tolerance: float
+
+
 class Report(OpenModel):
     compute_share: float | None = None
     """The share of the model's arithmetic that is compiled, from 0 to 1. Earlier releases did not record it."""
@@ -215,6 +238,8 @@ class Report(OpenModel):
     reference: ReferenceComparison | None = None
     """In the result of a build that names a reference."""
     quantisation: Quantisation | None = None
+    conversation: Conversation | None = None
+    """Of a chat model's prompt graph and step graph."""
     partition_bytes: int | None = None
     """If the graph was cut to save memory: how many bytes of weights a partition was to hold."""
     cut_to_fit: str | None = None

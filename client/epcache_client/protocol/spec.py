@@ -204,6 +204,14 @@ class BuildSpec(OptionSet):
     """Quantise a float model, to weights of 8 bits and activations of 16 or 8. It needs calibration data."""
     max_error: Annotated[MaxError | None, Metavar("ERROR")] = None
     """The relative error that quantising may cost an output. Values get more bits until it is met. Default: 0.05."""
+    prompt_window: Annotated[Annotated[int, Field(ge=2, le=4096)] | None, Metavar("TOKENS")] = None
+    """For a chat model's folder: how many tokens of a prompt are run at once. Default: 64."""
+    context_length: Annotated[Annotated[int, Field(ge=4, lt=2**31)] | None, Metavar("TOKENS")] = None
+    """For a chat model's folder: how many tokens a whole chat may have. By default the model's, up to 4096."""
+    attention: Open[Literal["cpu", "npu"]] | None = None
+    """For a chat model's folder: where attention runs. By default on the CPU, with a cache of any length."""
+    decoder_graph: Open[Literal["prompt", "step", "given"]] | None = None
+    """Compile one graph of a chat model's pipeline. A folder sets this itself."""
     precision: Annotated[Open[Precision] | None, Effect.COMPILE] = None
     """By default, the first that the target lists."""
     options: Annotated[
@@ -305,7 +313,7 @@ class BundleOptions(OptionSet):
     keep_failed: bool = False
     """In a folder, carry a model that cannot be compiled over as it is."""
     share_weights: bool | None = None
-    """Compile a folder's models or a model's buckets into one blob, on the targets that can. By default, buckets do."""
+    """Compile several graphs into one blob, on the targets that can. By default, buckets and chat models do."""
 
     def refuse_for_one_model(self, model: str, *, has_buckets: bool = False) -> None:
         """Raise `invalid_request` if an option is set that means nothing for `model`, which is no folder."""

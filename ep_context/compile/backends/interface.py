@@ -48,6 +48,8 @@ class Backend(abc.ABC):
     """Whether it computes the plain operators of an RMS normalisation one by one, in float16."""
     needs_quantised_cuts = False
     """Whether a cut must not part a node from the DequantizeLinear and QuantizeLinear nodes around it."""
+    updates_caches_in_place = False
+    """Whether it has an attention of its own for a cache of a fixed size. Others get that in plain operators."""
     explains_each_node = False
     """Whether it gives a reason for each node that it hands back. Others are asked only if they take nothing."""
 
@@ -78,7 +80,7 @@ class Backend(abc.ABC):
         return reported
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
-        """Compile into the one blob of a group, in `folder`. The last piece of the model that closes it writes it."""
+        """Compile into a group's next blob, in `folder`. The last piece of the model that closes it writes it."""
         raise NotImplementedError(f"{self.vendor} cannot share weights")
 
     @abc.abstractmethod

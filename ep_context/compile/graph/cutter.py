@@ -73,7 +73,7 @@ class Cutter:
             while queue:
                 if max_bytes is not None and not run.on_cpu:
                     added = set(self.weights_of([queue[0]])) - held
-                    cost += sum(self._compiled_bytes(name) for name in added)
+                    cost += self.compiled_bytes(added)
                     if added and run.nodes and cost > max_bytes:
                         run = run._replace(is_full=True)
                         break
@@ -125,6 +125,12 @@ class Cutter:
         names = (name for index in self.with_constants(run) for name in self.reads[index])
         return list(dict.fromkeys(name for name in names if name in self.weights))
 
+    def compiled_bytes(self, weights: Iterable[str]) -> int:
+        """Return the size of weights once they are compiled. A compiler may widen narrow ones to float32."""
+        return sum(
+            max(tensors.byte_size(self.weights[name]), 4 * math.prod(self.weights[name].dims)) for name in weights
+        )
+
     def boundary(self, run: Sequence[int]) -> tuple[list[str], list[str]]:
         """Return the values that `run` takes from outside, and those that it hands out."""
         inside = set(self.with_constants(run))
@@ -168,8 +174,3 @@ class Cutter:
 
     def _readers_of(self, index: int) -> list[int]:
         return [reader for name in self.nodes[index].output for reader in self.readers.get(name, ())]
-
-    def _compiled_bytes(self, weight: str) -> int:
-        """Return a weight's size once it is compiled. A compiler may widen narrow weights to float32."""
-        tensor = self.weights[weight]
-        return max(tensors.byte_size(tensor), 4 * math.prod(tensor.dims))

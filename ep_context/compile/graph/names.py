@@ -10,6 +10,8 @@ from ep_context.walk import outer_values, subgraphs
 
 EMPTY_CHOICE = "/epcache.empty"
 """Ends the name of an `If` that preparation has split off, and that only chooses an empty result."""
+IN_PLACE = "/epcache.in_place"
+"""Ends the name of a chat model's attention that is to be compiled, with one buffer for its past and its present."""
 _LIST_CHARACTERS = 160
 _TEXT_CHARACTERS = 360
 

@@ -20,6 +20,8 @@ MOVING = _named(
     "Split Squeeze Tile Transpose Unsqueeze Where"
 )
 """They only move or pick values."""
+ATTENTION = "GroupQueryAttention"
+"""It can write into a cache that has room to spare."""
 RANDOM_OPERATORS = _named("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 COMPARING = _named("Equal Greater GreaterOrEqual Less LessOrEqual")
 PERIODIC = _named("Cos Sin Tan")

@@ -67,11 +67,6 @@ def read_calibration(folder: Path, files: Mapping[str, str], inputs: Sequence[on
     return Calibration(examples[count:], examples[:count])
 
 
-def held_out_file(folder: Path, number: int) -> Path:
-    """Return where a held-out input waits in the sizes that are compiled, with the float model's outputs."""
-    return folder / f"held-out-{number}.float"
-
-
 def fitted(feed: Feed, inputs: Sequence[onnx.ValueInfoProto]) -> Feed:
     """Return the inputs cut, or padded with zeros, to the sizes that `inputs` fix."""
     result = dict(feed)

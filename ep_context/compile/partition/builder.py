@@ -1,7 +1,7 @@
 """Place, cut and compile one model, the same way for every backend, and join its pieces in a context graph."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +67,8 @@ class Builder:
         self._handed_back: set[str] = set()
         self._names: set[str] = set()
         self._seconds = 0.0
+        self._round_bytes = 0
+        self._has_ended_round = False
 
     @property
     def has_partitions(self) -> bool:
@@ -74,13 +76,25 @@ class Builder:
 
     def compile(self) -> None:
         """Compile all that the backend takes."""
+        for _ in self.rounds():
+            pass
+
+    def rounds(self) -> Iterator[bool]:
+        """Compile as `compile` does, and pause after each partition's worth of weights, unless that was the last.
+
+        Models that share weights take turns at these pauses, so that each of their blobs is closed before the next.
+        """
         self._refuse_oversized_nodes()
         while True:
             leading = leading_on_cpu(self.source, self._done, self.placement.on_cpu)
             first = len(self._pieces)
             for run in self.source.runs({*self._done, *leading}, self.placement.on_cpu, self._cuts["partition_bytes"]):
                 adjusted = self._adjusted(run)
-                if not self._place(adjusted) or adjusted != run:
+                is_placed = self._place(adjusted)
+                if self._has_ended_round:
+                    self._has_ended_round = False
+                    yield True
+                if not is_placed or adjusted != run:
                     break  # some nodes moved to the CPU or across the cut, so what is left is cut afresh
             else:
                 self._place_before(first, leading)
@@ -133,29 +147,32 @@ class Builder:
         """Add `run` to the pieces. Returns False if some of its nodes were moved to the CPU instead."""
         if run.on_cpu:
             self._pieces.append(run.nodes)
-        elif not (self.placement.check_boundary(run.nodes) and self._compile(run.nodes)):
+        elif not (self.placement.check_boundary(run.nodes) and self._compile(run.nodes, is_full=run.is_full)):
             return False
         self._done.update(run.nodes)
         self.is_cut_by_size |= run.is_full
         return True
 
-    def _compile(self, run: list[int]) -> bool:
+    def _compile(self, run: list[int], *, is_full: bool) -> bool:
         cutter, placement = self.source, self.placement
         placed = {*self._done, *run, *placement.on_cpu, *cutter.constant}
-        if self._cuts["partition_bytes"] is not None:
+        size, most = cutter.compiled_bytes(cutter.weights_of(run)), self._cuts["partition_bytes"]
+        is_last = len(placed) == len(cutter.nodes)
+        # The next piece is taken to be as large as this one.
+        ends_round = not is_last and most is not None and (is_full or self._round_bytes + 2 * size > most)
+        if most is not None:
             release_freed_memory()
         name, started = f"{self._name}_{len(self._pieces)}", time.perf_counter()
         print(f"Compiling partition {len(_contexts_of(self._pieces)) + 1}: {len(run)} nodes")
         try:
-            piece = self._backend.compile(
-                cutter.submodel(run, placement.types), name, last=len(placed) == len(cutter.nodes)
-            )
+            piece = self._backend.compile(cutter.submodel(run, placement.types), name, last=is_last or ends_round)
         except RejectedError as rejection:
             print(f"{self._backend.vendor} rejected it: {rejection}")
             self.rejections.append(rejection.with_traceback(None))
             placement.move_rejected(run, rejection)
             return False
         self._seconds += piece.seconds or time.perf_counter() - started
+        self._round_bytes, self._has_ended_round = 0 if ends_round else self._round_bytes + size, ends_round
         placement.learn_types(piece.types)
         is_taken = bool(_contexts_of([piece]))
         left = piece.nodes if is_taken else [cutter.nodes[index] for index in run]

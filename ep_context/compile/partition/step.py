@@ -1,6 +1,7 @@
 """The compile step, from `prepared.onnx` to the artifact folder."""
 
 import hashlib
+import itertools
 import json
 from pathlib import Path
 
@@ -22,12 +23,14 @@ def run(request: CompileRequest) -> list[Built]:
     backends = [backend_for(request["recipe"], request["route"], Path(plan["folder"])) for plan in plans]
     if len(plans) == 1:
         return [finish(_compile_alone(plans[0], backends[0], request["cuts"]), backends[0], plans[0])]
-    builders = []
-    for plan, backend in zip(plans, backends, strict=True):
-        backend.share_blob(backends[0].folder / "group", closes_group=backend is backends[-1])
-        builders.append(_builder(plan, backend, request["cuts"], offers_norms=True))
-    for builder in builders:
-        builder.compile()
+    pairs = list(zip(plans, backends, strict=True))
+    builders = [_builder(plan, backend, request["cuts"], offers_norms=True) for plan, backend in pairs]
+    unfinished = {backend: builder.rounds() for backend, builder in zip(backends, builders, strict=True)}
+    for number in itertools.count():
+        for backend in unfinished:
+            backend.share_blob(backends[0].folder / f"group-{number}", closes_group=backend is [*unfinished][-1])
+        if not (unfinished := {backend: rounds for backend, rounds in unfinished.items() if next(rounds, False)}):
+            break
     return [finish(*each) for each in zip(builders, backends, plans, strict=True)]
 
 

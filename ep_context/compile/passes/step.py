@@ -11,6 +11,7 @@ from ep_context.compile.graph.names import shortened
 from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.messages import PREPARED_MODEL, Identified, PrepareRequest, Weight
+from ep_context.compile.passes.decoder.split import kept_on_cpu, split_decoder
 from ep_context.compile.passes.draft import Changes, Draft, Pass
 from ep_context.compile.passes.padding.proof import prove_padding
 from ep_context.compile.passes.source.digests import WeightDigests, content_digest, identify
@@ -29,6 +30,7 @@ def take_digest(draft: Draft) -> None:
 
 
 PASSES: list[Pass] = [
+    split_decoder,
     flattening.drop_inferable_types,
     inputs.settle_inputs,  # the proof compares with the model as this leaves it, and so checks all that follow
     flattening.flatten,
@@ -54,7 +56,7 @@ def run(request: PrepareRequest) -> Identified:
     folder, model = draft.folder, draft.proto
     documentation_bytes = drop_documentation(model)
     as_sent, nodes_before = model.SerializeToString(), _count_nodes(model)
-    selection = Selection(model, request["options"]["cpu"])
+    selection = Selection(model, kept_on_cpu(draft))
     del model  # so that it is freed once a pass has replaced it
 
     changes: Changes = {}

@@ -32,6 +32,7 @@ _STEPS = {
     "quantize": "quantise.step",
     "adopt": "quantise.adoption",
     "verdict": "quantise.verdict",
+    "converse": "verify.conversation",
     "screen": "verify.screening",
     "compile": "partition.step",
     "prove": "verify.proof",

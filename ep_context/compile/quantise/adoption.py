@@ -1,6 +1,5 @@
 """The adopt step: prepare a quantised model in its source's place, and keep inputs on which to hold it to that."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,9 @@ import numpy as np
 import onnx
 
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
-from ep_context.compile.inputs.calibration import fitted, held_out_file, read_calibration
+from ep_context.compile.inputs.calibration import fitted, read_calibration
 from ep_context.compile.inputs.padding import Padding
+from ep_context.compile.inputs.prepared_cases import PreparedCase
 from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, AdoptRequest, Identified
 from ep_context.compile.passes import step as prepare
@@ -57,7 +57,7 @@ def _keep_held_out(request: AdoptRequest, inputs: list[onnx.ValueInfoProto]) -> 
         except RUNTIME_ERRORS as error:
             cause = f"The model rejects the calibration inputs in the sizes that are compiled: {explain(error)}"
             raise ModelError("invalid_calibration", cause) from None
-        held_out_file(draft.folder, number).write_bytes(pickle.dumps((feed, wanted), protocol=5))
+        PreparedCase(f"held-out calibration input {number + 1}", feed, wanted).write(draft.folder, number)
 
 
 def leading_part(value: Any, like: Any) -> Any:

@@ -10,6 +10,7 @@ from ep_context import tensors
 from ep_context.compile.graph.defaults import default_of
 from ep_context.compile.graph.names import node_id
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
+from ep_context.compile.graph.weight_files import gather_weights
 from ep_context.compile.inputs.calibration import Calibration, Example, read_calibration
 from ep_context.compile.messages import QUANTISED_MODEL, QuantiseRequest, QuantiseResult, Raised
 from ep_context.compile.passes.draft import Draft, Pass
@@ -27,7 +28,6 @@ from ep_context.compile.quantise.widths import FLOAT, Units, Widths
 from ep_context.compile.quantise.writer import Writer
 from ep_context.signature import true_inputs
 from ep_context.walk import all_tensors, operator_name
-from epcache_base.files import sha256_of
 from epcache_base.memory import release_freed_memory
 from epcache_base.problems import ModelError
 
@@ -43,7 +43,6 @@ FLOAT_PASSES: list[Pass] = [
 _ACTIVATION_BITS = {"w8a16": 16, "w8a8": 8}
 _NAMES = {8: "8", 16: "16", FLOAT: "float"}
 _LISTED_RAISED = 200
-_ALIGNMENT = 64
 
 
 def run(request: QuantiseRequest) -> QuantiseResult:
@@ -127,24 +126,12 @@ def _raised(search: Search, units: Units, widths: Widths, activation_bits: int) 
     return [entry for _, entry in sorted(found, key=lambda pair: -pair[0])]
 
 
-def _save(model: onnx.ModelProto, folder: Path) -> str:
-    """Write the model with the defaults of its inputs, and only its own weights beside it. Returns their file's name.
-
-    That follows from its content, so that several quantised models can be saved in one folder.
-    """
+def _save(model: onnx.ModelProto, folder: Path) -> str | None:
+    """Write the model with the defaults of its inputs, and its weights beside it. Returns their file's name."""
     for value in model.graph.input:
         if (default := default_of(value)) is not None:
             model.graph.initializer.append(default)
             value.ClearField("metadata_props")
-    placed, weights = [], folder / "quantised.data"
-    with weights.open("wb") as file:
-        for tensor in filter(tensors.is_external, all_tensors(model)):
-            span = tensors.external_payload(tensor, folder.joinpath)
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            placed.append((tensor, file.tell(), span.size))
-            file.writelines(span.chunks())
-    name = weights.replace(folder / f"{sha256_of(weights)[:32]}.data").name
-    for tensor, offset, size in placed:
-        tensors.point_at(tensor, name, offset, size)
+    name = gather_weights([model], folder)
     (folder / QUANTISED_MODEL).write_bytes(model.SerializeToString())
     return name

@@ -1,12 +1,11 @@
 """The verdict step: hold what was compiled against the float model, on the inputs that calibration held out."""
 
-import pickle
 import time
 from collections.abc import Iterator
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Values
-from ep_context.compile.inputs.calibration import held_out_file
+from ep_context.compile.inputs.prepared_cases import PreparedCase
 from ep_context.compile.messages import Compared, VerdictRequest
 from ep_context.compile.quantise.adoption import leading_part
 from ep_context.compile.quantise.agreement import agreements, usual_sizes
@@ -21,16 +20,15 @@ def run(request: VerdictRequest) -> Compared:
     survey, ends_at, count = Survey(request), time.monotonic() + request["seconds"], 0
     backend = backend_for(request["recipe"], request["route"], survey.folder)
     artifact = Artifact(survey, backend, keeps_outputs=True)
-    numbers = range(request["held_out"])
+    numbers = range(request["prepared_cases"])
 
     def wanted(number: int) -> Values:
-        outputs: Values = pickle.loads(held_out_file(survey.folder, number).read_bytes())[1]
-        return outputs
+        return PreparedCase.read(survey.folder, number).floats
 
     def pairs() -> Iterator[tuple[Values, Values]]:
         nonlocal count
         for number in numbers:
-            case = survey.reference.held_out_case(number) if not count or time.monotonic() < ends_at else None
+            case = survey.reference.prepared_case(number) if not count or time.monotonic() < ends_at else None
             if not (case and (outcome := artifact.judge(case))):
                 return
             if failure := outcome[1]:

@@ -6,7 +6,7 @@ import onnx
 
 from ep_context.compile.backends.interface import Backend
 from ep_context.compile.graph.cutter import Cutter
-from ep_context.compile.graph.names import EMPTY_CHOICE, node_id, node_label
+from ep_context.compile.graph.names import EMPTY_CHOICE, IN_PLACE, node_id, node_label
 from ep_context.compile.graph.operators import has_generator, is_quantised
 from ep_context.compile.graph.shapes import FLOATS, all_types, element_of
 from ep_context.compile.messages import ModelPlan, Repair
@@ -39,7 +39,10 @@ def apply_plan(
     for repair in plan["repairs"]:
         if repair["action"] == "kept_on_cpu":
             on_cpu[repair["output"]] = f"when {repair['node']!r} is compiled, {repair['error']}"
-    if rewrite_nodes(model, {repair["output"] for repair in plan["repairs"]} - on_cpu.keys()) or faults is None:
+    rewritten = {repair["output"] for repair in plan["repairs"]}
+    if not backend.updates_caches_in_place:
+        rewritten.update(node_id(node) for node in model.graph.node if node.name.endswith(IN_PLACE))
+    if rewrite_nodes(model, rewritten - on_cpu.keys()) or faults is None:
         faults = backend.known_faults(model)
     known = {node_id(model.graph.node[index]): reason for index, reason in faults.items()}
     choices = (node for node in model.graph.node if node.name.endswith(EMPTY_CHOICE))

@@ -18,10 +18,10 @@ from ep_context.compile.graph.names import described, listed
 from ep_context.compile.graph.operators import is_quantised, random_values
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.graph.shapes import FLOATS, all_types, type_of
-from ep_context.compile.inputs.calibration import held_out_file
 from ep_context.compile.inputs.dimensions import Kernels
 from ep_context.compile.inputs.generation import InputGenerator, RejectedInputsError, TooSmallError
 from ep_context.compile.inputs.hints import Hint, hints_for
+from ep_context.compile.inputs.prepared_cases import PreparedCase
 from ep_context.compile.inputs.samples import Feed, read_samples
 from ep_context.compile.inputs.variations import VARIATIONS
 from ep_context.compile.messages import SOURCE_MODEL, CheckRequest, ProofCase
@@ -33,7 +33,7 @@ from epcache_base.problems import ModelError
 
 _NAMED_SOURCE = "named.onnx"
 _DESCRIBED_INPUTS = 16
-_HELD_OUT = "held-out"
+_PREPARED = "prepared"
 
 
 class Case(NamedTuple):
@@ -67,7 +67,7 @@ class Case(NamedTuple):
     @property
     def label(self) -> str:
         description = self.summary["description"]
-        is_generated = self.samples is None and not self.name.startswith(_HELD_OUT)
+        is_generated = self.samples is None and not self.name.startswith(_PREPARED)
         return f"generated inputs ({description})" if is_generated else description
 
 
@@ -91,13 +91,13 @@ class Reference:
         self._session = None
         return found
 
-    def held_out_case(self, number: int) -> Case | None:
-        """Return one of the inputs that calibration held out; None if the source did not run it."""
-        name, label = f"{_HELD_OUT}-{number}", f"held-out calibration input {number + 1}"
+    def prepared_case(self, number: int) -> Case | None:
+        """Return one of the cases that preparation has left; None if the source did not run it."""
+        name, (label, feed, _) = f"{_PREPARED}-{number}", PreparedCase.read(self._folder, number)
 
         def work() -> list[Any] | str:
-            stored = self._run_samples(name, label, pickle.loads(held_out_file(self._folder, number).read_bytes())[0])
-            if isinstance(stored, list):  # the report must not tell its values
+            stored = self._run_samples(name, label, feed)
+            if isinstance(stored, list):  # the report must tell no value of calibration data
                 stored[1] = {"description": label, "inputs": {}}
             return stored
 
@@ -123,8 +123,8 @@ class Reference:
         return [case for case in found if isinstance(case, Case)]
 
     def _generated_cases(self, *, varied: bool) -> list[Case]:
-        if count := self._request.get("held_out"):  # a calibrated model is not made for any others
-            return list(filter(None, map(self.held_out_case, range(count))))
+        if count := self._request.get("prepared_cases"):
+            return list(filter(None, map(self.prepared_case, range(count))))
         if unranked := self.generator.unranked:
             self._obstacle = f"inputs cannot be generated, as the rank of {unranked[0]!r} is unknown"
             return []

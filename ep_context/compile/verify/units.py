@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from ep_context import tensors
 from ep_context.compile.graph.constants import is_plain_number
 from ep_context.compile.graph.dataflow import Dataflow
-from ep_context.compile.graph.names import node_id
+from ep_context.compile.graph.names import IN_PLACE, node_id
 from ep_context.compile.graph.operators import draws_random_numbers
 from ep_context.compile.graph.shapes import FLOATS
 from ep_context.compile.inputs.roles import DATA
@@ -171,6 +171,8 @@ class Units:
         nodes = list(nested_nodes(self.cutter.nodes[index] for index in indices))
         if any(node.op_type == "Loop" and not _is_counted(node) for node in nodes):
             return "captured"  # invented values might never end it
+        if any(node.name.endswith(IN_PLACE) and name in node.input[3:5] for node in nodes):
+            return "captured"  # a device leaves a cache's unused rows as they are, where the CPU provider clears them
         uses = (
             self.roles.at(node, position) for node in nodes for position, each in enumerate(node.input) if each == name
         )

@@ -4,8 +4,10 @@ import contextlib
 import posixpath
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
-from epcache.domain.bundle_layout import BundleLayout, BundlePlan, Outline, models_of, plan_bundle
+from epcache.domain import chat
+from epcache.domain.bundle_layout import BundleLayout, BundlePlan, Outline, chat_configs, models_of, plan_bundle
 from epcache.domain.bundle_results import (
     BundleContents,
     bundle_result,
@@ -41,6 +43,7 @@ from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.manifest import Manifest
 
 _MAX_CONFIG_BYTES = 1 << 20
+_Value = TypeVar("_Value")
 
 
 class Bundler:
@@ -54,9 +57,10 @@ class Bundler:
         digests = set(models_of(request).values())
         targets.resolve(request)
         outlines = self._known_outlines(digests, request)
-        if request.force or len(outlines) < len(digests):
+        configs = chat_configs(request, targets)
+        if request.force or len(outlines) < len(digests) or any(map(self._cache.files.find_damage, configs.values())):
             return None
-        plan = plan_bundle(request, outlines, targets)
+        plan = plan_bundle(request, outlines, targets, self._read_configs(configs))
         stored = self.catch_up(plan.key)
         if not (stored and stored.contents and self._has_files(stored.contents)):
             return None
@@ -81,7 +85,7 @@ class Bundler:
         with self._cache.sources_of(request, received):
             outlines |= self._outline_stored(digests - outlines.keys())
             self._cache.outlines.put({digest: each for digest, each in outlines.items() if each.is_final})
-            yield plan_bundle(request, outlines, targets)
+            yield plan_bundle(request, outlines, targets, self._read_configs(chat_configs(request, targets)))
 
     def assemble(self, plan: BundlePlan, outcomes: Outcomes, title: str | None) -> BundleResult:
         """Store and return the bundle of builds that needed no job. Raises `bundle_failed`."""
@@ -212,22 +216,24 @@ class Bundler:
         job_id: str | None,
     ) -> BundleContents:
         with self._cache.store.scratch() as scratch, Spools.within(scratch) as spools:
-            files = []
-            for path, digest in layout.carried(results).items():
-                size = self._cache.files.size(digest)
-                if size is None:
-                    raise missing_uploads([digest])
-                file = StoredFile(name=path, size=size, sha256=digest)
-                if posixpath.basename(path) == GENAI_CONFIG and (compiled := _below(path, results)):
-                    written = spools.copy([rewrite_genai_config(self._read_config(file), compiled)])
-                    self._cache.files.put(scratch.name, {written.digest: written.path})
-                    file = StoredFile(name=path, size=written.size, sha256=written.digest)
-                files.append(file)
+            files = {path: self._stored_file(path, digest) for path, digest in layout.carried(results).items()}
+            pipelines = {}
+            for graph, result in results.items():
+                if pipeline := chat.pipeline_in(result.report.preparation):
+                    pipelines[layout.sources[graph]] = pipeline
+                    self._add_companions(files, layout.sources[graph], self._cache.manifest(result.key))
+            for path in [each for each in files if chat.is_config(each) and _below(each, results)]:
+                config = self._read_config(files[path])
+                for filename, pipeline in _below(path, pipelines).items():
+                    config = chat.pipeline_config(config, filename, pipeline)
+                written = spools.copy([rewrite_genai_config(config, _below(path, results))])
+                self._cache.files.put(scratch.name, {written.digest: written.path})
+                files[path] = StoredFile(name=path, size=written.size, sha256=written.digest)
             contents = BundleContents(
                 artifacts={path: results[path].key for path in sorted(results)},
                 failed={path: _brief(problem) for path, problem in failures.items()},
                 verified={path: results[path].report.proof.verified for path in sorted(results)},
-                files=sorted(files, key=lambda file: file.name),
+                files=[files[path] for path in sorted(files)],
             )
             self._cache.bundles.complete(key, layout, contents, job_id)
         return contents
@@ -240,6 +246,23 @@ class Bundler:
             if not isinstance(problem, Outage):
                 self._cache.bundles.abandon(key, layout, job_id)
             raise
+
+    def _stored_file(self, path: str, digest: str) -> StoredFile:
+        if (size := self._cache.files.size(digest)) is None:
+            raise missing_uploads([digest])
+        return StoredFile(name=path, size=size, sha256=digest)
+
+    @staticmethod
+    def _add_companions(files: dict[str, StoredFile], decoder: str, prompt_graph: Manifest) -> None:
+        for file in prompt_graph.companions:
+            path = chat.companion_path(decoder, file.name)
+            if files.setdefault(path, file.model_copy(update={"name": path})).sha256 != file.sha256:
+                raise Problem(
+                    "invalid_bundle", f"A stage of {decoder!r} is saved as {path!r}, which is taken. Rename it."
+                )
+
+    def _read_configs(self, digests: Mapping[str, str]) -> dict[str, bytes]:
+        return {path: self._read_config(self._stored_file(path, digest)) for path, digest in digests.items()}
 
     def _read_config(self, file: StoredFile) -> bytes:
         if file.size > _MAX_CONFIG_BYTES:
@@ -280,10 +303,10 @@ def _result(manifest: Manifest, path: str, layout: BundleLayout, cache: CacheSta
     return result_for(manifest, build, manifest.report.proof, cache)
 
 
-def _below(config: str, results: Mapping[str, CompileResult]) -> dict[str, CompileResult]:
-    """Return the results in a config's folder, by their paths from there."""
+def _below(config: str, by_path: Mapping[str, _Value]) -> dict[str, _Value]:
+    """Return what lies in a config's folder, by its path from there."""
     prefix = config.removesuffix(GENAI_CONFIG)
-    return {path.removeprefix(prefix): each for path, each in results.items() if path.startswith(prefix)}
+    return {path.removeprefix(prefix): each for path, each in by_path.items() if path.startswith(prefix)}
 
 
 def _brief(problem: Problem) -> ProblemDocument:

@@ -10,6 +10,7 @@ from epcache.domain import keys
 from epcache.domain.buckets import require_single_graphs
 from epcache.domain.bundle_results import failures_in, require_usable
 from epcache.domain.candidates import candidates_for
+from epcache.domain.chat import require_decoder
 from epcache.domain.results import Hit, Miss, Outcomes, all_or_raise, for_machine
 from epcache.domain.targets import Targets
 from epcache.store.index.usage import Amounts, amounts_of
@@ -49,6 +50,8 @@ class Submitter(abc.ABC):
     ) -> list[CompileResult] | AcceptedJob:
         """Return the results, or the job that builds them. `received` are files that came along, by digest."""
         require_single_graphs(request.builds)
+        for build in request.builds:
+            require_decoder(build)
         found = cache.look_up(request, self.targets_of(cache))
         if isinstance(found, Hit):
             return found.results

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
@@ -168,6 +168,14 @@ class Checks:
         """Name a self-test in the manifest of a new artifact, and return the step that this took."""
         return self._measurements.add_self_test(manifest, proved, self._next_request(manifest.route, cuts))
 
+    def converse(self, step_graph: "Checks", manifests: Sequence[Manifest], cuts: Cuts) -> None:
+        """Prove this prompt graph and its step graph as one pipeline, and add that to both their manifests.
+
+        Raises if the pipeline's scores are not the source's.
+        """
+        requests = [each._next_request(manifests[0].route, cuts) for each in (self, step_graph)]
+        self._measurements.add_conversation(manifests, *requests)
+
     def search(self, route: Route, cuts: Cuts, failure: Failure, compile_seconds: float, deadline: float) -> Searched:
         """Find the node that `failure` comes from, and add its repair."""
         more = {"failure": failure, "compile_seconds": compile_seconds, "deadline": deadline}
@@ -303,7 +311,7 @@ class Checks:
 
     def _next_request(self, route: Route, cuts: Cuts) -> CheckRequest:
         """Return the request for one more step, in a round of its own."""
-        model, limit = self.model, self._steps.settings.proof_timeout
+        model, build, limit = self.model, self.model.plan.build, self._steps.settings.proof_timeout
         self._rounds += 1
         return {
             "recipe": model.plan.recipe,
@@ -315,7 +323,7 @@ class Checks:
             "one_at_a_time": self._one_at_a_time,
             "samples": self._sample_sets,
             "generate": self._generates,
-            "held_out": _PROVEN_HELD_OUT if model.plan.build.quantize else 0,
+            "prepared_cases": _PROVEN_HELD_OUT if build.quantize else int(bool(build.decoder_graph)),
             "tolerance": model.plan.build.tolerance or 0,
             "arithmetic": model.prepared["arithmetic"],
             "round": self._rounds,

@@ -1,11 +1,11 @@
 """All that the build loop needs: a model, a runner of steps, and a store of findings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ep_context.compile.messages import Identified, ModelPlan, Repair, Route
+from ep_context.compile.messages import ArtifactFile, Identified, ModelPlan, Repair, Route
 from epcache.config.settings import Settings
 from epcache.domain.agents import Crew, Role
 from epcache.domain.partitioning import MemoryLimit
@@ -30,6 +30,9 @@ class Model(Protocol):
 
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
+
+    def made_files(self, names: Iterable[str]) -> list[ArtifactFile]:
+        """Describe files that a step has written into the folder."""
 
 
 class Runner(Protocol):

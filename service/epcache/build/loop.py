@@ -1,6 +1,7 @@
 """Compile, prove and repair a group of prepared models, by the first route that works."""
 
 import errno
+import itertools
 import re
 import shutil
 import zipfile
@@ -28,12 +29,13 @@ from ep_context.payload import Payload
 from epcache.build.checks import Checks, Layout
 from epcache.build.interfaces import Runner
 from epcache.build.repairs import Repairs
-from epcache.domain import proofs
+from epcache.domain import chat, proofs
 from epcache.domain.budget import Budget
 from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.partitioning import Partitioning, PartitionTooLarge
 from epcache.domain.results import versions_in
 from epcache.domain.steps import Crash, add_to_proof
+from epcache.domain.targets import is_other_graph
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
 from epcache_client.protocol.manifest import EmbeddedForm, Manifest
@@ -106,7 +108,8 @@ class Loop:
         """Build by the first route that works. If none does, raise the first one's failure."""
         model, limit = group[0].model, self._steps.limit_for(self._steps.crew.compiler)
         sizes = blob_bytes(group), model.prepared["largest_weight"]
-        partitioning = Partitioning(model.plan.target, limit, self._budget, *sizes, shares_weights=len(group) > 1)
+        most_at_once = chat.PARTITION_BYTES if model.plan.build.decoder_graph else None
+        partitioning = Partitioning(model.plan.target, limit, self._budget, *sizes, most_at_once)
         failures = []
         for route in partitioning.routes():
             try:
@@ -189,11 +192,24 @@ class _Attempt:
     repairs: Repairs
 
     def run(self) -> list[Manifest]:
-        is_apart = len(self.group) > 1 and any(proofs.is_proven_apart(each.model.plan) for each in self.group)
-        return self._prove_apart() if is_apart else self._prove_as_built()
+        plans = [checks.model.plan for checks in self.group]
+        if len(plans) > 1 and any(proofs.is_proven_apart(plan) or not plan.shares_blob for plan in plans):
+            return self._prove_apart()
+        return self._converse(self._prove_as_built())
+
+    def _converse(self, manifests: list[Manifest]) -> list[Manifest]:
+        """Prove each decoder's two graphs together, from what lies in their artifact folders."""
+        for (checks, manifest), (other, its_manifest) in itertools.permutations(
+            zip(self.group, manifests, strict=True), 2
+        ):
+            if checks.model.plan.build.decoder_graph == "prompt" and is_other_graph(
+                checks.model.plan, other.model.plan
+            ):
+                checks.converse(other, [manifest, its_manifest], self.cuts)
+        return manifests
 
     def _prove_apart(self) -> list[Manifest]:
-        """Build and prove each model alone, and then compile the group with the repairs that this has found."""
+        """Build and prove each model alone, and then compile a group that shares a blob with their repairs."""
         alone: dict[str, Manifest] = {}
         while True:
             for checks in self.group:
@@ -201,6 +217,9 @@ class _Attempt:
                 if not proven or [each.model_dump() for each in proven.report.repairs] != checks.repairs:
                     own = replace(self, group=[checks], repairs=Repairs(self.steps.settings.repair_timeout))
                     (alone[checks.key],) = own.run()
+            manifests = self._converse([alone[checks.key] for checks in self.group])
+            if not self.group[0].model.plan.shares_blob:
+                return manifests
             before = len(self.steps.phases)
             try:
                 results = self.compile()

@@ -8,6 +8,8 @@ from ep_context.compile.messages import (
     SELF_TEST_FILE,
     CheckRequest,
     Compared,
+    Conversed,
+    ConverseRequest,
     CpuTiming,
     LatencyRequest,
     Proved,
@@ -18,21 +20,22 @@ from ep_context.compile.messages import (
 )
 from ep_context.payload import Payload
 from epcache.build.interfaces import Model, Runner
-from epcache.domain import proofs
+from epcache.domain import chat, proofs
 from epcache.domain.quantising import require_budget
-from epcache.domain.steps import FAILURES_OF_A_STEP
+from epcache.domain.steps import FAILURES_OF_A_STEP, add_to_proof
 from epcache.domain.targets import Plan
 from epcache_base.files import sha256_of_chunks
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.manifest import Manifest
-from epcache_client.protocol.reports import Latency, Phase, Quantisation
+from epcache_client.protocol.reports import Conversation, Latency, Phase, Quantisation
 
 # Of the time that the job has taken: for the runs of one side, and for the CPU provider to optimise the source.
 _RUNS_SHARE, _OPENING_SHARE = 0.05, 0.15
 _LEAST_SECONDS = 2.0
+_CONVERSATION_SHARE = 0.15
 _VERDICT_SHARE = 0.05
-"""Of `proof_timeout`, for more held-out inputs than the proof ran."""
+"""These two are of `proof_timeout`."""
 _LEAST_HEAP = 192 << 20
 
 
@@ -115,7 +118,7 @@ class Measurements:
         if proved:
             request: VerdictRequest = {
                 **check,
-                "held_out": quantised["held_out_inputs"],
+                "prepared_cases": quantised["held_out_inputs"],
                 "round": proved["round"],
                 "seconds": steps.settings.proof_timeout * _VERDICT_SHARE,
             }
@@ -138,6 +141,27 @@ class Measurements:
         require_budget(manifest.report.quantisation, manifest.target)
         return steps.phases[-1] if proved else None
 
+    def add_conversation(self, manifests: Sequence[Manifest], prompt: CheckRequest, step: CheckRequest) -> None:
+        """Put a chat into the manifests of a prompt graph and its step graph, and the other stages into the first."""
+        model, steps = self._model, self._steps.within_phase()
+        if not (pipeline := chat.pipeline_in(model.prepared["changes"])):
+            raise Problem("compile_failed", "The prepare step has described no pipeline for the prompt graph.")
+        request: ConverseRequest = {
+            "recipe": prompt["recipe"],
+            "pipeline": pipeline,
+            "prompt": prompt,
+            "step": step,
+            "seconds": steps.settings.proof_timeout * _CONVERSATION_SHARE,
+        }
+        held: Conversed = steps.run("converse", request, journal=model.folder)
+        tolerance = max(chat.COMPILED_TOLERANCE, model.plan.build.tolerance or 0)
+        conversation = Conversation.model_validate({**held, "tolerance": tolerance})
+        chat.require_agreement(conversation)
+        manifests[0].companions = [StoredFile(**each) for each in model.made_files(pipeline["files"])]
+        add_to_proof(manifests[0].report.phases, steps.phases)
+        for manifest in manifests:
+            manifest.report.conversation = conversation
+
     def add_self_test(self, manifest: Manifest, proved: Proved | None, check: CheckRequest) -> Phase:
         """Name the self-test in `manifest`, if anything can be compared. Returns the step that it took."""
         model, build, steps = self._model, self._model.plan.build, self._steps.within_phase()
@@ -146,7 +170,7 @@ class Measurements:
             **check,
             "samples": [build.samples] if has_samples else [],
             "generate": not has_samples,
-            "held_out": 0,  # whoever gets the artifact can read its self-test
+            "prepared_cases": 0 if build.quantize else check["prepared_cases"],  # calibration data is private
             "round": proved["round"] if proved else check["round"],
             "finished": proved["finished"] if proved else [],
             "runs_artifact": bool(proved and proved["finished"]),

@@ -208,6 +208,7 @@ class Pipeline:
         for manifest in manifests:
             folder = models[manifest.key].folder
             files |= {file.sha256: folder / ARTIFACT_FOLDER / file.name for file in manifest.files}
+            files |= {file.sha256: folder / file.name for file in manifest.companions}
             if manifest.self_test:
                 files[manifest.self_test.sha256] = folder / SELF_TEST_FILE
             if manifest.embedded:

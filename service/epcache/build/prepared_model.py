@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ep_context.compile.messages import REFERENCE_FOLDER, Identified, ModelPlan, PrepareRequest, Repair
+from ep_context.compile.messages import REFERENCE_FOLDER, ArtifactFile, Identified, ModelPlan, PrepareRequest, Repair
 from epcache.build.shared_preparations import SharedPreparations
 from epcache.domain.keys import source_digest
 from epcache.domain.preparations import preparation_of
@@ -13,6 +13,8 @@ from epcache.steps.child import Steps
 from epcache.store.blobs import disk_space
 from epcache.store.namespace.cache import missing_uploads
 from epcache.store.namespace.stored_files import StoredFiles
+from epcache_base.files import sha256_of
+from epcache_base.paths import file_within
 from epcache_client.protocol.manifest import Origin
 from epcache_client.protocol.reports import Phase
 
@@ -67,6 +69,11 @@ class PreparedModel:
     def plan_with(self, key: str, repairs: list[Repair]) -> ModelPlan:
         """Return the model as a step's request names it."""
         return {"folder": str(self.folder), "key": key, "cpu": self.prepared["cpu"], "repairs": repairs}
+
+    def made_files(self, names: Iterable[str]) -> list[ArtifactFile]:
+        """Describe files that a step says it has written into the folder. Raises `unsafe_path` for any elsewhere."""
+        paths = {name: file_within(self.folder, self.folder, name) for name in names}
+        return [{"name": name, "size": path.stat().st_size, "sha256": sha256_of(path)} for name, path in paths.items()]
 
     def fetch(self, digests: Iterable[str], contents: StoredFiles) -> bool:
         """Put more held files into the folder. Returns whether all are there."""

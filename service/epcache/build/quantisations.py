@@ -5,7 +5,6 @@ made the files holds them, and a note that is held for an hour tells other tasks
 """
 
 import json
-from pathlib import Path
 from typing import cast
 
 from sqlalchemy import select
@@ -13,7 +12,6 @@ from sqlalchemy import select
 from ep_context.compile.messages import (
     QUANTISED_MODEL,
     AdoptRequest,
-    ArtifactFile,
     Identified,
     PrepareRequest,
     Quantised,
@@ -21,7 +19,6 @@ from ep_context.compile.messages import (
     QuantiseRequest,
     QuantiseResult,
 )
-from ep_context.payload import Payload
 from epcache.build.prepared_model import PreparedModel
 from epcache.domain.preparations import preparation_of
 from epcache.domain.quantising import quantisation_key, without_sizes
@@ -29,8 +26,7 @@ from epcache.steps.child import Steps
 from epcache.store.index import holds, schema
 from epcache.store.namespace.artifacts import DamagedError
 from epcache.store.namespace.cache import Cache, missing_uploads
-from epcache_base.files import sha256_of_chunks
-from epcache_base.paths import relative_path
+from epcache_base.files import sha256_of
 from epcache_client.protocol.manifest import Manifest
 
 _NOTE_SECONDS = 3600
@@ -125,11 +121,10 @@ class Quantisations:
         }
         quantised: QuantiseResult = steps.run("quantize", request)
         model.phases.append(steps.phases[-1])
-        names = QUANTISED_MODEL, relative_path(quantised["weights_file"])
-        made = [_described(model.folder / name) for name in names]
-        found: QuantisedFiles = {**cast(Quantised, quantised), "files": [each for each in made if each["size"]]}
+        made = model.made_files([QUANTISED_MODEL, *filter(None, [quantised["weights_file"]])])
+        found: QuantisedFiles = {**cast(Quantised, quantised), "files": made}
         (note := steps.folder / "note.json").write_text(json.dumps(found))
-        noted = _described(note)["sha256"]
+        noted = sha256_of(note)
         paths = {each["sha256"]: model.folder / each["name"] for each in found["files"]} | {noted: note}
         steps.progress.persist(lambda: files.put(steps.folder.name, paths))
         steps.progress.persist(lambda: files.hold_for(_owner(key), noted, _NOTE_SECONDS))
@@ -141,10 +136,6 @@ class Quantisations:
 
 def _owner(key: str) -> str:
     return f"{holds.TASK}quantised:{key}"  # as a task's, it counts against no quota
-
-
-def _described(path: Path) -> ArtifactFile:
-    return {"name": path.name, "size": path.stat().st_size, "sha256": sha256_of_chunks(Payload(path).chunks())}
 
 
 def _files_of(manifest: Manifest | None) -> QuantisedFiles | None:

@@ -6,7 +6,8 @@ import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from epcache.domain import keys
+from ep_context.compile.messages import Target
+from epcache.domain import chat, keys
 from epcache.domain.buckets import graphs_by_size
 from epcache.domain.targets import Targets, groups_of
 from epcache_base.dimensions import is_placeholder
@@ -129,8 +130,10 @@ def models_of(source: FolderSource) -> dict[str, str]:
     return models
 
 
-def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets: Targets) -> BundlePlan:
-    """Return the plan for a folder, given its models' outlines by digest.
+def plan_bundle(
+    request: BundleRequest, outlines: Mapping[str, Outline], targets: Targets, configs: Mapping[str, bytes] = {}
+) -> BundlePlan:
+    """Return the plan for a folder, given its models' outlines by digest, and the contents of its `chat_configs`.
 
     Each build is the one that its model would have alone, so the two share their artifact.
     """
@@ -146,10 +149,15 @@ def plan_bundle(request: BundleRequest, outlines: Mapping[str, Outline], targets
 
     target = targets.resolve(request)["target"]
     whole = {path: _build(request, files, path, models[path]) for path in _chosen(request, models)}
-    graphs = {path: graphs_by_size(path, build, target) for path, build in whole.items()}
-    builds = _all_builds(graphs, files)
+    decoders = chat.decoders_in(configs)
+    if not any(map(chat.is_config, files)):
+        chat.require_decoder(next(iter(whole.values())))
+    graphs = {path: _graphs(path, build, target, decoders.get(path)) for path, build in whole.items()}
+    if not (builds := _all_builds(graphs, files)):
+        raise Problem("no_model", f"{listing(whole)} stay on the CPU in their pipeline, and no other model is chosen.")
+    has_parts = any(len(own) > 1 or (own and path in decoders) for path, own in graphs.items())
     plans = dict(enumerate(map(targets.plan, builds.values())))
-    share_weights = target["shares_weights"] and _shares_weights(request, has_parts=len(builds) > len(whole))
+    share_weights = target["shares_weights"] and _shares_weights(request, has_parts=has_parts)
     request_keys: dict[int, str] = {}
     for group in groups_of(plans, share_weights):
         request_keys |= dict(zip(group, keys.request_keys(list(group.values())), strict=True))
@@ -187,6 +195,19 @@ def source_digests(folder: Mapping[str, str], outlines: Mapping[str, Outline]) -
             weights = {location: folder[each] for location, each in _weights(folder, path, outlines[model]).items()}
             digests.append(keys.source_digest(model, weights))
     return digests
+
+
+def chat_configs(request: BundleRequest, targets: Targets) -> dict[str, str]:
+    """Return the digests, by path, of the configurations that `plan_bundle` has to read."""
+    wanted = chat.wants_pipeline(request, targets.resolve(request)["target"])
+    return {path: digest for path, digest in request.kept_files().items() if wanted and chat.is_config(path)}
+
+
+def _graphs(path: str, build: Build, target: Target, decoder: chat.Decoder | None) -> dict[str, Build]:
+    """Return the builds of one model, by their paths in the bundle."""
+    if decoder:
+        return chat.graphs_of_decoder(path, build, decoder)
+    return graphs_by_size(path, build.model_copy(update=dict.fromkeys(chat.CHAT_OPTIONS)), target)
 
 
 def _all_builds(graphs: Mapping[str, Mapping[str, Build]], files: Collection[str]) -> dict[str, Build]:

@@ -39,7 +39,7 @@ def rewrite_genai_config(config: bytes, compiled: Mapping[str, CompileResult]) -
     `compiled` has the results by their paths from the configuration's folder. Any other model stays on the provider
     that it had. Raises `invalid_bundle` if the configuration cannot be read, or cannot work with these models compiled.
     """
-    document = _parse(config)
+    document = parse_config(config)
     model = document["model"]
     sessions = list(_sessions(model, compiled))
     changed = [(session, session.result) for session in sessions if session.result]
@@ -66,7 +66,8 @@ def rewrite_genai_config(config: bytes, compiled: Mapping[str, CompileResult]) -
     return (json.dumps(document, indent=4, ensure_ascii=False) + "\n").encode()
 
 
-def _parse(config: bytes) -> _Object:
+def parse_config(config: bytes) -> _Object:
+    """Return the document, which has an object `model`. Raises `invalid_bundle`."""
     try:
         document = json.loads(config)  # which detects UTF-16 and a byte order mark
         json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
@@ -86,13 +87,14 @@ def _sessions(model: _Object, compiled: Mapping[str, CompileResult]) -> Iterator
         where = f"model.{name}"
         stages = [
             _session(f"{where}.pipeline.{stage}", entry, section if name in _DECODERS else decoder, compiled)
-            for stage, entry in _stages(section, where)
+            for stage, entry in stages_of(section, where)
         ]
         yield _session(where, section, None if name in _DECODERS else decoder, compiled)
         yield from stages
 
 
-def _stages(section: _Object, where: str) -> Iterator[tuple[str, _Object]]:
+def stages_of(section: _Object, where: str) -> Iterator[tuple[str, _Object]]:
+    """Yield the name and the entry of each stage of a section's pipeline. Raises `invalid_bundle`."""
     pipeline = section.get("pipeline", [])
     for group in pipeline if isinstance(pipeline, list) else [pipeline]:
         if not isinstance(group, dict):

@@ -40,5 +40,5 @@ def _keys(group: Sequence[Plan], contents: Sequence[object], *without: str) -> l
         digest_of({"pipeline": PIPELINE_VERSION, "content": content, "spec": plan.resolved_spec(*without)})
         for plan, content in zip(group, contents, strict=True)
     ]
-    members = sorted(set(own))
-    return own if len(members) == 1 else [digest_of([key, members]) for key in own]
+    members, apart = sorted(set(own)), [] if group[0].shares_blob else ["apart"]
+    return own if len(members) == 1 else [digest_of([key, members, *apart]) for key in own]

@@ -39,7 +39,8 @@ class Partitioning:
     budget: Budget | None
     weight_bytes: int
     largest_weight: Weight
-    shares_weights: bool
+    most_at_once: int | None = None
+    """Bytes of weights that no partition is to pass, whatever the memory."""
 
     def routes(self) -> list[Route]:
         """Return the routes to try. The first needs the least memory."""
@@ -47,12 +48,10 @@ class Partitioning:
 
     def attempts(self) -> list[Attempt]:
         """Return the cuts to try. Each is for when the one before it runs out of memory."""
-        if self.shares_weights:
-            return [Attempt(NO_CUTS)]
         budgeted = [Attempt(self.budget.cuts(size)) for size in self.budget.partition_sizes()] if self.budget else []
         if self._binding_budget:
             return budgeted
-        asked = budgeted[0] if budgeted else Attempt(NO_CUTS)
+        asked = budgeted[0] if budgeted else Attempt({**NO_CUTS, "partition_bytes": self.most_at_once})
         most = asked.cuts["partition_bytes"] or self.weight_bytes
         room = weight_room(self.limit.size, compiler_heap(self.target))
         # A guess is no reason to cut: the compiler may keep the weights on its device.
@@ -92,8 +91,6 @@ class Partitioning:
         return f"{cause}, so the graph is cut into partitions of up to {size >> 20:,} MiB of weights."
 
     def _obstacle(self, partition_bytes: int | None) -> str:
-        if self.shares_weights:
-            return "Models that share weights cannot be cut, since their one blob grows in memory; compile each alone."
         name, size = self.largest_weight["name"], self.largest_weight["size"]
         if size >= max(partition_bytes or 0, SMALLEST_PARTITION):
             cause = f"The weight {name!r} alone has {size >> 20:,} MiB, and a weight is never divided"

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from ep_context.compile.backends import VENDORS, template_for, vendor_for
@@ -24,6 +24,8 @@ class Plan:
 
     build: Build
     recipe: Recipe
+    shares_blob: bool = True
+    """Whether it does so with any others of its group. A decoder's graphs are a group even if not."""
 
     @property
     def target(self) -> Target:
@@ -196,15 +198,27 @@ def stands_for(target: str) -> Mapping[str, str]:
 
 
 def groups_of(plans: Mapping[int, Plan], share_weights: bool) -> list[dict[int, Plan]]:
-    """Return the plans, by position, in the groups that are compiled together."""
+    """Return the plans, by position, in the groups that are built together."""
     groups: list[dict[int, Plan]] = []
-    for position, plan in plans.items():
-        alike = [group for group in groups if _compile_alike(plan, next(iter(group.values())))] if share_weights else []
-        if alike and plan.target["shares_weights"]:
-            alike[0][position] = plan
+    for position, given in plans.items():
+        plan = replace(given, shares_blob=share_weights and given.target["shares_weights"])
+        if group := next((each for each in groups if _belongs_with(plan, next(iter(each.values())))), None):
+            group[position] = plan
         else:
             groups.append({position: plan})
     return groups
+
+
+def is_other_graph(plan: Plan, other: Plan) -> bool:
+    """Return whether the two are the prompt graph and the step graph of one decoder, which are proven together."""
+    if {plan.build.decoder_graph, other.build.decoder_graph} != {"prompt", "step"}:
+        return False
+    has_same_source = (plan.build.model, plan.build.files) == (other.build.model, other.build.files)
+    return has_same_source and plan.resolved_spec("decoder_graph") == other.resolved_spec("decoder_graph")
+
+
+def _belongs_with(plan: Plan, other: Plan) -> bool:
+    return _compile_alike(plan, other) if plan.shares_blob else is_other_graph(plan, other)
 
 
 def _compile_alike(plan: Plan, other: Plan) -> bool:

@@ -72,10 +72,14 @@ class PluginBackend(Backend):
         }
         try:
             host = compiling_host(self.recipe["target"])
-            seconds = host.compile(piece, source, output.parent, self.provider_options(), compilation)
+            seconds = host.compile(piece, source, output.parent, self.compile_options(piece), compilation)
         except RUNTIME_ERRORS as error:
             raise RejectedError(explain(error)) from None
         return _take_apart(read_graph(output), output.parent.absolute(), name)._replace(seconds=seconds)
+
+    def compile_options(self, piece: onnx.ModelProto) -> dict[str, str]:
+        """Return the provider's options for compiling one piece. Opening the result may need fewer."""
+        return self.provider_options()
 
     def output_folder(self, name: str) -> Path:
         """Return an empty folder for a piece, since ONNX Runtime overwrites nothing."""
@@ -84,7 +88,7 @@ class PluginBackend(Backend):
         return self.folder / name
 
     def session_entries(self, *, last: bool) -> dict[str, str]:
-        """Return the session's configuration entries for one piece. `last` marks a model's last piece."""
+        """Return the session's configuration entries for one piece. `last` marks a model's last of a shared blob."""
         return {}
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:

@@ -1,5 +1,6 @@
 """QNN's plugin, which can also compile several models into one blob with shared weights."""
 
+import json
 import mmap
 import re
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from ep_context.compile.backends.plugin.log import tagged_in, untagged
 from ep_context.compile.backends.plugin.provider import PluginBackend, blob_file
 from ep_context.compile.backends.qnn.vendor import soc_of
 from ep_context.compile.graph.dataflow import Dataflow
-from ep_context.compile.graph.operators import MOVING
+from ep_context.compile.graph.names import IN_PLACE
+from ep_context.compile.graph.operators import ATTENTION, MOVING
 from ep_context.forms import BLOB
 from ep_context.graph import ContextNode
 from epcache_base.problems import ModelError
@@ -30,6 +32,7 @@ _LONE_QUANTISER = re.compile(r"QNN EP does not support a single Quantize/Dequant
 class QnnBackend(PluginBackend):
     needs_fused_norms = True
     explains_each_node = True
+    updates_caches_in_place = True
     _group_folder: Path | None = None
     _closes_group = False
     _arch = 0
@@ -54,16 +57,23 @@ class QnnBackend(PluginBackend):
         return {makers[each]: reason for name in logs for each in (name, nodes[makers[name]].input[0])}
 
     def share_blob(self, folder: Path, *, closes_group: bool) -> None:
-        """Compile into the group's one blob in `folder` from now on."""
+        """Compile into the group's blob in `folder` from now on."""
         folder.mkdir(exist_ok=True)
         self._group_folder, self._closes_group = folder, closes_group
+
+    def compile_options(self, piece: onnx.ModelProto) -> dict[str, str]:
+        """Opt in to attention on the NPU where that is asked for. The provider leaves it to the CPU otherwise."""
+        if not any(IN_PLACE in node.name for node in piece.graph.node):
+            return super().compile_options(piece)
+        (affinity := self.folder / "affinity.json").write_text(json.dumps({"op_type": {ATTENTION: "HTP"}}))
+        return super().compile_options(piece) | {"op_affinity": str(affinity.absolute())}
 
     def output_folder(self, name: str) -> Path:
         """Return the group's folder, or else an empty one for the piece."""
         return self._group_folder or super().output_folder(name)
 
     def session_entries(self, *, last: bool) -> dict[str, str]:
-        """Return the entries that keep a group's blob open until its last piece."""
+        """Return the entries that keep a shared blob open until its last piece."""
         if self._group_folder is None:
             return {}
         return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(last and self._closes_group))}
@@ -73,12 +83,16 @@ class QnnBackend(PluginBackend):
         return listed_reasons(log, nodes) or super().reasons_in(log, nodes)
 
     def link(self, contexts: Sequence[ContextNode]) -> dict[Path, str]:
-        """Give the nodes their blobs. Only the first node carries a shared one."""
-        if self._group_folder:
-            carrier, *others = (node for node in contexts if blob_file(node))
-            _require_partitions(blob_file(carrier), contexts)
+        """Give the nodes their blobs. Only the first node of a shared one carries it."""
+        sharing: dict[Path | None, list[ContextNode]] = {}
+        blob = None
+        for node in contexts if self._group_folder else ():
+            blob = blob_file(node) or blob
+            sharing.setdefault(blob, []).append(node)
+        for blob, nodes in sharing.items():
+            _require_partitions(blob, nodes)
             # Each piece names the one blob, which the plugin would load once for each.
-            for node in others:
+            for node in (each for each in nodes[1:] if blob_file(each)):
                 node.attributes["main_context"] = 0
                 del node.attributes[BLOB]
         self._arch = _arch_of(next(filter(None, map(blob_file, contexts))))
