@@ -67,6 +67,17 @@ def test_an_exponent_below_the_maximum_is_tried_far_down_and_never_above_zero(su
     assert values.min() <= -100 and values.max() == 0
 
 
+def test_a_norms_divisor_is_not_tried_on_its_epsilon_unless_a_run_got_there(survey):
+    def least(*before):
+        nodes = [*before, node("Mul", ["h", "h"], ["square"]), node("Add", ["square", "epsilon"], ["sum"])]
+        nodes += [node("Sqrt", ["sum"], ["root"]), node("Div", ["x", "root"], ["y"])]
+        found = survey(nodes, [number("epsilon", 1e-12)])
+        return min(feed["root"].min() for feed in trial(found, "Div").make()[1])
+
+    assert least(node("Relu", ["x"], ["h"])) < 2e-6
+    assert least(node("Cos", ["x"], ["c"]), node("Max", ["c", "x"], ["m"]), node("Exp", ["m"], ["h"])) >= 2**-14
+
+
 def test_a_function_is_tried_as_far_as_runs_took_it(survey):
     def farthest(factor):
         nodes = [node("Mul", ["x", "factor"], ["h"]), node("Tanh", ["h"], ["y"])]

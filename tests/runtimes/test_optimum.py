@@ -61,21 +61,3 @@ def test_it_generates_what_its_source_does(seen, name):
 
 def test_features_are_those_of_the_source(seen):
     stock.assert_close([np.array(seen[BERT]["compiled"]["values"])], [np.array(seen[BERT]["source"]["values"])])
-
-
-def test_a_prompt_graph_and_a_step_graph_generate_in_the_npus_emulator_and_can_share_a_blob(exports, server, tmp_path):
-    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
-    apart, shared = (
-        runtimes.compile_for_npu(
-            exports / LLAMA, tmp_path / name, share_weights=name == "shared", EPCACHE_SERVER=server.url
-        )
-        for name in ("apart", "shared")
-    )
-    assert [result["report"]["proof"]["verified"] for result in apart.values()] == ["outputs", "outputs"]
-    [seen] = runtimes.consume(runtimes.Case("smollm2-npu", exports / LLAMA, tmp_path / "apart", TEXT, count=4))
-    assert seen["compiled"]["providers"] == [stock.QNN, stock.QNN]
-    assert seen["compiled"]["values"] == seen["source"]["values"]
-
-    [blob] = (tmp_path / "shared" / "out").glob("*.bin")
-    assert sorted(shared) == ["prompt.onnx", "step.onnx"]
-    assert blob.stat().st_size < 0.6 * sum(each.stat().st_size for each in (tmp_path / "apart" / "out").glob("*.bin"))

@@ -41,7 +41,9 @@ def exchanges(models, turns, steps):
 
 
 request = json.loads(Path(sys.argv[1]).read_text())
-og.register_execution_provider_library(request["provider"], importlib.import_module(request["plugin"]).get_library_path())
+og.register_execution_provider_library(
+    request["provider"], importlib.import_module(request["plugin"]).get_library_path()
+)
 seen = []
 for case in request["cases"]:
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,14 +14,12 @@ import pytest
 from . import stock
 
 ROOT = Path(__file__).parents[2]
-NPU = "A decoder on an NPU"
 USES = {
     "smollm2-genai": ("genai", ["onnxruntime-genai"]),
     "smollm2-optimum": ("optimum", ["optimum", "Text generation"]),
     "whisper-tiny": ("optimum", ["optimum", "Speech to text"]),
     "t5-small": ("optimum", ["optimum", "Text to text"]),
     "minilm-o2": ("optimum", ["optimum", "Feature extraction"]),
-    "smollm2-npu": ("npu", [NPU]),
 }
 """The application that runs each model, and the sections of the manual whose code opens it."""
 
@@ -48,14 +45,29 @@ def export(folder, size, *names):
     _run([_python(names[0]), "-P", _script("exporting"), folder, size, *names])
 
 
-def compile_for_npu(source, folder, *, share_weights, **variables):
-    """Run the manual's commands in `folder` on a copy of `source`, and return the results by their paths."""
-    shutil.copytree(source, folder / "llm")
-    script = recipe(NPU, "sh").rstrip() + " --json"
-    if not share_weights:
-        script = script.replace(" --share-weights", "")
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    return json.loads(_run(["sh", "-ec", script], folder, PATH=path, **variables))["models"]
+def export_chat_models(folder, *names):
+    """Make `folder / name` for each tiny model, whose name is an architecture and a precision."""
+    _run([_python("genai"), "-P", _script("chat_exporting"), folder, *names])
+
+
+def chat(cases, provider=stock.QNN):
+    """For each case, how each of its chats went in the stock onnxruntime-genai.
+
+    A case has a `source` folder, a `compiled` one, `chats` as lists of turns, and the `steps` after each turn.
+    """
+    plugin = "onnxruntime_qnn" if provider == stock.QNN else "onnxruntime_ep_openvino"
+    launcher = [] if provider == stock.QNN or stock.IS_INTEL else stock.emulator()
+    with tempfile.TemporaryDirectory() as folder:
+        request = {"provider": provider, "plugin": plugin, "cases": cases}
+        Path(folder, "request").write_text(json.dumps(request, default=str))
+        command = [*launcher, _python("genai"), "-P", _script("chat"), f"{folder}/request", f"{folder}/seen"]
+        _run(command, HOME=folder, ONEDNN_MAX_CPU_ISA="AVX2")
+        return json.loads(Path(folder, "seen").read_text())
+
+
+def chat_by_the_manual(folder, code=None):
+    """What the manual's chat prints in the folder that has `out`."""
+    return _run([_python("genai"), "-P", "-c", code or recipe("A chat model on an NPU")], folder, HOME=str(folder))
 
 
 def consume(*cases, isa="AVX2"):

@@ -204,7 +204,7 @@ class BuildSpec(OptionSet):
     """Quantise a float model, to weights of 8 bits and activations of 16 or 8. It needs calibration data."""
     max_error: Annotated[MaxError | None, Metavar("ERROR")] = None
     """The relative error that quantising may cost an output. Values get more bits until it is met. Default: 0.05."""
-    prompt_window: Annotated[Annotated[int, Field(ge=2, le=4096)] | None, Metavar("TOKENS")] = None
+    prompt_window: Annotated[Annotated[int, Field(ge=1, le=4096)] | None, Metavar("TOKENS")] = None
     """For a chat model's folder: how many tokens of a prompt are run at once. Default: 64."""
     context_length: Annotated[Annotated[int, Field(ge=4, lt=2**31)] | None, Metavar("TOKENS")] = None
     """For a chat model's folder: how many tokens a whole chat may have. By default the model's, up to 4096."""

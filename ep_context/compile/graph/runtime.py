@@ -96,7 +96,8 @@ def optimise(model: Path, output: Path, skipped: Sequence[str], max_folded_bytes
 
 def cpu_session(model: Path | bytes, weights_folder: Path | None = None, *, optimised: bool = False) -> Any:
     """Return a session on the CPU provider that maps the weights. Only if it is `optimised` may it copy some."""
-    entries = {"session.disable_prepacking": "1"}
+    # A thread that spins between runs would take a core from the vendor's code, or from another job.
+    entries = {"session.disable_prepacking": "1", "session.intra_op.allow_spinning": "0"}
     if weights_folder is not None:
         entries["session.model_external_initializers_file_folder_path"] = str(weights_folder)
     options = session_options(entries)

@@ -92,6 +92,9 @@ def _reach(units: Units, unit: Unit, names: Sequence[str]) -> Reach:
     if units.cutter.nodes[unit.index].op_type not in FUNCTIONS or units.element(names[0]) not in FLOATS:
         return Reach(bounds)
     seen = [survey.seen[name] for name in names if name in survey.seen]
+    if seen and 0 < low < _LEAST and units.cutter.nodes[unit.index].op_type == "Div":
+        # A norm's divisor is as small as its epsilon only where the dividend is zero, which a trial's is not.
+        bounds = (max(low, min(union(seen)[0] / _MARGIN, _LEAST)), bounds[1])
     seen += [
         (_FAR_BELOW / _MARGIN, 0) for name in names if survey.bounds[name][0] == -INF and survey.bounds[name][1] <= 0
     ]

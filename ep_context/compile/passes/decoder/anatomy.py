@@ -93,7 +93,7 @@ def part_between(model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequenc
         if (name := unvisited.pop()) in inputs or name in cutter.weights:
             continue
         if name not in cutter.maker:
-            raise unsupported(f"{what} also {listed([name])} in a way that is not known here")
+            raise unsupported(f"{what} {listed([name])} in a way that is not known here")
         if cutter.maker[name] not in found:
             found.add(cutter.maker[name])
             unvisited += cutter.reads[cutter.maker[name]]

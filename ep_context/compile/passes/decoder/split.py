@@ -49,6 +49,8 @@ def split_decoder(draft: Draft) -> Changes | None:
     if options["decoder_graph"] == "given":
         _fix_given(draft, window, context)
         return None
+    if window < 2:
+        raise ModelError("invalid_request", "A prompt_window needs at least 2 tokens: the step graph is the one for 1.")
     if len(true_inputs(draft.proto.graph)) < len(draft.proto.graph.input):
         raise unsupported("some of its inputs have defaults, as an adapter's weights do")
     flatten(draft)
