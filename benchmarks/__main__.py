@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks import (
     agents,
     budgets,
+    chat,
     client_hits,
     deltas,
     folders,
@@ -50,7 +51,9 @@ GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "budget-large": budgets.large,
     "folders": folders.run,
     "routing": routing.run,
-    "npu-decoder": folders.npu_decoder,
+    "chat": chat.run,
+    "chat-fine-tune": chat.fine_tune,
+    "chat-3b": chat.large,
     "intel-npu": intel_npu.run,
     "agent": agents.run,
 }

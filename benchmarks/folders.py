@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import MIB, Check
+from benchmarks.results import Check
 from benchmarks.subjects import EXPORTS
 from tests.support import runtimes, stock
 from tests.support.servers import AVX2, EPCACHE
@@ -34,20 +34,6 @@ def run(folder: Path, _rounds: int) -> Iterator[Check]:
     )
     bundle = _compile(folder, "minilm-o2", folder / "minilm", *QNN, "--dim", "sequence_length=128")
     yield _proven("MiniLM O2 for QNN, 1 x 128", bundle, partitions=1)
-
-
-def npu_decoder(folder: Path, _rounds: int) -> Iterator[Check]:
-    """The manual's prompt and step graphs. The emulator can run them only with blobs of their own."""
-    source, apart, shared = exported("smollm2-optimum"), folder / "apart", folder / "shared"
-    data = {"EPCACHE_DATA_DIR": str(folder / "data")}
-    title = "SmolLM2's prompt and step graphs for QNN"
-    yield _proven(title, {"models": runtimes.compile_for_npu(source, apart, share_weights=False, **data)})
-    yield _same_tokens(runtimes.consume(runtimes.Case("smollm2-npu", source, apart, CHAT, 4))[0], None)
-    runtimes.compile_for_npu(source, shared, share_weights=True, **data)
-    one, two = (sum(blob.stat().st_size for blob in each.glob("out/*.bin")) / MIB for each in (shared, apart))
-    yield Check(
-        "their blobs, with shared weights", f"{one:,.0f} MiB", f"apart: {two:,.0f} MiB", "≤ 0.6", one <= 0.6 * two
-    )
 
 
 def _generates(folder: Path, title: str, name: str, given: str | Path, first: int | None = None) -> Iterator[Check]:

@@ -354,6 +354,8 @@ class CheckRequest(TypedDict):
     """How many of the inputs that preparation has left take the place of those."""
     tolerance: float
     """The request's own, or 0. An output is at fault only if it is further off than this and than its default."""
+    error_budget: NotRequired[float]
+    """Of a model that was quantised here. No node is at fault below it, since the verdict judges the whole."""
     arithmetic: Literal["f32", "bf16", "f16", "quantised"]
     """As in `Prepared`."""
     round: int

@@ -14,6 +14,8 @@ import numpy as np
 import onnx
 import onnxruntime_genai as og
 
+END = 2
+
 
 def exact(source, folder):
     """A copy whose 4-bit layers do not round their inputs to 8 bits, which would make it the noisier side."""
@@ -29,12 +31,14 @@ def exact(source, folder):
 def exchanges(models, turns, steps):
     generators = [og.Generator(model, og.GeneratorParams(model)) for model in models]
     for turn in turns:
+        turn = og.Tokenizer(models[0]).encode(turn) if isinstance(turn, str) else turn
         for generator in generators:
             generator.append_tokens(turn)
         for step in range(steps + 1):
             wanted, found = (generator.get_logits().ravel().astype(float) for generator in generators)
             error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
             yield {"error": error, "source": int(wanted.argmax()), "compiled": int(found.argmax())}
+            wanted[END] = wanted.min()  # the source would lose count of its tokens if a reply went on after it
             for generator in generators if step < steps else ():
                 generator.set_logits(wanted.astype(np.float32).reshape(1, 1, -1))
                 generator.generate_next_token()

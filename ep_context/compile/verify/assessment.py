@@ -110,7 +110,10 @@ class Assessment:
         """
         survey, compiled = self._survey, {*self._expectation.compiled}
         compiled -= {repair["output"] for repair in survey.request["model"]["repairs"]}
+        # Spelled out, a node that computes in integers would compute in floats.
+        integers = {node.output[0] for node in survey.cutter.nodes if node.op_type == "DequantizeLinear"}
         nodes = [node for node in survey.cutter.nodes if operator_name(node) in operators and node_id(node) in compiled]
+        nodes = [node for node in nodes if node.input[0] not in integers]
         found = self._scores | {name: self._found[name] for name in self._found if name not in survey.choices.chosen}
         limits = dict.fromkeys(found, limit) | dict.fromkeys(self._scores, min(limit, tolerances.FAINT_SCORES))
         if not (self._expectation.is_narrow and nodes and (off := beyond(found, limits))):

@@ -45,7 +45,9 @@ class Expectation:
         operators = (node.op_type for node in all_nodes(self._survey.cutter.model))
         quantises = any("Quantize" in each.removesuffix("Quantized") or "QLinear" in each for each in operators)
         rounds = self.is_narrow or quantises or self._survey.request["arithmetic"] in ("f16", "bf16")
-        return tolerances.NARROW_FLOOR if rounds else tolerances.FLOAT32_FLOOR
+        return max(
+            tolerances.NARROW_FLOOR if rounds else tolerances.FLOAT32_FLOOR, self._survey.request.get("error_budget", 0)
+        )
 
     @functools.cached_property
     def compiled(self) -> list[str]:

@@ -30,6 +30,8 @@ from epcache_base.differences import INCOMPARABLE
 from epcache_base.error_measure import Comparison, difference
 
 _MAX_SETS = 6
+_UNPROVEN_SETS = 2
+"""Where the proof ran other inputs, each of these takes one more run of the artifact."""
 _LEAST_ROOM, _SHARE_OF_ARTIFACT = 128 << 10, 0.02
 _MARGIN = 2
 """A device may be this many times as far off as the artifact was here."""
@@ -82,7 +84,8 @@ class _Maker:
         survey, request = self._survey, self._request
         found = survey.reference.cases(generated=request["generate"], samples=True)
         survey.cases = [case for case in found if not case.is_guess or case.name in request["finished"]]
-        cases = [case for case in survey.cases if case.name in request["finished"]] or survey.cases
+        others = survey.cases[:_UNPROVEN_SETS] if request["runs_artifact"] else survey.cases
+        cases = [case for case in survey.cases if case.name in request["finished"]] or others
         cases = [case for case in cases if all(map(_is_plain, case.read()[0].values()))]
         if cases and not request["runs_artifact"] and (large := self._large_integers(cases[0])):
             yield large

@@ -325,6 +325,7 @@ class Checks:
             "generate": self._generates,
             "prepared_cases": _PROVEN_HELD_OUT if build.quantize else int(bool(build.decoder_graph)),
             "tolerance": model.plan.build.tolerance or 0,
+            "error_budget": build.error_budget if build.quantize else 0,
             "arithmetic": model.prepared["arithmetic"],
             "round": self._rounds,
             "deadline": time.monotonic() + limit / 2,  # half for the nodes alone, and half for the whole

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_tensor_value_info
 
 from ep_context import attributes, tensors
-from ep_context.compile.graph.names import IN_PLACE, node_label
+from ep_context.compile.graph.names import IN_PLACE, node_id, node_label
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.graph.shapes import set_shape
 from ep_context.compile.inputs.capture import open_on_cpu
@@ -18,6 +18,7 @@ from ep_context.compile.messages import ChatNames as Names
 from ep_context.compile.passes.decoder import anatomy as parts
 from ep_context.compile.passes.decoder.anatomy import Anatomy, attention_nodes, unsupported
 from ep_context.compile.passes.decoder.ends import states
+from ep_context.compile.rewrites.rules import rewrite_nodes
 from ep_context.signature import shape_of, value_types
 
 _SPARE_ROWS = 8
@@ -33,6 +34,8 @@ def layers_of(model: onnx.ModelProto, anatomy: Anatomy) -> onnx.ModelProto:
     for node in attention_nodes(rewired):
         node.input[parts.LAST_POSITION], node.input[parts.TOTAL_LENGTH] = Names.LAST_POSITION, Names.TOTAL_LENGTH
         attributes.remove(node, "sliding_window_cache")  # all layers have one length of cache, which padding needs
+    # QNN squares the sum in float16 unless its norm is a node of its own, and a real decoder's states overflow that.
+    rewrite_nodes(rewired, {node_id(node) for node in rewired.graph.node if node.op_type.startswith("Skip")})
     layers, types = attention_nodes(rewired), value_types(model.graph)
     pasts, presents = (
         [helper.make_value_info(name, types[name]) for name in names]
