@@ -53,7 +53,8 @@ WIRE_TYPES = "BatchRequest Build CompileResult Device Job Machine ModelVersion P
 WIRE_TYPES += "BundleRequest BundleResult ResolveRequest"
 SAMPLES = "--self-test-samples --no-self-test-samples"
 QUANTISING = "--quantize --max-error --calibration"
-SPEC = "--buckets "
+CHAT = "--prompt-window --context-length --attention"
+SPEC = f"--buckets {CHAT} "
 SPEC += f"--toolchain --dim --shape --range --fix --precision --option --cpu --memory-budget {SAMPLES} {QUANTISING}"
 PROOF = (
     "--verify --require --require-device --tolerance --allow-cpu --no-allow-cpu --allow-unproven --no-allow-unproven"
@@ -65,7 +66,7 @@ SLIM_COMMANDS = {"compile": f"{SLIM} --samples", "pull": f"{SLIM} --no-require-d
 SLIM_COMMANDS["sidecar"] = (
     f"-h --help -o --output --server --json {PROOF} {FOLDER} --models --once --strict --interval --host --port "
     "--target --dim --shape --buckets --range --fix --precision --option --cpu --memory-budget --embed "
-    f"--no-require-device {SAMPLES} {QUANTISING}"
+    f"--no-require-device {SAMPLES} {QUANTISING} {CHAT}"
 )
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
@@ -95,7 +96,7 @@ COMMANDS = {
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
     f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES} "
-    f"{QUANTISING} --buckets",
+    f"{QUANTISING} {CHAT} --buckets",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",

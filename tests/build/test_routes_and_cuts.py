@@ -80,7 +80,13 @@ def test_a_model_is_cut_until_its_compile_and_its_proof_fit(tmp_path, limit, wei
         ({"weights": 60}, {}, {"compile": [FULL] * 4}, "native, native 36, native 18, native 9", "out_of_memory"),
         ({"weights": 16}, {}, {"prove": [TOO_LARGE]}, "native, prove", "out_of_memory"),
         ({"weights": 60}, {}, {"prove": [Problem("out_of_memory", "The source.")]}, "native, prove", "out_of_memory"),
-        ({"weights": 60, "models": 2}, V73, {"compile": [FULL]}, "provider", "out_of_memory"),
+        (
+            {"weights": 60, "models": 2},
+            V73,
+            {"compile": [FULL] * 4},
+            "provider, provider 36, provider 18, provider 9",
+            "out_of_memory",
+        ),
         (
             {"weights": 100},
             {"memory_budget": "356MiB"},

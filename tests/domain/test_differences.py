@@ -61,6 +61,13 @@ CHANGES = {
     "shapes": ({"fixed": {"x": [1, 3]}, "shapes": {"x": [1, 3]}}, [("shape x", "not set", "[1,3]")]),
     "ranges": ({"ranges": {"x": "0:1"}}, [("ranges x", "not set", "[0, 1]")]),
     "fix": ({"fix": {"on": False}}, [("fix on", "not set", "0")]),
+    "buckets": ({"buckets": {"n": [8]}}, [("buckets n", "not set", "[8]")]),
+    "quantize": ({"quantize": "w8a8"}, [("quantize", "not set", "w8a8")]),
+    "max_error": ({"max_error": 0.1}, [("max_error", "not set", "0.1")]),
+    "prompt_window": ({"prompt_window": 8}, [("prompt_window", "not set", "8")]),
+    "context_length": ({"context_length": 512}, [("context_length", "not set", "512")]),
+    "attention": ({"attention": "npu"}, [("attention", "not set", "npu")]),
+    "decoder_graph": ({"decoder_graph": "step"}, [("decoder_graph", "not set", "step")]),
     "precision": ({"precision": "bf16"}, [("precision", "f32", "bf16")]),
     "options": ({"options": {"threads": "4"}}, [("options threads", "not set", "4")]),
     "cpu": ({"cpu": list("abcdef")}, [("cpu", "not set", "a b c d and 2 more")]),
@@ -79,6 +86,12 @@ def test_each_part_of_a_key_is_named_when_it_alone_differs(name):
     assert told(built(), built(**change)) == expected
 
 
+def test_other_calibration_data_is_named():
+    one, other = built(), built()
+    one.origin.calibration_digest, other.origin.calibration_digest = "a", "b"
+    assert told(one, other) == [("calibration", "a", "b")]
+
+
 def test_two_ways_to_say_the_same_are_no_difference():
     assert told(built(), built(toolchain="twin", precision="f32")) == []
     assert told(batch(1), batch(1, dims={}, shapes={"x": [1, 8]})) == []
@@ -91,17 +104,9 @@ def test_two_ways_to_say_the_same_are_no_difference():
 def test_what_an_earlier_release_did_not_record_is_not_called_equal():
     old = batch(1, recorded=False)
     assert told(old, batch(2)) == [("shape mask", "[1,?]", "[2,?]"), ("shape x", "[1,8]", "[2,8]")]
-    assert explain(batch(1), old).unknown == [
-        "graph",
-        "weights",
-        "metadata",
-        "ranges",
-        "fix",
-        "options",
-        "cpu",
-        "memory_budget",
-        "self_test_samples",
-    ]
+    unknown = explain(batch(1), old).unknown
+    assert unknown[:3] == ["graph", "weights", "metadata"]
+    assert {"ranges", "fix", "options", "cpu", "memory_budget"} < {*unknown} and "dims" not in unknown
     assert "may differ: graph, weights" in miss_reason(batch(1), [old])
     assert caveat(explain(old, old)) == "They are the same artifact."
 

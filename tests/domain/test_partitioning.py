@@ -9,10 +9,12 @@ from support.catalogs import cpu, declared, npu, plan
 MIB = 1 << 20
 
 
-def partitioning(target, limit, weights, largest=4, budget=None, shared=False):
+def partitioning(target, limit, weights, largest=4, budget=None, most=None):
     asked = budget_of(target, plan(memory_budget=budget and budget * MIB).build)
     weight = {"name": "table", "size": largest * MIB}
-    return Partitioning(target, MemoryLimit(limit * MIB, "worker_memory"), asked, weights * MIB, weight, shared)
+    return Partitioning(
+        target, MemoryLimit(limit * MIB, "worker_memory"), asked, weights * MIB, weight, most and most * MIB
+    )
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,7 @@ def partitioning(target, limit, weights, largest=4, budget=None, shared=False):
         (partitioning(cpu(), 1096, 9000, largest=8999), [None]),
         (partitioning(cpu(), 50, 10), [None]),
         (partitioning(cpu(), 50, 100), [8]),
-        (partitioning(npu(), 1012, 9000, shared=True), [None]),
+        (partitioning(npu(), 9000, 2000, most=400), [400, 240, 120, 60, 30]),
         (partitioning(npu(), 9000, 1, budget=497), [80, 40, 20, 10]),  # in every release, as they are in no key
         (partitioning(declared(), 9000, 1, budget=588), [80, 40, 20, 10]),
         (partitioning(cpu(), 596, 9000, budget=1256), [400, 200, 100, 50]),  # a budget beyond the worker
@@ -53,8 +55,6 @@ def test_only_a_cut_that_nobody_asked_for_has_a_reason():
     [
         (partitioning(cpu(), 1096, 9000, largest=5000), "out_of_memory", "'table' alone has 5,000 MiB"),
         (partitioning(cpu(), 1096, 9000), "out_of_memory", "Partitions of 100 MiB of weights did not help"),
-        (partitioning(npu(), 1012, 9000, shared=True), "out_of_memory", "share weights cannot be cut"),
-        (partitioning(npu(), 9000, 9000, budget=512, shared=True), "budget_too_small", "share weights cannot be cut"),
     ],
 )
 def test_a_refusal_says_what_cannot_be_cut(case, code, said):

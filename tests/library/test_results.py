@@ -101,6 +101,19 @@ def padded():
     return layers()
 
 
+def decoder():
+    attention = {"domain": MICROSOFT, "num_heads": 1, "kv_num_heads": 1}
+    nodes = [node("Cast", ["mask"], ["ones"], to=TensorProto.INT32), node("ReduceSum", ["ones"], ["total"], keepdims=0)]
+    nodes += [node("ReduceSum", ["ones", "axis"], ["count"]), node("Sub", ["count", "one"], ["last"])]
+    nodes += [node("Gather", ["table", "ids"], ["e"]), node("LayerNormalization", ["e", "gamma"], ["h"])]
+    nodes += [node("GroupQueryAttention", [*"hhh", "k0", "v0", "last", "total"], ["a", "k1", "v1"], **attention)]
+    nodes += [node("LayerNormalization", ["a", "gamma"], ["f"]), node("MatMul", ["f", "table"], ["y"])]
+    constants = [weight("table"), weight("gamma", WIDTH), constant("axis", [1]), constant("one", 1, np.int32)]
+    caches = [value(name, ("batch", 1, "past", WIDTH)) for name in ("k0", "v0", "k1", "v1")]
+    inputs = [value("ids", ("batch", "length"), INT64), value("mask", ("batch", "all"), INT64), *caches[:2]]
+    return model(nodes, constants, inputs, [value("y", ("batch", "length", WIDTH)), *caches[2:]], [MICROSOFT])
+
+
 FIXED = {"dims": {"batch": 2}}
 CASES = {
     stated_inputs: FIXED | {"fix": {"gain": 3}, "ranges": {"x": [0, 1]}},
@@ -112,6 +125,7 @@ CASES = {
     refused_and_wrong_nodes: FIXED,
     layers: FIXED | {"cpu": ["h1"]},
     models.plain_rms_norm: FIXED,
+    decoder: {"decoder_graph": "prompt", "prompt_window": 4},
     padded: FIXED | {"buckets": {"batch": [2]}},
 }
 

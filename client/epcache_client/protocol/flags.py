@@ -70,8 +70,12 @@ class Flag(NamedTuple):
 def flags_of(*kinds: type[OptionSet], without: Iterable[str] = ()) -> list[Flag]:
     """Return a flag for each option of `kinds`, except those that are named in `without`."""
     fields = {name: field for kind in kinds for name, field in kind.model_fields.items() if name not in without}
-    flags = [Flag(name, name, field) for name, field in fields.items()]
+    flags = [Flag(name, name, field) for name, field in fields.items() if _has_flag(field)]
     return [flag._replace(name=_table_name(flag)) if flag.is_table else flag for flag in flags]
+
+
+def _has_flag(field: FieldInfo) -> bool:
+    return all(each.text for each in field.metadata if isinstance(each, FlagName))
 
 
 def _table_name(flag: Flag) -> str:

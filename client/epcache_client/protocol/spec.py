@@ -128,7 +128,7 @@ class Metavar(NamedTuple):
 
 
 class FlagName(NamedTuple):
-    """The flag of a table that is not named by its singular."""
+    """The flag of a table that is not named by its singular. An option with an empty one has no flag."""
 
     text: str
 
@@ -210,8 +210,8 @@ class BuildSpec(OptionSet):
     """For a chat model's folder: how many tokens a whole chat may have. By default the model's, up to 4096."""
     attention: Open[Literal["cpu", "npu"]] | None = None
     """For a chat model's folder: where attention runs. By default on the CPU, with a cache of any length."""
-    decoder_graph: Open[Literal["prompt", "step", "given"]] | None = None
-    """Compile one graph of a chat model's pipeline. A folder sets this itself."""
+    decoder_graph: Annotated[Open[Literal["prompt", "step", "given"]] | None, FlagName("")] = None
+    """Which graph of a chat model's pipeline this is. Its folder sets that."""
     precision: Annotated[Open[Precision] | None, Effect.COMPILE] = None
     """By default, the first that the target lists."""
     options: Annotated[
