@@ -4,11 +4,12 @@ import re
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks import heap, synthetic
 from support import expanding, models, stock
-from support.servers import AVX2, Server, epcache, refused
+from support.servers import AVX2, Server, epcache, ok, refused, sha256
 
 MIB = 1 << 20
 NOT_FORKED = ["env"]  # so that all of the server's memory is its own
@@ -66,6 +67,24 @@ def test_a_budget_on_qnn(server, tmp_path):
     feed, how = {"x": np.ones((1, synthetic.WIDTH), np.float32)}, {"options": answer["provider_options"]}
     result = server.save(answer, tmp_path / "result")
     stock.assert_runs_like(source, feed, result, provider=stock.QNN, tolerance=0.05, **how)
+
+
+def test_a_group_is_cut_and_still_shares_its_weights(server, tmp_path):
+    pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
+    size = 96 * MIB
+    source = synthetic.write_model(tmp_path, size, seed=4)
+    free = onnx.load(source)
+    for each in (*free.graph.input, *free.graph.output):
+        each.type.tensor_type.shape.dim[0].dim_param = "batch"
+    data = free.SerializeToString()
+    ok(server.http.put(f"/v1/uploads/{sha256(data)}", content=data), 201)
+    build = {"model": sha256(data), "target": "qnn-htp-v73", "memory_budget": 420 * MIB, "verify": "load"}
+    order = {"builds": [build | {"dims": {"batch": n}} for n in (1, 8)], "share_weights": True}
+    results = ok(server.http.post("/v1/matrix", json=order))["results"]
+    first, second = ({each["sha256"]: each["size"] for each in result["files"][1:]} for result in results)
+    assert first == second
+    assert len(first) > 1
+    assert size / 2 < sum(first.values()) < 1.1 * size / 2
 
 
 def test_a_model_is_cut_to_fit_its_worker_and_is_a_hit_for_all(small_server, tmp_path):
