@@ -11,7 +11,7 @@ from ep_context.compile.backends.openvino.container import read_container
 from ep_context.compile.hosts import wine
 from epcache.steps.toolchains import Toolchains
 from epcache_base.problems import Problem
-from support import models, stock
+from support import exact_models, models, stock
 from support.servers import Server, epcache, epcache_json, eventually, gone, ok, refused, sha256
 
 LUNAR_LAKE = "openvino-npu-4000"
@@ -70,6 +70,18 @@ def test_a_real_npu_gets_a_blob_for_its_platform(server, tmp_path):
     assert ok(server.http.post("/v1/resolve", json=request))["key"] == answer["key"]
     refused(server.post(source, target="openvino-npu-5010", require="load"), "unproven", "no device")
     refused(server.post(models.dense(), target=LUNAR_LAKE), "dynamic_shape")
+
+
+def test_a_chat_model_becomes_a_pipeline_that_is_not_called_proven(server, tmp_path):
+    source = models.saved(exact_models.decoder(), tmp_path / "llm" / "model.onnx").parent
+    (source / "genai_config.json").write_text(json.dumps({"model": {"decoder": {"filename": "model.onnx"}}}))
+    bundle = epcache_json("compile", source, "--target", LUNAR_LAKE, "-o", tmp_path / "out", "--server", server.url)
+    reports = [bundle["models"][f"model.{graph}.onnx"]["report"] for graph in ("prompt", "step")]
+    assert [(each["partitions"], each["proof"]["verified"]) for each in reports] == [(2, "none")] * 2
+    assert (len(reports[0]["conversation"]["on_cpu"]), reports[0]["conversation"]["compiled"]) == (7, [])
+    (stages,) = json.loads((tmp_path / "out" / "genai_config.json").read_text())["model"]["decoder"]["pipeline"]
+    compiled = [name for name, each in stages.items() if each["session_options"]["provider_options"]]
+    assert compiled == ["prompt", "step"]
 
 
 def test_the_limit_on_memory_counts_the_compiler_under_wine(folder, tmp_path):
