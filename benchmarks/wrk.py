@@ -18,6 +18,7 @@ _SCRIPT = """
 local requests, at = {}, 0
 init = function()
   for body in io.lines("bodies") do
+    if MACHINES then wrk.headers["Epcache-Machine"] = string.format("%032x", #requests) end
     requests[#requests + 1] = wrk.format("POST", nil, nil, body)
   end
 end
@@ -33,12 +34,12 @@ class Load(NamedTuple):
     p99_ms: float
 
 
-def post(url: str, token: str, bodies: Sequence[object], seconds: int = 3) -> Load:
-    """Send these bodies round and round."""
+def post(url: str, token: str, bodies: Sequence[object], seconds: int = 3, *, with_ids: bool = False) -> Load:
+    """Send these bodies round and round. `with_ids`, each is from another machine."""
     flags = ["-t1", f"-c{_CONNECTIONS}", f"-d{seconds}", "-H", f"Authorization: Bearer {token}", "-s", "load.lua"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "bodies").write_text("\n".join(map(json.dumps, bodies)))
-        Path(folder, "load.lua").write_text(_SCRIPT)
+        Path(folder, "load.lua").write_text(f"MACHINES = {str(with_ids).lower()}{_SCRIPT}")
         printed = subprocess.check_output([program("wrk", "the wrk package"), *flags, url], text=True, cwd=folder)
     (found,) = re.findall(r"RESULT(.*)", printed)
     requests, microseconds, p99, refused = map(int, found.split())

@@ -83,3 +83,13 @@ def is_emulated() -> bool:
 def model_argument(model: Path | bytes) -> str | bytes:
     """Return a model as every release of ONNX Runtime takes it."""
     return model if isinstance(model, bytes) else str(model)
+
+
+def lasting_details(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Return a device's metadata without what changes while the software stays the same."""
+    volatile = ("LUID", "UUID", "PCI_INFO", "MEM_SIZE", "MEMORY_STATISTICS", "THERMAL")
+    return {
+        key: value
+        for key, value in metadata.items()
+        if not (key == "library_path" or key.startswith("RANGE_FOR") or key.upper().endswith(volatile))
+    }

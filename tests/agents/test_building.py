@@ -4,7 +4,8 @@ import json
 
 import onnxruntime_qnn
 
-from support import disproofs, models, stock
+from support import disproofs, fleets, models, stock
+from support.agents import new_token
 from support.models import node, value, weight
 from support.platforms import Windows
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
@@ -109,6 +110,23 @@ def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(
     assert server.compile(source, target=V73, verify="load")["report"]["repairs"] == []
     assert "withdrawn: 1" in epcache("token", "revoke", builder.token, "--withdraw", "--data-dir", server.data).stdout
     refused(disproofs.check_copy(server, repaired), "disproved", "no longer trusted", builder.token_id)
+
+
+def test_a_laptops_failure_disproves_nothing_but_has_a_device_try(server, start_agent, namespace):
+    device = start_agent("snapdragon", "--target", "qnn-soc-43", soc="v73 43").ready()
+    start_agent("builder", "--target", V73).ready()
+    ok(fleets.push(server.http, "m:1", models.dense(batch=1, activation=NONE), aliases=["prod"]))
+    built = ok(server.http.post("/v1/resolve", json={"model": "m:1", "target": V73}))
+    token, failure = new_token(server.data, "device", namespace), fleets.failure_of(built)
+    fleets.report(server.http, token, "1" * 32, "m:prod", None, **failure, options={"target": V73})
+
+    def by_device():
+        return [
+            each for each in server.manifest(built)["proofs"] if each["agent"] and each["agent"]["name"] == device.name
+        ]
+
+    assert eventually(by_device, "the agent runs it")[-1]["verified"] == "outputs"
+    assert not server.manifest(built)["disproved"]
 
 
 def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agent, tmp_path):

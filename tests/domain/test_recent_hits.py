@@ -82,5 +82,5 @@ def test_what_is_kept_is_bounded(monkeypatch):
     monkeypatch.setattr(recent_hits, "_MAX_BYTES", 10)
     recent = RecentHits(0, 0)
     for key in (b"a", b"a", b"b", b"c"):
-        recent.keep_hit(key, RecentHit(bytes(5), {}, {}))
+        recent.keep_hit(key, RecentHit(bytes(5), "key", {}, {}))
     assert list(recent.hits) == [b"a", b"b"]

@@ -23,9 +23,9 @@ def compiled(server):
     return server.compile(data, verify="load"), {"model": sha256(data), "target": AVX2, "verify": "load"}
 
 
-def test_a_sidecar_that_keeps_looking_is_one_hit(server):
+def test_a_sidecar_that_keeps_looking_is_one_hit(server, tmp_path):
     _, build = compiled(server)
-    connect, before = through_server(server.url, patience=0), counts(server)
+    connect, before = through_server(server.url, patience=0, output=tmp_path), counts(server)
     for _ in range(3):
         with connect(False) as backend:
             assert backend.resolve(ResolveRequest(**build), {}).cache == "hit"

@@ -101,7 +101,7 @@ def _run_sidecar(flags: argparse.Namespace) -> None:
     # As an exception, so that partial files are removed.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM if flags.once else 0))
     run_sidecar(
-        through_server(flags.server, _patience()),
+        through_server(flags.server, _patience(), flags.output),
         listed,
         SidecarFlags(*(getattr(flags, each) for each in SidecarFlags._fields)),
     )

@@ -21,6 +21,9 @@ from epcache_client.local.input_files import Place, Places
 from epcache_client.local.requests import build_request, bundle_request, publication_of
 from epcache_client.local.saving.folder import Folder
 from epcache_client.protocol.builds import (
+    CACHED_HEADER,
+    COUNTED_REFUSALS,
+    MACHINE_HEADER,
     REPEAT_HEADER,
     AcceptedJob,
     BatchRequest,
@@ -34,6 +37,15 @@ from epcache_client.protocol.builds import (
     Status,
 )
 from epcache_client.protocol.bundles import BundleList, BundleRequest, BundleResult, BundleSummary, PendingBundle
+from epcache_client.protocol.fleet import (
+    AliasHistory,
+    AliasMove,
+    Coverage,
+    CoverageList,
+    FleetStatus,
+    MachineReport,
+    ModelSettings,
+)
 from epcache_client.protocol.listings import (
     ArtifactList,
     ArtifactSummary,
@@ -44,10 +56,17 @@ from epcache_client.protocol.listings import (
     WorkerList,
 )
 from epcache_client.protocol.manifest import DisproofHistory, Manifest
-from epcache_client.protocol.models import BundlePublication, ModelList, ModelVersion, Publication, ResolveRequest
+from epcache_client.protocol.models import (
+    AliasTarget,
+    BundlePublication,
+    ModelList,
+    ModelVersion,
+    Publication,
+    ResolveRequest,
+)
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.request_paths import check_paths
-from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
+from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, validated
 from epcache_client.terminal import silent
 
 _PAGE = 500
@@ -64,7 +83,8 @@ _RESOLVE_REPLIES: dict[tuple[int, str], type[Result | AcceptedJob]] = {
 class Client:
     """Every method raises `Problem`. Transient errors are retried until `patience` seconds have brought no progress.
 
-    `server` and `token` default to EPCACHE_SERVER and EPCACHE_TOKEN. `progress` is told what is going on.
+    `server` and `token` default to EPCACHE_SERVER and EPCACHE_TOKEN. `progress` is told what is going on. A
+    `machine_id` puts the client on its side of a rollout.
     """
 
     def __init__(
@@ -74,11 +94,15 @@ class Client:
         *,
         patience: float = 60,
         progress: Callable[[str], None] = silent,
+        machine_id: str | None = None,
     ) -> None:
         if not (server := (server or os.environ.get("EPCACHE_SERVER", "")).strip()):
             raise Problem("invalid_request", "No server is named. Give its address, or set EPCACHE_SERVER.")
         token = os.environ.get("EPCACHE_TOKEN", "") if token is None else token
         self._server = Connection(server, token.strip(), patience, progress)
+        self.machine_id = machine_id
+        self._of_machine = {MACHINE_HEADER: machine_id} if machine_id else {}
+        self._cached_key: str | None = None
         # Downloads copy from both: the files of recent requests, and those that were saved.
         self._sources: list[Path] = []
         self._saved: list[Path] = []
@@ -203,10 +227,16 @@ class Client:
         """Return the best artifact or bundle for the request's machine if it is cached, or else its job."""
         # A machine asks again as it follows a job or an alias, and that is not another build in the server's figures.
         asked = digest_of(wish.model_dump(mode="json", exclude={"force"}))
-        is_repeat = asked in self._resolved
-        reply = self._post("/v1/resolve", wish, files, _resolve_reply, {REPEAT_HEADER: "true"} if is_repeat else {})
-        if not is_repeat:
-            self._resolved.append(asked)
+        headers = self._of_machine | ({CACHED_HEADER: self._cached_key} if self._cached_key else {})
+        if asked in self._resolved:
+            return self._post("/v1/resolve", wish, files, _resolve_reply, headers | {REPEAT_HEADER: "true"})
+        try:
+            reply = self._post("/v1/resolve", wish, files, _resolve_reply, headers)
+        except Problem as problem:
+            if problem.code in COUNTED_REFUSALS:
+                self._resolved.append(asked)
+            raise
+        self._resolved.append(asked)
         return reply
 
     def save(self, answer: Result | ModelVersion, folder: Place) -> Path:
@@ -261,15 +291,51 @@ class Client:
             self._server, lambda: self._server.request(ModelVersion, "PUT", path, json=body), files
         )
 
-    def point(self, alias: str, version: str) -> ModelVersion:
-        """Make `NAME:ALIAS` stand for `version`."""
-        return self._server.request(
-            ModelVersion, "PUT", f"/v1/aliases/{_checked_reference(alias)}", json={"version": version}
-        )
+    def point(self, alias: str, version: str, **terms: Any) -> ModelVersion:
+        """Make `NAME:ALIAS` stand for `version`. `terms` are `percent`, `force`, `max_failures` and `min_machines`."""
+        body = validated(AliasTarget, {"version": version, **terms}).model_dump(exclude_defaults=True)
+        return self._server.request(ModelVersion, "PUT", f"/v1/aliases/{_checked_reference(alias)}", json=body)
+
+    def alias_history(self, alias: str) -> list[AliasMove]:
+        """Return the moves of `NAME:ALIAS`, the newest first."""
+        return self._server.get(AliasHistory, f"/v1/aliases/{_checked_reference(alias)}").moves
+
+    def fleet(self, name: str | None = None) -> FleetStatus:
+        """Return what the machines have reported, on one model or on all."""
+        return self._server.get(FleetStatus, "/v1/fleet", model=name)
+
+    def build_for_fleet(self, reference: str) -> list[Coverage]:
+        """Build a version for every kind of machine that has reported on its model, and return what each now gets."""
+        path, tried = f"/v1/fleet/builds/{_checked_reference(reference)}", set[str | None]()
+        while True:
+            kinds, has_rejection = self._server.request(CoverageList, "POST", path).kinds, False
+            for each in kinds:
+                if each.job and (problem := self.wait(each.job).problem):
+                    each.state, each.detail = "refused", problem.detail
+                    has_rejection |= (
+                        Problem.from_document(problem.model_dump()).is_rejection and each.target not in tried
+                    )
+                elif each.job:
+                    each.state = "built"
+            # The server remembers a rejection, and goes on to the next best target.
+            if not has_rejection:
+                return kinds
+            tried.update(each.target for each in kinds)
+
+    def configure_model(self, name: str, *, build_for_fleet: bool) -> ModelSettings:
+        """Replace a model's settings."""
+        path = f"/v1/fleet/settings/{_checked_reference(name)}"
+        return self._server.request(ModelSettings, "PUT", path, json={"build_for_fleet": build_for_fleet})
+
+    def report(self, report: MachineReport) -> None:
+        """Say how a named model has started on a machine. It is tried once."""
+        with self._server.stream("POST", "/v1/reports", content=report.model_dump_json(exclude_none=True), timeout=5):
+            pass
 
     def model(self, reference: str) -> ModelVersion:
         """Return the version that `NAME:TAG` stands for."""
-        return self._server.get(ModelVersion, f"/v1/models/{_checked_reference(reference)}")
+        path = f"/v1/models/{_checked_reference(reference)}"
+        return self._server.request(ModelVersion, "GET", path, headers=self._of_machine)
 
     def models(self, name: str | None = None) -> Iterator[ModelVersion]:
         """Yield the versions of one model, or of all."""

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from epcache_base.files import partial_name, sha256_of
 from epcache_base.problems import Problem
 from epcache_client.local.locks import locked
+from epcache_client.local.machine_reports import machine_id
 from epcache_client.local.stamps import stamp_of
 from epcache_client.terminal import size
 
@@ -78,6 +79,10 @@ class LocalCache:
         """Delete the record under `key`, if there is one and the cache can be written."""
         with contextlib.suppress(OSError):
             self._note(key).unlink()
+
+    def machine_id(self) -> str | None:
+        """Return the id under which this cache's applications report; None if they do not."""
+        return machine_id(self._root, self._root / "locks")
 
     def folder_of(self, entry: str) -> Path:
         """Return the folder of an entry's files."""

@@ -32,6 +32,12 @@ MAX_BUILDS = 256
 MAX_PARTS = 10_000
 REPEAT_HEADER = "Epcache-Repeat"
 """Marks a request for builds that this client has asked for before, so that they are not counted twice."""
+COUNTED_REFUSALS = ("not_built", "forbidden", "no_fit")
+"""Those after which a machine falls back. Each is a miss."""
+CACHED_HEADER = "Epcache-Cached"
+"""The key of the result that a machine already has. The same answer again is no hit."""
+MACHINE_HEADER = "Epcache-Machine"
+"""A machine's id, which decides its side of a rollout."""
 
 
 def _relative_paths(files: dict[str, str]) -> dict[str, str]:

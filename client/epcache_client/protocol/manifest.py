@@ -99,6 +99,9 @@ class Manifest(OpenModel):
     """The version of the pipeline that built it."""
     predates_checks: bool = False
     """An earlier pipeline built it, whose proof found less. The server sets this as it answers."""
+    self_tests_passed: int = 0
+    self_tests_failed: int = 0
+    """On so many real devices, by their own reports, which prove nothing. The server sets these as it answers."""
     key: str
     created_at: datetime
     target: str

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PlainSerializer, StringConstraints, model_validator
 
+from epcache_base.problems import Problem
 from epcache_client.protocol.builds import File, Files, Source
 from epcache_client.protocol.bundles import FolderSource
 from epcache_client.protocol.names import NAME, TAG
@@ -30,18 +31,32 @@ class Defaults(BuildSpec, ProofOptions):
     }
 
 
-class Publication(Defaults, Source):
+class Release(StrictModel):
+    """Who gets a version."""
+
     aliases: list[Tag] = Field(default=[], max_length=64)
     """These move to the version."""
+    device_source: bool = False
+    """Whether a `device` token may download its source, to fall back on."""
 
 
-class BundlePublication(Defaults, FolderSource):
-    aliases: list[Tag] = Field(default=[], max_length=64)
-    """These move to the version."""
+class Publication(Defaults, Source, Release):
+    pass
+
+
+class BundlePublication(Defaults, FolderSource, Release):
+    pass
 
 
 class AliasTarget(StrictModel):
     version: Tag
+    percent: int = Field(default=100, ge=0, le=100)
+    """The share of machines that get it. Below 100, the others keep the alias's version."""
+    force: bool = False
+    """Move the alias even if the version is not built for its machines."""
+    max_failures: float = Field(default=0.2, ge=0, le=1)
+    min_machines: int = Field(default=5, ge=1)
+    """A rollout is undone once so many machines have tried the version, and it has failed on more than that share."""
 
 
 class ModelVersion(OpenModel):
@@ -49,16 +64,29 @@ class ModelVersion(OpenModel):
     version: str
     aliases: list[str]
     """`latest` is the newest version, unless it was pointed elsewhere."""
+    rollouts: dict[str, int] = {}
+    """The percentage of each alias's machines that are being moved to it."""
+    device_source: bool = False
     source: Annotated[Source, PlainSerializer(Source.public, Source)]
     """Without its calibration data, which is private."""
     calibration_files: int = 0
     """How many files of calibration data it holds."""
     files: list[File]
-    """The source, for a machine that no artifact fits: the model, and its weight files under their paths."""
+    """The source, for a machine that no artifact fits: the model, and its weight files under their paths.
+
+    It is empty for a `device` token, unless the version has `device_source`.
+    """
     defaults: Defaults
     bundle: BundleOptions | None = None
     """For a folder of models, its own defaults. `files` and `source.files` are then the whole folder."""
     created_at: datetime
+
+    def require_files(self) -> list[File]:
+        """Return its `files`. Raises `forbidden` if they were kept from this token."""
+        if not self.files:
+            detail = f"{self.name}:{self.version} gives devices no source to fall back on."
+            raise Problem("forbidden", f"{detail} To allow that, push it again with --device-source.")
+        return self.files
 
 
 class ModelList(OpenModel):

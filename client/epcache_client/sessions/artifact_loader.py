@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from epcache_base.problems import Code, Problem, as_problem
 from epcache_client.local.cache import LocalCache
+from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.sessions.configuration import Configuration
 from epcache_client.sessions.records import CachedArtifact
 from epcache_client.sessions.runtime import Runtime
@@ -82,8 +83,7 @@ class ArtifactLoader:
         return self._cache.read(self._trial_key(record), _Trial) or _Trial()
 
     def _trial_key(self, record: CachedArtifact) -> object:
-        tolerance = [record.tolerance] if record.tolerance else []
-        return ["trial", self._runtime.identity(), record.entry, *tolerance, *self._part]
+        return [*_trial_key(self._runtime.identity(), record), *self._part]
 
     @contextlib.contextmanager
     def _on_trial(self, record: CachedArtifact) -> Iterator[_Trial]:
@@ -151,6 +151,16 @@ class ArtifactLoader:
 
     def _record_failure(self, record: CachedArtifact, reason: str) -> None:
         self._cache.write(self._trial_key(record), _Trial(reason=reason, until=time.time() + _FAILURE_SECONDS))
+
+
+def has_worked(cache: LocalCache, runtime: list[object], record: CachedArtifact) -> bool:
+    """Return whether nothing speaks against an artifact on this runtime. A bundle's graphs may be on trial apart."""
+    trial = cache.read(_trial_key(runtime, record), _Trial)
+    return trial.loads if trial else record.model == INDEX_FILE
+
+
+def _trial_key(runtime: list[object], record: CachedArtifact) -> list[object]:
+    return ["trial", runtime, record.entry, *([record.tolerance] if record.tolerance else [])]
 
 
 def _load_failure(record: CachedArtifact, error: Exception) -> Problem:

@@ -1,12 +1,15 @@
 """Open one session, or find one folder: from the server's artifact where that can be had, or else from the source."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from epcache_base.problems import Problem, as_problem, fault_in
 from epcache_client.local.cache import LocalCache
+from epcache_client.local.machine_reports import ARTIFACT_FAILURES
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.names import is_digest
@@ -68,17 +71,22 @@ class SessionLoader:
         self._named_provider = provider_for(request.target or "", request.options.get("precision"))
         self.runtime = Runtime(self._named_provider.provider if self._named_provider else None, run_time_options)
         self._copies = ServerCopies(request, cache, self.runtime, warn, patience)
+        self._self_test = "none"
+        self._failed: tuple[CachedArtifact, str] | None = None
+        """The server's artifact, if it has not worked here, and the code that says why."""
+        self._load_seconds: float | None = None
 
     def session(self, configuration: Configuration) -> tuple[Any, Origin]:
         """Return an `InferenceSession`, and where it came from."""
         return self._start(
             lambda: self._session_of_artifact(configuration),
             lambda cause: self._session_of_source(configuration, cause),
+            lambda record: self._load_session(configuration, record),
         )
 
     def folder(self) -> tuple[Path, Origin]:
         """Return the folder of a bundle or of its source, and where it came from."""
-        return self._start(self._folder_of_bundle, self._folder_of_source)
+        return self._start(self._folder_of_bundle, self._folder_of_source, self._load_folder)
 
     @property
     def _request(self) -> ModelRequest:
@@ -88,11 +96,38 @@ class SessionLoader:
         self,
         from_artifact: Callable[[], tuple[_Opened, Origin]],
         from_source: Callable[[Problem | None], tuple[_Opened, Origin]],
+        load: _Load[_Opened],
+    ) -> tuple[_Opened, Origin]:
+        """Return what `_open` does, and have the server told how that went."""
+        if self._patience.strict and not self._patience.wait:
+            raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
+        try:
+            opened, origin = self._open(from_artifact, from_source, load)
+        except Problem as problem:
+            self._follow_up(Origin("none", None, None, None, problem, "none"))
+            raise
+        self._follow_up(origin)
+        return opened, origin
+
+    def _follow_up(self, origin: Origin) -> None:
+        outcome = {name: getattr(origin, name) for name in ("origin", "key", "target", "version")}
+        outcome |= {"problem": origin.problem and origin.problem.code, "self_test": self._self_test}
+        if self._failed:
+            record, code = self._failed
+            outcome |= {"failed_version": record.version, "failed_key": record.key, "problem": code}
+            outcome["self_test"] = "failed" if code == "output_mismatch" else "none"
+        # If no process or thread can be started, or the machine cannot be described, the result is still good.
+        with contextlib.suppress(Exception):
+            self._copies.follow_up(outcome | {"load_seconds": self._load_seconds})
+
+    def _open(
+        self,
+        from_artifact: Callable[[], tuple[_Opened, Origin]],
+        from_source: Callable[[Problem | None], tuple[_Opened, Origin]],
+        load: _Load[_Opened],
     ) -> tuple[_Opened, Origin]:
         """Return what `from_artifact` opens or, unless the start is strict, what `from_source` does in its place."""
         is_strict = self._patience.strict
-        if is_strict and not self._patience.wait:
-            raise Problem("invalid_request", "strict=True never opens the source, so it has to wait.")
         found, problem = None, None
         try:
             found = from_artifact()
@@ -105,15 +140,41 @@ class SessionLoader:
             if is_strict:
                 raise problem from error
             self._warn(problem.code, f"It starts without a server's artifact. {problem.detail}")
+        if found:
+            return found
+        started = time.monotonic()
         try:
-            opened, origin = found or from_source(problem)
+            opened, origin = from_source(problem)
         except OSError as failure:
             raise as_problem(failure) from failure
-        if not found:
-            origin = origin._replace(problem=self._why_fallen_back(problem, origin))
-        with contextlib.suppress(OSError, RuntimeError):  # no process or thread can be started, but the result is good
-            self._copies.recheck_in_background()
-        return opened, origin
+        except Problem as failure:
+            if not (problem and failure.code == "forbidden" and problem.code != "forbidden"):
+                raise
+            problem.detail += f" {failure.detail}"
+            return self._from_previous(load, problem)
+        self._load_seconds = time.monotonic() - started
+        return opened, origin._replace(problem=self._why_fallen_back(problem, origin))
+
+    def _from_previous(self, load: _Load[_Opened], cause: Problem) -> tuple[_Opened, Origin]:
+        """Open the version that worked before, on a device that may have no source. Without one, raise `cause`."""
+        if record := self._copies.previous_artifact():
+            with contextlib.suppress(Problem, DamagedCopyError):
+                opened, passed = load(record)
+                return opened, self._origin("cache", record, passed)._replace(problem=cause)
+        raise as_problem(cause) from None
+
+    def _tried(self, load: _Load[_Opened], record: CachedArtifact) -> tuple[_Opened, list[str]]:
+        """Load the server's artifact, and note for the report how that went."""
+        started = time.monotonic()
+        try:
+            opened, passed = load(record)
+        except Problem as problem:
+            self._failed = (record, problem.code) if problem.code in ARTIFACT_FAILURES else None
+            raise
+        self._load_seconds = time.monotonic() - started
+        if passed:
+            self._self_test = "emulated" if self.runtime.is_emulated(record.choice) else "passed"
+        return opened, passed
 
     def _session_of_artifact(self, configuration: Configuration) -> tuple[Any, Origin]:
         try:
@@ -123,17 +184,7 @@ class SessionLoader:
         self._require_device()
         self._copies.look_up()
         self._require_own_weights()
-        loader = ArtifactLoader(self._copies.cache, self.runtime, configuration, strict=self._patience.strict)
-
-        def load(record: CachedArtifact) -> tuple[Any, list[str]]:
-            if record.model == INDEX_FILE:  # a model with buckets comes as a bundle
-                from epcache_client.sessions.bucket_loader import BucketLoader
-
-                cache, strict = self._copies.cache, self._patience.strict
-                buckets = BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict)
-                return buckets.load(record, lambda: self._path_of(self._copies.source()))
-            return loader.load(record), [record.model] if record.self_test else []
-
+        load = functools.partial(self._load_session, configuration)
         if found := self._from_cache(load):
             return found
         if self._can_do_without_server(configuration):
@@ -142,21 +193,30 @@ class SessionLoader:
             raise _NotAskedError
         return self._from_server(load)
 
+    def _load_session(self, configuration: Configuration, record: CachedArtifact) -> tuple[Any, list[str]]:
+        cache, strict = self._copies.cache, self._patience.strict
+        if record.model == INDEX_FILE:  # a model with buckets comes as a bundle
+            from epcache_client.sessions.bucket_loader import BucketLoader
+
+            buckets = BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict)
+            return buckets.load(record, lambda: self._path_of(self._copies.source()))
+        session = ArtifactLoader(cache, self.runtime, configuration, strict=strict).load(record)
+        return session, [record.model] if record.self_test else []
+
     def _folder_of_bundle(self) -> tuple[Path, Origin]:
         self._require_device()
         self._copies.look_up()
+        return self._from_cache(self._load_folder) or self._from_server(self._load_folder)
+
+    def _load_folder(self, record: CachedArtifact) -> tuple[Path, list[str]]:
         cache = self._copies.cache
         loader = ArtifactLoader(cache, self.runtime, self.runtime.configuration(None), strict=self._patience.strict)
-
-        def load(record: CachedArtifact) -> tuple[Path, list[str]]:
-            return cache.folder_of(record.entry), loader.passed_in_folder(record)
-
-        return self._from_cache(load) or self._from_server(load)
+        return cache.folder_of(record.entry), loader.passed_in_folder(record)
 
     def _from_cache(self, load: _Load[_Opened]) -> tuple[_Opened, Origin] | None:
         if record := self._copies.cached_artifact():
             try:
-                opened, passed = load(record)
+                opened, passed = self._tried(load, record)
                 return opened, self._origin("cache", record, passed)
             except DamagedCopyError:
                 self._warn("digest_mismatch", "The local copy is damaged or gone. It is fetched again.")
@@ -165,7 +225,7 @@ class SessionLoader:
     def _from_server(self, load: _Load[_Opened]) -> tuple[_Opened, Origin]:
         record = self._copies.fetch_artifact()
         try:
-            opened, passed = load(record)
+            opened, passed = self._tried(load, record)
         except DamagedCopyError:
             raise Problem("load_failed", "The local copy changed as soon as it was written.") from None
         return opened, self._origin("server", record, passed)

@@ -9,9 +9,10 @@ from epcache_client.local.cache import LocalCache
 from epcache_client.local.input_files import LocalInputs, input_places
 from epcache_client.local.model import LocalModel
 from epcache_client.local.stamps import are_unchanged
+from epcache_client.protocol.names import is_digest
 from epcache_client.sessions.records import CachedArtifact
 
-Kind = Literal["artifact", "source"]
+Kind = Literal["artifact", "source", "report"]
 
 
 class ModelRequest(NamedTuple):
@@ -30,8 +31,15 @@ class ModelRequest(NamedTuple):
     """The absolute places of a path's calibration data."""
 
     def key(self, kind: str) -> list[object]:
-        """Return the key of a record about this model. A name means something only for one server and token."""
-        return [f"{kind} of a folder" if self.is_folder else kind, self.server, self.token, self.model]
+        """Return the key of a record about this model. A name means something only for one server and namespace."""
+        parts = self.token.split("_")
+        # A token ends with a digest of its namespace, unless an earlier release made it.
+        namespace = parts[3] if len(parts) == 4 and parts[0] == "epc" else self.token
+        return [f"{kind} of a folder" if self.is_folder else kind, self.server, namespace, self.model]
+
+    @property
+    def is_named(self) -> bool:
+        return not (self.is_path or is_digest(self.model))
 
     def artifact_key(self, local: LocalModel | None, runtime: list[object]) -> list[object]:
         """Return the key of the artifact's record, given the model's digests and the runtime's identity."""

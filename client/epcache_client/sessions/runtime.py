@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from epcache_base import plugins
 from epcache_base.files import sha256_of
-from epcache_base.plugins import device_kind, this_platform
+from epcache_base.plugins import device_kind, lasting_details, this_platform
 from epcache_base.problems import Problem
 from epcache_client.sessions.configuration import Configuration, Configure
 from epcache_client.vendors import VENDORS, run_time_part, vendor_named, vendor_of
@@ -24,8 +24,6 @@ CPU = "CPUExecutionProvider"
 UNSUPPORTED, PREFERS_RECOMPILATION = "EP_UNSUPPORTED", "EP_SUPPORTED_PREFER_RECOMPILATION"
 
 _PREFERENCE = ("npu", "gpu", "cpu")
-# Metadata that changes with a boot or with the load: an adapter's handle and slot, its memory and its temperature.
-_VOLATILE_ENDINGS = ("LUID", "UUID", "PCI_INFO", "MEM_SIZE", "MEMORY_STATISTICS", "THERMAL")
 _MAX_DETAIL_LENGTH = 4096
 _registering = threading.Lock()
 
@@ -70,7 +68,7 @@ class Runtime:
             [
                 each.ep_name,
                 [device_kind(each), each.device.vendor_id, each.device.device_id],
-                _lasting(each.ep_metadata),
+                lasting_details(each.ep_metadata),
                 _library_size(each),
                 getattr(_package(each.ep_name), "__version__", None),
             ]
@@ -178,7 +176,7 @@ class Runtime:
     def lasting_facts(self, device: Any) -> dict[str, Any]:
         """Return the fields of a `Device`, without the metadata that changes while the software stays the same."""
         described = self._described(device)
-        return {**described, "details": _lasting(described["details"])}
+        return {**described, "details": lasting_details(described["details"])}
 
     def _add_provider(self, options: Any, choice: ProviderChoice) -> None:
         if (device := self.device_for(choice.provider, choice.device)) is None:
@@ -252,15 +250,6 @@ def _package(provider: str) -> Any:
         return importlib.import_module(VENDORS[provider].package)
     except (KeyError, ImportError):
         return None
-
-
-def _lasting(metadata: Mapping[str, str]) -> dict[str, str]:
-    """Return a device's metadata without what changes while the software stays the same."""
-    return {
-        key: value
-        for key, value in metadata.items()
-        if not (key == "library_path" or key.startswith("RANGE_FOR") or key.upper().endswith(_VOLATILE_ENDINGS))
-    }
 
 
 def _is_emulator(device: Any, vendor: Vendor) -> bool:

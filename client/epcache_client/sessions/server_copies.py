@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from epcache_base.problems import Problem
 from epcache_client.local.cache import LocalCache
+from epcache_client.local.machine_reports import anonymous
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.names import is_digest
 from epcache_client.sessions.artifact_loader import Warn
 from epcache_client.sessions.known_faults import KnownFaults, ServerMiss
+from epcache_client.sessions.outbox import Outbox
 from epcache_client.sessions.records import CachedArtifact, CachedSource, Moment, is_recent, refusal_key
 from epcache_client.sessions.request import FetchTask, Kind, ModelRequest
 from epcache_client.sessions.runtime import Runtime
@@ -140,12 +142,31 @@ class ServerCopies:
         atexit.register(shutil.rmtree, self.cache.folder, ignore_errors=True)
         return self._fetch(CachedSource, timeout=None, silence=self._patience.timeout)
 
-    def recheck_in_background(self) -> None:
-        """Have stale records checked for the next start. Call it once the session is open, which it would slow."""
+    def previous_artifact(self) -> CachedArtifact | None:
+        """Return the artifact of the version before, if its files are still whole."""
+        key = self.request.artifact_key(None, self._runtime.identity())
+        record = self.cache.read(["previous", key], CachedArtifact)
+        return record if record and self.cache.is_whole(record.entry) else None
+
+    def follow_up(self, outcome: dict[str, Any]) -> None:
+        """Have stale records checked, and the start reported. Call it once the session is open, which it would slow."""
+        is_report_due = self._put_report(outcome)
         if self._stale_kinds and not is_recent(self.cache.read(self._attempt_key, Moment), _RECHECK_SECONDS):
             for kind in self._stale_kinds:
                 # An application that has its own model may well be offline.
                 self._fetch_in_background(kind, may_be_offline=self.request.is_path)
+        elif is_report_due:  # any helper sends it
+            from epcache_client.sessions.helper.process import fetch_in_background
+
+            fetch_in_background(self._task("report"))
+
+    def _put_report(self, outcome: dict[str, Any]) -> bool:
+        request = self.request
+        if not (request.server and request.is_named and (machine_id := self.cache.machine_id())):
+            return False
+        target = None if request.target == ANY_CPU else request.target
+        about = anonymous(self._machine(), request.options | {"target": target})
+        return Outbox(self.cache, request).put({"id": machine_id, "model": request.model, **outcome, **about})
 
     def _usable(self, record: _Copy, other: CachedArtifact | None = None) -> _Copy | None:
         """Return `record` if its files are whole, or a newer one if the server must be asked first."""

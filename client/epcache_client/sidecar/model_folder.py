@@ -50,6 +50,8 @@ class InstalledModel(OpenModel):
     provider_options: dict[str, str] = {}
     verified: Verified | None = None
     """What the server and this machine's self-test have shown."""
+    self_tested: bool = False
+    """It has passed a self-test on this machine."""
     self_test: str | None = None
     """Its path, for one model."""
     models: dict[str, IndexedModel | None] | None = Field(default=None, exclude_if=lambda models: models is None)
@@ -79,7 +81,7 @@ class InstalledModel(OpenModel):
 
     def is_like(self, other: "InstalledModel | None") -> bool:
         """Return whether `other` has the same files for the same reason, whatever has been shown of them since."""
-        shown = {"verified": True, "problem": True, "models": {"__all__": {"verified"}}}
+        shown = {"verified": True, "self_tested": True, "problem": True, "models": {"__all__": {"verified"}}}
         return other is not None and self.model_dump(exclude=shown) == other.model_dump(exclude=shown)  # type: ignore[arg-type]
 
     def blobs(self) -> list[File]:

@@ -42,6 +42,7 @@ def self_tested(installed: InstalledModel, folder: Path, result: Result) -> Inst
     for path in models.keys() & answer["passed"]:
         models[path].verified = "outputs"
     if answer["passed"]:
+        tested.self_tested = True
         tested.verified = least_of(each.verified for each in models.values()) if models else "outputs"
     return tested
 

@@ -14,6 +14,7 @@ from epcache_base.plugins import this_platform
 from epcache_base.problems import Problem, listing
 from epcache_client.http.cache_client import CacheClient
 from epcache_client.http.client import Client, resolve_memory
+from epcache_client.local.machine_reports import machine_id
 from epcache_client.local.requests import probe_machine
 from epcache_client.protocol.models import Machine
 from epcache_client.sidecar.model_list import SidecarConfig
@@ -53,13 +54,14 @@ def run_sidecar(connect: Connect, listed: SidecarConfig, flags: SidecarFlags) ->
         print(json.dumps(sidecar.status(), indent=2))
 
 
-def through_server(server: str | None, patience: float) -> Connect:
-    """Return the way to a server."""
+def through_server(server: str | None, patience: float, output: Path) -> Connect:
+    """Return the way to a server. The machine's id is kept in the `output` folder."""
     resolved = resolve_memory()
 
     @contextlib.contextmanager
     def connect(retry: bool) -> Iterator[CacheClient]:
-        with Client(server, patience=patience if retry else 0) as client:
+        own_id = machine_id(output, output / ".locks")
+        with Client(server, patience=patience if retry else 0, machine_id=own_id) as client:
             client._resolved = resolved  # so that each look at a model is not counted as another hit
             client.ping()
             yield client

@@ -2,24 +2,28 @@
 
 import contextlib
 import logging
+import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from epcache_base.files import chunks_of
-from epcache_base.problems import Problem, causes_of, fault_in
+from epcache_base.problems import Problem, as_problem, causes_of, fault_in
 from epcache_client.http.cache_client import CacheClient, again_if_lost, download_with, why_disproved
+from epcache_client.http.client import Client
 from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.input_files import Uploads
-from epcache_client.local.model import LocalModel
+from epcache_client.local.machine_reports import ARTIFACT_FAILURES
+from epcache_client.local.model import LocalModel, is_path
 from epcache_client.local.requests import read_wanted, resolve_request
 from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.layout import INDEX_FILE, source_layout
 from epcache_client.protocol.models import Machine, ResolveRequest
+from epcache_client.protocol.names import is_digest
 from epcache_client.protocol.proof_gaps import (
     least_tolerance,
     proof_warnings,
@@ -30,6 +34,7 @@ from epcache_client.sessions.request import accepts_unproven
 from epcache_client.sidecar.folders import LinkedFolder, PlainFolder
 from epcache_client.sidecar.model_folder import MODEL_FILE, InstalledModel
 from epcache_client.sidecar.model_list import ModelEntry
+from epcache_client.sidecar.reporter import Reporter
 from epcache_client.sidecar.self_tests import self_tested
 from epcache_client.vendors import provider_for
 
@@ -74,8 +79,12 @@ class ModelUpdater:
         self._request_digest = digest_of([each and each.model_dump(exclude_defaults=True) for each in (entry, machine)])
         self._local: LocalModel | None = None
         self._last_warning: str | None = None
-        self._unloaded: dict[str, tuple[float, str]] = {}
-        """For the last artifact that did not load in its self-test: when to try again, and why it did not."""
+        self._unusable: dict[str, tuple[float, Problem]] = {}
+        """For the last artifact that failed its self-test: when to try again, and why it failed."""
+        self._reporter = Reporter()
+        self._offered: Result | None = None
+        self._refusal: Problem | None = None
+        """These two are the server's answer in the last update."""
         self.problem: Problem | None = None
         self.installed = self._current()
 
@@ -89,7 +98,7 @@ class ModelUpdater:
         """Install the current artifact. After an error, kept in `problem`, the old one stays unless disproved."""
         self.installed, problem = self._current(), None
         try:
-            with self._folder.lock(), connect() as client:
+            with self._folder.lock(), connect() as client, self._reporting(client):
                 again_if_lost(lambda: self._update(client))
         except Problem as error:
             problem = error
@@ -103,6 +112,23 @@ class ModelUpdater:
             logger.warning("%s", warning, extra={"model": self._name, "code": problem.code})
         self._last_warning = warning
         self._on_change()
+
+    @contextlib.contextmanager
+    def _reporting(self, client: CacheClient) -> Iterator[None]:
+        """Tell a server how the block has ended."""
+        self._offered = self._refusal = None
+        if not isinstance(client, Client):
+            yield
+            return
+        client._cached_key = self.installed.key if self.installed else None
+        try:
+            yield
+        except Problem as problem:
+            self._refusal = self._refusal or problem
+            raise
+        finally:
+            if client.machine_id and not (is_path(self._entry.model) or is_digest(self._entry.model)):
+                self._reporter.send(client, self._request(), self._current(), self._refusal, self._offered)
 
     @property
     def _digests(self) -> dict[str, Any]:
@@ -129,10 +155,12 @@ class ModelUpdater:
         entry = self._entry
         if not (self._local and self._local.is_unchanged()):
             self._local = read_wanted(entry.model, entry.omit, entry.calibration, self._local)
-        options = entry.model_dump(exclude={"model", "calibration"}) | {"name": MODEL_FILE}
-        request = resolve_request(self._local or entry.model, self._machine, options)
-        uploads = self._local.uploads() if self._local else Uploads({})
+        request, uploads = self._request(), self._local.uploads() if self._local else Uploads({})
         return uploads.send(lambda files: send(request, files))
+
+    def _request(self) -> ResolveRequest:
+        options = self._entry.model_dump(exclude={"model", "calibration"}) | {"name": MODEL_FILE}
+        return resolve_request(self._local or self._entry.model, self._machine, options)
 
     def _update(self, client: CacheClient) -> None:
         # First, since the wait for a repair can be long.
@@ -140,10 +168,12 @@ class ModelUpdater:
         try:
             result = self._ask(client.resolve)
         except Problem as problem:
+            self._refusal = problem
             if problem.is_rejection:  # the job that failed may have disproved it
                 self._withdraw_if_disproved(client)
             self._fall_back_on_source(client, problem)
         else:
+            self._offered = result
             self._install_artifact(client, result)
 
     def _fall_back_on_source(self, client: CacheClient, problem: Problem) -> None:
@@ -153,9 +183,11 @@ class ModelUpdater:
         if problem.extra.get("comparable") is False and not (self._strict or artifact):
             self._install_for_cpu(client, problem)
             return
-        if self._strict or not (problem.code == "no_fit" or (causes <= _COMPILE_FAILURES and not artifact)):
+        if self._strict or not (
+            problem.code == "no_fit" or (causes <= {*_COMPILE_FAILURES, "not_built"} and not artifact)
+        ):
             raise problem
-        source = self._source(client)
+        source = self._source(client, problem)
         was_disproved = bool(self.installed and self.installed.disproved and self.installed.files == source.files)
         fault = next(filter(None, (fault_in(problem, provider) for provider in self._providers)), None)
         source.disproved = was_disproved or bool(fault)
@@ -202,8 +234,8 @@ class ModelUpdater:
         current = self._current()
         if current and current.failed_files == digest:
             raise Problem("output_mismatch", current.problem or "The artifact has failed its self-test.")
-        if current and not current.key and (unloaded := self._unloaded.get(digest)) and time.time() < unloaded[0]:
-            raise Problem("load_failed", unloaded[1])
+        if current and (unusable := self._unusable.get(digest)) and time.time() < unusable[0]:
+            raise as_problem(unusable[1])
         try:
             if not (installed.version or accepts_unproven(self._entry.model_dump())):
                 require_comparable(result)
@@ -211,8 +243,9 @@ class ModelUpdater:
                 logger.warning("%s", warning, extra={"model": self._name, "code": "unproven"})
             self._install(client, installed, "In place", result)
         except Problem as problem:
-            if problem.code == "load_failed":  # it may load later, whereas wrong outputs are for good
-                self._unloaded = {digest: (time.time() + _RELOAD_SECONDS, problem.detail)}
+            if problem.code in ARTIFACT_FAILURES:  # it may load later, whereas wrong outputs are for good
+                pause = _RELOAD_SECONDS if problem.code == "load_failed" else math.inf
+                self._unusable = {digest: (time.time() + pause, as_problem(problem))}
             if problem.code in _UNUSABLE and not self._strict:
                 self._install_for_cpu(client, problem, digest if problem.code == "output_mismatch" else None)
             raise
@@ -220,13 +253,16 @@ class ModelUpdater:
     def _install_for_cpu(self, client: CacheClient, problem: Problem, failed_files: str | None = None) -> None:
         marks = {"disproved": True, "problem": problem.detail, "failed_files": failed_files}
         message = "Its source is in place, for the application to run on the CPU provider."
-        self._install(client, self._source(client).model_copy(update=marks), message)
+        self._install(client, self._source(client, problem).model_copy(update=marks), message)
 
-    def _source(self, client: CacheClient) -> InstalledModel:
+    def _source(self, client: CacheClient, cause: Problem | None = None) -> InstalledModel:
+        """Return the source's record. If the token may not have it, raise the `cause` for which it was wanted."""
         if not self._local:
             named = client.model(self._entry.model)
+            if cause and not named.files:
+                raise cause
             version = f"{named.name}:{named.version}"
-            return InstalledModel(version=version, files=named.files, **self._digests)
+            return InstalledModel(version=version, files=named.require_files(), **self._digests)
         paths = self._local.by_digest()
         layout = {path: digest for path, digest in self._local.files.items() if path != INDEX_FILE}
         if self._local.model:

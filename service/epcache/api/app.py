@@ -12,6 +12,7 @@ from epcache.api import (
     chunks,
     compiles,
     errors,
+    fleet,
     hooks,
     jobs,
     models,
@@ -42,12 +43,13 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     app.state.api = ApiState(service, lifecycle)
     app.state.describer = Describer(lifecycle.draining)
     submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
-    naming = (models.router, models.json_router, hooks.router, hooks.json_router)
+    naming = (models.router, models.json_router, hooks.router, hooks.json_router, fleet.router, fleet.json_router)
     for_agents = (agents.router, agents.json_router)
     downloading = (artifacts.router, chunks.router, chunks.json_router)
-    # Routes are tried in this order, so the one that every machine calls is the first.
+    # Routes are tried in this order, so those that every machine calls come first.
     for router in (
         models.resolve_router,
+        fleet.report_router,
         *submitting,
         *naming,
         *for_agents,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 
-from epcache.api.context import MayAdminister, MayRead, Search
+from epcache.api.context import AsDevice, MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY
 from epcache.api.responses import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import Form, form_download, tar_download
@@ -73,8 +73,9 @@ def unpin_artifact(key: Digest, server: MayAdminister) -> None:
 
 
 @router.post("/{key}/check", status_code=204)
-def check_artifact(key: Digest, server: MayRead) -> None:
+def check_artifact(key: Digest, server: AsDevice) -> None:
     """Hash the stored files again, after a download had the wrong digest. Damage is 404, and a disproof 410."""
+    server.require_served(key)
     server.cache.servable(key, rehash=True)
 
 
@@ -83,7 +84,7 @@ def check_copy(
     key: Digest,
     sha256: Annotated[list[Digest], Query(min_length=1, description="The digest of each file of the copy.")],
     response: Response,
-    server: MayRead,
+    server: AsDevice,
 ) -> None:
     """Ask whether a copy was shown to be wrong, which is 410. It holds after a repair, an eviction or a deletion."""
     response.headers["Cache-Control"] = "no-store"
@@ -113,16 +114,17 @@ def reinstate_artifact(
 def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
     """Read what the artifact was built for, by what, and what was proven or disproved."""
     response.headers["Cache-Control"] = "no-cache"
-    return server.cache.manifest(key, is_use=False)
+    return server.cache.describe(key)
 
 
 @router.get("/{key}/tar", **described_download(TAR))
 @router.head("/{key}/tar", operation_id="measure_tar", **described_download(TAR))
 def download_tar(
-    key: Digest, request: Request, server: MayRead, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
+    key: Digest, request: Request, server: AsDevice, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
 ) -> Response:
     """Download all files of one form, with the model under `name`."""
     relative_path(name)
+    server.require_served(key)
     manifest = server.cache.servable(key)
     download = tar_download(manifest, name, embed)
     return mark_if_outdated(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)
@@ -135,10 +137,11 @@ def download_file(
     form: Form,
     name: str,
     request: Request,
-    server: MayRead,
+    server: AsDevice,
     redirect: Redirect = True,
 ) -> Response:
     """Download one file. The model answers to any name that ends in .onnx. The ETag is the file's SHA-256."""
+    server.require_served(key, form)
     manifest = server.cache.servable(key)
     download = form_download(manifest, form, name)
     return mark_if_outdated(download_response(request, server, download, name, OCTETS, redirect=redirect), manifest)

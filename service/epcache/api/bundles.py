@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from epcache.api.artifacts import described_download
 from epcache.api.compiles import Waiting, bundle_tar_response, query_of, respond_with_bundle
-from epcache.api.context import MayAdminister, MayRead, Search
+from epcache.api.context import AsDevice, MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.app.bundles import Bundler
@@ -123,15 +123,17 @@ def unpin_bundle(key: Digest, server: MayAdminister) -> None:
 
 
 @router.post("/{key}/check", status_code=204)
-def check_bundle(key: Digest, server: MayRead) -> None:
+def check_bundle(key: Digest, server: AsDevice) -> None:
     """Hash the stored files again, after a download had the wrong digest. Damage is 404, and a disproof 410."""
+    server.require_served(key)
     Bundler(server.cache).get(key, rehash=True)
 
 
 @router.get("/{key}/tar", **described_download(TAR))
 @router.head("/{key}/tar", operation_id="measure_bundle_tar", **described_download(TAR))
-def download_bundle_tar(key: Digest, request: Request, server: MayRead) -> Response:
+def download_bundle_tar(key: Digest, request: Request, server: AsDevice) -> Response:
     """Download the whole folder."""
+    server.require_served(key)
     return bundle_tar_response(request, server, Bundler(server.cache).get(key))
 
 
@@ -141,10 +143,11 @@ def download_bundle_file(
     key: Digest,
     path: str,
     request: Request,
-    server: MayRead,
+    server: AsDevice,
     redirect: Annotated[bool, Query(description="If false, the bytes never come from the object store.")] = True,
 ) -> Response:
     """Download one file of the folder. The ETag is the file's SHA-256."""
+    server.require_served(key)
     download = Bundler(server.cache).download(key, path)
     return download_response(request, server, download, posixpath.basename(path), OCTETS, redirect=redirect)
 

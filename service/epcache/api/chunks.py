@@ -14,11 +14,12 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from epcache.api.artifacts import Redirect
-from epcache.api.context import Context, MayRead
+from epcache.api.context import AsDevice, Context
 from epcache.api.request_bodies import BINARY, JsonRoute
 from epcache.api.responses import OCTETS, json_response
 from epcache.api.uploads import FileDigest
 from epcache.app.chunk_indexes import Describer
+from epcache.app.devices import require_address
 from epcache.domain.downloads import Download, StoredPiece
 from epcache.store.namespace.reader import file_at, open_ranges, presigned_address
 from epcache_base.problems import Problem
@@ -35,8 +36,10 @@ _BYTES_OR_PENDING = _BYTES | {202: {"description": "It is still being made. Ask 
 def _file(
     sha256: FileDigest,
     url: Annotated[str, Query(max_length=8192, description="The file's `url`, as a result or a version gives it.")],
-    server: MayRead,
+    server: AsDevice,
 ) -> StoredPiece:
+    if server.is_device:
+        require_address(server.cache, url)
     (piece,) = file_at(server.cache, url, sha256).pieces
     if isinstance(piece, bytes):
         raise Problem("not_found", "This file is not stored. Download it whole.")
@@ -47,14 +50,14 @@ _File = Annotated[StoredPiece, Depends(_file)]
 
 
 @router.get("/{sha256}/sample", response_class=Response, responses=_BYTES_OR_PENDING)
-async def read_sample(request: Request, file: _File, server: MayRead) -> Response:
+async def read_sample(request: Request, file: _File, server: AsDevice) -> Response:
     """Read a sample of a file, which tells whether another file shares enough with it to be worth the index."""
     describer: Describer = request.app.state.describer
     return _description(await _result_of(describer.sample(server.cache, file)))
 
 
 @router.get("/{sha256}/index", response_class=Response, responses=_BYTES_OR_PENDING)
-async def read_index(request: Request, file: _File, server: MayRead) -> Response:
+async def read_index(request: Request, file: _File, server: AsDevice) -> Response:
     """Read the list of a file's content-defined chunks. The first request has it made."""
     describer: Describer = request.app.state.describer
     stored = await _result_of(describer.stored_index(server.cache, file))
@@ -62,7 +65,7 @@ async def read_index(request: Request, file: _File, server: MayRead) -> Response
 
 
 @json_router.post("/{sha256}/ranges", response_model=StoreAddress, responses=_BYTES)
-def read_ranges(wanted: RangeRequest, file: _File, server: MayRead, redirect: Redirect = True) -> Response:
+def read_ranges(wanted: RangeRequest, file: _File, server: AsDevice, redirect: Redirect = True) -> Response:
     """Download ranges of a file, one after the other; or learn the address in the object store that has them."""
     edges = [edge for pair in wanted.ranges for edge in pair]
     if any(start >= end for start, end in wanted.ranges) or edges != sorted(edges):

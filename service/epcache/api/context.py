@@ -17,17 +17,21 @@ from epcache.api.access import Authenticator, Caller
 from epcache.api.job_waiter import JobWatcher
 from epcache.api.metrics import Metrics
 from epcache.api.recent_hits import HitMemory
+from epcache.api.report_writer import ReportWriter
 from epcache.app.bundles import Bundler
+from epcache.app.devices import require_served
+from epcache.app.fleet import FleetManager
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.queued_builds import QueuedSubmitter
 from epcache.app.service import Service
 from epcache.domain.targets import Targets
-from epcache.store.index.tokens import Scope
+from epcache.store.index.tokens import INCLUDED, Scope
 from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.jobs import JobState
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import (
     ACTIVE,
+    MACHINE_HEADER,
     REPEAT_HEADER,
     AcceptedJob,
     BatchRequest,
@@ -94,6 +98,7 @@ class ApiState:
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
         self.hit_memory = HitMemory(service.store.database)
+        self.reports = ReportWriter(service)
         self.watcher = JobWatcher(service.store.database)
         if lifecycle.worker:
             lifecycle.worker.on_task_end = self.watcher.wake
@@ -120,6 +125,32 @@ class Context:
     """Raises `unauthorized` if the caller would no longer be let in."""
     is_counted: bool
     subject: Subject
+    machine: str | None
+    """The id that it has sent."""
+
+    @property
+    def is_device(self) -> bool:
+        return self.caller.scope == "device"
+
+    @property
+    def fleet(self) -> FleetManager:
+        return FleetManager(self.state.submitter, self.cache)
+
+    def require_served(self, key: str, form: str = "separate") -> None:
+        """Raise `forbidden` if the caller is a device, and no alias leads to this artifact or bundle."""
+        if self.is_device:
+            require_served(self.cache, key, form)
+
+    def may_miss(self) -> None:
+        """Raise `forbidden`, and count the miss, unless the caller may compile."""
+        if "compile" not in INCLUDED[self.caller.scope]:
+            self.count_refusal()
+        self.caller.require("compile")
+
+    def count_refusal(self) -> None:
+        """Count a miss for which nothing is built."""
+        if self.is_counted:
+            self.state.service.usage.add(self.cache.namespace, {"miss": 1})
 
     @property
     def targets(self) -> Targets:
@@ -129,7 +160,7 @@ class Context:
         """Return the cached results, or the job that builds them. A miss raises `forbidden` without `compile`."""
         self.subject.is_request(request)
         check_paths(request)
-        outcome = self.state.submitter.submit(self.cache, request, received, lambda: self.caller.require("compile"))
+        outcome = self.state.submitter.submit(self.cache, request, received, self.may_miss)
         self.count(outcome)
         return outcome
 
@@ -137,9 +168,7 @@ class Context:
         """Return the cached bundle, or the job that builds it. A miss raises `forbidden` without `compile`."""
         self.subject.is_request(request)
         check_paths(request)
-        found = self.state.submitter.submit_bundle(
-            self.cache, request, received, lambda: self.caller.require("compile")
-        )
+        found = self.state.submitter.submit_bundle(self.cache, request, received, self.may_miss)
         self.count(found)
         return found
 
@@ -226,7 +255,9 @@ def _with_scope(scope: Scope) -> Callable[..., Context]:
         check_access = functools.partial(state.authenticator.identify, request, secret)
         cache = state.service.cache(caller.namespace, _actor_of(caller))
         request.state.subject = subject = Subject(cache)
-        return Context(state, caller, cache, check_access, is_counted(request), subject)
+        return Context(
+            state, caller, cache, check_access, is_counted(request), subject, request.headers.get(MACHINE_HEADER)
+        )
 
     return context
 
@@ -242,6 +273,8 @@ def _metrics_namespace(request: Request, state: Anyone, secret: _Secret) -> str 
 Search = Annotated[
     str, Query(max_length=200, pattern=r"^[^\x00]*$", description="Only those in which each of these words occurs.")
 ]
+AsDevice = Annotated[Context, Depends(_with_scope("device"))]
+"""A route that takes this must itself keep a device to what its aliases serve."""
 MayRead = Annotated[Context, Depends(_with_scope("read"))]
 MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
 MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]

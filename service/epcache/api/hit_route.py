@@ -1,19 +1,28 @@
 """The routes whose hits are repeated from memory, before FastAPI has parsed anything."""
 
+import copy
+import json
 import time
 from collections.abc import Sequence
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
+from typing_extensions import override
 
+from ep_context.compile.messages import Probed
 from epcache.api.access import Caller
 from epcache.api.context import ApiState, Context, is_counted, secret_of
-from epcache.api.recent_hits import CHECK_SECONDS, RecentCaller, RecentHit, RecentHits, key_of
+from epcache.api.recent_hits import CHECK_SECONDS, NamespaceView, RecentCaller, RecentHit, RecentHits, key_of
 from epcache.api.request_bodies import Handler, JsonRoute
 from epcache.api.responses import json_text
+from epcache.app.devices import side_of
 from epcache.app.submission import amounts_of_hit
+from epcache.domain.candidates import what_fits
+from epcache.domain.targets import Catalog, Targets
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import Result
+from epcache_client.protocol.builds import CACHED_HEADER, MACHINE_HEADER, Result
+from epcache_client.protocol.models import Machine
+from epcache_client.protocol.names import LATEST
 from epcache_client.protocol.spec import OpenModel
 
 
@@ -24,7 +33,7 @@ class HitResponse(Response):
 
     def __init__(self, server: Context, body: OpenModel, outcome: Sequence[Result]) -> None:
         super().__init__(json_text(body))
-        self.hit = RecentHit(bytes(self.body), amounts_of_hit(outcome), server.cache.files.found_intact)
+        self.hit = RecentHit(bytes(self.body), outcome[0].key, amounts_of_hit(outcome), server.cache.files.found_intact)
 
 
 class HitRoute(JsonRoute):
@@ -34,7 +43,7 @@ class HitRoute(JsonRoute):
         """Return the answer that this request has just had, or else the handler's."""
         state: ApiState = request.app.state.api
         recent = await state.hit_memory.current()
-        caller = await _caller(request, state, recent)
+        caller = await recent_caller(request, state, recent)
         if caller is None:
             return await super().answer(request, body, handler)
         # The scope counts, since one who may not compile gets the best target that is cached.
@@ -45,10 +54,10 @@ class HitRoute(JsonRoute):
             request.scope["query_string"],
             request.headers.get("accept"),
         )
-        key = key_of(asked, body)
+        key = key_of(asked, await self.essence(request, body, caller, recent))
         if (hit := recent.hits.get(key)) and await _is_intact(hit, state, caller):
             state.authenticator.note_request(caller)
-            if is_counted(request):
+            if is_counted(request) and request.headers.get(CACHED_HEADER) != hit.key:
                 state.service.usage.add(caller.namespace, hit.amounts)
             return Response(hit.body, media_type=HitResponse.media_type)
         asked_at = time.monotonic()
@@ -57,6 +66,63 @@ class HitRoute(JsonRoute):
             response.hit.checked_at = asked_at
             recent.keep_hit(key, response.hit)
         return response
+
+    async def essence(self, request: Request, body: bytes, caller: Caller, recent: RecentHits) -> bytes:
+        """Return all of a request's body that its answer depends on."""
+        return body
+
+
+class ResolveRoute(HitRoute):
+    """Machines differ in many details. Those that the same targets fit, on the same side of a rollout, share a hit."""
+
+    @override
+    async def essence(self, request: Request, body: bytes, caller: Caller, recent: RecentHits) -> bytes:
+        machine_id, state = request.headers.get(MACHINE_HEADER), request.app.state.api
+        try:
+            fields = dict(json.loads(body))
+            machine = Machine.model_validate(fields.pop("machine")) if fields.get("machine") else None
+            wanted, reference = fields.get("target"), str(fields.get("model"))
+            view_key = (caller.namespace, wanted if machine else False)
+            if (view := recent.views.get(view_key)) is None:
+                view = await run_in_threadpool(_view_of, state, caller.namespace, machine, wanted)
+                recent.keep_view(view_key, view)
+            fits = what_fits(machine, wanted, view.targets) if machine else None
+        except (ValueError, TypeError, RecursionError, Problem):  # the handler says what is wrong
+            return repr(machine_id).encode() + body
+        rollout = view.rollouts.get(reference if ":" in reference else f"{reference}:{LATEST}")
+        return repr((fields, fits, rollout and side_of(rollout, machine_id))).encode()
+
+
+class _RememberedCatalog:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._toolchains = catalog, catalog.toolchains()
+        self._offers: dict[tuple[str, str | None], Probed | Problem] = {}
+
+    def toolchains(self) -> list[str]:
+        """Return the toolchains' names."""
+        return self._toolchains
+
+    def offer(self, toolchain: str, wanted: str | None = None) -> Probed:
+        """Return a toolchain's targets, or raise as it did the first time."""
+        if (toolchain, wanted) not in self._offers:
+            try:
+                self._offers[toolchain, wanted] = self._catalog.offer(toolchain, wanted)
+            except Problem as problem:
+                self._offers[toolchain, wanted] = problem
+        if isinstance(found := self._offers[toolchain, wanted], Problem):
+            raise copy.copy(found)
+        return found
+
+
+def _view_of(state: ApiState, namespace: str, machine: Machine | None, wanted: str | None) -> NamespaceView:
+    """Return a view that has already asked the catalog all that such a request needs, so it no longer blocks."""
+    cache = state.service.cache(namespace)
+    catalog = _RememberedCatalog(state.submitter.targets_of(cache).catalog)
+    targets = Targets(catalog, cache.settings.aliases)
+    if machine:
+        what_fits(machine, wanted, targets)
+    rollouts = {f"{each.name}:{each.alias}": each for each in cache.releases.aliases() if each.candidate}
+    return NamespaceView(targets, rollouts)
 
 
 async def _is_intact(hit: RecentHit, state: ApiState, caller: Caller) -> bool:
@@ -67,7 +133,8 @@ async def _is_intact(hit: RecentHit, state: ApiState, caller: Caller) -> bool:
     return True
 
 
-async def _caller(request: Request, state: ApiState, recent: RecentHits) -> Caller | None:
+async def recent_caller(request: Request, state: ApiState, recent: RecentHits) -> Caller | None:
+    """Return who has sent a request, from memory if possible; None if it would be refused."""
     secret = await secret_of(request)
     key = key_of(state.authenticator.credentials(request, secret))
     now, known = time.monotonic(), recent.callers.get(key)

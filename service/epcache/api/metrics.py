@@ -14,9 +14,20 @@ from sqlalchemy import ColumnElement, Connection, Select, Table, exists, func, o
 
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
-from epcache.store.index.schema import agents, artifacts, blobs, deliveries, jobs, measurements, tokens, workers
+from epcache.store.index.schema import (
+    agents,
+    artifacts,
+    blobs,
+    deliveries,
+    jobs,
+    measurements,
+    model_aliases,
+    tokens,
+    workers,
+)
 from epcache.store.index.usage import POWERS
 from epcache.store.namespace.agents import live
+from epcache.store.namespace.machines import by_version
 from epcache.store.retention.eviction import stored_bytes
 from epcache_client.protocol.builds import CacheState
 
@@ -47,6 +58,7 @@ class _View(Collector):
         with contextlib.suppress(Outage), self.metrics.service.store.database.read() as connection:
             for name, value in self._gauges(connection).items():
                 yield GaugeMetricFamily(f"epcache_{name}", f"The number of {name.replace('_', ' ')}.", value)
+            yield _machines(connection, self.namespace)
             if self.namespace and _has_neighbours(connection, self.namespace):
                 info = GaugeMetricFamily("epcache_namespace_info", "The figures are this namespace's.", labels=["name"])
                 info.add_metric([self.namespace], 1)
@@ -78,6 +90,7 @@ class _View(Collector):
             "queued_jobs": self._count(jobs).filter_by(status="queued"),
             "running_jobs": self._count(jobs).filter_by(status="running"),
             "artifacts": self._count(artifacts),
+            "rollouts": self._count(model_aliases).where(model_aliases.c.candidate.is_not(None)),
             "workers": select(func.count()).select_from(workers).where(workers.c.expires_at > now),
             "agents": live_agents,
             "busy_agents": live_agents.where(agents.c.busy_until > now),
@@ -98,6 +111,13 @@ class _View(Collector):
 def _has_neighbours(connection: Connection, namespace: str) -> bool:
     others = (exists().where(table.c.namespace != namespace) for table in (tokens, jobs, artifacts))
     return bool(connection.scalar(select(or_(*others))))
+
+
+def _machines(connection: Connection, namespace: str | None) -> Metric:
+    family = GaugeMetricFamily("epcache_machines", "By their last report.", labels=["model", "version", "origin"])
+    for name, version, origin, count in by_version(connection, namespace):
+        family.add_metric([name, version or "", origin], int(count))
+    return family
 
 
 def _histogram(connection: Connection, name: str) -> Metric:

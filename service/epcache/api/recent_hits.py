@@ -10,9 +10,11 @@ from typing import NamedTuple
 from fastapi.concurrency import run_in_threadpool
 
 from epcache.api.access import Caller
+from epcache.domain.targets import Targets
 from epcache.store.blobs.blob_store import Blobs, Stat
 from epcache.store.index.database import Database
 from epcache.store.index.usage import Amounts
+from epcache.store.namespace.releases import Alias
 
 CHECK_SECONDS = 2
 """How late a hit may notice a damaged blob or an expired token, which the index's revision does not show."""
@@ -20,6 +22,7 @@ REPEAT_SECONDS = 10
 """The same for another toolchain or agent."""
 _MAX_BYTES = 16 << 20
 _MAX_CALLERS = 10_000
+_MAX_VIEWS = 1000
 
 
 class RecentCaller(NamedTuple):
@@ -27,9 +30,18 @@ class RecentCaller(NamedTuple):
     checked_at: float
 
 
+class NamespaceView(NamedTuple):
+    """What is needed to tell which machines get the same answer."""
+
+    targets: Targets
+    rollouts: Mapping[str, Alias]
+    """By `NAME:ALIAS`."""
+
+
 @dataclass
 class RecentHit:
     body: bytes
+    key: str
     amounts: Amounts
     blobs: Mapping[str, Stat]
     checked_at: float = 0
@@ -47,7 +59,13 @@ class RecentHits:
     ends_at: float
     callers: dict[bytes, RecentCaller] = field(default_factory=dict)
     hits: dict[bytes, RecentHit] = field(default_factory=dict)
+    views: dict[object, NamespaceView] = field(default_factory=dict)
     _size: int = 0
+
+    def keep_view(self, key: object, view: NamespaceView) -> None:
+        """Remember a view, if there is room."""
+        if len(self.views) < _MAX_VIEWS:
+            self.views[key] = view
 
     def keep_caller(self, key: bytes, caller: RecentCaller) -> None:
         """Remember whom some credentials stand for, if there is room."""

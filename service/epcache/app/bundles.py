@@ -143,13 +143,10 @@ class Bundler:
 
     def download(self, key: str, path: str) -> Download:
         """Return one file of a bundle. Raises `not_found`."""
-        stored = self._cache.bundles.get(key)
-        # A folder may have thousands of these, so one download does not look at the others.
-        for file in stored.contents.files if stored and stored.contents else []:
-            if file.name == path:
-                if fault := self._cache.files.find_damage(file.sha256):
-                    raise Problem("not_found", f"The bundle's stored file {path!r} {fault}. Ask for its folder again.")
-                return blob_download(file)
+        if file := self._cache.bundles.plain_files(key).get(path):
+            if fault := self._cache.files.find_damage(file.sha256):
+                raise Problem("not_found", f"The bundle's stored file {path!r} {fault}. Ask for its folder again.")
+            return blob_download(file)
         files = self.downloads(self.get(key))
         if path not in files:
             raise Problem("not_found", f"The bundle has no file {path!r}, only {listing(files)}.")

@@ -4,6 +4,8 @@ import logging
 import threading
 import time
 
+from epcache.app.fleet import run_due_tasks
+from epcache.app.queued_builds import QueuedSubmitter
 from epcache.app.service import Service
 from epcache.domain.errors import Outage
 from epcache.queue.job_queue import Queue
@@ -88,6 +90,7 @@ class Lifecycle:
                     self._service.tidy()
                 self._service.store.sweep()
                 self._service.usage.write()
+                run_due_tasks(self._service, QueuedSubmitter(self._service, self.queue))
             except (Outage, OSError) as error:
                 logger.warning("The sweep must wait: %s", error)
             except Exception:

@@ -9,11 +9,12 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from urllib.parse import unquote
 
 from ep_context import Payload
 from epcache.app.bundles import Bundler
+from epcache.app.fleet import FleetManager
 from epcache.app.local_builds import LocalSubmitter
 from epcache.app.service import Service
 from epcache.config.settings import Settings
@@ -26,11 +27,13 @@ from epcache_client.http.deltas.download import SeedGroups
 from epcache_client.local.downloads import Download
 from epcache_client.protocol.builds import BatchRequest, CompileResult, File, Result
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary
+from epcache_client.protocol.fleet import AliasMove, Coverage, FleetStatus, ModelSettings
 from epcache_client.protocol.input_data import check_source
 from epcache_client.protocol.listings import ArtifactSummary, TargetList
 from epcache_client.protocol.manifest import Actor, DisproofHistory, Manifest
-from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication, ResolveRequest
+from epcache_client.protocol.models import AliasTarget, BundlePublication, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import split_reference
+from epcache_client.protocol.spec import validated
 from epcache_client.terminal import Show, counted, silent
 
 
@@ -47,6 +50,7 @@ class LocalClient:
         self._bundler = Bundler(self._cache)
         self._show = show
         self._submitter = LocalSubmitter(self._service, show)
+        self._fleet = FleetManager(self._submitter, self._cache)
 
     def targets(self, toolchain: str) -> TargetList:
         return self._submitter.targets_of(self._cache).describe(toolchain)
@@ -105,7 +109,7 @@ class LocalClient:
         self._cache.bundles.delete(key)
 
     def manifest(self, key: str) -> Manifest:
-        return self._cache.manifest(key, is_use=False)
+        return self._cache.describe(key)
 
     def check(self, key: str) -> None:
         self._cache.servable(key, rehash=True)
@@ -136,10 +140,22 @@ class LocalClient:
     ) -> ModelVersion:
         check_source(dict(publication), is_version=True)
         with self._holding(files), self._cache.sources_of(publication, {}):
-            return self._cache.models.publish(*split_reference(reference), publication)
+            return self._fleet.publish(*split_reference(reference), publication)
 
-    def point(self, alias: str, version: str) -> ModelVersion:
-        return self._cache.models.point(*split_reference(alias), version)
+    def point(self, alias: str, version: str, **terms: Any) -> ModelVersion:
+        return self._fleet.point(*split_reference(alias), validated(AliasTarget, {"version": version, **terms}))
+
+    def alias_history(self, alias: str) -> list[AliasMove]:
+        return self._cache.releases.history(alias)
+
+    def fleet(self, name: str | None) -> FleetStatus:
+        return self._fleet.status(name)
+
+    def build_for_fleet(self, reference: str) -> list[Coverage]:
+        return self._fleet.build(reference)
+
+    def configure_model(self, name: str, *, build_for_fleet: bool) -> ModelSettings:
+        return self._fleet.configure(name, ModelSettings(build_for_fleet=build_for_fleet))
 
     def model(self, reference: str) -> ModelVersion:
         return self._cache.models.get(reference)

@@ -11,7 +11,7 @@ from epcache.store.index import deliveries
 from epcache.store.index.deliveries import Deliveries
 from epcache.store.index.tokens import Tokens
 from epcache.store.index.usage import UsageCounters
-from epcache.store.namespace import agents, bundles, jobs
+from epcache.store.namespace import agents, bundles, jobs, machines
 from epcache.store.namespace.cache import Cache
 from epcache.store.retention.eviction import evict
 from epcache.store.store import Store
@@ -54,6 +54,7 @@ class Service:
             bundles.delete_failed_before(connection, now - _JOB_SECONDS)
             deliveries.delete_older_than(connection, now - _JOB_SECONDS)
             agents.delete_older_than(connection, now - agents.KEEP_SECONDS)
+            machines.expire(connection, now - self.settings.keep_reports_days * 86400, self.settings.max_reports)
 
     def close(self) -> None:
         """Write the figures that are still in memory, and close the store."""

@@ -96,18 +96,26 @@ class Submitter(abc.ABC):
         candidates = candidates_for(request, cache.models.for_building(request.model), targets)
         version = candidates.version
 
+        def note(key: str) -> None:
+            if version:
+                cache.releases.note_result(version, key)
+
         def attempt(build: Build | BundleRequest) -> Result | AcceptedJob:
             if isinstance(build, BundleRequest):
-                return self.submit_bundle(cache, build, {}, on_miss, version, remember_rejection=True)
+                bundle = self.submit_bundle(cache, build, {}, on_miss, version, remember_rejection=True)
+                note(bundle.key)
+                return bundle
             found = cache.look_up(BatchRequest(builds=[build]), targets)
             if isinstance(found, Hit):
                 if version:
                     cache.artifacts.link_hit(keys.source_digest(build.model, build.files), found.results[0].key)
+                note(found.results[0].key)
                 return found.results[0]
             if rejection := self._recent_rejection(cache, found):
                 raise rejection
             on_miss()
             built = self._build_all(cache, found, {}, version)
+            note(keys.request_keys(found.plans)[0])
             return built if isinstance(built, AcceptedJob) else built[0]
 
         best = candidates.first(attempt)

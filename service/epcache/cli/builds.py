@@ -77,18 +77,18 @@ def pull_model(
 
 
 def push_model(
-    place: Place, model: str, inputs: InputPaths, reference: str, given: dict[str, Any], aliases: list[str]
+    place: Place, model: str, inputs: InputPaths, reference: str, given: dict[str, Any], release: dict[str, Any]
 ) -> ModelVersion:
-    """Upload a model or a folder as the version `reference`, with `given` as its defaults, and move `aliases` to it."""
+    """Upload a model or a folder as the version `reference`, with `given` as its defaults. See `Release`."""
     split_reference(reference)
     with progress() as show, contextlib.closing(LocalFiles(place.settings, show)) as files:
         request, uploads, _ = _read(files, SourcePaths(model, inputs), given, show)
         publication: Publication | BundlePublication
         if isinstance(request, BundleRequest):
-            publication = validated(BundlePublication, request.values_of(BundlePublication) | {"aliases": aliases})
+            publication = validated(BundlePublication, request.values_of(BundlePublication) | release)
         else:
             split_options(given)[1].refuse_for_one_model(model)  # whether buckets share is up to each machine
-            publication = validated(Publication, request.values_of(Publication) | {"aliases": aliases})
+            publication = validated(Publication, request.values_of(Publication) | release)
         check_paths(publication)
         with place.open(show) as client:
             return client.publish(reference, publication, uploads.files)

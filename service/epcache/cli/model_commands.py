@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from epcache.cli.parameters import Calibration, Json, Output, Place, Samples, SaveQuantized, with_flags
-from epcache.cli.terminal import table_or_json
+from epcache.cli.terminal import progress, table_or_json
+from epcache_base.problems import Problem
 from epcache_client.protocol.flags import flags_of
 from epcache_client.protocol.spec import (
     BuildSpec,
@@ -17,7 +18,7 @@ from epcache_client.protocol.spec import (
     ProofOptions,
     validated,
 )
-from epcache_client.terminal import size
+from epcache_client.terminal import size, table
 
 if TYPE_CHECKING:
     from epcache_client.protocol.models import ModelVersion
@@ -35,6 +36,9 @@ def push(
     model: Annotated[str, typer.Argument(help="An .onnx, a tar or zip of one, a folder, or hf://OWNER/REPO[/PATH].")],
     reference: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="What to call it.")],
     alias: Annotated[list[str] | None, typer.Option(metavar="ALIAS", help="Move this alias to it. Repeatable.")] = None,
+    device_source: Annotated[
+        bool, typer.Option("--device-source", help="Let devices fall back on its source.")
+    ] = False,
     samples: Samples = None,
     calibration: Calibration = None,
     as_json: Json = False,
@@ -43,7 +47,8 @@ def push(
     from epcache.cli.builds import push_model
     from epcache.cli.local_files import InputPaths
 
-    _show(push_model(place, model, InputPaths.of(samples, calibration), reference, given, alias or []), as_json)
+    release = {"aliases": alias or [], "device_source": device_source}
+    _show(push_model(place, model, InputPaths.of(samples, calibration), reference, given, release), as_json)
 
 
 @model_app.command("alias")
@@ -52,11 +57,84 @@ def point(
     place: Place,
     alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS", help="The alias.")],
     version: Annotated[str, typer.Argument(help="The version that it stands for.")],
+    percent: Annotated[int, typer.Option(min=0, max=100, help="Move only this share of the machines.")] = 100,
+    force: Annotated[bool, typer.Option("--force", help="Even if it is not built for the alias's machines.")] = False,
+    max_failures: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Undo the rollout above this share of failures. Default: 0.2.")
+    ] = None,
+    min_machines: Annotated[
+        int | None, typer.Option(min=1, help="But only once so many have tried. Default: 5.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Make or move an alias, such as minilm:prod."""
+    terms = {"percent": percent, "force": force, "max_failures": max_failures, "min_machines": min_machines}
+    given = {name: value for name, value in terms.items() if value is not None}
     with place.open() as client:
-        _show(client.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:")), as_json)
+        _show(client.point(alias, version.removeprefix(f"{alias.partition(':')[0]}:"), **given), as_json)
+
+
+@model_app.command()
+@with_flags()
+def history(
+    place: Place, alias: Annotated[str, typer.Argument(metavar="NAME:ALIAS", help="The alias.")], as_json: Json = False
+) -> None:
+    """List who has moved an alias, and to what."""
+    with place.open() as client:
+        moves = client.alias_history(alias)
+    rows = [("WHEN (UTC)", "FROM", "TO", "MACHINES", "BY")]
+    for each in moves:
+        by = str(each.by or f"the server. {each.reason}") + ", forced" * each.forced
+        rows.append((f"{each.moved_at:%F %T}", each.previous or "", each.version or "deleted", f"{each.percent}%", by))
+    table_or_json(rows, {"moves": moves}, as_json)
+
+
+@model_app.command()
+@with_flags()
+def build(
+    place: Place,
+    reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version.")],
+    as_json: Json = False,
+) -> None:
+    """Build a version for every kind of machine that has reported on its model."""
+    from epcache.cli.listings import coverage_rows
+
+    with progress() as show, place.open(show) as client:
+        kinds = client.build_for_fleet(reference)
+    if refused := [each for each in kinds if each.state == "refused"]:
+        if not as_json:
+            table(coverage_rows(kinds))
+        detail = f"{reference} cannot be built for {len(refused)} of {len(kinds)} kinds of machine. {refused[0].detail}"
+        raise Problem("not_built", detail, gaps=[each.model_dump() for each in refused])
+    table_or_json(coverage_rows(kinds) if kinds else [("No machine has reported on it.",)], {"kinds": kinds}, as_json)
+
+
+@model_app.command("set")
+@with_flags()
+def configure(
+    place: Place,
+    name: Annotated[str, typer.Argument(help="The model.")],
+    build_for_fleet: Annotated[bool, typer.Option(help="Build each new version for every kind of machine seen.")],
+) -> None:
+    """Change a model's settings."""
+    with place.open() as client:
+        client.configure_model(name, build_for_fleet=build_for_fleet)
+
+
+@app.command()
+@with_flags()
+def fleet(
+    place: Place, name: Annotated[str | None, typer.Argument(help="Only this model.")] = None, as_json: Json = False
+) -> None:
+    """Show what the machines run, and who has fallen back."""
+    from epcache.cli.listings import show_fleet
+
+    with place.open() as client:
+        found = client.fleet(name)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        show_fleet(found)
 
 
 @model_app.command("list")
@@ -70,7 +148,7 @@ def list_models(
     rows = [("VERSION", "ALIASES", "SIZE", "ADDED (UTC)")]
     for each in found:
         total = size(sum(file.size for file in each.files))
-        rows.append((f"{each.name}:{each.version}", ", ".join(each.aliases), total, f"{each.created_at:%F %T}"))
+        rows.append((f"{each.name}:{each.version}", ", ".join(_aliases_of(each)), total, f"{each.created_at:%F %T}"))
     table_or_json(rows, {"models": found}, as_json)
 
 
@@ -137,7 +215,7 @@ def sidecar(
     logs.configure(place.settings.log_format)
     flags = SidecarFlags(output, strict, once, interval, host, port, as_json)
     if place.server:
-        run_sidecar(through_server(place.server, place.settings.retry_timeout), listed, flags)
+        run_sidecar(through_server(place.server, place.settings.retry_timeout, output), listed, flags)
         return
     from epcache.app.local_client import SidecarCache  # slow, and not needed with a server
 
@@ -146,5 +224,9 @@ def sidecar(
 
 
 def _show(version: "ModelVersion", as_json: bool) -> None:
-    names = ", ".join([f"{version.name}:{version.version}", *version.aliases])
+    names = ", ".join([f"{version.name}:{version.version}", *_aliases_of(version)])
     table_or_json([(names,)], version, as_json)
+
+
+def _aliases_of(version: "ModelVersion") -> list[str]:
+    return [*version.aliases, *(f"{percent}% of {alias}" for alias, percent in version.rollouts.items())]

@@ -28,10 +28,10 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 def create(
     name: Annotated[str, typer.Argument(help="What it is for.")] = "",
     scope: Annotated[
-        Literal["read", "compile", "admin", "agent", "metrics"],
+        Literal["device", "read", "compile", "admin", "agent", "metrics"],
         typer.Option(
-            help="Each of the first three includes those before it. `agent` is only for an agent, and `metrics` only "
-            "reads the totals of all namespaces, for Prometheus."
+            help="Each of the first four includes those before it. `device` gets only what an alias points to. `agent` "
+            "is only for an agent, and `metrics` only reads the totals of all namespaces, for Prometheus."
         ),
     ] = "compile",
     namespace: Annotated[str | None, typer.Option(help="It sees only this one. Default: default.")] = None,

@@ -117,6 +117,7 @@ class Rule(BuildSpec, ProofOptions, BundleOptions):
     namespace: Namespace | None = None
     bundle: bool = False
     """Take the version as a folder, and compile every model in it."""
+    device_source: bool = False
     model: str | None = None
     samples: str | None = None
     calibration: Texts = []
@@ -187,11 +188,15 @@ class RegistryHook(StrictModel):
         return next((rule for rule in self.rules if rule.matches(model, tag)), None)
 
 
+Event = Literal["job.ended", "device.failed", "rollout.halted"]
+
+
 class CallbackHook(StrictModel):
     kind: Literal["callback"]
     url: Annotated[str, AfterValidator(_address)]
     secret: Secret
     namespace: Namespace | None = None
+    events: list[Event] = Field(["job.ended"], min_length=1)
 
 
 Hook = Annotated[RegistryHook | CallbackHook, Field(discriminator="kind")]

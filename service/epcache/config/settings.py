@@ -10,7 +10,7 @@ from pydantic import AfterValidator, ByteSize, Field, SecretStr, StringConstrain
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from ep_context.compile.messages import Precision
-from epcache.config.hooks import BaseUrl, Hook, Namespace, SecretRef, secrets_of
+from epcache.config.hooks import BaseUrl, Event, Hook, Namespace, SecretRef, secrets_of
 from epcache_base.memory import total_memory
 from epcache_base.problems import Problem, invalid
 from epcache_base.sandbox.policy import Access, Mode, require_absolute
@@ -75,6 +75,8 @@ class Settings(BaseSettings):
     namespace_quotas: dict[Namespace, Bytes] = {}
     max_age_days: float | None = Field(None, gt=0, allow_inf_nan=False)
     keep_failed_hours: float = Field(0, ge=0, allow_inf_nan=False)
+    keep_reports_days: float = Field(30, gt=0, allow_inf_nan=False)
+    max_reports: int = Field(2_000_000, ge=1)
 
     jobs: int = Field(2, ge=0, le=256)
     worker_memory: Bytes = Field(default_factory=_most_of_memory)
@@ -123,9 +125,11 @@ class Settings(BaseSettings):
             raise ValueError("redirect_downloads needs a store_url")
         return self
 
-    def callbacks_of(self, namespace: str) -> list[str]:
-        """Return the names of the hooks to call when a job of `namespace` ends."""
-        callbacks = {name: hook for name, hook in self.hooks.items() if hook.kind == "callback"}
+    def callbacks_of(self, namespace: str, event: Event = "job.ended") -> list[str]:
+        """Return the names of the hooks to call on an event in `namespace`."""
+        callbacks = {
+            name: hook for name, hook in self.hooks.items() if hook.kind == "callback" and event in hook.events
+        }
         return [name for name, hook in callbacks.items() if (hook.namespace or self.namespace) == namespace]
 
 

@@ -8,7 +8,15 @@ const path = (route, name, alias) => `/v1/${route}/${encodeURIComponent(`${name}
 /** `update(versions)` draws them. `reload` is awaited after a change. */
 export function aliasSection(name, may, reload) {
   const list = h("div", { class: "stack" });
-  const point = (alias, version) => request("PUT", path("aliases", name, alias), { version }).then(reload);
+
+  async function point(alias, version) {
+    const move = (force) => request("PUT", path("aliases", name, alias), { version, force });
+    await move(false).catch((error) => {
+      if (error.code === "not_built" && confirm(`${error.message}\n\nForce it?`)) return move(true);
+      throw error;
+    });
+    await reload();
+  }
 
   async function remove(alias) {
     if (!confirm(`Delete ${name}:${alias}? Machines can then no longer ask for it.`)) return;
@@ -30,14 +38,16 @@ export function aliasSection(name, may, reload) {
   }
 
   function row(alias, now, versions) {
-    if (!may("compile")) return h("div", { class: "row" }, h("code", {}, alias), `is version ${now}`);
+    const next = versions.find(({ rollouts }) => Object.hasOwn(rollouts, alias));
+    const state = `is version ${now}${next ? `, and ${next.version} for ${next.rollouts[alias]}%` : ""}`;
+    if (!may("compile")) return h("div", { class: "row" }, h("code", {}, alias), state);
     const choice = versionList(versions, `Version of ${alias}`, now);
     const deleting = { class: "danger", "aria-label": `Delete ${alias}` };
     return h(
       "div",
       { class: "row" },
       h("code", {}, alias),
-      `is version ${now}`,
+      state,
       choice,
       action("Move", () => point(alias, choice.value), { "aria-label": `Move ${alias}` }),
       // `latest` is always there.
@@ -61,7 +71,7 @@ export function aliasSection(name, may, reload) {
   const form = h("form", { class: "row ends", onsubmit }, labelled("New alias", field), target, h("button", {}, "Add"));
 
   function update(given) {
-    const versions = given.map(({ version, aliases }) => ({ version, aliases }));
+    const versions = given.map(({ version, aliases, rollouts }) => ({ version, aliases, rollouts }));
     const pointers = versions.flatMap(({ version, aliases }) => aliases.map((alias) => [alias, version])).sort();
     refresh(list, versions, () => pointers.map(([alias, version]) => row(alias, version, versions)));
     refresh(

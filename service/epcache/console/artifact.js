@@ -3,7 +3,7 @@
 import { get, request } from "./api.js";
 import { action, badge, facts, h, heading, problemText, refresh, section } from "./dom.js";
 import { flowPicture, shareText } from "./flow.js";
-import { moment, short, size, variant } from "./format.js";
+import { count, moment, short, size, variant } from "./format.js";
 import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
 import { deviceGap, failedProofs, proofScope, proofText, reinstatementList, repairList } from "./proof.js";
 import { artifactTaking } from "./taking.js";
@@ -64,6 +64,9 @@ export async function artifactPage({ signal, may, id }) {
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
     "By the agent": manifest.built_by && `${manifest.built_by.name}, with the token ${manifest.built_by.token}`,
+    "Reported self-tests":
+      manifest.self_tests_passed + manifest.self_tests_failed > 0 &&
+      `passed on ${count(manifest.self_tests_passed, "real device")}, failed on ${manifest.self_tests_failed}`,
     Provider: `${manifest.provider} on the ${manifest.device.toUpperCase()}, in ${manifest.precision}`,
     "Built with": Object.entries(manifest.fingerprint).map(([name, value]) =>
       h("div", {}, h("span", { class: "dim" }, `${name} `), value),

@@ -4,6 +4,7 @@ import { get, token } from "./api.js";
 import { artifactPage } from "./artifact.js";
 import { compilePage } from "./compile.js";
 import { fill, h, heading, labelled, notify, poll, problemText, prose } from "./dom.js";
+import { fleetPage } from "./fleet.js";
 import { jobPage } from "./job.js";
 import { artifactsPage, deliveriesPage, jobsPage, modelsPage, workersPage } from "./lists.js";
 import { modelPage } from "./model.js";
@@ -17,6 +18,7 @@ const PAGES = new Map([
   ["jobs/", jobPage],
   ["models", modelsPage],
   ["models/", modelPage],
+  ["fleet", fleetPage],
   ["workers", workersPage],
   ["deliveries", deliveriesPage],
 ]);

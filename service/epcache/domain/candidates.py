@@ -11,7 +11,7 @@ from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.bundles import BundleRequest, request_for
 from epcache_client.protocol.input_data import require_own_calibration
-from epcache_client.protocol.models import Defaults, ModelVersion, ResolveRequest
+from epcache_client.protocol.models import Defaults, Machine, ModelVersion, ResolveRequest
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, Options, validated
 
 REMEMBER_REJECTION_SECONDS = 600
@@ -42,7 +42,7 @@ class Candidates:
             try:
                 return attempt(build)
             except Problem as problem:
-                if not problem.is_rejection and problem.code not in ("forbidden", "no_worker"):
+                if not problem.is_rejection and problem.code not in ("forbidden", "not_built", "no_worker"):
                     raise
                 refusals[build.target] = problem
         # With these, something does fit. `no_fit` would hide that, and let a sidecar fall back on the source.
@@ -85,6 +85,12 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
                 builds.append(request_for(validated(Build, fields), shares))
     stopgaps = [fit.target for fit in fits if fit.is_stopgap]
     return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons, stopgaps)
+
+
+def what_fits(machine: Machine, wanted: str | None, targets: Targets) -> object:
+    """Return all that a result depends on of a machine. Many whose descriptions differ have the same."""
+    devices = sorted({(each.provider, each.device) for each in machine.devices})
+    return find_fits(targets, machine, wanted).fits, machine.platform, devices
 
 
 def _source_of(request: ResolveRequest, named: ModelVersion | None) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import hashlib
 import re
 from collections.abc import Sequence
 
+from epcache.app.fleet import FleetManager
 from epcache.hooks.records import RegistryEvent, RegistryVersion
 from epcache.hooks.registry import Registry
 from epcache.store.index.deliveries import DeliveryRow
 from epcache.store.namespace.models import Models
 from epcache_base.problems import Problem
-from epcache_client.protocol.models import BundlePublication, ModelVersion, Publication
+from epcache_client.protocol.models import AliasTarget, BundlePublication, ModelVersion, Publication
 from epcache_client.protocol.names import LATEST, TAG
 
 _SEGMENT = re.compile(TAG)
@@ -44,7 +45,10 @@ class Publisher:
     Those of one model run one at a time, so none comes between asking the registry and moving an alias.
     """
 
-    def __init__(self, models: Models, registry: Registry, row: DeliveryRow, lane: Sequence[DeliveryRow]) -> None:
+    def __init__(
+        self, fleet: FleetManager, models: Models, registry: Registry, row: DeliveryRow, lane: Sequence[DeliveryRow]
+    ) -> None:
+        self._fleet = fleet
         self._models = models
         self._registry = registry
         self._time = _time_of(row)
@@ -58,10 +62,10 @@ class Publisher:
         own, latest = segment(version.id), self._latest_to_follow(name)
         is_behind = latest is not None and self._is_behind(name, own, latest.version)
         if latest and is_behind:
-            self._models.point(name, LATEST, latest.version)
-        published = self._models.publish(name, own, publication)
+            self._models.point(name, LATEST, AliasTarget(version=latest.version))
+        published = self._fleet.publish(name, own, publication)
         if latest and not is_behind and published.created_at > latest.created_at and LATEST not in published.aliases:
-            self._models.point(name, LATEST, own)
+            self._models.point(name, LATEST, AliasTarget(version=own))
         return aliases
 
     def _latest_to_follow(self, name: str) -> ModelVersion | None:

@@ -113,11 +113,12 @@ class Runner:
 
     def _attempt(self, row: DeliveryRow) -> DeliveryOutcome:
         hook, cache = self._hooks[row.hook], self._service.cache(row.namespace, Actor(kind="hook", name=row.hook))
-        if isinstance(hook, RegistryHook) and row.direction == "out" and not row.job:
+        is_callback = row.direction == "out" and bool(row.job or "fleet" in row.event)
+        if isinstance(hook, CallbackHook) != is_callback:
+            raise NothingToImportError("The hook is of another kind now.")
+        if isinstance(hook, RegistryHook) and row.direction == "out":
             update_result(row, hook, cache)
             return DeliveryOutcome("succeeded")
-        if isinstance(hook, CallbackHook) != (row.direction == "out") or (row.direction == "out" and not row.job):
-            raise NothingToImportError("The hook is of another kind now.")
         if isinstance(hook, CallbackHook):
             send_callback(row, hook, cache)
             return DeliveryOutcome("succeeded")
@@ -141,9 +142,9 @@ class Runner:
 
 
 def send_callback(row: DeliveryRow, hook: CallbackHook, cache: Cache) -> None:
-    """Post the delivery's job to the hook. Every attempt has the same id, so the receiver can detect a repeat."""
-    job = cache.jobs.get(row.job).model_dump(mode="json")
-    body = json.dumps({"type": row.subject, "namespace": row.namespace, "job": job}).encode()
+    """Post the delivery's job or event. Every attempt has the same id, so the receiver can detect a repeat."""
+    about = {"job": cache.jobs.get(row.job).model_dump(mode="json")} if row.job else row.event["fleet"]
+    body = json.dumps({"type": row.subject, "namespace": row.namespace, **about}).encode()
     headers = {
         "Content-Type": "application/json",
         **signatures.STANDARD_SCHEME.sign(read_secret(hook.secret), row.id, body),

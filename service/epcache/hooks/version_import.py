@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from ep_context import ModelError
 from epcache.app.bundles import Bundler
+from epcache.app.fleet import FleetManager
 from epcache.app.submission import Submitter
 from epcache.config.hooks import Rule
 from epcache.domain.errors import Outage, as_problem
@@ -93,7 +94,7 @@ class VersionImport:
         if job and not job.problem:
             downloaded = DownloadedSource.model_validate(row.source)
             if downloaded.rule == self._rule_digest and not any(each.disproved for each in job.results):
-                return self._publish(version, Source(**dict(downloaded.files)), job.results)
+                return self._publish(version, Source(**dict(downloaded.files)), job.results, submitter)
         builds = self._checked_builds(submitter)
         source = self._source(version)
         batch = BatchRequest(builds=[Build(**dict(options), **dict(self._to_build(source))) for options in builds])
@@ -102,7 +103,7 @@ class VersionImport:
         if isinstance(found, AcceptedJob):
             self._deliveries.save_progress(row, job=found.id, problem=None)
             return None
-        return self._publish(version, source, found)
+        return self._publish(version, source, found, submitter)
 
     def _checked_builds(self, submitter: Submitter) -> list[Options]:
         """Return the rule's builds. Raises if one cannot be built, before a download that would be for nothing."""
@@ -162,13 +163,19 @@ class VersionImport:
         return Publication.model_validate(dict(source) | defaults)
 
     def _publish(
-        self, version: RegistryVersion, source: Source, results: Sequence[CompileResult | BundleResult]
+        self,
+        version: RegistryVersion,
+        source: Source,
+        results: Sequence[CompileResult | BundleResult],
+        submitter: Submitter,
     ) -> CompiledVersion:
         """Name the version. This comes last, so that no name or alias leads to one that does not compile."""
         variants = self._rule.builds()
-        publisher = Publisher(self._cache.models, self._registry, self._row, self._deliveries.lane_history(self._row))
+        lane, fleet = self._deliveries.lane_history(self._row), FleetManager(submitter, self._cache)
+        publisher = Publisher(fleet, self._cache.models, self._registry, self._row, lane)
         # The first build's options, so that a machine which names the version gets what was built here.
         defaults = variants[0][1].model_copy(update={"target": DEFAULT_TARGET}).values_of(Defaults)
+        defaults["device_source"] = self._rule.device_source
         with self._cache.sources_of(self._files_of(source), {}):
             aliases = publisher.publish(self._name, version, self._publication(source, defaults))
         builds = [(label, result) for (label, _), result in zip(variants, results, strict=True)]
@@ -190,7 +197,7 @@ class BundleImport(VersionImport):
                 if problem.code not in ("workers_changed", "disproved"):
                     return problem
             else:
-                return self._go_on(version, downloaded, replies)
+                return self._go_on(version, downloaded, replies, submitter)
         builds = self._checked_builds(submitter)
         source, title = self._source(version), self._reference(version)
         requests = [self._request(self._to_build(source), each) for each in builds]
@@ -199,10 +206,14 @@ class BundleImport(VersionImport):
             submitter.count(self._cache, reply)
         downloaded = self._record(version, source)
         downloaded.bundles = [(each.key, each.id if isinstance(each, PendingBundle) else None) for each in replies]
-        return self._go_on(version, downloaded, replies)
+        return self._go_on(version, downloaded, replies, submitter)
 
     def _go_on(
-        self, version: RegistryVersion, downloaded: DownloadedSource, replies: list[BundleResult | PendingBundle]
+        self,
+        version: RegistryVersion,
+        downloaded: DownloadedSource,
+        replies: list[BundleResult | PendingBundle],
+        submitter: Submitter,
     ) -> CompiledVersion | None:
         """Wait for the first job that has not ended, or publish the version if there is none."""
         for reply in replies:
@@ -210,7 +221,7 @@ class BundleImport(VersionImport):
                 self._deliveries.save_progress(self._row, job=reply.id, source=downloaded.to_column(), problem=None)
                 return None
         bundles = [each for each in replies if isinstance(each, BundleResult)]
-        return self._publish(version, Source(**dict(downloaded.files)), bundles)
+        return self._publish(version, Source(**dict(downloaded.files)), bundles, submitter)
 
     def _request(self, source: Source, options: Options) -> BundleRequest:
         return folder_of_one(Build(**dict(options), **dict(source)))

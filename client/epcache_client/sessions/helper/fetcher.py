@@ -17,6 +17,7 @@ from epcache_client.protocol.models import Defaults, ModelVersion, ResolveReques
 from epcache_client.protocol.names import is_digest
 from epcache_client.protocol.proof_gaps import least_tolerance, require_comparable
 from epcache_client.protocol.spec import validated
+from epcache_client.sessions.artifact_loader import has_worked
 from epcache_client.sessions.known_faults import KnownFaults, ServerMiss
 from epcache_client.sessions.records import CachedArtifact, CachedSource, refusal_key
 from epcache_client.sessions.request import FetchTask, accepts_unproven
@@ -50,7 +51,10 @@ class Fetcher:
         self._request = task.request
         self._cache = cache
         self._application = application
-        self._client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS)
+        machine_id = cache.machine_id() if self._request.is_named else None
+        self._client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS, machine_id=machine_id)
+        if task.cached and cache.digests_of(task.cached.entry):
+            self._client._cached_key = task.cached.key
         self._client._server.waits_when_busy = False
 
     def close(self) -> None:
@@ -64,7 +68,7 @@ class Fetcher:
     def _source(self) -> CachedSource:
         version = self._call_once(lambda: self._client.model(self._request.model))
         self._request.require_kind(is_folder=version.bundle is not None)
-        entry, defaults = self._download(version, version.files), version.defaults.values_of(Defaults)
+        entry, defaults = self._download(version, version.require_files()), version.defaults.values_of(Defaults)
         record = CachedSource(entry, version.files[0].name, f"{version.name}:{version.version}", defaults, time.time())
         self._cache.write(self._request.key("source"), record)
         return record
@@ -86,8 +90,15 @@ class Fetcher:
         elif all(report.proof.verified == "outputs" for report in reports):
             faults.clear(result.provider)
         self._cache.forget(self._request.slow_key)
+        if (cached := self._task.cached) and cached.version != record.version:
+            self._keep_as_previous(key, cached)
         self._cache.write(key, record)
         return record
+
+    def _keep_as_previous(self, key: object, cached: CachedArtifact) -> None:
+        """Keep the last version that has worked here, for a device on which the new one fails."""
+        if has_worked(self._cache, self._task.runtime, cached):
+            self._cache.write(["previous", key], cached)
 
     def _best_unless_disproved(self, local: LocalModel | None, faults: KnownFaults) -> tuple[Result, CachedArtifact]:
         source = local.source_fields() if local else {"model": self._request.model}

@@ -9,13 +9,15 @@ import threading
 from pathlib import Path
 from typing import IO
 
-from epcache_base.problems import Code, as_problem
+from epcache_base.problems import Code, Problem, as_problem
 from epcache_client.local.cache import LocalCache, digest_of
 from epcache_client.local.model import LocalModel
+from epcache_client.sessions.outbox import Outbox
 from epcache_client.sessions.records import CachedArtifact, PendingWarnings
 from epcache_client.sessions.request import FetchTask, ModelRequest
 
 _BACKGROUND_SECONDS = 3600
+_REPORT_SECONDS = 15
 
 
 def serve(commands: IO[bytes], events: IO[bytes]) -> None:
@@ -55,7 +57,11 @@ class Helper:
         return bool(command == "continue")
 
     def run_in_background(self) -> None:
-        """Fetch for a limited time, unless another helper has the same task or the cache cannot be written."""
+        """Send any report. Then fetch for a limited time, unless another helper does or the cache cannot be written."""
+        if not self.task.is_awaited and self.task.request.is_named:
+            self._send_report()
+        if self.task.kind == "report":
+            return
         name = digest_of([self.task.kind, self.task.request, self.task.runtime])
         with contextlib.suppress(OSError), self.cache.lock(f"fetch:{name}", 0):
             if not self.task.is_awaited:
@@ -80,6 +86,24 @@ class Helper:
     def refusal(self, provider: str, device: str, compatibility: str | None) -> str | None:
         """Return what the application's provider has against an artifact; None if nothing, or if it cannot be asked."""
         return self._refusals.get() if self.send("check", [provider, device, compatibility]) else None
+
+    def _send_report(self) -> None:
+        """One at a time, so that an older report cannot overtake a newer one. A failure leaves it for a later start."""
+        outbox, request = Outbox(self.cache, self.task.request), self.task.request
+        with contextlib.suppress(OSError, Problem), self.cache.lock("report:", _REPORT_SECONDS):
+            if not (report := outbox.waiting()):
+                return
+            from epcache_client.http.client import Client
+            from epcache_client.protocol.fleet import MachineReport
+            from epcache_client.protocol.spec import validated
+
+            try:
+                with Client(request.server, request.token) as client:
+                    client.report(validated(MachineReport, report))
+            except Problem as problem:
+                if problem.is_transient or problem.status >= 500 or problem.code == "unauthorized":
+                    raise
+            outbox.mark_sent(report)
 
     def _fetch(self) -> None:
         try:

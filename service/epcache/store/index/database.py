@@ -6,11 +6,12 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, exc, func, inspect, make_url, select, text
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, exc, func, inspect, make_url, select, text
+from sqlalchemy.dialects import postgresql, sqlite
 
 from epcache.domain.errors import Outage
 from epcache.store.index import revision
@@ -107,6 +108,12 @@ class Database:
                 return next(iter(self._direct.execute(query, values).fetchall()), None)
         with self.read() as connection:
             return connection.execute(text(query), values).first()
+
+    def upsert(self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Insert rows, each in place of any that has its primary key."""
+        statement = (postgresql if self.is_shared else sqlite).insert(table)
+        others = {each.name: statement.excluded[each.name] for each in table.columns if not each.primary_key}
+        connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=others), rows)
 
     def revision(self) -> float:
         """Return a number that differs after each change that can alter a hit."""

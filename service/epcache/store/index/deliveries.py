@@ -46,6 +46,15 @@ def add_callbacks(connection: Connection, now: float, hooks: Iterable[str], name
         _insert(connection, now, about | {"identity": job_id, "lane": f"{hook} {job_id}", "event": {}})
 
 
+def add_event(
+    connection: Connection, now: float, hooks: Iterable[str], namespace: str, subject: str, event: Mapping[str, Any]
+) -> None:
+    """Record a callback to each of `hooks`, for something that has happened in the fleet."""
+    for hook in hooks:
+        about = {"hook": hook, "namespace": namespace, "direction": "out", "subject": subject}
+        _insert(connection, now, about | {"identity": secrets.token_hex(16), "lane": hook, "event": {"fleet": event}})
+
+
 def add_update(connection: Connection, now: float, hook: str, namespace: str, lane: str, place: str) -> None:
     """Record that the result at `place` in a registry must be brought up to date."""
     about = {"hook": hook, "namespace": namespace, "direction": "out", "subject": f"result.changed {place}"}

@@ -15,9 +15,9 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT = 8
+FORMAT = 9
 """The migration that gives these tables."""
-OLDEST_READER = 8
+OLDEST_READER = 9
 """The earliest format whose release can work on these tables. A migration that only adds leaves it as it is."""
 
 metadata = MetaData()
@@ -234,6 +234,8 @@ model_versions = Table(
     Column("created_at", Double, nullable=False),
     # For a bundle, its digests by path. The `model` in `source` is then a digest of those.
     Column("folder", JSON),
+    # Whether devices may download it. Null means no.
+    Column("device_source", Boolean),
 )
 
 model_aliases = Table(
@@ -243,6 +245,91 @@ model_aliases = Table(
     Column("name", String, primary_key=True),
     Column("alias", String, primary_key=True),
     Column("version", String, nullable=False),
+    # During a rollout, the version that some machines get instead, and its `RolloutTerms`.
+    Column("candidate", String),
+    Column("rollout", JSON),
+)
+
+alias_moves = Table(
+    "alias_moves",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("alias", String, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    # `AliasMove`.
+    Column("record", JSON, nullable=False),
+)
+
+model_settings = Table(
+    "model_settings",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("build_for_fleet", Boolean, nullable=False),
+)
+
+# What a version was resolved to: the key of an artifact or a bundle, or the request key of a build that it started.
+version_results = Table(
+    "version_results",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("key", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("version", String, primary_key=True),
+)
+
+# The last report of each machine, for each way in which it asks for a model.
+machine_reports = Table(
+    "machine_reports",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("tag", String, primary_key=True),
+    Column("machine", String, primary_key=True),
+    # A digest of its options.
+    Column("asked", String, primary_key=True),
+    Column("kind", String, nullable=False),
+    # Its token has a miss built.
+    Column("may_compile", Boolean, nullable=False),
+    Column("version", String),
+    Column("target", String),
+    Column("key", String),
+    Column("origin", String, nullable=False),
+    Column("problem", String),
+    Column("failed_version", String),
+    Column("failed_key", String),
+    Column("self_test", String, nullable=False),
+    Column("load_seconds", Double),
+    Column("reported_at", Double, nullable=False),
+    Index("machine_reports_by_time", "reported_at"),
+    Index("machine_reports_by_failure", "namespace", "name", "tag", "failed_version"),
+)
+
+machine_kinds = Table(
+    "machine_kinds",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("kind", String, primary_key=True),
+    # The fields of their `ResolveRequest`, without the model.
+    Column("request", JSON, nullable=False),
+    Column("seen_at", Double, nullable=False),
+)
+
+# A build that a kind of machine lacks, or a proof of an artifact that has failed on it. Each is asked for once.
+fleet_tasks = Table(
+    "fleet_tasks",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("version", String, primary_key=True),
+    Column("kind", String, primary_key=True),
+    # Empty for a build.
+    Column("failed_key", String, primary_key=True),
+    # Null once it is done.
+    Column("due_at", Double),
+    Index("fleet_tasks_by_time", "due_at"),
 )
 
 deliveries = Table(

@@ -15,17 +15,19 @@ from epcache.store.index.schema import tokens
 from epcache_base.problems import Problem
 from epcache_client.protocol.spec import OpenModel
 
-Scope = Literal["read", "compile", "admin", "agent", "metrics"]
+Scope = Literal["device", "read", "compile", "admin", "agent", "metrics"]
 INCLUDED: dict[Scope, set[Scope]] = {
-    "read": {"read"},
-    "compile": {"read", "compile"},
-    "admin": {"read", "compile", "admin"},
+    "device": {"device"},
+    "read": {"device", "read"},
+    "compile": {"device", "read", "compile"},
+    "admin": {"device", "read", "compile", "admin"},
     "agent": {"agent"},
     "metrics": {"metrics"},
 }
 """What each scope may do. An agent supplies native code, and `metrics` spans all namespaces, so each stands alone."""
 
-_TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}")
+_TOKEN = re.compile(r"epc_([0-9a-f]{12})_[0-9a-f]{64}(_[0-9a-f]{16})?")
+"""The last part stands for the namespace, so that a client's cache outlasts its token. Earlier tokens lack it."""
 
 
 class Token(OpenModel):
@@ -45,7 +47,7 @@ class Tokens:
     def create(self, name: str, namespace: str, scope: Scope, seconds: float | None) -> tuple[Token, str]:
         """Create a token that lasts `seconds`, or for ever. Return it with its secret, which is not stored."""
         token_id, now = secrets.token_hex(6), self._database.now()
-        secret = f"epc_{token_id}_{secrets.token_hex(32)}"
+        secret = f"epc_{token_id}_{secrets.token_hex(32)}_{_digest(namespace)[:16]}"
         row = {"id": token_id, "name": name, "namespace": namespace, "scope": scope, "revoked": False}
         row |= {"created_at": now, "expires_at": None if seconds is None else now + seconds}
         token = Token.model_validate(row)

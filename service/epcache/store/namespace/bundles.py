@@ -1,7 +1,8 @@
 """The bundles of one namespace. A bundle holds its source's files, and keeps its artifacts from going without it."""
 
 import contextlib
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, delete, insert, select, update
@@ -15,10 +16,12 @@ from epcache.store.index.search import matching
 from epcache.store.namespace.artifacts import no_such_artifact, remove_artifact
 from epcache.store.store import Store
 from epcache_base.problems import Problem
-from epcache_client.protocol.builds import ACTIVE
+from epcache_client.protocol.builds import ACTIVE, StoredFile
 from epcache_client.protocol.bundles import BundleSummary
 
 _USE_RESOLUTION_SECONDS = 1
+_REREAD_SECONDS = 10
+"""Each reading records a use, which keeps a bundle from eviction while it is downloaded."""
 
 
 class StoredBundle(NamedTuple):
@@ -91,6 +94,11 @@ class Bundles:
                 connection.execute(use.values(used_at=self._database.now()))
         contents = BundleContents.model_validate_json(row.contents) if row.contents else None
         return StoredBundle(key, BundleLayout.model_validate_json(row.layout), contents, row.job)
+
+    def plain_files(self, key: str) -> Mapping[str, StoredFile]:
+        """Return a bundle's files that are no artifact's, by path. A download of thousands reads the record rarely."""
+        moment = int(self._database.now() / _REREAD_SECONDS)
+        return _plain_files(self._store, self._namespace, key, self._database.revision(), moment)
 
     def add(self, plan: BundlePlan, title: str | None, job: str | None = None) -> None:
         """Record a bundle whose files are stored and held, and the job that compiles it. One that is there stays."""
@@ -196,3 +204,9 @@ class Bundles:
 
     def _row(self, key: str) -> dict[str, Any]:
         return {"namespace": self._namespace, "key": key}
+
+
+@functools.lru_cache(maxsize=32)
+def _plain_files(store: Store, namespace: str, key: str, _revision: float, _moment: int) -> Mapping[str, StoredFile]:
+    stored = Bundles(store, namespace, 0).get(key)
+    return {file.name: file for file in stored.contents.files} if stored and stored.contents else {}

@@ -23,7 +23,9 @@ from epcache.store.namespace.artifacts import Artifacts, DamagedError, no_such_a
 from epcache.store.namespace.bundles import Bundles
 from epcache.store.namespace.disproofs import Disproofs
 from epcache.store.namespace.jobs import Jobs
+from epcache.store.namespace.machines import Machines
 from epcache.store.namespace.models import Models
+from epcache.store.namespace.releases import Releases
 from epcache.store.namespace.stored_files import Outlines, StoredFiles
 from epcache.store.namespace.tasks import TaskId
 from epcache.store.store import Store
@@ -58,7 +60,9 @@ class Cache:
         self.disproofs = Disproofs(store, namespace)
         self.faults = Faults(store.database, namespace)
         self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600, actor)
-        self.models = Models(store, namespace)
+        self.models = Models(store, namespace, actor)
+        self.releases = Releases(store.database, namespace)
+        self.machines = Machines(store.database, namespace)
         self.agents = Agents(settings, store, namespace)
 
     def used_by(self, actor: Actor | None) -> "Cache":
@@ -155,6 +159,12 @@ class Cache:
         if manifest is None:
             raise no_such_artifact(key)
         manifest.predates_checks = manifest.pipeline < keys.PIPELINE_VERSION
+        return manifest
+
+    def describe(self, key: str) -> Manifest:
+        """Return an artifact's manifest with what machines have reported of it. That is no use of the artifact."""
+        manifest = self.manifest(key, is_use=False)
+        manifest.self_tests_passed, manifest.self_tests_failed = self.machines.self_tests(key)
         return manifest
 
     def servable(self, key: str, *, rehash: bool = False) -> Manifest:

@@ -11,15 +11,17 @@ from epcache.domain.bundle_layout import models_of
 from epcache.domain.keys import digest_of
 from epcache.store.index import holds
 from epcache.store.index.records import read_known
-from epcache.store.index.schema import blobs
+from epcache.store.index.schema import blobs, fleet_tasks, version_results
 from epcache.store.index.schema import model_aliases as aliases
 from epcache.store.index.schema import model_versions as versions
 from epcache.store.index.search import labels_of, matches
+from epcache.store.namespace.releases import Alias, find_alias, move_alias
 from epcache.store.store import Store
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import File, Source
 from epcache_client.protocol.layout import source_layout
-from epcache_client.protocol.models import BundlePublication, Defaults, ModelVersion, Publication
+from epcache_client.protocol.manifest import Actor
+from epcache_client.protocol.models import AliasTarget, BundlePublication, Defaults, ModelVersion, Publication
 from epcache_client.protocol.names import LATEST, is_digest, split_reference
 from epcache_client.protocol.spec import BundleOptions
 
@@ -31,13 +33,14 @@ _VERSION = select(versions).filter_by(**_OF_MODEL, version=bindparam("version"))
 
 
 class Models:
-    def __init__(self, store: Store, namespace: str) -> None:
+    def __init__(self, store: Store, namespace: str, actor: Actor | None = None) -> None:
+        self._actor = actor
         self._store = store
         self._database = store.database
         self._namespace = namespace
 
     def publish(self, name: str, version: str, publication: Publication | BundlePublication) -> ModelVersion:
-        """Name files that are stored and held. Publishing the same files again changes only defaults and aliases.
+        """Name files that are stored and held. Publishing the same files again changes only how it is served.
 
         Raises `version_exists` if the version has other files, or is an alias.
         """
@@ -47,7 +50,7 @@ class Models:
         row = {"namespace": self._namespace, "name": name, "version": version}
         source, folder = _stored_source(publication)
         options = publication.model_dump(mode="json", include=set(Defaults.model_fields), exclude_defaults=True)
-        defaults = {"defaults": options} | folder
+        defaults = {"defaults": options, "device_source": publication.device_source} | folder
         digests = publication.digests()
         with self._database.write() as connection:
             if self._is_alias(connection, name, version):
@@ -69,15 +72,21 @@ class Models:
             holds.hold(connection, self._namespace, f"model:{name}:{version}", digests)
             holds.release(connection, self._namespace, holds.UPLOAD, digests)
             for alias in publication.aliases:
-                self._point(connection, name, alias, version)
+                current = find_alias(connection, self._namespace, name, alias)
+                if not (current and current.version == version):  # a push that is repeated ends no rollout
+                    self._point(connection, name, alias, AliasTarget(version=version))
             return self._get(connection, name, version)
 
-    def point(self, name: str, alias: str, version: str) -> ModelVersion:
-        """Make or move an alias. `version` may itself be an alias, which is followed now and not later."""
+    def point(self, name: str, alias: str, target: AliasTarget) -> ModelVersion:
+        """Make or move an alias. The version may itself be an alias, which is followed now and not later."""
         split_reference(f"{name}:{alias}")
         with self._database.write() as connection:
-            self._point(connection, name, alias, self._get(connection, name, version).version)
-            return self._get(connection, name, alias)
+            version = self._get(connection, name, target.version).version
+            if target.percent < 100 and not self._is_alias(connection, name, alias):
+                detail = f"{name}:{alias} has no version yet for the other machines. Make it without a percentage."
+                raise Problem("invalid_request", detail)
+            self._point(connection, name, alias, target.model_copy(update={"version": version}))
+            return self._get(connection, name, version)
 
     def get(self, reference: str) -> ModelVersion:
         """Return the version that `NAME:TAG` stands for. Raises `not_found`."""
@@ -110,16 +119,16 @@ class Models:
             names = names.filter_by(name=split_reference(name)[0])
         names = names.distinct().order_by(versions.c.name).limit(None if search else limit + 1)
         own = select(versions).filter_by(namespace=self._namespace).where(versions.c.name.in_(names))
-        set_aliases: dict[str, dict[str, str]] = defaultdict(dict)
+        set_aliases: dict[str, dict[str, Alias]] = defaultdict(dict)
         found: list[ModelVersion] = []
         with self._database.read() as connection:
             pointing = select(aliases).filter_by(namespace=self._namespace).where(aliases.c.name.in_(names))
             for alias in connection.execute(pointing):
-                set_aliases[alias.name][alias.alias] = alias.version
+                set_aliases[alias.name][alias.alias] = Alias.of(alias)
             all_rows = connection.execute(own.order_by(versions.c.name, versions.c.created_at)).all()
         for each, group in itertools.groupby(all_rows, lambda row: row.name):
             rows = list(group)
-            pointers = {LATEST: rows[-1].version} | set_aliases[each]
+            pointers = _following(each, rows[-1].version) | set_aliases[each]
             for row in sorted(rows, key=lambda row: order(row.version)):
                 is_later = each != last_name or order(row.version) > order(last_version)
                 if is_later and matches(search, _labels(row, pointers)):
@@ -135,44 +144,52 @@ class Models:
             raise Problem("invalid_request", f"Say which version or alias to delete, as in {name}:1.")
         model = {"namespace": self._namespace, "name": name}
         with self._database.write() as connection:
-            if connection.execute(delete(aliases).filter_by(**model, alias=tag)).rowcount:
+            if self._is_alias(connection, name, tag):
+                self._point(connection, name, tag, None)
                 return
             if self._get(connection, name, tag).version != tag:
                 raise Problem("invalid_request", f"{LATEST!r} stands for the newest version. Delete that by its name.")
-            if pointing := connection.scalars(select(aliases.c.alias).filter_by(**model, version=tag)).all():
+            points_here = (aliases.c.version == tag) | (aliases.c.candidate == tag)
+            if pointing := connection.scalars(select(aliases.c.alias).filter_by(**model).where(points_here)).all():
                 raise Problem("pinned", f"{listing(pointing)} points to {name}:{tag}. Move or delete the alias first.")
-            connection.execute(delete(versions).filter_by(**model, version=tag))
+            for table in (versions, version_results, fleet_tasks):
+                connection.execute(delete(table).filter_by(**model, version=tag))
             holds.release(connection, self._namespace, f"model:{name}:{tag}")
         self._store.collector.collect()
 
-    def _point(self, connection: Connection, name: str, alias: str, version: str) -> None:
+    def _point(self, connection: Connection, name: str, alias: str, target: AliasTarget | None) -> None:
         model = {"namespace": self._namespace, "name": name}
         if connection.scalar(select(versions.c.version).filter_by(**model, version=alias)):
             raise Problem("version_exists", f"{name}:{alias} is a version, and cannot be moved. Choose another alias.")
-        connection.execute(delete(aliases).filter_by(**model, alias=alias))
-        connection.execute(insert(aliases), {**model, "alias": alias, "version": version})
+        move_alias(connection, self._database.now(), model | {"alias": alias}, target, self._actor)
 
     def _is_alias(self, connection: Connection, name: str, alias: str) -> bool:
         row = select(aliases).filter_by(namespace=self._namespace, name=name, alias=alias)
         return connection.execute(row).first() is not None
 
-    def _pointers(self, connection: Connection, name: str) -> dict[str, str]:
+    def _pointers(self, connection: Connection, name: str) -> dict[str, Alias]:
         model = {"namespace": self._namespace, "name": name}
-        pointers = {LATEST: version} if (version := connection.scalar(_NEWEST, model)) else {}
-        return pointers | {row.alias: row.version for row in connection.execute(_ALIASES, model)}
+        pointers = _following(name, version) if (version := connection.scalar(_NEWEST, model)) else {}
+        return pointers | {row.alias: Alias.of(row) for row in connection.execute(_ALIASES, model)}
 
     def _get(self, connection: Connection, name: str, tag: str) -> ModelVersion:
         return _described(*self._find(connection, name, tag))
 
-    def _find(self, connection: Connection, name: str, tag: str) -> tuple[Any, dict[str, str]]:
+    def _find(self, connection: Connection, name: str, tag: str) -> tuple[Any, dict[str, Alias]]:
         pointers = self._pointers(connection, name)
         model = {"namespace": self._namespace, "name": name}
-        if row := connection.execute(_VERSION, model | {"version": pointers.get(tag, tag)}).first():
+        if row := connection.execute(
+            _VERSION, model | {"version": pointers[tag].version if tag in pointers else tag}
+        ).first():
             return row, pointers
         if not pointers:
             raise Problem("not_found", f"There is no model named {name!r}. Add it with `epcache model push`.")
         recent = connection.scalars(_NEWEST.limit(9), model)
         raise Problem("not_found", f"{name} has no version or alias {tag!r}. It has {listing([*pointers, *recent])}.")
+
+
+def _following(name: str, newest: str) -> dict[str, Alias]:
+    return {LATEST: Alias(name, LATEST, newest, None, None)}
 
 
 def _by_number(version: str) -> list[Any]:
@@ -181,8 +198,8 @@ def _by_number(version: str) -> list[Any]:
     return [[int(part) if position % 2 else part for position, part in enumerate(parts)], version]
 
 
-def _labels(row: Any, pointers: dict[str, str]) -> list[str]:
-    own = [alias for alias, version in pointers.items() if version == row.version]
+def _labels(row: Any, pointers: dict[str, Alias]) -> list[str]:
+    own = [alias for alias, each in pointers.items() if each.version == row.version]
     return [*(f"{row.name}:{tag}" for tag in (row.version, *own)), labels_of(row.defaults)]
 
 
@@ -200,8 +217,8 @@ def _stored_source(publication: Publication | BundlePublication) -> tuple[dict[s
     return source, {"folder": {"files": files, "options": options}}
 
 
-def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
-    own = sorted(alias for alias, version in pointers.items() if version == row.version)
+def _described(row: Any, pointers: dict[str, Alias]) -> ModelVersion:
+    own = sorted(alias for alias, each in pointers.items() if each.version == row.version)
     paths = row.folder["files"] if row.folder else source_layout(row.source["model"], row.source["files"])
     files = [
         File(name=path, size=row.sizes[each], sha256=each, url=f"/v1/sources/{each}?model={row.name}:{row.version}")
@@ -212,4 +229,8 @@ def _described(row: Any, pointers: dict[str, str]) -> ModelVersion:
         stored["source"] = read_known(Source, row.source | {"files": paths})[0]
         stored["bundle"] = read_known(BundleOptions, row.folder["options"])[0]
     shown = {"aliases": own, "files": files, "calibration_files": len(row.source.get("calibration", ()))}
+    moving = {
+        alias: each.terms.percent for alias, each in pointers.items() if each.terms and each.candidate == row.version
+    }
+    shown |= {"rollouts": moving, "device_source": bool(row.device_source)}
     return ModelVersion.model_validate({**row._asdict(), **stored, **shown})

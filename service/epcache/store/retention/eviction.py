@@ -12,6 +12,7 @@ from epcache.store.index.holds import REDIRECT, RETRY, TASK, UPLOAD, in_force
 from epcache.store.index.schema import artifacts, blobs, bundles, holds
 from epcache.store.namespace.artifacts import owners_of, remove_artifact
 from epcache.store.namespace.bundles import artifacts_of, bundles_with, owner_of, remove_bundle
+from epcache.store.namespace.releases import served_keys
 from epcache.store.store import Store
 from epcache_client.protocol.spec import OpenModel
 
@@ -43,8 +44,8 @@ def evict(
 ) -> list[Evicted]:
     """Remove artifacts and bundles until the limits are met, and return them. With `dry_run`, only return them.
 
-    What is pinned stays. So do the keys in `spare` and those used since `spare_since`, which may be about to be
-    downloaded. An artifact stays for as long as any of its bundles does.
+    What is pinned or an alias serves stays. So do the keys in `spare` and those used since `spare_since`, which may be
+    about to be downloaded. An artifact stays for as long as any of its bundles does.
     """
     if not has_limits(settings):
         return []
@@ -71,6 +72,7 @@ class _Planner:
     ) -> None:
         self._connection = connection
         self._spare_since, self._spare = spare_since, spare
+        self._served = set(map(tuple, connection.execute(served_keys())))
         # The holds of downloads and of unused uploads end by themselves, so their blobs are as good as freed.
         self._lasting = (
             in_force(now) & ~holds.c.owner.startswith(TASK) & holds.c.owner.not_in([REDIRECT, RETRY, UPLOAD])
@@ -115,6 +117,8 @@ class _Planner:
                 self._plan_artifact(row, reason)
 
     def _plan_bundle(self, row: Any, reason: str) -> None:
+        if (row.namespace, row.key) in self._served:
+            return
         parts = self._connection.execute(artifacts_of(row.namespace, row.key)).all()
         if (row.namespace, owner_of(row.key)) in self._released or any(part.key in self._spare for part in parts):
             return
@@ -125,7 +129,11 @@ class _Planner:
 
     def _plan_artifact(self, row: Any, reason: str) -> None:
         owners = owners_of(row.key)
-        if row.key in self._spare or (row.namespace, owners[0]) in self._released:
+        if (
+            row.key in self._spare
+            or (row.namespace, row.key) in self._served
+            or (row.namespace, owners[0]) in self._released
+        ):
             return
         containing = bundles_with(self._connection, row.namespace, row.key)
         if all((row.namespace, owner_of(bundle)) in self._released for bundle in containing):
