@@ -34,17 +34,20 @@ CLIENT = {
     "register_provider": "name library",
     "this_machine": "",
     "Problem": "code detail extra",
-    "Client": "server token patience progress",
+    "Client": "server token patience progress machine_id",
 }
 CLIENT_METHODS = (
-    "artifacts() build(order files) build_bundle(request files) bundle(key) bundles() cancel(job_id) check(key) "
+    "alias_history(alias) artifacts() build(order files) build_bundle(request files) build_for_fleet(reference) "
+    "bundle(key) bundles() cancel(job_id) check(key) "
     "check_bundle(key) check_copy(key digests) close() compile(model samples calibration reference options) "
-    "compile_bundle(folder samples calibration options) "
+    "compile_bundle(folder samples calibration options) configure_model(name build_for_fleet) "
     "delete(key) delete_bundle(key) delete_model(reference) deliveries() "
-    "disproofs(key) download(file offset) job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
-    "models(name) pin(key pinned) pin_bundle(key pinned) ping(timeout) point(alias version) "
+    "disproofs(key) download(file offset) fleet(name) "
+    "job(job_id) jobs(status) log(job_id) manifest(key) model(reference) "
+    "models(name) pin(key pinned) pin_bundle(key pinned) ping(timeout) point(alias version terms) "
     "publish(reference publication files) "
-    "push(model reference samples calibration fields) reinstate(key every) request(wish files) resolve(wish files) "
+    "push(model reference samples calibration fields) reinstate(key every) report(report) "
+    "request(wish files) resolve(wish files) "
     "retry(delivery_id) save(answer folder) save_quantized(result folder) "
     "submit(order files) submit_bundle(request files) "
     "targets(toolchain) wait(job_id) wait_for_bundle(reply) workers()"
@@ -89,8 +92,10 @@ COMMANDS = {
     "compile": f"{PLACE} {OPTIONS} --output -o --samples --model --reference",
     "matrix": f"{PLACE} --output -o --package --force --locked --lock-file",
     "targets": f"{PLACE} --toolchain",
-    "model push": f"{PLACE} {SPEC} {PROOF} {FOLDER} --alias --samples",
-    **dict.fromkeys(["model alias", "model list"], PLACE),
+    "model push": f"{PLACE} {SPEC} {PROOF} {FOLDER} --alias --samples --device-source",
+    "model alias": f"{PLACE} --percent --force --max-failures --min-machines",
+    **dict.fromkeys(["fleet", "model build", "model history", "model list"], PLACE),
+    "model set": "--config --data-dir --server --build-for-fleet --no-build-for-fleet",
     "deliveries": "--retry --limit --server --json",
     "model delete": "--config --data-dir --server",
     "pull": f"{PLACE} {OPTIONS} --output -o --no-require-device",
@@ -124,7 +129,11 @@ ROUTES = {
     "/v1/resolve": "post",
     "/v1/models": "get",
     "/v1/models/{reference}": "delete get put",
-    "/v1/aliases/{reference}": "put",
+    "/v1/aliases/{reference}": "get put",
+    "/v1/reports": "post",
+    "/v1/fleet": "get",
+    "/v1/fleet/builds/{reference}": "post",
+    "/v1/fleet/settings/{name}": "get put",
     "/v1/sources/{sha256}": "get",
     "/v1/hooks/{hook}": "post",
     "/v1/deliveries": "get",

@@ -1,5 +1,5 @@
 # An application whose model is fetched once, compiled for its node, before it starts.
-# Replace both images. The Secret holds a token with the scope `compile`.
+# Replace both images. The Secret holds a token with the scope `device`.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -19,7 +19,7 @@ spec:
         - {name: EPCACHE_SERVER, value: "http://epcache:8000"}
         - name: EPCACHE_TOKEN
           valueFrom:
-            secretKeyRef: {name: epcache-token, key: token}
+            secretKeyRef: {name: epcache-device-token, key: token}
       resources:
         requests: {cpu: 50m, memory: 128Mi}
         limits: {memory: 512Mi}

@@ -1,5 +1,5 @@
 # An application that starts once its model is in place, compiled for its node. The sidecar then follows the alias.
-# Replace both images. The Secret holds a token with the scope `compile`. It needs Kubernetes 1.29.
+# Replace both images. The Secret holds a token with the scope `device`. It needs Kubernetes 1.29.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -21,7 +21,7 @@ spec:
         - {name: EPCACHE_SERVER, value: "http://epcache:8000"}
         - name: EPCACHE_TOKEN
           valueFrom:
-            secretKeyRef: {name: epcache-token, key: token}
+            secretKeyRef: {name: epcache-device-token, key: token}
       resources:
         requests: {cpu: 50m, memory: 128Mi}
         limits: {memory: 512Mi}

@@ -30,7 +30,7 @@ def test_machines_are_shown_as_text_and_hold_an_alias_back(browser, start_server
     with visit(browser, server, f"models/{name}") as page:
         page.get_by_label("Version of prod").select_option("2")
         button(page, "Move prod").click()
-        expect(page.get_by_text("is version 2")).to_be_visible()
+        expect(page.get_by_text("is version 2")).to_have_count(2)
         assert ok(http.get(f"/v1/aliases/{name}:prod"))["moves"][0]["forced"]
         page.get_by_role("link", name="Fleet").click()
         expect(page.get_by_role("table", name="Machines")).to_contain_text("<b>x</b>")

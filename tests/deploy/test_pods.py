@@ -50,8 +50,10 @@ def fleet(postgres, s3, tmp_path_factory):
         (port,), api = objects["Service/epcache"]["spec"]["ports"], pods["api"].container
         machine.addresses[f"http://epcache:{port['port']}"] = api.url
         assert_locked(api.url)
-        token = api.run(documented("token=$(kubectl exec", " -- ", ")")).stdout.strip()
-        yield machine, pods, secrets | {"epcache-token": {"token": token}}
+        token, device = (
+            api.run(documented(f"{each}=$(kubectl exec", " -- ", ")")).stdout.strip() for each in ("token", "device")
+        )
+        yield machine, pods, secrets | {"epcache-token": {"token": token}, "epcache-device-token": {"token": device}}
 
 
 def test_the_job_builds_in_both_pools(fleet, tmp_path):
@@ -75,7 +77,10 @@ def test_the_sidecar_and_the_init_container_put_the_model_in_place(fleet, tmp_pa
     sidecar = Pod(machine, example("sidecar.yaml"), "Pod/with-sidecar", secrets).start()
     assert sidecar.container.has_logged("sidecar is at").passes()
     assert not sidecar.passes("startupProbe")
-    epcache("model", "push", models.saved(models.dense(), tmp_path / "m.onnx"), "minilm:1", "--alias", "prod", **access)
+    model = models.saved(models.dense(), tmp_path / "m.onnx")
+    epcache("model", "push", model, "minilm:1", "--device-source", **access)
+    epcache("pull", "minilm:1", "--target", "openvino-cpu", "-o", tmp_path / "built", **access)
+    epcache("model", "alias", "minilm:prod", "1", **access)
     once = Pod(machine, example("init-container.yaml"), "Pod/with-init-container", secrets)
     once.container.run()
     for pod in (sidecar.ready(), once):

@@ -249,3 +249,12 @@ def test_a_cut_around_a_node_on_the_cpu_parts_no_node_from_its_conversions(quant
     runs = [run.nodes for run in cutter.runs((), {cutter.maker["penalty"]}, None) if not run.on_cpu]
     crossing = {cutter.nodes[cutter.maker[name]].op_type for name in cutter.boundary(runs[1])[0]}
     assert (len(runs), crossing) == (2, {"QuantizeLinear", "Where"})
+
+
+def test_a_guard_against_nan_goes_since_integers_have_none(quantise):
+    nodes = [node("MatMul", ["x", "w"], ["scores"]), node("Softmax", ["scores"], ["p"]), node("IsNaN", ["p"], ["lost"])]
+    nodes += [node("Where", ["lost", "zero", "p"], ["safe"]), node("MatMul", ["safe", "v"], ["y"])]
+    source = model(nodes, [weight("w"), weight("v"), constant("zero", 0, np.float32)])
+    quantise(source, make := normal(2, WIDTH))
+    assert {"IsNaN", "Where"}.isdisjoint(each.op_type for each in onnx.load(quantise.path).graph.node)
+    assert_keeps_answers(quantise, source, make)

@@ -55,6 +55,12 @@ def on_postgres(tmp_path_factory, postgres, s3):
         yield store
 
 
+@pytest.fixture
+def on_its_own(tmp_path):
+    with running(tmp_path) as store:
+        yield store
+
+
 @pytest.fixture(params=["on_sqlite", "on_postgres"])
 def store(request):
     return request.getfixturevalue(request.param)

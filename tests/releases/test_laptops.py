@@ -33,8 +33,8 @@ def rows_of(store, name):
     return {(each["version"], each["origin"], each["problem"]): each["machines"] for each in rows}
 
 
-def test_a_rollout_that_fails_on_some_laptops_goes_back_though_the_server_is_killed(on_sqlite, tmp_path):
-    store = on_sqlite
+def test_a_rollout_that_fails_on_some_laptops_goes_back_though_the_server_is_killed(on_its_own, tmp_path):
+    store = on_its_own
     first = publish(store, "app:1", aliases=["prod"])
     own_ids = [*islice(ids("app", "2", 50, moved=True), 3), next(ids("app", "2", 50, moved=False))]
     for number, each in enumerate(own_ids):

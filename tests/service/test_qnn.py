@@ -206,3 +206,17 @@ def test_a_missing_system_library_is_named(tmp_path):
     found = epcache_json("targets", "--data-dir", tmp_path / "data", LD_LIBRARY_PATH=str(tmp_path / "lib"))
     assert "libatomic1" in found["unavailable"][V73]
     assert AVX2 in [each["name"] for each in found["targets"]]
+
+
+def test_a_mask_that_is_gathered_takes_no_second_partition(server, tmp_path):
+    places = np.stack(np.meshgrid(range(2), range(models.WIDTH), indexing="ij"), -1)[:, None, None]
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Cast", ["mask"], ["seen"], to=TensorProto.BOOL)]
+    nodes += [node("GatherND", ["seen", "places"], ["kept"]), node("Where", ["kept", "h", "zero"], ["m"])]
+    nodes += [node("MatMul", ["m", "v"], ["y"])]
+    constants = [weight("w"), weight("v"), models.constant("places", places), models.constant("zero", 0, np.float32)]
+    inputs = [value("x", (2, models.WIDTH)), value("mask", (2, models.WIDTH), TensorProto.INT64)]
+    source = models.model(nodes, constants, inputs, [value("y", (2, 1, 2, models.WIDTH))])
+    answer = server.compile(source, target=V73)
+    assert (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (1, 0)
+    feed = models.feed() | {"mask": (models.array(2, models.WIDTH) > 0).astype(np.int64)}
+    assert_runs_on_qnn(source, feed, answer, server.save(answer, tmp_path / "result"))

@@ -148,7 +148,8 @@ class SessionLoader:
         except OSError as failure:
             raise as_problem(failure) from failure
         except Problem as failure:
-            if not (problem and failure.code == "forbidden" and problem.code != "forbidden"):
+            is_withheld = failure.code == "forbidden" and problem and problem.code != "forbidden"
+            if not (problem and (is_withheld or (self._failed and failure.is_transient))):
                 raise
             problem.detail += f" {failure.detail}"
             return self._from_previous(load, problem)
@@ -156,7 +157,7 @@ class SessionLoader:
         return opened, origin._replace(problem=self._why_fallen_back(problem, origin))
 
     def _from_previous(self, load: _Load[_Opened], cause: Problem) -> tuple[_Opened, Origin]:
-        """Open the version that worked before, on a device that may have no source. Without one, raise `cause`."""
+        """Open the version that worked before, where the source cannot be had. Without one, raise `cause`."""
         if record := self._copies.previous_artifact():
             with contextlib.suppress(Problem, DamagedCopyError):
                 opened, passed = load(record)

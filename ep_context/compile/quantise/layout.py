@@ -87,6 +87,14 @@ class Layout:
         computes = maker in self.operands and self.cutter.nodes[maker].op_type not in (*_VIEWS, "Sigmoid", "Tanh")
         return node.op_type in _VIEWS or (node.op_type in ("Clip", "Relu") and is_only_use and computes)
 
+    def guarded(self, index: int) -> str | None:
+        """Return `x` if the node is `Where(IsNaN(x), _, x)`, which PyTorch puts after each Softmax of an attention."""
+        cutter, node = self.cutter, self.cutter.nodes[index]
+        if node.op_type != "Where" or node.input[0] not in cutter.maker or node.output[0] in cutter.graph_outputs:
+            return None
+        test = cutter.nodes[cutter.maker[node.input[0]]]
+        return node.input[2] if (test.op_type, test.input[:1]) == ("IsNaN", [node.input[2]]) else None
+
     def activations(self, index: int) -> list[str]:
         """Return the values that an integer node reads and makes, without its constants."""
         node = self.cutter.nodes[index]

@@ -89,6 +89,8 @@ class _Graph:
         self._constants = dict(self._layout.cutter.weights)
         self._floats: dict[str, str] = {}
         """For a value that was made as integers, its name once it is float again."""
+        self._same: dict[str, str] = {}
+        """For the output of a node that is left out, the value that it equals."""
         self._versions: dict[tuple[str, int], str] = {}
         self._biases: dict[int, dict[str, Array]] = {}
         """For a node that adds a MatMul's bias, that constant's corrected values."""
@@ -97,6 +99,10 @@ class _Graph:
         node_widths = self._units.node_widths(widths)
         for index, original in enumerate(self._layout.cutter.nodes):
             node = _copy(original)
+            # An integer is never NaN, and QNN's IsNaN gets that wrong.
+            if (guarded := self._layout.guarded(index)) and guarded in self._floats:
+                self._same[node.output[0]], self._floats[node.output[0]] = guarded, self._floats[guarded]
+                continue
             if index not in node_widths:
                 rename_inputs(node, self._floats)
                 self._nodes.append(node)
@@ -152,6 +158,7 @@ class _Graph:
 
     def _version(self, name: str, bits: int) -> str:
         """Return a value as it is after integers of this width."""
+        name = self._same.get(name, name)
         if (name, bits) not in self._versions:
             encoding = self._writer.encoding(self._units.of_value[name], bits)
             self._versions[name, bits] = self._round(self._floats.get(name, name), encoding, f"{name}/{bits}")
@@ -230,8 +237,9 @@ class _Graph:
     def _model(self) -> onnx.ModelProto:
         source = self._layout.cutter.model
         read = {name for node in self._nodes for name in values_read(node)} | self._layout.cutter.graph_outputs
+        nodes = [node for node in self._nodes if node.op_type != "IsNaN" or node.output[0] in read]
         constants: list[TensorProto] = [tensor for name, tensor in self._constants.items() if name in read]
-        graph = helper.make_graph(self._nodes, source.graph.name, source.graph.input, source.graph.output, constants)
+        graph = helper.make_graph(nodes, source.graph.name, source.graph.input, source.graph.output, constants)
         return onnx.ModelProto(
             ir_version=source.ir_version,
             opset_import=source.opset_import,

@@ -14,6 +14,7 @@ from ep_context.compile.rewrites.standard_operators import (
     dynamic_quantize_linear,
     expand_function,
     floored_exponential,
+    gathered_booleans,
     spelled_out_sigmoid,
 )
 from ep_context.walk import operator_name
@@ -35,6 +36,7 @@ _REWRITES: dict[str, Callable[[Replacement], bool]] = {
     "com.microsoft.SkipSimplifiedLayerNormalization": fused_layers.skip_layer_norm,
     "DynamicQuantizeLinear": dynamic_quantize_linear,
     "Erf": spelled_out_erf,
+    "GatherND": gathered_booleans,
     "Gelu": spelled_out_gelu,
     "RotaryEmbedding": rotary_embedding,
     "Sigmoid": spelled_out_sigmoid,

@@ -38,6 +38,19 @@ def _floored(new: Replacement, exponent: str, *, like: str) -> str:
     return new.add("Max", exponent, np.array(_LOWEST_EXPONENT, new.dtype(like)))
 
 
+def gathered_booleans(new: Replacement) -> bool:
+    """Spell a `GatherND` of booleans, with which transformers makes its masks, as a flat one of integers."""
+    (table, indices), (y,) = new.node.input, new.node.output
+    shapes = [new.shape(name) for name in (table, indices, y)]
+    is_fixed = all(shape and all(isinstance(size, int) for size in shape) for shape in shapes)
+    if not is_fixed or new.dtype(table) != np.bool_ or new.attributes.get("batch_dims"):
+        return False
+    places = new.add("Reshape", indices, [-1, shapes[1][-1]])
+    found = new.add("GatherND", new.add("Cast", table, to=TensorProto.INT32), places)
+    new.add("Cast", new.add("Reshape", found, shapes[2]), to=TensorProto.BOOL, output=y)
+    return True
+
+
 def dynamic_quantize_linear(new: Replacement) -> bool:
     """Spell it as ONNX Runtime's CPU kernel computes it. ONNX's definition leaves out an input of zeros."""
     (x,), (y, scale, zero_point) = new.node.input, new.node.output

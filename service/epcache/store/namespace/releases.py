@@ -95,7 +95,9 @@ def served_keys() -> CompoundSelect[Any]:
 
 def is_result_of(connection: Connection, namespace: str, name: str, version: str, key: str) -> bool:
     """Return whether a version has been resolved to this artifact or bundle."""
-    query = select(version_results).filter_by(namespace=namespace, name=name, version=version, key=key)
+    requests = select(schema.aliases.c.request_key).filter_by(namespace=namespace, key=key)
+    query = select(version_results).filter_by(namespace=namespace, name=name, version=version)
+    query = query.where((version_results.c.key == key) | version_results.c.key.in_(requests))
     return connection.execute(query).first() is not None
 
 
