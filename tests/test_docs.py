@@ -54,7 +54,8 @@ def test_the_tutorial(start_server, tmp_path):
     _, tokens, release, _, alias, _, update = examples("docs/tutorial.md", "sh")
     (application,) = examples("docs/tutorial.md", "python")
     start = f"EPCACHE_TOKEN=$LAPTOP_TOKEN EPCACHE_CACHE_DIR=cache python <<'END'\n{application}END\n"
-    printed = shell(tokens + release + alias + start + start + update, start_server(), tmp_path)
+    reported = "until epcache fleet | grep minilm >/dev/null; do sleep 0.2; done\n"
+    printed = shell(tokens + release + alias + start + start + reported + update, start_server(), tmp_path)
     assert re.findall("^(server|cache) (.*)", printed, re.M) == [("server", "minilm:1"), ("cache", "minilm:1")]
     assert "minilm:2" in printed
 

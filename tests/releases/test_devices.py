@@ -6,7 +6,7 @@ import pytest
 
 from epcache.store.retention.eviction import evict
 from support import models
-from support.disproofs import cache_in
+from support.disproofs import cache_in, disprove
 from support.fleets import bearer, build, laptop, push
 from support.servers import AVX2, ok, refused, sha256
 
@@ -60,6 +60,19 @@ def test_a_device_gets_only_what_an_alias_points_to(store):
     assert ok(resolve("gate:prod"))["key"] == two["key"]
     for url in (*addresses(one), source["url"]):
         refused(http.get(url, **device), "forbidden")
+
+
+def test_a_device_learns_the_faults_of_a_released_version_only(store):
+    ok(push(store.http, "flaw:1", models.dense()))
+    disprove(store.server.data, build(store.http, "flaw:1"))
+
+    def faults(**more):
+        body = {"model": "flaw:1", "target": AVX2, **more}
+        return len(store.http.post("/v1/resolve", json=body, headers=bearer(store.device)).json().get("faults", []))
+
+    assert (faults(), faults(unknown=1)) == (0, 0)
+    ok(store.http.put("/v1/aliases/flaw:prod", json={"version": "1"}))
+    assert (faults(), faults(unknown=1)) == (1, 1)
 
 
 def test_every_other_route_is_closed_to_a_device(store):
@@ -129,4 +142,7 @@ def test_machines_share_a_remembered_hit_only_if_the_same_fits_them(store):
 
     assert {ok(resolve(details={"DEVICE_LUID": str(n)}))["key"] for n in range(3)} == {result["key"]}
     refused(resolve(isa="sse4.2"), "no_fit")
+    refused(
+        store.http.post("/v1/resolve", json={"model": "fit:prod", "machine": machine, "target": 5}), "invalid_request"
+    )
     refused(resolve(colour="red"), "invalid_request", "colour")

@@ -49,6 +49,8 @@ def test_the_fleet_shows_who_runs_what_and_who_has_nothing(store):
     body = {"id": ONE, "model": "seen:prod", "origin": "cpu"}
     refused(http.post("/v1/reports", json=body | {"problem": "/home/ann"}), "invalid_request", "problem")
     refused(http.post("/v1/reports", json=body | {"options": {"cpu": "x" * 40_000}}), "too_large")
+    for odd in (float("nan"), "\ud800"):
+        refused(http.post("/v1/reports", content=json.dumps(body | {"options": {"cpu": odd}})), "invalid_request")
     refused(http.post("/v1/reports", json=body, headers=bearer("wrong")), "unauthorized")
     other = store.token("admin", "--namespace", "other")
     assert ok(http.get("/v1/fleet", headers=bearer(other)))["rows"] == []

@@ -19,7 +19,7 @@ from epcache.api.metrics import Metrics
 from epcache.api.recent_hits import HitMemory
 from epcache.api.report_writer import ReportWriter
 from epcache.app.bundles import Bundler
-from epcache.app.devices import require_served
+from epcache.app.devices import require_served, version_for
 from epcache.app.fleet import FleetManager
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.queued_builds import QueuedSubmitter
@@ -59,8 +59,9 @@ class _Sources(BaseModel):
 class Subject:
     """A route says what it is asked for as soon as it knows. Nothing is looked up unless the request is refused."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, *, is_device: bool) -> None:
         self._cache = cache
+        self._is_device = is_device
         self._digests: Callable[[], set[str]] = set
 
     def is_request(self, request: BatchRequest | BundleRequest | ResolveRequest) -> None:
@@ -81,6 +82,11 @@ class Subject:
             whole = _Sources.model_validate(body)
             requests = [ResolveRequest.model_construct(**dict(each)) for each in (whole, *whole.builds)]
             self._digests = lambda: set[str]().union(*map(self._cache.digests_of, requests))
+            if self._is_device:
+                self._digests = lambda: self._released_digests(whole.model)
+
+    def _released_digests(self, reference: str | None) -> set[str]:
+        return version_for(self._cache, reference or "", None, is_device=True).source.digests()
 
     def add_faults(self, problem: Problem) -> None:
         """Give the request's refusal its `faults`."""
@@ -254,7 +260,7 @@ def _with_scope(scope: Scope) -> Callable[..., Context]:
         caller.require(scope)
         check_access = functools.partial(state.authenticator.identify, request, secret)
         cache = state.service.cache(caller.namespace, _actor_of(caller))
-        request.state.subject = subject = Subject(cache)
+        request.state.subject = subject = Subject(cache, is_device=caller.scope == "device")
         return Context(
             state, caller, cache, check_access, is_counted(request), subject, request.headers.get(MACHINE_HEADER)
         )

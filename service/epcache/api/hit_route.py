@@ -81,7 +81,7 @@ class ResolveRoute(HitRoute):
         try:
             fields = dict(json.loads(body))
             machine = Machine.model_validate(fields.pop("machine")) if fields.get("machine") else None
-            wanted, reference = fields.get("target"), str(fields.get("model"))
+            wanted, reference = str(fields.get("target") or "") or None, str(fields.get("model"))
             view_key = (caller.namespace, wanted if machine else False)
             if (view := recent.views.get(view_key)) is None:
                 view = await run_in_threadpool(_view_of, state, caller.namespace, machine, wanted)

@@ -3,6 +3,7 @@
 A device is not trusted. It can halt a rollout and have an artifact proven again, but it disproves nothing.
 """
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from epcache.store.index.deliveries import add_event
 from epcache.store.index.schema import machine_kinds, machine_reports, model_aliases, model_versions
 from epcache.store.namespace.machines import add_task, builds_for_fleet, count_of, trials
 from epcache.store.namespace.releases import Alias, is_result_of, move_alias
+from epcache_base.problems import Problem
 from epcache_client.protocol.fleet import MachineReport
 from epcache_client.protocol.models import AliasTarget
 from epcache_client.protocol.names import LATEST, split_reference
@@ -36,8 +38,12 @@ class Received(NamedTuple):
 
     @classmethod
     def of(cls, report: MachineReport, namespace: str, *, may_compile: bool) -> "Received":
-        """Return what is stored of a report. Raises `invalid_request` for a name that no model can have."""
+        """Return what is stored of a report. Raises `invalid_request` for one that could not be read back."""
         (name, tag), request = split_reference(report.model), request_of(report)
+        try:
+            json.dumps(request, allow_nan=False, ensure_ascii=False).encode()
+        except ValueError as error:
+            raise Problem("invalid_request", f"The report's options are not plain JSON: {error}.") from None
         row = report.model_dump(include=_AS_REPORTED)
         row |= {"namespace": namespace, "name": name, "tag": tag, "machine": report.id, "may_compile": may_compile}
         row |= {"asked": digest_of(options_of(report))[:16], "kind": digest_of(request)[:32]}
