@@ -38,7 +38,8 @@ def test_a_rollout_halts_past_its_threshold(machines, failures, halts):
 
 
 def test_a_report_names_no_path_and_no_single_device():
-    about = machine_reports.anonymous(MACHINE, {"options": {"backend_path": "/home/ann/x.so", "vtcm_mb": "8"}})
+    paths = {"backend_path": "x.so", "a": "/home/ann", "b": '{"CACHE_DIR": "~/c"}', "c": "C:\\Users", "d": "D:/ann"}
+    about = machine_reports.anonymous(MACHINE, {"options": paths | {"vtcm_mb": "8"}})
     assert about["machine"]["devices"][0]["details"] == {"DRIVER": "7"}
     assert about["options"] == {"options": {"vtcm_mb": "8"}}
 

@@ -7,8 +7,8 @@ import pytest
 
 from support import models
 from support.application import Application
-from support.fleets import ids, push
-from support.servers import epcache, eventually, ok
+from support.fleets import bearer, ids, push
+from support.servers import epcache, eventually, ok, refused
 from support.sidecars import record
 
 pytest.importorskip("onnxruntime_qnn", reason="needs the qnn extra")
@@ -98,3 +98,28 @@ def test_a_sidecar_and_a_bundle_report_unless_that_is_turned_off(on_sqlite, tmp_
     found = ok(store.http.get("/v1/fleet?model=side"))
     assert {(each["origin"], each["self_tests_passed"]) for each in found["rows"]} == {("server", 0)}
     assert (found["machines"], str(tmp_path) in str(found)) == (2, False)
+
+
+def test_buckets_need_the_source_and_are_reported_as_they_are_used(on_sqlite, tmp_path):
+    store, fields = on_sqlite, {"buckets": {"batch": [2, 4]}, "verify": "outputs", "aliases": ["prod"]}
+    ok(push(store.http, "sizes:1", source := models.dense(), **fields))
+    bundle = ok(store.http.post("/v1/resolve", json={"model": "sizes:1", "target": QNN, "share_weights": False}))
+    (original,) = (each["url"] for each in bundle["files"] if each["name"] == "model.onnx")
+    refused(store.http.get(original, headers=bearer(store.device)), "forbidden")
+    with Application([]) as app:
+
+        def start(machine, **more):
+            asked = {"server": store.url, "token": store.device, "target": QNN, "cache_dir": tmp_path / machine}
+            facts = app.session("sizes:prod", FEED, **asked, **more)
+            eventually(lambda: not app.helpers(), "its helpers end")
+            return facts
+
+        assert "--device-source" in start("sound")["detail"]
+        ok(push(store.http, "sizes:1", source, device_source=True, **fields))
+        assert start("sound")["origin"] == "server"
+        start("faulty", first=BAD_DRIVER)
+    rows = ok(store.http.get("/v1/fleet?model=sizes"))["rows"]
+    assert {(each["problem"], each["failed_version"]) for each in rows} == {
+        (None, None),
+        ("output_mismatch", "sizes:1"),
+    }

@@ -68,6 +68,9 @@ def test_an_alias_does_not_move_to_what_its_machines_cannot_get(store):
         "1 with OpenVINO CPU avx2" in store.run("model", "alias", "move:prod", "2", "--percent", "5", status=1).stderr
     )
     assert ok(http.get("/v1/models/move:prod"))["version"] == "1"
+    again = {"model": ok(http.get("/v1/models/move:1"))["source"]["model"], "verify": "load", "device_source": True}
+    refused(http.put("/v1/models/move:1", json=again | {"dims": {"batch": 4}}), "version_exists", "same options")
+    ok(http.put("/v1/models/move:1", json=again))
     store.run("model", "alias", "move:prod", "2", "--force")
     assert [(each["version"], each["state"]) for each in fleet_of(store, "move")["gaps"]].count(
         ("move:2", "not_built")
@@ -135,9 +138,11 @@ def test_a_rollout_moves_a_share_and_goes_back_when_it_fails(store):
     assert (manifest["disproved"], manifest["self_tests_failed"]) == (False, 2)
 
     # The failures of an earlier rollout do not count against the next.
-    ok(http.put("/v1/aliases/roll:prod", json={"version": "2", "percent": 30}))
+    ok(http.put("/v1/aliases/roll:prod", json={"version": "2", "percent": 30, "min_machines": 50}))
     report(http, store.device, moved[5], "roll:prod", machine, new)
-    assert fleet_of(store, "roll")["rollouts"][0]["machines"] == 1
+    store.run("model", "alias", "roll:prod", "2", "--percent", "40")
+    (rollout,) = fleet_of(store, "roll")["rollouts"]
+    assert (rollout["machines"], rollout["percent"], rollout["min_machines"]) == (1, 40, 50)
     ok(http.put("/v1/aliases/roll:prod", json={"version": "2"}))
     assert gets(None) == new["key"]
 

@@ -293,7 +293,7 @@ class Client:
 
     def point(self, alias: str, version: str, **terms: Any) -> ModelVersion:
         """Make `NAME:ALIAS` stand for `version`. `terms` are `percent`, `force`, `max_failures` and `min_machines`."""
-        body = validated(AliasTarget, {"version": version, **terms}).model_dump(exclude_defaults=True)
+        body = validated(AliasTarget, {"version": version, **terms}).model_dump(exclude_unset=True)
         return self._server.request(ModelVersion, "PUT", f"/v1/aliases/{_checked_reference(alias)}", json=body)
 
     def alias_history(self, alias: str) -> list[AliasMove]:
@@ -329,7 +329,7 @@ class Client:
 
     def report(self, report: MachineReport) -> None:
         """Say how a named model has started on a machine. It is tried once."""
-        with self._server.stream("POST", "/v1/reports", content=report.model_dump_json(exclude_none=True), timeout=5):
+        with self._server.stream("POST", "/v1/reports", content=report.model_dump_json(exclude_none=True), timeout=3):
             pass
 
     def model(self, reference: str) -> ModelVersion:

@@ -16,6 +16,8 @@ REPEAT_SECONDS = 6 * 3600
 ARTIFACT_FAILURES = ("load_failed", "output_mismatch")
 _ID_FILE = ".machine-id"
 _LOCK_SECONDS = 1
+_PATH_NAME = "(?i)(path|dir|folder|_file)$"
+_PATH = r"""\\|(^|[\s"'=:,;])(~|\.*)/"""
 
 
 def machine_id(folder: Path, locks: Path) -> str | None:
@@ -47,7 +49,9 @@ def anonymous(machine: Mapping[str, Any] | None, options: Mapping[str, Any]) -> 
 
 
 def _without_paths(values: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in values.items() if not re.search("(?i)(^|_)(path|dir|file)($|_)", name)}
+    return {
+        name: value for name, value in values.items() if not (re.search(_PATH_NAME, name) or re.search(_PATH, value))
+    }
 
 
 def _read_id(folder: Path) -> str | None:

@@ -85,7 +85,7 @@ class ModelVersion(OpenModel):
         """Return its `files`. Raises `forbidden` if they were kept from this token."""
         if not self.files:
             detail = f"{self.name}:{self.version} gives devices no source to fall back on."
-            raise Problem("forbidden", f"{detail} To allow that, push it again with --device-source.")
+            raise Problem("forbidden", f"{detail} To allow that, repeat its push with --device-source added.")
         return self.files
 
 

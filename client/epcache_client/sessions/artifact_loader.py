@@ -136,13 +136,15 @@ class ArtifactLoader:
             reason = _load_failure(record, error).detail
         self._require_whole(record)
         self._record_failure(record, reason)
+        extra = {}
         # One caller's own options must not take the artifact from the others.
         if self._configuration.configure:
             with contextlib.suppress(Exception):
                 self._runtime.open(model, choice, self._runtime.configuration(None).for_artifact())
                 self._cache.write(self._trial_key(record), _Trial(loads=True))
+                extra["loads_unconfigured"] = True
                 reason += " It loads without `configure`."
-        raise Problem("load_failed", reason)
+        raise Problem("load_failed", reason, **extra)
 
     def _require_whole(self, record: CachedArtifact) -> None:
         if not self._cache.is_whole(record.entry, rehash=True):

@@ -27,11 +27,16 @@ class BucketLoader:
         self._configuration = configuration
         self._warn = warn
         self._strict = strict
+        self.is_routed = False
+        """Whether `load` has returned a session that opens and tests its graphs later."""
 
-    def load(self, record: CachedArtifact, own_source: Callable[[], Path]) -> tuple[Any, list[str]]:
+    def load(
+        self, record: CachedArtifact, own_source: Callable[[], Path], on_tried: Callable[[str, str | None], None]
+    ) -> tuple[Any, list[str]]:
         """Return the session, and the graphs that never run before they have passed their self-tests.
 
-        `own_source` finds the source outside the bundle.
+        `own_source` finds the source outside the bundle. `on_tried` gets each graph's path at its first use, and the
+        code of any problem.
         """
         folder = self._cache.folder_of(record.entry)
         try:
@@ -50,19 +55,22 @@ class BucketLoader:
         def open_graph(path: str) -> dict[str, Any]:
             paths = graphs.sharing_with(path)
             try:
-                return self._tested(record, graphs, paths)
+                tried = self._tested(record, graphs, paths)
             except Problem as problem:
+                on_tried(path, problem.code)
                 if self._strict:
                     raise
                 self._warn(problem.code, f"The source runs on the CPU in place of {path}. {problem.detail}")
                 if (opened := own()) and hasattr(opened, "epcache"):
                     opened.epcache = opened.epcache._replace(problem=as_problem(problem))
                 return dict.fromkeys(paths)
+            on_tried(path, None)
+            return tried
 
         session: Any = RoutedSession(
             described, record.provider, open_graph, lambda: graphs.open_source(SOURCE_NAME, own_source)
         )
-        own = weakref.ref(session)
+        own, self.is_routed = weakref.ref(session), True
         return session, tested
 
     def _tested(self, record: CachedArtifact, graphs: BundleGraphs, paths: list[str]) -> dict[str, Any]:

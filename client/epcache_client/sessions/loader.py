@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from epcache_base.problems import Problem, as_problem, fault_in
 from epcache_client.local.cache import LocalCache
-from epcache_client.local.machine_reports import ARTIFACT_FAILURES
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.names import is_digest
@@ -17,6 +16,7 @@ from epcache_client.protocol.verification import Verified, least_of
 from epcache_client.sessions.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.sessions.configuration import Configuration
 from epcache_client.sessions.known_faults import KnownFaults
+from epcache_client.sessions.outcome import Outcome
 from epcache_client.sessions.records import CachedArtifact, CachedSource
 from epcache_client.sessions.request import ModelRequest, accepts_unproven
 from epcache_client.sessions.runtime import Runtime
@@ -71,10 +71,9 @@ class SessionLoader:
         self._named_provider = provider_for(request.target or "", request.options.get("precision"))
         self.runtime = Runtime(self._named_provider.provider if self._named_provider else None, run_time_options)
         self._copies = ServerCopies(request, cache, self.runtime, warn, patience)
-        self._self_test = "none"
-        self._failed: tuple[CachedArtifact, str] | None = None
-        """The server's artifact, if it has not worked here, and the code that says why."""
-        self._load_seconds: float | None = None
+        self._outcome = Outcome(cache, self.runtime)
+        self._reported: dict[str, Any] = {}
+        self._is_tested_later = False
 
     def session(self, configuration: Configuration) -> tuple[Any, Origin]:
         """Return an `InferenceSession`, and where it came from."""
@@ -110,15 +109,17 @@ class SessionLoader:
         return opened, origin
 
     def _follow_up(self, origin: Origin) -> None:
-        outcome = {name: getattr(origin, name) for name in ("origin", "key", "target", "version")}
-        outcome |= {"problem": origin.problem and origin.problem.code, "self_test": self._self_test}
-        if self._failed:
-            record, code = self._failed
-            outcome |= {"failed_version": record.version, "failed_key": record.key, "problem": code}
-            outcome["self_test"] = "failed" if code == "output_mismatch" else "none"
+        self._reported = {name: getattr(origin, name) for name in ("origin", "key", "target", "version")}
+        self._reported["problem"] = origin.problem and origin.problem.code
         # If no process or thread can be started, or the machine cannot be described, the result is still good.
         with contextlib.suppress(Exception):
-            self._copies.follow_up(outcome | {"load_seconds": self._load_seconds})
+            self._copies.follow_up(self._reported | self._outcome.fields())
+
+    def _on_graph_tried(self, record: CachedArtifact, path: str, code: str | None) -> None:
+        with contextlib.suppress(Exception):
+            if self._copies.artifact and self._copies.artifact.entry == record.entry:  # and not the previous version
+                self._outcome.note_graphs(record, {path: code})
+                self._copies.follow_up(self._reported | self._outcome.fields())
 
     def _open(
         self,
@@ -149,11 +150,11 @@ class SessionLoader:
             raise as_problem(failure) from failure
         except Problem as failure:
             is_withheld = failure.code == "forbidden" and problem and problem.code != "forbidden"
-            if not (problem and (is_withheld or (self._failed and failure.is_transient))):
+            if not (problem and (is_withheld or (self._outcome.has_failed and failure.is_transient))):
                 raise
             problem.detail += f" {failure.detail}"
             return self._from_previous(load, problem)
-        self._load_seconds = time.monotonic() - started
+        self._outcome.load_seconds = time.monotonic() - started
         return opened, origin._replace(problem=self._why_fallen_back(problem, origin))
 
     def _from_previous(self, load: _Load[_Opened], cause: Problem) -> tuple[_Opened, Origin]:
@@ -170,11 +171,13 @@ class SessionLoader:
         try:
             opened, passed = load(record)
         except Problem as problem:
-            self._failed = (record, problem.code) if problem.code in ARTIFACT_FAILURES else None
+            self._outcome.note_problem(record, problem)
             raise
-        self._load_seconds = time.monotonic() - started
-        if passed:
-            self._self_test = "emulated" if self.runtime.is_emulated(record.choice) else "passed"
+        self._outcome.load_seconds = time.monotonic() - started
+        if self._is_tested_later:
+            self._outcome.note_graphs(record, {})
+        elif passed:
+            self._outcome.note_pass(record)
         return opened, passed
 
     def _session_of_artifact(self, configuration: Configuration) -> tuple[Any, Origin]:
@@ -200,7 +203,10 @@ class SessionLoader:
             from epcache_client.sessions.bucket_loader import BucketLoader
 
             buckets = BucketLoader(cache, self.runtime, configuration, self._warn, strict=strict)
-            return buckets.load(record, lambda: self._path_of(self._copies.source()))
+            on_tried = functools.partial(self._on_graph_tried, record)
+            opened = buckets.load(record, lambda: self._path_of(self._copies.source()), on_tried)
+            self._is_tested_later = buckets.is_routed
+            return opened
         session = ArtifactLoader(cache, self.runtime, configuration, strict=strict).load(record)
         return session, [record.model] if record.self_test else []
 

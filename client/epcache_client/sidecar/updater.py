@@ -98,7 +98,7 @@ class ModelUpdater:
         """Install the current artifact. After an error, kept in `problem`, the old one stays unless disproved."""
         self.installed, problem = self._current(), None
         try:
-            with self._folder.lock(), connect() as client, self._reporting(client):
+            with connect() as client, self._reporting(client), self._folder.lock():
                 again_if_lost(lambda: self._update(client))
         except Problem as error:
             problem = error
@@ -128,6 +128,7 @@ class ModelUpdater:
             raise
         finally:
             if client.machine_id and not (is_path(self._entry.model) or is_digest(self._entry.model)):
+                self._on_change()  # first, so that the application does not wait for the report
                 self._reporter.send(client, self._request(), self._current(), self._refusal, self._offered)
 
     @property

@@ -82,11 +82,15 @@ def _resolve(server: Context, wanted: ResolveRequest) -> Result | AcceptedJob:
     server.subject.is_request(wanted)
     check_paths(wanted)
     try:
-        return server.state.submitter.resolve(server.cache, wanted, on_miss)
+        found = server.state.submitter.resolve(server.cache, wanted, on_miss)
+        if server.is_device and isinstance(found, BundleResult) and not server.cache.releases.serves(found.key):
+            detail = f"{reference} has buckets, which come with its source, and gives devices no source."
+            raise Problem("forbidden", f"{detail} To allow that, repeat its push with --device-source added.")
     except Problem as problem:
         if problem.code in COUNTED_REFUSALS:
             server.count_refusal()
         raise
+    return found
 
 
 @router.get("/models")

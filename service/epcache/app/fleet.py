@@ -16,7 +16,7 @@ from epcache_client.protocol.builds import AcceptedJob, Result
 from epcache_client.protocol.fleet import Coverage, FleetRow, FleetStatus, ModelSettings, Rollout
 from epcache_client.protocol.models import AliasTarget, BundlePublication, ModelVersion, Publication, ResolveRequest
 from epcache_client.protocol.names import LATEST, split_reference
-from epcache_client.protocol.spec import validated
+from epcache_client.protocol.spec import BuildSpec, validated
 
 _MAX_GAPS_CHECKED, _KINDS_NAMED, _TASKS_AT_ONCE = 200, 8, 20
 _RETRY_SECONDS = 600
@@ -64,6 +64,7 @@ class FleetManager:
     def publish(self, name: str, version: str, publication: Publication | BundlePublication) -> ModelVersion:
         """Name files that are stored and held. If its aliases may not move, the version stays and none moves."""
         cache = self._cache
+        self._keep_served_defaults(name, version, publication)
         guarded = [alias for alias in publication.aliases if cache.machines.kinds(name, alias)]
         published = cache.models.publish(
             name, version, publication.model_copy(update={"aliases": []}) if guarded else publication
@@ -87,6 +88,16 @@ class FleetManager:
             self._resolve(version, task.request, build=True)
         elif getattr(self._resolve(version, task.request), "key", None) == task.failed_key:
             self._resolve(version, task.request | {"require_device": True, "verify": "outputs"}, build=True)
+
+    def _keep_served_defaults(self, name: str, version: str, publication: Publication | BundlePublication) -> None:
+        """Raise `version_exists` if a push would change the builds that machines on an alias depend on."""
+        cache = self._cache
+        aliases = [each.alias for each in cache.releases.aliases(name) if version in (each.version, each.candidate)]
+        if any(cache.machines.kinds(name, alias) for alias in aliases):
+            served = cache.models.get(f"{name}:{version}").defaults.values_of(BuildSpec)
+            if served != publication.values_of(BuildSpec):
+                detail = f"Machines get {name}:{version} as it is built with {served or 'no options'}."
+                raise Problem("version_exists", f"{detail} Give the same options, or push a new version.")
 
     def _require_built(self, name: str, alias: str, version: str, outcome: str) -> None:
         kinds = self._cache.machines.kinds(name, alias)

@@ -96,14 +96,14 @@ class Submitter(abc.ABC):
         candidates = candidates_for(request, cache.models.for_building(request.model), targets)
         version = candidates.version
 
-        def note(key: str) -> None:
+        def note(key: str, *, holds_source: bool = False) -> None:
             if version:
-                cache.releases.note_result(version, key)
+                cache.releases.note_result(version, key, holds_source=holds_source)
 
         def attempt(build: Build | BundleRequest) -> Result | AcceptedJob:
             if isinstance(build, BundleRequest):
                 bundle = self.submit_bundle(cache, build, {}, on_miss, version, remember_rejection=True)
-                note(bundle.key)
+                note(bundle.key, holds_source=bool(build.buckets))
                 return bundle
             found = cache.look_up(BatchRequest(builds=[build]), targets)
             if isinstance(found, Hit):

@@ -178,6 +178,10 @@ class VersionImport:
         defaults["device_source"] = self._rule.device_source
         with self._cache.sources_of(self._files_of(source), {}):
             aliases = publisher.publish(self._name, version, self._publication(source, defaults))
+        for result in results:
+            self._cache.releases.note_result(
+                self._reference(version), result.key, holds_source=bool(self._rule.buckets)
+            )
         builds = [(label, result) for (label, _), result in zip(variants, results, strict=True)]
         return CompiledVersion(self._reference(version), aliases, builds, self._cache)
 

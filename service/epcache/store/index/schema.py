@@ -277,6 +277,8 @@ version_results = Table(
     Column("key", String, primary_key=True),
     Column("name", String, primary_key=True),
     Column("version", String, primary_key=True),
+    # A bundle with buckets does, for the inputs that none of them takes.
+    Column("holds_source", Boolean, nullable=False),
 )
 
 # The last report of each machine, for each way in which it asks for a model.

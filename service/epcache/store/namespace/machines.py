@@ -10,7 +10,7 @@ from epcache.store.index.schema import fleet_tasks, machine_kinds, machine_repor
 from epcache.store.namespace.releases import Alias, keys_with
 from epcache_client.protocol.fleet import ModelSettings
 
-_MAX_ROWS, _MAX_KINDS_CHECKED = 1000, 200
+_MAX_ROWS = 1000
 _REPORT = machine_reports.c
 _MACHINES = func.count(_REPORT.machine.distinct()).label("machines")
 _OUTCOME = ("name", "tag", "kind", "version", "target", "origin", "problem", "failed_version")
@@ -111,13 +111,13 @@ class Machines:
             return connection.execute(joined.order_by(largest.c.machines.desc(), *largest.c[:9])).all()
 
     def kinds(self, name: str, alias: str | None = None) -> list[SeenKind]:
-        """Return a model's commonest kinds. With an alias, only its machines count whose tokens cannot compile."""
+        """Return a model's kinds, the commonest first. With an alias, only of its machines that cannot compile."""
         query = self._select(name, _REPORT.namespace, _REPORT.name, _REPORT.kind, _MACHINES)
         query = query.filter_by(tag=alias, may_compile=False) if alias else query
         seen = query.group_by(_REPORT.namespace, _REPORT.name, _REPORT.kind).subquery()
         joined = select(seen, machine_kinds.c.request).join(machine_kinds, _same_kind(seen))
         with self._database.read() as connection:
-            rows = connection.execute(joined.order_by(seen.c.machines.desc(), seen.c.kind).limit(_MAX_KINDS_CHECKED))
+            rows = connection.execute(joined.order_by(seen.c.machines.desc(), seen.c.kind))
             return [SeenKind(row.kind, row.machines, row.request) for row in rows]
 
     def tried(self, rollout: Alias) -> tuple[int, int]:

@@ -21,7 +21,9 @@ from epcache_client.protocol.names import LATEST, split_reference
 _KEPT_MOVES = 1000
 _IS_SERVED = f"""
     SELECT 1 FROM version_results r JOIN model_aliases a ON a.namespace = r.namespace AND a.name = r.name
+    JOIN model_versions v ON v.namespace = r.namespace AND v.name = r.name AND v.version = r.version
     WHERE r.namespace = :namespace AND r.version IN (a.version, a.candidate) AND a.alias != '{LATEST}'
+    AND (v.device_source OR NOT r.holds_source)
     AND (r.key = :key OR r.key IN (SELECT bundle FROM bundle_members WHERE namespace = :namespace AND artifact = :key))
     LIMIT 1
 """
@@ -60,8 +62,8 @@ def move_alias(
     old = find_alias(connection, **place)
     connection.execute(delete(model_aliases).filter_by(**place))
     if target and old and target.percent < 100 and target.version != old.version:
-        started_at = old.terms.started_at if old.terms and old.candidate == target.version else now
-        terms = RolloutTerms(**target.model_dump(), started_at=started_at).model_dump()
+        so_far = dict(old.terms) if old.terms and old.candidate == target.version else dict(target, started_at=now)
+        terms = RolloutTerms(**so_far | target.model_dump(exclude_unset=True)).model_dump()
         row = {"version": old.version, "candidate": target.version, "rollout": terms}
         connection.execute(insert(model_aliases), place | row)
     elif target:
@@ -126,10 +128,10 @@ class Releases:
             return list(map(AliasMove.model_validate, connection.scalars(query.order_by(alias_moves.c.number.desc()))))
 
     def serves(self, key: str) -> bool:
-        """Return whether an alias leads to this artifact or bundle, or to a bundle that the artifact is part of."""
+        """Return whether devices may have an artifact or a bundle: an alias leads to it, or to a bundle with it."""
         return self._database.row(_IS_SERVED, namespace=self._namespace, key=key) is not None
 
-    def note_result(self, reference: str, key: str) -> None:
+    def note_result(self, reference: str, key: str, *, holds_source: bool = False) -> None:
         """Record what `NAME:VERSION` has been resolved to."""
         name, version = split_reference(reference)
         row = {"namespace": self._namespace, "key": key, "name": name, "version": version}
@@ -138,4 +140,4 @@ class Releases:
             # A full disk must not hold up a hit.
             with contextlib.suppress(OSError), self._database.write() as connection:
                 connection.execute(delete(version_results).filter_by(**row))
-                connection.execute(insert(version_results), row)
+                connection.execute(insert(version_results), {**row, "holds_source": holds_source})

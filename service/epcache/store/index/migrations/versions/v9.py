@@ -18,7 +18,7 @@ def upgrade() -> None:
         Column("record", JSON, nullable=False),
     )
     op.create_table("model_settings", *_key("name"), Column("build_for_fleet", Boolean, nullable=False))
-    op.create_table("version_results", *_key("key", "name", "version"))
+    op.create_table("version_results", *_key("key", "name", "version"), Column("holds_source", Boolean, nullable=False))
     op.create_table(
         "machine_reports",
         *_key("name", "tag", "machine", "asked"),
