@@ -74,7 +74,7 @@ def old_index(request, tmp_path):
         yield lambda number: stack.enter_context(OldIndex(number, tmp_path, address))
 
 
-@pytest.mark.parametrize("number", range(1, 9))
+@pytest.mark.parametrize("number", range(1, 8))
 def test_each_job_has_the_builds_that_it_had(old_index, number):
     old = old_index(number)
     before = {

@@ -12,7 +12,9 @@ from ep_context.compile.verify.expectation import Expectation
 from ep_context.compile.verify.views import Outputs
 from support.models import constant, node, value, weight
 
-BACKEND = types.SimpleNamespace(known_faults=lambda _: {}, needs_fused_norms=False)
+BACKEND = types.SimpleNamespace(
+    known_faults=lambda _: {}, needs_fused_norms=False, updates_caches_in_place=True, has_floats=True
+)
 ROWS = [value("x", (64, 16))]
 
 

@@ -1,5 +1,7 @@
 """Preparation, and the analysis that follows it, in this process: no compiler runs."""
 
+import types
+
 import numpy as np
 import onnx
 import pytest
@@ -127,7 +129,8 @@ def test_only_integers_that_may_be_large_are_known_faults(prepare, tmp_path):
 def test_of_a_real_voice_only_the_draws_are_planned_for_the_cpu(prepare, tmp_path):
     source = models.from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
     prepared = prepare(source.read_bytes())
-    on_cpu = apply_plan(prepared, {"cpu": [], "repairs": []}, None, known_faults(prepared, tmp_path))
+    backend = types.SimpleNamespace(updates_caches_in_place=True, has_floats=True)
+    on_cpu = apply_plan(prepared, {"cpu": [], "repairs": []}, backend, known_faults(prepared, tmp_path))
     assert [each.op_type for each in prepared.graph.node if each.output[0] in on_cpu] == ["RandomNormalLike"] * 2
 
 

@@ -1,6 +1,6 @@
 """Write the quantised graph for a choice of widths, with QuantizeLinear and DequantizeLinear around each node.
 
-The forms are those that QNN's provider fuses, and any runtime can run them as they stand.
+The forms are those that an NPU's provider fuses, and any runtime can run them as they stand.
 """
 
 import functools
@@ -99,7 +99,7 @@ class _Graph:
         node_widths = self._units.node_widths(widths)
         for index, original in enumerate(self._layout.cutter.nodes):
             node = _copy(original)
-            # An integer is never NaN, and QNN's IsNaN gets that wrong.
+            # An integer is never NaN, and an NPU's IsNaN can get that wrong.
             if (guarded := self._layout.guarded(index)) and guarded in self._floats:
                 self._same[node.output[0]], self._floats[node.output[0]] = guarded, self._floats[guarded]
                 continue
@@ -165,7 +165,7 @@ class _Graph:
         return self._versions[name, bits]
 
     def _signed(self, name: str, version: str, product: str) -> str:
-        """Return a MatMul's second activation as signed integers. QNN's provider cuts unsigned ones to 8 bits."""
+        """Return a MatMul's second activation as signed integers. A provider may cut unsigned ones to 8 bits."""
         found = self._units.range[self._units.of_value[name]]
         encoding = encoding_for(_HEADROOM * found.low, _HEADROOM * found.high, SIGNED[16], symmetric=True)
         return self._round(version, encoding, f"{product}/epcache.signed")

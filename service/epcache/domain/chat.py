@@ -25,7 +25,7 @@ from epcache_client.protocol.spec import BuildSpec
 
 CHAT_OPTIONS = ("prompt_window", "context_length", "attention")
 PARTITION_BYTES = 768 << 20
-"""For each blob of a decoder. QNN's compiler takes about ten times the size of 4-bit weights."""
+"""For each blob of a decoder. An NPU's compiler takes about ten times the size of 4-bit weights."""
 SPLIT_TOLERANCE, COMPILED_TOLERANCE = 0.02, 0.1
 _FOR_THE_WHOLE_DECODER = ("shapes", "buckets", "ranges", "fix", "quantize")
 

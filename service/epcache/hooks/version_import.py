@@ -33,8 +33,7 @@ from epcache_client.protocol.spec import DEFAULT_TARGET, BundleOptions, Options,
 def rule_digest(rule: Rule) -> str:
     """Return the digest that a delivery stores. An option that the rule does not use is left out, as a new one is."""
     unused = Options.model_fields.keys() - rule.values_of(Options).keys()
-    if not rule.calibration:
-        unused.add("calibration")
+    unused |= {name for name in ("calibration", "device_source") if not getattr(rule, name)}
     if not rule.bundle:
         unused |= {"bundle", *BundleOptions.model_fields}
     return digest_of(rule.model_dump(mode="json", exclude=unused))

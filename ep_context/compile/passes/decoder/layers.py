@@ -34,7 +34,7 @@ def layers_of(model: onnx.ModelProto, anatomy: Anatomy) -> onnx.ModelProto:
     for node in attention_nodes(rewired):
         node.input[parts.LAST_POSITION], node.input[parts.TOTAL_LENGTH] = Names.LAST_POSITION, Names.TOTAL_LENGTH
         attributes.remove(node, "sliding_window_cache")  # all layers have one length of cache, which padding needs
-    # QNN squares the sum in float16 unless its norm is a node of its own, and a real decoder's states overflow that.
+    # An NPU squares the sum in float16 unless its norm is a node of its own, and a real decoder's states overflow.
     rewrite_nodes(rewired, {node_id(node) for node in rewired.graph.node if node.op_type.startswith("Skip")})
     layers, types = attention_nodes(rewired), value_types(model.graph)
     pasts, presents = (
