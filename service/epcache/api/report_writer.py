@@ -9,6 +9,7 @@ from epcache.store.namespace.reports import Received, store_reports
 from epcache_base.problems import Problem
 
 _MAX_WAITING = 2000
+_PAUSE_SECONDS, _MOST_PAUSES = 0.001, 20
 
 
 class ReportWriter:
@@ -29,5 +30,11 @@ class ReportWriter:
 
     async def _write(self) -> None:
         async with self._writing:
+            # A transaction costs more than a report, so it waits for as long as more keep coming.
+            for _ in range(_MOST_PAUSES):
+                count = len(self._waiting)
+                await asyncio.sleep(_PAUSE_SECONDS)
+                if len(self._waiting) == count:
+                    break
             batch, self._waiting, self._next_write = self._waiting, [], None
             await run_in_threadpool(store_reports, self._service.store.database, self._service.settings, batch)

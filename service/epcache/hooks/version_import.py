@@ -36,7 +36,8 @@ def rule_digest(rule: Rule) -> str:
     unused |= {name for name in ("calibration", "device_source") if not getattr(rule, name)}
     if not rule.bundle:
         unused |= {"bundle", *BundleOptions.model_fields}
-    return digest_of(rule.model_dump(mode="json", exclude=unused))
+    as_stored = rule.model_copy(update={"share_weights": bool(rule.share_weights)})
+    return digest_of(as_stored.model_dump(mode="json", exclude=unused))
 
 
 class VersionImport:

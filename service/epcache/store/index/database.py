@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import logging
 import sqlite3
 import threading
@@ -10,8 +11,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, exc, func, inspect, make_url, select, text
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Table,
+    TextClause,
+    bindparam,
+    create_engine,
+    exc,
+    func,
+    inspect,
+    make_url,
+    select,
+    text,
+)
 
 from epcache.domain.errors import Outage
 from epcache.store.index import revision
@@ -109,12 +123,6 @@ class Database:
         with self.read() as connection:
             return connection.execute(text(query), values).first()
 
-    def upsert(self, connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Insert rows, each in place of any that has its primary key."""
-        statement = (postgresql if self.is_shared else sqlite).insert(table)
-        others = {each.name: statement.excluded[each.name] for each in table.columns if not each.primary_key}
-        connection.execute(statement.on_conflict_do_update(index_elements=table.primary_key, set_=others), rows)
-
     def revision(self) -> float:
         """Return a number that differs after each change that can alter a hit."""
         row = self.row(revision.QUERY)
@@ -192,6 +200,22 @@ class Database:
             if getattr(error.orig, "sqlite_errorcode", None) not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise
             raise Problem("unavailable", "index.sqlite is damaged. Restore it, or use a new data folder.") from None
+
+
+def upsert(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert whole rows, each in place of any that has its primary key."""
+    connection.execute(_upsert_of(table), rows)
+
+
+@functools.cache
+def _upsert_of(table: Table) -> TextClause:
+    """Return it as text, which both databases take. SQLAlchemy would compile its own form anew for each call."""
+    names, key = table.columns.keys(), table.primary_key.columns.keys()
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names if name not in key)
+    values = ", ".join(f":{name}" for name in names)
+    statement = f"INSERT INTO {table.name} ({', '.join(names)}) VALUES ({values})"
+    typed = (bindparam(column.name, type_=column.type) for column in table.columns)
+    return text(f"{statement} ON CONFLICT ({', '.join(key)}) DO UPDATE SET {changes}").bindparams(*typed)
 
 
 def _stored_format(connection: Connection) -> int:

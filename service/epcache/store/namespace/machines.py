@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, and_, delete, exists, func, insert, select, true
 
-from epcache.store.index.database import Database
+from epcache.store.index.database import Database, upsert
 from epcache.store.index.schema import fleet_tasks, machine_kinds, machine_reports, model_settings, model_versions
 from epcache.store.namespace.releases import Alias, keys_with
 from epcache_client.protocol.fleet import ModelSettings
@@ -143,7 +143,7 @@ class Machines:
         """Replace a model's settings."""
         with self._database.write() as connection:
             row = {"namespace": self._namespace, "name": name, **settings.model_dump()}
-            self._database.upsert(connection, model_settings, [row])
+            upsert(connection, model_settings, [row])
 
     def plan_builds(self, name: str, versions: Collection[str]) -> None:
         """Have these versions built for every kind of machine, if the model's settings say so."""

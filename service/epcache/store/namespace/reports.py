@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, String, bindparam, select
 
 from epcache.config.hooks import Event
 from epcache.config.settings import Settings
 from epcache.domain.keys import digest_of
 from epcache.domain.machine_kinds import describe, options_of, request_of
-from epcache.store.index.database import Database
+from epcache.store.index.database import Database, upsert
 from epcache.store.index.deliveries import add_event
 from epcache.store.index.schema import machine_kinds, machine_reports, model_aliases, model_versions
 from epcache.store.namespace.machines import add_task, builds_for_fleet, count_of, trials
@@ -27,6 +27,14 @@ from epcache_client.protocol.names import LATEST, split_reference
 
 MAX_KINDS = 1000
 """For each model. Machines of further kinds are counted, but not described."""
+# Built once, since that takes longer than running them.
+_OF_MODEL = {"namespace": bindparam("namespace", type_=String), "name": bindparam("name", type_=String)}
+_ALIASES = select(model_aliases).filter_by(**_OF_MODEL)
+_KINDS = (
+    select(machine_kinds.c.kind)
+    .filter_by(**_OF_MODEL)
+    .where(machine_kinds.c.kind.in_(bindparam("kinds", expanding=True)))
+)
 _AS_REPORTED = {"target", "key", "origin", "problem", "failed_key", "self_test", "load_seconds"}
 
 
@@ -65,7 +73,7 @@ class _ModelIntake:
     def __init__(
         self, database: Database, connection: Connection, settings: Settings, namespace: str, name: str
     ) -> None:
-        self._database, self._connection, self._settings = database, connection, settings
+        self._connection, self._settings = connection, settings
         self._namespace, self._name = namespace, name
         self._model = {"namespace": namespace, "name": name}
         self._now = database.now()
@@ -73,7 +81,7 @@ class _ModelIntake:
     def take(self, reports: Sequence[Received]) -> None:
         """Store the reports, and act on them."""
         connection = self._connection
-        aliases = [Alias.of(row) for row in connection.execute(select(model_aliases).filter_by(**self._model))]
+        aliases = [Alias.of(row) for row in connection.execute(_ALIASES, self._model)]
         if not (aliases or connection.scalar(select(model_versions.c.version).filter_by(**self._model).limit(1))):
             return
         kinds = self._store_kinds({each.row["kind"]: each.request for each in reports}, aliases)
@@ -81,7 +89,7 @@ class _ModelIntake:
         for row, _ in reports:
             own = {"reported_at": self._now, "kind": row["kind"] if row["kind"] in kinds else ""}
             rows[row["tag"], row["machine"], row["asked"]] = row | own
-        self._database.upsert(connection, machine_reports, list(rows.values()))
+        upsert(connection, machine_reports, list(rows.values()))
         for each in reports:
             if each.row["failed_key"] and each.row["kind"] in kinds:
                 self._note_failure(each)
@@ -92,16 +100,17 @@ class _ModelIntake:
 
     def _store_kinds(self, requests: dict[str, dict[str, Any]], aliases: list[Alias]) -> set[str]:
         """Return the kinds for which there was room."""
-        connection, stored = self._connection, select(machine_kinds.c.kind).filter_by(**self._model)
-        known = set(connection.scalars(stored.where(machine_kinds.c.kind.in_(requests))))
+        connection = self._connection
+        known = set(connection.scalars(_KINDS, {**self._model, "kinds": list(requests)}))
         new = [kind for kind in requests if kind not in known]
         if new:
+            stored = select(machine_kinds.c.kind).filter_by(**self._model)
             del new[max(MAX_KINDS - count_of(connection, stored), 0) :]
         rows = [
             self._model | {"kind": kind, "request": requests[kind], "seen_at": self._now} for kind in (*known, *new)
         ]
         if rows:
-            self._database.upsert(connection, machine_kinds, rows)
+            upsert(connection, machine_kinds, rows)
         if new and builds_for_fleet(connection, **self._model):
             released = {
                 version for each in aliases if each.alias != LATEST for version in (each.version, each.candidate)
