@@ -70,7 +70,7 @@ def start(tmp_path, monkeypatch):
         tests = [(each["files"], "test.zip", {}) for each in models.values()]
         record = CachedArtifact(cache.add_new(write, None), "epcache.json", "Npu", "npu", {}, self_tests=tests)
         loader = BucketLoader(cache, device, device, lambda code, _: warnings.append(code), strict=strict)
-        opened, _ = loader.load(record, lambda: tmp_path / "own.onnx")
+        opened, _ = loader.load(record, lambda: tmp_path / "own.onnx", lambda *_: None)
         opened.epcache = Origin("cache", None, None, None, None, "outputs")
 
         def ran(length):
