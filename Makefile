@@ -3,7 +3,7 @@ UV := .uv/bin/uv
 # --frozen installs exactly what uv.lock names; no interpreter is ever downloaded.
 RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/bin/python
 
-.PHONY: serve test test-fast lint benchmark exporters real-model-exporters mlflow platforms lock
+.PHONY: serve test test-fast lint benchmark exporters real-model-exporters mlflow platforms example lock
 
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
@@ -56,11 +56,12 @@ platforms: .tools/windows/installed .tools/arm64/installed
 CONDA_CREATE = micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels -c conda-forge python=3.11
 PIP_INSTALL = $(UV) pip install --quiet --python .uv/bin/python --python-version 3.11 --only-binary :all: --compile-bytecode
 
-.tools/windows/installed: $(addprefix tests/platforms/,windows.txt slim.txt bcryptprimitives.def) | $(UV)
+.tools/windows/installed: $(addprefix tests/platforms/,windows.txt windows_ml.txt slim.txt bcryptprimitives.def) | $(UV)
 	rm -rf $(@D)
 	$(CONDA_CREATE) --platform win-64
 	$(PIP_INSTALL) --python-platform x86_64-pc-windows-msvc --target $(@D)/Lib/site-packages --requirement tests/platforms/slim.txt
 	$(PIP_INSTALL) --python-platform x86_64-pc-windows-msvc --target $(@D)/runtime --requirement $<
+	$(PIP_INSTALL) --python-platform x86_64-pc-windows-msvc --target $(@D)/windows_ml --no-deps --requirement tests/platforms/windows_ml.txt
 	ld -m i386pep --dll --entry 0 -o $(@D)/bcryptprimitives.dll tests/platforms/bcryptprimitives.def
 	touch $@
 
@@ -70,6 +71,19 @@ PIP_INSTALL = $(UV) pip install --quiet --python .uv/bin/python --python-version
 	$(PIP_INSTALL) --python-platform aarch64-manylinux_2_34 --target $(@D)/lib/python3.11/site-packages --requirement tests/platforms/slim.txt
 	$(PIP_INSTALL) --python-platform aarch64-manylinux_2_34 --target $(@D)/runtime --requirement $<
 	touch $@
+
+# The C++ example. ONNX Runtime's wheel has the library, and conda-forge has the headers.
+example: .tools/example/open_model
+
+.tools/example/include:
+	micromamba create --quiet --yes --no-deps --prefix $(abspath $(@D)) --override-channels -c conda-forge 'onnxruntime-cpp=1.24.2=*_cpu'
+
+.tools/example/open_model: $(wildcard examples/cpp/*) uv.lock | .tools/example/include $(UV)
+	mkdir -p $(@D)/runtime
+	$(RUN) --all-extras python -c ''
+	cp .venv/lib/python*/site-packages/onnxruntime/capi/libonnxruntime.so.* $(@D)/runtime/libonnxruntime.so.1
+	$(CXX) -std=c++17 -Wall -Werror -isystem $(@D)/include/onnxruntime/core/session examples/cpp/open_model.cc -o $@ \
+		$(@D)/runtime/libonnxruntime.so.1 -Wl,-rpath,'$$ORIGIN/runtime' -lzip
 
 lock: $(UV)
 	$(UV) lock

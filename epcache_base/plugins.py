@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from epcache_base.protobuf import records
+
+_METADATA = 14
 # One Relu, to compile: only a compiled model tells which instruction set the provider builds for.
 _TINY_MODEL = bytes.fromhex(
     "08093a330a0c0a0178120179220452656c751201675a0f0a0178120a0a08080112040a020801620f0a0179120a0a08080112040a020801"
@@ -60,7 +63,12 @@ def configure(options: Any, entries: Mapping[str, str], log_level: int) -> Any:
 def sample_compatibility(ort: Any, options: Any, provider: str) -> str:
     """Return the compatibility string of what the device in `options` compiles; empty if it writes none."""
     compiled = ort.ModelCompiler(options, _TINY_MODEL, embed_compiled_data_into_model=True).compile_to_bytes()
-    return ort.capi._pybind_state.get_compatibility_info_from_model_bytes(compiled, provider) or ""
+    # ONNX Runtime can read that only from 1.25 on.
+    for entry in (each for each in records(compiled, 0, len(compiled)) if each.number == _METADATA):
+        key, *value = (compiled[each.body : each.end].decode() for each in records(compiled, entry.body, entry.end))
+        if key == f"ep_compatibility_info.{provider}":
+            return "".join(value)
+    return ""
 
 
 def this_platform() -> str:

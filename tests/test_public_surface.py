@@ -30,6 +30,7 @@ CLIENT = {
     "strict wait refresh timeout max_cache_bytes configure more",
     "bundle": "model server target dims cache_dir token calibration "
     "strict wait refresh timeout max_cache_bytes options",
+    "install_providers": "",
     "open_model": "model configure",
     "register_provider": "name library",
     "this_machine": "",
@@ -71,6 +72,10 @@ SLIM_COMMANDS["sidecar"] = (
     "--target --dim --shape --buckets --range --fix --precision --option --cpu --memory-budget --embed "
     f"--no-require-device {SAMPLES} {QUANTISING} {CHAT}"
 )
+EXPORT = (
+    f"--target {SPEC.replace('--calibration', '')} {PROOF} {FOLDER} --embed --force --no-require-device --no-source"
+)
+SLIM_COMMANDS["export"] = f"-h --help -o --output --server --json {EXPORT}"
 SLIM_COMMANDS["agent"] = "-h --help --server --target --provider --name --memory --timeout --work-dir"
 PLACE = "--config --data-dir --server --json"
 COMMANDS = {
@@ -92,7 +97,8 @@ COMMANDS = {
     "compile": f"{PLACE} {OPTIONS} --output -o --samples --model --reference",
     "matrix": f"{PLACE} --output -o --package --force --locked --lock-file",
     "targets": f"{PLACE} --toolchain",
-    "model push": f"{PLACE} {SPEC} {PROOF} {FOLDER} --alias --samples --device-source",
+    "model push": f"{PLACE} {SPEC} {PROOF} {FOLDER} --alias --samples --device-source "
+    "--publisher --license --license-uri",
     "model alias": f"{PLACE} --percent --force --max-failures --min-machines",
     **dict.fromkeys(["fleet", "model build", "model history", "model list"], PLACE),
     "model set": "--config --data-dir --server --build-for-fleet --no-build-for-fleet",
@@ -102,6 +108,7 @@ COMMANDS = {
     "sidecar": f"{PLACE} {PROOF} --output -o --models --once --strict --interval --host --port --target --dim --shape "
     f"--range --fix --precision --option --cpu --memory-budget --embed {FOLDER} --no-require-device {SAMPLES} "
     f"{QUANTISING} {CHAT} --buckets",
+    "export": f"{PLACE} {EXPORT} --output -o",
     "embed": "--output -o --json",
     "extract": "--output -o --json",
     "inspect": "--json",
@@ -130,6 +137,7 @@ ROUTES = {
     "/v1/models": "get",
     "/v1/models/{reference}": "delete get put",
     "/v1/aliases/{reference}": "get put",
+    "/v1/catalogs/windows-ml": "get",
     "/v1/reports": "post",
     "/v1/fleet": "get",
     "/v1/fleet/builds/{reference}": "post",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from epcache_client.sessions.entry_points import bundle, session
     from epcache_client.sessions.folder_models import open_model
     from epcache_client.sessions.runtime import register_provider, this_machine
+    from epcache_client.sessions.windows_ml import install_providers
 
 __all__ = [
     "BatchRequest",
@@ -33,6 +34,7 @@ __all__ = [
     "ResolveRequest",
     "Resolved",
     "bundle",
+    "install_providers",
     "open_model",
     "register_provider",
     "session",
@@ -43,6 +45,7 @@ __all__ = [
 _MODULES = {
     "Client": "http.client",
     "bundle": "sessions.entry_points",
+    "install_providers": "sessions.windows_ml",
     "open_model": "sessions.folder_models",
     "session": "sessions.entry_points",
     **dict.fromkeys(["register_provider", "this_machine"], "sessions.runtime"),

@@ -4,8 +4,9 @@ import json
 
 import onnxruntime_qnn
 
-from support import disproofs, fleets, models, stock
+from support import disproofs, fleets, models, stock, windows_ml
 from support.agents import new_token
+from support.application import Application
 from support.models import node, value, weight
 from support.platforms import Windows
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
@@ -163,3 +164,27 @@ def test_an_agent_under_wine_compiles_for_intels_npu(server, start_agent, tmp_pa
         server.save(answer, tmp_path / "result")
         eventually(lambda: not agent.files(), "the agent deletes the task's files")
         agent.process.kill()
+
+
+def test_one_laptop_under_windows_ml_compiles_for_all(server, start_agent, namespace, tmp_path):
+    """The laptops have no plugin of their own, only the catalogue's, which stands in QNN's emulator for their NPU."""
+    source, package = models.dense(batch=2, activation=NONE), "2.2450.47.0"
+    listed = {"name": stock.QNN, "library": onnxruntime_qnn.get_library_path(), "version": package}
+    catalogue = windows_ml.install(tmp_path / "laptop" / "control", listed)
+    (catalogue / "onnxruntime_qnn.py").write_text("raise ImportError")
+    ok(fleets.push(server.http, "for-laptops:1", source, aliases=["prod"]))
+    start_agent("laptop", soc="v73 60").ready()
+
+    as_npu = "from epcache_client.sessions import runtime; runtime.device_kind = lambda _: 'npu'; "
+    as_npu += "import epcache_client.vendors.qnn.vendor as qnn; qnn.Qnn.hardware_in = lambda *_: {'soc_model': '60'}"
+    how = {"server": server.url, "token": new_token(server.data, "device", namespace), "cache_dir": tmp_path / "cache"}
+    by_hand = {
+        "providers": {stock.QNN: package},
+        "devices": [{"provider": stock.QNN, "device": "npu", "soc_model": 60}],
+    }
+    built = ok(server.http.post("/v1/resolve", json={"model": "for-laptops:prod", "machine": by_hand}))
+    with Application([], PYTHONPATH=str(catalogue)) as app:
+        facts = app.session("for-laptops:prod", models.feed(), first=as_npu, strict=True, **how)
+    assert (facts["key"], facts["provider"], facts["verified"]) == (built["key"], stock.QNN, "outputs")
+    assert (built["target"], built["report"]["versions"]["plugin"]) == ("qnn-soc-60", package)
+    stock.assert_close(facts["values"], stock.reference(source, models.feed()), 0.02)

@@ -10,7 +10,7 @@ from epcache_base.problems import Problem
 from epcache_client.local.cache import LocalCache
 from epcache_client.sessions import self_tests
 from epcache_client.sessions.bucket_loader import BucketLoader
-from epcache_client.sessions.loader import Origin
+from epcache_client.sessions.origin import Origin
 from epcache_client.sessions.records import CachedArtifact
 
 SHARE, STOP = "ep.share_ep_contexts", "ep.stop_share_ep_contexts"

@@ -4,12 +4,15 @@ import sys
 
 import pytest
 
+from epcache_client import Problem, install_providers
+from epcache_client.sessions import windows_ml
 from epcache_client.sessions.runtime import CPU, PREFERS_RECOMPILATION, UNSUPPORTED, Runtime
-from epcache_client.vendors import provider_for
+from epcache_client.vendors import provider_for, vendor_of
 from epcache_client.vendors.interface import ProviderChoice
 from epcache_client.vendors.qnn import vendor as qnn
-from support import models
+from support import models, stock
 from support.stand_in_provider import NAME, device
+from support.windows_ml import install
 
 QNN = qnn.Qnn.provider
 
@@ -38,9 +41,9 @@ def test_qnns_strings(compatibility, isa, soc_model):
 
 def test_linux_tells_the_part_number(tmp_path, monkeypatch):
     monkeypatch.setattr(qnn, "_PART_NUMBER", tmp_path / "machine")
-    assert qnn.Qnn().system_details() == {}
+    assert qnn.Qnn().system_details(device()) == {}
     (tmp_path / "machine").write_text("QCS6490\n")
-    assert qnn.Qnn().system_details() == {"part_number": "QCS6490"}
+    assert qnn.Qnn().system_details(device()) == {"part_number": "QCS6490"}
 
 
 def test_a_part_number_is_not_given_to_the_provider_as_a_soc():
@@ -100,3 +103,45 @@ def test_a_declared_providers_own_check_decides(monkeypatch):
     verdicts = (UNSUPPORTED, PREFERS_RECOMPILATION, "EP_SUPPORTED_OPTIMAL", "raises")
     assert [runtime.rating(NAME, "npu", each) for each in verdicts] == [*verdicts[:3], None]
     assert [bool(runtime.refusal(NAME, "npu", each)) for each in verdicts] == [True, False, False, False]
+
+
+def test_directml_comes_last_and_is_no_agents_device():
+    directml, arc = device("gpu", "DmlExecutionProvider"), device("gpu", stock.OPENVINO)
+    for other in (arc, device("cpu", stock.OPENVINO)):
+        assert with_devices(directml, other).best(None).provider == stock.OPENVINO
+    assert with_devices(directml).best(None).provider == "DmlExecutionProvider"
+    assert with_devices(directml, arc).for_agent() == ([arc], [])
+
+
+def test_openvinos_auto_device_only_stands_for_others():
+    auto = device("cpu", f"{stock.OPENVINO}.AUTO", ov_meta_device="AUTO")
+    assert vendor_of(auto).is_alias(auto)
+
+
+def test_a_device_that_cannot_be_identified_is_logged(caplog):
+    assert "isa" not in with_devices(device()).describe()["devices"][0]
+    assert f"{NAME} cannot compile a sample on its npu" in caplog.text
+
+
+def test_windows_ml_downloads_a_provider_only_when_asked(tmp_path, monkeypatch, request):
+    def forget():
+        sys.modules.pop("windowsml", None)
+        windows_ml.installed.cache_clear()
+        windows_ml._open.cache_clear()
+
+    request.addfinalizer(forget)
+    forget()
+    with pytest.raises(Problem, match="the package windowsml"):
+        install_providers()
+    listed = [{"name": "Here", "library": "a.dll"}, {"name": "Absent", "library": "b.dll", "state": "NotPresent"}]
+    listed += [{"name": "Doubtful", "library": "c.dll", "certification": "Uncertified"}]
+    monkeypatch.syspath_prepend(install(tmp_path / "sound", *listed))
+    assert (list(windows_ml.installed().providers), sys.modules["windowsml"].downloaded) == (["Here"], [])
+    assert (install_providers(), sys.modules["windowsml"].downloaded) == (["Here", "Absent"], ["Absent"])
+
+    forget()
+    monkeypatch.syspath_prepend(install(tmp_path / "broken", {"name": "Denied", "library": ""}, listed[0]))
+    assert [each.partition(":")[0].partition(" in ")[0] for each in Runtime(None).plugin_errors] == [
+        "a.dll does not load",
+        "Windows ML cannot make Denied ready",
+    ]

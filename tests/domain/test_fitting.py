@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from ep_context.compile.backends.qnn.socs import GENERATIONS, SOCS
+from ep_context.compile.backends.qnn.socs import GENERATIONS, SOCS, numbers_named
 from epcache.domain.errors import Outage
 from epcache.domain.fitting import find_fits
 from epcache.domain.targets import Targets
@@ -21,6 +21,8 @@ GPU = {"provider": OPENVINO, "device": "gpu", "device_id": "56a0", "details": AR
 LUNAR_LAKE = {"DEVICE_ARCHITECTURE": "4000", "NPU_DRIVER_VERSION": "4778"}
 INTEL_NPU = {"provider": OPENVINO, "device": "npu", "device_id": "643e", "details": LUNAR_LAKE}
 HEXAGON = {"provider": QNN, "device": "npu", "isa": "v73"}
+BY_HAND = {"provider": QNN, "device": "npu"}
+X_ELITE = "Snapdragon(R) X Elite - X1E80100 - Qualcomm(R) Hexagon(TM) NPU"
 DECLARED = {"provider": ACME, "device": "npu", "vendor_id": "1f", "device_id": "2e", "details": {"firmware": "7"}}
 WINDOWS, WINDOWS_ON_ARM = {"platform": "windows-amd64"}, {"platform": "windows-arm64"}
 NOT_FROM_PIP = {"providers": {QNN: "0.1.0"}}
@@ -99,6 +101,10 @@ FITS = {
     "the very SoC before its generation": ([HEXAGON | {"soc_model": "60"}], {}, ["qnn-soc-60", V73]),
     "the SoC that a generation is built for": ([HEXAGON | {"soc_model": "43", "isa": None}], {}, [V73, "qnn-soc-43"]),
     "a SoC by its part number": ([HEXAGON | {"soc_model": "QCS9075"}], {}, ["qnn-soc-77", V73]),
+    "a SoC as a JSON number": ([BY_HAND | {"soc_model": 60}], {}, ["qnn-soc-60", V73]),
+    "a SoC by its target's name": ([BY_HAND | {"soc_model": "qnn-soc-60"}], {}, ["qnn-soc-60", V73]),
+    "a generation as a bare number": ([BY_HAND | {"isa": "73"}], {}, [V73]),
+    "a SoC as Windows names it": ([BY_HAND | {"details": {"name": X_ELITE}}], {}, ["qnn-soc-60", V73]),
     "a SoC that Linux names": ([HEXAGON | {"details": {"part_number": "QCS9075"}}], {}, ["qnn-soc-77", V73]),
     "a SoC that the table lacks": ([HEXAGON | {"soc_model": "120"}], {}, ["qnn-soc-120", V73]),
     "a SoC in other digits": ([HEXAGON | {"soc_model": "²"}], {}, [V73]),
@@ -144,6 +150,44 @@ def test_what_fits(devices, fields, expected):
     assert fit(*devices, **fields)[0] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    {
+        "Snapdragon X Elite": [60],
+        "snapdragon® x plus": [60],
+        "Snapdragon(R) X - X126100 - Qualcomm(R) Oryon(TM) CPU": [60],
+        "Snapdragon X2 Elite Extreme": [88],
+        "Snapdragon 8 Gen 3": [57],
+        "Snapdragon 8s Gen3": [68],
+        "Snapdragon 8+ Gen 1": [42],
+        "Snapdragon 8 Elite": [69],
+        "Snapdragon 8 Elite Gen 5": [87],
+        "Snapdragon 8 Elite Gen 9": [],
+        "Snapdragon": [],
+    }.items(),
+)
+def test_a_snapdragon_by_its_name(name, numbers):
+    assert numbers_named(name) == numbers
+
+
+def test_every_name_in_the_table_leads_to_its_soc():
+    named = [soc for soc in SOCS.values() if soc.name]
+    assert [numbers_named(soc.name) for soc in named] == [[soc.number] for soc in named]
+
+
+def test_under_windows_ml_only_an_agent_with_the_same_package_or_sdk_fits():
+    laptop, package = saying(HEXAGON, "6:2.45.0:5.45.0:0.0.0:73:0"), "2.2450.47.0"
+    agents = {"told": [npu(sdk="2.45.0", plugin=package)], "silent": [npu(sdk="unknown", plugin=package)]}
+
+    def fits(device, version, *names):
+        catalog = Catalog(default=[npu()], **{name: agents[name] for name in names})
+        return fit(device, catalog=catalog, providers={QNN: version}, **WINDOWS_ON_ARM)[0]
+
+    assert fits(laptop, package, "told") == fits(HEXAGON, package, "told") == [f"told {V73}"]
+    assert fits(laptop, "2.2450.48.0", "silent", "told") == [f"told {V73}"]
+    assert fits(HEXAGON, package) == fits(HEXAGON, "2.2420.43.0", "told", "silent") == []
+
+
 @pytest.mark.parametrize("platform", ["linux-aarch64", "windows-arm64"])
 def test_no_soc_is_offered_more_than_it_has_whatever_it_tells_of_itself(platform):
     generations = [npu(arch, soc.number) for arch, soc in GENERATIONS.items()]
@@ -169,6 +213,7 @@ CHOICES = (
 )
 CHOICES += " compile it there."
 LIMIT = "run the application with ONEDNN_MAX_CPU_ISA=AVX2, which is slower, or "
+NAME_IT = "Give its `soc_model`: a number, a part number or a name from `epcache targets`. Or give its `isa`."
 WINE = " `epcache toolchain add NAME --platform windows-amd64` adds the platforms 4000, 5010, 5020, 6010."
 
 
@@ -183,7 +228,8 @@ WINE = " `epcache toolchain add NAME --platform windows-amd64` adds the platform
         (GPU | {"provider": ACME}, "gpu (56a0)."),
         (INTEL_NPU | {"device_id": "7d1d", "details": {"DEVICE_ARCHITECTURE": "3720"}}, f"npu (7d1d).{WINE}"),
         (HEXAGON | {"isa": "v69"}, "npu (v69)."),
-        (HEXAGON | {"isa": None, "soc_model": "SM1234"}, "npu (SM1234)."),
+        (HEXAGON | {"isa": None, "soc_model": "SM1234"}, f"npu (SM1234). {NAME_IT}"),
+        (BY_HAND, f"npu (of an unknown kind). {NAME_IT}"),
         (DECLARED | {"vendor_id": "0"}, "npu (2e)."),
         (DECLARED | {"device_id": "0"}, "npu (0)."),
     ],
@@ -193,6 +239,8 @@ def test_hardware_that_no_target_is_for(device, said):
 
 
 ADD = " Add one: `epcache toolchain add NAME {}`."
+AGENT = " No package for a server has the machine's versions, as is so under Windows ML. Run `epcache-client agent` on"
+AGENT += " one such machine, and it compiles for all of them."
 DIFFERENCES = {
     "OpenVINO's plugin": (
         cpu(),
@@ -208,16 +256,34 @@ DIFFERENCES = {
         f"{OPENVINO} 2, and the machine 3." + ADD.format("onnxruntime-ep-openvino==3 --platform windows-amd64"),
     ),
     "an older QNN plugin": (
+        npu(plugin="2.7.0"),
+        HEXAGON,
+        {"providers": {QNN: "2.4.0"}},
+        f"{QNN} 2.7.0, and the machine 2.4.0." + ADD.format("onnxruntime-qnn==2.4.0"),
+    ),
+    "a plugin from before Linux had one": (
         npu(),
         HEXAGON,
         {"providers": {QNN: "1.9"}},
-        f"{QNN} 2, and the machine 1.9." + ADD.format("onnxruntime-qnn==1.9"),
+        f"{QNN} 2, and the machine 1.9.{AGENT}",
+    ),
+    "Windows ML's SDK": (
+        npu(),
+        saying(HEXAGON, "6:2.45.0:5.45.0:0.0.0:73:0"),
+        NOT_FROM_PIP,
+        f"QNN's SDK 2.51.0, and the machine 2.45.0.{AGENT}",
+    ),
+    "Windows ML's OpenVINO": (
+        cpu(),
+        CPU,
+        {"providers": {OPENVINO: "1.8.69.0"}},
+        f"{OPENVINO} 2, and the machine 1.8.69.0.{AGENT}",
     ),
     "an older SDK": (
         npu(),
         saying(HEXAGON, "6:2.48.40:5.48.0:0.0.0:73:0"),
         NOT_FROM_PIP,
-        "QNN's SDK 2.51.0, and the machine 2.48.40." + ADD.format("onnxruntime-qnn==OLDER"),
+        "QNN's SDK 2.51.0, and the machine 2.48.40." + ADD.format("onnxruntime-qnn==2.4.0"),
     ),
     "no plugin": (npu(), HEXAGON, {"providers": {}}, f"{QNN} 2, and the machine none."),
     "versions of a named target": (npu(), CPU, {"wanted": V73, "providers": {}}, f"{QNN} 2, and the machine none."),

@@ -158,6 +158,17 @@ def test_windows_describes_itself(windows):
     assert cpus == [True] * ("GenuineIntel" in stock.CPU_INFO)
 
 
+def test_a_package_is_exported_on_windows_and_opens_in_windows_mls_runtime(windows, named, tmp_path):
+    """Its catalogue's library does not load under Wine, which must cost nothing but its providers."""
+    out, application = tmp_path / "é out", windows.start(runtime="windows_ml")
+    succeeds(windows.slim, "export", "platforms/one:1", "--target", AVX2, "-o", out, *named.at)
+    assert application.machine()["onnxruntime"] == "1.23.5"
+    facts = application.session(out, models.feed()["x"].tolist(), cache_dir=tmp_path / "cache")
+    assert facts["origin"] == ("package" if "GenuineIntel" in stock.CPU_INFO else "cpu")
+    values = [np.array(each, np.float32) for each in facts["values"]]
+    stock.assert_close(values, stock.reference(named.sources[0], models.feed()))
+
+
 def test_a_snapdragon_lists_its_npu(arm64):
     machine = arm64.full.machine()
     assert (machine["platform"], list(machine["providers"])) == ("linux-aarch64", [stock.QNN])

@@ -77,6 +77,7 @@ def test_a_device_learns_the_faults_of_a_released_version_only(store):
 
 def test_every_other_route_is_closed_to_a_device(store):
     public = {"/healthz", "/readyz", "/v1/hooks/{hook}", "/v1/resolve", "/v1/reports", "/v1/artifacts/{key}/copy"}
+    public.add("/v1/catalogs/windows-ml")  # which lists only what the device may have
     statuses = {}
     for path, methods in ok(store.http.get("/openapi.json"))["paths"].items():
         url = re.sub(r"\{.*?\}", "a" * 64, path.replace("{form}", "separate").replace("{reference}", "m:1"))

@@ -14,6 +14,7 @@ from ep_context.compile.passes import step
 from epcache.domain.preparations import preparation_of
 from support import models, runtimes, stock
 from support.catalogs import plan
+from support.folders import tree
 from support.servers import AVX2, epcache, epcache_json
 
 LLAMA, MANUAL = "llama-int4", "A chat model on an NPU"
@@ -124,7 +125,10 @@ def test_by_default_the_graphs_share_their_weights_and_the_emulator_gets_them_ap
     command = [sys.executable, "-c", script, server.url, "qnn-htp-v73"]
     apart = shared.parent / subprocess.check_output(command, cwd=shared.parent, text=True).splitlines()[-1]
     assert len([*apart.glob("*.bin")]) == 6
-    assert_scores_agree([(exports / LLAMA, apart)], window=64)
+    package = shared.parent / "package"
+    epcache("export", "tiny-chat:1", *V73, "--no-share-weights", "--no-source", "-o", package, "--server", server.url)
+    assert tree(package / V73[1]).keys() == {path for path in tree(apart) if not path.startswith(".")}
+    assert_scores_agree([(exports / LLAMA, package)], window=64)
     shutil.rmtree(shared)
     shared.symlink_to(apart)
     assert (

@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import uv
 
+from epcache.steps import installer
 from epcache.steps.toolchains import Toolchains
 from epcache_base.problems import Problem
 from support import models, stock
-from support.servers import epcache, epcache_json, ok, refused, sha256
+from support.application import Application
+from support.servers import AVX2, epcache, epcache_json, ok, refused, sha256
 
 V73 = "qnn-htp-v73"
 
@@ -56,17 +59,33 @@ def test_an_older_plugin_beside_the_current_one(server, tmp_path):
     assert not list((server.data / "toolchains").iterdir())
 
 
-def test_an_artifact_runs_in_an_older_runtime(server, tmp_path, monkeypatch):
-    oldest = "1.24.4"  # of the first series that both plugins load in
+# The oldest of Windows ML's two series, in which only OpenVINO's plugin loads, and the last of the other.
+@pytest.mark.parametrize(("version", "targets"), [("1.23.2", [AVX2]), ("1.24.4", [AVX2, V73])])
+def test_an_older_runtime_is_identified_and_runs_its_artifact(server, tmp_path, version, targets):
     install = ["pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", tmp_path / "site"]
-    subprocess.run([uv.find_uv_bin(), *install, f"onnxruntime=={oldest}"], check=True)
-    source = models.with_cpu_only_operator(batch=2)
-    answers = {stock.OPENVINO: server.compile(source), stock.QNN: server.compile(source, target=V73, verify="load")}
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    for provider, answer in answers.items():
-        how = {"provider": provider, "options": answer["provider_options"], "tolerance": 0.05}
-        (seen,) = stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / provider), **how)
-        assert seen["onnxruntime"] == oldest
+    subprocess.run([uv.find_uv_bin(), *install, f"onnxruntime=={version}"], check=True)
+    path = models.saved(source := models.with_cpu_only_operator(batch=2), tmp_path / "m.onnx")
+    place = {"server": server.url, "cache_dir": tmp_path / "cache", "verify": "load", "strict": True}
+    is_old = f"import onnxruntime; assert onnxruntime.__version__ == {version!r}"
+    with Application(PYTHONPATH=str(tmp_path / "site")) as app:
+        for target in targets:  # the CPU is chosen by its description
+            facts = app.session(path, models.feed(), target=target if target == V73 else None, first=is_old, **place)
+            assert (facts["origin"], facts["target"], facts["verified"], facts["log"]) == (
+                "server",
+                target,
+                "outputs",
+                [],
+            )
+            stock.assert_close(facts["values"], stock.reference(source, models.feed()), 0.05)
+
+
+def test_a_plugin_that_the_runtime_cannot_load_is_refused(tmp_path):
+    with pytest.raises(Problem, match=r"1\.7\.0 does not load in ONNX Runtime 1\.32\.0: the last that it works in"):
+        installer._require_loadable(Path(sys.executable), {"onnxruntime-ep-openvino": "1.7.0", "onnxruntime": "1.32.0"})
+    # This one's own metadata lets it be installed beside a runtime that it then refuses.
+    with pytest.raises(Problem, match=r"does not load in ONNX Runtime 1\.22\.1") as raised:
+        Toolchains(tmp_path).add("bad", ["onnxruntime-ep-openvino==1.8.1", "onnxruntime==1.22.1"])
+    assert (raised.value.code, list(tmp_path.glob("toolchains/*"))) == ("install_failed", [])
 
 
 def test_a_toolchain_that_cannot_be_made_leaves_nothing(tmp_path):

@@ -73,8 +73,9 @@ class Platform(contextlib.ExitStack):
         return (self.folder / "errors.log").read_text(errors="replace")
 
     def with_client(self, *, runtime):
-        """The environment for the slim client and, with `runtime`, ONNX Runtime and a plugin."""
-        paths = [ROOT, ROOT / "client", *[self.home / "runtime"] * runtime]
+        """The environment for the slim client and, with `runtime`, ONNX Runtime and a plugin: maybe `windows_ml`'s."""
+        runtimes = ["windows_ml", "runtime"] if runtime == "windows_ml" else ["runtime"] * runtime
+        paths = [ROOT, ROOT / "client", *(self.home / each for each in runtimes)]
         return self.environment | {"PYTHONPATH": self.separator.join(map(self.spell, paths))}
 
     def start(self, *, runtime):

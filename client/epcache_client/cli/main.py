@@ -1,7 +1,8 @@
-"""`epcache-client`: compile, pull and keep models ready through a server, or be its agent, without the service."""
+"""`epcache-client`: compile, pull, export and keep models through a server, or be its agent, without the service."""
 
 import argparse
 import contextlib
+import functools
 import io
 import os
 import signal
@@ -16,6 +17,7 @@ from epcache_client.protocol.spec import BundleOptions, MachineBundleOptions, Ma
 from epcache_client.terminal import EXIT_CODES, line_by_line, report_failure
 
 _ENVIRONMENT = "EPCACHE_SERVER and EPCACHE_TOKEN give the server and the token; HTTPS_PROXY and SSL_CERT_FILE apply."
+_EXPORT_FLAGS = flags_of(MachineOptions, BundleOptions, without=["target", "name"])
 
 
 def parser() -> argparse.ArgumentParser:
@@ -34,12 +36,25 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--save-quantized", type=Path, metavar="DIR", help=SAVE_QUANTISED_HELP)
     keeping = commands.add_parser("sidecar", help="Keep models ready for this machine as DIR/NAME/model.onnx.")
     _add_sidecar_flags(keeping)
+    exporting = commands.add_parser("export", help="Save a version for several targets, for use with no server.")
+    _add_export_flags(exporting)
     for each in (compiling, pulling, keeping):
         each.add_argument("--calibration", action="append", metavar="PATH", help=f"{CALIBRATION_HELP} Repeatable.")
+    for each in (compiling, pulling, keeping, exporting):
         each.add_argument("--server", metavar="URL", help="Default: EPCACHE_SERVER.")
         each.add_argument("--json", action="store_true", help="Print JSON; on failure, the problem document.")
     _add_agent_flags(commands.add_parser("agent", help="Compile and prove for a server, on this machine's devices."))
     return root
+
+
+def _add_export_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", help="NAME:TAG")
+    add("--target", action="append", required=True, dest="targets", metavar="TARGET", help="Repeatable.")
+    add("-o", "--output", required=True, metavar="DIR", help="The package's folder.")
+    add("--no-source", action="store_false", dest="with_source", help="Leave out the CPU's variant.")
+    for flag in _EXPORT_FLAGS:
+        _add_flag(command, flag)
 
 
 def _add_agent_flags(command: argparse.ArgumentParser) -> None:
@@ -121,6 +136,18 @@ def _run_agent(flags: argparse.Namespace) -> None:
     run_agent(settings)
 
 
+def _export(flags: argparse.Namespace) -> None:
+    from epcache_client.cli.export import export, report_export
+    from epcache_client.http.client import Client
+
+    given, show = read_flags(_EXPORT_FLAGS, vars(flags)), line_by_line()
+    # As an exception, so that a save ends in order.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    connect = functools.partial(Client, flags.server, patience=_patience(), progress=show)
+    saved = export(connect, flags.model, flags.targets, given, flags.output, show, with_source=flags.with_source)
+    report_export(saved, flags.output, with_source=flags.with_source, as_json=flags.json)
+
+
 def _fetch(flags: argparse.Namespace) -> None:
     from epcache_client.cli.commands import Fetch, fetch_and_save, pull_of, refuse_own_source, report
     from epcache_client.http.client import Client
@@ -154,7 +181,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page that lacks most letters
     try:
-        {"sidecar": _run_sidecar, "agent": _run_agent}.get(flags.command, _fetch)(flags)
+        {"sidecar": _run_sidecar, "agent": _run_agent, "export": _export}.get(flags.command, _fetch)(flags)
     except (Problem, OSError) as error:
         sys.exit(report_failure(error, getattr(flags, "json", False)))
     except KeyboardInterrupt:

@@ -27,6 +27,7 @@ from epcache_client.protocol.spec import (
     StrictModel,
 )
 from epcache_client.protocol.verification import SelfTestFiles
+from epcache_client.vendors import vendor_named
 
 MAX_BUILDS = 256
 MAX_PARTS = 10_000
@@ -160,6 +161,10 @@ class Result(OpenModel):
     @abc.abstractmethod
     def with_options(self, change: Callable[[dict[str, str]], dict[str, str]]) -> Self:
         """Return the result with all its provider options changed."""
+
+    def portable(self) -> Self:
+        """Return the result with provider options that work on any system."""
+        return self.with_options(lambda options: vendor_named(self.provider).portable(options, self.device))
 
     def failures(self) -> dict[str, "ProblemDocument"]:
         """Return why each model that is carried over as its source has failed."""

@@ -155,6 +155,11 @@ class BundleList(OpenModel):
     """In the order of their keys."""
 
 
+def index_file(result: BundleResult) -> bytes:
+    """Return a bundle's `epcache.json`. It is never stored, since a repair changes the files that it lists."""
+    return index_of(result).model_dump_json(indent=2).encode() + b"\n"
+
+
 def index_of(result: BundleResult) -> BundleIndex:
     """Return what a bundle's `epcache.json` says."""
     models: dict[str, IndexedModel | None] = dict.fromkeys([*result.excluded, *result.failed, *result.buckets])

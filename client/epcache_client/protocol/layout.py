@@ -11,6 +11,7 @@ from epcache_base.problems import Problem
 
 SOURCE_NAME = "model.onnx"
 INDEX_FILE = "epcache.json"
+GENAI_CONFIG = "genai_config.json"
 RECORDS_FOLDER = ".epcache-saved"
 _JUNK = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "$recycle.bin", ".git", RECORDS_FOLDER}
 _BLOB = re.compile(r"[0-9a-f]{32}\.(bin|data)")

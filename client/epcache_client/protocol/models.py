@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PlainSerializer, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, HttpUrl, PlainSerializer, StringConstraints, model_validator
 
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import File, Files, Source
@@ -22,6 +22,13 @@ Tag = Annotated[str, StringConstraints(pattern=f"^{TAG}$")]
 Reference = Annotated[str, StringConstraints(pattern=f"^{NAME}(:{TAG})?$", max_length=400)]
 
 
+def _web_address(text: str | None) -> str | None:
+    try:
+        return text and str(HttpUrl(text))
+    except ValueError:
+        raise ValueError("give an address that begins with https:// or http://") from None
+
+
 class Defaults(BuildSpec, ProofOptions):
     """How a version is built for a machine that does not say."""
 
@@ -31,7 +38,17 @@ class Defaults(BuildSpec, ProofOptions):
     }
 
 
-class Release(StrictModel):
+class Credits(StrictModel):
+    """Whose a version is, for catalogues and packages."""
+
+    publisher: Annotated[str | None, Field(min_length=1, max_length=256)] = None
+    license: Annotated[str | None, Field(min_length=1, max_length=256)] = None
+    """Its name, such as `Apache-2.0`."""
+    license_uri: Annotated[str | None, Field(min_length=1), AfterValidator(_web_address)] = None
+    """Where its text is."""
+
+
+class Release(Credits):
     """Who gets a version."""
 
     aliases: list[Tag] = Field(default=[], max_length=64)
@@ -67,6 +84,9 @@ class ModelVersion(OpenModel):
     rollouts: dict[str, int] = {}
     """The percentage of each alias's machines that are being moved to it."""
     device_source: bool = False
+    publisher: str | None = None
+    license: str | None = None
+    license_uri: str | None = None
     source: Annotated[Source, PlainSerializer(Source.public, Source)]
     """Without its calibration data, which is private."""
     calibration_files: int = 0
@@ -99,8 +119,8 @@ class Device(StrictModel):
     device: Literal["cpu", "gpu", "npu"]
     isa: str | None = None
     """OpenVINO's instruction set, as `avx2` or as OpenVINO reports it; or a Hexagon generation, as `v73`."""
-    soc_model: str | None = None
-    """Qualcomm's number for the SoC."""
+    soc_model: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    """Qualcomm's number for the SoC, its part number, or its name."""
     vendor_id: str | None = None
     device_id: str | None = None
     """These two are hexadecimal."""
@@ -111,7 +131,8 @@ class Device(StrictModel):
 
 
 class Machine(StrictModel):
-    onnxruntime: str
+    onnxruntime: str = ""
+    """It only chooses among toolchains that all fit."""
     platform: str = "linux-x86_64"
     providers: dict[str, str]
     """The version of each plugin's package, by the provider's name."""

@@ -10,15 +10,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from epcache_base.problems import Problem
+from epcache_base.problems import Problem, listing
 from epcache_client.local.cache import LocalCache
 from epcache_client.local.input_files import Places, input_places, listed_places, require_place, rooted
 from epcache_client.local.model import is_path, require_file
 from epcache_client.protocol.input_data import check_quantising, require_own_calibration
+from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.sessions.artifact_loader import Warn
-from epcache_client.sessions.loader import Origin, SessionLoader
+from epcache_client.sessions.loader import SessionLoader
+from epcache_client.sessions.origin import Origin
 from epcache_client.sessions.records import PendingWarnings
 from epcache_client.sessions.request import ModelRequest
+from epcache_client.sessions.runtime import Runtime
 from epcache_client.sessions.server_copies import Patience
 from epcache_client.terminal import plain
 from epcache_client.vendors import run_time_part
@@ -26,6 +29,8 @@ from epcache_client.vendors import run_time_part
 _PRIVATE = 0o700
 _logged: set[tuple[str, str, bool]] = set()
 if TYPE_CHECKING:
+    from epcache_client.sessions.package_loader import PackageLoader
+
     _ConcretePath = Path
 else:
     _ConcretePath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
@@ -71,6 +76,8 @@ def session(
     was shown of it. With `buckets`, such as `{"sequence_length": [32, 64]}`, the result is used in the same way, and
     pads each input to the smallest graph that takes it.
 
+    A folder from `epcache export` or `pull` needs no server: the variant that suits this machine is opened.
+
     With `quantize` among them, a path needs `calibration`: an .npz, a folder, a tar or a zip, or a list of those. Only
     a server can quantise, so any other start opens the float source, and its `epcache.problem` says so.
 
@@ -91,6 +98,10 @@ def session(
     build_options = _without_none(named)
     if more:
         build_options |= _checked_options("session", more, build_options, cache)
+    if loader_of_package := _package_loader(model, cache, target, build_options, run_time, strict, is_folder=False):
+        opened, origin = loader_of_package.session(configure, build_options.get("tolerance", 0))
+        opened.epcache = origin
+        return opened
     if is_local := is_path(model):
         model = Path(model).absolute()
         require_file(model)
@@ -123,7 +134,7 @@ def bundle(
     The arguments are those of `session`, and so are the cache and the fallback: if no bundle can be had, the source
     folder's path is returned and the reason is logged. `options` are those of a build and its proof, and `include`,
     `exclude`, `omit`, `keep_failed` and `share_weights`. The path's `epcache` attribute says where it came from.
-    Do not write into the folder.
+    For a package from `epcache export`, it is the variant that suits this machine. Do not write into the folder.
 
     Raises `Problem` if there is no folder to return, if `options` are not valid, or with `strict` in place of a
     fallback. Raises TypeError for an unknown keyword.
@@ -131,6 +142,8 @@ def bundle(
     cache = open_cache(cache_dir, max_cache_bytes)
     given = options | ({"dims": dims} if dims else {})
     build_options = _checked_options("bundle", given, {}, cache) if given else {}
+    if loader_of_package := _package_loader(model, cache, target, build_options, {}, strict, is_folder=True):
+        return _ready(*loader_of_package.folder(build_options.get("tolerance", 0)))
     if is_local := is_path(model) or Path(model).is_dir():
         model = Path(model).absolute()
         if not model.is_dir():
@@ -138,10 +151,7 @@ def bundle(
     request = ModelRequest(str(model), is_local, *server_and_token(server, token), target, build_options, True)
     request = _with_calibration(request, calibration)
     patience = Patience(strict, wait, refresh, timeout)
-    folder, origin = SessionLoader(request, cache, _warner(request, cache), patience).folder()
-    ready = _FolderPath(folder)
-    ready.epcache = origin
-    return ready
+    return _ready(*SessionLoader(request, cache, _warner(request, cache), patience).folder())
 
 
 def open_cache(folder: str | os.PathLike[str] | None, max_bytes: int) -> LocalCache:
@@ -163,6 +173,42 @@ def server_and_token(server: str | None, token: str | None) -> tuple[str, str]:
     """Return what was given, or else what the environment has."""
     server = (server or os.environ.get("EPCACHE_SERVER", "")).strip().rstrip("/")
     return server, (os.environ.get("EPCACHE_TOKEN", "") if token is None else token).strip()
+
+
+def _ready(folder: Path, origin: Origin) -> Path:
+    ready = _FolderPath(folder)
+    ready.epcache = origin
+    return ready
+
+
+def _package_loader(
+    model: str | os.PathLike[str],
+    cache: LocalCache,
+    target: str | None,
+    options: Mapping[str, Any],
+    run_time: Mapping[str, str],
+    strict: bool,
+    *,
+    is_folder: bool,
+) -> "PackageLoader | None":
+    """Return the loader of a folder that is compiled already; None for any other model."""
+    if not os.path.isdir(model):  # noqa: PTH112, since a name may be no valid path
+        return None
+    from epcache_client.sessions.package_loader import PackageLoader
+    from epcache_client.sessions.packages import read_package
+
+    # A model is often pulled into a folder of its name, and to `session` that word still means the server's.
+    index_names = INDEX_FILE if is_folder else f"*{INDEX_FILE}" if is_path(model) else None
+    if not (package := read_package(Path(model), index_names=index_names)):
+        return None
+    if package.is_folder not in (None, is_folder):
+        found, function = ("a folder of models", "bundle") if package.is_folder else ("one model", "session")
+        raise Problem("invalid_request", f"{model} holds {found}. Use epcache_client.{function}().")
+    if unusable := options.keys() - {"tolerance"}:
+        detail = f"{model} is compiled already, so {listing(sorted(unusable))} cannot apply."
+        raise Problem("invalid_request", f"{detail} Give that to `epcache export` instead.")
+    warn = functools.partial(_warn, str(model))
+    return PackageLoader(package, cache, Runtime(None, run_time), target, warn, strict=strict)
 
 
 def _with_calibration(request: ModelRequest, calibration: Places) -> ModelRequest:

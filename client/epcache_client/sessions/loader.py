@@ -5,17 +5,17 @@ import functools
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from epcache_base.problems import Problem, as_problem, fault_in
 from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.names import is_digest
-from epcache_client.protocol.verification import Verified, least_of
 from epcache_client.sessions.artifact_loader import ArtifactLoader, DamagedCopyError, Warn
 from epcache_client.sessions.configuration import Configuration
 from epcache_client.sessions.known_faults import KnownFaults
+from epcache_client.sessions.origin import Origin, origin_of
 from epcache_client.sessions.outcome import Outcome
 from epcache_client.sessions.records import CachedArtifact, CachedSource
 from epcache_client.sessions.request import ModelRequest, accepts_unproven
@@ -31,19 +31,6 @@ _ON_CPU = "It runs on the CPU, for what is known against it on this provider:"
 _Opened = TypeVar("_Opened")
 _Load = Callable[[CachedArtifact], tuple[_Opened, list[str]]]
 """Opens an artifact, and says which of its models have passed their self-tests."""
-
-
-class Origin(NamedTuple):
-    origin: str
-    """`cache` or `server` for an artifact; `source` if the provider compiled it in this start; or `cpu`."""
-    key: str | None
-    """The server's key; None for what was compiled here."""
-    target: str | None
-    version: str | None
-    problem: Problem | None
-    """Why it is not a server's artifact, or else what was not shown of it."""
-    verified: Verified
-    """What a server or this machine has shown. The source on the CPU provider has the right outputs by definition."""
 
 
 class _NotAskedError(Exception):
@@ -238,17 +225,7 @@ class SessionLoader:
         return opened, self._origin("server", record, passed)
 
     def _origin(self, place: str, record: CachedArtifact, passed: list[str]) -> Origin:
-        """Return what the server's proofs and the self-tests that have `passed` show, with a problem if little."""
-        origin = Origin(place, record.key, record.target, record.version, None, "load")
-        if record.proofs is None:
-            problem = Problem("unproven", "An earlier release has fetched it, with no self-test. A server renews it.")
-            return origin._replace(problem=None if record.device == "cpu" else problem)
-        verified = least_of("outputs" if path in passed else each for path, each in record.proofs.items())
-        if verified == "outputs":
-            return origin._replace(verified=verified)
-        problem = Problem("unproven", "No output of it has been compared with the source's, on the server or here.")
-        self._warn(problem.code, problem.detail)
-        return origin._replace(problem=problem, verified=verified if self._request.is_folder else "load")
+        return origin_of(place, record, passed, self._warn, is_folder=self._request.is_folder)
 
     def _require_device(self) -> None:
         named = self._named_provider

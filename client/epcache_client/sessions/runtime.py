@@ -13,6 +13,7 @@ from epcache_base import plugins
 from epcache_base.files import sha256_of
 from epcache_base.plugins import device_kind, lasting_details, this_platform
 from epcache_base.problems import Problem
+from epcache_client.sessions import windows_ml
 from epcache_client.sessions.configuration import Configuration, Configure
 from epcache_client.vendors import VENDORS, run_time_part, vendor_named, vendor_of
 from epcache_client.vendors.interface import ProviderChoice, Vendor
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
 
 CPU = "CPUExecutionProvider"
 UNSUPPORTED, PREFERS_RECOMPILATION = "EP_UNSUPPORTED", "EP_SUPPORTED_PREFER_RECOMPILATION"
+PREFERENCE = ("npu", "gpu", "cpu")
 
-_PREFERENCE = ("npu", "gpu", "cpu")
+# These are built into some runtimes, are listed wherever there is a GPU, and write no EPContext model.
+_WITHOUT_ARTIFACTS = ("DmlExecutionProvider", "WebGpuExecutionProvider")
 _MAX_DETAIL_LENGTH = 4096
 _registering = threading.Lock()
 
@@ -57,10 +60,17 @@ class Runtime:
         self._ort = ort = _import_runtime()
         self._packages = {name: package for name in VENDORS if provider in (None, name) and (package := _package(name))}
         errors = [_register(ort, name, package.get_library_path()) for name, package in self._packages.items()]
-        self.plugin_errors = [error for error in errors if error]
+        catalog = windows_ml.Catalog({}, []) if provider == CPU else windows_ml.installed()
+        # A plugin that the application has installed goes first, unless it does not load.
+        loaded = {name for name, error in zip(self._packages, errors, strict=True) if not error}
+        self._from_windows_ml = {
+            name: each for name, each in catalog.providers.items() if provider in (None, name) and name not in loaded
+        }
+        errors += [_register(ort, name, each.library) for name, each in self._from_windows_ml.items()]
+        self.plugin_errors = [*filter(None, errors), *catalog.errors]
         devices = [each for each in _all_devices(ort) if each.ep_name != CPU and provider in (None, each.ep_name)]
         real = [d for d in devices if not vendor_of(d).is_alias(d) and d.device.metadata.get("is_virtual") != "1"]
-        self._devices = sorted(real, key=lambda each: _PREFERENCE.index(device_kind(each)))
+        self._devices = sorted(real, key=lambda each: PREFERENCE.index(device_kind(each)))
 
     def identity(self) -> list[object]:
         """Return a value that is quick to get, and changes with any runtime, plugin, device or driver."""
@@ -70,7 +80,7 @@ class Runtime:
                 [device_kind(each), each.device.vendor_id, each.device.device_id],
                 lasting_details(each.ep_metadata),
                 _library_size(each),
-                getattr(_package(each.ep_name), "__version__", None),
+                self._from_windows_ml.get(each.ep_name) or getattr(_package(each.ep_name), "__version__", None),
             ]
             for each in self._devices
         ]
@@ -88,6 +98,7 @@ class Runtime:
             if all(Path(each).resolve() == Path(package.get_library_path()).resolve() for each in libraries if each):
                 with contextlib.suppress(metadata.PackageNotFoundError):
                     providers[name] = metadata.version(VENDORS[name].package)
+        providers |= {name: each.version for name, each in self._from_windows_ml.items() if name in providers}
         devices = [self._described(each) for each in self._hardware() if kind in (None, device_kind(each))]
         return {
             "onnxruntime": self._ort.__version__,
@@ -157,16 +168,18 @@ class Runtime:
 
     def add_device(self, options: Any, device: Any, provider_options: Mapping[str, str]) -> None:
         """Put one of ONNX Runtime's devices first in a session's options."""
-        package = self._packages.get(device.ep_name)
-        libraries = [_library(device), package and package.get_library_path()]
+        package, installed = self._packages.get(device.ep_name), self._from_windows_ml.get(device.ep_name)
+        # Before ONNX Runtime 1.24, a device does not say where its library is.
+        libraries = [_library(device), installed.library if installed else package and package.get_library_path()]
         own = vendor_of(device).on_this_system(dict(provider_options), device_kind(device), libraries)
         options.add_provider_for_devices([device], own)
 
     def for_agent(self) -> tuple[list[Any], list[Any]]:
         """Return the real devices, and those that only compile for other hardware or emulate it."""
-        real = [each for each in self._devices if not _is_emulator(each, vendor_of(each))]
+        compiling = [each for each in self._devices if each.ep_name not in _WITHOUT_ARTIFACTS]
+        real = [each for each in compiling if not _is_emulator(each, vendor_of(each))]
         served = {each.ep_name for each in real}
-        emulators = [each for each in self._devices if each.ep_name not in served and device_kind(each) == "cpu"]
+        emulators = [each for each in compiling if each.ep_name not in served and device_kind(each) == "cpu"]
         for provider, package in self._packages.items():
             if name := VENDORS[provider].cross_compiler_name(Path(package.get_library_path())):
                 _register_once(self._ort, name, package.get_library_path())
@@ -187,9 +200,10 @@ class Runtime:
         )
 
     def _hardware(self) -> list[Any]:
-        """Return the devices but emulators, which are slower than the CPU provider and only for a named target."""
+        """Return the devices, best first, but emulators, which are slower than the CPU provider."""
         # Under a name of the application's own, a plugin is a declared provider, whose devices count as they are.
-        return [each for each in self._devices if not _is_emulator(each, vendor_named(each.ep_name))]
+        real = [each for each in self._devices if not _is_emulator(each, vendor_named(each.ep_name))]
+        return sorted(real, key=lambda each: each.ep_name in _WITHOUT_ARTIFACTS)
 
     def _described(self, device: Any) -> dict[str, Any]:
         details = dict(device.ep_metadata)
@@ -197,12 +211,20 @@ class Runtime:
         ids = {"vendor_id": f"{device.device.vendor_id:x}", "device_id": f"{device.device.device_id:x}"}
         described = {"provider": device.ep_name, "device": device_kind(device), "details": details, **ids}
         described["library"] = sha256_of(Path(library)) if _library_size(device) else None
-        with contextlib.suppress(Exception):  # then the server says that it cannot tell
+        vendor = vendor_named(device.ep_name)
+        details |= vendor.system_details(device)
+        if device.ep_name in _WITHOUT_ARTIFACTS:
+            return described
+        try:
             compatibility = self._sample_compatibility(device)
             if 0 < len(compatibility) <= _MAX_DETAIL_LENGTH:
                 details["compatibility"] = compatibility
-            described |= vendor_named(device.ep_name).hardware_in(compatibility, device_kind(device))
-            details |= vendor_named(device.ep_name).system_details()
+            described |= vendor.hardware_in(compatibility, device_kind(device)) if compatibility else {}
+        except Exception as error:  # the bindings' exceptions share no base class
+            import logging
+
+            said = "epcache: %s cannot compile a sample on its %s, so a server may not know that device: %s"
+            logging.getLogger("epcache_client").warning(said, device.ep_name, device_kind(device), error)
         return described
 
     def _sample_compatibility(self, device: Any) -> str:

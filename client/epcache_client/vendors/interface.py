@@ -60,11 +60,23 @@ class Vendor:
         """Return options whose paths are this machine's. `libraries` are the places where its plugin may lie."""
         return options
 
+    def portable(self, options: Mapping[str, str], kind: str) -> dict[str, str]:
+        """Return options that name no library, and so work on any system."""
+        return dict(options)
+
     def hardware_in(self, compatibility: str, kind: str) -> dict[str, str | None]:
         """Return the fields of a `Device` that the compatibility string of something it compiled tells."""
         return {}
 
-    def system_details(self) -> dict[str, str]:
+    def distance(self, options: Mapping[str, str], device: Mapping[str, Any]) -> int | None:
+        """Return how far a result with these options is from a `Device`, from 0 on; None if it cannot load there."""
+        return 0
+
+    def narrowness(self, options: Mapping[str, str]) -> int:
+        """Return a number that is higher the fewer of today's devices load a result with these options."""
+        return 0
+
+    def system_details(self, device: Any) -> dict[str, str]:
         """Return what the operating system tells of the hardware."""
         return {}
 

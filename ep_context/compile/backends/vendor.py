@@ -125,6 +125,8 @@ class Packages(NamedTuple):
     """Those that its backends import besides. Every toolchain gets them, in the service's own versions."""
     version_keys: tuple[str, ...] = ()
     """The entries of a fingerprint that are versions, besides the runtime's and the plugin's."""
+    oldest_plugin: str = "0"
+    """The first version for Linux."""
     newest_runtimes: Mapping[str, str] = {}
     """For each version of the plugin that does not load in every ONNX Runtime, the newest that it does."""
     bundled: Callable[[Path], dict[str, str]] | None = None
@@ -229,8 +231,14 @@ class Vendor:
         """Return the choices of a device that none of the `offered` targets of its kind is for, as sentences."""
         return ""
 
-    def options_on(self, platform: str | None, device: str, options: Mapping[str, str]) -> dict[str, str]:
-        """Return a result's provider options as a machine of that system needs them; without one, as any can read."""
+    def plugin_for(self, machine: MachineFacts, device: DeviceFacts | None) -> str | None:
+        """Return the version of the plugin whose results a machine loads; None if no toolchain can have one."""
+        version = machine.providers.get(self.provider, "")
+        is_too_old = version_numbers(version) < version_numbers(self.packages.oldest_plugin)
+        return None if is_too_old or is_from_windows_ml(version) else version
+
+    def options_on(self, platform: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Return a result's provider options as a machine of that system needs them."""
         return dict(options)
 
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
@@ -246,6 +254,16 @@ def is_declared(target: Target) -> bool:
 def is_windows(platform: str) -> bool:
     """Return whether a machine's platform, such as `windows-arm64`, is a Windows."""
     return platform.startswith("windows")
+
+
+def is_from_windows_ml(version: str) -> bool:
+    """Return whether a plugin's version is that of a Windows package, which has four numbers and is on no index."""
+    return bool(re.fullmatch(r"[0-9]+(\.[0-9]+){3}", version))
+
+
+def version_numbers(version: str) -> list[int]:
+    """Return a version's first three numbers, to compare it by."""
+    return [*map(int, re.findall("[0-9]{1,9}", version)), 0, 0, 0][:3]
 
 
 def unequal(compared: Differences) -> Differences:

@@ -9,14 +9,17 @@ from epcache.api import (
     agents,
     artifacts,
     bundles,
+    catalogs,
     chunks,
     compiles,
     errors,
     fleet,
     hooks,
+    hub,
     jobs,
     models,
     pages,
+    registry,
     status,
     uploads,
 )
@@ -45,7 +48,7 @@ def create_app(service: Service, lifecycle: Lifecycle) -> ASGIApp:
     submitting = (compiles.router, compiles.json_router, bundles.router, uploads.router, uploads.json_router)
     naming = (models.router, models.json_router, hooks.router, hooks.json_router, fleet.router, fleet.json_router)
     for_agents = (agents.router, agents.json_router)
-    downloading = (artifacts.router, chunks.router, chunks.json_router)
+    downloading = (artifacts.router, chunks.router, chunks.json_router, hub.router, registry.router, catalogs.router)
     # Routes are tried in this order, so those that every machine calls come first.
     for router in (
         models.resolve_router,

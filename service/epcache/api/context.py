@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from anyio import CapacityLimiter
 from fastapi import Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBasic, HTTPBasicCredentials, HTTPBearer
 from pydantic import BaseModel, ValidationError
 
 from epcache.api.access import Authenticator, Caller
@@ -24,6 +25,7 @@ from epcache.app.fleet import FleetManager
 from epcache.app.lifecycle import Lifecycle
 from epcache.app.queued_builds import QueuedSubmitter
 from epcache.app.service import Service
+from epcache.app.snapshots import RecentSnapshots, Snapshots
 from epcache.domain.targets import Targets
 from epcache.store.index.tokens import INCLUDED, Scope
 from epcache.store.namespace.cache import Cache
@@ -104,6 +106,9 @@ class ApiState:
         self.authenticator = Authenticator(service)
         self.metrics = Metrics(service)
         self.hit_memory = HitMemory(service.store.database)
+        self.recent_snapshots = RecentSnapshots()
+        self.hashing = CapacityLimiter(2)
+        """For the images that are read for their digests. Other requests for them wait without a thread."""
         self.reports = ReportWriter(service)
         self.watcher = JobWatcher(service.store.database)
         if lifecycle.worker:
@@ -141,6 +146,11 @@ class Context:
     @property
     def fleet(self) -> FleetManager:
         return FleetManager(self.state.submitter, self.cache)
+
+    @property
+    def snapshots(self) -> Snapshots:
+        state = self.state
+        return Snapshots(state.submitter, self.cache, state.recent_snapshots, self.machine, is_device=self.is_device)
 
     def require_served(self, key: str, form: str = "separate") -> None:
         """Raise `forbidden` if the caller is a device, and no alias leads to this artifact or bundle."""
@@ -254,8 +264,14 @@ def _actor_of(caller: Caller) -> Actor:
     return Actor(kind="address", name=caller.name)
 
 
-def _with_scope(scope: Scope) -> Callable[..., Context]:
-    def context(request: Request, state: Anyone, secret: _Secret) -> Context:
+async def _secret_or_password(
+    secret: _Secret, login: Annotated[HTTPBasicCredentials | None, Depends(HTTPBasic(auto_error=False))]
+) -> str | None:
+    return secret or (login.password if login else None) or None
+
+
+def _with_scope(scope: Scope, read_secret: Callable[..., object] = _secret) -> Callable[..., Context]:
+    def context(request: Request, state: Anyone, secret: Annotated[str | None, Depends(read_secret)]) -> Context:
         caller = state.authenticator.admit(request, secret)
         caller.require(scope)
         check_access = functools.partial(state.authenticator.identify, request, secret)
@@ -281,6 +297,8 @@ Search = Annotated[
 ]
 AsDevice = Annotated[Context, Depends(_with_scope("device"))]
 """A route that takes this must itself keep a device to what its aliases serve."""
+AsDeviceWithLogin = Annotated[Context, Depends(_with_scope("device", _secret_or_password))]
+"""The token may also be a password, as OCI's clients send it."""
 MayRead = Annotated[Context, Depends(_with_scope("read"))]
 MayCompile = Annotated[Context, Depends(_with_scope("compile"))]
 MayAdminister = Annotated[Context, Depends(_with_scope("admin"))]

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from epcache.api.context import Subject
@@ -25,15 +26,43 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
     }.items()
 }
 _ROUTING_CODES: dict[int, Code] = {404: "not_found", 405: "method_not_allowed"}
+_OCI_CODES = {401: "UNAUTHORIZED", 403: "DENIED", 429: "TOOMANYREQUESTS"}
+_MAX_HEADER_LENGTH = 2000
 
 
 def respond(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     """Return a problem as a response, with the headers that its status calls for."""
+    headers = {**_headers_for(problem), **(headers or {})}
+    return Response(json.dumps(problem.document()) + "\n", problem.status, headers, MEDIA_TYPE)
+
+
+def _respond_to(request: Request, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a problem in the terms of the protocol that the request speaks."""
+    path = request.scope["path"]
+    if not path.startswith(("/hf/", "/v2/")):
+        return respond(problem, headers)
+    if problem.code == "not_built":  # with any other status, the Hub's client would use a copy that may be disproved
+        problem.status = 404
+    if path.startswith("/hf/"):
+        # The answer to HEAD has no body.
+        own = {"X-Error-Message": problem.detail.encode("unicode_escape").decode()[:_MAX_HEADER_LENGTH]}
+        if problem.status == 404:
+            own["X-Error-Code"] = "EntryNotFound" if "path" in problem.extra else "RevisionNotFound"
+        return respond(problem, {**own, **(headers or {})})
+    missing = "BLOB_UNKNOWN" if path.split("/")[-2] == "blobs" else "MANIFEST_UNKNOWN"
+    error = {"code": missing if problem.status == 404 else _OCI_CODES.get(problem.status, "UNSUPPORTED")}
+    own = {**_headers_for(problem), **(headers or {})}
+    if problem.status == 401:
+        own["WWW-Authenticate"] = 'Basic realm="epcache"'
+        problem.detail += " To log in to a registry, give any user name, and the token as the password."
+    return JSONResponse({"errors": [error | {"message": problem.detail}]}, problem.status, own)
+
+
+def _headers_for(problem: Problem) -> dict[str, str]:
     standard = {"Retry-After": str(problem.extra.get("retry_after", 5))} if problem.status in (429, 503) else {}
     standard |= {"WWW-Authenticate": "Bearer"} if problem.status == 401 else {}
     # A proxy may keep these by default, but a compile or a repair brings the address back.
-    standard |= {"Cache-Control": "no-store"} if problem.status in (404, 410) else {}
-    return Response(json.dumps(problem.document()) + "\n", problem.status, {**standard, **(headers or {})}, MEDIA_TYPE)
+    return standard | ({"Cache-Control": "no-store"} if problem.status in (404, 410) else {})
 
 
 def out_of_descriptors() -> Problem:
@@ -55,7 +84,8 @@ def _field_of(location: Sequence[str | int]) -> Sequence[str | int]:
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         detail = f"{error.detail}: {request.method} {request.scope['path']!r}. /docs describes the routes."
-        return respond(Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail), error.headers)
+        problem = Problem(_ROUTING_CODES.get(error.status_code, "invalid_request"), detail)
+        return _respond_to(request, problem, error.headers)
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return respond(out_of_descriptors())
     subject: Subject | None = getattr(request.state, "subject", None)
@@ -68,4 +98,4 @@ async def _handle(request: Request, error: Exception) -> Response:
         logging.getLogger("epcache").error("The request failed", exc_info=error)
     if subject and not isinstance(problem, Outage):  # every thread may be waiting then
         await run_in_threadpool(subject.add_faults, problem)
-    return respond(problem)
+    return _respond_to(request, problem)

@@ -13,12 +13,11 @@ from epcache.domain.bundle_results import (
     bundle_result,
     by_model,
     failures_in,
-    index_file,
     require_usable,
 )
 from epcache.domain.downloads import Download, blob_download, file_download
 from epcache.domain.errors import Outage
-from epcache.domain.genai import GENAI_CONFIG, rewrite_genai_config
+from epcache.domain.genai import rewrite_genai_config
 from epcache.domain.results import Hit, Outcomes, result_for
 from epcache.domain.targets import Targets
 from epcache.store.namespace.artifacts import DamagedError
@@ -38,8 +37,8 @@ from epcache_client.protocol.builds import (
     ProblemDocument,
     StoredFile,
 )
-from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary, PendingBundle
-from epcache_client.protocol.layout import INDEX_FILE
+from epcache_client.protocol.bundles import BundleRequest, BundleResult, BundleSummary, PendingBundle, index_file
+from epcache_client.protocol.layout import GENAI_CONFIG, INDEX_FILE
 from epcache_client.protocol.manifest import Manifest
 
 _MAX_CONFIG_BYTES = 1 << 20

@@ -82,8 +82,8 @@ class LocalClient:
         if artifact := re.match("/v1/artifacts/([^/]+)/([^/]+)/", file.url):
             name = unquote(posixpath.basename(file.url))
             download = form_download(self._cache.servable(artifact[1]), artifact[2], name)
-        elif bundle := re.match("/v1/bundles/([^/]+)/", file.url):
-            download = self._bundler.download(bundle[1], file.name)
+        elif bundle := re.match("/v1/bundles/([^/]+)/files/(.*)", file.url):
+            download = self._bundler.download(bundle[1], unquote(bundle[2]))
         with read(self._cache, download, range(offset, download.size)) as chunks:
             yield from chunks
 

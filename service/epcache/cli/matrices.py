@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from ep_context import package as model_package
-from ep_context.compile.backends import vendor_for
 from epcache.cli import lock_file
 from epcache.cli.builds import bundle_request, open_destination
 from epcache.cli.local_files import LocalFiles
@@ -23,6 +21,7 @@ from epcache_client.http.client import Client
 from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.file_sets import FileSet
 from epcache_client.local.saving.records import is_compiled_by_epcache
+from epcache_client.protocol import package as model_package
 from epcache_client.protocol.builds import BatchRequest, Build, CompileResult, Result
 from epcache_client.protocol.bundles import BundleRequest, request_for
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
@@ -189,12 +188,10 @@ def _package_manifest(saved: _ByPath, destination: Destination) -> FileSet:
         models = model_package.models_in(content)
         return bool(models) and all(is_portable(path) and is_compiled_by_epcache(destination, path) for path in models)
 
-    variants = []
-    for path, (entry, result) in saved.items():
-        options = vendor_for(result.provider).options_on(None, result.device, result.provider_options)
-        facts = (result.provider, result.device, result.compatibility, options)
-        variants.append(model_package.Variant(entry.build, path.parent.name, path, *facts))
-    contents = {model_package.MANIFEST: model_package.manifest(variants)}
+    variants = [
+        model_package.Variant.of(result, entry.build, path.parent, path.name) for path, (entry, result) in saved.items()
+    ]
+    contents = {model_package.MANIFEST: model_package.manifest(model_package.in_order(variants))}
     return FileSet(model_package.MANIFEST, is_earlier_version=is_ours).with_contents(contents)
 
 

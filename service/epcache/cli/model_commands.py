@@ -1,4 +1,4 @@
-"""The commands that bring compiled models to where they are used: `model`, `pull` and `sidecar`."""
+"""The commands that bring compiled models to where they are used: `model`, `pull`, `export` and `sidecar`."""
 
 import contextlib
 from pathlib import Path
@@ -39,6 +39,9 @@ def push(
     device_source: Annotated[
         bool, typer.Option("--device-source", help="Let devices fall back on its source.")
     ] = False,
+    publisher: Annotated[str | None, typer.Option(help="Who publishes it, for catalogues and packages.")] = None,
+    license_name: Annotated[str | None, typer.Option("--license", help="Its licence, such as Apache-2.0.")] = None,
+    license_uri: Annotated[str | None, typer.Option(metavar="URL", help="Where the licence's text is.")] = None,
     samples: Samples = None,
     calibration: Calibration = None,
     as_json: Json = False,
@@ -47,7 +50,8 @@ def push(
     from epcache.cli.builds import push_model
     from epcache.cli.local_files import InputPaths
 
-    release = {"aliases": alias or [], "device_source": device_source}
+    release = {"aliases": alias or [], "device_source": device_source, "publisher": publisher}
+    release |= {"license": license_name, "license_uri": license_uri}
     _show(push_model(place, model, InputPaths.of(samples, calibration), reference, given, release), as_json)
 
 
@@ -181,6 +185,30 @@ def pull(
 
     options = validated(MachineBundleOptions, given)
     pull_model(place, model, options, calibration or [], Outputs(output, save_quantized), as_json)
+
+
+@app.command()
+@with_flags(flags_of(MachineOptions, BundleOptions, without=["target", "name"]))
+def export(
+    place: Place,
+    given: dict[str, Any],
+    reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")],
+    target: Annotated[list[str], typer.Option(help="A name from `epcache targets`. Repeatable.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The package's folder.")],
+    no_source: Annotated[bool, typer.Option("--no-source", help="Leave out the CPU's variant.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Save a version for several targets, for use with no server.
+
+    DIR becomes an ONNX Runtime model package, with the source as the CPU's variant. A miss is compiled.
+    """
+    from epcache_client.cli import export as command
+
+    with progress() as show:
+        saved = command.export(
+            lambda: place.open(show), reference, target, given, output, show, with_source=not no_source
+        )
+    command.report_export(saved, output, with_source=not no_source, as_json=as_json)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from epcache.domain.buckets import routing_of
 from epcache.domain.bundle_layout import BundleLayout
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import CacheState, CompileResult, File, ProblemDocument, StoredFile
-from epcache_client.protocol.bundles import BundleResult, index_of
+from epcache_client.protocol.bundles import BundleResult, index_file
 from epcache_client.protocol.layout import INDEX_FILE
 from epcache_client.protocol.spec import OpenModel
 from epcache_client.protocol.verification import Verified
@@ -112,8 +112,3 @@ def bundle_result(
     digest = hashlib.sha256(index).hexdigest()
     result.files.insert(0, File(name=INDEX_FILE, size=len(index), sha256=digest, url=f"{url}/files/{INDEX_FILE}"))
     return result
-
-
-def index_file(result: BundleResult) -> bytes:
-    """Return a bundle's `epcache.json`. It is never stored, since a repair changes the files that it lists."""
-    return index_of(result).model_dump_json(indent=2).encode() + b"\n"

@@ -17,9 +17,10 @@ from ep_context.compile.messages import (
     ChatPipeline,
     Target,
 )
-from epcache.domain.genai import GENAI_CONFIG, parse_config, stages_of
+from epcache.domain.genai import parse_config, stages_of
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import Build
+from epcache_client.protocol.layout import GENAI_CONFIG
 from epcache_client.protocol.reports import Conversation
 from epcache_client.protocol.spec import BuildSpec
 

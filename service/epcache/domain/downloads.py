@@ -1,5 +1,6 @@
 """Each download is a list of spans of stored blobs, so every form has a size and ranges and is never built."""
 
+import hashlib
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -90,6 +91,11 @@ def file_download(manifest: Manifest, name: str, embed: bool) -> Download:
 def blob_download(file: StoredFile) -> Download:
     """Return a file that is stored as it is."""
     return Download([StoredPiece([(file.sha256, 0, file.size)], file.sha256)], file.sha256)
+
+
+def bytes_download(content: bytes) -> Download:
+    """Return a small file that is made for each request."""
+    return Download([content], hashlib.sha256(content).hexdigest())
 
 
 def tar_download(manifest: Manifest, name: str, embed: bool) -> Download:

@@ -103,13 +103,27 @@ def _choose_toolchain(found: Fits, machine: Machine, choices: list[_Choice], dev
         differences.append(f"the toolchain {toolchain!r} has {difference}")
     if first.match.is_stopgap and found.reasons:  # it would repeat what was said of the right target
         return
-    remedy, packages = "", vendor.packages
-    if plugin and packages.plugin and all(choice.target["fingerprint"]["plugin"] != plugin for choice in choices):
-        requirement = f"{packages.plugin}=={'OLDER' if plugin == packages.unversioned else plugin}"
-        built_on = first.target["fingerprint"]["platform"]
-        platform = f" --platform {built_on}" if is_windows(built_on) else ""
-        remedy = f" Add one: `epcache toolchain add NAME {requirement}{platform}`."
+    remedy = ""
+    if (
+        plugin
+        and vendor.packages.plugin
+        and all(choice.target["fingerprint"]["plugin"] != plugin for choice in choices)
+    ):
+        remedy = f" {_way_to_toolchain(first.target, machine, device)}"
     found.reasons.append(f"For {first.match.name}, {'; '.join(differences)}.{remedy}")
+
+
+def _way_to_toolchain(target: Target, machine: Machine, matched: Device | None) -> str:
+    vendor = vendor_for(target["provider"])
+    device = matched or next((each for each in machine.devices if _same_kind(target, each)), None)
+    if not (version := vendor.plugin_for(machine, device)):
+        return (
+            "No package for a server has the machine's versions, as is so under Windows ML. Run `epcache-client agent` "
+            "on one such machine, and it compiles for all of them."
+        )
+    built_on = target["fingerprint"]["platform"]
+    platform = f" --platform {built_on}" if is_windows(built_on) else ""
+    return f"Add one: `epcache toolchain add NAME {vendor.packages.plugin}=={version}{platform}`."
 
 
 def _difference(target: Target, machine: Machine, matched: Device | None) -> str:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from ep_context.compile.backends import vendor_for
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult
+from epcache_client.protocol.layout import GENAI_CONFIG
 from epcache_client.vendors import run_time_part, vendor_named
-
-GENAI_CONFIG = "genai_config.json"
 
 _Object = dict[str, Any]
 _DECODERS = ("decoder", "draft")  # the sections that never take their session options from another
@@ -150,7 +149,8 @@ def _open_on_target(session: _Session, result: CompileResult) -> None:
     provider_options = dict(
         sorted((result.provider_options | run_time_part(in_source, result.provider) | chosen).items())
     )
-    provider = vendor_for(result.provider).genai_provider(result.provider, result.device, provider_options)
+    portable = vendor_named(result.provider).portable(provider_options, result.device)
+    provider = vendor_for(result.provider).genai_provider(result.provider, result.device, portable)
     _set_options(session, options | {"provider_options": [provider]})
     session.entry.pop("shared_initializers", None)  # spans of the source's weight file
 

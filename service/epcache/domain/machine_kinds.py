@@ -34,7 +34,7 @@ def describe(request: Mapping[str, Any] | None) -> MachineKind:
     return MachineKind(
         hardware=", ".join(map(_device_name, machine.get("devices", []))) or "no device",
         platform=machine.get("platform", "linux-x86_64"),
-        onnxruntime=machine["onnxruntime"],
+        onnxruntime=machine.get("onnxruntime", ""),
         plugins=machine["providers"],
         options={name: value for name, value in request.items() if name != "machine"},
     )

@@ -138,7 +138,7 @@ def for_machine(result: Result, machine: Machine | None) -> Result:
     if machine is None:
         return result
     vendor = vendor_for(result.provider)
-    return result.with_options(lambda options: vendor.options_on(machine.platform, result.device, options))
+    return result.with_options(lambda options: vendor.options_on(machine.platform, options))
 
 
 def all_or_raise(builds: Sequence[Build], outcomes: Outcomes) -> list[CompileResult]:

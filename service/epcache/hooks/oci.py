@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field
 
-from epcache.app.bundles import Bundler
+from epcache.app.snapshots import downloads_of
 from epcache.config.hooks import RegistryHook
 from epcache.config.settings import Settings
-from epcache.domain.downloads import blob_download, file_download
+from epcache.domain.oci import COMPILED, FILE, INDEX, MANIFEST, TITLE, facts_of
 from epcache.hooks import names
 from epcache.hooks.records import RegistryEvent, RegistryVersion, ReportedResult, Text
 from epcache.hooks.registry import CompiledVersion, NothingToImportError, Registry, RemoteFile, parse
@@ -23,14 +23,11 @@ from epcache.hooks.signatures import check_secret
 from epcache.store.namespace import reader
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
-from epcache_client.protocol.bundles import BundleResult
 
-_COMPILED = "application/vnd.epcache.context.v1+json"
 _NOTICE = "DISPROVED.txt"
-_TITLE, _UNPACK = "org.opencontainers.image.title", "io.deis.oras.content.unpack"
-MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+_UNPACK = "io.deis.oras.content.unpack"
 MANIFESTS = (MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
-INDEXES = ("application/vnd.oci.image.index.v1+json", "application/vnd.docker.distribution.manifest.list.v2+json")
+INDEXES = (INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
 _TOKEN_SECONDS = 30  # a token lasts at least 60
 
 
@@ -106,9 +103,9 @@ class OciRegistry(Registry):
                 raise NothingToImportError(f"The registry has no tag {self.event.tag!r} there any more.") from None
             raise
         manifest = self.remote.parse(_Manifest, body)
-        if manifest.config and manifest.config.media_type == _COMPILED:
+        if manifest.config and manifest.config.media_type == COMPILED:
             raise NothingToImportError("This is a compiled model that epcache pushed.")
-        if not any(_TITLE in layer.annotations for layer in manifest.layers or []):
+        if not any(TITLE in layer.annotations for layer in manifest.layers or []):
             raise NothingToImportError(
                 "This is an image or an index, not named files. Push the model with `oras push`."
             )
@@ -118,13 +115,13 @@ class OciRegistry(Registry):
     def files(self, version: RegistryVersion, settings: Settings) -> dict[str, RemoteFile]:
         """Return the manifest's named layers. A layer's own `urls` are never used."""
         return {
-            layer.annotations[_TITLE]: RemoteFile(
+            layer.annotations[TITLE]: RemoteFile(
                 functools.partial(self._repository.blob, layer.digest),
                 layer.digest.removeprefix("sha256:") if layer.digest.startswith("sha256:") else None,
                 layer.annotations.get(_UNPACK) == "true",
             )
             for layer in self.remote.parse(_Manifest, self._repository.manifest(version.place)).layers or []
-            if _TITLE in layer.annotations
+            if TITLE in layer.annotations
         }
 
     def report_success(self, version: RegistryVersion, compiled: CompiledVersion) -> None:
@@ -151,7 +148,7 @@ class OciRegistry(Registry):
             self._repository.delete_manifest(f"sha256:{hashlib.sha256(body).hexdigest()}")
         if self._tagged(reported):
             notice = self._push_bytes(f"{problem.detail}\n".encode())
-            self._tag(reported, [{"mediaType": "text/plain", **notice, "annotations": {_TITLE: _NOTICE}}])
+            self._tag(reported, [{"mediaType": "text/plain", **notice, "annotations": {TITLE: _NOTICE}}])
 
     def restore(self, reported: ReportedResult, cache: Cache, *, is_last: bool) -> None:
         """Push the result under its tag again."""
@@ -167,23 +164,16 @@ class OciRegistry(Registry):
 
     def _push(self, cache: Cache, reported: ReportedResult) -> None:
         """Push each file as a named layer, and then the manifest. The same result gives the same digest."""
-        result = reported.result
-        if isinstance(result, BundleResult):
-            files = Bundler(cache).downloads(result)
-        else:
-            stored = cache.servable(result.key)
-            files = {file.name: file_download(stored, file.name, embed=False) for file in result.files}
-            if result.self_test and stored.self_test:
-                files[result.self_test.name] = blob_download(stored.self_test)
+        files = downloads_of(cache, reported.result)
         layers: list[dict[str, Any]] = []
         for name, download in files.items():
             content = functools.partial(reader.read, cache, download, range(download.size))
             pushed = self._repository.put_blob(download.etag, download.size, content)
-            layers.append({"mediaType": "application/octet-stream", **pushed, "annotations": {_TITLE: name}})
+            layers.append({"mediaType": FILE, **pushed, "annotations": {TITLE: name}})
         self._tag(reported, layers)
 
     def _tag(self, reported: ReportedResult, layers: list[dict[str, Any]]) -> None:
-        config = {"mediaType": _COMPILED, **self._push_bytes(_config_of(reported))}
+        config = {"mediaType": COMPILED, **self._push_bytes(_config_of(reported))}
         manifest = {"schemaVersion": 2, "mediaType": MANIFEST, "config": config, "layers": layers}
         self._repository.put_manifest(_tag_of(reported), _json(manifest))
 
@@ -198,8 +188,7 @@ def _tag_of(reported: ReportedResult) -> str:
 
 
 def _config_of(reported: ReportedResult) -> bytes:
-    facts = {"key", "model", "target", "platform", "provider", "device", "provider_options", "compatibility"}
-    return _json(reported.result.model_dump(include=facts) | {"source": reported.version.place})
+    return _json(facts_of(reported.result) | {"source": reported.version.place})
 
 
 def _json(document: Mapping[str, Any]) -> bytes:

@@ -1,6 +1,7 @@
 """Install a toolchain's packages: for this machine, or for Windows, to run under Wine."""
 
 import json
+import os
 import platform
 import re
 import shutil
@@ -12,12 +13,17 @@ from pathlib import Path
 import uv
 
 from ep_context.compile.backends import VENDORS
+from ep_context.compile.backends.vendor import version_numbers
 from ep_context.compile.hosts import wine
 from epcache_base.problems import Problem
 
 _PACKAGES = [vendor.packages for vendor in VENDORS]
 _NEEDED_BY_STEPS = ("ml-dtypes", "numpy", "onnx", "onnx-ir", "onnxruntime")
 _WINDOWS_PYTHON = "3.11"  # later ones need functions that Wine 8 lacks
+_REGISTER = """import importlib, os, sys, onnxruntime
+onnxruntime.register_execution_provider_library(sys.argv[1], importlib.import_module(sys.argv[2]).get_library_path())
+os._exit(0)
+"""
 
 
 def install_here(folder: Path, requirements: list[str]) -> dict[str, str]:
@@ -29,7 +35,9 @@ def install_here(folder: Path, requirements: list[str]) -> dict[str, str]:
     (site,) = folder.glob("lib/python*/site-packages")
     if pins := _pins(_matching_versions(site, with_libraries=True), requirements):
         _uv(*install, *pins)
-    return vendor_packages([str(site)])
+    packages = vendor_packages([str(site)])
+    _require_loadable(folder / "bin" / "python", packages)
+    return packages
 
 
 def install_for_windows(folder: Path, requirements: list[str]) -> dict[str, str]:
@@ -48,6 +56,7 @@ def install_for_windows(folder: Path, requirements: list[str]) -> dict[str, str]
         _uv(*install, *pins)
     wine.make_prefix(folder)
     packages = vendor_packages([str(site)])
+    _require_known_pairs(packages)
     devices = [
         {**device, "versions": {"onnxruntime": packages["onnxruntime"], "plugin": packages[name]}}
         for name, plugin in plugins.items()
@@ -64,6 +73,34 @@ def vendor_packages(path: list[str]) -> dict[str, str]:
     found = {each.name.replace("_", "-"): each.version for each in metadata.distributions(path=path)}
     starts = ("onnxruntime", *(name for each in _PACKAGES for name in (each.plugin, *each.libraries) if name))
     return {name: found[name] for name in sorted(found) if name.startswith(starts) and "telemetry" not in name}
+
+
+def _require_loadable(python: Path, packages: dict[str, str]) -> None:
+    """Raise `install_failed` if the toolchain's ONNX Runtime cannot load one of its plugins."""
+    _require_known_pairs(packages)
+    quiet = {name: value for vendor in VENDORS for name, value in vendor.telemetry_opt_outs.items()}
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **quiet}
+    for vendor in VENDORS:
+        if (plugin := vendor.packages.plugin) and plugin in packages:
+            command = [str(python), "-I", "-c", _REGISTER, vendor.provider, plugin.replace("-", "_")]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+            # A plugin that is too new may only print that, and then list no device.
+            if done.returncode or "requested API version" in done.stderr:
+                cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+                raise _unloadable(plugin, packages, f"{cause.rstrip('.')}. Name another version of either")
+
+
+def _require_known_pairs(packages: dict[str, str]) -> None:
+    """Refuse a plugin that loads, and fails only in a session, which takes its device to find out."""
+    for each in _PACKAGES:
+        newest = each.newest_runtimes.get(packages.get(each.plugin or "", ""))
+        if each.plugin and newest and version_numbers(packages["onnxruntime"])[:2] > version_numbers(newest)[:2]:
+            raise _unloadable(each.plugin, packages, f"the last that it works in is {newest}. Leave onnxruntime out")
+
+
+def _unloadable(plugin: str, packages: dict[str, str], cause: str) -> Problem:
+    pair = f"{plugin} {packages[plugin]} does not load in ONNX Runtime {packages['onnxruntime']}"
+    return Problem("install_failed", f"{pair}: {cause}.")
 
 
 def _require_tools() -> None:

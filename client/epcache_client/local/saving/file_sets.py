@@ -10,7 +10,7 @@ from typing import Self
 from epcache_base.files import sha256_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import CompileResult, File, Resolved, Result, StoredFile
-from epcache_client.protocol.bundles import BundleResult
+from epcache_client.protocol.bundles import BundleResult, index_file
 from epcache_client.protocol.layout import INDEX_FILE, index_beside
 from epcache_client.protocol.models import ModelVersion
 from epcache_client.protocol.spec import OpenModel
@@ -83,6 +83,16 @@ def file_set_of(answer: Result | ModelVersion, folder: str = "") -> FileSet:
     return saved.with_downloads(tests).with_contents(
         {index_beside(answer.model): index.model_dump_json(indent=2).encode() + b"\n"}
     )
+
+
+def portable_set_of(result: Result) -> FileSet:
+    """Return the files of a resolved result, with an index whose provider options work on any system."""
+    portable = result.portable()
+    saved = file_set_of(portable)
+    if not isinstance(portable, BundleResult):
+        return saved
+    others = [file for file in saved.files if file.name != INDEX_FILE]
+    return replace(saved, files=others).with_contents({INDEX_FILE: index_file(portable)})
 
 
 def quantised_sets_of(result: Result) -> list[FileSet]:

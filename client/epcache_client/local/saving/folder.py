@@ -8,7 +8,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 from epcache_base.files import chunks_of, partial_name, sha256_of
@@ -35,8 +35,10 @@ GRACE_SECONDS = 1.0
 
 
 class Folder(Destination):
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, links_equal_files: bool = False) -> None:
+        """Files that are linked change together, so that is only for a folder that nobody edits."""
         self._root = root
+        self._links_equal_files = links_equal_files
         self._digests: dict[str, tuple[list[int], str]] = {}
         self._staged: dict[str, Path] = {}
 
@@ -118,7 +120,8 @@ class Folder(Destination):
             with scratch_folder(self._root) as scratch:
                 try:
                     self._staged = {}
-                    yield _Transfer(self._root, scratch, self._staged, fetch, show)
+                    find_equal = self._known_file if self._links_equal_files else None
+                    yield _Transfer(self._root, scratch, self._staged, find_equal, fetch, show)
                 except BaseException as error:
                     if _is_worth_resuming(error):
                         keep_downloads(scratch)
@@ -130,12 +133,27 @@ class Folder(Destination):
                     folder.rmdir()
             raise
 
+    def _known_file(self, digest: str) -> Path | None:
+        """Return a file of the folder to which a new one with this content may be linked."""
+        equal = (path for path, (_, known) in list(self._digests.items()) if known == digest)
+        return next((self._root / path for path in equal if self.digest(path) == digest), None)
+
 
 class _Transfer:
     """Stages files in a scratch folder. A download there has the name under which it can be resumed."""
 
-    def __init__(self, root: Path, scratch: Path, staged: dict[str, Path], fetch: Download, show: Show) -> None:
+    def __init__(
+        self,
+        root: Path,
+        scratch: Path,
+        staged: dict[str, Path],
+        find_equal: Callable[[str], Path | None] | None,
+        fetch: Download,
+        show: Show,
+    ) -> None:
+        """With `find_equal`, a file whose content is staged or is found already becomes a hard link."""
         self._root, self._scratch, self._staged, self._fetch, self._show = root, scratch, staged, fetch, show
+        self._find_equal = find_equal
 
     def stage(self, change: Change) -> None:
         for folder in {(self._root / new.path).parent for new in (*change.blobs, *change.files)} - {self._root}:
@@ -164,7 +182,11 @@ class _Transfer:
         if new.content is not None:
             return _written(partial_name(self._scratch), new.content)
         staged = self._scratch / resumable_name(new.file.sha256)
-        if staged in self._staged.values():  # another path has the same content
+        is_staged = staged in self._staged.values()  # another path has the same content
+        if self._find_equal and (equal := staged if is_staged else self._find_equal(new.file.sha256)):
+            link_or_copy(equal, link := partial_name(self._scratch))
+            return link
+        if is_staged:
             staged = partial_name(self._scratch)
         else:
             with contextlib.suppress(OSError):  # moved here, so that no other save writes into it

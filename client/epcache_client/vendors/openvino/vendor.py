@@ -19,6 +19,9 @@ class OpenVino(Vendor):
     telemetry_opt_outs = {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     variables = ("ONEDNN_MAX_CPU_ISA", "OV_CPU_MAX_ISA")
 
+    def owns(self, device: Any) -> bool:
+        return bool(device.ep_name.partition(".")[0] == self.provider)  # as in OpenVINOExecutionProvider.AUTO
+
     def is_alias(self, device: Any) -> bool:
         return "ov_meta_device" in device.ep_metadata  # such as AUTO
 

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ _PART_NUMBER = Path("/sys/devices/soc0/machine")
 _FORMATS = (r"\d+(?::[\d.]+){3}:(?P<arch>\d+):[01]", r"v2:\d+(?::[\d.]+){2}:(?P<arch>\d+)[\d,]*:(?P<soc>\d+)\b.*")
 _SOCS = {"68": "30", "69": "36", "73": "43", "75": "57", "79": "69", "81": "87", "85": "103"}
 _UNNAMED_ARCHS = ("85",)
+_FIRST_OF_THE_NEW_LINE, _PAST_ALL_GENERATIONS = 73, 100
 
 
 class Qnn(Vendor):
@@ -62,13 +63,38 @@ class Qnn(Vendor):
         path = next((str(path) for path in beside if path.is_file()), name)  # the loader may find a bare name
         return {key: value for key, value in options.items() if key != "backend_type"} | {"backend_path": path}
 
+    def portable(self, options: Mapping[str, str], kind: str) -> dict[str, str]:
+        others = {name: value for name, value in options.items() if name != "backend_path"}
+        return others | {"backend_type": "htp" if kind == "npu" else kind}
+
     def hardware_in(self, compatibility: str, kind: str) -> dict[str, str | None]:
         matches = (re.fullmatch(pattern, compatibility) for pattern in _FORMATS)
         fields = next((found.groupdict() for found in matches if found), {})
         arch, soc = int(fields.get("arch", 0)), int(fields.get("soc", 0))
         return {"isa": f"v{arch}" if arch else None, "soc_model": str(soc) if soc else None}
 
-    def system_details(self) -> dict[str, str]:
-        with contextlib.suppress(OSError):  # the plugin may tell only the generation
+    def distance(self, options: Mapping[str, str], device: Mapping[str, Any]) -> int | None:
+        built, own = _generation(options), int((device.get("isa") or "v0")[1:])
+        if device.get("soc_model") and device["soc_model"] == options.get("soc_model"):
+            return 0
+        if not (built and own):  # then loading it tells
+            return _PAST_ALL_GENERATIONS
+        runs = built <= own and (built >= _FIRST_OF_THE_NEW_LINE) == (own >= _FIRST_OF_THE_NEW_LINE)
+        return 1 + own - built if runs else None
+
+    def narrowness(self, options: Mapping[str, str]) -> int:
+        built = _generation(options)
+        return built if built >= _FIRST_OF_THE_NEW_LINE else _PAST_ALL_GENERATIONS + built
+
+    def system_details(self, device: Any) -> dict[str, str]:
+        # The plugin may tell only the generation.
+        with contextlib.suppress(OSError):
             return {"part_number": _PART_NUMBER.read_text(errors="replace").strip()}
-        return {}
+        name = device.device.metadata.get("Description")  # as Windows calls it
+        return {"name": name} if name else {}
+
+
+def _generation(options: Mapping[str, str]) -> int:
+    """Return the generation that a result is built for; 0 if its options do not tell."""
+    by_soc = next((arch for arch, soc in _SOCS.items() if soc == options.get("soc_model")), "0")
+    return int(options.get("htp_arch", by_soc))

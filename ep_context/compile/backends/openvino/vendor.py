@@ -46,6 +46,7 @@ class OpenVino(Vendor):
         libraries=("openvino",),
         for_steps=("pymongo",),  # for its bson module
         version_keys=("openvino",),
+        oldest_plugin="1.4.0",
         # These declare no upper bound, but call an experimental function that ONNX Runtime 1.31 dropped.
         newest_runtimes={"1.7.0": "1.30.0", "1.8.0": "1.30.0"},
         bundled=lambda site: {"openvino": bundled_openvino(site / _MODULE)},

@@ -83,6 +83,11 @@ SOCS = {
 # On x86, QNN ignores htp_arch unless soc_model agrees, so each generation is built for its first phone SoC.
 GENERATIONS = {SOCS[number].arch: SOCS[number] for number in (30, 36, 43, 57, 69, 87, 103)}
 
+_LAPTOP_NAMES = {
+    60: ["x elite", "x plus", "x1e80100", "x1e78100", "x1e84100", "x1p64100", "x1p42100", "x126100"],
+    88: ["x2 elite", "x2 elite extreme"],
+}
+
 _ALLOWED_OPTIONS = {
     "htp_graph_finalization_optimization_mode": "[0-3]",
     "offload_graph_io_quantization": "[01]",
@@ -110,6 +115,25 @@ def numbers_for(text: str) -> list[int]:
         return [int(text)]
     spellings = ((soc, {each, re.sub("[A-Z]", "", each)}) for soc in SOCS.values() for each in soc.parts.split())
     return sorted({soc.number for soc, spelled in spellings if text.upper() in spelled})
+
+
+def numbers_named(text: str) -> list[int]:
+    """Return the SoCs that a name means, as people write it or as Windows describes the NPU."""
+    words = _words(text)
+    names = {soc.number: [_words(soc.name)] for soc in SOCS.values() if soc.name} | _LAPTOP_NAMES
+    # The longest wins, since "8 Elite Gen 5" holds "8 Elite". A word that goes on with the name makes it another.
+    found = [
+        (len(name), number)
+        for number in names
+        for name in names[number]
+        if re.search(rf"(^| ){re.escape(name)}( (?!gen|elite|extreme|plus|\+)|$)", words)
+    ]
+    return [number for length, number in found if length == max(found)[0]]
+
+
+def _words(name: str) -> str:
+    without_marks = re.sub(r"\((r|tm)\)|snapdragon|dragonwing", " ", name.lower())
+    return " ".join(re.findall(r"(?:[a-z0-9]+\+?)", re.sub(r"gen(?=[0-9])", "gen ", without_marks)))
 
 
 def describe(soc: Soc) -> str:

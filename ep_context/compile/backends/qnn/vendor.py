@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ep_context.compile.backends.qnn import ANY_SOC, PROVIDER
@@ -14,6 +14,7 @@ from ep_context.compile.backends.qnn.socs import (
     hardware_options,
     least_vtcm_mb,
     numbers_for,
+    numbers_named,
     runs_on,
 )
 from ep_context.compile.backends.vendor import (
@@ -28,15 +29,20 @@ from ep_context.compile.backends.vendor import (
     Traits,
     Vendor,
     is_declared,
+    is_from_windows_ml,
     is_windows,
+    unequal,
+    version_numbers,
 )
 from ep_context.compile.messages import Target
 from epcache_base.problems import ModelError
 
 _SOC_PREFIX = "qnn-soc-"
 _DEFAULT_VTCM_MB = 4
+_UNKNOWN_SDK = "unknown"
 _BACKEND = "libQnnHtp.so"  # another machine finds its own
 _SHARED_BLOB_OBSTACLE = "QNN's emulator crashes on any blob of shared weights"
+_PLUGINS_BY_SDK = {"2.51": "2.7.0", "2.50": "2.6.0", "2.49": "2.5.0", "2.48": "2.4.0", "2.47": "2.3.0"}
 # A compatibility string is BACKEND:SDK:API:BLOB:ARCH:DRIVER, or v2:BACKEND:SDK:API:ARCH:SOC:VTCM:DRIVER.
 _SDK = re.compile(r"(?:v2:)?[0-9]+:([0-9]+\.[0-9]+\.[0-9]+):")
 
@@ -65,7 +71,7 @@ class Qnn(Vendor):
     provider = PROVIDER
     title = "QNN"
     folder = "qnn"
-    packages = Packages(plugin="onnxruntime-qnn", version_keys=("sdk",), unversioned="0.1.0")
+    packages = Packages(plugin="onnxruntime-qnn", version_keys=("sdk",), unversioned="0.1.0", oldest_plugin="2.3.0")
     template = Template(
         name=ANY_SOC,
         pattern=_SOC_PREFIX + "[A-Za-z]{0,3}[1-9][0-9]{0,3}[A-Za-z]{0,2}",
@@ -88,7 +94,7 @@ class Qnn(Vendor):
     def device_targets(self, device: DeviceFacts, machine: MachineFacts, *, is_real: bool) -> list[Target]:
         """Return those that a real NPU is the very hardware for. Without one, the plugin compiles for all."""
         versions = {"plugin": machine.providers.get(PROVIDER, "")}
-        versions["sdk"] = _sdk_in(device.details.get(COMPATIBILITY, "")) or "unknown"
+        versions["sdk"] = _sdk_in(device.details.get(COMPATIBILITY, "")) or _UNKNOWN_SDK
         if not is_real:
             has_emulator = machine.platform == "linux-x86_64"
             return list(all_targets(versions, _BACKEND, "emulator" if has_emulator else None))
@@ -145,23 +151,34 @@ class Qnn(Vendor):
         if is_declared(target) or not plugin:
             return super().differences(target, machine, device)
         sdk = _sdk_in(device.details.get(COMPATIBILITY, "")) if device else None
-        if sdk:
+        if sdk and built["sdk"] != _UNKNOWN_SDK:
             return {} if _is_no_newer(built["sdk"], sdk) else {"QNN's SDK": (built["sdk"], sdk)}
+        if is_from_windows_ml(plugin) or is_from_windows_ml(built["plugin"]):  # its numbers are of another kind
+            return unequal({PROVIDER: (built["plugin"], plugin)})
         fits = plugin == self.packages.unversioned or _is_no_newer(built["plugin"], plugin)
         return {} if fits else {PROVIDER: (built["plugin"], plugin)}
 
-    def options_on(self, platform: str | None, device: str, options: Mapping[str, str]) -> dict[str, str]:
-        """Name the backend as the system does, since `libQnnHtp.so` is `QnnHtp.dll` on Windows, or else by its type."""
-        if platform is None:
-            portable = {name: value for name, value in options.items() if name != "backend_path"}
-            return {**portable, "backend_type": "htp" if device == "npu" else device}
+    def plugin_for(self, machine: MachineFacts, device: DeviceFacts | None) -> str | None:
+        """Return the newest whose SDK the machine has, if it tells that. Its own plugin may be of no index."""
+        if device and (sdk := _sdk_in(device.details.get(COMPATIBILITY, ""))):
+            return next((plugin for own, plugin in _PLUGINS_BY_SDK.items() if _is_no_newer(own, sdk)), None)
+        return super().plugin_for(machine, device)
+
+    def advice(self, device: DeviceFacts, offered: Sequence[Target]) -> str:
+        """Tell a description that names no known chip how to."""
+        if device.isa or numbers_for(device.soc_model or "") or numbers_named(device.soc_model or ""):
+            return ""
+        return "Give its `soc_model`: a number, a part number or a name from `epcache targets`. Or give its `isa`."
+
+    def options_on(self, platform: str, options: Mapping[str, str]) -> dict[str, str]:
+        """Name the backend as the system does, since `libQnnHtp.so` is `QnnHtp.dll` on Windows."""
         if not (is_windows(platform) and "backend_path" in options):
             return dict(options)
         return {**options, "backend_path": re.sub(r"^lib(.+)\.so$", r"\1.dll", options["backend_path"])}
 
     def genai_provider(self, provider: str, device: str, options: Mapping[str, str]) -> dict[str, object]:
         """Set no device filter, which would hide the emulator."""
-        return {"QNN": self.options_on(None, device, options)}
+        return {"QNN": dict(options)}
 
 
 def _sdk_in(compatibility: str) -> str | None:
@@ -172,8 +189,7 @@ def _sdk_in(compatibility: str) -> str | None:
 
 def _is_no_newer(version: str, other: str) -> bool:
     """Compare two versions as the plugin does, by their first two numbers."""
-    ours, theirs = ([int(number) for number in re.findall("[0-9]{1,9}", each)[:2]] for each in (version, other))
-    return ours <= theirs
+    return version_numbers(version)[:2] <= version_numbers(other)[:2]
 
 
 def soc_of(target: Target) -> Soc | None:
@@ -196,8 +212,9 @@ def _number_in(name: str) -> int:
 
 
 def _identify(device: DeviceFacts, machine: MachineFacts) -> _Npu:
-    numbers = numbers_for(device.soc_model or device.details.get("part_number", ""))
-    generation = re.fullmatch("v([0-9]{2,3})", device.isa or "")
+    given = device.soc_model or device.details.get("part_number") or device.details.get("name", "")
+    numbers = numbers_for(given.strip().removeprefix(_SOC_PREFIX)) or numbers_named(given)
+    generation = re.fullmatch("v?([0-9]{2,3})", (device.isa or "").lower())
     arch = int(generation[1]) if generation else None
     # The plugin tells only the generation, but each has had just one SoC for Windows.
     if len(numbers) != 1 and is_windows(machine.platform):

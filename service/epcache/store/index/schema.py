@@ -236,6 +236,8 @@ model_versions = Table(
     Column("folder", JSON),
     # Whether devices may download it. Null means no.
     Column("device_source", Boolean),
+    # Those of `Credits` that are set.
+    Column("credits", JSON),
 )
 
 model_aliases = Table(
@@ -279,6 +281,23 @@ version_results = Table(
     Column("version", String, primary_key=True),
     # A bundle with buckets does, for the inputs that none of them takes.
     Column("holds_source", Boolean, nullable=False),
+)
+
+# The Hub's and OCI's clients come back with only a commit or a digest. This leads from there to what they chose.
+snapshot_digests = Table(
+    "snapshot_digests",
+    metadata,
+    Column("namespace", String, primary_key=True),
+    Column("name", String, primary_key=True),
+    Column("digest", String, primary_key=True),
+    Column("commit_id", String, primary_key=True),
+    Column("form", String, primary_key=True),
+    Column("version", String, nullable=False),
+    Column("target", String, nullable=False),
+    Column("toolchain", String),
+    # For a layer of an image, the ETag of that tar. Its digest takes reading all of it.
+    Column("layer", String),
+    Column("noted_at", Double, nullable=False),
 )
 
 # The last report of each machine, for each way in which it asks for a model.

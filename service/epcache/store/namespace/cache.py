@@ -26,6 +26,7 @@ from epcache.store.namespace.jobs import Jobs
 from epcache.store.namespace.machines import Machines
 from epcache.store.namespace.models import Models
 from epcache.store.namespace.releases import Releases
+from epcache.store.namespace.snapshots import SnapshotDigests
 from epcache.store.namespace.stored_files import Outlines, StoredFiles
 from epcache.store.namespace.tasks import TaskId
 from epcache.store.store import Store
@@ -62,6 +63,7 @@ class Cache:
         self.jobs = Jobs(store, namespace, settings.callbacks_of(namespace), settings.keep_failed_hours * 3600, actor)
         self.models = Models(store, namespace, actor)
         self.releases = Releases(store.database, namespace)
+        self.snapshot_digests = SnapshotDigests(store.database, namespace)
         self.machines = Machines(store.database, namespace)
         self.agents = Agents(settings, store, namespace)
 

@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from sqlalchemy import Connection, String, bindparam, delete, insert, select
+from sqlalchemy import Connection, String, bindparam, delete, func, insert, select
 
 from epcache.domain.bundle_layout import models_of
 from epcache.domain.keys import digest_of
 from epcache.store.index import holds
 from epcache.store.index.records import read_known
-from epcache.store.index.schema import blobs, fleet_tasks, version_results
+from epcache.store.index.schema import blobs, fleet_tasks, snapshot_digests, version_results
 from epcache.store.index.schema import model_aliases as aliases
 from epcache.store.index.schema import model_versions as versions
 from epcache.store.index.search import labels_of, matches
@@ -21,7 +21,7 @@ from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import File, Source
 from epcache_client.protocol.layout import source_layout
 from epcache_client.protocol.manifest import Actor
-from epcache_client.protocol.models import AliasTarget, BundlePublication, Defaults, ModelVersion, Publication
+from epcache_client.protocol.models import AliasTarget, BundlePublication, Credits, Defaults, ModelVersion, Publication
 from epcache_client.protocol.names import LATEST, is_digest, split_reference
 from epcache_client.protocol.spec import BundleOptions
 
@@ -51,6 +51,7 @@ class Models:
         source, folder = _stored_source(publication)
         options = publication.model_dump(mode="json", include=set(Defaults.model_fields), exclude_defaults=True)
         defaults = {"defaults": options, "device_source": publication.device_source} | folder
+        defaults["credits"] = publication.model_dump(include=set(Credits.model_fields), exclude_none=True)
         digests = publication.digests()
         with self._database.write() as connection:
             if self._is_alias(connection, name, version):
@@ -92,6 +93,14 @@ class Models:
         """Return the version that `NAME:TAG` stands for. Raises `not_found`."""
         with self._database.read() as connection:
             return self._get(connection, *split_reference(reference))
+
+    def names(self, like: str | None = None) -> list[str]:
+        """Return the name of each model; with `like`, of those that have it in any case."""
+        query = select(versions.c.name).filter_by(namespace=self._namespace).distinct()
+        if like:
+            query = query.where(func.lower(versions.c.name) == like.lower())
+        with self._database.read() as connection:
+            return sorted(connection.scalars(query))
 
     def for_building(self, reference: str | None) -> ModelVersion | None:
         """Return a version as `get` does, or None for digests. Raises `newer_store` if it has unknown defaults."""
@@ -152,7 +161,7 @@ class Models:
             points_here = (aliases.c.version == tag) | (aliases.c.candidate == tag)
             if pointing := connection.scalars(select(aliases.c.alias).filter_by(**model).where(points_here)).all():
                 raise Problem("pinned", f"{listing(pointing)} points to {name}:{tag}. Move or delete the alias first.")
-            for table in (versions, version_results, fleet_tasks):
+            for table in (versions, version_results, fleet_tasks, snapshot_digests):
                 connection.execute(delete(table).filter_by(**model, version=tag))
             holds.release(connection, self._namespace, f"model:{name}:{tag}")
         self._store.collector.collect()
@@ -233,4 +242,4 @@ def _described(row: Any, pointers: dict[str, Alias]) -> ModelVersion:
         alias: each.terms.percent for alias, each in pointers.items() if each.terms and each.candidate == row.version
     }
     shown |= {"rollouts": moving, "device_source": bool(row.device_source)}
-    return ModelVersion.model_validate({**row._asdict(), **stored, **shown})
+    return ModelVersion.model_validate({**(row.credits or {}), **row._asdict(), **stored, **shown})

@@ -1,4 +1,4 @@
-"""Store format 9: machines' reports, rollouts, and what devices may have. Earlier releases cannot read its tokens."""
+"""Store format 9: reports, rollouts, snapshots, and what devices may have. Earlier releases cannot read its tokens."""
 
 from alembic import op
 from sqlalchemy import JSON, Boolean, Column, Double, Integer, String
@@ -9,6 +9,7 @@ down_revision = "8"
 
 def upgrade() -> None:
     op.add_column("model_versions", Column("device_source", Boolean))
+    op.add_column("model_versions", Column("credits", JSON))
     op.add_column("model_aliases", Column("candidate", String))
     op.add_column("model_aliases", Column("rollout", JSON))
     op.create_table(
@@ -19,6 +20,13 @@ def upgrade() -> None:
     )
     op.create_table("model_settings", *_key("name"), Column("build_for_fleet", Boolean, nullable=False))
     op.create_table("version_results", *_key("key", "name", "version"), Column("holds_source", Boolean, nullable=False))
+    op.create_table(
+        "snapshot_digests",
+        *_key("name", "digest", "commit_id", "form"),
+        *(Column(name, String, nullable=False) for name in ("version", "target")),
+        *(Column(name, String) for name in ("toolchain", "layer")),
+        Column("noted_at", Double, nullable=False),
+    )
     op.create_table(
         "machine_reports",
         *_key("name", "tag", "machine", "asked"),
