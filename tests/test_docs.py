@@ -13,8 +13,9 @@ from epcache.cli.app import app
 from epcache.config.settings import Settings
 from epcache_base.problems import MEANINGS
 from support import models, stock
-from support.folders import Folder, untarred
-from support.servers import EPCACHE
+from support.folders import Folder, tree, untarred
+from support.infrastructure import program
+from support.servers import AVX2, EPCACHE
 
 ROOT = Path(__file__).parents[1]
 
@@ -96,6 +97,20 @@ def test_the_bundles_page(server, tmp_path):
     assert printed == ("server True\n" if "GenuineIntel" in stock.CPU_INFO else "source False\n")
 
 
+def test_the_applications_page(server, tmp_path):
+    models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
+    tools = f"export PATH=$PATH:{Path(program('oras', 'conda-forge')).parent} HOME={tmp_path} ONEDNN_MAX_CPU_ISA=AVX2\n"
+    script = "".join(examples("docs/applications.md", "sh")).replace(
+        "127.0.0.1:8000/", server.url[len("http://") :] + "/"
+    )
+    (application,) = examples("docs/applications.md", "python")
+    printed = shell(f"{tools}{script}\npython <<'END'\n{application}END", server, tmp_path)
+    assert '"target":"qnn-soc-60"' in printed
+    assert printed.endswith(f"package {AVX2}\n" if "GenuineIntel" in stock.CPU_INFO else "cpu None\n")
+    (snapshot,) = tmp_path.glob(".cache/huggingface/hub/models--encoder/snapshots/*")
+    assert tree(snapshot) == tree(tmp_path / "pulled") == tree(tmp_path / "package" / "qnn-htp-v73")
+
+
 def test_every_setting_is_documented():
     text = (ROOT / "docs" / "server.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
@@ -106,7 +121,9 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(rb"^#+ (.*)", (page.parent / (file or page.name)).read_bytes(), re.M)
         assert anchor.encode() in [b"", *(each.lower().replace(b" ", b"-").replace(b"'", b"") for each in headings)]
-    named = re.findall(r"`((?:service|ep_context|client|tests|benchmarks|deploy|docker)/\w[\w./-]*)`", page.read_text())
+    named = re.findall(
+        r"`((?:service|ep_context|client|tests|benchmarks|deploy|docker|examples)/\w[\w./-]*)`", page.read_text()
+    )
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 

@@ -130,7 +130,7 @@ def test_by_default_the_graphs_share_their_weights_and_the_emulator_gets_them_ap
     assert tree(package / V73[1]).keys() == {path for path in tree(apart) if not path.startswith(".")}
     assert_scores_agree([(exports / LLAMA, package)], window=64)
     shutil.rmtree(shared)
-    shared.symlink_to(apart)
+    shared.symlink_to(package)
     assert (
         len(runtimes.chat_by_the_manual(shared.parent, runtimes.recipe(MANUAL).replace("range(200)", "range(4)"))) > 4
     )

@@ -16,11 +16,11 @@ from epcache_client.local.onnx_file import with_constants
 from epcache_client.local.requests import resolve_request
 from epcache_client.local.saving.file_sets import FileSet, file_set_of
 from epcache_client.local.saving.folder import Folder
-from epcache_client.local.saving.packages import SOURCE_FOLDER, package_of
+from epcache_client.local.saving.packages import SOURCE_FOLDER, genai_entry, package_of
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.bundles import BundleResult
-from epcache_client.protocol.layout import SOURCE_NAME
+from epcache_client.protocol.layout import GENAI_CONFIG, SOURCE_NAME
 from epcache_client.protocol.models import ModelVersion
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.spec import MachineBundleOptions, validated
@@ -60,7 +60,12 @@ def export(
             if any(result.target.lower() == SOURCE_FOLDER for result in results):
                 raise Problem("invalid_request", f"The folder {SOURCE_FOLDER!r} is the source's. Rename that target.")
             source = _source_of(client, version, options, show) if with_source else None
-            _save(client, package_of(version, results, source), results, place, show)
+            package = package_of(version, results, source)
+            # With several targets, that would keep a build which can choose from doing so.
+            if len(results) == 1 and (config := next((f for f in results[0].files if f.name == GENAI_CONFIG), None)):
+                with _downloaded(client, config, show) as path:
+                    package = package.with_contents({GENAI_CONFIG: genai_entry(path.read_bytes(), results[0].target)})
+            _save(client, package, results, place, show)
             return results
 
         return again_if_lost(attempt)
@@ -85,11 +90,17 @@ def _source_of(client: CacheClient, version: ModelVersion, options: MachineBundl
     source, fix = file_set_of(version), version.defaults.fix | options.fix
     if version.bundle is not None or not fix:
         return source
-    with tempfile.TemporaryDirectory() as scratch:
-        download_into(model := Path(scratch, SOURCE_NAME), version.files[0], client.download, show)
+    with _downloaded(client, version.files[0], show) as model:
         sizes = options if options.dims or options.shapes else version.defaults
         fixed = with_constants(model, constants_for(model, fix, {}, sizes.dims, sizes.shapes))
     return replace(source, files=source.files[:-1]).with_contents({SOURCE_NAME: fixed})
+
+
+@contextlib.contextmanager
+def _downloaded(client: CacheClient, file: File, show: Show) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        download_into(path := Path(scratch, file.name), file, client.download, show)
+        yield path
 
 
 def _save(client: CacheClient, package: FileSet, results: Sequence[Result], place: Folder, show: Show) -> None:

@@ -1,5 +1,6 @@
 """The files of an export: a folder for each target as `pull` saves it, the source's, and the manifest."""
 
+import json
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -37,6 +38,21 @@ def package_of(version: ModelVersion, results: Sequence[Result], source: FileSet
     about = {"package_name": version.name, "package_version": version.version, package.METADATA: {"epcache": own}}
     manifest = package.manifest(package.in_order(_variants(results, source)), about)
     return _joined(parts).with_contents({package.MANIFEST: manifest})
+
+
+def genai_entry(config: bytes, folder: str) -> bytes:
+    """Return a variant's configuration for the package's top, from where onnxruntime-genai opens just that variant.
+
+    No published build of onnxruntime-genai, up to 0.18, can choose a variant itself.
+    """
+
+    def moved(section: dict[str, Any]) -> dict[str, Any]:
+        paths = {name: value for name, value in section.items() if name.endswith("filename") and value}
+        return section | {name: f"{folder}/{path}" for name, path in paths.items()}
+
+    document = json.loads(config, object_hook=moved)
+    document["model"]["tokenizer_dir"] = posixpath.join(folder, document["model"].get("tokenizer_dir", "")).rstrip("/")
+    return (json.dumps(document, indent=4, ensure_ascii=False) + "\n").encode()
 
 
 def _variants(results: Sequence[Result], source: FileSet | None) -> Iterator[Variant]:
