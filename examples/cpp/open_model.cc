@@ -28,6 +28,7 @@ std::vector<Variant> VariantsIn(const fs::path& folder, const Json& exported) {
   std::vector<Variant> variants;
   for (const auto& each : exported.value("variants", Json::array())) {
     fs::path index = folder / fs::u8path(each["index"].get<std::string>());
+    if (!fs::exists(index)) continue;  // an installer may leave out the variants of other machines
     const Json& compatibility = each["compatibility"];
     variants.push_back({index.parent_path(), ReadJson(index), compatibility.is_string() ? compatibility : ""});
   }
@@ -39,7 +40,7 @@ std::vector<Variant> VariantsIn(const fs::path& folder, const Json& exported) {
   for (const auto& each : variants) {
     if (each.index.contains("models")) throw std::runtime_error("This is a bundle, and the example opens one model.");
   }
-  if (variants.empty()) throw std::runtime_error("The folder has neither an export nor a pulled model.");
+  if (variants.empty() && exported.empty()) throw std::runtime_error("The folder has neither an export nor a pulled model.");
   return variants;
 }
 

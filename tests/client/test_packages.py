@@ -91,6 +91,7 @@ def test_session_picks_a_variant_and_writes_nothing_there(package, source, tmp_p
     wrong, damaged = (shutil.copytree(package, tmp_path / name) for name in ("wrong", "damaged"))
     spoil_self_test(wrong / AVX2)
     next((damaged / AVX2).glob("*.bin")).write_bytes(b"cut")
+    shutil.rmtree(damaged / SSE)
     with Application() as app:
         seen = [app.session(package, FEED, **nowhere), app.session(package, FEED, target=V73, cache_dir=tmp_path)]
         seen += [app.session(each, FEED, cache_dir=tmp_path) for each in (package / AVX2, wrong, damaged)]
@@ -151,6 +152,28 @@ def test_a_bundles_equal_files_are_stored_once(server, tmp_path):
     ]
 
 
+def test_a_folders_source_has_the_inputs_of_its_other_variants(server, source, tmp_path):
+    for name in ("a.onnx", "b.onnx"):
+        models.saved(source, tmp_path / "source" / name)
+    with Client(server.url) as client:
+        client.push(tmp_path / "source", "shipped-fixed:1", fix={"a.onnx:scale": 3}, verify="load")
+    export(server, "shipped-fixed", tmp_path / "out", f"{AVX2}--default")
+    for variant in (AVX2, "cpu"):
+        graphs = (
+            onnx.load(tmp_path / "out" / variant / name, load_external_data=False).graph
+            for name in ("a.onnx", "b.onnx")
+        )
+        assert [[each.name for each in graph.input] for graph in graphs] == [["x"], ["x", "scale"]]
+
+
+def test_with_a_server_a_bare_word_is_a_name_whatever_folder_has_it(package, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("unknown").symlink_to(package)
+    assert epcache_client.session("unknown", cache_dir=tmp_path, target="absent").epcache.version == "shipped:1"
+    with pytest.raises(Problem, match="no model named 'unknown'"):
+        epcache_client.session("unknown", server.url, cache_dir=tmp_path, target="absent")
+
+
 def test_a_model_with_buckets_opens_as_one_session(server, tmp_path):
     source, out = models.dense(), tmp_path / "out"
     with Client(server.url) as client:
@@ -198,6 +221,7 @@ def test_the_cpp_example(package, tmp_path):
     assert example(package / V73, stock.QNN, "--emulator")[0] == ["self-test passed", f"running on {V73}", "input x"]
     assert example(package, stock.QNN)[0] == ["running on cpu", "input x"]
     spoil_self_test(shutil.copytree(package, tmp_path / "wrong") / V73)
+    shutil.rmtree(tmp_path / "wrong" / SSE)
     printed, errors = example(tmp_path / "wrong", stock.QNN, "--emulator")
     assert (printed[0], f"{V73} is not used: it fails its self-test: y is off by 0." in errors) == (
         "running on cpu",

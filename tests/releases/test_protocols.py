@@ -1,5 +1,7 @@
 """The stock clients of the Hub and of OCI registries download named models, and Windows ML's catalogue lists them."""
 
+import contextlib
+import errno
 import json
 import os
 import re
@@ -11,6 +13,11 @@ import pytest
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionNotFoundError
 
+from epcache.app import snapshots
+from epcache.app.local_builds import LocalSubmitter
+from epcache.app.service import Service
+from epcache.config.settings import load_settings
+from epcache.store.namespace.snapshots import SnapshotDigests
 from support import models, stock
 from support.disproofs import disprove, repair
 from support.fleets import bearer, build, push
@@ -102,12 +109,33 @@ def test_the_hubs_client_gets_a_bundle_and_is_told_what_is_built(on_sqlite, kit,
 
 def test_a_download_resumes_and_a_tag_may_have_the_separator(on_sqlite):
     http = on_sqlite.http
-    ok(push(http, "a/resolve:rc--1", models.dense()))
-    blob = build(http, "a/resolve:rc--1")["files"][1]
+    ok(push(http, "a/resolve/tree:rc--1", models.dense()))
+    blob = build(http, "a/resolve/tree:rc--1")["files"][1]
     for revision in (f"rc--1--{AVX2}", f"rc--1--{AVX2}--default"):
-        url = f"/hf/a/resolve/resolve/{revision}/{blob['name']}"
+        url = f"/hf/a/resolve/tree/resolve/{revision}/{blob['name']}"
         whole, rest = http.get(url), http.get(url, headers={"Range": "bytes=10-"})
         assert (sha256(whole.content), rest.status_code, rest.content) == (blob["sha256"], 206, whole.content[10:])
+        assert (
+            ok(http.get(f"/hf/api/models/a/resolve/tree/revision/{revision}"))["sha"] == whole.headers["x-repo-commit"]
+        )
+    assert {http.get(url + "a" * length).status_code for length in range(1880, 1920)} == {404}
+
+
+def test_a_full_disk_holds_up_no_download(on_sqlite, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    release(on_sqlite, "cramped:1", models.dense())
+    monkeypatch.setattr(SnapshotDigests, "note", full)
+    monkeypatch.setattr(snapshots, "_MAX_KEPT", 4)  # so that the forms are put together again
+    with contextlib.closing(Service(load_settings(None, data_dir=on_sqlite.server.data))) as service:
+        submitter, recent = LocalSubmitter(service, print), snapshots.RecentSnapshots()
+        found = snapshots.Snapshots(submitter, service.cache("default"), recent, None, is_device=True)
+        snapshot = found.by_revision("cramped", PROD)
+        assert found.by_revision("cramped", found.note_commit(snapshot)) == snapshot
+        for form in ("files", "image"):
+            for digest, content in found.layout(snapshot, form, may_hash=True).by_digest.items():
+                assert found.by_digest("cramped", digest) == (snapshot, content)
 
 
 class Registry:

@@ -2,17 +2,18 @@
 
 import contextlib
 import json
+import posixpath
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from epcache_base.problems import Problem, listing
 from epcache_client.cli.reports import warn_of
 from epcache_client.http.cache_client import CacheClient, again_if_lost, download_with
 from epcache_client.local.downloads import Download, download_into
-from epcache_client.local.onnx_file import with_constants
+from epcache_client.local.onnx_file import inputs_of, with_constants
 from epcache_client.local.requests import resolve_request
 from epcache_client.local.saving.file_sets import FileSet, file_set_of
 from epcache_client.local.saving.folder import Folder
@@ -20,12 +21,14 @@ from epcache_client.local.saving.packages import SOURCE_FOLDER, genai_entry, pac
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File, Result
 from epcache_client.protocol.bundles import BundleResult
-from epcache_client.protocol.layout import GENAI_CONFIG, SOURCE_NAME
+from epcache_client.protocol.layout import GENAI_CONFIG, SOURCE_NAME, is_model, matches, split_scope
 from epcache_client.protocol.models import ModelVersion
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.spec import MachineBundleOptions, validated
 from epcache_client.sessions.source.stated_inputs import constants_for
 from epcache_client.terminal import Show, say, size, table
+
+_Value = TypeVar("_Value")
 
 
 def export(
@@ -49,17 +52,13 @@ def export(
         if with_source and not version.files:
             detail = f"{reference} gives devices no source for the CPU's variant."
             raise Problem("forbidden", f"{detail} Add --no-source, or use a token with the scope 'read'.")
-        if not with_source and (options.buckets or version.defaults.buckets):
-            detail = "A model with buckets comes with its source, for the inputs that no graph takes."
-            raise Problem("invalid_request", f"{detail} Drop --no-source, or push it with --dim in place of --buckets.")
 
         def attempt() -> list[Result]:
-            exact, fields = f"{version.name}:{version.version}", {**given, "name": SOURCE_NAME}
-            found = (client.resolve(resolve_request(exact, None, fields | {"target": each}), {}) for each in targets)
-            results = list({result.target: result for result in found}.values())
-            if any(result.target.lower() == SOURCE_FOLDER for result in results):
-                raise Problem("invalid_request", f"The folder {SOURCE_FOLDER!r} is the source's. Rename that target.")
-            source = _source_of(client, version, options, show) if with_source else None
+            results = _results_of(client, version, targets, given)
+            if not with_source and any(isinstance(each, BundleResult) and each.buckets for each in results):
+                detail = "A model with buckets comes with its source, for the inputs that no graph takes."
+                raise Problem("invalid_request", f"{detail} Drop --no-source, or fix its size with --dim.")
+            source = _source_of(client, version, results, options, show) if with_source else None
             package = package_of(version, results, source)
             # With several targets, that would keep a build which can choose from doing so.
             if len(results) == 1 and (config := next((f for f in results[0].files if f.name == GENAI_CONFIG), None)):
@@ -85,21 +84,46 @@ def report_export(results: Sequence[Result], output: str, *, with_source: bool, 
     table(rows + [(SOURCE_FOLDER, "the source", "")] * with_source, "  ")
 
 
-def _source_of(client: CacheClient, version: ModelVersion, options: MachineBundleOptions, show: Show) -> FileSet:
+def _results_of(
+    client: CacheClient, version: ModelVersion, targets: Sequence[str], given: Mapping[str, Any]
+) -> list[Result]:
+    """Return the result of each `TARGET` or `TARGET--TOOLCHAIN`. Each has a folder of its target's name."""
+    found: dict[str, Result] = {}
+    for target, _, toolchain in (each.partition("--") for each in targets):
+        fields = {**given, "name": SOURCE_NAME, "target": target} | ({"toolchain": toolchain} if toolchain else {})
+        result = client.resolve(resolve_request(f"{version.name}:{version.version}", None, fields), {})
+        if found.setdefault(result.target, result).key != result.key or result.target.lower() == SOURCE_FOLDER:
+            detail = f"Two variants would both be saved as {result.target}, or as the source's {SOURCE_FOLDER!r}."
+            raise Problem("invalid_request", f"{detail} Export them to two folders.")
+    return list(found.values())
+
+
+def _source_of(
+    client: CacheClient, version: ModelVersion, results: Sequence[Result], options: MachineBundleOptions, show: Show
+) -> FileSet:
     """Return the source with the inputs that the compiled variants have, so without those that are fixed."""
-    source, fix = file_set_of(version), version.defaults.fix | options.fix
-    if version.bundle is not None or not fix:
-        return source
-    with _downloaded(client, version.files[0], show) as model:
-        sizes = options if options.dims or options.shapes else version.defaults
-        fixed = with_constants(model, constants_for(model, fix, {}, sizes.dims, sizes.shapes))
-    return replace(source, files=source.files[:-1]).with_contents({SOURCE_NAME: fixed})
+    source, fix, fixed = file_set_of(version), version.defaults.fix | options.fix, {}
+    sizes = options if options.dims or options.shapes else version.defaults
+    uncompiled = [*results[0].excluded, *results[0].failed] if isinstance(results[0], BundleResult) else []
+    for file in (each for each in version.files if fix and is_model(each.name) and each.name not in uncompiled):
+        with _downloaded(client, file, show) as model:
+            inputs = inputs_of(model)
+            if own := {name: value for name, value in _for_model(fix, file.name).items() if name in inputs}:
+                dims, shapes = _for_model(sizes.dims, file.name), _for_model(sizes.shapes, file.name)
+                fixed[file.name] = with_constants(model, constants_for(model, own, {}, dims, shapes))
+    return replace(source, files=[each for each in source.files if each.name not in fixed]).with_contents(fixed)
+
+
+def _for_model(table: Mapping[str, _Value], path: str) -> dict[str, _Value]:
+    """Return the entries that apply to one model. One that is for some models only overrides one for all."""
+    entries = sorted(((split_scope(name), value) for name, value in table.items()), key=lambda each: bool(each[0][0]))
+    return {name: value for (pattern, name), value in entries if not pattern or matches(path, [pattern])}
 
 
 @contextlib.contextmanager
 def _downloaded(client: CacheClient, file: File, show: Show) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        download_into(path := Path(scratch, file.name), file, client.download, show)
+        download_into(path := Path(scratch, posixpath.basename(file.name)), file, client.download, show)
         yield path
 
 

@@ -98,8 +98,11 @@ def session(
     build_options = _without_none(named)
     if more:
         build_options |= _checked_options("session", more, build_options, cache)
-    if loader_of_package := _package_loader(model, cache, target, build_options, run_time, strict, is_folder=False):
-        opened, origin = loader_of_package.session(configure, build_options.get("tolerance", 0))
+    # A model is often saved in a folder of its name. With a server, that word still means the server's.
+    may_be_folder = is_path(model) or not server_and_token(server, token)[0]
+    package = may_be_folder and _package_loader(model, cache, target, build_options, run_time, strict, is_folder=False)
+    if package:
+        opened, origin = package.session(configure, build_options.get("tolerance", 0))
         opened.epcache = origin
         return opened
     if is_local := is_path(model):
@@ -142,8 +145,8 @@ def bundle(
     cache = open_cache(cache_dir, max_cache_bytes)
     given = options | ({"dims": dims} if dims else {})
     build_options = _checked_options("bundle", given, {}, cache) if given else {}
-    if loader_of_package := _package_loader(model, cache, target, build_options, {}, strict, is_folder=True):
-        return _ready(*loader_of_package.folder(build_options.get("tolerance", 0)))
+    if package := _package_loader(model, cache, target, build_options, {}, strict, is_folder=True):
+        return _ready(*package.folder(build_options.get("tolerance", 0)))
     if is_local := is_path(model) or Path(model).is_dir():
         model = Path(model).absolute()
         if not model.is_dir():
@@ -197,9 +200,7 @@ def _package_loader(
     from epcache_client.sessions.package_loader import PackageLoader
     from epcache_client.sessions.packages import read_package
 
-    # A model is often pulled into a folder of its name, and to `session` that word still means the server's.
-    index_names = INDEX_FILE if is_folder else f"*{INDEX_FILE}" if is_path(model) else None
-    if not (package := read_package(Path(model), index_names=index_names)):
+    if not (package := read_package(Path(model), index_names=INDEX_FILE if is_folder else f"*{INDEX_FILE}")):
         return None
     if package.is_folder not in (None, is_folder):
         found, function = ("a folder of models", "bundle") if package.is_folder else ("one model", "session")

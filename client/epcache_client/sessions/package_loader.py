@@ -69,7 +69,7 @@ class PackageLoader:
         *,
         is_folder: bool,
     ) -> tuple[_Opened, Origin]:
-        package, unfit, failures = self._package, list[str](), list[Problem]()
+        package, unfit, failures = self._package, [*self._package.unreadable], list[Problem]()
         for record in self._fitting(unfit):
             try:
                 self._require_whole(record.entry)

@@ -1,7 +1,7 @@
 """What lies in a folder that `export` wrote, or that `pull` or another tool has downloaded."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from epcache_client.protocol.verification import least_of
 from epcache_client.sessions.records import CachedArtifact
 
 _FORMAT = 1
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class Contents(NamedTuple):
@@ -33,6 +34,8 @@ class Package(NamedTuple):
     source: str | None
     """Its entry."""
     entries: Mapping[str, Contents]
+    unreadable: Sequence[str] = ()
+    """Why each of its other variants is not among the `variants`. An installer may leave some out."""
 
 
 class _Intact(NamedTuple):
@@ -71,16 +74,16 @@ class PackageCache(LocalCache):
         return None
 
 
-def read_package(folder: Path, *, index_names: str | None) -> Package | None:
+def read_package(folder: Path, *, index_names: str) -> Package | None:
     """Return an export, or a folder that has just one index of these names; None for any other folder.
 
     Raises `invalid_bundle`.
     """
     folder = folder.resolve()  # once, since a link to it may be switched to another version
-    indexes = list(folder.glob(index_names)) if index_names else []
+    indexes = list(folder.glob(index_names))
     try:
         return _exported(folder) or (_pulled(folder, indexes[0]) if len(indexes) == 1 else None)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except _DAMAGE as error:
         detail = f"{folder} cannot be read as a compiled folder or a package ({error!r}). Save it again."
         raise Problem("invalid_bundle", detail) from None
 
@@ -93,15 +96,19 @@ def _exported(folder: Path) -> Package | None:
     if (own := manifest[METADATA]["epcache"])["format"] > _FORMAT:
         raise Problem("invalid_bundle", f"A newer epcache has written {folder}. Upgrade this client.")
     version = f"{manifest['package_name']}:{manifest['package_version']}"
-    variants, entries, source = [], {}, None
+    variants, entries, source, unreadable = [], {}, None, []
     for each in own["variants"]:
-        record, contents = _variant(folder / relative_path(each["index"]))
+        try:
+            record, contents = _variant(folder / relative_path(each["index"]))
+        except _DAMAGE as error:
+            unreadable.append(f"{each['index']} cannot be read ({error}).")
+            continue
         entries[record.entry] = contents
         variants.append(record._replace(version=version, compatibility=each["compatibility"]))
     if own["source"]:
         contents = _contents(folder / relative_path(own["source"]["folder"]), own["source"])
         entries[source := digest_of(contents.digests)] = contents
-    return Package(folder, version, own["is_folder"], variants, source, entries)
+    return Package(folder, version, own["is_folder"], variants, source, entries, unreadable)
 
 
 def _pulled(folder: Path, file: Path) -> Package | None:

@@ -45,7 +45,7 @@ def _respond_to(request: Request, problem: Problem, headers: Mapping[str, str] |
         problem.status = 404
     if path.startswith("/hf/"):
         # The answer to HEAD has no body.
-        own = {"X-Error-Message": problem.detail.encode("unicode_escape").decode()[:_MAX_HEADER_LENGTH]}
+        own = {"X-Error-Message": problem.detail.encode("unicode_escape").decode()[:_MAX_HEADER_LENGTH].strip()}
         if problem.status == 404:
             own["X-Error-Code"] = "EntryNotFound" if "path" in problem.extra else "RevisionNotFound"
         return respond(problem, {**own, **(headers or {})})

@@ -13,16 +13,17 @@ from epcache_base.problems import Problem, listing
 
 router = APIRouter(prefix="/hf", include_in_schema=False)
 
-# A name and a path both have slashes, so the first of the protocol's own words ends the name.
-_ABOUT = re.compile(r"(?P<name>.+?)(/(?P<view>revision|tree)/(?P<revision>[^/]+)(/(?P<folder>.*))?)?")
-_FILE = re.compile(r"(?P<name>.+?)/resolve/(?!resolve/)(?P<revision>[^/]+)/(?P<path>.+)")
+# A name may hold the protocol's own words, so the first that a real revision follows ends it. Only a miss has none.
+_REVISIONS = (r"[0-9a-f]{40}|[^/]+--[^/]+", r"[^/]+")
+_ABOUT = [rf"(?P<name>.+?)/(?P<view>revision|tree)/(?P<revision>{each})(/(?P<folder>.*))?" for each in _REVISIONS]
+_ABOUT.append(r"(?P<name>.+)(?P<view>)(?P<revision>)")
+_FILE = [rf"(?P<name>.+?)/resolve/(?P<revision>{each})/(?P<path>.+)" for each in _REVISIONS]
 
 
 @router.get("/api/models/{address:path}", response_model=None)
 def describe(address: str, server: AsDevice, recursive: bool = False) -> dict[str, Any] | list[dict[str, Any]]:
     """Say which commit a revision is at, or list its files."""
-    if not (asked := _ABOUT.fullmatch(address)):
-        raise HTTPException(404)
+    asked = _parsed(address, _ABOUT)
     snapshot = find_snapshot(server, asked["name"], asked["revision"] or "main")
     if asked["view"] != "tree":
         siblings = [{"rfilename": path, "size": file.size} for path, file in snapshot.files.items()]
@@ -44,8 +45,7 @@ def describe(address: str, server: AsDevice, recursive: bool = False) -> dict[st
 @router.api_route("/{address:path}", methods=["GET", "HEAD"])
 def download(address: str, request: Request, server: AsDevice) -> Response:
     """Send one file of a revision."""
-    if not (asked := _FILE.fullmatch(address)):
-        raise HTTPException(404)
+    asked = _parsed(address, _FILE)
     snapshot, path = find_snapshot(server, asked["name"], asked["revision"]), asked["path"]
     if path not in snapshot.files:
         detail = f"{asked['name']} at {asked['revision']} has no file {path!r}, only {listing(snapshot.files)}."
@@ -55,3 +55,10 @@ def download(address: str, request: Request, server: AsDevice) -> Response:
     response = file_response(request, server, snapshot.files[path], path, hit)
     response.headers["X-Repo-Commit"] = commit
     return response
+
+
+def _parsed(address: str, patterns: list[str]) -> re.Match[str]:
+    for pattern in patterns:
+        if found := re.fullmatch(pattern, address):
+            return found
+    raise HTTPException(404)

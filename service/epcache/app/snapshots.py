@@ -3,8 +3,9 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 from epcache.app.bundles import Bundler
 from epcache.app.devices import reference_for, require_served
@@ -35,11 +36,20 @@ class UnhashedError(Exception):
     """An image has a layer that has yet to be read for its digest."""
 
 
+class _Unwritten(NamedTuple):
+    selection: Selection
+    form: SnapshotForm
+    layers: Mapping[str, str | None]
+    namespace: str
+
+
 class RecentSnapshots:
     """A download asks for each file by itself, and a folder's snapshot takes as long as the folder is large."""
 
     def __init__(self) -> None:
         self._kept: tuple[object, dict[object, Any]] = None, {}
+        self.unwritten = deque[_Unwritten](maxlen=_MAX_KEPT)
+        """The digests that were handed out while the index could not be written."""
 
     def get(self, cache: Cache, key: object, make: Callable[[], _Value]) -> _Value:
         """Return what `make` does, or what it did a moment ago if the index has not changed since."""
@@ -107,7 +117,7 @@ class Snapshots:
     def version(self, reference: str) -> ModelVersion:
         """Return the version that the caller gets for `NAME:TAG`."""
         own = reference_for(self._cache, reference, self._machine, is_device=self._is_device)
-        return self._cache.models.get(own or reference)
+        return self._recent.get(self._cache, own, lambda: self._cache.models.get(own or reference))
 
     def built(self, name: str, tag: str) -> list[Selection]:
         """Return what a tag is built for, with the version's own defaults."""
@@ -129,8 +139,9 @@ class Snapshots:
 
     def note_commit(self, snapshot: Snapshot) -> str:
         """Return a snapshot's commit, by which it can be asked for from now on."""
-        self._cache.snapshot_digests.note(snapshot, "commit", {snapshot.commit: None})
-        return snapshot.commit
+        commit = snapshot.commit
+        self._recent.get(self._cache, (commit, "commit"), lambda: self._note(snapshot, "commit", {commit: None}))
+        return commit
 
     def layout(self, snapshot: Snapshot, form: SnapshotForm, *, may_hash: bool) -> oci.Layout:
         """Return a snapshot's OCI form, whose digests can be asked for from now on. Raises `UnhashedError`."""
@@ -139,7 +150,7 @@ class Snapshots:
             if form == "image":
                 return self._image(snapshot, may_hash=may_hash)
             layout = oci.files_layout(snapshot)
-            self._cache.snapshot_digests.note(snapshot, form, dict.fromkeys(layout.by_digest))
+            self._note(snapshot, form, dict.fromkeys(layout.by_digest))
             return layout
 
         return self._recent.get(self._cache, (snapshot.commit, form), make)
@@ -152,8 +163,22 @@ class Snapshots:
                     return snapshot, content
         raise _outdated(name, f"the digest sha256:{digest}")
 
+    def _note(self, snapshot: Snapshot, form: SnapshotForm, layers: Mapping[str, str | None]) -> None:
+        try:
+            self._cache.snapshot_digests.note(snapshot, form, layers)
+        except OSError:  # a full disk must not hold up a download
+            if (
+                entry := _Unwritten(snapshot.selection, form, layers, self._cache.namespace)
+            ) not in self._recent.unwritten:
+                self._recent.unwritten.append(entry)
+
+    def _unwritten(self, name: str) -> list[_Unwritten]:
+        own = (self._cache.namespace, name)
+        return [each for each in list(self._recent.unwritten) if (each.namespace, each.selection.name) == own]
+
     def _having(self, name: str, digest: str) -> Iterator[tuple[Snapshot, SnapshotForm]]:
-        for selection, form in self._cache.snapshot_digests.find(name, digest) if is_reference(name) else ():
+        noted = self._cache.snapshot_digests.find(name, digest) if is_reference(name) else []
+        for selection, form in (*noted, *(each[:2] for each in self._unwritten(name) if digest in each.layers)):
             if snapshot := self.if_built(selection):
                 yield snapshot, form
 
@@ -166,7 +191,8 @@ class Snapshots:
 
     def _resolve(self, selection: Selection) -> Snapshot:
         def on_miss() -> None:
-            pull = f"`epcache pull {selection.reference} --target {selection.target}`"
+            toolchain = f" --toolchain {selection.toolchain}" if selection.toolchain else ""
+            pull = f"`epcache pull {selection.reference} --target {selection.target}{toolchain}`"
             raise Problem("not_built", f"{selection.reference} is not built for {selection.target}. {pull} builds it.")
 
         fields = {"model": selection.reference, "target": selection.target, "toolchain": selection.toolchain}
@@ -183,13 +209,15 @@ class Snapshots:
             if may_hash:  # of the processes of a fleet, one reads the blobs and the others wait for its rows
                 stack.enter_context(cache.store.locks.hold(f"image:{cache.namespace}:{snapshot.commit}"))
             digests = cache.snapshot_digests.of_layers(snapshot.selection.name, tars)
+            for each in self._unwritten(snapshot.selection.name):
+                digests |= {etag: digest for digest, etag in each.layers.items() if etag in tars and etag}
             for etag in tars.keys() - digests.keys():
                 if not may_hash:
                     raise UnhashedError
                 with read(cache, tars[etag], range(tars[etag].size)) as chunks:
                     digests[etag] = sha256_of_chunks(chunks)
             layout, etags = oci.image_layout(layers, digests), {digest: etag for etag, digest in digests.items()}
-            cache.snapshot_digests.note(snapshot, "image", {digest: etags.get(digest) for digest in layout.by_digest})
+            self._note(snapshot, "image", {digest: etags.get(digest) for digest in layout.by_digest})
         return layout
 
     def _miss(self, selection: Selection, cause: str) -> Problem:

@@ -193,7 +193,7 @@ def export(
     place: Place,
     given: dict[str, Any],
     reference: Annotated[str, typer.Argument(metavar="NAME:TAG", help="A version or an alias.")],
-    target: Annotated[list[str], typer.Option(help="A name from `epcache targets`. Repeatable.")],
+    target: Annotated[list[str], typer.Option(help="TARGET, or TARGET--TOOLCHAIN. Repeatable.")],
     output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The package's folder.")],
     no_source: Annotated[bool, typer.Option("--no-source", help="Leave out the CPU's variant.")] = False,
     as_json: Json = False,
