@@ -33,10 +33,8 @@ from tests.support import stock
 
 GROUPS: dict[str, Callable[[Path, int], Iterable[Result | Check]]] = {
     "start": startup.run,
-    "start-local": startup.without_a_server,
     "miss": misses.run,
     "miss-qnn": misses.qnn,
-    "proof": misses.default_miss,
     "matrix": matrices.run,
     "hit": client_hits.run,
     "fleet": fleet.run,

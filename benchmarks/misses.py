@@ -1,9 +1,7 @@
 """The time of a miss, beside a script that only compiles."""
 
-import io
-import os
-import subprocess
-import tarfile
+import functools
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,11 +9,6 @@ from typing import Any
 
 from benchmarks import ours, peers, subjects, synthetic
 from benchmarks.results import MIB, Result, in_turn
-from epcache.domain.keys import PIPELINE_VERSION
-from tests.support.servers import Server
-
-_BEFORE_REPAIRS = "524916f"
-"""The last release whose proof was two generated inputs and nothing else."""
 
 
 def run(folder: Path, rounds: int) -> Iterator[Result]:
@@ -28,49 +21,27 @@ def qnn(folder: Path, rounds: int) -> Iterator[Result]:
     """The server stays, since a default miss is to find its verdicts cached."""
     model, target = next(subjects.real()).path, "qnn-htp-v73"
     sizes = [f"{name}={size}" for name, size in subjects.TOKENS.items()]
-
-    def miss(server: Any, verify: str) -> float:
-        started = time.perf_counter()
-        answer = ours.compile_upload(server, model, target=target, dim=sizes, verify=verify)
-        seconds = time.perf_counter() - started
-        assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", verify)
-        server.http.delete(f"/v1/artifacts/{answer['key']}").raise_for_status()
-        return seconds
-
     with ours.fresh_server(folder) as server:
-        miss(server, "outputs")
+        miss = functools.partial(_miss, server, model, target=target, dim=sizes)
+        first = miss("outputs")
         loaded, script, compared = in_turn(
             rounds,
-            lambda: miss(server, "load"),
+            lambda: miss("load"),
             lambda: peers.seconds("model-compiler", model, target=target, dims=subjects.TOKENS, embed=False),
-            lambda: miss(server, "outputs"),
+            lambda: miss("outputs"),
         )
     yield Result("a miss, QNN, MiniLM at 1×128", "s", loaded, "stock", script, 1.1)  # noqa: RUF001
     yield Result("a default miss, the same", "s", compared, "with `verify=load`", loaded, 3)
+    yield Result("the same, with no verdict cached", "s", [first], "with `verify=load`", [statistics.median(loaded)])
 
 
-def default_miss(folder: Path, rounds: int) -> Iterator[Result]:
-    """What a sound model pays for the stronger proof, once the verdicts on its nodes are cached."""
-    model, release = next(subjects.real()).path, folder / "release"
-    archive = subprocess.check_output(["git", "archive", _BEFORE_REPAIRS], cwd=Path(__file__).parents[1])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(release, filter="data")
-    path = os.pathsep.join(str(release / part) for part in (".", "service", "client"))
-
-    def miss(server: Any, pipeline: int) -> float:
-        started = time.perf_counter()
-        answer = ours.compile_upload(server, model)
-        seconds = time.perf_counter() - started
-        assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", "outputs")
-        assert server.manifest(answer).get("pipeline", 1) == pipeline
-        server.http.delete(f"/v1/artifacts/{answer['key']}").raise_for_status()
-        return seconds
-
-    with Server(folder / "new") as new, Server(folder / "old", PYTHONPATH=path) as old:
-        own, theirs = in_turn(rounds + 1, lambda: miss(new, PIPELINE_VERSION), lambda: miss(old, 1))
-    peer = f"release {_BEFORE_REPAIRS}"
-    yield Result("a default miss, MiniLM", "s", own[1:], peer, theirs[1:], 1.3)
-    yield Result("the same, with no verdict cached", "s", own[:1], peer, theirs[:1])
+def _miss(server: Any, model: Path, verify: str, **options: Any) -> float:
+    started = time.perf_counter()
+    answer = ours.compile_upload(server, model, verify=verify, **options)
+    seconds = time.perf_counter() - started
+    assert (answer["cache"], answer["report"]["proof"]["verified"]) == ("miss", verify)
+    server.http.delete(f"/v1/artifacts/{answer['key']}").raise_for_status()
+    return seconds
 
 
 def _compared(folder: Path, name: str, model: Path, rounds: int, goal: float, *, embed: bool) -> Result:

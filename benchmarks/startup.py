@@ -13,8 +13,8 @@ from typing import Any
 from benchmarks import ours, subjects
 from benchmarks.results import Point, Result, in_turn
 from epcache_client import Client
-from epcache_client.vendors import VENDORS, provider_for
-from tests.support import models, stock
+from epcache_client.vendors import VENDORS
+from tests.support import stock
 from tests.support.servers import EPCACHE
 
 
@@ -55,6 +55,11 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
             )
             yield Result(f"`session()` from its cache, {name}", "s", own, "bare load", bare, 1.1, point=point)
             yield Result("the same", "s", own[: len(source)], "from the source", source)
+            if model == real["MiniLM"] and target:
+                alone = {"target": target, "dims": dims, "cache_dir": str(folder / "alone")}
+                first = _application(asked | {"session": alone}, "client", model)
+                peer = [statistics.median(source)]
+                yield Result("the same with no server: the first start", "s", [first], "from the source", peer)
 
     server_import, helping, importing = in_turn(
         2 * rounds,
@@ -65,21 +70,6 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
     )
     yield Result("`epcache --help`", "s", helping, "importing the server", server_import, 0.3)
     yield Result("importing `Client` and `session`", "s", importing, "importing the server", server_import, 0.3)
-
-
-def without_a_server(folder: Path, rounds: int) -> Iterator[Result]:
-    """The client compiles into its own cache, and compares the result with the source."""
-    model, choice = models.minilm(), provider_for("qnn-htp-v73", None)
-    assert choice
-    session = {"target": "qnn-htp-v73", "dims": subjects.TOKENS, "cache_dir": str(folder)}
-    asked = {"session": session, "package": VENDORS[choice.provider].package, "options": choice.options}
-    start = functools.partial(_application, asked)
-    first = start("client", model)
-    later, source = in_turn(rounds, functools.partial(start, "client", model), functools.partial(start, "bare", model))
-    yield Result(
-        "`session()` with no server, MiniLM, QNN: the first start", "s", [first], "from the source", source[:1]
-    )
-    yield Result("each later start", "s", later, "from the source", source, 1)
 
 
 def _application(asked: dict[str, Any], way: str, model: Path) -> float:

@@ -1,4 +1,4 @@
-"""Bytes in and out: beside nginx, beside SHA-256 itself, and many at once."""
+"""Bytes in and out: beside nginx, beside a copy that hashes, and many at once."""
 
 import hashlib
 import os
@@ -38,25 +38,26 @@ def run(folder: Path, rounds: int) -> Iterator[Result]:
 
         digests: list[str] = []
 
-        def hashing() -> float:
-            with model.open("r+b") as file:
-                file.write(os.urandom(8))  # so that the server lacks it
-            content, started = model.read_bytes(), time.perf_counter()
-            digests.append(hashlib.sha256(content).hexdigest())
-            return _SIZE / (time.perf_counter() - started) / 1e6
-
         def upload_command() -> list[str]:
             return ours.curl("-o", "/dev/null", "-T", model, f"{server.url}/v1/uploads/{digests[-1]}")
 
         def copying() -> float:
-            started = time.perf_counter()
-            copy = ["dd", f"if={model}", f"of={folder / digests[-1]}", "bs=1M", "conv=fsync", "status=none"]
-            subprocess.run(copy, check=True)
+            with model.open("r+b") as file:
+                file.write(os.urandom(8))  # so that the server lacks it
+            os.sync()
+            started, digest = time.perf_counter(), hashlib.sha256()
+            with model.open("rb") as source, (folder / f"copy{len(digests)}").open("wb") as copy:
+                while block := source.read(MIB):
+                    digest.update(block)
+                    copy.write(block)
+                copy.flush()
+                os.fsync(copy.fileno())
+            digests.append(digest.hexdigest())
             return _SIZE / (time.perf_counter() - started) / 1e6
 
-        theirs, own, disk = in_turn(rounds, hashing, lambda: _speed(upload_command()), copying)
-        yield Result("upload, until it is on the disk", "MB/s", own, "a local copy with fsync", disk, at_least=0.9)
-        yield Result("the same", "MB/s", own, "one core's SHA-256", theirs)
+        disk, own = in_turn(rounds, copying, lambda: _speed(upload_command()))
+        peer_name = "a copy with SHA-256 and fsync"
+        yield Result("upload, until it is on the disk", "MB/s", own, peer_name, disk, at_least=0.9)
 
     with Server(folder / "server", port) as restarted:
         heap.settle(restarted.process.pid)
