@@ -1,4 +1,4 @@
-"""Benchmarks against the stock tools. docs/performance.md has the method."""
+"""Benchmarks against the stock tools. docs/reference/performance.md has the method."""
 
 import os
 

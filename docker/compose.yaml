@@ -1,4 +1,4 @@
-# A fleet on one machine. docs/deployment.md has the commands.
+# A fleet on one machine. docs/guides/deployment.md has the commands.
 name: epcache
 
 x-epcache: &epcache

@@ -20,8 +20,10 @@ from support.servers import AVX2, EPCACHE
 ROOT = Path(__file__).parents[1]
 
 
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+def examples(page, language, start="", end=None):
+    """The blocks of code between two headings."""
+    text = (ROOT / page).read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text[text.index(start) : end and text.index(end)], re.S)
 
 
 def shell(script, server, folder):
@@ -42,8 +44,14 @@ def test_the_readme_and_the_library_page(server, tmp_path):
         untarred((tmp_path / "result.tar").read_bytes())["model_ctx.onnx"] == (tmp_path / "model_ctx.onnx").read_bytes()
     )
 
-    assert "Wrote apart/model.onnx" in shell(*examples("docs/library.md", "sh"), server, tmp_path)
-    subprocess.run([sys.executable, "-c", *examples("docs/library.md", "python")], cwd=tmp_path, check=True)
+    assert "Wrote apart/model.onnx" in shell(
+        *examples("docs/reference/command.md", "sh", "## The library"), server, tmp_path
+    )
+    subprocess.run(
+        [sys.executable, "-c", *examples("docs/reference/command.md", "python", "## The library")],
+        cwd=tmp_path,
+        check=True,
+    )
     assert (tmp_path / "built.onnx").stat().st_size > 1_000_000
 
 
@@ -52,8 +60,8 @@ def test_the_tutorial(start_server, tmp_path):
         source = models.dense(batch="batch_size")
         source.graph.input.append(models.value("mask", ["sequence_length"]))
         models.saved(source, tmp_path / name)
-    _, tokens, release, _, alias, _, update = examples("docs/tutorial.md", "sh")
-    (application,) = examples("docs/tutorial.md", "python")
+    _, tokens, release, _, alias, _, update = examples("docs/guides/tutorial.md", "sh")
+    (application,) = examples("docs/guides/tutorial.md", "python")
     start = f"EPCACHE_TOKEN=$LAPTOP_TOKEN EPCACHE_CACHE_DIR=cache python <<'END'\n{application}END\n"
     reported = "until epcache fleet | grep minilm >/dev/null; do sleep 0.2; done\n"
     printed = shell(tokens + release + alias + start + start + reported + update, start_server(), tmp_path)
@@ -62,25 +70,26 @@ def test_the_tutorial(start_server, tmp_path):
 
 
 def test_the_common_errors_are_errors():
-    named = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "errors.md").read_text(), re.M)
+    named = re.findall(r"^\| `(\w+)`", (ROOT / "docs/guides/errors.md").read_text(), re.M)
     assert named
     assert set(named) <= MEANINGS.keys()
 
 
 def test_the_build_farm_page(server, tmp_path):
     models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
-    with_command, with_curl, *_ = examples("docs/build-farm.md", "sh")
+    with_command, with_curl, *_ = examples("docs/guides/build-farm.md", "sh")
     assert '"cache":"miss"' in shell(with_curl, server, tmp_path)
     assert "(hit)" in shell(with_command, server, tmp_path)
 
 
 def test_the_client_and_sidecar_pages(server, tmp_path):
     models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
-    (tmp_path / "models.toml").write_text(*examples("docs/sidecar.md", "toml"))
+    page, sidecar = "docs/guides/client.md", "## The sidecar"
+    (tmp_path / "models.toml").write_text(*examples(page, "toml", sidecar))
     on_avx2 = f"export ONEDNN_MAX_CPU_ISA=AVX2 EPCACHE_CACHE_DIR={tmp_path}/cache\n"
-    assert '"version":"minilm:3"' in shell("".join(examples("docs/client.md", "sh")), server, tmp_path)
-    assert '"version": "minilm:3"' in shell(on_avx2 + "".join(examples("docs/sidecar.md", "sh")), server, tmp_path)
-    printed = shell(f"{on_avx2}python <<'END'\n{''.join(examples('docs/client.md', 'python'))}END", server, tmp_path)
+    assert '"version":"minilm:3"' in shell("".join(examples(page, "sh", end=sidecar)), server, tmp_path)
+    assert '"version": "minilm:3"' in shell(on_avx2 + "".join(examples(page, "sh", sidecar)), server, tmp_path)
+    printed = shell(f"{on_avx2}python <<'END'\n{''.join(examples(page, 'python', end=sidecar))}END", server, tmp_path)
     assert printed.split()[:2] == ["server" if "GenuineIntel" in stock.CPU_INFO else "cpu", "out/model_ctx.onnx"]
     assert (tmp_path / "models" / "own" / "model.onnx").exists()
 
@@ -88,11 +97,11 @@ def test_the_client_and_sidecar_pages(server, tmp_path):
 def test_the_bundles_page(server, tmp_path):
     Folder().saved(tmp_path / "speech")
     on_avx2 = f"export ONEDNN_MAX_CPU_ISA=AVX2 EPCACHE_CACHE_DIR={tmp_path}/cache EPCACHE_SERVER={server.url}\n"
-    printed = shell(on_avx2 + "".join(examples("docs/bundles.md", "sh")), server, tmp_path)
+    printed = shell(on_avx2 + "".join(examples("docs/guides/bundles.md", "sh")), server, tmp_path)
     assert re.findall(r"decoder.onnx +(compiled|found)", printed) == ["compiled", "found"]
     assert printed.count("encoder.onnx, onnx/decoder.onnx") >= 2
     assert "epcache.json" in untarred((tmp_path / "bundle.tar").read_bytes())
-    script = "".join(examples("docs/bundles.md", "python"))
+    script = "".join(examples("docs/guides/bundles.md", "python"))
     printed = shell(f"{on_avx2}python <<'END'\n{script}END", server, tmp_path)
     assert printed == ("server True\n" if "GenuineIntel" in stock.CPU_INFO else "source False\n")
 
@@ -100,10 +109,10 @@ def test_the_bundles_page(server, tmp_path):
 def test_the_applications_page(server, tmp_path):
     models.saved(models.dense(batch="batch_size"), tmp_path / "model.onnx")
     tools = f"export PATH=$PATH:{Path(program('oras', 'conda-forge')).parent} HOME={tmp_path} ONEDNN_MAX_CPU_ISA=AVX2\n"
-    script = "".join(examples("docs/applications.md", "sh")).replace(
+    script = "".join(examples("docs/guides/applications.md", "sh")).replace(
         "127.0.0.1:8000/", server.url[len("http://") :] + "/"
     )
-    (application,) = examples("docs/applications.md", "python")
+    (application,) = examples("docs/guides/applications.md", "python")
     printed = shell(f"{tools}{script}\npython <<'END'\n{application}END", server, tmp_path)
     assert '"target":"qnn-soc-60"' in printed
     assert printed.endswith(f"package {AVX2}\n" if "GenuineIntel" in stock.CPU_INFO else "cpu None\n")
@@ -112,11 +121,11 @@ def test_the_applications_page(server, tmp_path):
 
 
 def test_every_setting_is_documented():
-    text = (ROOT / "docs" / "server.md").read_text()
+    text = (ROOT / "docs/reference/server.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(rb"^#+ (.*)", (page.parent / (file or page.name)).read_bytes(), re.M)
@@ -133,7 +142,7 @@ def test_the_command_page_lists_every_command_and_each_explains_itself():
         for inner in getattr(command, "commands", {}).values():
             yield from leaves(inner)
 
-    root, page = typer.main.get_command(app), (ROOT / "docs" / "command.md").read_text()
+    root, page = typer.main.get_command(app), (ROOT / "docs/reference/command.md").read_text()
     assert [name for name in root.commands if f"`{name}`" not in page] == []
     assert [each.name for each in leaves(root) if not each.help] == []
     assert [(each.name, given.name) for each in leaves(root) for given in each.params if not given.help] == []

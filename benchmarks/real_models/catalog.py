@@ -21,7 +21,7 @@ class Model(NamedTuple):
     """Its waveform changes with the last bit of a float, so its spectrogram is judged."""
     qnn_may_refuse: bool = False
     known_faults: int = 0
-    """How many of its nodes stay on the CPU with no repair, for a fault that docs/performance.md shows."""
+    """How many of its nodes stay on the CPU with no repair, for a fault that docs/reference/performance.md shows."""
 
     @property
     def path(self) -> Path:

@@ -1,5 +1,5 @@
 // Open what epcache has compiled, with nothing but ONNX Runtime: register a plugin, pick a variant, run its self-test,
-// and fall back on the CPU. docs/applications.md says how to build it.
+// and fall back on the CPU. docs/guides/applications.md says how to build it.
 //
 //   open_model FOLDER PROVIDER LIBRARY [--emulator]
 

@@ -1,4 +1,4 @@
-// Run an artifact's self-test: a zip of inputs, the source's outputs, and tolerances. docs/proofs.md has the format.
+// Run an artifact's self-test: a zip of inputs, the source's outputs, and tolerances. docs/reference/proofs.md has the format.
 #pragma once
 
 #include <onnxruntime_cxx_api.h>

@@ -14,7 +14,7 @@ from .containers import ROOT
 
 def documented(start, after, end=""):
     """The words of the manual's command that begins with `start`, between `after` and `end`."""
-    text = (ROOT / "docs/deployment.md").read_text().replace("\\\n", "")
+    text = (ROOT / "docs/guides/deployment.md").read_text().replace("\\\n", "")
     (line,) = re.findall(rf"^{re.escape(start)}.*{re.escape(after)}(.*){re.escape(end)}$", text, re.M)
     return shlex.split(line, comments=True)
 

@@ -20,7 +20,7 @@ def test_each_code_has_a_meaning_and_the_library_raises_no_other():
 
 
 def test_the_manual_gives_each_codes_status_and_whether_to_try_again():
-    rows = re.findall(r"^\| (\d{3}) \| (yes|no) \| ([^|]+) \|", (ROOT / "docs" / "api.md").read_text(), re.M)
+    rows = re.findall(r"^\| (\d{3}) \| (yes|no) \| ([^|]+) \|", (ROOT / "docs/reference/api.md").read_text(), re.M)
     listed = {
         code: (int(status), again == "yes") for status, again, codes in rows for code in re.findall(r"\w+", codes)
     }

@@ -51,7 +51,7 @@ def test_a_report_cannot_ask_for_a_compile():
 
 
 def test_the_manual_lists_every_field_of_a_report():
-    manual = Path(__file__).parents[2].joinpath("docs/releases.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/guides/releases.md").read_text()
     rows = manual.partition("## Reports")[2].partition("\n## ")[0]
     listed = {name for cell in re.findall(r"(?m)^\| (`.*?) \|", rows) for name in re.findall(r"`(\w+)`", cell)}
     assert listed == set(MachineReport.model_fields)

@@ -38,7 +38,7 @@ from support.registries import (
 )
 from support.servers import AVX2, EPCACHE, Server, eventually, ok, refused, sha256
 
-PAGE = (Path(__file__).parents[2] / "docs" / "registries.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/registries.md").read_text()
 HUB_TOKEN, PASSWORD = "the-hubs-token", "the-robots-password"
 MLFLOW_HEADERS = ("X-MLflow-Delivery-Id", "X-MLflow-Timestamp", "X-MLflow-Signature")
 HARBOR = """

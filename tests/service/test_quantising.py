@@ -17,7 +17,7 @@ from support.calibration import encoder, sentence
 from support.models import WIDTH, constant, node, value, weight
 from support.servers import AVX2, EPCACHE, refused, sha256
 
-PAGE = (Path(__file__).parents[2] / "docs" / "quantising.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/quantising.md").read_text()
 
 
 def outputs_of(path, feed):

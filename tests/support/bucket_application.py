@@ -13,7 +13,7 @@ from epcache_client import Problem
 
 def by_the_manual(folder):
     """Follows only epcache.json, by the code on the manual's page."""
-    page = (Path(__file__).parents[2] / "docs" / "buckets.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/buckets.md").read_text()
     names = {}
     exec(re.findall(r"```python\n(.*?)```", page, re.S)[-1], names)
     described = json.loads(Path(folder, "epcache.json").read_text())["buckets"]["model.onnx"]

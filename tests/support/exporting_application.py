@@ -14,7 +14,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Weights as small as the default ones would repeat one token, whatever the cache holds.
 LLAMA = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.3}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-# Widths are multiples of 16, as real ones are: see the limit on instruction sets in docs/targets.md.
+# Widths are multiples of 16, as real ones are: see the limit on instruction sets in docs/reference/targets.md.
 WHISPER = {"d_model": 16, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24, "encoder_layers": 1, "decoder_layers": 1}
 WHISPER |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.5, "tie_word_embeddings": False}
 T5 = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 1}

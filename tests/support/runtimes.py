@@ -36,7 +36,7 @@ class Case(NamedTuple):
 
 def recipe(heading, language="python"):
     """The first block of code under a heading of the manual."""
-    page = (ROOT / "docs" / "runtimes.md").read_text()
+    page = (ROOT / "docs/guides/runtimes.md").read_text()
     return re.search(rf"^#+ {heading}\n.*?```{language}\n(.*?)```", page, re.S | re.M)[1]
 
 

@@ -1,4 +1,4 @@
-"""This machine's random id, and what a report may say of it. docs/releases.md lists every field."""
+"""This machine's random id, and what a report may say of it. docs/guides/releases.md lists every field."""
 
 import contextlib
 import os

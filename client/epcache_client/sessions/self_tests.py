@@ -1,4 +1,4 @@
-"""Run an artifact's self-test on this machine's own device. docs/proofs.md has the format."""
+"""Run an artifact's self-test on this machine's own device. docs/reference/proofs.md has the format."""
 
 import json
 import re

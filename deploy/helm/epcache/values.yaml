@@ -11,7 +11,7 @@ image:
 # fleet: API pods and pools of workers, on a PostgreSQL and an object store of yours.
 mode: single
 
-# For every pod, by the names in docs/server.md. They go in a ConfigMap, so a hook's secret must be { env } or { file }.
+# For every pod, by the names in docs/reference/server.md. They go in a ConfigMap, so a hook's secret must be { env } or { file }.
 # Pods start only on nodes with Landlock, unless this has sandbox: "off".
 settings: {}
 

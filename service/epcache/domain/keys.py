@@ -1,4 +1,4 @@
-"""Cache keys. docs/caching.md lists what goes into them."""
+"""Cache keys. docs/reference/caching.md lists what goes into them."""
 
 import hashlib
 import json
