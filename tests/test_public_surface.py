@@ -1,13 +1,18 @@
 """What programs may rely on. A name leaves these lists only with an upgrade step in CHANGELOG.md."""
 
+import ast
 import inspect
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import psutil
 import typer
 
 import ep_context
+import epcache
+import epcache_base
 import epcache_client
 from epcache.cli.app import app
 from epcache_client.cli.main import parser
@@ -134,6 +139,7 @@ ROUTES = {
     "/v1/uploads": "post",
     "/v1/uploads/{sha256}": "get head post put",
     "/v1/resolve": "post",
+    "/v1/grid": "post",
     "/v1/models": "get",
     "/v1/models/{reference}": "delete get put",
     "/v1/aliases/{reference}": "get put",
@@ -231,3 +237,19 @@ def test_importing_the_library_turns_telemetry_off_and_loads_nothing_of_the_serv
     assert (
         subprocess.run([sys.executable, "-c", script], env={}, capture_output=True, check=True).stdout == b"1 1 set()\n"
     )
+
+
+def test_no_module_defines_a_constant_twice():
+    """Joining two files can make one's constant hide the other's, and no linter says so."""
+    twice = []
+    for package in (ep_context, epcache, epcache_base, epcache_client):
+        for path in Path(package.__file__).parent.rglob("*.py"):
+            targets = [each.targets[0] for each in ast.parse(path.read_text()).body if isinstance(each, ast.Assign)]
+            names = [
+                name.id
+                for target in targets
+                for name in getattr(target, "elts", [target])
+                if isinstance(name, ast.Name)
+            ]
+            twice += [(path.name, name) for name, times in Counter(names).items() if times > 1]
+    assert twice == []

@@ -304,6 +304,7 @@ class CpuOperator(TypedDict):
 class FlowPart(TypedDict):
     kind: Literal["partition", "cpu"]
     operators: dict[str, int]
+    nodes: list[str]
     reads: list[int]
     inputs: list[str]
     outputs: list[str]

@@ -189,6 +189,8 @@ def test_a_reinstated_copy_is_used_again(server, app, tmp_path):
     path = models.saved(models.dense(batch=2, activation="Relu"), tmp_path / "m.onnx")
     place = {"server": server.url, "target": QNN, "cache_dir": tmp_path / "cache"}
     first = app.session(path, FEED, **place)
+    (listed,) = ok(server.http.get("/v1/artifacts", params={"search": f"m.onnx {first['key']}"}))["artifacts"]
+    assert listed["title"] == "m.onnx"
     (entry,) = tmp_path.glob("cache/v1/entries/*")
     disproofs.disprove(server.data, first)
     LocalCache(tmp_path / "cache", 1 << 30).withdraw(entry.name, disproofs.DETAIL, server.url)

@@ -13,12 +13,17 @@ from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
 from support import models, registries, stock
-from support.browser import button, copied, downloaded, drop, go, visit
+from support.browser import button, copied, downloaded, drop, go, settled, visit
 from support.servers import AVX2, Server, environment, epcache, epcache_json, eventually, ok
 
 MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
 FILE_NAME = "&lt;img src=x onerror=alert(1)&gt;'$(touch owned)&"  # as much of that as Windows allows
 in_chromium_only = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
+_LINES_OF_LABELS = """() => [...new Set([...document.querySelectorAll(".memory li strong")].map((label) => {
+  const range = new Range();
+  range.selectNodeContents(label);
+  return range.getClientRects().length;
+}))]"""
 _CONTRASTS = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
   const luminance = (layers) => {
@@ -176,7 +181,7 @@ def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, use
         listed = page.get_by_role("list", name="Inputs").get_by_role("listitem")
         expect(listed).to_have_text([f"{MARKUP}bfloat16 [{MARKUP}, ?, 0]", "anyfloat"])
         expect(page.get_by_role("list", name="Files")).to_contain_text("inner.binmissing")
-        page.locator("[multiple]").set_input_files(shutil.copy(models.minilm(), tmp_path))
+        page.locator(".drop input").set_input_files(shutil.copy(models.minilm(), tmp_path))
         expect(listed.locator("code")).to_have_text([each.name for each in onnx.load(models.minilm()).graph.input])
         for files, cause in (
             ({"cut.onnx": awkward[:-900]}, "cut.onnx is cut short"),
@@ -207,7 +212,7 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
             [
                 "Inputsx",
                 "Partition 1MatMulfrom x",
-                "CPU part 1ai.onnx.ml.LinearRegressorfrom Partition 1",
+                re.compile(r"^CPU part 1ai.onnx.ml.LinearRegressor\S+ from Partition 1$"),
                 "Partition 2MatMulfrom CPU part 1",
                 "Outputsyfrom Partition 2",
             ]
@@ -234,7 +239,9 @@ def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
     (failed,) = ok(used.http.get("/v1/jobs?search=broken"))["jobs"]
     pages = {"": "Compile", f"artifacts/{used.answer['key']}": FILE_NAME, f"jobs/{failed['id']}": "broken"}
     pages |= {"models/minilm": "minilm"}
-    pages |= {name.lower(): name for name in ("Artifacts", "Jobs", "Models", "Workers", "Deliveries")}
+    pages |= {
+        name.lower(): name for name in ("Artifacts", "Bundles", "Jobs", "Models", "Fleet", "Workers", "Deliveries")
+    }
     with visit(browser, used, color_scheme=scheme, viewport={"width": 340, "height": 700}) as page:
         drop(page, used.files)
         expect(button(page, "Compile")).to_be_visible()
@@ -244,6 +251,7 @@ def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
             assert page.evaluate("document.documentElement.scrollWidth") <= 340, where
             assert min(page.evaluate(_CONTRASTS)) >= 4.5, where
             assert page.locator("main img").count() == 0
+            assert page.evaluate(_LINES_OF_LABELS) in ([], [1]), where
         red = int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
         assert (red < 128) == (scheme == "dark")
 
@@ -287,6 +295,7 @@ def test_browse_search_pin_delete_and_retry(browser, used):
         assert [each["title"] for each in listed if each["pinned"]] == ["minilm:3"]
         button(page, "Unpin").click()
         button(page, "Delete").click()
+        settled(page)
         page.mouse.move(0, 0)
         expect(rows).to_have_count(0)
         assert ok(used.http.get("/v1/overview"))["artifacts"] == overview["artifacts"] - 1
@@ -317,7 +326,7 @@ def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
         button(page, "Compile").click()
         expect(button(page, "Stop")).to_be_visible()
         assert page.evaluate(would_ask)
-        page.locator("[multiple]").set_input_files(models.minilm())
+        page.locator(".drop input").set_input_files(models.minilm())
         expect(page.get_by_role("alert")).to_contain_text("An upload is under way")
         button(page, "Stop").click()
         expect(page.get_by_role("alert")).to_contain_text("The upload was stopped")

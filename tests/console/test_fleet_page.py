@@ -34,6 +34,12 @@ def test_machines_are_shown_as_text_and_hold_an_alias_back(browser, start_server
         assert ok(http.get(f"/v1/aliases/{name}:prod"))["moves"][0]["forced"]
         page.get_by_role("link", name="Fleet").click()
         expect(page.get_by_role("table", name="Machines")).to_contain_text("<b>x</b>")
+        bars = {
+            title: page.get_by_role("list", name=title).get_by_role("listitem") for title in ("Hardware", "Fallbacks")
+        }
+        assert sorted(bars["Fallbacks"].all_text_contents()) == ["an artifact1", "source, on the CPU: no_fit1"]
+        expect(bars["Hardware"]).to_have_count(2)
+        expect(page.get_by_role("list", name="Versions")).to_contain_text(f"{name}:1")
         gaps = page.get_by_role("table", name="Without an artifact").locator("tbody tr")
         expect(gaps).to_have_count(2)
         button(page, f"Build {name}:2").click()

@@ -8,7 +8,8 @@ from playwright.sync_api import expect
 
 from epcache_client import Client, ResolveRequest
 from support import models
-from support.browser import button, visit
+from support.agents import new_token
+from support.browser import button, settled, visit
 from support.disproofs import cache_in
 from support.folders import Folder
 from support.servers import AVX2, ok, sha256
@@ -61,9 +62,14 @@ def test_versions_go_by_number_and_a_long_alias_fits(browser, stuck):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         button(page, "Next").dblclick()
         expect(versions).to_have_text([f"{name}:51"])
-        expect(button(page, "Next")).to_be_focused()
+        expect(versions).to_be_focused()
+        versions.click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Artifacts")
+        page.go_back()
+        expect(versions).to_have_text([f"{name}:51"])
         button(page, "Previous").click()
         expect(versions).to_have_count(50)
+        assert page.evaluate("scrollY") == 0
         for text, version in ((alias[:9], 2), ("batch=37", 37), ("latest", 51)):
             search_for(page, f"{name} {text}")
             expect(versions).to_have_text([f"{name}:{version}"])
@@ -92,12 +98,12 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
     with visit(browser, server, f"models?search={name}") as page:
         page.get_by_role("link", name="All builds").first.click()
         cells = page.locator("tbody td")
-        expect(cells).to_have_text(["batch=10 loads", "Build", "Build"])
+        expect(cells).to_have_text(["loads", "Build", "Build"])
         button(page, "Build the rest").click()
-        expect(cells).to_have_text(["batch=10 loads", "batch=10 loads", "batch=1 loads"])
+        expect(cells).to_have_text(["loads"] * 3)
 
         page.get_by_label("Shapes").fill("batch=1")
-        expect(cells).to_have_text(["batch=10 loadsBuild", "batch=10 loadsBuild", "batch=1 loads"])
+        expect(cells).to_have_text(["Build", "Build", "loads"])
 
         page.get_by_label("Target").select_option("qnn-htp-v73")
         button(page, "Add the target").click()
@@ -111,7 +117,19 @@ def test_a_models_page_builds_the_rest_and_moves_aliases(browser, server):
         page.get_by_label("New alias", exact=True).fill("canary")
         button(page, "Add").click()
         button(page, "Delete prod").click()
-        expect(page.get_by_role("rowheader").first).to_have_text(f"{name}:10canary")
+        expect(page.get_by_role("rowheader").first).to_have_text(f"{name}:10canarybatch=10")
+        page.get_by_label("New alias", exact=True).fill("canary")
+        page.get_by_label("Version of the new alias").select_option("1")
+        button(page, "Add").click()
+        expect(page.get_by_role("rowheader").last).to_contain_text("canary")
+        assert page.questions[-1].startswith("canary is already there, at version 10")
+
+        page.get_by_label("Version of canary").select_option("2")
+        page.get_by_label("Share of canary").fill("25")
+        button(page, "Move canary").click()
+        expect(page.get_by_text("is version 1, and 2 for 25%")).to_be_visible()
+        page.get_by_text("History").first.click()
+        expect(page.get_by_role("list", name="History of canary")).to_contain_text("from 1 to 2 for 25%")
 
         page.get_by_role("link", name=f"{name}:1", exact=True).click()
         rows = page.locator(".listing tbody tr")
@@ -144,10 +162,57 @@ def test_a_folders_cell_is_built_only_with_all_its_models_and_latest_follows_aga
     push(server, f"{name}:2", models.dense())
     with visit(browser, server, f"models/{name}") as page:
         cell = page.locator("tbody td").last
-        expect(cell).to_have_text("as exported loadsBuild")
+        expect(cell).to_have_text("Build")
         button(cell, f"Build {name}:1 for {AVX2}").click()
-        expect(cell).to_have_text("as exported loads" * 2)
+        expect(cell).to_have_text("loads")
 
         expect(page.get_by_role("rowheader")).to_have_text([f"{name}:2", f"{name}:1latest"])
         button(page, "Follow the newest").click()
         expect(page.get_by_role("rowheader")).to_have_text([f"{name}:2latest", f"{name}:1"])
+
+
+def test_the_grid_holds_still_is_live_and_builds_versions_that_it_does_not_show(browser, stuck):
+    name, source = f"team/{secrets.token_hex(4)}", models.dense()
+    for version in range(1, 24):
+        push(stuck, f"{name}:{version}", source, dims={"batch": version}, aliases=["prod"] * (version == 1))
+    job = ok(stuck.http.post("/v1/resolve?wait=false", json={"model": f"{name}:23", "target": AVX2}), 202)
+    ok(stuck.http.post(f"{job['url']}/cancel"))
+    with visit(browser, stuck, f"models/{name}") as page:
+        versions, cells = page.get_by_role("rowheader").get_by_role("link"), page.locator("tbody td")
+        expect(versions).to_have_text([f"{name}:{version}" for version in (*range(23, 3, -1), 1)])
+        expect(cells.first).to_have_text("cancelledBuild")
+        page.get_by_label("Version of prod").select_option("5")
+        (start := button(page, f"Build {name}:22 for {AVX2}")).hover()
+        place = start.bounding_box()
+        push(stuck, f"{name}:24", source, dims={"batch": 24})
+        ok(stuck.http.post(f"{job['url']}/retry"))
+        expect(page.get_by_text("Updates when the pointer leaves")).to_be_visible()
+        expect(cells.first).to_have_text(re.compile("^(queued|waiting)$"))
+        assert start.bounding_box() == place
+        expect(page.get_by_label("Version of prod")).to_have_value("5")
+
+        button(page, "Build the rest").click()
+        settled(page)
+        assert page.questions == ["Start 23 builds, of 23 versions?"]
+    queued = ok(stuck.http.get("/v1/jobs", params={"search": name, "status": "queued"}))["jobs"]
+    assert sorted(each["title"] for each in queued) == sorted(f"{name}:{version}" for version in range(1, 25))
+    for each in queued:
+        ok(stuck.http.post(f"{each['url']}/cancel"))
+
+
+def test_a_token_that_can_read_nothing_can_sign_out(browser, start_server):
+    server = start_server()
+    secret = new_token(server.data, "metrics")
+    with visit(browser, server) as page:
+        page.get_by_label("Token").fill(secret)
+        page.keyboard.press("Enter")
+        expect(page.locator(".problem")).to_contain_text("scope")
+        button(page, "Sign out").click()
+        expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
+
+
+def test_a_cancelled_job_says_why_it_has_no_retry(browser, stuck):
+    job = stuck.submit(models.dense())
+    ok(stuck.http.post(f"{job['url']}/cancel"))
+    with visit(browser, stuck, f"jobs/{job['id']}") as page:
+        expect(page.get_by_text("It cannot be retried. The job's files are gone")).to_be_visible()

@@ -100,7 +100,7 @@ def drop_folder(page, folder):
 
 
 def _entry(path):
-    inside = [_entry(each) for each in path.iterdir()] if path.is_dir() else None
+    inside = [_entry(each) for each in path.iterdir() if not each.is_symlink()] if path.is_dir() else None
     return {
         "name": path.name,
         "inside": inside,

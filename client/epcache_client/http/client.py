@@ -25,6 +25,7 @@ from epcache_client.protocol.builds import (
     COUNTED_REFUSALS,
     MACHINE_HEADER,
     REPEAT_HEADER,
+    TITLE_HEADER,
     AcceptedJob,
     BatchRequest,
     BatchResult,
@@ -103,6 +104,7 @@ class Client:
         self.machine_id = machine_id
         self._of_machine = {MACHINE_HEADER: machine_id} if machine_id else {}
         self._cached_key: str | None = None
+        self._title: str | None = None
         # Downloads copy from both: the files of recent requests, and those that were saved.
         self._sources: list[Path] = []
         self._saved: list[Path] = []
@@ -228,6 +230,8 @@ class Client:
         # A machine asks again as it follows a job or an alias, and that is not another build in the server's figures.
         asked = digest_of(wish.model_dump(mode="json", exclude={"force"}))
         headers = self._of_machine | ({CACHED_HEADER: self._cached_key} if self._cached_key else {})
+        if self._title:
+            headers[TITLE_HEADER] = quote(self._title, errors="replace")
         if asked in self._resolved:
             return self._post("/v1/resolve", wish, files, _resolve_reply, headers | {REPEAT_HEADER: "true"})
         try:

@@ -1,4 +1,4 @@
-"""How `epcache.json` describes a model that has a graph for each size. docs/guides/buckets.md has the steps to follow."""
+"""How `epcache.json` describes a model that has a graph for each size. docs/guides/buckets.md has the steps."""
 
 from epcache_client.protocol.spec import OpenModel
 

@@ -37,6 +37,8 @@ COUNTED_REFUSALS = ("not_built", "forbidden", "no_fit")
 """Those after which a machine falls back. Each is a miss."""
 CACHED_HEADER = "Epcache-Cached"
 """The key of the result that a machine already has. The same answer again is no hit."""
+TITLE_HEADER = "Epcache-Title"
+"""What to list a model or a folder under that has no name, percent-encoded."""
 MACHINE_HEADER = "Epcache-Machine"
 """A machine's id, which decides its side of a rollout."""
 
@@ -276,6 +278,10 @@ class Job(OpenModel):
     problem: ProblemDocument | None
     retryable: bool = False
     """It failed or was cancelled, the same builds may succeed, and their files can still be had."""
+    no_retry: str | None = None
+    """Why it is not `retryable`, where the same builds may succeed."""
+    bundles: list[str] = []
+    """The keys of the bundles that are made of its results."""
 
 
 class AcceptedJob(Job):

@@ -143,16 +143,22 @@ class PendingBundle(AcceptedJob):
 class BundleSummary(OpenModel):
     key: str
     title: str
-    """The named model, or the paths of the models."""
+    """The named model, the folder's name, or the paths of the models."""
     target: str
     artifacts: list[str]
     used_at: datetime
     pinned: bool
+    failed: list[str] = []
+    """The paths of the models that could not be compiled, and are carried over."""
+    disproved: bool = False
+    """One of its artifacts is, so it is not served."""
+    cursor: str | None = None
+    """Continues the listing after it."""
 
 
 class BundleList(OpenModel):
     bundles: list[BundleSummary]
-    """In the order of their keys."""
+    """By default, in the order of their keys."""
 
 
 def index_file(result: BundleResult) -> bytes:

@@ -76,7 +76,9 @@ class ArtifactSummary(OpenModel):
     disproved: bool = False
     """Its files were shown to be wrong, and are no longer served."""
     bundles: list[str] = []
-    """The keys of the bundles that it is part of."""
+    """The keys of the bundles that it is part of, which are deleted with it."""
+    bundle_titles: list[str] = []
+    """In the same order."""
     spec: dict[str, Any] = {}
     """The options of its build that were set, such as `dims`."""
     verified: Open[Verified] | None = None

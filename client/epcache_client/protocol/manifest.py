@@ -76,6 +76,8 @@ class FlowPart(OpenModel):
 
     kind: Open[Literal["partition", "cpu"]]
     operators: dict[str, int]
+    nodes: list[str] = []
+    """On the CPU, the names of the first few."""
     reads: list[int]
     """The positions of the earlier parts whose values it reads."""
     inputs: list[str]

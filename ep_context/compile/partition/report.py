@@ -8,7 +8,7 @@ import onnx
 
 from ep_context.compile.graph.cutter import Cutter
 from ep_context.compile.graph.defaults import is_relay
-from ep_context.compile.graph.names import node_id, shortened
+from ep_context.compile.graph.names import node_id, node_label, shortened
 from ep_context.compile.messages import CpuOperator, Flow, FlowPart, Repair
 from ep_context.compile.partition.origins import Origins, nodes_behind
 from ep_context.compile.partition.placement import INDEPENDENT
@@ -82,6 +82,7 @@ def flow_of(source: Cutter, compiled: onnx.ModelProto, repaired: Collection[str]
             {
                 "kind": "partition" if is_partition else "cpu",
                 "operators": dict(Counter(map(operator_name, inner)).most_common()),
+                "nodes": [] if is_partition else _names(map(node_label, nodes[:8])),
                 "reads": sorted({position_of.get(result.maker.get(name, -1), position) for name in read} - {position}),
                 "inputs": _names(name for name in inputs if name in read)[:8],
                 "outputs": _names(name for name in made if name in result.graph_outputs)[:8],

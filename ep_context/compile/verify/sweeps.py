@@ -30,7 +30,7 @@ from ep_context.compile.verify.trials import sweep_runs
 from ep_context.compile.verify.units import Unit, Units
 from ep_context.signature import is_static
 
-_LARGEST_SIZE = 2048
+_LARGEST_COUNT = 2048
 _LARGEST_SWEPT = 1 << 20
 _MULTIPLES = 24
 _SWEPT_VALUES, _LEAST_RUNS = 1 << 21, 3
@@ -157,8 +157,8 @@ def _sweep(units: Units, name: str, captures: list[Values]) -> tuple[int, int, A
     if name not in units.fed:  # of a shape, only the free sizes vary
         is_alike = all(array.shape == seen[0].shape for array in seen)
         varies = np.ptp(seen, axis=0) > 0 if is_alike and seen[0].size > 1 else everywhere
-        first = int(max(low, -_LARGEST_SIZE if least < 0 else least))
-        return first, int(min(high, max(first - 1, 0) + _LARGEST_SIZE)), varies
+        first = int(max(low, -_LARGEST_COUNT if least < 0 else least))
+        return first, int(min(high, max(first - 1, 0) + _LARGEST_COUNT)), varies
     if high - low < _LARGEST_SWEPT:
         return int(low), int(high), everywhere
     if name in units.integer_data or high < 2**31 - 1:

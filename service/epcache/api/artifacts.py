@@ -20,6 +20,14 @@ from epcache_client.protocol.spec import DEFAULT_MODEL_NAME, ModelName
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
 Redirect = Annotated[bool, Query(description="If false, the bytes never come from the object store.")]
+Sort = Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")]
+Cursor = Annotated[
+    str | None, Query(pattern=CURSOR_PATTERN, description="In place of `after`, the last row's `cursor`.")
+]
+SaveAs = Annotated[
+    str | None,
+    Query(max_length=240, pattern=r"^[^/\\\x00-\x1f]+$", description="The name that a browser saves it under."),
+]
 
 
 def described_download(media_type: str) -> dict[str, Any]:
@@ -39,10 +47,8 @@ def list_artifacts(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
     search: Search = "",
-    sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
-    cursor: Annotated[
-        str | None, Query(pattern=CURSOR_PATTERN, description="In place of `after`, the last artifact's `cursor`.")
-    ] = None,
+    sort: Sort = "key",
+    cursor: Cursor = None,
     model: Annotated[
         list[Reference], Query(max_length=100, description="Only those of this `NAME:TAG`. Repeatable.")
     ] = [],  # noqa: B006
@@ -120,14 +126,20 @@ def read_manifest(key: Digest, response: Response, server: MayRead) -> Manifest:
 @router.get("/{key}/tar", **described_download(TAR))
 @router.head("/{key}/tar", operation_id="measure_tar", **described_download(TAR))
 def download_tar(
-    key: Digest, request: Request, server: AsDevice, name: ModelName = DEFAULT_MODEL_NAME, embed: bool = False
+    key: Digest,
+    request: Request,
+    server: AsDevice,
+    name: ModelName = DEFAULT_MODEL_NAME,
+    embed: bool = False,
+    save_as: SaveAs = None,
 ) -> Response:
     """Download all files of one form, with the model under `name`."""
     relative_path(name)
     server.require_served(key)
     manifest = server.cache.servable(key)
     download = tar_download(manifest, name, embed)
-    return mark_if_outdated(download_response(request, server, download, f"{Path(name).stem}.tar", TAR), manifest)
+    response = download_response(request, server, download, save_as or f"{Path(name).stem}.tar", TAR)
+    return mark_if_outdated(response, manifest)
 
 
 @router.get("/{key}/{form}/{name}", **described_download(OCTETS))

@@ -8,12 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
-from epcache.api.artifacts import described_download
+from epcache.api.artifacts import Cursor, SaveAs, Sort, described_download
 from epcache.api.compiles import Waiting, bundle_tar_response, query_of, respond_with_bundle
 from epcache.api.context import AsDevice, MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.app.bundles import Bundler
+from epcache.store.namespace.bundles import BundleQuery
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import BareBody
 from epcache.uploads.selection import unpack_folder
@@ -31,7 +32,7 @@ _FLAGS = flags_of(Options, BundleOptions, without=["name"])
 _OptionQuery: Any = query_of("BundleOptionQuery", Waiting, _FLAGS)
 
 
-class BundleQuery(_OptionQuery):  # type: ignore[misc]
+class CompileBundleQuery(_OptionQuery):  # type: ignore[misc]
     samples: list[str] = []
     """The path in the archive of an .npz, or of a folder of test data. `PATTERN:PATH` is for some models only."""
     calibration: list[str] = []
@@ -52,7 +53,7 @@ _RESULT_OR_TAR = _PENDING | {200: {"content": {TAR: BINARY}, "description": f"Wi
     responses=_RESULT_OR_TAR,
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
-async def compile_bundle(request: Request, query: Annotated[BundleQuery, Query()], server: MayRead) -> Response:
+async def compile_bundle(request: Request, query: Annotated[CompileBundleQuery, Query()], server: MayRead) -> Response:
     """Compile every model of a folder: a tar or zip with its options in the query, or JSON that names uploaded files.
 
     If some fail, `bundle_failed` lists them, and the others are cached. A hit by JSON needs only the scope `read`.
@@ -85,9 +86,14 @@ def list_bundles(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
     search: Search = "",
+    sort: Sort = "key",
+    cursor: Cursor = None,
 ) -> BundleList:
     """List the bundles of the caller's namespace."""
-    return BundleList(bundles=Bundler(server.cache).page(limit, after or "", search))
+    if after and sort == "used":
+        raise Problem("invalid_request", "With sort=used, give the last bundle's `cursor` in place of `after`.")
+    wanted = BundleQuery(limit, after or "", cursor or "", search, sort == "used")
+    return BundleList(bundles=Bundler(server.cache.for_looking()).page(wanted))
 
 
 @router.get("/{key}", response_model=BundleResult, responses=_PENDING)
@@ -98,7 +104,7 @@ def read_bundle(
 ) -> Response:
     """Read a bundle, with the files that it has now."""
     server.subject.is_bundle(key)
-    found = Bundler(server.cache).follow(key, job)
+    found = Bundler(server.cache.for_looking()).follow(key, job)
     response = accepted_response(found) if isinstance(found, PendingBundle) else json_response(found)
     response.headers["Cache-Control"] = "no-cache"
     return response
@@ -131,10 +137,10 @@ def check_bundle(key: Digest, server: AsDevice) -> None:
 
 @router.get("/{key}/tar", **described_download(TAR))
 @router.head("/{key}/tar", operation_id="measure_bundle_tar", **described_download(TAR))
-def download_bundle_tar(key: Digest, request: Request, server: AsDevice) -> Response:
+def download_bundle_tar(key: Digest, request: Request, server: AsDevice, save_as: SaveAs = None) -> Response:
     """Download the whole folder."""
     server.require_served(key)
-    return bundle_tar_response(request, server, Bundler(server.cache).get(key))
+    return bundle_tar_response(request, server, Bundler(server.cache).get(key), save_as)
 
 
 @router.get("/{key}/files/{path:path}", **described_download(OCTETS))

@@ -148,10 +148,10 @@ async def respond_with_bundle(
     return response
 
 
-def bundle_tar_response(request: Request, server: Context, bundle: BundleResult) -> Response:
+def bundle_tar_response(request: Request, server: Context, bundle: BundleResult, name: str | None = None) -> Response:
     """Answer with a bundle's whole folder."""
     download = tar_of(Bundler(server.cache).downloads(bundle), modified=0)
-    return download_response(request, server, download, "bundle.tar", TAR)
+    return download_response(request, server, download, name or "bundle.tar", TAR)
 
 
 def _body(request: Request, spools: Spools, limits: UploadLimits, query: CompileQuery) -> Body:

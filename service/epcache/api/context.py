@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import unquote
 
 from anyio import CapacityLimiter
 from fastapi import Depends, Query, Request
@@ -35,6 +36,7 @@ from epcache_client.protocol.builds import (
     ACTIVE,
     MACHINE_HEADER,
     REPEAT_HEADER,
+    TITLE_HEADER,
     AcceptedJob,
     BatchRequest,
     CompileResult,
@@ -46,6 +48,7 @@ from epcache_client.protocol.manifest import Actor
 from epcache_client.protocol.models import ResolveRequest
 from epcache_client.protocol.request_paths import check_paths
 
+_MAX_TITLE_LENGTH = 200
 _BEARER = HTTPBearer(auto_error=False, description="Needed once any token has been made.")
 
 
@@ -138,6 +141,7 @@ class Context:
     subject: Subject
     machine: str | None
     """The id that it has sent."""
+    title: str | None
 
     @property
     def is_device(self) -> bool:
@@ -184,7 +188,7 @@ class Context:
         """Return the cached bundle, or the job that builds it. A miss raises `forbidden` without `compile`."""
         self.subject.is_request(request)
         check_paths(request)
-        found = self.state.submitter.submit_bundle(self.cache, request, received, self.may_miss)
+        found = self.state.submitter.submit_bundle(self.cache, request, received, self.may_miss, self.title)
         self.count(found)
         return found
 
@@ -258,6 +262,11 @@ Anyone = Annotated[ApiState, Depends(_state)]
 _Secret = Annotated[str | None, Depends(_secret)]
 
 
+def _title_of(request: Request) -> str | None:
+    text = unquote(request.headers.get(TITLE_HEADER, ""))[:_MAX_TITLE_LENGTH]
+    return "".join(filter(str.isprintable, text)) or None
+
+
 def _actor_of(caller: Caller) -> Actor:
     if caller.has_token:
         return Actor(kind="token", name=caller.name, token=caller.name)
@@ -277,9 +286,8 @@ def _with_scope(scope: Scope, read_secret: Callable[..., object] = _secret) -> C
         check_access = functools.partial(state.authenticator.identify, request, secret)
         cache = state.service.cache(caller.namespace, _actor_of(caller))
         request.state.subject = subject = Subject(cache, is_device=caller.scope == "device")
-        return Context(
-            state, caller, cache, check_access, is_counted(request), subject, request.headers.get(MACHINE_HEADER)
-        )
+        machine = request.headers.get(MACHINE_HEADER)
+        return Context(state, caller, cache, check_access, is_counted(request), subject, machine, _title_of(request))
 
     return context
 

@@ -12,8 +12,9 @@ from epcache.api.context import AsDevice, Context, MayAdminister, MayCompile, Ma
 from epcache.api.hit_route import HitResponse, ResolveRoute
 from epcache.api.request_bodies import JsonRoute
 from epcache.api.responses import OCTETS, accepted_response, download_response, json_response
-from epcache.app.devices import reference_for, require_source, version_for
+from epcache.app.devices import reference_for, require_source, source_in_bundle, version_for
 from epcache.app.fleet import not_built
+from epcache.app.grid import Grid, GridReader, GridRequest
 from epcache.domain.downloads import blob_download
 from epcache.domain.results import for_machine
 from epcache_base.problems import Problem
@@ -82,15 +83,20 @@ def _resolve(server: Context, wanted: ResolveRequest) -> Result | AcceptedJob:
     server.subject.is_request(wanted)
     check_paths(wanted)
     try:
-        found = server.state.submitter.resolve(server.cache, wanted, on_miss)
+        found = server.state.submitter.resolve(server.cache, wanted, on_miss, server.title)
         if server.is_device and isinstance(found, BundleResult) and not server.cache.releases.serves(found.key):
-            detail = f"{reference} has buckets, which come with its source, and gives devices no source."
-            raise Problem("forbidden", f"{detail} To allow that, repeat its push with --device-source added.")
+            raise source_in_bundle(str(reference))
     except Problem as problem:
         if problem.code in COUNTED_REFUSALS:
             server.count_refusal()
         raise
     return found
+
+
+@json_router.post("/grid")
+def read_grid(wanted: GridRequest, server: MayRead) -> Grid:
+    """Read what a device would get of each version for each target. It builds nothing, and is no use of a result."""
+    return GridReader(server.state.submitter, server.cache).read(wanted)
 
 
 @router.get("/models")

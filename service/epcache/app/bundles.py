@@ -21,7 +21,7 @@ from epcache.domain.genai import rewrite_genai_config
 from epcache.domain.results import Hit, Outcomes, result_for
 from epcache.domain.targets import Targets
 from epcache.store.namespace.artifacts import DamagedError
-from epcache.store.namespace.bundles import StoredBundle, no_such_bundle
+from epcache.store.namespace.bundles import BundleQuery, StoredBundle, no_such_bundle
 from epcache.store.namespace.cache import Cache, missing_uploads
 from epcache.store.namespace.reader import read
 from epcache.uploads.outlines import read_outlines
@@ -51,15 +51,21 @@ class Bundler:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
 
-    def look_up(self, request: BundleRequest, targets: Targets) -> BundleResult | None:
-        """Return the bundle if the index alone can answer the request. Raises for one that cannot be built."""
+    def known_plan(self, request: BundleRequest, targets: Targets) -> BundlePlan | None:
+        """Return a request's plan, if none of its models has to be read for that. Raises if it cannot be built."""
         digests = set(models_of(request).values())
         targets.resolve(request)
         outlines = self._known_outlines(digests, request)
         configs = chat_configs(request, targets)
-        if request.force or len(outlines) < len(digests) or any(map(self._cache.files.find_damage, configs.values())):
+        if len(outlines) < len(digests) or any(map(self._cache.files.find_damage, configs.values())):
             return None
-        plan = plan_bundle(request, outlines, targets, self._read_configs(configs))
+        return plan_bundle(request, outlines, targets, self._read_configs(configs))
+
+    def look_up(self, request: BundleRequest, targets: Targets) -> BundleResult | None:
+        """Return the bundle if the index alone can answer the request. Raises for one that cannot be built."""
+        plan = self.known_plan(request, targets)
+        if request.force or not plan:
+            return None
         stored = self.catch_up(plan.key)
         if not (stored and stored.contents and self._has_files(stored.contents)):
             return None
@@ -134,11 +140,11 @@ class Bundler:
         }
         return bundle_result(key, stored.layout, stored.contents, results)
 
-    def page(self, limit: int, after: str, search: str = "") -> list[BundleSummary]:
-        """Return the bundles that follow the key `after`, including those whose job has only just ended."""
+    def page(self, wanted: BundleQuery) -> list[BundleSummary]:
+        """Return a page of bundles, including those whose job has only just ended."""
         for key in self._cache.bundles.with_ended_job():
             self.catch_up(key)
-        return self._cache.bundles.page(limit, after, search)
+        return self._cache.bundles.page(wanted)
 
     def download(self, key: str, path: str) -> Download:
         """Return one file of a bundle. Raises `not_found`."""

@@ -60,3 +60,9 @@ def require_address(cache: Cache, url: str) -> None:
             require_served(cache, key, form)
         case _:
             raise Problem("forbidden", "A device token downloads only what an alias points to.")
+
+
+def source_in_bundle(reference: str) -> Problem:
+    """Return the refusal of a bundle that would give a device the source, which its version does not allow."""
+    detail = f"{reference} has buckets, which come with its source, and gives devices no source."
+    return Problem("forbidden", f"{detail} To allow that, repeat its push with --device-source added.")

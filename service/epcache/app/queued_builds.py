@@ -1,5 +1,6 @@
 """Have a server's misses built by its workers, and a job that has failed run again."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
@@ -7,8 +8,10 @@ from pathlib import Path
 
 from typing_extensions import override
 
+from epcache.app.bundles import Bundler
 from epcache.app.service import Service
 from epcache.app.submission import Submitter
+from epcache.domain.bundle_layout import BundlePlan
 from epcache.domain.candidates import REMEMBER_REJECTION_SECONDS
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import FleetCatalog, require_worker
@@ -17,8 +20,10 @@ from epcache.queue.job_queue import Queue
 from epcache.store.index.deliveries import Deliveries
 from epcache.store.index.records import JobRecord, identity_of
 from epcache.store.namespace.cache import Cache
+from epcache.store.namespace.jobs import FILES_GONE
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, CompileResult
+from epcache_client.protocol.bundles import FolderSource
 from epcache_client.protocol.listings import Delivery
 from epcache_client.protocol.spec import OpenModel
 
@@ -59,11 +64,13 @@ class QueuedSubmitter(Submitter):
 
 
 class Retried(OpenModel):
-    """One of the three is set."""
+    """One of `job`, `results` and `delivery` is set."""
 
     job: AcceptedJob | None = None
     results: list[CompileResult] = []
     """If all have been compiled meanwhile."""
+    bundles: list[str] = []
+    """The keys of the bundles that are made of the job's results."""
     delivery: Delivery | None = None
     """For a hook's job, the delivery, which starts a job of its own and then tells the registry."""
 
@@ -77,11 +84,24 @@ def retry(submitter: Submitter, cache: Cache, job_id: str) -> Retried:
         )
     if restarted := deliveries.retry_for_job(cache.namespace, job.id):
         return Retried(delivery=restarted[0])
+    folders = [stored for key in job.bundles if (stored := cache.bundles.get(key))]
     try:
-        found = submitter.submit(cache, job.order, {}, title=job.title)
+        with contextlib.ExitStack() as held:
+            for stored in folders:
+                held.enter_context(cache.sources_of(FolderSource(folder=stored.layout.folder), {}))
+            found = submitter.submit(cache, job.order, {}, title=job.title)
+            for stored in folders:
+                plan = BundlePlan(stored.key, job.order.builds[0].target, stored.layout, job.order)
+                if isinstance(found, AcceptedJob):
+                    Bundler(cache).wait_for(plan, found, job.title)
+                else:
+                    Bundler(cache).assemble(plan, dict(enumerate(found)), job.title)
     except Problem as problem:
         if problem.code == "missing_uploads":
-            problem.detail = "The job's files are gone, so send the model again. keep_failed_hours keeps them."
+            problem.detail = FILES_GONE
         raise
     submitter.count(cache, found)
-    return Retried(job=found) if isinstance(found, AcceptedJob) else Retried(results=found)
+    keys = [stored.key for stored in folders]
+    if isinstance(found, AcceptedJob):
+        return Retried(job=found.model_copy(update={"bundles": keys}), bundles=keys)
+    return Retried(results=found, bundles=keys)

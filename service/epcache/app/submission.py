@@ -87,10 +87,13 @@ class Submitter(abc.ABC):
                 return bundler.wait_for(plan, built, title)
             return bundler.assemble(plan, built, title)
 
-    def resolve(self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None]) -> Result | AcceptedJob:
+    def resolve(
+        self, cache: Cache, request: ResolveRequest, on_miss: Callable[[], None], title: str | None = None
+    ) -> Result | AcceptedJob:
         """Return the best artifact or bundle that a machine can load, or the job that builds it.
 
         For a while after a build has rejected the model, the same request goes on to the next best target.
+        `title` is for a model that has no name.
         """
         targets = self.targets_of(cache)
         candidates = candidates_for(request, cache.models.for_building(request.model), targets)
@@ -102,7 +105,7 @@ class Submitter(abc.ABC):
 
         def attempt(build: Build | BundleRequest) -> Result | AcceptedJob:
             if isinstance(build, BundleRequest):
-                bundle = self.submit_bundle(cache, build, {}, on_miss, version, remember_rejection=True)
+                bundle = self.submit_bundle(cache, build, {}, on_miss, version or title, remember_rejection=True)
                 note(bundle.key, holds_source=bool(build.buckets))
                 return bundle
             found = cache.look_up(BatchRequest(builds=[build]), targets)
@@ -114,7 +117,7 @@ class Submitter(abc.ABC):
             if rejection := self._recent_rejection(cache, found):
                 raise rejection
             on_miss()
-            built = self._build_all(cache, found, {}, version)
+            built = self._build_all(cache, found, {}, version or title)
             note(keys.request_keys(found.plans)[0])
             return built if isinstance(built, AcceptedJob) else built[0]
 

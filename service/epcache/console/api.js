@@ -45,7 +45,7 @@ function refusal(status, text) {
 async function open(path, options) {
   const late = setTimeout(() => markStale(options, "The server does not answer."), LATE_MILLISECONDS);
   try {
-    const response = await fetch(address(path), { ...options, headers: credentials() });
+    const response = await fetch(address(path), { ...options, headers: { ...options.headers, ...credentials() } });
     if (response.ok) return response;
     throw refusal(response.status, await response.text());
   } catch (error) {
@@ -56,8 +56,8 @@ async function open(path, options) {
   }
 }
 
-export const request = (method, path, body) =>
-  open(path, { method, body: body && JSON.stringify(body), signal: AbortSignal.timeout(LIMIT_MILLISECONDS) });
+export const request = (method, path, body, headers) =>
+  open(path, { method, headers, body: body && JSON.stringify(body), signal: AbortSignal.timeout(LIMIT_MILLISECONDS) });
 
 /** A list in `query` repeats its name. What is empty is left out. */
 export async function get(path, query = {}) {
@@ -66,8 +66,11 @@ export async function get(path, query = {}) {
   return (await request("GET", given ? `${path}?${given}` : path)).json();
 }
 
-/** Resolves to a job, or to the result if it is cached. */
-export const submit = async (path, body) => (await request("POST", `${path}?wait=false`, body)).json();
+/** Resolves to a job, or to the result if it is cached. A folder is listed under its `title`. */
+export async function submit(path, body, title) {
+  const headers = title && { "Epcache-Title": encodeURIComponent(title.toWellFormed()) };
+  return (await request("POST", `${path}?wait=false`, body, headers)).json();
+}
 
 /** Resolves to the file's digest. `fetch` would tell nothing of an upload's progress. */
 export function upload(name, file, onProgress, signal) {

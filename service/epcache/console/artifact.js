@@ -1,11 +1,20 @@
 // An artifact's page, and what can be done to one.
 
 import { get, request } from "./api.js";
-import { action, badge, facts, h, heading, problemText, refresh, section } from "./dom.js";
+import { conversationSection, quantisationSection } from "./agreement.js";
+import { action, badge, facts, h, heading, link, problemText, refresh, section } from "./dom.js";
 import { flowPicture, shareText } from "./flow.js";
-import { count, moment, short, size, variant } from "./format.js";
+import { count, moment, short, size, some, variant } from "./format.js";
 import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
-import { deviceGap, failedProofs, proofScope, proofText, reinstatementList, repairList } from "./proof.js";
+import {
+  deviceGap,
+  failedProofs,
+  proofScope,
+  proofText,
+  reinstatementList,
+  repairList,
+  selfTestText,
+} from "./proof.js";
 import { artifactTaking } from "./taking.js";
 
 const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
@@ -18,6 +27,15 @@ export const standing = ({ disproved, predates_checks: isOld }) => [
   isOld && badge("predates checks"),
 ];
 
+const summaryOf = async (key) =>
+  (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
+
+async function reinstate(key) {
+  if (!confirm("Serve these files again, although a proof has shown them to be wrong? Your name is recorded.")) return;
+  await request("POST", `/v1/artifacts/${key}/reinstate`);
+  dispatchEvent(new Event("hashchange")); // draws the whole page again
+}
+
 export function artifactActions(artifact, afterPin, afterDelete) {
   const path = `/v1/artifacts/${artifact.key}`;
   async function pin() {
@@ -26,7 +44,10 @@ export function artifactActions(artifact, afterPin, afterDelete) {
   }
   async function remove() {
     const which = [artifact.target, variant(artifact.spec), short(artifact.key)].filter(Boolean).join("; ");
-    if (!confirm(`Delete ${titleOf(artifact)} (${which})? The next request for it compiles again.`)) return;
+    const { bundles, bundle_titles: titles } = (await summaryOf(artifact.key)) ?? artifact; // the page may be old
+    const named = bundles.map((key, n) => `${titles[n]} (${short(key)})`);
+    const along = named.length ? ` That also deletes ${count(named.length, "bundle")}: ${some(named)}.` : "";
+    if (!confirm(`Delete ${titleOf(artifact)} (${which})?${along} The next request for it compiles again.`)) return;
     await request("DELETE", path);
     await afterDelete();
   }
@@ -39,8 +60,7 @@ export function artifactActions(artifact, afterPin, afterDelete) {
 export async function artifactPage({ signal, may, id }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
   const { key, report, disproved } = manifest;
-  const listed = async () => (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
-  const summary = await listed();
+  const summary = await summaryOf(key);
   const controls = h("div", { class: "row" });
   const draw = (now) => [
     standing(now),
@@ -48,7 +68,7 @@ export async function artifactPage({ signal, may, id }) {
     may("admin") &&
       artifactActions(
         now,
-        async () => refresh(controls, await listed(), draw),
+        async () => refresh(controls, await summaryOf(key), draw),
         () => signal.aborted || location.replace("#/artifacts"),
       ),
   ];
@@ -64,9 +84,9 @@ export async function artifactPage({ signal, may, id }) {
     Key: h("code", {}, key),
     Built: `${moment(manifest.created_at)}, on ${manifest.platform}, by the ${manifest.route} route`,
     "By the agent": manifest.built_by && `${manifest.built_by.name}, with the token ${manifest.built_by.token}`,
-    "Reported self-tests":
-      manifest.self_tests_passed + manifest.self_tests_failed > 0 &&
-      `passed on ${count(manifest.self_tests_passed, "real device")}, failed on ${manifest.self_tests_failed}`,
+    "Part of":
+      summary.bundles.length > 0 &&
+      summary.bundles.map((each, n) => h("div", {}, link("bundles", each, summary.bundle_titles[n]))),
     Provider: `${manifest.provider} on the ${manifest.device.toUpperCase()}, in ${manifest.precision}`,
     "Built with": Object.entries(manifest.fingerprint).map(([name, value]) =>
       h("div", {}, h("span", { class: "dim" }, `${name} `), value),
@@ -81,17 +101,27 @@ export async function artifactPage({ signal, may, id }) {
     share && h("p", {}, h("strong", {}, share)),
     h(
       "section",
-      { class: `card proof ${report.proof.verified}` },
+      { class: `card proof ${disproved ? "disproved" : report.proof.verified}` },
       h("h2", {}, "What was proven"),
       disproved && problemText(DISPROVED),
+      disproved &&
+        may("admin") &&
+        h(
+          "p",
+          {},
+          action("Reinstate", () => reinstate(key), { class: "danger" }),
+        ),
       manifest.predates_checks && problemText(PREDATES),
       proofs.map((text) => h("p", {}, text)),
       !disproved && deviceGap(manifest),
+      !disproved && h("p", {}, selfTestText(manifest)),
       proofScope(report.proof),
     ),
     manifest.disproofs.length > 0 && section("Proofs that failed", failedProofs(manifest)),
     manifest.reinstatements.length > 0 && section("Reinstated", reinstatementList(manifest)),
     report.repairs.length > 0 && section("What was repaired", repairList(report.repairs)),
+    report.quantisation && quantisationSection(report.quantisation),
+    report.conversation && conversationSection(report.conversation),
     section("What was compiled", flowPicture(manifest)),
     section("Memory over the compile", memoryPicture(manifest)),
     h(
@@ -100,7 +130,11 @@ export async function artifactPage({ signal, may, id }) {
       section("Start-up", startPicture(manifest)),
       section("Latency", latencyPicture(manifest)),
     ),
-    !disproved && section("Use it", artifactTaking(manifest, { model, canEmbed: Boolean(manifest.embedded) })),
+    !disproved &&
+      section(
+        "Use it",
+        artifactTaking(manifest, { model, title: summary.title, canEmbed: Boolean(manifest.embedded) }),
+      ),
     section("Details", details),
   ];
 }

@@ -5,6 +5,9 @@ import { fill, h, labelled, notify } from "./dom.js";
 import { shapeFields } from "./shape_fields.js";
 
 const listed = (field) => field.value.split(",").flatMap((each) => each.trim() || []);
+const pairs = (field) => listed(field).map((pair) => pair.match(/(.*?)\s*=\s*(.*)/).slice(1));
+const numberIn = ({ value }) => (value ? Number(value) : null);
+const PAIRS = "[^=,]+=[^,]+(,[^=,]+=[^,]+)*,?\\s*";
 const control = (tag, name, attributes, ...children) => h(tag, { name, "data-option": name, ...attributes }, children);
 const select = (name, choices) =>
   control(
@@ -41,8 +44,10 @@ export class Choices {
   #fields;
   #more;
 
-  /** `offer` is the server's list of targets. */
-  constructor({ inputs, isBundle }, offer) {
+  #quantising;
+
+  /** `offer` is the server's list of targets. `calibration` has the controls that choose that data. */
+  constructor({ inputs, isBundle, isChat }, offer, calibration) {
     const toolchains = Object.fromEntries(["default", ...offer.toolchains].map((name) => [name, name]));
     const fields = (this.#fields = {
       verify: select("verify", {
@@ -60,29 +65,69 @@ export class Choices {
       }),
       toolchain: select("toolchain", toolchains),
       options: control("input", "options", {
-        pattern: "[^=,]+=[^,]+(,[^=,]+=[^,]+)*,?\\s*",
+        pattern: PAIRS,
         title: "As in vtcm_mb=2",
         placeholder: "NAME=VALUE",
       }),
+      ranges: control("input", "ranges", {
+        pattern: PAIRS,
+        title: "As in pixels=0:255",
+        placeholder: "INPUT=LOW:HIGH",
+      }),
+      fix: control("input", "fix", { pattern: PAIRS, title: "As in sr=16000", placeholder: "INPUT=VALUE" }),
+      quantize: select("quantize", {
+        "": "no",
+        w8a16: "w8a16: activations of 16 bits",
+        w8a8: "w8a8: activations from 8 bits",
+      }),
+      maxError: control("input", "maxError", {
+        type: "number",
+        min: 0,
+        max: 1,
+        step: "any",
+        placeholder: "the default",
+      }),
+      promptWindow: control("input", "promptWindow", { type: "number", min: 1, placeholder: "the default" }),
+      contextLength: control("input", "contextLength", { type: "number", min: 4, placeholder: "the default" }),
+      attention: select("attention", { "": "on the CPU", npu: "on the NPU" }),
+      selfTestSamples: control("input", "selfTestSamples", { type: "checkbox" }),
       keepFailed: control("input", "keepFailed", { type: "checkbox" }),
     });
     fields.toolchain.addEventListener("change", () => this.#followToolchain().catch((error) => notify(error.message)));
     const further = [
+      labelled("Ranges", fields.ranges),
+      labelled("Constant inputs", fields.fix),
       labelled("Tolerance", fields.tolerance),
       labelled("Precision", fields.precision),
       labelled("Memory budget", fields.budget),
       labelled("Toolchain", fields.toolchain),
       labelled("Provider options", fields.options),
+      h(
+        "label",
+        { class: "row" },
+        fields.selfTestSamples,
+        "Make the self-test of the samples, which whoever gets the result can then read",
+      ),
     ];
-    this.#shapes = shapeFields(inputs);
+    const chat = [
+      labelled("Prompt window", fields.promptWindow),
+      labelled("Context length", fields.contextLength),
+      labelled("Attention", fields.attention),
+    ];
+    this.#quantising = h("div", { class: "row ends" }, labelled("Largest error", fields.maxError), calibration);
+    // A pipeline sets its own shapes.
+    this.#shapes = shapeFields(isChat ? [] : inputs);
     this.#more = h("details", {}, h("summary", {}, "More options"), h("div", { class: "row" }, further));
     this.#more.addEventListener("invalid", () => (this.#more.open = true), { capture: true });
     this.element = h(
       "div",
       { class: "stack", oninput: () => this.#validate() },
-      this.#shapes.element,
+      isChat
+        ? h("fieldset", {}, h("legend", {}, "The chat on an NPU, in tokens"), h("div", { class: "row" }, chat))
+        : this.#shapes.element,
       h("fieldset", {}, h("legend", {}, "Targets"), this.#targetList),
       h("div", { class: "row" }, labelled("Prove", fields.verify), labelled("Keep on the CPU", fields.cpu)),
+      !isChat && h("div", { class: "row ends" }, labelled("Quantise", fields.quantize), this.#quantising),
       isBundle &&
         h("label", { class: "row" }, fields.keepFailed, "Carry a model that cannot be compiled over as it is"),
       this.#more,
@@ -93,16 +138,26 @@ export class Choices {
   /** The options of one build for each chosen target. */
   read() {
     const { verify, cpu, tolerance, precision, budget, toolchain, options, keepFailed } = this.#fields;
+    const { ranges, fix, quantize, maxError, promptWindow, contextLength, attention, selfTestSamples } = this.#fields;
     const common = {
       ...this.#shapes.read(),
+      ranges: Object.fromEntries(
+        pairs(ranges).map(([name, ends]) => [name, ends.split(":").map((each) => each.trim())]),
+      ),
+      fix: Object.fromEntries(pairs(fix)),
+      ...(quantize.value && { quantize: quantize.value, max_error: numberIn(maxError) }),
+      ...(selfTestSamples.checked && { self_test_samples: true }),
+      prompt_window: numberIn(promptWindow),
+      context_length: numberIn(contextLength),
+      attention: attention.value || null,
       ...(verify.value === "required" ? { verify: "outputs", require: "outputs" } : { verify: verify.value }),
       ...(keepFailed.checked && { keep_failed: true }),
       cpu: listed(cpu),
-      tolerance: tolerance.value ? Number(tolerance.value) : null,
+      tolerance: numberIn(tolerance),
       precision: precision.value || null,
       memory_budget: budget.value.trim() || null,
       toolchain: toolchain.value,
-      options: Object.fromEntries(listed(options).map((pair) => pair.match(/(.*?)\s*=\s*(.*)/).slice(1))),
+      options: Object.fromEntries(pairs(options)),
     };
     return this.#chosen().map(({ name }) => ({ ...common, target: name }));
   }
@@ -116,9 +171,9 @@ export class Choices {
     this.#set(values);
     this.#fields.toolchain.value ||= "default"; // it may have been removed
     if (this.#fields.toolchain.value !== "default") await this.#followToolchain(values);
-    const { tolerance, precision, budget, toolchain, options } = this.#fields;
-    this.#more.open =
-      toolchain.value !== "default" || [tolerance, precision, budget, options].some(({ value }) => value);
+    const { ranges, fix, tolerance, precision, budget, toolchain, options, selfTestSamples } = this.#fields;
+    const isFilled = [ranges, fix, tolerance, precision, budget, options].some(({ value }) => value);
+    this.#more.open = isFilled || selfTestSamples.checked || toolchain.value !== "default";
   }
 
   has(option) {
@@ -171,7 +226,8 @@ export class Choices {
 
   #validate() {
     const chosen = this.#chosen();
-    const { precision } = this.#fields;
+    const { precision, quantize, maxError } = this.#fields;
+    this.#quantising.hidden = maxError.disabled = !quantize.value;
     this.#shapes.requireFor(chosen.find((each) => each.static_shapes)?.name);
     for (const { box, number } of this.#targets) if (number) number.required = box.checked;
     this.#targets[0]?.box.setCustomValidity(chosen.length ? "" : "Choose at least one target.");

@@ -98,7 +98,7 @@ export async function poll(signal, milliseconds, step) {
 }
 
 export const heading = (text) => h("h1", { tabindex: -1 }, text);
-export const badge = (status) => h("span", { class: `badge ${status}` }, status);
+export const badge = (status) => h("span", { class: `badge ${status.replaceAll(" ", "-")}` }, status);
 export const link = (page, id, text) => h("a", { href: `#/${page}/${encodeURIComponent(id)}` }, text);
 export const note = (text) => text && h("small", {}, text);
 export const problemText = (text) => h("p", { class: "problem" }, prose(text));
@@ -112,4 +112,14 @@ export function facts(pairs) {
     {},
     given.map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
   );
+}
+
+/** `columns` maps each title to a function of a row. */
+export function table(label, rows, columns) {
+  const titles = Object.keys(columns).map((name) => h("th", { scope: "col", "data-name": name }, name));
+  const cells = (row) =>
+    Object.entries(columns).map(([name, cell]) => h("td", { "data-name": name }, h("div", {}, cell(row))));
+  const lines = rows.map((row) => h("tr", {}, cells(row)));
+  const parts = [h("thead", {}, h("tr", {}, titles)), h("tbody", {}, lines)];
+  return h("table", { class: "listing", "aria-label": label }, parts);
 }

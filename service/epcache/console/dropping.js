@@ -2,6 +2,9 @@
 
 import { unzip } from "./zip.js";
 
+export const LINKS =
+  "A browser leaves the links out of a dropped folder, and a snapshot in the Hugging Face cache has only links. " +
+  "Copy it with `cp -rL` and drop the copy, or give it to `epcache compile`.";
 const MAX_FILES = 100_000;
 // What systems, Git and the Hugging Face Hub leave in a folder.
 const JUNK =
@@ -27,7 +30,7 @@ export async function dropped({ items }) {
     if (entry?.isDirectory) await walk(entry, entry.name, found);
     else found.push([file.name, file]);
   }
-  if (files.length && !found.length) throw new Error("The folder is empty.");
+  if (files.length && !found.length) throw new Error(`The browser shows no file in that folder. ${LINKS}`);
   return found;
 }
 

@@ -11,6 +11,11 @@ const UNRECORDED = "The release that built it did not record its data flow. Comp
 const counted = (operators) =>
   Object.entries(operators).map(([name, times]) => (times > 1 ? `${times} × ${name}` : name));
 
+function nodeNames({ nodes, operators }) {
+  const more = Object.values(operators).reduce((sum, times) => sum + times, 0) - nodes.length;
+  return nodes.length > 0 && [nodes.map((name) => [h("code", {}, name), " "]), more > 0 && `and ${more} more`];
+}
+
 /** One box for each row, from the inputs down to the outputs. `reads` are the rows that a box reads from. */
 function boxesOf({ inputs, parts, outputs, parts_left_out: leftOut }, repairs) {
   const numbers = { partition: 0, cpu: 0 };
@@ -19,6 +24,7 @@ function boxesOf({ inputs, parts, outputs, parts_left_out: leftOut }, repairs) {
     kind: part.kind === "partition" ? "compiled" : "cpu",
     name: part.kind === "partition" ? `Partition ${++numbers.partition}` : `CPU part ${++numbers.cpu}`,
     text: some(counted(part.operators), MAX_OPERATORS),
+    nodes: nodeNames(part),
     reads: rowsOf(part),
     inputs: part.inputs,
     repairs: repairs.filter(({ output }) => part.repaired.includes(output)),
@@ -52,13 +58,14 @@ function drawArrow({ from, to, lane }, lanes) {
   return h("li", { class: isStraight ? "arrow down" : "arrow round", "aria-hidden": "true", style });
 }
 
-function drawBox({ kind, name, text, reads, inputs = [], repairs = [] }, row, boxes) {
+function drawBox({ kind, name, text, nodes, reads, inputs = [], repairs = [] }, row, boxes) {
   const sources = reads.map((source) => (source ? boxes[source].name : some(inputs, 3)));
   return h(
     "li",
     { class: `box ${kind}`, style: { gridRow: `${3 * row + 1} / span 2` } },
     h("strong", {}, name),
     h("span", {}, text),
+    nodes && h("div", { class: "nodes" }, nodes),
     sources.length > 0 && h("small", {}, `from ${some(sources)}`),
     repairs.length > 0 && repairList(repairs, `Repairs in ${name}`),
   );
@@ -67,7 +74,8 @@ function drawBox({ kind, name, text, reads, inputs = [], repairs = [] }, row, bo
 /** How much is compiled. An artifact of an earlier release does not say. */
 export function shareText({ compute_share: share }) {
   if (typeof share !== "number") return null;
-  const warning = share < LOW_SHARE ? " Most of the model runs on the CPU, so it may be no faster than the source." : "";
+  const warning =
+    share < LOW_SHARE ? " Most of the model runs on the CPU, so it may be no faster than the source." : "";
   return `Compiled: ${percentage(share)} of the arithmetic.${warning}`;
 }
 

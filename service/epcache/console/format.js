@@ -23,6 +23,9 @@ export function percentage(share) {
 
 export const count = (number, thing) => `${number.toLocaleString("en")} ${thing}${number === 1 ? "" : "s"}`;
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+export const clockTime = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+export const significant = (value) =>
+  value && value < 0.001 ? value.toExponential(1) : String(Number(value.toPrecision(2)));
 export const sentence = (text) => text.replace(/\.?$/, ".");
 export const short = (digest) => digest.slice(0, 12);
 
@@ -39,8 +42,14 @@ export function fixedShapes({ dims = {}, shapes = {} }) {
 /** What tells a build from the others of its model and target. */
 export function variant(build) {
   const { precision, options = {}, cpu = [], memory_budget: budget, toolchain = "default" } = build;
+  const { buckets = {}, ranges = {}, fix = {}, quantize, decoder_graph: graph } = build;
   const parts = [
     fixedShapes(build),
+    ...Object.entries(buckets).map(([name, sizes]) => `${name}=${sizes.join(",")}`),
+    ...Object.entries(ranges).map(([name, ends]) => `${name}=${ends.join(":")}`),
+    ...Object.entries(fix).map(([name, value]) => `${name}=${value}`),
+    quantize,
+    graph && `${graph} graph`,
     precision,
     ...Object.entries(options).map(([name, value]) => `${name}=${value}`),
     cpu.length && `${some(cpu, 2)} on the CPU`,
@@ -48,4 +57,13 @@ export function variant(build) {
     toolchain !== "default" && `toolchain ${toolchain}`,
   ];
   return parts.filter(Boolean).join(", ");
+}
+
+/** A title as the start of a file's name. A version's colon becomes a hyphen. */
+export function fileStem(title) {
+  const plain = title
+    .replace(/\.onnx$/i, "")
+    .replaceAll(":", "-")
+    .replace(/[\\/<>"|?*\p{Cc}]/gu, "_");
+  return [...plain].slice(0, 56).join("");
 }

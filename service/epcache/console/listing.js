@@ -1,36 +1,22 @@
 // A table that can be searched, has pages, and keeps itself up to date without moving under the pointer.
 
 import { action, h, heading, notify, poll, prose, refresh } from "./dom.js";
+import { arrange, hasRows, holdHeights, watchPointer } from "./rows.js";
 
 const PAGE = 50;
-const TOUCH_MILLISECONDS = 4000;
-
-/** Puts `lines` into `body`, and keeps the keyboard's place, or else moves it to the row that took that place. */
-function arrange(body, lines) {
-  const focused = body.contains(document.activeElement) && document.activeElement;
-  const place = [...body.children].indexOf(focused && focused.closest("tr"));
-  for (const line of lines) line.style.height = "";
-  if (lines.length === body.children.length && lines.every((line, n) => line === body.children[n])) return;
-  body.replaceChildren(...lines);
-  if (!focused) return;
-  const next = focused.isConnected ? focused : (lines[place] ?? lines.at(-1))?.querySelector("a, button");
-  (next ?? document.querySelector("h1")).focus({ preventScroll: true });
-}
 
 /**
  * `load(search, cursor, limit)` gives rows. `idOf(row)` tells them apart, and `cursorOf(row)` is the cursor after one.
  * `columns` maps each title to a function of a row and of `reload`. `above` is shown below the title.
  */
 export async function listing({ signal, query }, { title, load, idOf, cursorOf = idOf, columns, empty, above }) {
-  const cursors = [];
+  const cursors = [...(history.state?.cursors ?? [])];
   let next = null;
   let latest = 0;
   let isAskedFor = false;
-  let touchedAt = -Infinity;
   let typing;
-  const body = h("tbody", {
-    onpointerdown: ({ pointerType }) => pointerType === "touch" && (touchedAt = performance.now()),
-  });
+  const body = h("tbody");
+  const isPointedAt = watchPointer(body);
   const titles = Object.keys(columns).map((name) => h("th", { scope: "col", "data-name": name }, name));
   const head = h("thead", {}, h("tr", {}, titles));
   const nothing = h("p", { class: "empty dim", role: "status" });
@@ -43,8 +29,8 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
     "aria-label": `Search ${title}`,
     oninput,
   });
-  const back = action("Previous", () => cursors.length && (cursors.pop(), reload()));
-  const forth = action("Next", () => next && (cursors.push(next), reload()));
+  const back = action("Previous", () => cursors.length && (cursors.pop(), turn()));
+  const forth = action("Next", () => next && (cursors.push(next), turn()));
   const pages = h("div", { class: "row" }, back, forth);
 
   const cells = (row) =>
@@ -59,11 +45,6 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
         ),
       ),
     );
-  // After a touch, a browser has the place hovered for good.
-  const isPointedAt = () =>
-    touchedAt > 0 && matchMedia("(hover: none)").matches
-      ? performance.now() - touchedAt < TOUCH_MILLISECONDS
-      : body.matches(":hover");
 
   /** With `mayWait`, rows under the pointer change only in place. */
   async function reload(mayWait = false) {
@@ -76,11 +57,10 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
     const lines = rows.map((row) => old.get(idOf(row)) ?? h("tr", { "data-id": idOf(row) }));
     const mustWait = !isAskedFor && isPointedAt();
     isAskedFor = false;
-    if (mustWait) for (const line of old.values()) line.style.height ||= `${line.getBoundingClientRect().height}px`;
+    if (mustWait) holdHeights(body);
     lines.forEach((line, n) => refresh(line, rows[n], cells));
     for (const line of old.values()) line.classList.toggle("gone", !lines.includes(line));
-    const hasMoved = lines.length !== old.size || lines.some((line, n) => line !== body.children[n]);
-    waiting.textContent = mustWait && hasMoved ? "Updates when the pointer leaves" : "";
+    waiting.textContent = mustWait && !hasRows(body, lines) ? "Updates when the pointer leaves" : "";
     if (mustWait) return;
     arrange(body, lines);
     head.hidden = !rows.length;
@@ -90,6 +70,13 @@ export async function listing({ signal, query }, { title, load, idOf, cursorOf =
     back.ariaDisabled = String(!cursors.length);
     forth.ariaDisabled = String(!next);
     pages.hidden = !cursors.length && !next && !pages.contains(document.activeElement);
+  }
+
+  async function turn() {
+    history.replaceState({ cursors }, ""); // so that Back and a reload return to this page
+    await reload();
+    scrollTo(0, 0);
+    body.querySelector("a, button")?.focus({ preventScroll: true });
   }
 
   function oninput() {

@@ -1,9 +1,10 @@
-// The five lists.
+// The lists.
 
 import { get, request } from "./api.js";
 import { artifactActions, standing, titleOf } from "./artifact.js";
+import { bundleActions, bundleStanding } from "./bundle.js";
 import { action, badge, h, heading, link, note, prose } from "./dom.js";
-import { count, moment, short, size, variant } from "./format.js";
+import { count, moment, short, size, some, variant } from "./format.js";
 import { cancel, elapsed, isActive, retry, showRetried, targetsOf } from "./job_card.js";
 import { listing } from "./listing.js";
 import { artifactsLink, deleteVersion, reference } from "./model.js";
@@ -39,6 +40,25 @@ export function artifactsPage(view) {
   });
 }
 
+export const bundlesPage = (view) =>
+  listing(view, {
+    title: "Bundles",
+    load: async (search, cursor, limit) => (await get("/v1/bundles", { search, cursor, limit, sort: "used" })).bundles,
+    idOf: (row) => row.key,
+    cursorOf: (row) => row.cursor,
+    empty: "There is no bundle yet. A folder of models, a chat model or a model with buckets makes one.",
+    columns: {
+      Name: (row) => [link("bundles", row.key, row.title), " ", bundleStanding(row), note(short(row.key))],
+      Target: (row) => row.target,
+      Compiled: (row) => [
+        count(row.artifacts.length, "graph"),
+        note(row.failed.length > 0 && `not ${some(row.failed, 2)}`),
+      ],
+      "Last used": (row) => moment(row.used_at),
+      ...actions(view.may("admin"), (row, reload) => bundleActions(row, reload, reload)),
+    },
+  });
+
 export const jobsPage = (view) =>
   listing(view, {
     title: "Jobs",
@@ -55,6 +75,7 @@ export const jobsPage = (view) =>
       ...actions(view.may("compile"), (row, reload) => [
         isActive(row) && action("Cancel", () => cancel(row).then(reload)),
         row.retryable && action("Retry", () => retry(row).then(showRetried), { class: "apart" }),
+        row.no_retry && note("No retry: its files are gone."),
       ]),
     },
   });

@@ -2,11 +2,12 @@
 
 import { get, token } from "./api.js";
 import { artifactPage } from "./artifact.js";
+import { bundlePage } from "./bundle.js";
 import { compilePage } from "./compile.js";
 import { fill, h, heading, labelled, notify, poll, problemText, prose } from "./dom.js";
 import { fleetPage } from "./fleet.js";
 import { jobPage } from "./job.js";
-import { artifactsPage, deliveriesPage, jobsPage, modelsPage, workersPage } from "./lists.js";
+import { artifactsPage, bundlesPage, deliveriesPage, jobsPage, modelsPage, workersPage } from "./lists.js";
 import { modelPage } from "./model.js";
 
 const SCOPES = ["read", "compile", "admin"];
@@ -14,6 +15,8 @@ const PAGES = new Map([
   ["", compilePage],
   ["artifacts", artifactsPage],
   ["artifacts/", artifactPage],
+  ["bundles", bundlesPage],
+  ["bundles/", bundlePage],
   ["jobs", jobsPage],
   ["jobs/", jobPage],
   ["models", modelsPage],
@@ -64,12 +67,14 @@ function signIn({ detail: error }) {
 }
 
 async function identify() {
+  const showCaller = (text) =>
+    fill(
+      document.getElementById("caller"),
+      token.get() && [h("span", { class: "dim" }, text), h("button", { onclick: signOut }, "Sign out")],
+    );
+  showCaller(""); // first, since the token may be of a scope that can read nothing
   const { namespace, scope } = await get("/v1/overview");
-  const who = token.get() && [
-    h("span", { class: "dim" }, `${namespace}, ${scope}`),
-    h("button", { onclick: signOut }, "Sign out"),
-  ];
-  fill(document.getElementById("caller"), who);
+  showCaller(`${namespace}, ${scope}`);
   return { may: (needed) => SCOPES.indexOf(scope) >= SCOPES.indexOf(needed) };
 }
 
@@ -77,7 +82,8 @@ async function route(event) {
   visit.abort();
   const { signal } = (visit = new AbortController());
   const [path, query] = location.hash.slice(2).split("?");
-  const [name, id] = path.split("/");
+  const [name, ...rest] = path.split("/");
+  const id = rest.join("/"); // a model's name can have slashes
   notify("");
   for (const each of document.querySelectorAll("nav a")) each.ariaCurrent = each.hash === `#/${name}` ? "page" : null;
   let content;
@@ -90,7 +96,9 @@ async function route(event) {
     content = [heading("This cannot be shown"), problemText(error.message)];
     if (error.mayPass) poll(signal, 2000, () => route().then(() => true));
   }
-  if (!signal.aborted) present(content, { focus: Boolean(event) });
+  if (signal.aborted) return;
+  present(content, { focus: Boolean(event) });
+  scrollTo(0, history.state?.scroll ?? 0);
 }
 
 /** The first click may have changed what is under the pointer. */
@@ -101,6 +109,9 @@ function ignoreSecondClick(event) {
 }
 
 addEventListener("click", ignoreSecondClick, { capture: true });
+// A page is drawn after the browser would have put the scroll back, so each entry of the history keeps its own.
+history.scrollRestoration = "manual";
+addEventListener("click", () => history.replaceState({ ...history.state, scroll: scrollY }, ""), { capture: true });
 addEventListener("unauthorized", signIn);
 addEventListener("hashchange", route);
 route();

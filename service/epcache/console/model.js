@@ -1,10 +1,11 @@
-// A named model's page: its versions against the targets, with what is built and proven.
+// A named model's page: its versions against the targets, with what a device would get.
 
 import { aliasSection } from "./aliases.js";
 import { get, request, submit } from "./api.js";
-import { action, badge, h, heading, labelled, link, note, poll, refresh } from "./dom.js";
-import { count, variant } from "./format.js";
-import { isActive, statusOf } from "./job_card.js";
+import { action, badge, h, heading, labelled, link, note, poll, prose, refresh } from "./dom.js";
+import { count, percentage, some, variant } from "./format.js";
+import { statusOf } from "./job_card.js";
+import { arrange, hasRows, holdHeights, watchPointer } from "./rows.js";
 
 const SHOWN_AT_FIRST = 20;
 const MAX_LISTED = 1000;
@@ -40,147 +41,152 @@ function shapesIn(text) {
   return found;
 }
 
-const shapeEntries = ({ dims = {}, shapes = {} }) => [...Object.entries(dims), ...Object.entries(shapes)].map(String);
-
-async function everyPage(path, kind, query, cursorOf) {
+async function versionsOf(name) {
   const rows = [];
   for (let page; !page || page.length === MAX_LISTED; rows.push(...page)) {
-    page = (await get(path, { ...query, limit: MAX_LISTED, after: rows.length && cursorOf(rows.at(-1)) }))[kind];
+    const after = rows.length && reference(rows.at(-1));
+    page = (await get("/v1/models", { name, sort: "number", limit: MAX_LISTED, after })).models;
   }
-  return rows;
+  return rows.reverse();
 }
 
-function built(artifact) {
-  const standing = artifact.disproved
-    ? "disproved"
-    : artifact.predates_checks
-      ? "predates checks"
-      : PROOFS[artifact.verified];
-  const proof = [badge(standing), artifact.on_device && [" ", badge("on a device")]];
-  return h(
-    "div",
-    { class: "build" },
-    link("artifacts", artifact.key, variant(artifact.spec) || "as exported"),
-    " ",
-    proof,
-  );
+/** Resolves to the server's cells of these versions, by version and target. It adds to the set of `targets`. */
+async function cellsOf(versions, targets, shapes) {
+  const cells = {};
+  const known = targets.size;
+  for (let at = 0; at < versions.length; at += SHOWN_AT_FIRST) {
+    const models = versions.slice(at, at + SHOWN_AT_FIRST).map(reference);
+    const grid = await (await request("POST", "/v1/grid", { models, targets: [...targets], ...shapes })).json();
+    for (const target of grid.targets) targets.add(target);
+    Object.assign(cells, grid.cells);
+  }
+  // A later part may have named a target that the earlier ones were not asked for.
+  return targets.size > known && versions.length > SHOWN_AT_FIRST ? cellsOf(versions, targets, shapes) : cells;
 }
 
-function attempt(job) {
-  const advice = job.problem?.code === "dynamic_shape" && "It needs fixed shapes. Type them in above.";
-  return h("div", { class: "build" }, link("jobs", job.id, badge(statusOf(job))), note(advice || job.problem?.code));
+const canBeBuilt = ({ state }) => state === "not_built" || state === "failed";
+const isReleased = ({ aliases, rollouts }) => aliases.length > 0 || Object.keys(rollouts).length > 0;
+
+function standing(cell) {
+  const { state, kind, key, verified, emulated, compute_share: share, failed, job, phase, code, detail } = cell;
+  const cause = detail && h("details", {}, h("summary", {}, code), prose(detail));
+  if (state === "building")
+    return link("jobs", job, badge(statusOf({ phase, status: phase === "queued" ? phase : "running" })));
+  if (state === "failed" && code === "cancelled") return link("jobs", job, badge(code));
+  if (state === "failed") {
+    return [
+      link("jobs", job, badge(state)),
+      code === "dynamic_shape" ? note("It needs fixed shapes. Type them in above.") : cause,
+    ];
+  }
+  if (state === "refused") return [badge(state), cause];
+  if (state !== "built") return [];
+  return [
+    link(`${kind}s`, key, badge(failed.length ? "partly built" : (PROOFS[verified] ?? PROOFS.none))),
+    note(failed.length > 0 && `${some(failed, 3)} failed`),
+    note(emulated && "in an emulator"),
+    note(share !== null && share < 1 && `${percentage(share)} compiled`),
+    detail && [note("Devices are refused it."), cause],
+  ];
 }
 
 export async function modelPage({ signal, may, id: name }) {
-  const table = h("table", { "aria-label": "Builds" });
+  const head = h("tr");
+  const body = h("tbody");
+  const table = h("table", { "aria-label": "Builds" }, h("thead", {}, head), body);
   const older = h("div", { class: "row" });
+  const waiting = h("span", { class: "dim waiting" });
   const aliases = aliasSection(name, may, reload);
   const shapes = h("input", { class: "wide", placeholder: "each version's own, or batch=1, x=1x3x8" });
-  const added = new Set();
-  /** The job that this page started for a cell, which may be another version's with the same files. */
-  const started = new Map();
+  const targets = new Set();
   let shown = SHOWN_AT_FIRST;
   let latest = 0;
   let drawn = 0;
-  let grid;
+  let isAskedFor = false;
 
-  async function build({ model, target }) {
-    const reply = await submit("/v1/resolve", { model, target, ...shapesIn(shapes.value) });
-    if (reply.id) started.set(`${model} ${target}`, reply);
-    else started.delete(`${model} ${target}`);
-  }
+  const build = (model, target) => submit("/v1/resolve", { model, target, ...shapesIn(shapes.value) });
 
   async function buildTheRest() {
-    await reload(); // the shapes may have just been typed
-    const lacking = grid.rows.flatMap(({ cells }) => cells).filter(({ isLacking }) => isLacking);
-    if (!lacking.length)
-      throw new Error(grid.targets.length ? "Every cell is built or under way." : "Add a target first.");
-    if (!confirm(`Start ${count(lacking.length, "build")}?`)) return;
-    const refusals = [];
-    for (const cell of lacking) await build(cell).catch((error) => refusals.push(`${cell.model}: ${error.message}`));
-    await reload();
-    if (refusals.length) throw new Error(`${refusals.length} of ${lacking.length} were refused. ${refusals[0]}`);
-  }
-
-  async function load() {
-    const versions = (await everyPage("/v1/models", "models", { name, sort: "number" }, reference)).reverse();
-    const models = versions.slice(0, shown).map(reference);
-    const artifacts = [];
-    for (let at = 0; at < models.length; at += SHOWN_AT_FIRST) {
-      const model = models.slice(at, at + SHOWN_AT_FIRST);
-      artifacts.push(...(await everyPage("/v1/artifacts", "artifacts", { model }, ({ key }) => key)));
-    }
-    for (const [cell, job] of started) if (isActive(job)) started.set(cell, await get(job.url));
-    const search = `${name}:`.slice(-200);
-    const { jobs } = await get("/v1/jobs", { search, limit: 200 });
-    const hasFolders = versions.some(({ bundle }) => bundle);
-    const bundles = hasFolders ? await everyPage("/v1/bundles", "bundles", { search }, ({ key }) => key) : [];
-    return { versions, artifacts, bundles, jobs: jobs.filter(({ title }) => models.includes(title)) };
-  }
-
-  /** The sizes that Build would ask for. */
-  function wantedShapes({ defaults }) {
-    try {
-      return shapeEntries(shapes.value.trim() ? shapesIn(shapes.value) : defaults);
-    } catch {
-      return shapeEntries(defaults); // Build says what is wrong with the text
-    }
-  }
-
-  function cellOf(version, target, { artifacts, bundles, jobs }) {
-    const model = reference(version);
-    const own = artifacts.filter((each) => each.target === target && each.models.includes(model));
-    const isFor = (job) => job.title === model && job.order.builds.some((each) => each.target === target);
-    const job = started.get(`${model} ${target}`) ?? jobs.find(isFor);
-    const sound = own.filter((each) => !each.disproved && !each.predates_checks);
-    const wanted = wantedShapes(version);
-    const isWhole = (bundle) =>
-      bundle.title === model && bundle.artifacts.every((key) => sound.some((each) => each.key === key));
-    const isBuilt = version.bundle
-      ? !shapes.value.trim() && bundles.some(isWhole)
-      : sound.some(({ spec }) => wanted.every((entry) => shapeEntries(spec).includes(entry)));
-    const isUnderWay = Boolean(job) && isActive(job);
-    const shownJob = (isUnderWay || (job?.problem && !isBuilt)) && job;
-    return { model, target, own, job: shownJob, isLacking: !isBuilt && !isUnderWay };
-  }
-
-  function drawCell(cell) {
-    const label = { "aria-label": `Build ${cell.model} for ${cell.target}` };
-    const start = may("compile")
-      ? action("Build", () => build(cell).then(reload), label)
-      : h("span", { class: "dim" }, "not built");
-    return h("td", {}, cell.own.map(built), cell.job && attempt(cell.job), cell.isLacking && start);
-  }
-
-  function draw({ targets, rows }) {
-    const titles = ["Version", ...targets].map((title) => h("th", { scope: "col" }, title));
-    const line = ({ version, cells }) =>
-      h(
-        "tr",
-        {},
-        h("th", { scope: "row" }, artifactsLink(version), note(version.aliases.join(", "))),
-        cells.map(drawCell),
+    const cells = await cellsOf(await versionsOf(name), targets, shapesIn(shapes.value));
+    const all = Object.entries(cells).flatMap(([model, row]) =>
+      Object.entries(row).map(([target, cell]) => ({ ...cell, model, target })),
+    );
+    const lacking = all.filter(canBeBuilt);
+    const refusals = all.filter(({ state }) => state === "refused").map(({ model, detail }) => `${model}: ${detail}`);
+    if (!all.length) throw new Error("Add a target first.");
+    if (!lacking.length && !refusals.length) {
+      const partly = all.filter(({ failed }) => failed.length).length;
+      throw new Error(
+        `Nothing is left to start.${partly ? ` ${count(partly, "folder")} could only be built in part.` : ""}`,
       );
-    return [h("thead", {}, h("tr", {}, titles)), h("tbody", {}, rows.map(line))];
+    }
+    const versions = count(new Set(lacking.map(({ model }) => model)).size, "version");
+    if (lacking.length && !confirm(`Start ${count(lacking.length, "build")}, of ${versions}?`)) return;
+    for (const { model, target } of lacking)
+      await build(model, target).catch((error) => refusals.push(`${model}: ${error.message}`));
+    await reload();
+    if (refusals.length) throw new Error(`${count(refusals.length, "build")} cannot start. ${refusals[0]}`);
   }
 
-  async function reload() {
+  function typedShapes() {
+    try {
+      return shapesIn(shapes.value);
+    } catch {
+      return {}; // Build says what is wrong with the text
+    }
+  }
+
+  function drawCell({ model, target, cell }) {
+    const label = { "aria-label": `Build ${model} for ${target}` };
+    const start = may("compile")
+      ? action("Build", () => build(model, target).then(() => reload(true)), label)
+      : cell.state === "not_built" && h("span", { class: "dim" }, "not built");
+    return [standing(cell), canBeBuilt(cell) && h("div", {}, start)];
+  }
+
+  function drawVersion(version) {
+    const rollouts = Object.entries(version.rollouts).map(([alias, percent]) => `${alias} for ${percent}%`);
+    return [
+      artifactsLink(version),
+      note([...version.aliases, ...rollouts].join(", ")),
+      note(variant(version.defaults)),
+    ];
+  }
+
+  /** Each cell is drawn apart, so that a change in one leaves the others as the user has them. */
+  function drawRow(line, version, cells) {
+    const model = reference(version);
+    if (!line.firstChild) line.append(h("th", { scope: "row" }));
+    refresh(line.firstChild, version, drawVersion);
+    Object.entries(cells).forEach(([target, cell], n) => {
+      refresh(line.children[n + 1] ?? line.appendChild(h("td")), { model, target, cell }, drawCell);
+    });
+  }
+
+  /** With `mayWait`, rows under the pointer change only in place. */
+  async function reload(mayWait = false) {
     const own = ++latest;
-    const found = await load();
+    isAskedFor ||= !mayWait;
+    const versions = await versionsOf(name);
+    if (!versions.length) throw Object.assign(new Error(`There is no model named ${name}.`), { status: 404 });
+    const listed = versions.filter((version, n) => n < shown || isReleased(version));
+    const cells = await cellsOf(listed, targets, typedShapes());
     if (own < drawn) return;
     drawn = own;
-    const { versions, artifacts, jobs } = found;
-    if (!versions.length) throw Object.assign(new Error(`There is no model named ${name}.`), { status: 404 });
-    const tried = [...artifacts, ...jobs.flatMap((job) => job.order.builds)].map(({ target }) => target);
-    for (const target of tried.sort()) added.add(target); // so a column stays where it is
-    const targets = [...added];
-    const cellsOf = (version) => targets.map((target) => cellOf(version, target, found));
-    grid = { targets, rows: versions.slice(0, shown).map((version) => ({ version, cells: cellsOf(version) })) };
-    refresh(table, grid, draw);
+    const isWaiting = !isAskedFor && isPointedAt();
+    isAskedFor = false;
+    const old = new Map([...body.children].map((line) => [line.dataset.id, line]));
+    const lines = listed.map((version) => old.get(reference(version)) ?? h("tr", { "data-id": reference(version) }));
+    if (isWaiting) holdHeights(body);
+    refresh(head, ["Version", ...targets], (titles) => titles.map((title) => h("th", { scope: "col" }, title)));
+    listed.forEach((version, n) => drawRow(lines[n], version, cells[reference(version)]));
+    waiting.textContent = isWaiting && !hasRows(body, lines) ? "Updates when the pointer leaves" : "";
+    for (const line of old.values()) line.classList.toggle("gone", !lines.includes(line));
+    if (!isWaiting) arrange(body, lines);
     refresh(
       older,
-      versions.length > shown,
-      (more) => more && action("Show older versions", () => ((shown *= 2), reload())),
+      versions.length - listed.length,
+      (more) => more > 0 && action(`Show older versions (${more})`, () => ((shown *= 2), reload())),
     );
     aliases.update(versions);
   }
@@ -195,7 +201,7 @@ export async function modelPage({ signal, may, id: name }) {
       {},
       names.map((each) => h("option", {}, each)),
     );
-    const add = () => choice.value && added.add(choice.value) && reload();
+    const add = () => choice.value && targets.add(choice.value) && reload();
     const rest = action("Build the rest", buildTheRest, { class: "primary" });
     return h(
       "div",
@@ -207,10 +213,17 @@ export async function modelPage({ signal, may, id: name }) {
     );
   }
 
+  const isPointedAt = watchPointer(body);
   await reload();
-  poll(signal, 2000, reload);
+  poll(signal, 2000, () => reload(true));
   return [
-    heading(name),
+    h(
+      "div",
+      { class: "row title" },
+      heading(name),
+      waiting,
+      h("a", { href: `#/fleet?${new URLSearchParams({ model: name })}` }, "Its machines"),
+    ),
     may("compile") && (await controls()),
     h("div", { class: "card flush grid" }, table),
     older,

@@ -123,12 +123,14 @@ async function read(file) {
   return { inputs: inputs.filter(({ name }) => !constants.has(name)), weightFiles: [...weightFiles] };
 }
 
-/** Why a file is of no use whatever it should hold, or nothing. */
-export async function emptiness(file) {
-  if (!file.size) return "is empty. Export or download it again.";
-  const isPointer = /^version https:\/\/git-lfs/.test(await file.slice(0, 64).text());
+/** Says so if a file only stands for one that Git has not fetched. */
+export async function pointerFault(file) {
+  const isPointer = file.size < 1024 && /^version https:\/\/git-lfs/.test(await file.text());
   return isPointer && "is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.";
 }
+
+/** Why a file is of no use whatever it should hold, or nothing. */
+export const emptiness = async (file) => (file.size ? pointerFault(file) : "is empty. Export or download it again.");
 
 async function causeOf(error, file) {
   const head = await file.slice(0, 64).text();

@@ -1,4 +1,4 @@
-// An artifact's pictures of memory and time. Each has its figures in words too.
+// Pictures of memory, time and shares. Each has its figures in words too.
 
 import { h } from "./dom.js";
 import { count, duration, sentence, size } from "./format.js";
@@ -30,7 +30,7 @@ export function memoryPicture({ report, files }) {
     const heights = (course.length ? course.map((mib) => mib * MIB) : [highest]).map((bytes) => 1 - bytes / top);
     const points = ["0,1", ...heights.flatMap((y, n) => [`${n},${y}`, `${n + 1},${y}`]), `${heights.length},1`];
     const frame = { viewBox: `0 0 ${heights.length} 1`, preserveAspectRatio: "none", "aria-hidden": "true" };
-    const label = [h("strong", {}, name), h("span", {}, duration(seconds)), h("span", {}, size(highest))];
+    const label = h("div", {}, h("strong", {}, name), h("span", {}, duration(seconds)), h("span", {}, size(highest)));
     return h(
       "li",
       { style: { flexGrow: 1000 * seconds } },
@@ -64,6 +64,19 @@ function timeBars(without, withArtifact) {
       h("div", { class: kind, style: { width: share(seconds ?? 0, longest) } }),
     );
   return h("ul", { class: "bars" }, bar("cpu", without), bar("compiled", withArtifact));
+}
+
+/** Each row has a `name`, a `text`, a `share` of the whole width, and maybe a `kind` that colours it. */
+export function shareBars(label, rows) {
+  const bar = ({ name, text, share: part, kind = "compiled" }) =>
+    h(
+      "li",
+      {},
+      h("span", {}, name),
+      h("strong", {}, text),
+      h("div", { class: kind, style: { width: share(part, 1) } }),
+    );
+  return h("ul", { class: "bars thin", "aria-label": label }, rows.map(bar));
 }
 
 export function startPicture({ report: { startup } }) {

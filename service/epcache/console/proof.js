@@ -1,15 +1,14 @@
 // What was proven of an artifact, and by what.
 
 import { facts, h, prose } from "./dom.js";
-import { count, moment, sentence } from "./format.js";
+import { count, moment, sentence, significant } from "./format.js";
 
 const PROVERS = {
   provider: "the provider itself, on the build machine's hardware",
   emulator: "the provider's emulator, not a real device",
 };
 const REPAIRS = { kept_on_cpu: "kept on the CPU", rewritten: "rewritten" };
-const figure = (value) => (value && value < 0.001 ? value.toExponential(1) : Number(value.toPrecision(2)));
-const milliseconds = (seconds) => `${figure(seconds * 1000)} ms`;
+const milliseconds = (seconds) => `${significant(seconds * 1000)} ms`;
 
 function agentText(by, agent, device) {
   const where = `${by === "emulator" ? "an emulator" : "the provider itself"} on the agent ${agent.name}`;
@@ -26,7 +25,7 @@ export function proofText({ verified, by, reason, samples, held_out: heldOut, er
   const claim =
     verified === "outputs"
       ? `It loads, and its outputs match the source's on ${samples ? "sample" : heldOut ? "held-out" : "generated"} inputs ` +
-        `(largest error ${figure(worst)}, tolerance ${figure(tolerance)}).`
+        `(largest error ${significant(worst)}, tolerance ${significant(tolerance)}).`
       : "It loads. Its outputs were not compared.";
   const prover = agent ? agentText(by, agent, device) : (PROVERS[by] ?? `the ${by} runtime, not ONNX Runtime's plugin`);
   return `${claim} Proven by ${prover}.${reason ? ` Note: ${sentence(reason)}` : ""}`;
@@ -60,7 +59,7 @@ export function deviceGap({ device, proofs }) {
   );
 }
 
-const actor = ({ kind, name }) => `the ${kind} ${name}`;
+export const actor = ({ kind, name }) => `the ${kind} ${name}`;
 
 export function reinstatementList({ reinstatements }) {
   const undone = ({ at, by, detail }) =>
@@ -79,4 +78,11 @@ export function failedProofs({ disproofs, files }) {
     return h("li", {}, h("span", { class: "dim" }, head), prose(detail));
   }
   return h("ul", { "aria-label": "Failed proofs" }, disproofs.map(item));
+}
+
+/** Whether machines can check it, and what they say that they found. */
+export function selfTestText({ self_test: file, self_tests_passed: passed, self_tests_failed: failed }) {
+  if (!file) return "It has no self-test, so a machine cannot check it on its own device.";
+  const reported = `It has passed on ${count(passed, "real device")}, failed on ${failed}, by their own reports, which prove nothing.`;
+  return `It has a self-test. ${passed + failed ? reported : "No real device has reported on it."}`;
 }

@@ -4,6 +4,10 @@ import { action, h } from "./dom.js";
 
 const REMEDIES = [
   { option: "shapes", label: "Change the shapes", advice: /--dim|--shape|\(dim|the shapes/ },
+  { option: "quantize", label: "Quantise it", advice: /--quantize|\(quantize\)/ },
+  { option: "maxError", label: "Allow a larger error", advice: /max[_-]error/ },
+  { option: "ranges", label: "Give the inputs' ranges", advice: /--range|\(ranges?\)/ },
+  { option: "fix", label: "Make an input a constant", advice: /--fix|\(fix\)/ },
   { option: "tolerance", label: "Set the tolerance", advice: /\(tolerance\)/ },
   { option: "precision", label: "Choose a precision", advice: /precision|computes in/ },
   { option: "budget", label: "Set the memory budget", advice: /budget/ },

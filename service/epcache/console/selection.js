@@ -1,10 +1,12 @@
-// The files that were chosen: one model or a folder of them, the weight files that they name, and sample inputs.
+// The files that were chosen: one model or a folder of them, the weight files that they name, and real inputs.
 
+import { LINKS } from "./dropping.js";
 import { some } from "./format.js";
-import { emptiness, readModel } from "./onnx.js";
+import { emptiness, pointerFault, readModel } from "./onnx.js";
 
 const isModel = (path) => /\.onnx$/i.test(path);
 const isSamples = (path) => /\.npz$/i.test(path);
+const isInputs = (path) => isSamples(path) || /(^|\/)input_\d+\.pb$/.test(path);
 const baseName = (path) => path.split("/").at(-1);
 
 function beside(model, location) {
@@ -13,46 +15,90 @@ function beside(model, location) {
 }
 
 export class Selection {
-  /** Of the model's file, or of the folder. */
-  name = null;
+  /** The name of the folder that held the files; null if they were chosen one by one. */
+  folder = null;
   files = new Map();
   /** What each model's file says of it, by path. */
   models = new Map();
+  /** Why a file is of no use, by path. It must be removed or replaced. */
+  faults = new Map();
   samples = new Map();
+  calibration = new Map();
+  /** What an application would name as that data: files, a folder or a zip. */
+  calibrationPlaces = [];
+  /** The file that was last found to have changed on the disk. */
+  changedPath = null;
 
   clear() {
     Object.assign(this, new Selection());
   }
 
-  /** A model starts afresh. Other files join what is there. */
+  /** Single files take the place of those with their names. Otherwise a model starts afresh, and other files join. */
   async add({ files, folder }) {
     const paths = [...files.keys()];
-    if (paths.some(isModel)) await this.#start(files, folder);
-    else if (!this.name) throw new Error(`There is no .onnx file among these: ${some(paths, 3) || "none"}.`);
+    const places = folder ? [] : paths.map((path) => this.#placeOf(path));
+    if (places.length && places.every(Boolean)) {
+      for (const [n, path] of paths.entries()) await this.#put(places[n], files.get(path));
+      this.changedPath = null;
+    } else if (paths.some(isModel)) await this.#start(files, folder);
+    else if (!this.name)
+      throw new Error(`There is no .onnx file among these: ${some(paths, 3)}. ${folder ? LINKS : ""}`);
     else if (!this.#join(files, folder)) {
       throw new Error(`Not taken: ${some(paths, 3)}. It is no model, no .npz, and no weight file of ${this.name}.`);
     }
+    if (!this.models.size) {
+      const [fault] = this.faults.values();
+      this.clear();
+      throw new Error(fault);
+    }
     for (const { path, file } of this.weights) {
       const cause = file && (await emptiness(file));
-      if (cause && this.files.delete(path)) throw new Error(`${path} ${cause}`);
+      if (!cause) continue;
+      this.files.delete(path);
+      this.faults.delete(path);
+      throw new Error(`${path} ${cause}`);
     }
+  }
+
+  calibrateWith({ files, folder }, places) {
+    const inputs = [...files].filter(([path]) => isInputs(path));
+    if (!inputs.length)
+      throw new Error(`There is no .npz file and no input_N.pb file in ${folder ?? some(places, 3)}.`);
+    this.calibration = new Map(inputs.map(([path, file]) => [path.replace(/npz$/i, "npz"), file]));
+    this.calibrationPlaces = places;
   }
 
   remove(path) {
     if (this.samples.delete(path)) return;
-    this.files.delete(path);
-    this.models.delete(path);
+    for (const byPath of [this.files, this.models, this.faults]) byPath.delete(path);
     if (!this.models.size) this.clear();
-    else if (!this.isBundle) this.name = [...this.models.keys()][0];
+  }
+
+  /** Of the folder, or of the model's file. */
+  get name() {
+    if (this.isBundle) return this.folder ?? some([...this.models.keys()], 2);
+    return [...this.models.keys()][0] ?? null;
+  }
+
+  get isChat() {
+    return this.models.size > 0 && [...this.files.keys()].some((path) => baseName(path) === "genai_config.json");
   }
 
   get isBundle() {
-    return this.models.size > 1;
+    return this.models.size > 1 || this.isChat;
   }
 
+  /** Those whose name several models have say which `model` they are of. */
   get inputs() {
-    const all = [...this.models.values()].flatMap(({ inputs }) => inputs);
-    return [...new Map(all.map((input) => [JSON.stringify(input), input])).values()];
+    const all = [...this.models].flatMap(([model, { inputs }]) => inputs.map((input) => ({ ...input, model })));
+    const byName = Map.groupBy(all, ({ name }) => name);
+    return all.map((input) => (byName.get(input.name).length > 1 ? input : { ...input, model: undefined }));
+  }
+
+  /** The faults of the files that would be sent, and of models that cannot be read. */
+  get obstacles() {
+    const { needed } = this;
+    return new Map([...this.faults].filter(([path]) => isModel(path) || needed.has(path)));
   }
 
   /** Each has the `location` that its model spells, its `path` among the files, and the `file` if it is here. */
@@ -76,20 +122,46 @@ export class Selection {
   }
 
   /** The fields that name the files in a request, given each one's digest. */
-  source(digests) {
+  source(digests, { buckets, quantize }) {
     const byPath = (pairs) => Object.fromEntries([...pairs].map(([path, file]) => [path, digests.get(file)]));
-    const samples = byPath(this.samples);
-    if (this.isBundle) return { folder: byPath(this.needed), samples };
+    const inputs = { samples: byPath(this.samples), calibration: byPath(quantize ? this.calibration : []) };
+    if (this.isBundle) return { folder: byPath(this.needed), ...inputs };
     const files = byPath(this.weights.map(({ location, file }) => [location, file]));
-    return { model: digests.get(this.files.get(this.name)), files, samples };
+    const model = digests.get(this.files.get(this.name));
+    // Buckets make a bundle, in which the model has the name that the command gives it too.
+    return Object.keys(buckets).length
+      ? { folder: { "model.onnx": model, ...files }, ...inputs }
+      : { model, files, ...inputs };
+  }
+
+  /** The path of the file that one with this name is to replace, if any. */
+  #placeOf(name) {
+    if (this.changedPath && baseName(this.changedPath) === name && this.files.has(this.changedPath))
+      return this.changedPath;
+    // A lone model with the same name may well be another, which must not get this one's weights.
+    if (!this.isBundle && !this.obstacles.size) return null;
+    const alike = [...new Set([...this.files.keys(), ...this.missing])].filter((path) => baseName(path) === name);
+    if (alike.length > 1)
+      throw new Error(`${some(alike, 2)} have the same name. Drop the folder that holds the model.`);
+    return alike[0];
+  }
+
+  async #put(path, file) {
+    this.files.set(path, file);
+    this.faults.delete(path);
+    try {
+      if (isModel(path)) this.models.set(path, await readModel(path, file));
+      else if (await pointerFault(file)) this.faults.set(path, `${path} ${await pointerFault(file)}`);
+    } catch (error) {
+      this.models.delete(path);
+      this.faults.set(path, error.message);
+    }
   }
 
   async #start(files, folder) {
     this.clear(); // first, so that a bad file does not leave the model before it chosen
-    const models = new Map();
-    for (const path of [...files.keys()].filter(isModel).sort())
-      models.set(path, await readModel(path, files.get(path)));
-    Object.assign(this, { files, models, name: models.size > 1 ? (folder ?? "models") : [...models.keys()][0] });
+    this.folder = folder;
+    for (const path of [...files.keys()].sort()) await this.#put(path, files.get(path));
     const read = new Set(this.weights.map(({ path }) => path));
     const others = new Map([...files].filter(([path]) => !isModel(path) && !read.has(path)));
     // A folder of models is carried over as it is.
@@ -108,6 +180,7 @@ export class Selection {
       if (rival) throw new Error(`${some(alike, 2)} have the same name. Drop the folder that holds the model.`);
       if (!place && !isSamples(path)) continue;
       if (this.files.get(path) === file) this.files.delete(path);
+      this.faults.delete(place);
       if (place) this.files.set(place, file);
       else samples.set(path.replace(/npz$/i, "npz"), file);
       hasWeights ||= Boolean(place);

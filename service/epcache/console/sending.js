@@ -6,7 +6,8 @@ import { size } from "./format.js";
 import { Sha256 } from "./sha256.js";
 
 const firstDigests = new WeakMap();
-const changed = (name) => new Error(`${name} has changed or gone since you chose it. Choose the file again.`);
+const changed = (name, advice = "Choose the file again.") =>
+  Object.assign(new Error(`${name} has changed or gone since you chose it. ${advice}`), { changedPath: name });
 
 export class Sending {
   digests = new Map();
@@ -28,7 +29,7 @@ export class Sending {
   /** Reads every file again, since one that was overwritten must not pass for what it was. */
   async hash() {
     for (const isCurrent of new Set(this.#files.map(([, file]) => file.isCurrent))) {
-      if (isCurrent && !(await isCurrent())) throw changed("The zip");
+      if (isCurrent && !(await isCurrent())) throw changed("The zip", "Choose it again.");
     }
     await this.#each("Read", this.#files, async (name, file, show) => {
       const digest = await this.#digestOf(name, file, show);

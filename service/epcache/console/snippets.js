@@ -4,9 +4,8 @@ import { address, token } from "./api.js";
 
 const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const python = (value) => (value === true ? "True" : JSON.stringify(value));
-const CLIENT_OPTIONS = "target dims shapes ranges fix options cpu precision tolerance memory_budget require keep_failed".split(
-  " ",
-);
+const CLIENT_OPTIONS = `target dims shapes buckets ranges fix quantize max_error prompt_window context_length attention
+  options cpu precision tolerance memory_budget require keep_failed`.split(/\s+/);
 const isSet = (value) =>
   value != null && value !== false && (typeof value !== "object" || Object.keys(value).length > 0);
 
@@ -21,21 +20,36 @@ export function curlLines(tar, folder) {
   ].join("\n");
 }
 
+/** `bundle` takes a folder, so files that were chosen one by one are first copied into one. */
+function gatheringLines(folder, paths) {
+  return [
+    `for path in ${python(paths)}:`,
+    `    copy = os.path.join(${python(folder)}, path)`,
+    "    os.makedirs(os.path.dirname(copy), exist_ok=True)",
+    "    shutil.copy2(path, copy)",
+    "",
+  ];
+}
+
 /** Calls `session` or `bundle`, which start from the source, and fall back to it. */
-export function clientLines(call, source, build) {
+export function clientLines({ name, isFolder, loosePaths, calibration }, build, key) {
+  const [call, variable] = isFolder ? ["bundle", "folder"] : ["session", "session"];
+  const source = loosePaths ? `models-${key.slice(0, 8)}` : name;
+  const imports = [(token.get() || loosePaths) && "import os", loosePaths && "import shutil"].filter(Boolean);
   const given = [
     ["server", python(address("/").slice(0, -1))],
     ...(token.get() ? [["token", 'os.environ["EPCACHE_TOKEN"]']] : []),
     ...CLIENT_OPTIONS.filter((name) => isSet(build[name])).map((name) => [name, python(build[name])]),
+    ...(build.quantize ? [["calibration", python(calibration)]] : []),
     ...(build.verify === "load" ? [["verify", '"load"']] : []),
   ];
-  const variable = call === "bundle" ? "folder" : "session";
   return [
     "# Needs epcache-client, onnxruntime and the provider's plugin. A path is from the current folder.",
     "# On a machine that the target does not fit, it says why and uses the source.",
-    ...(token.get() ? ["import os", ""] : []),
+    ...(imports.length ? [...imports, ""] : []),
     "import epcache_client",
     "",
+    ...(loosePaths ? gatheringLines(source, loosePaths) : []),
     `${variable} = epcache_client.${call}(`,
     `    ${python(source)},`,
     ...given.map(([name, value]) => `    ${name}=${value},`),
@@ -53,9 +67,7 @@ export function runtimeLines(folder, model, { target, provider, device, provider
   const library = plugin ? "plugin.get_library_path()" : 'os.environ["PLUGIN_LIBRARY"]';
   const exit = (text) => `    raise SystemExit(${python(text)})`;
   return [
-    plugin
-      ? `# Needs: pip install onnxruntime ${plugin.distribution}`
-      : "# Needs the plugin's path in PLUGIN_LIBRARY.",
+    plugin ? `# Needs: pip install onnxruntime ${plugin.distribution}` : "# Needs the plugin's path in PLUGIN_LIBRARY.",
     "import os",
     "",
     'os.environ["ORT_DISABLE_TELEMETRY"] = "1"',
@@ -71,7 +83,9 @@ export function runtimeLines(folder, model, { target, provider, device, provider
     "if not devices:",
     exit(`${provider} finds no ${device.toUpperCase()} on this machine. ${plugin?.needs ?? ""}`.trim()),
     `chosen = ${python(options)}`,
-    ...Object.entries(plugin?.library_options ?? {}).map(([name, find]) => `chosen[${python(name)}] = plugin.${find}()`),
+    ...Object.entries(plugin?.library_options ?? {}).map(
+      ([name, find]) => `chosen[${python(name)}] = plugin.${find}()`,
+    ),
     "options = ort.SessionOptions()",
     "options.add_provider_for_devices(devices[:1], chosen)",
     "try:",

@@ -2,6 +2,7 @@
 
 import { download, get } from "./api.js";
 import { action, h } from "./dom.js";
+import { fileStem } from "./format.js";
 import { curlLines, runtimeLines } from "./snippets.js";
 
 /** `lines` is the text, or a promise of it. */
@@ -26,23 +27,25 @@ function snippet(title, lines) {
   );
 }
 
-/** A name that no other target or shape of the model downloads under. */
-const nameOf = (model, { target, key }) => `${model.replace(/\.onnx$/i, "")}-${target}-${key.slice(0, 8)}`;
+/** A name that no other target or shape of the model downloads under, and that any system allows. */
+const nameOf = (title, { target, key }) => `${fileStem(title)}-${target}-${key.slice(0, 8)}`;
 
 function taking(name, tar, python, ...more) {
-  const save = action("Download", () => download(tar, `${name}.tar`), { class: "primary" });
+  // Without a token the browser follows a link, and takes the server's word for the name.
+  const named = `${tar}${tar.includes("?") ? "&" : "?"}${new URLSearchParams({ save_as: `${name}.tar` })}`;
+  const save = action("Download", () => download(named, `${name}.tar`), { class: "primary" });
   return h(
     "div",
     { class: "stack" },
     h("div", { class: "row" }, save, more),
     snippet("curl", curlLines(tar, name)),
-    snippet("Python", python),
+    python && snippet("Python", python),
   );
 }
 
 /** `built` is a result or a manifest. Without `python`, the lines open what was downloaded. */
-export function artifactTaking(built, { model, python, canEmbed = true }, ...more) {
-  const name = nameOf(model, built);
+export function artifactTaking(built, { model, title, python, canEmbed = true }, ...more) {
+  const name = nameOf(title ?? model, built);
   const tar = `/v1/artifacts/${built.key}/tar?${new URLSearchParams({ name: model })}`;
   const embedded = `/v1/artifacts/${built.key}/embedded/${encodeURIComponent(`${name}.onnx`)}`;
   const asOneFile = canEmbed && action("Download as one .onnx", () => download(embedded, `${name}.onnx`));
@@ -50,4 +53,4 @@ export function artifactTaking(built, { model, python, canEmbed = true }, ...mor
   return taking(name, tar, lines, asOneFile, more);
 }
 
-export const bundleTaking = (bundle, folder, python) => taking(nameOf(folder, bundle), bundle.tar, python);
+export const bundleTaking = (bundle, title, python, ...more) => taking(nameOf(title, bundle), bundle.tar, python, more);

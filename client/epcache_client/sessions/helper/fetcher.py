@@ -55,6 +55,8 @@ class Fetcher:
         self._client = Client(self._request.server, self._request.token, patience=_RETRY_SECONDS, machine_id=machine_id)
         if task.cached and cache.digests_of(task.cached.entry):
             self._client._cached_key = task.cached.key
+        if self._request.is_path:
+            self._client._title = Path(self._request.model).name
         self._client._server.waits_when_busy = False
 
     def close(self) -> None:

@@ -193,6 +193,8 @@ jobs = Table(
     Column("labels", Text),
     # `Actor`.
     Column("asked_by", JSON),
+    # The keys of the bundles that are made of its results.
+    Column("bundles", JSON),
     Index("jobs_by_past_identity", "namespace", "past_identity"),
     Index("jobs_by_identity", "namespace", "identity", unique=True),
     Index("jobs_by_time", "namespace", "created_at"),

@@ -65,24 +65,27 @@ def _drop_withdrawn_proofs(connection: Connection, manifest: Manifest) -> None:
 
 
 class Artifacts:
-    def __init__(self, store: Store, namespace: str, files: StoredFiles | None = None) -> None:
+    def __init__(
+        self, store: Store, namespace: str, files: StoredFiles | None = None, *, records_use: bool = True
+    ) -> None:
+        self._records_use = records_use
         self._store = store
         self._database = store.database
         self._namespace = namespace
         self._contents = files or StoredFiles(store, namespace)
 
-    def get(self, key: str, *, rehash: bool = False, is_use: bool = True) -> Manifest | None:
+    def get(self, key: str, *, rehash: bool = False) -> Manifest | None:
         """Return an artifact's manifest and record the use. Raises `DamagedError`; `rehash` checks every byte."""
         row = self._database.row(f"{_SELECT} :key", namespace=self._namespace, key=key)
-        return self._open(*row, rehash=rehash, is_use=is_use) if row else None
+        return self._open(*row, rehash=rehash) if row else None
 
     def by_request(self, request_key: str) -> Manifest | None:
         """Return the manifest of the artifact that a request key leads to, as `get` does."""
         query = f"{_SELECT} (SELECT key FROM aliases WHERE namespace = :namespace AND request_key = :request_key)"
         row = self._database.row(query, namespace=self._namespace, request_key=request_key)
-        return self._open(*row, rehash=False, is_use=True) if row else None
+        return self._open(*row, rehash=False) if row else None
 
-    def _open(self, key: str, stored: str, used_at: float, *, rehash: bool, is_use: bool) -> Manifest:
+    def _open(self, key: str, stored: str, used_at: float, *, rehash: bool) -> Manifest:
         try:
             manifest = Manifest.model_validate_json(stored)
         except ValidationError:
@@ -90,7 +93,7 @@ class Artifacts:
         for file in manifest.stored_files():
             if fault := self._contents.find_damage(file.sha256, rehash=rehash):
                 raise DamagedError(f"its stored file {file.name} {fault}")
-        if is_use and used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+        if self._records_use and used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
             row = update(artifacts).filter_by(namespace=self._namespace, key=key).execution_options(records_use=True)
             # Neither a full disk nor a busy one must hold up a hit.
             with contextlib.suppress(OSError), self._database.write(durable=False) as connection:

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Select, delete, insert, select, update
+from pydantic import ValidationError
+from sqlalchemy import Connection, Select, delete, insert, select, tuple_, update
 
 from epcache.domain.bundle_layout import BundleLayout, BundlePlan
 from epcache.domain.bundle_results import BundleContents
@@ -18,6 +19,7 @@ from epcache.store.store import Store
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import ACTIVE, StoredFile
 from epcache_client.protocol.bundles import BundleSummary
+from epcache_client.protocol.spec import OpenModel
 
 _USE_RESOLUTION_SECONDS = 1
 _REREAD_SECONDS = 10
@@ -31,6 +33,21 @@ class StoredBundle(NamedTuple):
     """None until it is first put together."""
     job: str | None
     """The job whose results it has yet to take."""
+
+
+class BundleQuery(NamedTuple):
+    limit: int
+    after: str = ""
+    cursor: str = ""
+    search: str = ""
+    by_use: bool = False
+    """These are as in a query for artifacts."""
+
+
+class _Standing(OpenModel):
+    """All that a list needs of a manifest."""
+
+    disproved: bool = False
 
 
 def no_such_bundle(key: str) -> Problem:
@@ -75,7 +92,8 @@ def delete_failed_before(connection: Connection, before: float) -> None:
 
 
 class Bundles:
-    def __init__(self, store: Store, namespace: str, keep_failed_seconds: float) -> None:
+    def __init__(self, store: Store, namespace: str, keep_failed_seconds: float, *, records_use: bool = True) -> None:
+        self._records_use = records_use
         self._store = store
         self._database = store.database
         self._namespace = namespace
@@ -87,7 +105,7 @@ class Bundles:
             row = connection.execute(select(bundles).filter_by(**self._row(key))).first()
         if row is None:
             return None
-        if row.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
+        if self._records_use and row.used_at < self._database.now() - _USE_RESOLUTION_SECONDS:
             use = update(bundles).filter_by(**self._row(key)).execution_options(records_use=True)
             # Neither a full disk nor a busy one must hold up a hit.
             with contextlib.suppress(OSError), self._database.write(durable=False) as connection:
@@ -109,6 +127,8 @@ class Bundles:
                 content = {"layout": plan.layout.model_dump_json(), "pinned": False}
                 connection.execute(insert(bundles), self._row(plan.key) | values | labels | content)
             holds.hold(connection, self._namespace, owner_of(plan.key), plan.layout.folder.values())
+            if job and plan.key not in (known := connection.scalar(select(jobs.c.bundles).filter_by(id=job)) or []):
+                connection.execute(update(jobs).filter_by(id=job).values(bundles=[*known, plan.key]))
 
     def complete(self, key: str, layout: BundleLayout, contents: BundleContents, job: str | None) -> None:
         """Record what a bundle is made of, which `job` compiled. Raises `not_found` if any of it has gone meanwhile."""
@@ -145,16 +165,19 @@ class Bundles:
         with self._database.read() as connection:
             return [key for namespace, key in with_ended_job(connection) if namespace == self._namespace]
 
-    def page(self, limit: int, after: str, search: str = "") -> list[BundleSummary]:
-        """Return the bundles that follow the key `after`."""
-        columns = bundles.c
+    def page(self, wanted: BundleQuery) -> list[BundleSummary]:
+        """Return a page of bundles: in the order of their keys or, `by_use`, the last used first."""
+        columns, (used_at, _, key) = bundles.c, wanted.cursor.partition("-")
         query = select(columns.key, columns.title, columns.target, columns.used_at, columns.pinned, columns.contents)
-        query = query.filter_by(namespace=self._namespace).where(columns.key > after, columns.contents.is_not(None))
-        query = query.where(matching(search, columns.key, columns.title, columns.target))
+        query = query.filter_by(namespace=self._namespace).where(columns.contents.is_not(None)).limit(wanted.limit)
+        query = query.where(matching(wanted.search, columns.key, columns.title, columns.target))
+        if wanted.by_use:
+            query = query.order_by(columns.used_at.desc(), columns.key.desc())
+            query = query.where(tuple_(columns.used_at, columns.key) < (float(used_at), key)) if key else query
+        else:
+            query = query.where(columns.key > (key or wanted.after)).order_by(columns.key)
         with self._database.read() as connection:
-            rows = connection.execute(query.order_by(columns.key).limit(limit)).all()
-        parts = [sorted(set(BundleContents.model_validate_json(row.contents).artifacts.values())) for row in rows]
-        return [BundleSummary(**row._asdict(), artifacts=keys) for row, keys in zip(rows, parts, strict=True)]
+            return [self._summary(connection, row) for row in connection.execute(query).all()]
 
     def pin(self, key: str, pinned: bool) -> None:
         """Set whether a bundle and its artifacts are protected from eviction and deletion. Raises `not_found`."""
@@ -193,14 +216,29 @@ class Bundles:
             remove_artifact(connection, self._namespace, key)
         self._store.collector.collect()
 
-    def containing(self, keys: Collection[str]) -> dict[str, list[str]]:
-        """Return the keys of the bundles that each of these artifacts is part of."""
-        query = select(members).filter_by(namespace=self._namespace).where(members.c.artifact.in_(keys))
-        found: dict[str, list[str]] = {key: [] for key in keys}
+    def containing(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
+        """Return the title of each bundle that each of these artifacts is part of, by the bundle's key."""
+        same = (bundles.c.namespace == members.c.namespace) & (bundles.c.key == members.c.bundle)
+        query = select(members, bundles.c.title).join_from(members, bundles, same)
+        query = query.where(members.c.namespace == self._namespace, members.c.artifact.in_(keys))
+        found: dict[str, dict[str, str]] = {key: {} for key in keys}
         with self._database.read() as connection:
             for row in connection.execute(query.order_by(members.c.bundle)):
-                found[row.artifact].append(row.bundle)
+                found[row.artifact][row.bundle] = row.title
         return found
+
+    def _summary(self, connection: Connection, row: Any) -> BundleSummary:
+        contents = BundleContents.model_validate_json(row.contents)
+        keys = sorted(set(contents.artifacts.values()))
+        stored = select(artifacts.c.manifest).filter_by(namespace=self._namespace).where(artifacts.c.key.in_(keys))
+        disproved = False
+        for manifest in connection.scalars(stored):
+            with contextlib.suppress(ValidationError):  # fsck reports those
+                disproved |= _Standing.model_validate_json(manifest).disproved
+        cursor = f"{row.used_at!r}-{row.key}"
+        return BundleSummary(
+            **row._asdict(), artifacts=keys, failed=list(contents.failed), disproved=disproved, cursor=cursor
+        )
 
     def _row(self, key: str) -> dict[str, Any]:
         return {"namespace": self._namespace, "key": key}

@@ -48,15 +48,17 @@ def missing_uploads(digests: list[str]) -> Problem:
 
 
 class Cache:
-    def __init__(self, settings: Settings, store: Store, namespace: str, actor: Actor | None = None) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, namespace: str, actor: Actor | None = None, *, records_use: bool = True
+    ) -> None:
         """`actor` is whom the records name for what is done through this object."""
         self.actor = actor
         self.settings = settings
         self.store = store
         self.namespace = namespace
         self.files = StoredFiles(store, namespace)
-        self.artifacts = Artifacts(store, namespace, self.files)
-        self.bundles = Bundles(store, namespace, settings.keep_failed_hours * 3600)
+        self.artifacts = Artifacts(store, namespace, self.files, records_use=records_use)
+        self.bundles = Bundles(store, namespace, settings.keep_failed_hours * 3600, records_use=records_use)
         self.outlines = Outlines(store.database, namespace)
         self.disproofs = Disproofs(store, namespace)
         self.faults = Faults(store.database, namespace)
@@ -70,6 +72,10 @@ class Cache:
     def used_by(self, actor: Actor | None) -> "Cache":
         """Return the same cache, for somebody else."""
         return Cache(self.settings, self.store, self.namespace, actor)
+
+    def for_looking(self) -> "Cache":
+        """Return the same cache, in which reading a result does not keep it from eviction."""
+        return Cache(self.settings, self.store, self.namespace, self.actor, records_use=False)
 
     def targets(self, workers: Catalog, aliases: Mapping[str, str]) -> Targets:
         """Return the workers' targets and those of the namespace's agents, as they are for one request."""
@@ -152,10 +158,10 @@ class Cache:
             self.files.put(task, {digest: received[digest] for digest in digests - stored})
             yield
 
-    def manifest(self, key: str, *, rehash: bool = False, is_use: bool = True) -> Manifest:
+    def manifest(self, key: str, *, rehash: bool = False) -> Manifest:
         """Return an artifact's manifest. Raises `not_found`, also for damage, which `rehash` looks harder for."""
         try:
-            manifest = self.artifacts.get(key, rehash=rehash, is_use=is_use)
+            manifest = self.artifacts.get(key, rehash=rehash)
         except DamagedError as damage:
             raise damaged(damage) from None
         if manifest is None:
@@ -165,7 +171,7 @@ class Cache:
 
     def describe(self, key: str) -> Manifest:
         """Return an artifact's manifest with what machines have reported of it. That is no use of the artifact."""
-        manifest = self.manifest(key, is_use=False)
+        manifest = self.for_looking().manifest(key)
         manifest.self_tests_passed, manifest.self_tests_failed = self.machines.self_tests(key)
         return manifest
 
@@ -206,7 +212,7 @@ class Cache:
         page = list_artifacts(self.store.database, self.namespace, wanted)
         containing = self.bundles.containing([each.key for each in page])
         for each in page:
-            each.bundles = containing[each.key]
+            each.bundles, each.bundle_titles = list(containing[each.key]), list(containing[each.key].values())
         return page
 
     def source_digests(self, version: ModelVersion) -> list[str]:

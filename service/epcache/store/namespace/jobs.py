@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from sqlalchemy import Connection, Select, delete, func, insert, select, update
 
+from epcache.domain.bundle_layout import BundleLayout
 from epcache.domain.results import Outcomes, all_or_raise
 from epcache.store.index import deliveries, holds, usage
 from epcache.store.index.database import Database
 from epcache.store.index.disproof_record import Faults
 from epcache.store.index.records import JobRecord
-from epcache.store.index.schema import artifacts, blobs, jobs, tasks
+from epcache.store.index.schema import artifacts, blobs, bundles, jobs, tasks
 from epcache.store.index.search import labels_of, matching
 from epcache.store.namespace.disproofs import Disproofs
 from epcache.store.store import Store
@@ -22,6 +23,7 @@ from epcache_client.protocol.builds import ACTIVE, CompileResult, Job, Status
 from epcache_client.protocol.manifest import Actor
 
 MAX_LOG_CHARACTERS = 256 * 1024
+FILES_GONE = "The job's files are gone, so send the model again. keep_failed_hours keeps them."
 IS_ACTIVE = jobs.c.status.in_(ACTIVE)
 _WITHOUT_LOG = select(*(column for column in jobs.c if column.name not in ("log", "outcomes")))
 _WORTH_A_RETRY = ("cancelled", "internal_error", "missing_uploads")
@@ -116,6 +118,20 @@ class Jobs:
             rows = connection.execute(query).all()
         return self._describe(rows)
 
+    def latest(self, identity: str) -> Job | None:
+        """Return the last job of that identity, whether or not it has ended."""
+        own = _WITHOUT_LOG.filter_by(namespace=self._namespace).order_by(jobs.c.created_at.desc()).limit(1)
+        with self._database.read() as connection:
+            row = connection.execute(own.filter_by(identity=identity)).first()
+            row = row or connection.execute(own.filter_by(past_identity=identity)).first()
+        return self._describe([row])[0] if row else None
+
+    def targets_of(self, titles: Collection[str]) -> set[str]:
+        """Return the targets of the jobs that have one of these titles."""
+        query = select(jobs.c.targets).filter_by(namespace=self._namespace).where(jobs.c.title.in_(titles)).distinct()
+        with self._database.read() as connection:
+            return {target for each in connection.scalars(query) for target in (each or "").split()}
+
     def last_failure(self, identity: str, within_seconds: float) -> Problem | None:
         """Return why the latest job of that identity failed, if it did so lately."""
         query = select(jobs.c.problem).filter_by(namespace=self._namespace, past_identity=identity)
@@ -194,21 +210,24 @@ class Jobs:
         self._disproofs.mark_disproved([result for job in found for result in job.results])
         for job in found:
             job.result = next(iter(job.results), None)
-            job.retryable = self._is_retryable(job)
+            if job.problem and (job.problem.transient or job.problem.code in _WORTH_A_RETRY):
+                job.retryable = self._has_files(job)
+                job.no_retry = None if job.retryable else FILES_GONE
             # Not stored with the problem, since more may be found later, and a reinstatement may undo it.
             if job.problem and (faults := self._faults.of(job.order.digests())):
                 job.problem = job.problem.model_copy(update={"faults": faults})
         return found
 
-    def _is_retryable(self, job: Job) -> bool:
-        if not job.problem or not (job.problem.transient or job.problem.code in _WORTH_A_RETRY):
-            return False
+    def _has_files(self, job: Job) -> bool:
         digests = job.order.digests()
+        layouts = select(bundles.c.layout).filter_by(namespace=self._namespace).where(bundles.c.key.in_(job.bundles))
         stored = select(func.count()).select_from(blobs).filter_by(namespace=self._namespace)
         with self._database.read() as connection:
             # A delivery downloads the files again.
             if connection.execute(deliveries.failed_with(self._namespace, job.id)).first():
                 return True
+            for layout in connection.scalars(layouts) if job.bundles else ():
+                digests.update(BundleLayout.model_validate_json(layout).folder.values())
             return connection.scalar(stored.where(blobs.c.digest.in_(digests))) == len(digests)
 
     def _row(self, connection: Connection, query: Select[Any], job_id: str) -> Any:
@@ -229,6 +248,7 @@ def _job(row: Mapping[str, Any]) -> Job:
     order = JobRecord.model_validate(row["record"]).request()
     problem = row["problem"] and Problem.from_document(row["problem"]).document()
     fields = {**row, "url": f"/v1/jobs/{row['id']}", "order": order, "result": None, "problem": problem}
+    fields["bundles"] = row["bundles"] or []
     try:
         return Job.model_validate(fields)
     except ValidationError:

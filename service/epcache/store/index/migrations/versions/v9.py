@@ -10,6 +10,7 @@ down_revision = "8"
 def upgrade() -> None:
     op.add_column("model_versions", Column("device_source", Boolean))
     op.add_column("model_versions", Column("credits", JSON))
+    op.add_column("jobs", Column("bundles", JSON))
     op.add_column("model_aliases", Column("candidate", String))
     op.add_column("model_aliases", Column("rollout", JSON))
     op.create_table(
