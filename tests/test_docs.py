@@ -36,7 +36,7 @@ def shell(script, server, folder):
 
 def test_the_readme_and_the_library_page(server, tmp_path):
     (tmp_path / "minilm.onnx").symlink_to(models.minilm())
-    _, with_command, with_curl = examples("README.md", "sh")
+    *_, with_command, with_curl = examples("README.md", "sh")
     shell(with_command.split("\n", 1)[1] + with_curl, server, tmp_path)
     printed = subprocess.check_output([sys.executable, "-c", *examples("README.md", "python")], cwd=tmp_path)
     assert b"(1, 4, 384)" in printed.splitlines()

@@ -3,7 +3,7 @@
 import { get, submit } from "./api.js";
 import { Choices } from "./choices.js";
 import { action, fill, h, heading, notify, problemText, prose, refresh } from "./dom.js";
-import { chosen, dropped, LINKS, unpacked } from "./dropping.js";
+import { chosen, dropped, LINKS, noFiles, unpacked } from "./dropping.js";
 import { fileRow, fileRows } from "./file_list.js";
 import { count, fileStem, some } from "./format.js";
 import { cachedCard, jobCard } from "./job_card.js";
@@ -230,7 +230,8 @@ async function restore() {
 
 function picker(attributes, use = take) {
   function onchange({ target }) {
-    use(chosen(target));
+    if (target.webkitdirectory && !target.files.length) notify(noFiles().message);
+    else use(chosen(target));
     target.value = "";
   }
   return h("input", { type: "file", onchange, ...attributes });

@@ -3,7 +3,7 @@
 import { unzip } from "./zip.js";
 
 export const LINKS =
-  "A browser leaves the links out of a dropped folder, and a snapshot in the Hugging Face cache has only links. " +
+  "A browser leaves the links out of a folder, and a snapshot in the Hugging Face cache has only links. " +
   "Copy it with `cp -rL` and drop the copy, or give it to `epcache compile`.";
 const MAX_FILES = 100_000;
 // What systems, Git and the Hugging Face Hub leave in a folder.
@@ -30,11 +30,12 @@ export async function dropped({ items }) {
     if (entry?.isDirectory) await walk(entry, entry.name, found);
     else found.push([file.name, file]);
   }
-  if (files.length && !found.length) throw new Error(`The browser shows no file in that folder. ${LINKS}`);
+  if (files.length && !found.length) throw noFiles();
   return found;
 }
 
 export const chosen = ({ files }) => [...files].map((file) => [file.webkitRelativePath || file.name, file]);
+export const noFiles = () => new Error(`The browser shows no file in that folder. ${LINKS}`);
 
 /** Resolves to the files by path, with zips unpacked, and the name of the one folder that held them all, if one did. */
 export async function unpacked(given) {

@@ -2,9 +2,9 @@
 
 import { quantisationText } from "./agreement.js";
 import { get } from "./api.js";
-import { h, link, poll, problemText, prose, refresh } from "./dom.js";
+import { h, link, note, poll, problemText, prose, refresh } from "./dom.js";
 import { shareText } from "./flow.js";
-import { count, short, size, some } from "./format.js";
+import { count, sentence, short, size, some } from "./format.js";
 import { proofText, repairList } from "./proof.js";
 import { clientLines } from "./snippets.js";
 import { artifactTaking, bundleTaking } from "./taking.js";
@@ -17,6 +17,12 @@ const FAULTS = {
 const sizeOf = ({ files }) => size(files.reduce((sum, file) => sum + file.size, 0));
 const partsOf = (report) =>
   `${count(report.partitions, "partition")}, ${count(report.nodes_on_cpu, "node")} on the CPU`;
+
+/** What the proofs did not try, or tried on something else, such as a graph apart from its shared blob. */
+const reservations = (reports) =>
+  [...new Set(reports.flatMap(({ proof }) => [...proof.notes, ...proof.left_out]))].map((text) =>
+    note(`Note: ${sentence(text)}`),
+  );
 
 /** All that finds a result again, and tells it from a later one under the same key. */
 export const markOf = ({ kind, key, model, files }) => ({
@@ -40,7 +46,7 @@ function artifact(answer, { build, subject, title }) {
       h("code", {}, short(key)),
       ".",
     ),
-    h("p", { class: "dim" }, proofText(report.proof)),
+    h("p", { class: "dim" }, proofText(report.proof), reservations([report])),
     report.quantisation && h("p", { class: "dim" }, quantisationText(report.quantisation)),
     report.cut_to_fit && h("p", { class: "dim" }, report.cut_to_fit),
     report.repairs.length > 0 && repairList(report.repairs),
@@ -73,6 +79,7 @@ function bundle(answer, { build, subject, title, isOwnPage }) {
       ".",
     ),
     h("ul", { "aria-label": "Models" }, Object.entries(models).map(model)),
+    h("p", {}, reservations(Object.values(models).map(({ report }) => report))),
     Object.entries(failed).map(([path, { detail }]) => problemText(`${path} stays as it is. ${detail}`)),
     excluded.length > 0 && h("p", { class: "dim" }, `Carried over, and not compiled: ${some(excluded)}.`),
     bundleTaking(
