@@ -243,6 +243,7 @@ def test_a_folders_files_can_be_swapped_and_removed_and_links_are_explained(brow
         button(page, "Remove big.onnx").click()
         drop(page, {"vocabulary.bin": b"words", "encoder.onnx": new})
         expect(files).not_to_contain_text("Git LFS")
+        assert page.questions[-1].startswith("Put it in the place of encoder.onnx in speech?")
         builds = compile_and_queue(page, stuck)
         assert [each["model"] for each in builds] == [sha256(new), sha256(folder.files["onnx/decoder.onnx"])]
         button(page, "Start over").click()

@@ -22,9 +22,9 @@ def test_a_partition_has_the_operators_between_its_inputs_and_its_outputs():
     parts = flow_of(Cutter(source), compiled, {"b", "d"})["parts"]
 
     assert [list(part.values()) for part in parts] == [
-        ["partition", {"Relu": 2, "MatMul": 1}, [], ["x"], [], ["b"]],
-        ["cpu", {"Softplus": 1, "Add": 1}, [0], [], [], ["d"]],
-        ["partition", {"Mul": 1}, [1], ["x"], ["y"], []],
+        ["partition", {"Relu": 2, "MatMul": 1}, [], [], ["x"], [], ["b"]],
+        ["cpu", {"Softplus": 1, "Add": 1}, ["d", "e"], [0], [], [], ["d"]],
+        ["partition", {"Mul": 1}, [], [1], ["x"], ["y"], []],
     ]
 
 

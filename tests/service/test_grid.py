@@ -36,6 +36,13 @@ def test_a_build_of_the_same_file_with_other_options_fills_no_cell(server):
     )
     (listed,) = ok(server.http.get("/v1/artifacts", params={"search": built["key"]}))["artifacts"]
     assert listed["used_at"].startswith("1970")  # looking at it was no use
+    other = server.compile(source, verify="load", cpu="Tanh", dim="batch=8")
+    ok(server.http.put(f"/v1/aliases/{name}:prod", json={"version": "1"}))
+    ok(resolve(server, f"{name}:prod"))
+    grid = ok(server.http.post("/v1/grid", json={"models": [f"{name}:1"], "dims": {"batch": 8}}))
+    assert grid["cells"][f"{name}:1"][AVX2]["key"] == other["key"]
+    with cache_in(server.data) as cache:
+        assert [cache.releases.serves(each["key"]) for each in (built, other)] == [True, False]
     disprove(server.data, built)
     assert cells(server, f"{name}:1")[0]["state"] == "not_built"
     assert cells(server, f"{name}:1", target="nothing")[0]["code"] == "unknown_target"

@@ -100,7 +100,7 @@ class Submitter(abc.ABC):
         version = candidates.version
 
         def note(key: str, *, holds_source: bool = False) -> None:
-            if version:
+            if version and cache.records_use:
                 cache.releases.note_result(version, key, holds_source=holds_source)
 
         def attempt(build: Build | BundleRequest) -> Result | AcceptedJob:

@@ -57,7 +57,7 @@ export function artifactActions(artifact, afterPin, afterDelete) {
   ];
 }
 
-export async function artifactPage({ signal, may, id }) {
+export async function artifactPage({ signal, may, id, query }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
   const { key, report, disproved } = manifest;
   const summary = await summaryOf(key);
@@ -133,7 +133,11 @@ export async function artifactPage({ signal, may, id }) {
     !disproved &&
       section(
         "Use it",
-        artifactTaking(manifest, { model, title: summary.title, canEmbed: Boolean(manifest.embedded) }),
+        artifactTaking(manifest, {
+          model,
+          title: query.get("of") ?? summary.title,
+          canEmbed: Boolean(manifest.embedded),
+        }),
       ),
     section("Details", details),
   ];

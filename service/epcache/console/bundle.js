@@ -66,7 +66,7 @@ function contents(bundle) {
   ];
 }
 
-export async function bundlePage({ signal, may, id: key }) {
+export async function bundlePage({ signal, may, id: key, query }) {
   const listed = async () => (await get("/v1/bundles", { search: key })).bundles.find((each) => each.key === key);
   const summary = await listed();
   if (!summary) throw new Error("There is no such bundle. It may have been evicted or deleted.");
@@ -83,7 +83,11 @@ export async function bundlePage({ signal, may, id: key }) {
   refresh(controls, summary, draw);
   const body = await get(`/v1/bundles/${key}`).then(
     (bundle) => [
-      h("section", { class: "card" }, liveResult(bundle, { title: summary.title, signal, isOwnPage: true })),
+      h(
+        "section",
+        { class: "card" },
+        liveResult(bundle, { title: query.get("of") ?? summary.title, signal, isOwnPage: true }),
+      ),
       contents(bundle),
     ],
     (error) => (error.mayPass ? Promise.reject(error) : h("section", { class: "card" }, problemText(error.message))),

@@ -102,7 +102,7 @@ function listFiles() {
     if (isModel) document.querySelector("[type=file]").focus();
   }
   refresh(files, performance.now(), () => selection.name && fileRows(selection, remove));
-  links.hidden = !(selection.folder && (selection.isBundle || selection.missing.length));
+  links.hidden = !selection.folder;
   const { size } = selection.calibration;
   calibrationText.textContent = size
     ? `${count(size, "file")} of real inputs`
@@ -161,9 +161,10 @@ function follow(job, entry) {
 }
 
 /** What a card says of the files, and what its lines for Python need. */
-function subjectOf({ name, isBundle, folder, needed, calibrationPlaces }) {
+function subjectOf({ name, isBundle, folder, needed, removed, calibrationPlaces }) {
   const loosePaths = isBundle && !folder ? [...needed.keys()] : null;
-  return { name, isFolder: isBundle, loosePaths, calibration: calibrationPlaces };
+  const omit = isBundle && folder ? removed.map((path) => `./${path}`) : [];
+  return { name, isFolder: isBundle, loosePaths, omit, calibration: calibrationPlaces };
 }
 
 async function order(sending, build, at) {

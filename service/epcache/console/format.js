@@ -61,9 +61,8 @@ export function variant(build) {
 
 /** A title as the start of a file's name. A version's colon becomes a hyphen. */
 export function fileStem(title) {
-  const plain = title
-    .replace(/\.onnx$/i, "")
-    .replaceAll(":", "-")
-    .replace(/[\\/<>"|?*\p{Cc}]/gu, "_");
-  return [...plain].slice(0, 56).join("");
+  const plain = title.replace(/\.onnx$/i, "").replace(/[\\/<>"|?*\p{Cc}]/gu, "_");
+  const [name, ...version] = plain.split(":").map((part) => [...part]);
+  const end = version.flatMap((part) => ["-", ...part]).slice(0, 28);
+  return [...name.slice(0, 56 - end.length), ...end].join("");
 }

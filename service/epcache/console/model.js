@@ -2,7 +2,7 @@
 
 import { aliasSection } from "./aliases.js";
 import { get, request, submit } from "./api.js";
-import { action, badge, h, heading, labelled, link, note, poll, prose, refresh } from "./dom.js";
+import { action, badge, fill, h, heading, labelled, link, note, poll, prose, refresh } from "./dom.js";
 import { count, percentage, some, variant } from "./format.js";
 import { statusOf } from "./job_card.js";
 import { arrange, hasRows, holdHeights, watchPointer } from "./rows.js";
@@ -35,6 +35,7 @@ function shapesIn(text) {
     if (!name)
       throw new Error(`${entry.trim()} is no shape. Write \`batch=1\` for a dimension, or \`x=1x3x8\` for an input.`);
     const numbers = sizes.match(/\d+/g).map(Number);
+    if (numbers.some((each) => each >= 2 ** 31)) throw new Error(`${entry.trim()} is too large a size.`);
     if (numbers.length > 1) found.shapes[name] = numbers;
     else found.dims[name] = numbers[0];
   }
@@ -67,7 +68,7 @@ async function cellsOf(versions, targets, shapes) {
 const canBeBuilt = ({ state }) => state === "not_built" || state === "failed";
 const isReleased = ({ aliases, rollouts }) => aliases.length > 0 || Object.keys(rollouts).length > 0;
 
-function standing(cell) {
+function standing(cell, model) {
   const { state, kind, key, verified, emulated, compute_share: share, failed, job, phase, code, detail } = cell;
   const cause = detail && h("details", {}, h("summary", {}, code), prose(detail));
   if (state === "building")
@@ -82,7 +83,12 @@ function standing(cell) {
   if (state === "refused") return [badge(state), cause];
   if (state !== "built") return [];
   return [
-    link(`${kind}s`, key, badge(failed.length ? "partly built" : (PROOFS[verified] ?? PROOFS.none))),
+    // Several versions can share a result, which goes by the name of the first.
+    h(
+      "a",
+      { href: `#/${kind}s/${key}?${new URLSearchParams({ of: model })}` },
+      badge(failed.length ? "partly built" : (PROOFS[verified] ?? PROOFS.none)),
+    ),
     note(failed.length > 0 && `${some(failed, 3)} failed`),
     note(emulated && "in an emulator"),
     note(share !== null && share < 1 && `${percentage(share)} compiled`),
@@ -98,6 +104,7 @@ export async function modelPage({ signal, may, id: name }) {
   const waiting = h("span", { class: "dim waiting" });
   const aliases = aliasSection(name, may, reload);
   const shapes = h("input", { class: "wide", placeholder: "each version's own, or batch=1, x=1x3x8" });
+  const shapeFault = h("p", { class: "bad" });
   const targets = new Set();
   let shown = SHOWN_AT_FIRST;
   let latest = 0;
@@ -130,9 +137,11 @@ export async function modelPage({ signal, may, id: name }) {
 
   function typedShapes() {
     try {
+      fill(shapeFault);
       return shapesIn(shapes.value);
-    } catch {
-      return {}; // Build says what is wrong with the text
+    } catch (error) {
+      fill(shapeFault, prose(error.message), " The cells are for each version's own shapes.");
+      return {};
     }
   }
 
@@ -141,7 +150,7 @@ export async function modelPage({ signal, may, id: name }) {
     const start = may("compile")
       ? action("Build", () => build(model, target).then(() => reload(true)), label)
       : cell.state === "not_built" && h("span", { class: "dim" }, "not built");
-    return [standing(cell), canBeBuilt(cell) && h("div", {}, start)];
+    return [standing(cell, model), canBeBuilt(cell) && h("div", {}, start)];
   }
 
   function drawVersion(version) {
@@ -170,8 +179,11 @@ export async function modelPage({ signal, may, id: name }) {
     const versions = await versionsOf(name);
     if (!versions.length) throw Object.assign(new Error(`There is no model named ${name}.`), { status: 404 });
     const listed = versions.filter((version, n) => n < shown || isReleased(version));
-    const cells = await cellsOf(listed, targets, typedShapes());
-    if (own < drawn) return;
+    // A version may just have been deleted, which the next look shows.
+    const cells = await cellsOf(listed, targets, typedShapes()).catch((error) =>
+      error.status === 404 ? null : Promise.reject(error),
+    );
+    if (!cells || own < drawn) return;
     drawn = own;
     const isWaiting = !isAskedFor && isPointedAt();
     isAskedFor = false;
@@ -225,6 +237,7 @@ export async function modelPage({ signal, may, id: name }) {
       h("a", { href: `#/fleet?${new URLSearchParams({ model: name })}` }, "Its machines"),
     ),
     may("compile") && (await controls()),
+    shapeFault,
     h("div", { class: "card flush grid" }, table),
     older,
     aliases.element,

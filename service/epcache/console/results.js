@@ -128,6 +128,7 @@ export function liveResult(first, context) {
   async function update() {
     const now = await lookAt(first);
     if (now) show(now);
+    return now?.fault === "gone";
   }
   if (first.disproved) show({ fault: "disproved", cause: first.report.proof.reason });
   else if (first.target) show({ answer: first });

@@ -22,6 +22,8 @@ export class Selection {
   models = new Map();
   /** Why a file is of no use, by path. It must be removed or replaced. */
   faults = new Map();
+  /** The paths that were taken off the list. */
+  removed = [];
   samples = new Map();
   calibration = new Map();
   /** What an application would name as that data: files, a folder or a zip. */
@@ -37,7 +39,7 @@ export class Selection {
   async add({ files, folder }) {
     const paths = [...files.keys()];
     const places = folder ? [] : paths.map((path) => this.#placeOf(path));
-    if (places.length && places.every(Boolean)) {
+    if (places.length && places.every(Boolean) && this.#maySwap(places)) {
       for (const [n, path] of paths.entries()) await this.#put(places[n], files.get(path));
       this.changedPath = null;
     } else if (paths.some(isModel)) await this.#start(files, folder);
@@ -70,6 +72,7 @@ export class Selection {
 
   remove(path) {
     if (this.samples.delete(path)) return;
+    this.removed.push(path);
     for (const byPath of [this.files, this.models, this.faults]) byPath.delete(path);
     if (!this.models.size) this.clear();
   }
@@ -146,6 +149,13 @@ export class Selection {
     return alike[0];
   }
 
+  /** Exporters use the same few names, so a model that nothing was wrong with may well be another's. */
+  #maySwap(places) {
+    const sound = places.filter((path) => this.models.has(path) && path !== this.changedPath);
+    const question = `Put it in the place of ${some(sound, 2)} in ${this.name}? Cancel takes it as a new model.`;
+    return !sound.length || confirm(question);
+  }
+
   async #put(path, file) {
     this.files.set(path, file);
     this.faults.delete(path);
@@ -159,8 +169,9 @@ export class Selection {
   }
 
   async #start(files, folder) {
+    const { calibration, calibrationPlaces } = this;
     this.clear(); // first, so that a bad file does not leave the model before it chosen
-    this.folder = folder;
+    Object.assign(this, { folder, calibration, calibrationPlaces });
     for (const path of [...files.keys()].sort()) await this.#put(path, files.get(path));
     const read = new Set(this.weights.map(({ path }) => path));
     const others = new Map([...files].filter(([path]) => !isModel(path) && !read.has(path)));

@@ -32,7 +32,7 @@ function gatheringLines(folder, paths) {
 }
 
 /** Calls `session` or `bundle`, which start from the source, and fall back to it. */
-export function clientLines({ name, isFolder, loosePaths, calibration }, build, key) {
+export function clientLines({ name, isFolder, loosePaths, omit, calibration }, build, key) {
   const [call, variable] = isFolder ? ["bundle", "folder"] : ["session", "session"];
   const source = loosePaths ? `models-${key.slice(0, 8)}` : name;
   const imports = [(token.get() || loosePaths) && "import os", loosePaths && "import shutil"].filter(Boolean);
@@ -40,6 +40,7 @@ export function clientLines({ name, isFolder, loosePaths, calibration }, build, 
     ["server", python(address("/").slice(0, -1))],
     ...(token.get() ? [["token", 'os.environ["EPCACHE_TOKEN"]']] : []),
     ...CLIENT_OPTIONS.filter((name) => isSet(build[name])).map((name) => [name, python(build[name])]),
+    ...(omit.length ? [["omit", python(omit)]] : []),
     ...(build.quantize ? [["calibration", python(calibration)]] : []),
     ...(build.verify === "load" ? [["verify", '"load"']] : []),
   ];

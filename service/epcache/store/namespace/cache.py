@@ -53,6 +53,7 @@ class Cache:
     ) -> None:
         """`actor` is whom the records name for what is done through this object."""
         self.actor = actor
+        self.records_use = records_use
         self.settings = settings
         self.store = store
         self.namespace = namespace

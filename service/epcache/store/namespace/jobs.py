@@ -226,7 +226,10 @@ class Jobs:
             # A delivery downloads the files again.
             if connection.execute(deliveries.failed_with(self._namespace, job.id)).first():
                 return True
-            for layout in connection.scalars(layouts) if job.bundles else ():
+            found = connection.scalars(layouts).all() if job.bundles else []
+            if len(found) < len(job.bundles):
+                return False
+            for layout in found:
                 digests.update(BundleLayout.model_validate_json(layout).folder.values())
             return connection.scalar(stored.where(blobs.c.digest.in_(digests))) == len(digests)
 
