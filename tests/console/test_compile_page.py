@@ -272,6 +272,7 @@ def test_loose_models_get_a_shape_each_a_retry_that_gives_a_bundle_and_lines_tha
         assert "server" in printed
 
         page.get_by_role("link", name="Log").click()
+        expect(page.get_by_role("heading", name="Log")).to_be_visible()
         page.get_by_role("link", name="See the bundle").click()
         expect(page.get_by_role("heading", level=1)).to_contain_text(name)
         assert re.fullmatch(rf".*{name}.*-qnn-htp-v73-\w{{8}}\.tar", downloaded(page, "Download", tmp_path).name)
@@ -281,7 +282,7 @@ def test_loose_models_get_a_shape_each_a_retry_that_gives_a_bundle_and_lines_tha
         button(row, "Unpin").click()
         expect(row).not_to_contain_text("pinned")
         row.get_by_role("link").click()
-        page.get_by_role("link", name="narrow.onnx").click()
+        page.get_by_role("list", name="Models").get_by_role("link", name="narrow.onnx").click()
         expect(page.get_by_role("heading", level=1)).to_have_text("narrow.onnx")
         button(page, "Delete").click()
         expect(page.get_by_role("heading", level=1)).to_have_text("Artifacts")

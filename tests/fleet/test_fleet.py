@@ -183,13 +183,15 @@ def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path
     api, cached = fleet.server(), models.dense()
     worker.ready()
     api.compile(cached, verify="load")
-    for outage in (postgres.outage, proxy.outage):
+    for number, outage in enumerate((postgres.outage, proxy.outage)):
         job = api.submit(models.dense(), verify="load")
         child = worker.frozen("prove")
         with ThreadPoolExecutor(1) as pool:
             with outage():
                 child.resume()
-                arguments = ("compile", models.saved(cached, tmp_path / "m.onnx"), "--target", AVX2, "--verify", "load")
+                # Under a new name, since a server repeats a recent hit without asking the store.
+                path = models.saved(cached, tmp_path / f"m{number}.onnx")
+                arguments = ("compile", path, "--target", AVX2, "--verify", "load")
                 seen = api.log.read_text().count("POST /v1/matrix")
                 command = pool.submit(epcache_json, *arguments, "--server", api.url, "-o", tmp_path)
                 for response in (api.http.get("/readyz"), api.post(cached, verify="load"), api.post(models.dense())):
