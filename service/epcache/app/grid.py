@@ -13,7 +13,6 @@ from epcache.domain.candidates import candidates_for
 from epcache.domain.errors import Outage
 from epcache.domain.results import Miss
 from epcache.store.index.records import identity_of
-from epcache.store.namespace.artifact_list import ArtifactQuery
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import BatchRequest, Job, Kind, Result
@@ -22,7 +21,7 @@ from epcache_client.protocol.models import ModelVersion, Reference, ResolveReque
 from epcache_client.protocol.spec import OpenModel, Size, StrictModel
 from epcache_client.protocol.verification import Verified, least_of
 
-_MAX_TARGETS, _MAX_ARTIFACTS = 64, 1000
+_MAX_TARGETS = 64
 
 
 class GridRequest(StrictModel):
@@ -78,9 +77,8 @@ class GridReader:
         return Grid(targets=targets, cells=cells)
 
     def _tried(self, versions: list[ModelVersion]) -> set[str]:
-        sources = {f"{each.name}:{each.version}": self._cache.source_digests(each) for each in versions}
-        artifacts = self._cache.summaries(ArtifactQuery(_MAX_ARTIFACTS, by_use=True, sources=sources))
-        return {each.target for each in artifacts} | self._cache.jobs.targets_of(sources)
+        titles = [f"{each.name}:{each.version}" for each in versions]
+        return {each.target for each in self._cache.artifacts_of(versions)} | self._cache.jobs.targets_of(titles)
 
     def _cell(self, version: ModelVersion, wanted: ResolveRequest) -> Cell:
         def on_miss() -> None:

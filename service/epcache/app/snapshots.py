@@ -14,7 +14,6 @@ from epcache.domain import oci
 from epcache.domain.downloads import Download, blob_download, bytes_download, file_download
 from epcache.domain.errors import Outage
 from epcache.domain.snapshots import Selection, Snapshot, SnapshotForm, readings_of
-from epcache.store.namespace.artifact_list import ArtifactQuery
 from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.reader import read
 from epcache_base.files import sha256_of_chunks
@@ -27,7 +26,7 @@ from epcache_client.protocol.models import ModelVersion, ResolveRequest
 from epcache_client.protocol.names import LATEST, is_reference
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, validated
 
-_KEEP_SECONDS, _MAX_KEPT, _MAX_ARTIFACTS = 2, 256, 1000
+_KEEP_SECONDS, _MAX_KEPT = 2, 256
 _MISSES = ("not_built", "unknown_target", "unknown_toolchain")
 _Value = TypeVar("_Value")
 
@@ -121,9 +120,7 @@ class Snapshots:
 
     def built(self, name: str, tag: str) -> list[Selection]:
         """Return what a tag is built for, with the version's own defaults."""
-        version = self.version(f"{name}:{tag}")
-        sources = {f"{name}:{version.version}": self._cache.source_digests(version)}
-        artifacts = self._cache.summaries(ArtifactQuery(_MAX_ARTIFACTS, by_use=True, sources=sources))
+        artifacts = self._cache.artifacts_of([self.version(f"{name}:{tag}")])
         places = {(each.target, each.spec.get("toolchain", DEFAULT_TOOLCHAIN)) for each in artifacts}
         found: dict[str, Selection] = {}
         for place in (*sorted({(target, None) for target, _ in places}), *sorted(places)):

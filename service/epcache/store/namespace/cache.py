@@ -40,6 +40,8 @@ from epcache_client.protocol.manifest import Actor, Manifest
 from epcache_client.protocol.models import ModelVersion, ResolveRequest
 from epcache_client.protocol.names import is_digest
 
+_MAX_ARTIFACTS = 1000
+
 
 def missing_uploads(digests: list[str]) -> Problem:
     """Return the problem that tells a client which files to upload."""
@@ -215,6 +217,11 @@ class Cache:
         for each in page:
             each.bundles, each.bundle_titles = list(containing[each.key]), list(containing[each.key].values())
         return page
+
+    def artifacts_of(self, versions: Sequence[ModelVersion]) -> list[ArtifactSummary]:
+        """Return the last used artifacts of these versions' files, whichever request compiled them."""
+        sources = {f"{each.name}:{each.version}": self.source_digests(each) for each in versions}
+        return self.summaries(ArtifactQuery(_MAX_ARTIFACTS, by_use=True, sources=sources))
 
     def source_digests(self, version: ModelVersion) -> list[str]:
         """Return the source digest of a version's model, or of each of its folder's models that has been read."""
