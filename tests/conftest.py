@@ -83,8 +83,9 @@ def postgres():
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3(tmp_path_factory):
+    """It costs less to start again than to leave idle."""
     with contextlib.closing(S3(tmp_path_factory.mktemp("s3"))) as running:
         yield running
 

@@ -43,13 +43,13 @@ def running(*place):
         yield Store(site, receiver)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def on_sqlite(tmp_path_factory):
     with running(tmp_path_factory.mktemp("sqlite")) as store:
         yield store
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def on_postgres(tmp_path_factory, postgres, s3):
     with running(tmp_path_factory.mktemp("postgres"), postgres, s3) as store:
         yield store

@@ -36,6 +36,15 @@ _LAUNCHES = {
             "network.dns.disabled": True,
             "network.proxy.type": 0,
             "toolkit.telemetry.enabled": False,
+            # Fewer processes and frames, which are most of what a visit costs.
+            "fission.autostart": False,
+            "dom.ipc.processPrelaunch.enabled": False,
+            "extensions.webextensions.remote": False,
+            "network.process.enabled": False,
+            "browser.newtab.preload": False,
+            "browser.cache.disk.enable": False,
+            "toolkit.cosmeticAnimations.enabled": False,
+            "layout.frame_rate": 20,
         },
     },
 }
@@ -43,7 +52,7 @@ _LAUNCHES = {
 
 @contextlib.contextmanager
 def launched(name):
-    package = "firefox-esr" if name == "firefox" else name
+    package = "firefox-esr" if name == "firefox" else "chromium-headless-shell"
     path = program(package, f"the {package} package")
     with (
         sync_playwright() as driver,

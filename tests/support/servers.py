@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from .forking import FLEET_WAITS, Forked
 EPCACHE = str(Path(sys.executable).with_name("epcache"))
 # Every x86 machine can build it, and can run it natively or under emulation.
 AVX2 = "openvino-cpu-avx2"
+_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read all certificates
 
 
 def eventually(condition, what, seconds=240, pause=None):
@@ -167,7 +169,7 @@ class Server(Process):
     def __init__(self, folder, port=0, launcher=(), **settings):
         super().__init__(folder, ["serve", "--port", str(port)], settings, launcher)
         self.url = self.wait_for_log(r'epcache is at ([^"]+)"')[1]
-        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False, verify=_NO_AUTHORITIES)
         ok(self.http.get("/readyz"))
 
     def __exit__(self, *_):

@@ -34,14 +34,37 @@ def emulator(cpu="Haswell-v4"):
     return ["qemu-x86_64", "-cpu", cpu]
 
 
+class _WarmPython:
+    """An emulated one keeps its process from script to script, but never opens a path twice: a plugin may remember."""
+
+    def __init__(self, launcher, python, path):
+        self._command = [*launcher, python, "-P", Path(__file__).with_name("warm_python.py")]
+        self._command += ["--in-place"] if launcher else []
+        self._is_in_place, self._path = bool(launcher), path
+        self._process, self._opened = None, set()
+        atexit.register(self._stop)
+
+    def run(self, arguments, folder, variables, models):
+        if self._is_in_place and self._opened & models:
+            self._stop()
+        if not self._process:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+            self._process = subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": self._path}, **pipes)
+        self._opened |= models
+        print(json.dumps([arguments, folder, variables]), file=self._process.stdin)
+        if not self._process.stdout.readline():
+            self._stop()
+
+    def _stop(self):
+        if self._process:
+            self._process.communicate()
+        self._process, self._opened = None, set()
+
+
 @functools.cache
-def _warm_python(*command, path):
-    """Another `path` may have another ONNX Runtime."""
-    script = Path(__file__).with_name("warm_python.py")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-    process = subprocess.Popen([*command, "-P", script], env=os.environ | {"PYTHONPATH": path}, **pipes)
-    atexit.register(process.communicate)
-    return process
+def _warm_python(launcher, python, path, isa):
+    """Another `path` may have another ONNX Runtime, and a process reads its limit on the `isa` once."""
+    return _WarmPython(launcher, python, path)
 
 
 def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=not IS_INTEL):
@@ -56,9 +79,8 @@ def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="A
         (folder / "request").write_text(json.dumps({"provider": provider, "options": options, "cases": listed}))
         script = Path(__file__).with_name("stock_application.py")
         variables = {"HOME": name} | ({"ONEDNN_MAX_CPU_ISA": isa} if isa else {})
-        runner = _warm_python(*launcher, python, path=os.environ.get("PYTHONPATH", ""))
-        print(json.dumps([[str(script), "request", "seen"], name, variables]), file=runner.stdin)
-        assert runner.stdout.readline() == "ended\n"
+        runner = _warm_python(tuple(launcher), python, os.environ.get("PYTHONPATH", ""), isa)
+        runner.run([str(script), "request", "seen"], name, variables, {Path(case.model).resolve() for case in cases})
         if not (folder / "seen").exists():
             return (folder / "log").read_text(errors="replace")
         seen = json.loads((folder / "seen").read_text())

@@ -43,6 +43,11 @@ class Supervisor:
         self._cache_of = cache_of
         self._not_running_since: dict[str, float] = {}
 
+    def has_jobs(self) -> bool:
+        """Return whether any job is active. It costs an idle worker far less than the looks below."""
+        with self._database.read() as connection:
+            return tasks.has_active_jobs(connection)
+
     def recover(self, own_id: str, own_workflows: Collection[str]) -> None:
         """Have DBOS run again, in the turn that they had, the tasks whose worker or workflow has died.
 

@@ -16,7 +16,7 @@ from epcache.config.settings import Settings
 from epcache.domain.admission import Admission
 from epcache.domain.errors import Outage
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
-from epcache.domain.scheduling import Need, Offers
+from epcache.domain.scheduling import Need, Offers, Pool
 from epcache.queue.attempt import run_task
 from epcache.queue.job_queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, new_workflow_id
 from epcache.queue.supervisor import Supervisor
@@ -34,6 +34,8 @@ from epcache_base.problems import Problem
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 
 _POLL_SECONDS = 0.25
+_LONE_POLL_SECONDS = 10
+"""Nobody else writes to a lone server's queue, and the server wakes it for each task."""
 _SUPERVISE_SECONDS = 1
 _PRUNE_SECONDS = 10
 _MAX_DELAY_SECONDS = 5
@@ -164,33 +166,45 @@ class Worker:
 
     def _announce(self) -> None:
         self._fleet.join(self._row, self._offers)
-        limits = {"worker_concurrency": self._settings.jobs, "polling_interval_sec": _POLL_SECONDS}
+        pause = _LONE_POLL_SECONDS if self._pool == LONE_POOL else _POLL_SECONDS
+        limits = {"worker_concurrency": self._settings.jobs, "polling_interval_sec": pause}
         DBOS.register_queue(self._pool, on_conflict="always_update", **limits)  # type: ignore[arg-type]
 
     def _supervise(self) -> None:
-        prune_at = 0.0
+        prune_at, had_news = 0.0, False
         while not self._context.draining.is_set():
             try:
-                self._supervisor.recover(self._context.id, self._running)
-                pools = self._fleet.pools(count_lapsed=True)
-                self._supervisor.adopt(pools)
-                self._supervisor.dispatch(pools)
-                self._wake()
                 if time.monotonic() >= prune_at:
+                    pools = self._look_after_tasks()
                     prune_at = time.monotonic() + _PRUNE_SECONDS
-                    self._supervisor.prune(pools)
-                    with self._store.database.reaching():
-                        # Another worker may have pruned this pool while it had no live worker.
-                        if all(pool.name != self._pool for pool in pools) or not DBOS.retrieve_queue(self._pool):
-                            self._announce()
+                    self._prune(pools)
+                elif self._supervisor.has_jobs():
+                    self._look_after_tasks()
             except (Outage, OSError):
                 pass  # the store has logged it
             except Exception:
                 if not self._context.draining.is_set():
                     logger.exception("The queue cannot be supervised")
-            if self._has_news.wait(_SUPERVISE_SECONDS):
+            # The look after a task's end may come too early for its slot, so another follows soon.
+            if had_news := self._has_news.wait(_POLL_SECONDS if had_news else _SUPERVISE_SECONDS):
                 self._has_news.clear()
                 time.sleep(_SLOT_RELEASE_SECONDS)  # DBOS frees the slot once it has recorded the workflow's end
+
+    def _look_after_tasks(self) -> list[Pool]:
+        """Give every task a live worker's queue, and return the pools."""
+        self._supervisor.recover(self._context.id, self._running)
+        pools = self._fleet.pools(count_lapsed=True)
+        self._supervisor.adopt(pools)
+        self._supervisor.dispatch(pools)
+        self._wake()
+        return pools
+
+    def _prune(self, pools: list[Pool]) -> None:
+        self._supervisor.prune(pools)
+        with self._store.database.reaching():
+            # Another worker may have pruned this pool while it had no live worker.
+            if all(pool.name != self._pool for pool in pools) or not DBOS.retrieve_queue(self._pool):
+                self._announce()
 
     def _config(self) -> DBOSConfig:
         return {

@@ -3,14 +3,13 @@
 import functools
 import re
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import openvino as ov
-import openvino.opset13 as ops
 from onnx import helper
 
 from ep_context.compile.backends.interface import RejectedError, Runner, Values, WrongShapeError
@@ -19,6 +18,12 @@ from ep_context.compile.graph.shapes import shapes_agree, types_agree
 from ep_context.payload import Payload
 from ep_context.signature import describe_type
 from epcache_base.problems import ModelError
+
+# `openvino` imports its converter if it can. That takes much of its time, brings its telemetry, and is not used here.
+sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+
+import openvino as ov  # noqa: E402
+import openvino.opset13 as ops  # noqa: E402
 
 _UNCONVERTED = re.compile(r"No conversion rule found for operations: (.+)")
 _NOISE = re.compile(r"^(Exception from|Check '.*' failed at|FrontEnd API failed|Summary:|Model wasn't fully).*", re.M)

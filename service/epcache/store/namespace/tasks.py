@@ -24,6 +24,7 @@ MAX_DEATHS = 3
 
 TaskRow = Row[*tuple[Any, ...]]
 _WITHOUT_LOG = select(*(column for column in tasks.c if column.name != "log"))
+_HAS_ACTIVE_JOBS = select(exists().where(IS_ACTIVE))
 
 
 class TaskId(NamedTuple):
@@ -145,6 +146,11 @@ def without_live_worker(connection: Connection, now: float) -> Sequence[TaskRow]
     """Return the tasks that wait, and those whose worker's lease has lapsed."""
     is_run = exists().where(workers.c.id == tasks.c.worker, workers.c.expires_at > now)
     return connection.execute(_WITHOUT_LOG.where(~is_run)).all()
+
+
+def has_active_jobs(connection: Connection) -> bool:
+    """Return whether any namespace has a job that is queued or running."""
+    return bool(connection.scalar(_HAS_ACTIVE_JOBS))
 
 
 def jobs_without_tasks(connection: Connection) -> Sequence[TaskRow]:
