@@ -5,7 +5,16 @@ import re
 from playwright.sync_api import expect
 
 from epcache.store.namespace import tasks
-from epcache_client.protocol.reports import AgentIdentity, DeviceRun, Latency, ProofCase, Repair
+from epcache_client.protocol.reports import (
+    AgentIdentity,
+    Conversation,
+    DeviceRun,
+    Exchange,
+    Latency,
+    ProofCase,
+    Quantisation,
+    Repair,
+)
 from support import models
 from support.agents import new_token
 from support.browser import button, drop, go, visit
@@ -50,6 +59,36 @@ def test_repairs_and_what_a_proof_tried(browser, server):
         expect(page.get_by_text("float [1, 3] in -1..1")).to_be_visible()
         columns = page.get_by_role("list", name="Steps").locator("strong")
         expect(columns).to_have_text(["prepare", "screen", "compile \xd72", "prove \xd72", "search"])
+        assert page.evaluate("document.documentElement.scrollWidth") <= 340
+
+
+def test_what_quantising_cost_and_how_a_chat_went(browser, server):
+    key = server.compile(models.dense(), verify="load")["key"]
+    raised = {"node": "<i>norm</i>", "operator": "LayerNormalization", "kind": "weights", "to": "16", "reason": "harm"}
+    cost = {"scheme": "w8a16", "max_error": 0.05, "error": 0.012, "cosine": 0.99999, "top_agreement": 0.75}
+    cost |= {"calibration_inputs": 24, "held_out_inputs": 8, "compiled_inputs": 3, "judged": ["y"], "cpu": []}
+    cost |= {"float_bytes": 4 << 20, "quantised_bytes": 1 << 20, "on_cpu": {}, "compiled": {}, "float_operators": {}}
+    cost |= {"activation_bits": {"16": 1}, "weight_bits": {"8": 0.9, "16": 0.1}, "raised": [raised], "raised_count": 1}
+    prompt = Exchange(description="a prompt", tokens=19, error=0.001, same_token=True)
+    step = Exchange(description="a step", tokens=1, error=0.002, same_token=False)
+    with cache_in(server.data) as cache:
+        manifest = cache.manifest(key)
+        manifest.report.quantisation = Quantisation.model_validate(cost)
+        chat = Conversation(on_cpu=[prompt, step], compiled=[prompt], stopped="time ran out", tolerance=0.03)
+        manifest.report.conversation = chat
+        cache.artifacts.amend(manifest)
+
+    with visit(browser, server, f"artifacts/{key}", **PHONE) as page:
+        quantising = page.locator("section", has_text="What quantising cost")
+        for said in ("off from the float model by 0.012, of 0.05", "0.9999", "75%", "the compiled result ran 3"):
+            expect(quantising).to_contain_text(said)
+        page.get_by_text("1 value got more bits").click()
+        expect(page.get_by_role("list", name="Raised")).to_contain_text(
+            "<i>norm</i> (LayerNormalization), weights to 16"
+        )
+        chatting = page.locator("section", has_text="The chat that was tried")
+        expect(chatting.locator("tbody tr")).to_contain_text(["same token", "not run"])
+        expect(chatting).to_contain_text("did not run all of it: Time ran out.")
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 

@@ -78,3 +78,5 @@ def test_a_folder_that_is_partly_built_names_the_model_that_failed(server, tmp_p
     (listed,) = ok(server.http.get("/v1/bundles", params=query))["bundles"]
     assert (listed["failed"], listed["disproved"]) == (["bad.onnx"], True)
     assert ok(server.http.get("/v1/bundles", params=query | {"cursor": listed["cursor"]}))["bundles"] == []
+    assert ok(server.http.get("/v1/bundles", params=query | {"after": listed["key"]}))["bundles"] == []
+    assert server.http.get("/v1/bundles", params=query | {"after": "0" * 64}).json()["code"] == "not_found"

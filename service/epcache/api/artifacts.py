@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from epcache.api.context import AsDevice, MayAdminister, MayRead, Search
 from epcache.api.request_bodies import BINARY
 from epcache.api.responses import OCTETS, TAR, download_response, mark_if_outdated
 from epcache.domain.downloads import Form, form_download, tar_download
-from epcache.store.namespace.artifact_list import CURSOR_PATTERN, ArtifactQuery
+from epcache.store.index.pages import CURSOR_PATTERN, PageQuery
 from epcache_base.paths import relative_path
 from epcache_client.protocol.builds import Digest
 from epcache_client.protocol.listings import ArtifactList
@@ -20,10 +20,6 @@ from epcache_client.protocol.spec import DEFAULT_MODEL_NAME, ModelName
 router = APIRouter(prefix="/v1/artifacts", tags=["artifacts"])
 
 Redirect = Annotated[bool, Query(description="If false, the bytes never come from the object store.")]
-Sort = Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")]
-Cursor = Annotated[
-    str | None, Query(pattern=CURSOR_PATTERN, description="In place of `after`, the last row's `cursor`.")
-]
 SaveAs = Annotated[
     str | None,
     Query(max_length=240, pattern=r"^[^/\\\x00-\x1f]+$", description="The name that a browser saves it under."),
@@ -41,23 +37,31 @@ def described_download(media_type: str) -> dict[str, Any]:
     return {"response_class": Response, "responses": responses}
 
 
-@router.get("")
-def list_artifacts(
-    server: MayRead,
+async def _page_query(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
     search: Search = "",
-    sort: Sort = "key",
-    cursor: Cursor = None,
+    sort: Annotated[Literal["key", "used"], Query(description="With `used`, the last used comes first.")] = "key",
+    cursor: Annotated[
+        str | None, Query(pattern=CURSOR_PATTERN, description="In place of `after`, the last row's `cursor`.")
+    ] = None,
+) -> PageQuery:
+    return PageQuery(limit, after or "", cursor or "", search, sort == "used")
+
+
+Page = Annotated[PageQuery, Depends(_page_query)]
+
+
+@router.get("")
+def list_artifacts(
+    server: MayRead,
+    page: Page,
     model: Annotated[
         list[Reference], Query(max_length=100, description="Only those of this `NAME:TAG`. Repeatable.")
     ] = [],  # noqa: B006
 ) -> ArtifactList:
     """List the artifacts of the caller's namespace."""
-    cache = server.cache
-    sources = {f"{each.name}:{each.version}": cache.source_digests(each) for each in map(cache.models.get, model)}
-    wanted = ArtifactQuery(limit, after or "", cursor or "", search, sort == "used", sources)
-    return ArtifactList(artifacts=cache.summaries(wanted))
+    return ArtifactList(artifacts=server.cache.summaries(page, map(server.cache.models.get, model)))
 
 
 @router.delete("/{key}", status_code=204)

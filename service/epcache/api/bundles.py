@@ -8,13 +8,12 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import ValidationError
 
-from epcache.api.artifacts import Cursor, SaveAs, Sort, described_download
+from epcache.api.artifacts import Page, SaveAs, described_download
 from epcache.api.compiles import Waiting, bundle_tar_response, query_of, respond_with_bundle
-from epcache.api.context import AsDevice, MayAdminister, MayRead, Search
+from epcache.api.context import AsDevice, MayAdminister, MayRead
 from epcache.api.request_bodies import BINARY, MAX_JSON_BYTES, receive, upload_space
 from epcache.api.responses import OCTETS, TAR, accepted_response, download_response, json_response
 from epcache.app.bundles import Bundler
-from epcache.store.namespace.bundles import BundleQuery
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import BareBody
 from epcache.uploads.selection import unpack_folder
@@ -81,19 +80,9 @@ async def compile_bundle(request: Request, query: Annotated[CompileBundleQuery, 
 
 
 @router.get("")
-def list_bundles(
-    server: MayRead,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    after: Annotated[Digest | None, Query(description="The last key of the page before.")] = None,
-    search: Search = "",
-    sort: Sort = "key",
-    cursor: Cursor = None,
-) -> BundleList:
+def list_bundles(server: MayRead, page: Page) -> BundleList:
     """List the bundles of the caller's namespace."""
-    if after and sort == "used":
-        raise Problem("invalid_request", "With sort=used, give the last bundle's `cursor` in place of `after`.")
-    wanted = BundleQuery(limit, after or "", cursor or "", search, sort == "used")
-    return BundleList(bundles=Bundler(server.cache.for_looking()).page(wanted))
+    return BundleList(bundles=Bundler(server.cache.for_looking()).page(page))
 
 
 @router.get("/{key}", response_model=BundleResult, responses=_PENDING)

@@ -20,8 +20,9 @@ from epcache.domain.errors import Outage
 from epcache.domain.genai import rewrite_genai_config
 from epcache.domain.results import Hit, Outcomes, result_for
 from epcache.domain.targets import Targets
+from epcache.store.index.pages import PageQuery
 from epcache.store.namespace.artifacts import DamagedError
-from epcache.store.namespace.bundles import BundleQuery, StoredBundle, no_such_bundle
+from epcache.store.namespace.bundles import StoredBundle, no_such_bundle
 from epcache.store.namespace.cache import Cache, missing_uploads
 from epcache.store.namespace.reader import read
 from epcache.uploads.outlines import read_outlines
@@ -63,7 +64,7 @@ class Bundler:
 
     def look_up(self, request: BundleRequest, targets: Targets) -> BundleResult | None:
         """Return the bundle if the index alone can answer the request. Raises for one that cannot be built."""
-        plan = self.known_plan(request, targets)
+        plan = self.known_plan(request, targets)  # with `force` too, so that a refusal precedes any upload
         if request.force or not plan:
             return None
         stored = self.catch_up(plan.key)
@@ -140,7 +141,7 @@ class Bundler:
         }
         return bundle_result(key, stored.layout, stored.contents, results)
 
-    def page(self, wanted: BundleQuery) -> list[BundleSummary]:
+    def page(self, wanted: PageQuery) -> list[BundleSummary]:
         """Return a page of bundles, including those whose job has only just ended."""
         for key in self._cache.bundles.with_ended_job():
             self.catch_up(key)

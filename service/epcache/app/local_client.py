@@ -19,8 +19,7 @@ from epcache.app.local_builds import LocalSubmitter
 from epcache.app.service import Service
 from epcache.config.settings import Settings
 from epcache.domain.downloads import blob_download, form_download
-from epcache.store.namespace.artifact_list import ArtifactQuery
-from epcache.store.namespace.bundles import BundleQuery
+from epcache.store.index.pages import PageQuery
 from epcache.store.namespace.reader import read
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
@@ -96,7 +95,7 @@ class LocalClient:
 
     def bundles(self) -> Iterator[BundleSummary]:
         after = ""
-        while page := self._bundler.page(BundleQuery(1000, after)):
+        while page := self._bundler.page(PageQuery(1000, after)):
             yield from page
             after = page[-1].key
 
@@ -126,7 +125,7 @@ class LocalClient:
 
     def artifacts(self) -> Iterator[ArtifactSummary]:
         after = ""
-        while page := self._cache.summaries(ArtifactQuery(1000, after)):
+        while page := self._cache.summaries(PageQuery(1000, after)):
             yield from page
             after = page[-1].key
 

@@ -2,7 +2,7 @@
 
 import { get, request } from "./api.js";
 import { conversationSection, quantisationSection } from "./agreement.js";
-import { action, badge, facts, h, heading, link, problemText, refresh, section } from "./dom.js";
+import { action, badge, facts, h, heading, link, problemText, section } from "./dom.js";
 import { flowPicture, shareText } from "./flow.js";
 import { count, moment, short, size, some, variant } from "./format.js";
 import { latencyPicture, memoryPicture, startPicture } from "./pictures.js";
@@ -15,6 +15,7 @@ import {
   repairList,
   selfTestText,
 } from "./proof.js";
+import { pinAndDelete, summaryOf, titleControls } from "./retention.js";
 import { artifactTaking } from "./taking.js";
 
 const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
@@ -27,52 +28,27 @@ export const standing = ({ disproved, predates_checks: isOld }) => [
   isOld && badge("predates checks"),
 ];
 
-const summaryOf = async (key) =>
-  (await get("/v1/artifacts", { search: key })).artifacts.find((each) => each.key === key);
-
 async function reinstate(key) {
   if (!confirm("Serve these files again, although a proof has shown them to be wrong? Your name is recorded.")) return;
   await request("POST", `/v1/artifacts/${key}/reinstate`);
   dispatchEvent(new Event("hashchange")); // draws the whole page again
 }
 
-export function artifactActions(artifact, afterPin, afterDelete) {
-  const path = `/v1/artifacts/${artifact.key}`;
-  async function pin() {
-    await request(artifact.pinned ? "DELETE" : "PUT", `${path}/pin`);
-    await afterPin();
-  }
-  async function remove() {
-    const which = [artifact.target, variant(artifact.spec), short(artifact.key)].filter(Boolean).join("; ");
-    const { bundles, bundle_titles: titles } = (await summaryOf(artifact.key)) ?? artifact; // the page may be old
-    const named = bundles.map((key, n) => `${titles[n]} (${short(key)})`);
-    const along = named.length ? ` That also deletes ${count(named.length, "bundle")}: ${some(named)}.` : "";
-    if (!confirm(`Delete ${titleOf(artifact)} (${which})?${along} The next request for it compiles again.`)) return;
-    await request("DELETE", path);
-    await afterDelete();
-  }
-  return [
-    action(artifact.pinned ? "Unpin" : "Pin", pin),
-    !artifact.pinned && action("Delete", remove, { class: "danger" }),
-  ];
-}
+export const artifactActions = pinAndDelete("artifacts", async (artifact) => {
+  const which = [artifact.target, variant(artifact.spec), short(artifact.key)].filter(Boolean).join("; ");
+  // The page may be old.
+  const { bundles, bundle_titles: titles } = (await summaryOf("artifacts", artifact.key)) ?? artifact;
+  const named = bundles.map((key, n) => `${titles[n]} (${short(key)})`);
+  const along = named.length ? ` That also deletes ${count(named.length, "bundle")}: ${some(named)}.` : "";
+  return `Delete ${titleOf(artifact)} (${which})?${along} The next request for it compiles again.`;
+});
 
 export async function artifactPage({ signal, may, id, query }) {
   const manifest = await get(`/v1/artifacts/${encodeURIComponent(id)}`);
   const { key, report, disproved } = manifest;
-  const summary = await summaryOf(key);
-  const controls = h("div", { class: "row" });
-  const draw = (now) => [
-    standing(now),
-    now.pinned && badge("pinned"),
-    may("admin") &&
-      artifactActions(
-        now,
-        async () => refresh(controls, await summaryOf(key), draw),
-        () => signal.aborted || location.replace("#/artifacts"),
-      ),
-  ];
-  refresh(controls, summary, draw);
+  const summary = await summaryOf("artifacts", key);
+  const badges = (now) => [standing(now), now.pinned && badge("pinned")];
+  const controls = titleControls({ signal, may }, "artifacts", summary, badges, artifactActions);
   const model = /^[^/\\,<>:"|?*]+\.onnx$/i.test(summary.title ?? "") ? summary.title : "model_ctx.onnx";
   const shapes = Object.entries(report.preparation.shapes_fixed).map(
     ([name, shape]) => `${name} [${shape.join(", ")}]`,

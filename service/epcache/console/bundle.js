@@ -1,10 +1,11 @@
 // A bundle's page, and what can be done to one.
 
-import { get, request } from "./api.js";
-import { action, badge, facts, h, heading, link, problemText, refresh, section, table } from "./dom.js";
+import { get } from "./api.js";
+import { badge, facts, h, heading, link, problemText, section, table } from "./dom.js";
 import { count, moment, short, size } from "./format.js";
 import { conversationSection } from "./agreement.js";
 import { liveResult } from "./results.js";
+import { pinAndDelete, summaryOf, titleControls } from "./retention.js";
 
 const MAX_FILES_SHOWN = 200;
 
@@ -14,23 +15,10 @@ export const bundleStanding = ({ disproved, failed, pinned }) => [
   pinned && badge("pinned"),
 ];
 
-export function bundleActions(bundle, afterPin, afterDelete) {
-  const path = `/v1/bundles/${bundle.key}`;
-  async function pin() {
-    await request(bundle.pinned ? "DELETE" : "PUT", `${path}/pin`);
-    await afterPin();
-  }
-  async function remove() {
-    const artifacts = `Its ${count(bundle.artifacts.length, "artifact")} will go too, unless pinned or in another bundle.`;
-    if (!confirm(`Delete the bundle ${bundle.title} (${bundle.target}; ${short(bundle.key)})? ${artifacts}`)) return;
-    await request("DELETE", path);
-    await afterDelete();
-  }
-  return [
-    action(bundle.pinned ? "Unpin" : "Pin", pin),
-    !bundle.pinned && action("Delete", remove, { class: "danger" }),
-  ];
-}
+export const bundleActions = pinAndDelete("bundles", ({ artifacts, title, target, key }) => {
+  const along = `Its ${count(artifacts.length, "artifact")} will go too, unless pinned or in another bundle.`;
+  return `Delete the bundle ${title} (${target}; ${short(key)})? ${along}`;
+});
 
 function bucketTable([path, { graphs }]) {
   const columns = {
@@ -67,20 +55,9 @@ function contents(bundle) {
 }
 
 export async function bundlePage({ signal, may, id: key, query }) {
-  const listed = async () => (await get("/v1/bundles", { search: key })).bundles.find((each) => each.key === key);
-  const summary = await listed();
+  const summary = await summaryOf("bundles", key);
   if (!summary) throw new Error("There is no such bundle. It may have been evicted or deleted.");
-  const controls = h("div", { class: "row" });
-  const draw = (now) => [
-    bundleStanding(now),
-    may("admin") &&
-      bundleActions(
-        now,
-        async () => refresh(controls, await listed(), draw),
-        () => signal.aborted || location.replace("#/bundles"),
-      ),
-  ];
-  refresh(controls, summary, draw);
+  const controls = titleControls({ signal, may }, "bundles", summary, bundleStanding, bundleActions);
   const body = await get(`/v1/bundles/${key}`).then(
     (bundle) => [
       h(

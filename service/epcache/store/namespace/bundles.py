@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, Select, delete, insert, select, tuple_, update
+from sqlalchemy import Connection, Select, delete, insert, select, update
 
 from epcache.domain.bundle_layout import BundleLayout, BundlePlan
 from epcache.domain.bundle_results import BundleContents
 from epcache.store.index import holds
+from epcache.store.index.pages import PageQuery, cursor_of, read_page
 from epcache.store.index.schema import artifacts, bundles, jobs
 from epcache.store.index.schema import bundle_members as members
 from epcache.store.index.search import matching
@@ -33,15 +34,6 @@ class StoredBundle(NamedTuple):
     """None until it is first put together."""
     job: str | None
     """The job whose results it has yet to take."""
-
-
-class BundleQuery(NamedTuple):
-    limit: int
-    after: str = ""
-    cursor: str = ""
-    search: str = ""
-    by_use: bool = False
-    """These are as in a query for artifacts."""
 
 
 class _Standing(OpenModel):
@@ -165,19 +157,15 @@ class Bundles:
         with self._database.read() as connection:
             return [key for namespace, key in with_ended_job(connection) if namespace == self._namespace]
 
-    def page(self, wanted: BundleQuery) -> list[BundleSummary]:
-        """Return a page of bundles: in the order of their keys or, `by_use`, the last used first."""
-        columns, (used_at, _, key) = bundles.c, wanted.cursor.partition("-")
+    def page(self, wanted: PageQuery) -> list[BundleSummary]:
+        """Return a page of the bundles that have been put together."""
+        columns = bundles.c
         query = select(columns.key, columns.title, columns.target, columns.used_at, columns.pinned, columns.contents)
-        query = query.filter_by(namespace=self._namespace).where(columns.contents.is_not(None)).limit(wanted.limit)
+        query = query.where(columns.contents.is_not(None))
         query = query.where(matching(wanted.search, columns.key, columns.title, columns.target))
-        if wanted.by_use:
-            query = query.order_by(columns.used_at.desc(), columns.key.desc())
-            query = query.where(tuple_(columns.used_at, columns.key) < (float(used_at), key)) if key else query
-        else:
-            query = query.where(columns.key > (key or wanted.after)).order_by(columns.key)
         with self._database.read() as connection:
-            return [self._summary(connection, row) for row in connection.execute(query).all()]
+            rows = read_page(connection, bundles, self._namespace, query, wanted)
+            return [self._summary(connection, row) for row in rows]
 
     def pin(self, key: str, pinned: bool) -> None:
         """Set whether a bundle and its artifacts are protected from eviction and deletion. Raises `not_found`."""
@@ -235,9 +223,8 @@ class Bundles:
         for manifest in connection.scalars(stored):
             with contextlib.suppress(ValidationError):  # fsck reports those
                 disproved |= _Standing.model_validate_json(manifest).disproved
-        cursor = f"{row.used_at!r}-{row.key}"
         return BundleSummary(
-            **row._asdict(), artifacts=keys, failed=list(contents.failed), disproved=disproved, cursor=cursor
+            **row._asdict(), artifacts=keys, failed=list(contents.failed), disproved=disproved, cursor=cursor_of(row)
         )
 
     def _row(self, key: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The cache of one namespace: look a request up, hold its sources, and read what is stored."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -15,10 +15,11 @@ from epcache.domain.errors import Outage
 from epcache.domain.results import Hit, Miss, Outcomes, disproved, result_for
 from epcache.domain.targets import Catalog, Plan, Targets, groups_of
 from epcache.store.index.disproof_record import Faults
+from epcache.store.index.pages import PageQuery
 from epcache.store.index.schema import artifacts, bundle_members, bundles
 from epcache.store.namespace import tasks
 from epcache.store.namespace.agents import Agents
-from epcache.store.namespace.artifact_list import ArtifactQuery, list_artifacts
+from epcache.store.namespace.artifact_list import list_artifacts
 from epcache.store.namespace.artifacts import Artifacts, DamagedError, no_such_artifact
 from epcache.store.namespace.bundles import Bundles
 from epcache.store.namespace.disproofs import Disproofs
@@ -210,18 +211,18 @@ class Cache:
         with self.store.database.read() as connection:
             return bool(connection.scalar(alone) or connection.scalar(in_bundle.where(bundles.c.key.in_(members))))
 
-    def summaries(self, wanted: ArtifactQuery) -> list[ArtifactSummary]:
-        """Return a page of artifacts."""
-        page = list_artifacts(self.store.database, self.namespace, wanted)
+    def summaries(self, wanted: PageQuery, versions: Iterable[ModelVersion] = ()) -> list[ArtifactSummary]:
+        """Return a page of artifacts. With `versions`, only those of their files, whichever request compiled them."""
+        sources = {f"{each.name}:{each.version}": self.source_digests(each) for each in versions}
+        page = list_artifacts(self.store.database, self.namespace, wanted, sources)
         containing = self.bundles.containing([each.key for each in page])
         for each in page:
             each.bundles, each.bundle_titles = list(containing[each.key]), list(containing[each.key].values())
         return page
 
     def artifacts_of(self, versions: Sequence[ModelVersion]) -> list[ArtifactSummary]:
-        """Return the last used artifacts of these versions' files, whichever request compiled them."""
-        sources = {f"{each.name}:{each.version}": self.source_digests(each) for each in versions}
-        return self.summaries(ArtifactQuery(_MAX_ARTIFACTS, by_use=True, sources=sources))
+        """Return the last used artifacts of these versions' files."""
+        return self.summaries(PageQuery(_MAX_ARTIFACTS, by_use=True), versions)
 
     def source_digests(self, version: ModelVersion) -> list[str]:
         """Return the source digest of a version's model, or of each of its folder's models that has been read."""
