@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 
 import onnx
 import pytest
@@ -14,6 +13,8 @@ from playwright.sync_api import expect
 
 from support import models, registries, stock
 from support.browser import button, copied, downloaded, drop, go, settled, visit
+from support.calibration import written
+from support.folders import untarred
 from support.servers import AVX2, Server, environment, epcache, epcache_json, eventually, ok
 
 MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
@@ -91,8 +92,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
         button(page, "Compile").click()
         expect(page.get_by_text("its outputs match the source's")).to_be_visible()
 
-        with tarfile.open(downloaded(page, "Download", tmp_path)) as archive:
-            archive.extractall(tmp_path / "tar", filter="data")
+        written(untarred(downloaded(page, "Download", tmp_path).read_bytes()), tmp_path / "tar")
         embedded = downloaded(page, "Download as one .onnx", tmp_path)
         (tmp_path / "curl").mkdir()
         run("curl", lines := copied(page, "curl"), tmp_path / "curl", token=secret)

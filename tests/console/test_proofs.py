@@ -88,7 +88,7 @@ def test_what_quantising_cost_and_how_a_chat_went(browser, server):
         )
         chatting = page.locator("section", has_text="The chat that was tried")
         expect(chatting.locator("tbody tr")).to_contain_text(["same token", "not run"])
-        expect(chatting).to_contain_text("did not run all of it: Time ran out.")
+        expect(chatting).to_contain_text("did not run all of it: time ran out.")
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
 
 

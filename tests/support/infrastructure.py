@@ -169,6 +169,7 @@ class S3:
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
         ports = dict(zip(names, free_ports(len(names)), strict=True))
         flags = {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false", **ports}
+        flags["master.peers"] = "none"  # or it waits for an election
         flags |= {"volume.max": 32, "master.volumeSizeLimitMB": 1024, "volume.preStopSeconds": 0}
         flags |= {"s3": "true", "s3.port.iceberg": 0, "s3.config": "s3.json"}
         return [weed, "server", *(f"-{name}={value}" for name, value in flags.items())], {}, ports["s3.port"]

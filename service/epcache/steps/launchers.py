@@ -30,8 +30,8 @@ from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 _BACKENDS = [f"backends.{each.folder}.{route}" for each in VENDORS for route in ("provider", *each.route_imports)]
 # By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
 _IMPORTS = {
-    "prepare": ["passes.step", "process.warm_up"],
-    "runtime": ["partition.step", *_BACKENDS, "verify.self_test", "verify.screening", "process.warm_up"],
+    "prepare": ["process.warm_up", "passes.step"],
+    "runtime": ["process.warm_up", "partition.step", *_BACKENDS, "verify.self_test", "verify.screening"],
 } | {
     f"{vendor.provider} {route}": ["partition.step", *(f"backends.{vendor.folder}.{module}" for module in modules)]
     for vendor in VENDORS
