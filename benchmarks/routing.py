@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from benchmarks.results import Result
-from epcache_client.sessions.routing import RoutedSession
+from epcache_client.sessions.routed_session import RoutedSession
 from tests.support import models
 
 _SIZES, _LENGTH, _RUNS = (16, 32), 27, 100

@@ -9,6 +9,8 @@ from typing import Any
 
 from epcache_base.protobuf import records
 
+PREFERENCE = ("npu", "gpu", "cpu")
+"""The kinds of device, the best first."""
 _METADATA = 14
 # One Relu, to compile: only a compiled model tells which instruction set the provider builds for.
 _TINY_MODEL = bytes.fromhex(

@@ -6,8 +6,8 @@ import pytest
 
 from ep_context.compile.backends.openvino.devices import accelerator
 from epcache.domain.agents import Agent, WithAgents, crews_for, equipment_of, require_crew, with_known_toolchain
-from epcache.domain.fitting import find_fits
 from epcache.domain.scheduling import Need, Pool, match
+from epcache.domain.target_fit import find_fits
 from epcache.domain.targets import Targets
 from epcache.store.index.records import KNOWN_OPTIONS
 from epcache_base.problems import Problem

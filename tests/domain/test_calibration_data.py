@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import stat
+import zipfile
 from datetime import datetime
 
 import pytest
@@ -39,6 +41,7 @@ NOISE = {"set_0/output_0.pb": b"out", "labels.csv": b"ill", "._a.npz": b"fork", 
 DIGESTS = {name: sha256(content) for name, content in DATA.items()}
 ONE, OTHER = {"a.npz": "b" * 64}, {"a.npz": "c" * 64}
 PACKERS = {"tar": models.tar, "tgz": functools.partial(models.tar, mode="w:gz"), "zip": models.zipped}
+PACKERS["txz"] = functools.partial(models.tar, mode="w:xz")
 
 
 @pytest.fixture
@@ -85,6 +88,14 @@ class TestOnThisMachine:
         monkeypatch.setattr(input_data, "MAX_CALIBRATION_FILES", len(DATA) - 1)
         with raises("too_large", "at most 3 files"):
             read(placed(DATA, form, tmp_path))
+
+    def test_a_link_or_a_repeated_name_is_refused(self, read, tmp_path):
+        link = zipfile.ZipInfo("a.npz")
+        link.external_attr = stat.S_IFLNK << 16
+        with raises("unsafe_path", "is a link"):
+            read(models.saved(models.zipped({link: b"b.npz"}), tmp_path / "link.zip"))
+        with raises("invalid_archive", "two files named 'a.npz'"):
+            read(models.saved(models.tar({"a.npz": b"one", "./a.npz": b"other"}), tmp_path / "twice.tar"))
 
     def test_what_is_missing_cut_short_or_of_another_format(self, read, tmp_path):
         with raises("not_found", "gone does not exist"):

@@ -7,7 +7,7 @@ import pytest
 
 from ep_context.compile.backends.qnn.socs import GENERATIONS, SOCS, numbers_named
 from epcache.domain.errors import Outage
-from epcache.domain.fitting import find_fits
+from epcache.domain.target_fit import find_fits
 from epcache.domain.targets import Targets
 from epcache_base.problems import Problem
 from epcache_client import Machine

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from ep_context.compile.backends.opening import Piecewise
+from ep_context.compile.backends.openers import Piecewise
 from ep_context.compile.graph.defaults import default_of, rename_optional_inputs, restore_optional_inputs
 from ep_context.compile.inputs.samples import read_samples
 from ep_context.signature import shape_of, value_types

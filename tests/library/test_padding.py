@@ -11,7 +11,7 @@ from ep_context.compile.inputs.samples import read_samples
 from ep_context.compile.messages import PREPARED_MODEL
 from ep_context.compile.passes.padding.lengths import slice_for
 from epcache_base.problems import ModelError
-from epcache_client.sessions.routing import RoutedSession
+from epcache_client.sessions.routed_session import RoutedSession
 from support.models import constant, model, node, value, weight
 from support.padded_models import audio, encoder, text
 

@@ -11,17 +11,20 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from ep_context.compile.backends.interface import Backend, CompiledPiece, RejectedError
 from ep_context.compile.backends.openvino.known_faults import known_faults
-from ep_context.compile.messages import SOURCE_MODEL
+from ep_context.compile.messages import QUANTISED_MODEL, SOURCE_MODEL
 from ep_context.compile.partition import step as compile_step
 from ep_context.compile.passes import step
+from ep_context.compile.quantise import step as quantise_step
 from ep_context.graph import ContextNode
 from epcache.domain.keys import PIPELINE_VERSION
+from epcache.domain.preparations import preparation_of
 from support import models
-from support.catalogs import npu
+from support.calibration import encoder, sentence
+from support.catalogs import npu, plan
 from support.exact_models import decoder, weight
 from support.models import WIDTH, constant, model, node, value
 
@@ -146,8 +149,8 @@ def digest_of(made):
 def results_of(kind, prepare, folder):
     prepared, vendor = prepare(kind(), folder, **CASES[kind]), Vendor({"target": npu()}, folder)
     repairs = [{"node": "s", "output": "s", "action": "rewritten"}]
-    plan = {"key": "", "cpu": prepare.result["cpu"], "repairs": repairs}
-    compile_step._compile_alone(plan, vendor, {"partition_bytes": 2 * WIDTH * WIDTH * 4, "weight_room": None})
+    planned = {"key": "", "cpu": prepare.result["cpu"], "repairs": repairs}
+    compile_step._compile_alone(planned, vendor, {"partition_bytes": 2 * WIDTH * WIDTH * 4, "weight_room": None})
     padding = prepare.result["changes"].get("padding")
     return ({"padding": json.dumps([padding["inputs"], padding["outputs"]])} if padding else {}) | {
         "key": prepare.result["digest"][:16],
@@ -157,9 +160,28 @@ def results_of(kind, prepare, folder):
     }
 
 
+def quantised_results(folder):
+    """Calibration rounds differently on each CPU, so this takes two digits of each number, and no corrected bias."""
+    random, found = np.random.default_rng(0), {}
+    models.saved(encoder(), folder / "upload")
+    data = {f"{n}.npz": models.saved(models.npz(**sentence(random)), folder / f"set{n}").name for n in range(8)}
+    for scheme in ("w8a16", "w8a8"):
+        request = preparation_of(plan().build.model_copy(update={"quantize": scheme}))
+        request |= {"folder": str(folder), "model": "upload", "static_shapes": False, "calibration": data}
+        quantise_step.run(request | {"max_graph_bytes": 1 << 26, "max_tensor_bytes": 1 << 30, "max_error": 9, "aim": 9})
+        made = onnx.load(folder / QUANTISED_MODEL)
+        for tensor in made.graph.initializer:
+            numbers = numpy_helper.to_array(tensor).ravel() if tensor.data_type != TensorProto.INT32 else []
+            tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
+            tensor.doc_string = " ".join(f"{number:.2g}" for number in numbers)
+        found[scheme] = digest_of(made)
+    return found
+
+
 def test_results_change_only_with_the_version_of_the_pipeline(prepare, tmp_path):
     found = {"PIPELINE_VERSION": PIPELINE_VERSION}
     found |= {kind.__name__: results_of(kind, prepare, tmp_path / kind.__name__) for kind in CASES}
+    found["quantised"] = quantised_results(tmp_path / "quantised")
     if os.environ.get("RECORD_RESULTS"):
         RECORD.write_text(json.dumps(found, indent=2) + "\n")
     assert found == json.loads(RECORD.read_text()), ADVICE

@@ -117,7 +117,8 @@ def test_refusals(server, tmp_path):
     source = encoder(pooled="mean")
     refused(server.post(source, **QUERY), "cannot_pad", "mean over the length", "'pooled'")
     refused(server.post(source, share_weights=True), "invalid_request", "share_weights")
+    refused(server.post(source, name="a", **QUERY), "invalid_request", "Drop the name")
     build = {"model": sha256(source.SerializeToString()), "target": AVX2, **SIZES}
     refused(server.http.post("/v1/builds", json=build), "invalid_request", "the result is a bundle")
     path = models.saved(source, tmp_path / "m.onnx")
-    assert "Drop --name" in epcache("compile", path, *FLAGS, "--name", "a", "--server", server.url, status=1).stderr
+    assert "Drop the name" in epcache("compile", path, *FLAGS, "--name", "a", "--server", server.url, status=1).stderr

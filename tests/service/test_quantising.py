@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from epcache_client import BatchRequest, Build, Client, Problem
 from support import models, stock
-from support.calibration import encoder, sentence
+from support.calibration import QUANTISED, encoder, inputs, sentence, written
 from support.models import WIDTH, constant, node, value, weight
 from support.servers import AVX2, EPCACHE, refused, sha256
 
@@ -153,3 +153,15 @@ def test_quantising_is_measured_for_a_model_that_shares_its_blob(server, tmp_pat
             assert (named.cache, named.report.proof.verified, other.report.reference) == (cache, "outputs", None)
             found = named.report.reference.outputs["y"]
             assert (found.quantising, found.total) == pytest.approx((expected, expected), abs=0.01)
+
+
+def test_a_fixed_input_may_have_a_free_size(server, tmp_path):
+    nodes = [models.node("MatMul", ["x", "w"], ["m"]), models.node("Mul", ["m", "speed"], ["y"])]
+    source = models.model(nodes, [models.weight("w")], [models.value("x"), models.value("speed", ("batch", 1))])
+    path, data = models.saved(source, tmp_path / "m.onnx"), written(inputs(), tmp_path / "data")
+    with Client(server.url) as client:
+        result = client.compile(path, dims={"batch": 1}, fix={"speed": 2}, calibration=data, **QUANTISED)
+        saved = client.save(result, tmp_path)
+    feed = models.feed(batch=1)
+    (seen,) = stock.run([stock.Case(saved, feed)])
+    stock.assert_close(seen["values"], stock.reference(source, feed | {"speed": np.full((1, 1), 2, "f4")}), 0.05)

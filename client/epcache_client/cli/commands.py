@@ -14,7 +14,7 @@ from epcache_client.local.saving.destination import Destination
 from epcache_client.local.saving.file_sets import quantised_sets_of
 from epcache_client.local.saving.updates import require_free
 from epcache_client.protocol.builds import BatchRequest, Build, Result
-from epcache_client.protocol.bundles import BundleRequest, request_for
+from epcache_client.protocol.bundles import BundleRequest, refuse_name_with_buckets, request_for
 from epcache_client.protocol.models import ResolveRequest
 from epcache_client.protocol.spec import MachineBundleOptions, Verify
 from epcache_client.terminal import Show, say
@@ -37,10 +37,7 @@ class Fetch(NamedTuple):
         """Return the fetch of a bundle in place of that of a model with buckets. `given` has the typed options."""
         if not (isinstance(self.request, Build) and self.request.buckets):
             return self
-        if given.get("name"):
-            raise Problem(
-                "invalid_request", "With buckets the result is a folder, whose model is model.onnx. Drop --name."
-            )
+        refuse_name_with_buckets(given.get("name"))
         return self._replace(request=request_for(self.request, given.get("share_weights")))
 
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from epcache_base.problems import Problem, listing
 from epcache_client.cli.reports import warn_of
@@ -20,15 +20,12 @@ from epcache_client.local.saving.folder import Folder
 from epcache_client.local.saving.packages import SOURCE_FOLDER, genai_entry, package_of
 from epcache_client.local.saving.updates import save_results
 from epcache_client.protocol.builds import File, Result
-from epcache_client.protocol.bundles import BundleResult
-from epcache_client.protocol.layout import GENAI_CONFIG, SOURCE_NAME, is_model, matches, split_scope
+from epcache_client.protocol.layout import GENAI_CONFIG, SOURCE_NAME, for_model, is_model
 from epcache_client.protocol.models import ModelVersion
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.spec import MachineBundleOptions, validated
 from epcache_client.sessions.source.stated_inputs import constants_for
 from epcache_client.terminal import Show, say, size, table
-
-_Value = TypeVar("_Value")
 
 
 def export(
@@ -55,7 +52,7 @@ def export(
 
         def attempt() -> list[Result]:
             results = _results_of(client, version, targets, given)
-            if not with_source and any(isinstance(each, BundleResult) and each.buckets for each in results):
+            if not with_source and any(each.routings() for each in results):
                 detail = "A model with buckets comes with its source, for the inputs that no graph takes."
                 raise Problem("invalid_request", f"{detail} Drop --no-source, or fix its size with --dim.")
             source = _source_of(client, version, results, options, show) if with_source else None
@@ -74,7 +71,7 @@ def report_export(results: Sequence[Result], output: str, *, with_source: bool, 
     """Warn of what the results lack, and print them."""
     for result in results:
         warn_of(result, None)
-        if not with_source and isinstance(result, BundleResult) and (kept := [*result.excluded, *result.failed]):
+        if not with_source and (kept := result.uncompiled()):
             say(f"epcache: warning: {result.target} has the source of {listing(kept)}, uncompiled.", error=True)
     if as_json:
         print(json.dumps({"results": [each.model_dump(mode="json") for each in results]}, indent=2))
@@ -104,20 +101,14 @@ def _source_of(
     """Return the source with the inputs that the compiled variants have, so without those that are fixed."""
     source, fix, fixed = file_set_of(version), version.defaults.fix | options.fix, {}
     sizes = options if options.dims or options.shapes else version.defaults
-    uncompiled = [*results[0].excluded, *results[0].failed] if isinstance(results[0], BundleResult) else []
+    uncompiled = results[0].uncompiled()
     for file in (each for each in version.files if fix and is_model(each.name) and each.name not in uncompiled):
         with _downloaded(client, file, show) as model:
             inputs = inputs_of(model)
-            if own := {name: value for name, value in _for_model(fix, file.name).items() if name in inputs}:
-                dims, shapes = _for_model(sizes.dims, file.name), _for_model(sizes.shapes, file.name)
+            if own := {name: value for name, value in for_model(fix, file.name).items() if name in inputs}:
+                dims, shapes = for_model(sizes.dims, file.name), for_model(sizes.shapes, file.name)
                 fixed[file.name] = with_constants(model, constants_for(model, own, {}, dims, shapes))
     return replace(source, files=[each for each in source.files if each.name not in fixed]).with_contents(fixed)
-
-
-def _for_model(table: Mapping[str, _Value], path: str) -> dict[str, _Value]:
-    """Return the entries that apply to one model. One that is for some models only overrides one for all."""
-    entries = sorted(((split_scope(name), value) for name, value in table.items()), key=lambda each: bool(each[0][0]))
-    return {name: value for (pattern, name), value in entries if not pattern or matches(path, [pattern])}
 
 
 @contextlib.contextmanager

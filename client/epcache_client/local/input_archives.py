@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -32,10 +33,14 @@ def inputs_in(archive: Path, kind: InputKind | None = None) -> Iterator[tuple[st
     with archive.open("rb") as file, _reading(archive):
         is_zip = file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")  # a tar of .npz files passes zipfile's own test
         file.seek(0)
-        for count, (name, content) in enumerate(_zip_inputs(file) if is_zip else _tar_inputs(file), 1):
+        paths = set[str]()
+        for name, content in _zip_inputs(file) if is_zip else _tar_inputs(file):
+            if (path := normal_path(name)) in paths:
+                raise Problem("invalid_archive", f"{archive} has two files named {path!r}. Pack each once.")
+            paths.add(path)
             if kind:
-                require_few_enough(kind, count)
-            yield normal_path(name), chunks(content)
+                require_few_enough(kind, len(paths))
+            yield path, chunks(content)
 
 
 @contextlib.contextmanager
@@ -53,23 +58,30 @@ def unpacked(archives: Iterable[Path]) -> Iterator[dict[str, Path]]:
         yield files
 
 
+def refusal_of_link(name: str) -> Problem:
+    """Return the problem of an archive's entry that is neither a file nor a folder."""
+    advice = "Pack the files themselves: tar --dereference --hard-dereference."
+    return Problem("unsafe_path", f"The archive's entry {name!r} is a link or a device. {advice}")
+
+
 def _is_input(name: str) -> bool:
     return is_input_file(name.replace("\\", "/"))
 
 
 def _zip_inputs(file: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
     with zipfile.ZipFile(file) as archive:
-        for name in filter(_is_input, archive.namelist()):
-            with archive.open(name) as content:
-                yield name, content
+        for entry in (each for each in archive.infolist() if _is_input(each.filename)):
+            if stat.S_ISLNK(entry.external_attr >> 16):
+                raise refusal_of_link(entry.filename)
+            with archive.open(entry) as content:
+                yield entry.filename, content
 
 
 def _tar_inputs(file: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
     with tarfile.open(fileobj=file, encoding="utf-8", errors="replace") as archive:
         for entry in (each for each in archive if _is_input(each.name) and not each.isdir()):
             if not (entry.isfile() and (content := archive.extractfile(entry))):
-                advice = "Pack the files themselves: tar --dereference --hard-dereference."
-                raise Problem("unsafe_path", f"The archive's entry {entry.name!r} is a link or a device. {advice}")
+                raise refusal_of_link(entry.name)
             yield entry.name, content
 
 

@@ -18,6 +18,7 @@ from typing_extensions import override
 
 from epcache_base.paths import normal_path
 from epcache_base.problems import Problem
+from epcache_client.protocol.buckets import BucketedModel
 from epcache_client.protocol.reports import Report
 from epcache_client.protocol.spec import (
     IN_A_REPLY,
@@ -170,6 +171,14 @@ class Result(OpenModel):
 
     def failures(self) -> dict[str, "ProblemDocument"]:
         """Return why each model that is carried over as its source has failed."""
+        return {}
+
+    def uncompiled(self) -> list[str]:
+        """Return the models that are carried over as their sources, since they were excluded or have failed."""
+        return []
+
+    def routings(self) -> dict[str, BucketedModel]:
+        """Return how inputs find their graphs, for each model that has buckets."""
         return {}
 
     def for_version(self, version: str | None) -> "Result":

@@ -49,6 +49,14 @@ class BundleRequest(FolderSource, Options):
     }
 
 
+def refuse_name_with_buckets(name: str | None) -> None:
+    """Raise `invalid_request` if a user has named a result that has buckets."""
+    if name:
+        raise Problem(
+            "invalid_request", "With buckets the result is a folder, whose model is model.onnx. Drop the name."
+        )
+
+
 def request_for(build: Build, share_weights: bool | None = None) -> Build | BundleRequest:
     """Return the build itself or, if its result has to be a bundle, the request for that."""
     return folder_of_one(build, share_weights) if build.buckets else build
@@ -114,6 +122,14 @@ class BundleResult(Result):
     @override
     def failures(self) -> dict[str, ProblemDocument]:
         return self.failed
+
+    @override
+    def uncompiled(self) -> list[str]:
+        return [*self.excluded, *self.failed]
+
+    @override
+    def routings(self) -> dict[str, BucketedModel]:
+        return self.buckets
 
     @override
     def with_options(self, change: Callable[[dict[str, str]], dict[str, str]]) -> Self:

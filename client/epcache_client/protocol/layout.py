@@ -72,3 +72,16 @@ def split_scope(name: str) -> tuple[str | None, str]:
     pattern, colon, rest = name.partition(":")
     is_scoped = colon and rest and pattern.lower().endswith((".onnx", "*"))
     return (pattern, rest) if is_scoped else (None, name)
+
+
+def for_model(table: Mapping[str, _Value], path: str) -> dict[str, _Value]:
+    """Return the entries that apply to a model. One with a pattern overrides one without."""
+    general: dict[str, _Value] = {}
+    own: dict[str, _Value] = {}
+    for entry, value in table.items():
+        pattern, name = split_scope(entry)
+        if pattern is None:
+            general[name] = value
+        elif matches(path, [pattern]) and own.setdefault(name, value) != value:
+            raise Problem("invalid_request", f"Two patterns fit {path!r}, and give {name!r} different values.")
+    return general | own

@@ -47,7 +47,7 @@ class BucketLoader:
         if not (described := index.get("buckets", {}).get(SOURCE_NAME)):  # the target takes free shapes
             whole = record._replace(model=SOURCE_NAME, self_test=index["models"][SOURCE_NAME].get("self_test"))
             return self._loader([]).load(whole), tested
-        from epcache_client.sessions.routing import RoutedSession
+        from epcache_client.sessions.routed_session import RoutedSession
 
         graphs = BundleGraphs(folder, index, self._runtime, self._configuration)
         graphs.require_loadable(described["graphs"][0]["model"])

@@ -46,7 +46,7 @@ def open_model(model: str | os.PathLike[str], *, configure: Configure | None = N
         graphs = BundleGraphs(file.parent, index, runtime, configuration)
         graphs.require_loadable(routing["graphs"][0]["model"] if routing else name)
         if routing:
-            from epcache_client.sessions.routing import RoutedSession
+            from epcache_client.sessions.routed_session import RoutedSession
 
             open_graph = functools.partial(_open_graph, graphs, file.parent, index)
             return RoutedSession(routing, choice.provider, open_graph, lambda: graphs.open_source(name))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from epcache_base.plugins import PREFERENCE
 from epcache_base.problems import Problem, as_problem, listing
 from epcache_client.local.cache import LocalCache
 from epcache_client.protocol.layout import INDEX_FILE, SOURCE_NAME
@@ -12,7 +13,7 @@ from epcache_client.sessions.configuration import Configure
 from epcache_client.sessions.origin import Origin, origin_of
 from epcache_client.sessions.packages import Package, PackageCache
 from epcache_client.sessions.records import CachedArtifact
-from epcache_client.sessions.runtime import PREFERENCE, PREFERS_RECOMPILATION, Runtime
+from epcache_client.sessions.runtime import PREFERS_RECOMPILATION, Runtime
 from epcache_client.vendors import ANY_CPU, provider_for, vendor_named
 
 _Opened = TypeVar("_Opened")

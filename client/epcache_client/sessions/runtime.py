@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from epcache_base import plugins
 from epcache_base.files import sha256_of
-from epcache_base.plugins import device_kind, lasting_details, this_platform
+from epcache_base.plugins import PREFERENCE, device_kind, lasting_details, this_platform
 from epcache_base.problems import Problem
 from epcache_client.sessions import windows_ml
 from epcache_client.sessions.configuration import Configuration, Configure
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 CPU = "CPUExecutionProvider"
 UNSUPPORTED, PREFERS_RECOMPILATION = "EP_UNSUPPORTED", "EP_SUPPORTED_PREFER_RECOMPILATION"
-PREFERENCE = ("npu", "gpu", "cpu")
 
 # These are built into some runtimes, are listed wherever there is a GPU, and write no EPContext model.
 _WITHOUT_ARTIFACTS = ("DmlExecutionProvider", "WebGpuExecutionProvider")

@@ -1,7 +1,7 @@
 """What a request says of its inputs' values: check it, keep it for later steps, and make the fixed ones constants."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from ep_context.compile.graph.names import described, listed
+from ep_context.compile.graph.shapes import set_shape
 from ep_context.signature import shape_of
 from epcache_base.problems import ModelError
 
@@ -52,6 +53,12 @@ def check_ranges(inputs: Inputs, ranges: Mapping[str, Sequence[float]]) -> None:
     for name, (low, high) in ranges.items():
         for end in (low, high):
             _require_held(end, inputs[name], f"The range {low}:{high} (range)")
+
+
+def shrink_to_one(inputs: Iterable[onnx.ValueInfoProto], fixed: Collection[str]) -> None:
+    """Make each free size of the fixed inputs 1, in a model that is not given the build's sizes."""
+    for value in (each for each in inputs if each.name in fixed):
+        set_shape(value, [size if isinstance(size, int) else 1 for size in shape_of(value.type) or []])
 
 
 def constants_for(inputs: Inputs, fixed: Mapping[str, float]) -> list[TensorProto]:

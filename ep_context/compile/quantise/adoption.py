@@ -14,6 +14,7 @@ from ep_context.compile.inputs.stated_values import StatedInputs
 from ep_context.compile.messages import PREPARED_MODEL, SOURCE_MODEL, AdoptRequest, Identified
 from ep_context.compile.passes import step as prepare
 from ep_context.compile.passes.transforms.inputs import settle_inputs
+from ep_context.compile.quantise.float_model import size_fixed_inputs
 from ep_context.signature import true_inputs
 from epcache_base.problems import ModelError
 
@@ -41,6 +42,7 @@ def run(request: AdoptRequest) -> Identified:
 def _keep_held_out(request: AdoptRequest, inputs: list[onnx.ValueInfoProto]) -> None:
     """Write each held-out input in the sizes of `inputs`, with the float model's outputs apart from any padding's."""
     draft, _ = prepare.open_draft(request)
+    size_fixed_inputs(draft)
     settle_inputs(draft)
     calibration = read_calibration(draft.folder, request["calibration"], true_inputs(draft.proto.graph))
     session, padding = cpu_session(draft.folder / SOURCE_MODEL), Padding.read(draft.folder)

@@ -7,6 +7,7 @@ from ep_context import attributes
 from ep_context.compile.graph.names import rename_values, shortened
 from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.graph.runtime import optimise
+from ep_context.compile.inputs.stated_values import shrink_to_one
 from ep_context.compile.passes.draft import Draft
 from ep_context.compile.passes.source.reader import reference_in_place
 from ep_context.reader import read_graph
@@ -95,3 +96,8 @@ def fuse_layers(draft: Draft) -> None:
         model.graph.ClearField(field)
     model.graph.node.extend(fused.node)
     model.graph.initializer.extend(fused.initializer)
+
+
+def size_fixed_inputs(draft: Draft) -> None:
+    """Give the inputs that become constants one element. The build's sizes do not reach the quantiser."""
+    shrink_to_one(draft.proto.graph.input, draft.options["fix"])

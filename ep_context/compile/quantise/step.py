@@ -33,6 +33,7 @@ from epcache_base.problems import ModelError
 
 FLOAT_PASSES: list[Pass] = [
     float_model.require_float,
+    float_model.size_fixed_inputs,
     *PASSES[: PASSES.index(take_digest)],
     float_model.widen_halves,
     float_model.raise_opset,

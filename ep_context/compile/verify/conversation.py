@@ -17,7 +17,7 @@ from onnx import helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.backends.opening import opener_for
+from ep_context.compile.backends.openers import opener_for
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain, run_session
 from ep_context.compile.inputs.prepared_cases import PreparedCase
 from ep_context.compile.messages import (

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from ep_context.compile.backends.interface import Runner
-from ep_context.compile.backends.opening import opener_for
+from ep_context.compile.backends.openers import opener_for
 from ep_context.compile.graph.names import node_id
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu

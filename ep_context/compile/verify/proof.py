@@ -8,7 +8,7 @@ from typing import Any
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Backend, Runner, Values
-from ep_context.compile.backends.opening import open_timed, opener_for
+from ep_context.compile.backends.openers import open_timed, opener_for
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.hosts import running_host
 from ep_context.compile.messages import (

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values
-from ep_context.compile.backends.opening import opener_for
+from ep_context.compile.backends.openers import opener_for
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS
 from ep_context.compile.inputs.capture import open_on_cpu
 from ep_context.compile.inputs.samples import Feed

@@ -15,7 +15,7 @@ from onnx import helper
 
 from ep_context.compile.backends import backend_for
 from ep_context.compile.backends.interface import Runner, Values, WrongShapeError
-from ep_context.compile.backends.opening import opener_for
+from ep_context.compile.backends.openers import opener_for
 from ep_context.compile.graph.operators import is_quantised
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, explain
 from ep_context.compile.graph.shapes import all_types

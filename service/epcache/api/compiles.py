@@ -20,7 +20,13 @@ from epcache.uploads.selection import select_source
 from epcache.uploads.spool import Spools, UploadLimits, check_digest
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, BatchResult, Build, CompileResult, Digest
-from epcache_client.protocol.bundles import BundleRequest, BundleResult, PendingBundle, request_for
+from epcache_client.protocol.bundles import (
+    BundleRequest,
+    BundleResult,
+    PendingBundle,
+    refuse_name_with_buckets,
+    request_for,
+)
 from epcache_client.protocol.flags import Flag, flags_of, read_flags
 from epcache_client.protocol.input_data import INPUT_KINDS
 from epcache_client.protocol.request_paths import check_paths
@@ -88,6 +94,8 @@ async def compile_upload(request: Request, query: Annotated[CompileQuery, Query(
     options = validated(Options, read_flags(_FLAGS, dict(query)))
     check_paths(options)
     BundleOptions(share_weights=query.share_weights).refuse_for_one_model("this", has_buckets=bool(options.buckets))
+    if options.buckets:
+        refuse_name_with_buckets(options.name)
     await run_in_threadpool(server.targets.resolve, options)
     async with upload_space(request, cache) as (_, spools):
         parts, digest = await receive(request, _body(request, spools, UploadLimits(cache.settings), query))

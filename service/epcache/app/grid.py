@@ -16,7 +16,7 @@ from epcache.store.index.records import identity_of
 from epcache.store.namespace.cache import Cache
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import BatchRequest, Job, Kind, Result
-from epcache_client.protocol.bundles import BundleRequest, BundleResult
+from epcache_client.protocol.bundles import BundleRequest
 from epcache_client.protocol.models import ModelVersion, Reference, ResolveRequest
 from epcache_client.protocol.spec import OpenModel, Size, StrictModel
 from epcache_client.protocol.verification import Verified, least_of
@@ -119,7 +119,7 @@ def _with_result(version: ModelVersion, found: Result) -> Cell:
         compute_share=min((each.compute_share for each in reports if each.compute_share is not None), default=None),
         failed=list(found.failures()),
     )
-    if isinstance(found, BundleResult) and found.buckets and not version.device_source:
+    if found.routings() and not version.device_source:
         refusal = source_in_bundle(f"{version.name}:{version.version}")
         cell.code, cell.detail = refusal.code, refusal.detail
     return cell

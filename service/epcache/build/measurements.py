@@ -21,7 +21,7 @@ from ep_context.compile.messages import (
 from ep_context.payload import Payload
 from epcache.build.interfaces import Model, Runner
 from epcache.domain import chat, proofs
-from epcache.domain.quantising import require_budget
+from epcache.domain.quantisation import require_budget
 from epcache.domain.steps import FAILURES_OF_A_STEP, add_to_proof
 from epcache.domain.targets import Plan
 from epcache_base.files import sha256_of_chunks

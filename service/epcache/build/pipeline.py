@@ -18,7 +18,7 @@ from epcache.domain.admission import CrowdedOutError, Share
 from epcache.domain.budget import Budget, budget_of, prepared_heap
 from epcache.domain.errors import Outage
 from epcache.domain.partitioning import PartitionTooLarge
-from epcache.domain.quantising import SHARES_OF_BUDGET, BudgetMissed
+from epcache.domain.quantisation import within_budget
 from epcache.domain.results import Outcomes, result_for
 from epcache.domain.targets import Plan, groups_of
 from epcache.steps.child import Steps
@@ -77,14 +77,7 @@ class Pipeline:
         return outcomes
 
     def _run_group(self, group: Sequence[Plan]) -> list[CompileResult]:
-        misses = []
-        for share_of_budget in SHARES_OF_BUDGET:
-            try:
-                return self._with_room(group, share_of_budget)
-            except BudgetMissed as missed:
-                self._progress.write(f"Once compiled, the error is {missed.extra['error']:.3g}, above max_error.\n")
-                misses.append(missed)
-        raise min(misses, key=lambda missed: missed.extra["error"])
+        return within_budget(lambda share_of_budget: self._with_room(group, share_of_budget), self._progress.write)
 
     def _with_room(self, group: Sequence[Plan], share_of_budget: float) -> list[CompileResult]:
         try:

@@ -21,7 +21,7 @@ from ep_context.compile.messages import (
 )
 from epcache.build.prepared_model import PreparedModel
 from epcache.domain.preparations import preparation_of
-from epcache.domain.quantising import quantisation_key, without_sizes
+from epcache.domain.quantisation import quantisation_key, without_sizes
 from epcache.steps.child import Steps
 from epcache.store.index import holds, schema
 from epcache.store.namespace.artifacts import DamagedError

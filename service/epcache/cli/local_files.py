@@ -14,13 +14,14 @@ from ep_context.formats import HEAD_BYTES
 from epcache.config.settings import Settings
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
-from epcache.uploads.selection import ReceivedFolder, ReceivedSource, inputs_in, select_source
-from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
+from epcache.uploads.selection import ReceivedFolder, ReceivedSource, select_source
+from epcache.uploads.spool import SpooledFile, Spools
 from epcache.uploads.weights import external_tensors
 from epcache_base.files import sha256_of_chunks
 from epcache_base.paths import file_beside, relative_path
 from epcache_base.problems import Problem
 from epcache_client.local.folder import list_folder
+from epcache_client.local.input_archives import inputs_in
 from epcache_client.local.input_files import InputPlace, Places, input_files, input_places, listed_places
 from epcache_client.protocol.input_data import INPUT_KINDS, InputKind, is_input_file, require_inputs
 from epcache_client.terminal import Show, counted
@@ -83,11 +84,14 @@ class LocalFiles:
     def _inputs(self, kind: InputKind, places: Sequence[InputPlace]) -> dict[str, SpooledFile]:
         found: dict[str, SpooledFile] = {}
         for place in places:
-            limits, own = UploadLimits(self._settings, f"Unpacked, {place.path}"), dict[str, SpooledFile]()
+            own = dict[str, SpooledFile]()
             for name, file in input_files(kind, place.path, {}).items():
-                own |= inputs_in(kind, name, self.describe(file), self._spools, limits)
-            usable = {place.prefix + name: file for name, file in own.items() if is_input_file(name)}
-            found |= require_inputs(kind, usable, str(place.path))
+                if is_input_file(name):
+                    own[name] = self.describe(file)
+                else:
+                    own |= {inside: self._spools.copy(chunks) for inside, chunks in inputs_in(file, kind)}
+            named = {place.prefix + name: file for name, file in own.items()}
+            found |= require_inputs(kind, named, str(place.path))
         return found
 
     def close(self) -> None:

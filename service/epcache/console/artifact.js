@@ -16,7 +16,7 @@ import {
   selfTestText,
 } from "./proof.js";
 import { pinAndDelete, summaryOf, titleControls } from "./retention.js";
-import { artifactTaking } from "./taking.js";
+import { artifactTaking } from "./downloads.js";
 
 const DISPROVED = "These files were shown to be wrong, and are no longer served. Compile the model again to repair it.";
 const PREDATES = "It predates the checks of this release, so a fault may have gone unseen. Compile the model again.";

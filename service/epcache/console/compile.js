@@ -3,7 +3,7 @@
 import { get, submit } from "./api.js";
 import { Choices } from "./choices.js";
 import { action, fill, h, heading, notify, problemText, prose, refresh } from "./dom.js";
-import { chosen, dropped, LINKS, noFiles, unpacked } from "./dropping.js";
+import { chosen, dropped, LINKS, noFiles, unpacked } from "./dropped_files.js";
 import { fileRow, fileRows } from "./file_list.js";
 import { count, fileStem, some } from "./format.js";
 import { cachedCard, jobCard } from "./job_card.js";
@@ -11,7 +11,7 @@ import { overview } from "./overview.js";
 import { remedies } from "./remedies.js";
 import { markOf } from "./results.js";
 import { Selection } from "./selection.js";
-import { Sending } from "./sending.js";
+import { Sending } from "./uploads.js";
 
 const STORED = "epcache-compile";
 const MAX_STORED_CARDS = 20;

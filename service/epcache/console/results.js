@@ -7,7 +7,7 @@ import { shareText } from "./flow.js";
 import { count, sentence, short, size, some } from "./format.js";
 import { proofText, repairList } from "./proof.js";
 import { clientLines } from "./snippets.js";
-import { artifactTaking, bundleTaking } from "./taking.js";
+import { artifactTaking, bundleTaking } from "./downloads.js";
 
 const FAULTS = {
   gone: "This result is no longer on the server: it was deleted or evicted. Compile again.",

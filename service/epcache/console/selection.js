@@ -1,6 +1,6 @@
 // The files that were chosen: one model or a folder of them, the weight files that they name, and real inputs.
 
-import { LINKS } from "./dropping.js";
+import { LINKS } from "./dropped_files.js";
 import { some } from "./format.js";
 import { emptiness, pointerFault, readModel } from "./onnx.js";
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ep_context.compile.messages import Target
 from epcache.domain import chat, keys
@@ -16,7 +16,7 @@ from epcache_base.problems import Code, Problem, listing
 from epcache_client.protocol.builds import MAX_BUILDS, BatchRequest, Build
 from epcache_client.protocol.bundles import BundleRequest, FolderSource
 from epcache_client.protocol.input_data import check_source
-from epcache_client.protocol.layout import INDEX_FILE, is_model, matches, split_scope
+from epcache_client.protocol.layout import INDEX_FILE, for_model, is_model, matches, split_scope
 from epcache_client.protocol.spec import BuildSpec, BundleOptions, DeliveryOptions, OpenModel, Options, validated
 from epcache_client.vendors import run_time_part, vendor_named
 
@@ -24,7 +24,6 @@ BUNDLE_VERSION = 2
 """Raise it with any change that makes the same artifacts give another folder."""
 _NO_DEMANDS = ("force", "allow_unproven")
 """A machine sets the second where whoever built the bundle did not, and must find it all the same."""
-_Value = TypeVar("_Value")
 
 
 class Outline(OpenModel):
@@ -266,19 +265,19 @@ def _require_known(
 
 
 def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline: Outline) -> Build:
-    dims, inputs = _for_model(request.dims, path), outline.all_inputs
+    dims, inputs = for_model(request.dims, path), outline.all_inputs
     own = {
         "model": files[path],
         "name": posixpath.basename(path),
         "files": {location: files[each] for location, each in _weights(files, path, outline).items()},
-        "samples": _for_model(request.samples, path),
+        "samples": for_model(request.samples, path),
         "calibration": _calibration_for(request, path),
         "dims": {name: size for name, size in dims.items() if name in outline.dims},
-        "buckets": {name: sizes for name, sizes in _for_model(request.buckets, path).items() if name in outline.dims},
-        "shapes": {name: shape for name, shape in _for_model(request.shapes, path).items() if name in inputs},
-        "ranges": {name: ends for name, ends in _for_model(request.ranges, path).items() if name in inputs},
-        "fix": {name: number for name, number in _for_model(request.fix, path).items() if name in inputs},
-        "cpu": list(_for_model(dict.fromkeys(request.cpu), path)),
+        "buckets": {name: sizes for name, sizes in for_model(request.buckets, path).items() if name in outline.dims},
+        "shapes": {name: shape for name, shape in for_model(request.shapes, path).items() if name in inputs},
+        "ranges": {name: ends for name, ends in for_model(request.ranges, path).items() if name in inputs},
+        "fix": {name: number for name, number in for_model(request.fix, path).items() if name in inputs},
+        "cpu": list(for_model(dict.fromkeys(request.cpu), path)),
     }
     return validated(Build, request.values_of(Options) | own)
 
@@ -286,7 +285,7 @@ def _build(request: BundleRequest, files: Mapping[str, str], path: str, outline:
 def _calibration_for(request: BundleRequest, path: str) -> dict[str, str]:
     """Return a model's own calibration data, or else that without a pattern. The two would have other inputs."""
     scoped = {name: digest for name, digest in request.calibration.items() if split_scope(name)[0]}
-    found = _for_model(scoped, path) or _for_model(request.calibration, path)
+    found = for_model(scoped, path) or for_model(request.calibration, path)
     if request.quantize and not found:
         advice = f"Supply some as {path}:PATH, widen a pattern to it, or exclude it, which leaves it as it is."
         raise Problem("invalid_request", f"{path!r} has no calibration data, so it cannot be quantised. {advice}")
@@ -300,16 +299,3 @@ def _weights(files: Collection[str], path: str, outline: Outline) -> dict[str, s
         with contextlib.suppress(Problem):
             paths[normal_path(location)] = posixpath.join(posixpath.dirname(path), normal_path(location))
     return {location: each for location, each in paths.items() if each in files}
-
-
-def _for_model(table: Mapping[str, _Value], path: str) -> dict[str, _Value]:
-    """Return the entries that apply to a model. One with a pattern overrides one without."""
-    general: dict[str, _Value] = {}
-    own: dict[str, _Value] = {}
-    for entry, value in table.items():
-        pattern, name = split_scope(entry)
-        if pattern is None:
-            general[name] = value
-        elif matches(path, [pattern]) and own.setdefault(name, value) != value:
-            raise Problem("invalid_request", f"Two patterns fit {path!r}, and give {name!r} different values.")
-    return general | own

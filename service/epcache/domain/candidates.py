@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from epcache.domain.fitting import Fit, find_fits
+from epcache.domain.target_fit import Fit, find_fits
 from epcache.domain.targets import Targets
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build

@@ -20,6 +20,7 @@ from ep_context.payload import CHUNK_BYTES
 from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache_base.paths import normal_path, require_portable
 from epcache_base.problems import Problem
+from epcache_client.local.input_archives import refusal_of_link
 from epcache_client.protocol.layout import is_junk, without
 
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -163,8 +164,7 @@ def _tar_entries(path: Path, head: bytes) -> Iterator[Entry]:
 
 def _refuse_link(name: str) -> None:
     if not is_junk(name):
-        advice = "Pack the files themselves: tar --dereference --hard-dereference."
-        raise Problem("unsafe_path", f"The archive's entry {name!r} is a link or a device. {advice}")
+        raise refusal_of_link(name)
 
 
 class _BoundedReads(io.BufferedReader):

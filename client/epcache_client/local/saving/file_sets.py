@@ -99,7 +99,7 @@ def quantised_sets_of(result: Result) -> list[FileSet]:
     """Return each quantised ONNX model of a result, with its weights. Raises `invalid_request` if it has none."""
     sets = []
     models = dict(result.artifacts())
-    for source, routing in result.buckets.items() if isinstance(result, BundleResult) else ():
+    for source, routing in result.routings().items():
         models[source] = [models.pop(graph.model) for graph in routing.graphs][-1]  # one serves every size
     for path, each in models.items():
         if files := each.quantised_beside(posixpath.basename(path)):

@@ -9,7 +9,6 @@ from typing import Any
 from epcache_client.local.saving.file_sets import FileSet, portable_set_of
 from epcache_client.protocol import package
 from epcache_client.protocol.builds import Result
-from epcache_client.protocol.bundles import BundleResult
 from epcache_client.protocol.layout import GENAI_CONFIG
 from epcache_client.protocol.models import Credits, ModelVersion
 from epcache_client.protocol.package import Variant
@@ -64,8 +63,7 @@ def _variants(results: Sequence[Result], source: FileSet | None) -> Iterator[Var
         return
     sources = {}
     for result in results:
-        routed = result.buckets.items() if isinstance(result, BundleResult) else ()
-        made_from = {graph.model: path for path, routing in routed for graph in routing.graphs}
+        made_from = {graph.model: path for path, routing in result.routings().items() for graph in routing.graphs}
         for path, artifact in result.artifacts().items():
             component = posixpath.splitext(path)[0]
             sources[component] = made_from.get(path, path)

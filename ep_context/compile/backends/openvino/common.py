@@ -51,7 +51,7 @@ class OpenVinoBackend(Backend):
         if prover != "openvino":
             return super().opener(prover, host)
         # Imported here, since a compile by the native route loads no ONNX Runtime.
-        from ep_context.compile.backends.opening import Piecewise
+        from ep_context.compile.backends.openers import Piecewise
 
         return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import onnx
 
 from ep_context.compile.graph.runtime import RUNTIME_ERRORS, cpu_session, explain
-from ep_context.compile.graph.shapes import set_shape, types_agree
-from ep_context.compile.inputs.stated_values import StatedInputs, constants_for, make_constant
+from ep_context.compile.graph.shapes import types_agree
+from ep_context.compile.inputs.stated_values import StatedInputs, constants_for, make_constant, shrink_to_one
 from ep_context.compile.messages import REFERENCE_FOLDER, SOURCE_MODEL, PrepareRequest
 from ep_context.compile.passes.source.reader import read_source
-from ep_context.signature import describe_type, shape_of, true_inputs
+from ep_context.signature import describe_type, true_inputs
 from epcache_base.problems import ModelError
 
 _MAX_NAMED = 3
@@ -26,10 +26,8 @@ def prepare_reference(request: PrepareRequest, prepared: onnx.GraphProto) -> Non
     except ModelError as error:
         raise ModelError(error.code, f"The reference cannot be used. {error.detail}") from None
     inputs = {value.name: value for value in model.graph.input}
-    # Any shape of one element will do, so the reference's own free sizes are no obstacle.
     fixed = {name: number for name, number in StatedInputs.read(folder).fixed.items() if name in inputs}
-    for name in fixed:
-        set_shape(inputs[name], [size if isinstance(size, int) else 1 for size in shape_of(inputs[name].type) or []])
+    shrink_to_one(model.graph.input, fixed)
     make_constant(model, constants_for(inputs, fixed))
     fed = {value.name for value in (*true_inputs(model.graph), *prepared.input)}
     mismatches = [

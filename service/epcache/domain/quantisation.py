@@ -1,15 +1,23 @@
 """What a quantisation depends on, and when what was compiled from it has kept to its budget."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from ep_context.compile.messages import Identity
 from epcache.domain.keys import PIPELINE_VERSION, digest_of
 from epcache.domain.targets import calibration_digest
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.reports import Quantisation
+from epcache_client.protocol.spec import BuildSpec, Effect
 
 SHARES_OF_BUDGET = (0.7, 0.4)
 """What the search aims at, since a vendor's arithmetic adds to the error. The second is for a result that misses."""
-_READ = {"quantize", "fix", "ranges", "cpu"}
+_SIZES = {*BuildSpec.fields_with(Effect.DIGEST), "buckets"}
+_READ = set(BuildSpec.fields_for_passes()) - _SIZES - {"max_error"}
+"""The quantiser runs the passes, so it gets all that they read but the sizes. The budget comes with its default."""
+
+_Built = TypeVar("_Built")
 
 
 class BudgetMissed(Problem):
@@ -23,8 +31,20 @@ def without_sizes(build: Build) -> Build:
 
 def quantisation_key(build: Build, source: Identity, toolchain: str, share_of_budget: float) -> str:
     """Return what is equal for builds that can share a quantised model."""
-    inputs = [source, calibration_digest(build.calibration), build.model_dump(include=_READ)]
+    inputs = [source, calibration_digest(build.calibration), build.model_dump(include=_READ, exclude_defaults=True)]
     return digest_of(["quantised", PIPELINE_VERSION, toolchain, *inputs, build.error_budget, share_of_budget])
+
+
+def within_budget(attempt: Callable[[float], _Built], log: Callable[[str], None]) -> _Built:
+    """Return the first attempt that keeps to its budget, each aiming at less of it, or raise the nearest miss."""
+    misses = []
+    for share_of_budget in SHARES_OF_BUDGET:
+        try:
+            return attempt(share_of_budget)
+        except BudgetMissed as missed:
+            log(f"Once compiled, the error is {missed.extra['error']:.3g}, above max_error.\n")
+            misses.append(missed)
+    raise min(misses, key=lambda missed: missed.extra["error"])
 
 
 def require_budget(report: Quantisation, target: str) -> None:

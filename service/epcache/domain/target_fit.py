@@ -8,11 +8,10 @@ from ep_context.compile.backends.vendor import Match, is_windows
 from ep_context.compile.messages import Target
 from epcache.domain.errors import Outage
 from epcache.domain.targets import Targets
+from epcache_base.plugins import PREFERENCE
 from epcache_base.problems import Problem
 from epcache_client.protocol.models import Device, Machine
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
-
-_PREFERENCE = ("npu", "gpu", "cpu")
 
 
 class Fit(NamedTuple):
@@ -49,7 +48,7 @@ def find_fits(targets: Targets, machine: Machine, wanted: str | None) -> Fits:
         _choose_toolchain(found, machine, _named(targets, wanted), None)
         return found
     offered = targets.of_all_toolchains(found.reasons)
-    for device in sorted(machine.devices, key=lambda each: _PREFERENCE.index(each.device)):
+    for device in sorted(machine.devices, key=lambda each: PREFERENCE.index(each.device)):
         vendor, of_its_kind = vendor_for(device.provider), [pair for pair in offered if _same_kind(pair[1], device)]
         suited = [_Choice(*pair, match) for pair in of_its_kind if (match := vendor.match(pair[1], device, machine))]
         by_name: dict[str, list[_Choice]] = {}
