@@ -8,7 +8,9 @@ RUN := $(UV) run --frozen --compile-bytecode --no-python-downloads --python .uv/
 serve: $(UV)
 	$(RUN) --no-dev epcache serve $(ARGS)
 
+# A sandboxed step cannot save the bytecode of what it imports.
 test: $(UV)
+	$(RUN) --all-extras python -m compileall -q ep_context epcache_base
 	$(RUN) --all-extras pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The rules, with no server and no compiler.
