@@ -83,9 +83,9 @@ def postgres():
         yield running
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    """It costs less to start again than to leave idle."""
+    """Shared, since a new one holds up its first uploads for 15 seconds."""
     with contextlib.closing(S3(tmp_path_factory.mktemp("s3"))) as running:
         yield running
 
