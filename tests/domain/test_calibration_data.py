@@ -106,6 +106,16 @@ class TestOnThisMachine:
             read(models.saved(b"\x93NUMPY", tmp_path / "inputs.npy"))
 
 
+def test_the_command_unpacks_no_more_than_an_upload_may_have(tmp_path):
+    archive = models.saved(models.tar({"a.npz": bytes(2 << 20)}, mode="w:gz"), tmp_path / "data.tgz")
+    model = models.saved(models.dense(), tmp_path / "m.onnx")
+    with (
+        contextlib.closing(LocalFiles(Settings(max_upload_size=1 << 20), silent)) as files,
+        raises("too_large", "Unpacked"),
+    ):
+        files.source(model, None, InputPaths.of(None, archive))
+
+
 def test_an_archive_is_unpacked_only_while_the_server_lacks_its_files(tmp_path):
     model, archive = models.saved(models.dense(), tmp_path / "m.onnx"), placed(DATA, "zip", tmp_path)
     uploads, seen = read_local(model, None, {"calibration": archive}).uploads(), []

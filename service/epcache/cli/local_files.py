@@ -4,7 +4,7 @@ import contextlib
 import functools
 import posixpath
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from epcache.config.settings import Settings
 from epcache.uploads.archives import is_archive
 from epcache.uploads.bodies import Part
 from epcache.uploads.selection import ReceivedFolder, ReceivedSource, select_source
-from epcache.uploads.spool import SpooledFile, Spools
+from epcache.uploads.spool import SpooledFile, Spools, UploadLimits
 from epcache.uploads.weights import external_tensors
 from epcache_base.files import sha256_of_chunks
 from epcache_base.paths import file_beside, relative_path
@@ -84,12 +84,13 @@ class LocalFiles:
     def _inputs(self, kind: InputKind, places: Sequence[InputPlace]) -> dict[str, SpooledFile]:
         found: dict[str, SpooledFile] = {}
         for place in places:
-            own = dict[str, SpooledFile]()
+            limits, own = UploadLimits(self._settings, f"Unpacked, {place.path}"), dict[str, SpooledFile]()
             for name, file in input_files(kind, place.path, {}).items():
                 if is_input_file(name):
                     own[name] = self.describe(file)
                 else:
-                    own |= {inside: self._spools.copy(chunks) for inside, chunks in inputs_in(file, kind)}
+                    for inside, chunks in inputs_in(file, kind):
+                        own[inside] = self._spools.copy(_charged(chunks, limits))
             named = {place.prefix + name: file for name, file in own.items()}
             found |= require_inputs(kind, named, str(place.path))
         return found
@@ -115,3 +116,11 @@ class LocalFiles:
     def _spools(self) -> Spools:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
         return self._stack.enter_context(Spools.within(Path(folder)))
+
+
+def _charged(chunks: Iterable[bytes], limits: UploadLimits) -> Iterator[bytes]:
+    """Count one file against the limits as it is unpacked."""
+    limits.charge(files=1)
+    for chunk in chunks:
+        limits.charge(len(chunk))
+        yield chunk
