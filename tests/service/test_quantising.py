@@ -156,8 +156,8 @@ def test_quantising_is_measured_for_a_model_that_shares_its_blob(server, tmp_pat
 
 
 def test_a_fixed_input_may_have_a_free_size(server, tmp_path):
-    nodes = [models.node("MatMul", ["x", "w"], ["m"]), models.node("Mul", ["m", "speed"], ["y"])]
-    source = models.model(nodes, [models.weight("w")], [models.value("x"), models.value("speed", ("batch", 1))])
+    nodes = [node("MatMul", ["x", "w"], ["m"]), node("Mul", ["m", "speed"], ["y"])]
+    source = models.model(nodes, [weight("w")], [value("x"), value("speed", ("batch", 1))])
     path, data = models.saved(source, tmp_path / "m.onnx"), written(inputs(), tmp_path / "data")
     with Client(server.url) as client:
         result = client.compile(path, dims={"batch": 1}, fix={"speed": 2}, calibration=data, **QUANTISED)

@@ -52,8 +52,9 @@ class _WarmPython:
             self._process = subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": self._path}, **pipes)
         self._opened |= models
         print(json.dumps([arguments, folder, variables]), file=self._process.stdin)
-        if not self._process.stdout.readline():
+        if self._process.stdout.readline() != "ended\n":
             self._stop()
+            assert self._is_in_place, "the process that forks each script has ended"
 
     def _stop(self):
         if self._process:

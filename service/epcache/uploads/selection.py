@@ -222,12 +222,12 @@ def _input_parts(
 ) -> dict[str, SpooledFile]:
     inputs: dict[str, SpooledFile] = {}
     for part in parts:
-        for path, file in inputs_in(kind, _path_of(part), part.file, spools, unpacking).items():
+        for path, file in _inputs_in(kind, _path_of(part), part.file, spools, unpacking).items():
             add_file(inputs, path, file)
     return inputs
 
 
-def inputs_in(
+def _inputs_in(
     kind: InputKind, name: str, file: SpooledFile, spools: Spools, unpacking: UploadLimits
 ) -> dict[str, SpooledFile]:
     """Return the input files of an archive, by their paths in it; or else the file itself, as `name`."""
@@ -249,7 +249,7 @@ def inputs_among(
         pattern, place = split_scope(entry)
         at, scope = normal_path(place), f"{pattern}:" if pattern else ""
         if at in paths and not is_input_file(at) and is_archive((file := fetch([at])[at]).head):
-            inside = inputs_in(kind, at, file, spools, UploadLimits(settings, f"Unpacked, {at}"))
+            inside = _inputs_in(kind, at, file, spools, UploadLimits(settings, f"Unpacked, {at}"))
             found |= {f"{scope}{at}/{path}": each for path, each in inside.items()}
         else:
             within = dict.fromkeys(path for path in paths if is_at(path, at) and is_input_file(path))

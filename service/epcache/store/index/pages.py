@@ -30,11 +30,12 @@ def read_page(connection: Connection, table: Table, namespace: str, query: Selec
     query = query.where(columns.namespace == namespace).limit(wanted.limit)
     if not wanted.by_use:
         return list(connection.execute(query.where(columns.key > (key or wanted.after)).order_by(columns.key)))
+    place = tuple_(columns.used_at, columns.key)
     if key:
-        query = query.where(tuple_(columns.used_at, columns.key) < (float(used_at), key))
+        query = query.where(place < (float(used_at), key))
     elif wanted.after:
         last_use = connection.scalar(select(columns.used_at).filter_by(namespace=namespace, key=wanted.after))
         if last_use is None:
             raise Problem("not_found", f"None of the {table.name} has the key {wanted.after!r}. Page by `cursor`.")
-        query = query.where(tuple_(columns.used_at, columns.key) < (last_use, wanted.after))
+        query = query.where(place < (last_use, wanted.after))
     return list(connection.execute(query.order_by(columns.used_at.desc(), columns.key.desc())))
