@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -78,3 +80,10 @@ def test_launchers_are_started_ahead_of_need_but_not_under_a_budget(steps_in):
     launchers.close_all()
     launchers.start_default_launchers(Settings())
     assert imports() == ["backends.openvino.runtime", "passes.step", "verify.screening"]
+
+
+def test_sympy_is_imported_only_if_a_pass_computes_with_dimensions():
+    script = """import ep_context.compile.process.warm_up, ep_context.compile.passes.step, onnx_ir, sys
+size = onnx_ir.Shape(["batch"])[0]
+print("sympy.core" in sys.modules, (size + size).evaluate({"batch": 3}), "sympy.core" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False 6 True\n"

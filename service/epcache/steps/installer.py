@@ -28,7 +28,7 @@ os._exit(0)
 
 def install_here(folder: Path, requirements: list[str]) -> dict[str, str]:
     """Make an environment for all steps of a compile, and return its vendor packages."""
-    install = ("pip", "install", "--compile-bytecode", "--python", str(folder / "bin" / "python"), "--")
+    install = ("pip", "install", "--python", str(folder / "bin" / "python"), "--")
     _uv("venv", "--no-project", "--python", sys.executable, str(folder))
     needed = set(_NEEDED_BY_STEPS).union(*(each.for_steps for each in _PACKAGES))
     _uv(*install, *requirements, *_pins(_own_versions(needed), requirements))
@@ -37,6 +37,9 @@ def install_here(folder: Path, requirements: list[str]) -> dict[str, str]:
         _uv(*install, *pins)
     packages = vendor_packages([str(site)])
     _require_loadable(folder / "bin" / "python", packages)
+    # A sandboxed step cannot save the bytecode of what it imports. The packages' own tests are half of their code.
+    compiling = ["-I", "-m", "compileall", "-qq", "-j", "0", "-x", "/site-packages/.*/tests/", str(site)]
+    subprocess.run([folder / "bin" / "python", *compiling], capture_output=True)
     return packages
 
 
