@@ -11,7 +11,7 @@ serve: $(UV)
 # A sandboxed step cannot save the bytecode of what it imports.
 test: $(UV)
 	$(RUN) --all-extras python -m compileall -q ep_context epcache_base
-	$(RUN) --all-extras pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(RUN) --all-extras pytest -n 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The rules, with no server and no compiler.
 test-fast: $(UV)

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import gc
 import os
@@ -19,10 +20,25 @@ from support.infrastructure import S3, Postgres, Site  # noqa: E402
 from support.servers import AVX2, Server  # noqa: E402
 from support.slow_steps import install  # noqa: E402
 
+_COSTLY = ("s3", "app")
+_FOLDERS_RANK = {"runtimes": -1, "library": 1, "domain": 2, "build": 2}
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    models.seed_for(item.nodeid)
+    models.seed_for(f"{item.parent.nodeid}::{item.name}")  # without the group, which xdist adds to the id
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file runs in one process, as do all files that share a costly fixture. Quick files come last, to fill gaps."""
+    fixtures = collections.defaultdict(set)
+    for item in items:
+        fixtures[item.path].update(item.fixturenames)
+    shared = {path: next((each for each in _COSTLY if each in used), None) for path, used in fixtures.items()}
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(shared[item.path] or item.parent.nodeid))
+    items.sort(key=lambda item: (not shared[item.path], _FOLDERS_RANK.get(item.path.parent.name, 0)))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -5,21 +5,20 @@ from pathlib import Path
 
 from epcache_client import Client
 from support import disproofs, models
-from support.application import Application
 from support.folders import Folder, tree
 from support.proxy import Proxy
 from support.servers import AVX2, epcache_json, eventually, sha256
 from support.sidecars import Sidecar, record
 
 
-def test_bundle_has_the_cache_and_the_fallback_of_session(server, tmp_path):
+def test_bundle_has_the_cache_and_the_fallback_of_session(app, server, tmp_path):
     folder = Folder()
     source = folder.saved(tmp_path / "source")
-    with Application() as application, Client(server.url) as client, contextlib.closing(Proxy(server.url)) as proxy:
+    with Client(server.url) as client, contextlib.closing(Proxy(server.url)) as proxy:
         common = {"server": proxy.url, "cache_dir": tmp_path / "cache", "verify": "load", "target": AVX2}
 
         def bundle(model, **arguments):
-            return application.session(model, models.feed(), is_bundle=True, **common | arguments)
+            return app.session(model, models.feed(), is_bundle=True, **common | arguments)
 
         with proxy.outage():
             facts = bundle(source)
@@ -52,7 +51,7 @@ def test_bundle_has_the_cache_and_the_fallback_of_session(server, tmp_path):
         assert "The cached copy is dropped" in " ".join(facts["log"])
         assert not Path(kept["path"]).exists()
 
-        assert "bundle()" in application.session("app/speech", models.feed(), **common)["detail"]
+        assert "bundle()" in app.session("app/speech", models.feed(), **common)["detail"]
         assert bundle(source, colour="red")["raised"] == "TypeError"
 
 

@@ -133,7 +133,7 @@ def test_the_slim_client_exports_over_an_earlier_export(package, server, tmp_pat
         epcache_client.session(out, cache_dir=tmp_path / "cache")
 
 
-def test_a_bundles_equal_files_are_stored_once(server, tmp_path):
+def test_a_bundles_equal_files_are_stored_once(app, server, tmp_path):
     folder, out, local = Folder(), tmp_path / "out", ("--data-dir", server.data)
     epcache("model", "push", folder.saved(tmp_path / "source"), "shipped-kit:1", "--verify", "load", *local)
     export(server, "shipped-kit", out, AVX2)
@@ -143,9 +143,8 @@ def test_a_bundles_equal_files_are_stored_once(server, tmp_path):
     assert tree(out / "cpu") == folder.files
     (seen,) = stock.run([stock.Case(out, FEED, "onnx/decoder")])
     stock.assert_close(seen["values"], stock.reference(folder.sources["onnx/decoder.onnx"], FEED))
-    with Application() as app:
-        found = [app.session(each, FEED, is_bundle=True, cache_dir=tmp_path) for each in (out, out / AVX2)]
-        found.append(app.session(out, FEED, is_bundle=True, target=V73, cache_dir=tmp_path))
+    found = [app.session(each, FEED, is_bundle=True, cache_dir=tmp_path) for each in (out, out / AVX2)]
+    found.append(app.session(out, FEED, is_bundle=True, target=V73, cache_dir=tmp_path))
     assert [(each["origin"], each["path"], each["verified"]) for each in found] == [
         *[("package", str(out / AVX2), "outputs")] * 2,
         ("cpu", str(out / "cpu"), "outputs"),

@@ -12,7 +12,6 @@ import pytest
 
 from epcache_client import Client, Problem
 from support import models, stock
-from support.application import Application
 from support.disproofs import DETAIL, cache_in, disprove, repair
 from support.proxy import Proxy
 from support.servers import AVX2, epcache, epcache_json, eventually, sha256
@@ -36,12 +35,6 @@ def fixed(stuck, tmp_path_factory):
 @pytest.fixture
 def wrong(stuck, tmp_path):
     return compiled(stuck, tmp_path / "m.onnx")
-
-
-@pytest.fixture(scope="module")
-def app():
-    with Application() as running:
-        yield running
 
 
 @pytest.fixture

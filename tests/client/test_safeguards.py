@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import types
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import pytest
 
 from epcache_client import Client, Problem, ResolveRequest, session
 from support import models, registries, stock
-from support.application import Application
-from support.servers import AVX2, EPCACHE, environment, epcache, epcache_json, ok, refused
+from support.servers import AVX2, EPCACHE, epcache, epcache_json, ok, refused, run_program
 
 SLIM = Path(EPCACHE).with_name("epcache-client")
 NAMES = ["Tanh", "the, last"]
@@ -40,9 +38,7 @@ def run(server, tmp_path):
     """Runs a command on the server. Returns what it printed as JSON, and its warnings."""
 
     def command(program, *arguments, status=0):
-        line = [program, *map(str, arguments), "-o", tmp_path / "out", "--server", server.url, "--json"]
-        done = subprocess.run(line, capture_output=True, text=True, env=environment(), check=False)
-        assert done.returncode == status, done.stderr
+        done = run_program(program, *arguments, "-o", tmp_path / "out", "--server", server.url, "--json", status=status)
         return json.loads(done.stdout), "".join(each for each in done.stderr.splitlines() if "warning" in each)
 
     return command
@@ -118,14 +114,13 @@ def test_loading_alone_is_warned_of_and_a_machine_may_require_more(server, run, 
     assert (result["report"]["proof"]["verified"], said) == ("outputs", "")
 
 
-def test_a_session_that_gets_no_artifact_keeps_to_the_cpu(server, kept, noisy, tmp_path):
+def test_a_session_that_gets_no_artifact_keeps_to_the_cpu(app, server, kept, noisy, tmp_path):
     place = {"server": server.url, "cache_dir": tmp_path}
-    with Application() as app:
-        assert app.session(kept.path, models.feed(), cpu=NAMES, require="outputs", **place)["key"] == kept.key
-        alone = app.session(kept.path, models.feed(), cpu=NAMES[:1], **place | {"server": ""})
-        assert app.session(noisy, models.feed(), require="outputs", strict=True, **place)["raised"] == "unproven"
-        unproven = app.session(noisy, models.feed(), require="outputs", **place)
-        assert app.session(noisy, models.feed(), require="load", **place)["origin"] == "server"
+    assert app.session(kept.path, models.feed(), cpu=NAMES, require="outputs", **place)["key"] == kept.key
+    alone = app.session(kept.path, models.feed(), cpu=NAMES[:1], **place | {"server": ""})
+    assert app.session(noisy, models.feed(), require="outputs", strict=True, **place)["raised"] == "unproven"
+    unproven = app.session(noisy, models.feed(), require="outputs", **place)
+    assert app.session(noisy, models.feed(), require="load", **place)["origin"] == "server"
     assert (alone["origin"], unproven["origin"], unproven["problem"]) == ("cpu", "cpu", "unproven")
     stock.assert_close(alone["values"], stock.reference(kept.source, models.feed()))
 

@@ -27,7 +27,14 @@ WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @pytest.fixture(scope="module")
-def app():
+def later():
+    """Another process, which only starts from caches that it has not seen before."""
+    with Application() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def other():
     with Application() as running:
         yield running
 
@@ -76,13 +83,14 @@ def blob_in(cache):
     return blob
 
 
-def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(server, tmp_path, nobody):
+def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
+    app, other, later, server, tmp_path, nobody
+):
     source = models.dense()
     path, arguments = models.saved(source, tmp_path / "m.onnx"), {"dims": {"batch": 2}, "cache_dir": tmp_path / "c"}
-    with Application() as one, Application() as other:
-        for each in (one, other):
-            each.ask(path, FEED, server=server.url, strict=True, **arguments)
-        first, second = one.facts(), other.facts()
+    for each in (app, other):
+        each.ask(path, FEED, server=server.url, strict=True, **arguments)
+    first, second = app.facts(), other.facts()
     assert (first["key"], first["target"], first["log"]) == (second["key"], AVX2, [])
     log = server.log.read_text()
     assert log.count(f"GET /v1/artifacts/{first['key']}/separate/") == 3  # the model, its blob and its self-test
@@ -92,10 +100,9 @@ def test_many_processes_share_one_upload_and_one_download_and_then_need_nothing(
 
     for record in tmp_path.glob("c/v1/notes/*"):  # however long that took, the server was asked just now
         record.write_text(re.sub(r'(?<="checked_at": )[\d.]+', str(time.time()), record.read_text()))
-    with Application() as later:
-        warm = later.session(path, FEED, server=nobody, **arguments)
+    warm = later.session(path, FEED, server=nobody, **arguments)
     assert (warm["origin"], warm["imported"], warm["log"]) == ("cache", [], [])
-    assert [each for each in warm["opened"] if any(word in each for word in ("socket", ".onnx", ".bin"))] == []
+    assert [each for each in warm["opened"] if re.search(r"socket|\.onnx|\.bin|output_check", each)] == []
     stock.assert_close(warm["values"], stock.reference(source, FEED))
 
 
@@ -119,11 +126,10 @@ def test_a_server_that_is_down_or_refuses(start, nobody):
     start("not_found", "absent.onnx")
 
 
-def test_with_no_server_the_second_start_is_from_the_cache(start):
+def test_with_no_server_the_second_start_is_from_the_cache(start, later):
     first = start("source", server="", owned=True)
-    with Application() as later:
-        second = start("cache", application=later, server="")
-        assert later.helpers() == []
+    second = start("cache", application=later, server="")
+    assert later.helpers() == []
     assert [(each["problem"], each["log"], each["key"]) for each in (first, second)] == [(None, [], None)] * 2
     assert second["imported"] == []
     assert [each for each in second["opened"] if any(word in each for word in (".onnx", ".bin", "output_check"))] == []
@@ -173,12 +179,11 @@ def test_the_real_check_has_a_local_result_compiled_again(start, tmp_path):
     start("cache", server="")
 
 
-def test_a_silent_server_is_not_waited_for_twice(start):
+def test_a_silent_server_is_not_waited_for_twice(start, other):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with Application() as earlier:
-            sooner = "import epcache_client.sessions.server_copies as c; c._SILENCE_SECONDS = 0.1"
-            facts = start("source", application=earlier, server=url, timeout=None, first=sooner)
+        sooner = "import epcache_client.sessions.server_copies as c; c._SILENCE_SECONDS = 0.1"
+        facts = start("source", application=other, server=url, timeout=None, first=sooner)
         assert "has not answered" in facts["log"][0]
         assert start("cache", server=url, timeout=None)["problem"] == "slow_server"
         assert "slow a moment ago" in start("cpu", server=url, timeout=None, cpu="Tanh")["log"][0]
@@ -234,12 +239,11 @@ def test_a_refusal_holds_for_a_helper_that_cannot_ask_the_provider(start, app, t
     assert "in the background failed" in start("source", **arguments)["log"][0]
 
 
-def test_any_option_of_a_build_reaches_its_artifact(start, known, server, tmp_path):
+def test_any_option_of_a_build_reaches_its_artifact(start, later, known, server, tmp_path):
     with Client(server.url) as client:
         budgeted = client.compile(known.path, target=AVX2, memory_budget=4 << 30)
     assert start("server", memory_budget="4GiB", cpu=None)["key"] == budgeted.key != known.result.key
-    with Application() as later:
-        cached = start("cache", application=later, memory_budget="4GiB", cpu=None)
+    cached = start("cache", application=later, memory_budget="4GiB", cpu=None)
     assert (cached["key"], cached["imported"]) == (budgeted.key, [])
     assert start("cache", memory_budget=4 << 30)["key"] == budgeted.key
     start("invalid_request", memory_budget="much")

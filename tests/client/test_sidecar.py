@@ -1,11 +1,10 @@
 import contextlib
 import json
-import subprocess
 
 from epcache_client import Client
 from support import models, stock
 from support.proxy import Proxy
-from support.servers import AVX2, EPCACHE, environment, epcache, epcache_json, eventually, sha256
+from support.servers import AVX2, epcache, epcache_json, eventually, sha256
 from support.sidecars import Sidecar, record
 
 
@@ -89,8 +88,5 @@ def test_a_mistake_in_the_list_is_explained(tmp_path):
         (["m:1", "M:1"], "only in case"),
         (["--models", "list.toml"], "../up"),
     ]:
-        done = subprocess.run(
-            [EPCACHE, "sidecar", "-o", "out", *arguments], cwd=tmp_path, env=environment(), capture_output=True
-        )
-        assert (done.returncode, named.encode() in done.stderr) == (1, True), done.stderr
+        assert named in epcache("sidecar", "-o", "out", *arguments, cwd=tmp_path, status=1).stderr
     assert not (tmp_path / "out").exists()

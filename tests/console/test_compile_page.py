@@ -13,7 +13,7 @@ import zipfile
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import button, downloaded, drop, drop_folder, go, is_chromium, settled, visit
+from support.browser import button, downloaded, drop, drop_folder, go, in_every_browser, is_chromium, settled, visit
 from support.disproofs import disprove
 from support.folders import Folder, untarred
 from support.servers import AVX2, environment, ok, sha256
@@ -47,6 +47,7 @@ def only_target(page, name):
         box.set_checked(box.get_attribute("name") == f"target {name}")
 
 
+@in_every_browser
 def test_the_page_hashes_as_sha256_does(browser, stuck):
     rng = random.Random(1)
     sizes = [[0], [55], [56], [63], [64], [119], [120], *([rng.randrange(200) for _ in range(4)] for _ in range(20))]
@@ -56,6 +57,7 @@ def test_the_page_hashes_as_sha256_does(browser, stuck):
     assert found == [sha256(b"".join(each)) for each in pieces]
 
 
+@in_every_browser
 def test_weights_that_were_overwritten_are_never_taken_for_the_old_ones(browser, stuck, tmp_path):
     (graph, weights), (_, new) = models.split(models.dense()), models.split(models.dense())
     files = [models.saved(graph, tmp_path / "m.onnx"), models.saved(weights, tmp_path / "weights.bin")]
@@ -85,6 +87,7 @@ def test_weights_that_were_overwritten_are_never_taken_for_the_old_ones(browser,
         expect(page.get_by_role("alert")).to_contain_text("The zip has changed")
 
 
+@in_every_browser
 def test_the_form_asks_for_sizes_and_comes_back_after_a_reload_with_its_job(browser, stuck):
     source = {"m.onnx": models.dense().SerializeToString()}
     with visit(browser, stuck) as page:
@@ -147,6 +150,7 @@ def test_samples_can_be_replaced_and_removed_and_many_missing_files_take_one_lin
         assert compile_and_queue(page, stuck)[0]["samples"] == {}
 
 
+@in_every_browser
 def test_a_zip_or_a_folder_takes_the_place_of_the_model_before(browser, stuck, tmp_path, monkeypatch):
     graph, weights = models.split(models.dense(), "data/é.bin")
     inside = {"export/onnx/m.onnx": graph, "export/onnx/data/é.bin": weights, "export/README.md": b"notes"}

@@ -12,14 +12,14 @@ from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
 from support import models, registries, stock
-from support.browser import button, copied, downloaded, drop, go, settled, visit
+from support.browser import button, copied, downloaded, drop, go, in_every_browser, is_chromium, settled, visit
 from support.calibration import written
 from support.folders import untarred
 from support.servers import AVX2, Server, environment, epcache, epcache_json, eventually, ok
 
 MARKUP = "<img src=x onerror=alert(1)>'\"$(touch owned)&"
 FILE_NAME = "&lt;img src=x onerror=alert(1)&gt;'$(touch owned)&"  # as much of that as Windows allows
-in_chromium_only = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
+in_chromium_only = pytest.mark.browsers("chromium")
 _LINES_OF_LABELS = """() => [...new Set([...document.querySelectorAll(".memory li strong")].map((label) => {
   const range = new Range();
   range.selectNodeContents(label);
@@ -128,6 +128,7 @@ def test_with_a_token_from_a_dropped_model_to_a_running_one(browser, start_serve
 
 
 @pytest.mark.usefixtures("slow_steps")
+@in_every_browser
 def test_by_keyboard_watch_cancel_and_retry(browser, used, tmp_path):
     server, source = used, models.dense(batch=None)
 
@@ -169,6 +170,7 @@ def test_by_keyboard_watch_cancel_and_retry(browser, used, tmp_path):
     assert ok(server.http.get("/v1/jobs"))["jobs"][0]["order"]["builds"][0]["shapes"] == {"x": [3, models.WIDTH]}
 
 
+@in_every_browser
 def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, used, tmp_path):
     outside = TensorProto(name="c", data_type=TensorProto.FLOAT, dims=[1], data_location=TensorProto.EXTERNAL)
     outside.external_data.add(key="location", value="inner.bin")
@@ -203,6 +205,7 @@ def test_the_page_reads_models_as_onnx_does_and_refuses_other_files(browser, use
             expect(button(page, "Compile")).to_be_hidden()
 
 
+@in_every_browser
 def test_an_artifacts_pictures(browser, used, tmp_path):
     report, embedded = used.answer["report"], f"{used.answer['manifest']}/embedded/m.onnx"
     with visit(browser, used, f"artifacts/{used.answer['key']}") as page:
@@ -234,8 +237,9 @@ def test_an_artifacts_pictures(browser, used, tmp_path):
         expect(page.locator(".proof")).to_contain_text("Proven by the " + report["proof"]["by"])
 
 
-@pytest.mark.parametrize(("browser", "scheme"), [("chromium", "dark"), ("firefox", "light")], indirect=["browser"])
-def test_every_page_fits_a_phone_and_can_be_read(browser, used, scheme):
+@in_every_browser
+def test_every_page_fits_a_phone_and_can_be_read(browser, used):
+    scheme = "dark" if is_chromium(browser) else "light"
     (failed,) = ok(used.http.get("/v1/jobs?search=broken"))["jobs"]
     pages = {"": "Compile", f"artifacts/{used.answer['key']}": FILE_NAME, f"jobs/{failed['id']}": "broken"}
     pages |= {"models/minilm": "minilm"}
@@ -318,6 +322,7 @@ def test_a_hooks_job_is_retried_through_its_delivery(browser, used):
     assert [each["title"] for each in ok(used.http.get(f"/v1/jobs?search={name}"))["jobs"]] == [f"{name}:1"] * 2
 
 
+@in_every_browser
 def test_an_upload_is_not_lost_or_replaced_in_silence(browser, used):
     would_ask = "!dispatchEvent(new Event('beforeunload', {cancelable: true}))"
     with visit(browser, used) as page:
@@ -350,8 +355,9 @@ def test_a_card_names_its_model(browser, used):
         expect(page.locator("section", has=page.locator(".problem"))).to_contain_text("unknown.onnx")
 
 
+@in_every_browser
 def test_back_does_not_lead_to_an_artifact_that_was_just_deleted(browser, used):
-    key = used.compile(models.dense(batch=7))["key"]
+    key = used.compile(models.dense(batch=7), verify="load")["key"]
     with visit(browser, used, "jobs") as page:
         page.goto(f"{used.url}/#/artifacts/{key}")
         button(page, "Delete").click()

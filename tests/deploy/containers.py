@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 from support.infrastructure import free_ports
-from support.servers import eventually
+from support.servers import NO_AUTHORITIES, eventually
 
 ROOT = Path(__file__).parents[2]
 # What this machine's own libraries may need.
@@ -109,7 +109,7 @@ class Container:
 
     def answers(self, path):
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(self.url + path, trust_env=False, timeout=60).status_code == 200
+            return httpx.get(self.url + path, trust_env=False, timeout=60, verify=NO_AUTHORITIES).status_code == 200
 
     def passes(self, check=None):
         """A check that runs inside it, by default the image's. Its first process is not PID 1 here."""

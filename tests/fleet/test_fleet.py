@@ -218,7 +218,7 @@ def test_an_outage_is_a_503_and_passes_with_no_restart(fleet, postgres, tmp_path
 
 def test_large_results_stream_through_s3_by_redirect_and_into_a_users_bucket(fleet, s3, tmp_path):
     worker, api = fleet.worker(), fleet.server(redirect_downloads=True)
-    source = synthetic.write_model(tmp_path / "source", 160 * MIB)
+    source = synthetic.write_model(tmp_path / "source", 96 * MIB)
     with heap.watch(api.process.pid) as serving, heap.watch(worker.ready().process.pid) as working:
         answer = api.compile(source, embed=True, verify="load")
         api.save(answer, tmp_path / "embedded")

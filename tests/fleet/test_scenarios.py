@@ -30,8 +30,8 @@ MIB = 1 << 20
 
 
 @pytest.fixture(scope="module", params=["alone", "fleet"])
-def site(request, tmp_path_factory):
-    shared = [request.getfixturevalue(name) for name in ("postgres", "s3") if request.param == "fleet"]
+def site(request, postgres, s3, tmp_path_factory):
+    shared = [postgres, s3] if request.param == "fleet" else []
     with Site(tmp_path_factory.mktemp(request.param), *shared) as made:
         worker = made.worker() if shared else None
         made.api = made.server(open=True, waits={"app.lifecycle._SWEEP_SECONDS": 1})

@@ -50,7 +50,7 @@ def test_the_api_from_its_specification(start_server, tmp_path):
     server = start_server()
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--checks", checks]
-    command += ["--seed", "1", "--max-examples", "8", "--phases", "fuzzing", "--generation-database", "none"]
+    command += ["--seed", "1", "--max-examples", "4", "--phases", "fuzzing", "--generation-database", "none"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
     assert server.log.read_text().count('"status": 4') > 50

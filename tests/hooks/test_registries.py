@@ -97,11 +97,10 @@ FIRST, SECOND = ({"model.onnx": models.dense().SerializeToString()} for _ in ran
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, request):
+def site(tmp_path_factory, s3):
     folder = tmp_path_factory.mktemp("hooks")
     with contextlib.ExitStack() as stack:
         mlflow = stack.enter_context(contextlib.closing(MLflow(folder / "mlflow")))
-        s3 = request.getfixturevalue("s3")  # while MLflow starts
         mock, storage, stranger = (stack.enter_context(contextlib.closing(Mock())) for _ in range(3))
         port, registry_port = free_ports(2)
         page = PAGE.replace("127.0.0.1:8000", f"127.0.0.1:{port}").replace(

@@ -62,5 +62,6 @@ def on_its_own(tmp_path):
 
 
 @pytest.fixture(params=["on_sqlite", "on_postgres"])
-def store(request):
+def store(request, s3):
+    """It names `s3` so as to run where that is."""
     return request.getfixturevalue(request.param)

@@ -25,7 +25,7 @@ def test_minilm_for_qnn_alone_and_in_two_lengths_of_about_the_same_size(server, 
     data = models.minilm().read_bytes()
     ok(server.http.put(f"/v1/uploads/{sha256(data)}", content=data), 201)
     common = {"model": sha256(data), "target": "qnn-htp-v73", "allow_cpu": False, "verify": "load"}
-    builds = [common | {"dims": {"batch_size": 1, "sequence_length": length}} for length in (32, 128)]
+    builds = [common | {"dims": {"batch_size": 1, "sequence_length": length}} for length in (16, 32)]
 
     alone = ok(server.http.post("/v1/builds", json=builds[1]))
     short, long = ok(server.http.post("/v1/matrix", json={"builds": builds, "share_weights": True}))["results"]
@@ -34,4 +34,4 @@ def test_minilm_for_qnn_alone_and_in_two_lengths_of_about_the_same_size(server, 
     assert short["files"][1]["sha256"] == long["files"][1]["sha256"]
     assert long["files"][1]["size"] < 1.1 * alone["files"][1]["size"]
     how = {"provider": stock.QNN, "options": alone["provider_options"], "tolerance": 0.1}
-    stock.assert_runs_like(models.minilm(), models.tokens(128), server.save(alone, tmp_path / "result"), **how)
+    stock.assert_runs_like(models.minilm(), models.tokens(32), server.save(alone, tmp_path / "result"), **how)

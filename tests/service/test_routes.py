@@ -6,17 +6,17 @@ from support import models, stock
 from support.servers import AVX2, epcache, epcache_json, ok
 
 
-def on_intel():
-    return {} if stock.IS_INTEL else {"emulator": stock.emulator()}
-
-
-def test_the_provider_route(start_server, tmp_path):
-    server, source = start_server(openvino_route="provider", **on_intel()), models.dense(2)
+@pytest.mark.usefixtures("slow_steps")
+def test_the_provider_route_takes_over_when_the_native_one_crashes(start_server, tmp_path):
+    server = start_server(**{} if stock.IS_INTEL else {"emulator": stock.emulator()})
+    source = models.dense(2, activation="Identity")  # under emulation, each further kind of node takes seconds
     source.metadata_props.add(key="labels", value="cat")
-    answer = server.compile(source)
-    embedded = server.compile(source, embed=True)
+    job = server.submit(source)
+    server.frozen("compile").kill()
+    answer, embedded = server.finished(job)["result"], server.compile(source, embed=True)
 
     assert server.manifest(answer)["route"] == "provider"
+    assert "The native route failed" in server.http.get(f"{job['url']}/log").text
     proof = answer["report"]["proof"]
     assert (proof["verified"], proof["by"]) == ("outputs", "provider" if stock.IS_INTEL else "emulator")
     results = server.save(answer, tmp_path / "separate"), server.save(embedded, tmp_path / "embedded")
@@ -24,24 +24,15 @@ def test_the_provider_route(start_server, tmp_path):
         assert (facts["metadata"]["labels"], facts["rating"]) == ("cat", "EP_SUPPORTED_OPTIMAL")
 
 
-@pytest.mark.usefixtures("slow_steps")
-def test_the_other_route_takes_over_when_one_crashes(start_server):
-    server = start_server(**on_intel())
-    job = ok(server.post(models.dense(), wait=False, verify="load"), 202)
-    server.frozen("compile").kill()
-    assert server.manifest(server.finished(job)["result"])["route"] == "provider"
-    assert "The native route failed" in server.http.get(f"{job['url']}/log").text
-
-
 def test_an_amd_machine_builds_for_intel(tmp_path):
-    source = models.with_cpu_only_operator()
-    amd = {"emulator": stock.emulator("EPYC-Rome"), "data_dir": str(tmp_path / "data")}
-    answer = epcache_json("compile", models.saved(source, tmp_path / "m.onnx"), "-o", tmp_path / "out", **amd)
-    assert answer["target"] == AVX2
+    source, amd = models.with_cpu_only_operator(), {"data_dir": str(tmp_path / "data")}
+    if "AuthenticAMD" not in stock.CPU_INFO:
+        amd["emulator"] = stock.emulator("EPYC-Rome")
+    path = models.saved(source, tmp_path / "m.onnx")
+    answer = epcache_json("compile", path, "--target", AVX2, "-o", tmp_path / "out", **amd)
     assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("outputs", "openvino")
     stock.assert_runs_like(source, models.feed(), tmp_path / "out" / answer["model"])
-    failure = epcache("compile", tmp_path / "m.onnx", status=1, openvino_route="provider", **amd)
-    assert "openvino_route" in failure.stderr
+    assert "openvino_route" in epcache("compile", path, status=1, openvino_route="provider", **amd).stderr
 
 
 def test_every_instruction_set_and_precision_that_is_listed(server):

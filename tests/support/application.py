@@ -31,8 +31,10 @@ class Application:
         """The helper processes that this application started, and that still run."""
         import psutil
 
+        from .servers import processes_named
+
         found = []
-        for each in psutil.process_iter():
+        for each in processes_named("python"):
             with contextlib.suppress(psutil.Error):
                 is_helper = "epcache_client's helper" in " ".join(each.cmdline())
                 if is_helper and each.environ().get("TEST_APPLICATION") == self._mark:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.infrastructure import program
@@ -25,6 +26,8 @@ _DROP_FOLDER = """folder => {
   dispatchEvent(Object.assign(new Event("drop"), {dataTransfer: {items}}));
 }"""
 BROWSERS = ["chromium", "firefox"]
+# For what browsers do each in their own way: files, downloads, the clipboard, focus, the pointer and layout.
+in_every_browser = pytest.mark.browsers(*BROWSERS)
 _LAUNCHES = {
     "chromium": {
         "args": ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]

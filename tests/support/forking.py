@@ -14,8 +14,13 @@ import socket
 import subprocess
 import sys
 
-_IMPORTS = ("epcache.cli.app", "epcache.cli.processes", "epcache.app.local_builds", "alembic.command", "psycopg")
-_IMPORTS += ("epcache.store.blobs.object_store", "epcache.store.index.postgres", "sqlalchemy.dialects.postgresql")
+_SHARED = ("alembic.command", "alembic.config", "httpcore", "psycopg", "epcache.store.blobs.object_store")
+_SHARED += ("epcache.store.index.postgres", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite")
+# Apart, since a serving process must not have the libraries with which a command reads a model.
+_IMPORTS = {
+    "service": (*_SHARED, "epcache.cli.processes", "uvloop"),
+    "command": (*_SHARED, "epcache.app.local_builds", "epcache.cli.builds"),
+}
 # A lease is still six heartbeats, and lapses only if its process stalls for five seconds.
 FLEET_WAITS = {
     "store.index.locks.LEASE_SECONDS": 6,
@@ -35,7 +40,8 @@ class Forked:
         self.args, self.returncode = list(map(str, arguments)), None
         request = json.dumps([self.args, env, waits, os.path.abspath(cwd or ".")]).encode()  # noqa: PTH100
         self._reports, theirs = os.pipe()
-        socket.send_fds(_parent()[0], [request], [stdout.fileno(), stderr.fileno(), theirs])
+        kind = "service" if {"serve", "worker"} & {*self.args[1:2]} else "command"
+        socket.send_fds(_parent(kind)[0], [request], [stdout.fileno(), stderr.fileno(), theirs])
         os.close(theirs)
         self.pid = int(os.read(self._reports, 16))
 
@@ -65,11 +71,11 @@ class Forked:
 
 
 @functools.cache
-def _parent():
+def _parent(kind):
     """It ends when this process does, and closes the socket."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        return ours, subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs)
+        return ours, subprocess.Popen([sys.executable, "-P", __file__, kind], stdin=theirs)
 
 
 def _fork_for_each_request():
@@ -115,7 +121,16 @@ def _shorten(path, seconds):
 
 if __name__ == "__main__":
     gc.disable()
-    command, *_ = map(importlib.import_module, _IMPORTS)
+    import typer
+
+    from epcache.cli import app as command
+
+    for module in _IMPORTS[sys.argv[1]]:
+        importlib.import_module(module)
+    typer.main.get_command = functools.cache(typer.main.get_command)
+    typer.main.get_command(command.app)
+    if sys.argv[1] == "service":  # many servers never compile, and a build starts the launchers that it needs
+        sys.modules["epcache.queue.worker"].start_default_launchers = lambda _: None
     gc.freeze()
     gc.enable()
     _fork_for_each_request()

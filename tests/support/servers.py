@@ -1,6 +1,7 @@
 """Real servers and commands, as a user starts them."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -22,7 +23,7 @@ from .forking import FLEET_WAITS, Forked
 EPCACHE = str(Path(sys.executable).with_name("epcache"))
 # Every x86 machine can build it, and can run it natively or under emulation.
 AVX2 = "openvino-cpu-avx2"
-_NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read all certificates
+NO_AUTHORITIES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read all certificates
 
 
 def eventually(condition, what, seconds=240, pause=None):
@@ -64,14 +65,17 @@ def _start(command, settings, **streams):
     return subprocess.Popen(command, env=environment(**settings), **streams)
 
 
-def epcache(*arguments, status=0, cwd=None, **settings):
-    command = [EPCACHE, *map(str, arguments)]
+def run_program(program, *arguments, status=0, cwd=None, **settings):
+    command = [program, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         code = _start(command, settings, stdout=stdout, stderr=stderr, cwd=cwd).wait()
         stdout.seek(0), stderr.seek(0)
         done = subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+epcache = functools.partial(run_program, EPCACHE)
 
 
 def epcache_json(*arguments, **keywords):
@@ -135,15 +139,23 @@ class Process:
         return child
 
 
+def processes_named(start):
+    """Tests poll for processes, and psutil's own search reads far more of each."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/comm", "rb", 0) as name:  # noqa: PTH123
+            if name.read(16).startswith(start.encode()):
+                found.append(psutil.Process(pid))
+    return found
+
+
 def step_of(pid, step):
     def find():
         slow_steps.expect(step)
-        for child in psutil.Process(pid).children():
-            try:
-                if child.name() == f"epcache-{step}":
+        for child in processes_named(f"epcache-{step}"):
+            with contextlib.suppress(psutil.Error):
+                if child.ppid() == pid:
                     return child
-            except psutil.Error:
-                pass
         return None
 
     return eventually(find, f"a child runs {step}", pause=0.02)
@@ -169,7 +181,7 @@ class Server(Process):
     def __init__(self, folder, port=0, launcher=(), **settings):
         super().__init__(folder, ["serve", "--port", str(port)], settings, launcher)
         self.url = self.wait_for_log(r'epcache is at ([^"]+)"')[1]
-        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False, verify=_NO_AUTHORITIES)
+        self.http = httpx.Client(base_url=self.url, timeout=900, trust_env=False, verify=NO_AUTHORITIES)
         ok(self.http.get("/readyz"))
 
     def __exit__(self, *_):

@@ -4,7 +4,7 @@ import json
 
 import httpx
 
-from .servers import Process
+from .servers import NO_AUTHORITIES, Process
 
 
 class Sidecar(Process):
@@ -13,7 +13,7 @@ class Sidecar(Process):
         self.url = self.wait_for_log(r'sidecar is at ([^"]+)"')[1]
 
     def is_ready(self):
-        return httpx.get(f"{self.url}/readyz", trust_env=False).status_code == 200
+        return httpx.get(f"{self.url}/readyz", trust_env=False, verify=NO_AUTHORITIES).status_code == 200
 
 
 def record(folder):
