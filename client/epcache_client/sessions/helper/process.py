@@ -38,6 +38,7 @@ os.dup2(2, 1)
 import json, site
 site.main()
 sys.path[:] = json.loads(sys.stdin.buffer.readline())
+sys.modules["httpx._main"] = None  # its command, which would import rich and pygments wherever they are installed
 from epcache_client.sessions.helper.main import serve
 serve(sys.stdin.buffer, events)
 os._exit(0)
