@@ -12,8 +12,9 @@ from typing import Any
 
 from benchmarks import heap, ours, wrk
 from benchmarks.results import Result, in_turn
-from epcache.domain.keys import digest_of, request_keys
+from epcache.domain.keys import request_keys
 from epcache.domain.targets import Plan
+from epcache_base.digests import digest_of
 from epcache_client.protocol.builds import Build
 from tests.support import models
 from tests.support.servers import AVX2, Server, epcache, sha256

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from epcache.domain import proofs
-from epcache.domain.keys import digest_of
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.manifest import Manifest
 from epcache_client.protocol.reports import Proof

@@ -1,6 +1,7 @@
 """A vendor is one folder: nothing else names it, and the serving process can ask it without loading its libraries."""
 
 import ast
+import json
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from ep_context.compile.backends import VENDORS, traits_of, vendor_for
 from epcache.steps import launchers
-from support.catalogs import cpu, declared, npu
+from support.catalogs import cpu, declared, npu, plan
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = "ep_context/compile/backends/"
@@ -64,3 +65,11 @@ def test_a_vendor_names_modules_that_exist(vendor):
 def test_only_a_route_without_onnx_runtime_has_a_launcher_and_a_prover_of_its_own(target, route, has_own_launcher):
     assert (launchers.compile_kind(target, route) != "runtime") == has_own_launcher
     assert traits_of(target).route_provers.get(route) == ("openvino" if has_own_launcher else None)
+
+
+def test_openvino_is_imported_before_a_load_is_timed():
+    script = """import json, sys
+from ep_context.compile.backends import backend_for
+backend = backend_for(json.loads(sys.argv[1]), "provider", None)
+print("openvino" in sys.modules, backend.opener("openvino", None) and "openvino" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script, json.dumps(plan().recipe)]) == b"False True\n"

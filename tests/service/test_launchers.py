@@ -74,12 +74,12 @@ def test_launchers_are_started_ahead_of_need_but_not_under_a_budget(steps_in):
     steps_in("budgeted", Progress(), has_budget=True).warm_for(cpu())
     assert imports() == []
     steps_in("npu", Progress()).warm_for(npu())
-    assert imports() == ["passes.step", "verify.screening"]
+    assert imports() == ["passes.step", "verify.screen"]
     steps_in("cpu", Progress()).warm_for(cpu())
-    assert imports() == ["backends.openvino.runtime", "passes.step", "verify.screening"]
+    assert imports() == ["backends.openvino.runtime", "passes.step", "verify.screen"]
     launchers.close_all()
     launchers.start_default_launchers(Settings())
-    assert imports() == ["backends.openvino.runtime", "passes.step", "verify.screening"]
+    assert imports() == ["backends.openvino.runtime", "passes.step", "verify.screen"]
 
 
 def test_sympy_is_imported_only_if_a_pass_computes_with_dimensions():

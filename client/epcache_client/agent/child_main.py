@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from epcache_base import plugins, sandbox
+from epcache_base.digests import digest_of
 from epcache_base.memory import release_freed_memory
 from epcache_base.plugins import is_emulated
 from epcache_base.problems import Problem
 from epcache_base.sandbox.policy import Policy
 from epcache_base.timing import median_time
 from epcache_client.agent import system
-from epcache_client.local.cache import digest_of
 from epcache_client.sessions.runtime import Runtime, register_provider
 
 OUTPUTS = "outputs.npz"

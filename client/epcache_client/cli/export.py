@@ -88,7 +88,7 @@ def _results_of(
     found: dict[str, Result] = {}
     for target, _, toolchain in (each.partition("--") for each in targets):
         fields = {**given, "name": SOURCE_NAME, "target": target} | ({"toolchain": toolchain} if toolchain else {})
-        result = client.resolve(resolve_request(f"{version.name}:{version.version}", None, fields), {})
+        result = client.resolve(resolve_request(version.reference, None, fields), {})
         if found.setdefault(result.target, result).key != result.key or result.target.lower() == SOURCE_FOLDER:
             detail = f"Two variants would both be saved as {result.target}, or as the source's {SOURCE_FOLDER!r}."
             raise Problem("invalid_request", f"{detail} Export them to two folders.")

@@ -10,12 +10,12 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel
 
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.http import transfers
 from epcache_client.http.cache_client import save_answers, save_quantised
 from epcache_client.http.connection import Connection, parse
 from epcache_client.http.deltas.download import SeedGroups, save_with_deltas
-from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.input_files import Place, Places
 from epcache_client.local.requests import build_request, bundle_request, publication_of

@@ -6,13 +6,13 @@ that what is stored can still be read. Reading takes no lock and needs no right 
 """
 
 import contextlib
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from epcache_base.digests import digest_of
 from epcache_base.files import partial_name, sha256_of
 from epcache_base.problems import Problem
 from epcache_client.local.locks import locked
@@ -51,11 +51,6 @@ class _Withdrawal(NamedTuple):
 class _Lasting(NamedTuple):
     lasting: bool
     """A record in which this is true keeps something wrong from running, so it is never dropped to make room."""
-
-
-def digest_of(value: object) -> str:
-    """Return the SHA-256 of a value's JSON."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class LocalCache:

@@ -101,10 +101,15 @@ class ModelVersion(OpenModel):
     """For a folder of models, its own defaults. `files` and `source.files` are then the whole folder."""
     created_at: datetime
 
+    @property
+    def reference(self) -> str:
+        """`NAME:VERSION`."""
+        return f"{self.name}:{self.version}"
+
     def require_files(self) -> list[File]:
         """Return its `files`. Raises `forbidden` if they were kept from this token."""
         if not self.files:
-            detail = f"{self.name}:{self.version} gives devices no source to fall back on."
+            detail = f"{self.reference} gives devices no source to fall back on."
             raise Problem("forbidden", f"{detail} To allow that, repeat its push with --device-source added.")
         return self.files
 

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, fault_in
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
 from epcache_client.sessions.request import ModelRequest
 

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_base.digests import digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.machine_reports import REPEAT_SECONDS
 from epcache_client.sessions.request import ModelRequest
 

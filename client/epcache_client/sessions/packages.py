@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from epcache_base.digests import digest_of
 from epcache_base.files import sha256_of
 from epcache_base.paths import relative_path
 from epcache_base.problems import Problem
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.stamps import stamp_of
 from epcache_client.protocol.layout import INDEX_FILE, SOURCE_NAME
 from epcache_client.protocol.package import MANIFEST, METADATA

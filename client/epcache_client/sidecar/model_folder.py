@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError
 
+from epcache_base.digests import digest_of
 from epcache_base.files import partial_name, sha256_of
 from epcache_base.paths import normal_path, require_portable
-from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.locks import locked
 from epcache_client.local.scratch_files import move

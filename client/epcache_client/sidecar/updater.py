@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from epcache_base.digests import digest_of
 from epcache_base.files import chunks_of
 from epcache_base.problems import Problem, as_problem, causes_of, fault_in
 from epcache_client.http.cache_client import CacheClient, again_if_lost, download_with, why_disproved
 from epcache_client.http.client import Client
-from epcache_client.local.cache import digest_of
 from epcache_client.local.downloads import Download
 from epcache_client.local.input_files import Uploads
 from epcache_client.local.machine_reports import ARTIFACT_FAILURES
@@ -262,7 +262,7 @@ class ModelUpdater:
             named = client.model(self._entry.model)
             if cause and not named.files:
                 raise cause
-            version = f"{named.name}:{named.version}"
+            version = named.reference
             return InstalledModel(version=version, files=named.require_files(), **self._digests)
         paths = self._local.by_digest()
         layout = {path: digest for path, digest in self._local.files.items() if path != INDEX_FILE}

@@ -19,7 +19,7 @@ from ep_context.compile.passes.source.float_reference import prepare_reference
 from ep_context.compile.passes.source.limits import sizes_of
 from ep_context.compile.passes.source.reader import drop_documentation, read_source
 from ep_context.compile.passes.source.selection import Selection
-from ep_context.compile.passes.transforms import branches, draws, flattening, folding, inputs, weights
+from ep_context.compile.passes.transforms import branches, draws, flat_graph, folding, inputs, weights
 from ep_context.signature import true_inputs, value_types
 from ep_context.walk import all_nodes
 
@@ -31,12 +31,12 @@ def take_digest(draft: Draft) -> None:
 
 PASSES: list[Pass] = [
     split_decoder,
-    flattening.drop_inferable_types,
+    flat_graph.drop_inferable_types,
     inputs.settle_inputs,  # the proof compares with the model as this leaves it, and so checks all that follow
-    flattening.flatten,
-    flattening.share_constants,
-    flattening.merge_duplicate_nodes,
-    flattening.drop_inferable_types,
+    flat_graph.flatten,
+    flat_graph.share_constants,
+    flat_graph.merge_duplicate_nodes,
+    flat_graph.drop_inferable_types,
     take_digest,
     prove_padding,
     folding.fold_constants,  # its order of nodes differs from one process to the next

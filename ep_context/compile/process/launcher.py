@@ -33,7 +33,7 @@ _STEPS = {
     "adopt": "quantise.adoption",
     "verdict": "quantise.verdict",
     "converse": "verify.conversation",
-    "screen": "verify.screening",
+    "screen": "verify.screen",
     "compile": "partition.step",
     "prove": "verify.proof",
     "search": "verify.search",

@@ -17,7 +17,7 @@ from ep_context.compile.passes.draft import Draft, Pass
 from ep_context.compile.passes.source.reader import drop_documentation
 from ep_context.compile.passes.source.selection import Selection
 from ep_context.compile.passes.step import PASSES, open_draft, take_digest
-from ep_context.compile.passes.transforms import flattening, folding
+from ep_context.compile.passes.transforms import flat_graph, folding
 from ep_context.compile.quantise import float_model
 from ep_context.compile.quantise.agreement import worst_error
 from ep_context.compile.quantise.layout import MASKED, Layout
@@ -37,7 +37,7 @@ FLOAT_PASSES: list[Pass] = [
     *PASSES[: PASSES.index(take_digest)],
     float_model.widen_halves,
     float_model.raise_opset,
-    flattening.drop_inferable_types,
+    flat_graph.drop_inferable_types,
     float_model.fuse_layers,
     folding.fold_constants,
 ]

@@ -9,8 +9,8 @@ from pydantic.alias_generators import to_camel
 
 from epcache.api.context import AsDevice, Context
 from epcache.api.snapshots import counting_misses
-from epcache.domain.keys import digest_of
 from epcache.domain.snapshots import Selection, Snapshot
+from epcache_base.digests import digest_of
 from epcache_client.protocol.models import Reference
 from epcache_client.protocol.names import split_reference
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN, BuildSpec, OpenModel, validated

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from epcache.api.context import AsDevice
 from epcache.api.snapshots import file_response, find_snapshot
-from epcache.domain.keys import digest_of
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, listing
 
 router = APIRouter(prefix="/hf", include_in_schema=False)

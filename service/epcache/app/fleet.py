@@ -47,7 +47,7 @@ class FleetManager:
 
     def build(self, reference: str) -> list[Coverage]:
         """Build a version for every kind of machine that has reported on its model."""
-        version = _reference(self._cache.models.get(reference))
+        version = self._cache.models.get(reference).reference
         kinds = self._cache.machines.kinds(split_reference(version)[0])
         return [self._coverage(version, each.request, each.machines, build=True) for each in kinds]
 
@@ -135,7 +135,7 @@ class FleetManager:
 
     def _version_of(self, reference: str) -> str:
         try:
-            return _reference(self._cache.models.get(reference))
+            return self._cache.models.get(reference).reference
         except Problem as problem:
             if problem.code != "not_found":
                 raise
@@ -185,10 +185,6 @@ def run_due_tasks(service: Service, submitter: Submitter) -> None:
             logger.info("Not started for the fleet: %s", problem.detail, extra={"model": f"{task.name}:{task.version}"})
         with database.write() as connection:
             machines.reschedule(connection, task, due_at)
-
-
-def _reference(version: ModelVersion) -> str:
-    return f"{version.name}:{version.version}"
 
 
 def _gap_text(gap: Coverage) -> str:

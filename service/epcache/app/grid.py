@@ -77,7 +77,7 @@ class GridReader:
         return Grid(targets=targets, cells=cells)
 
     def _tried(self, versions: list[ModelVersion]) -> set[str]:
-        titles = [f"{each.name}:{each.version}" for each in versions]
+        titles = [each.reference for each in versions]
         return {each.target for each in self._cache.artifacts_of(versions)} | self._cache.jobs.targets_of(titles)
 
     def _cell(self, version: ModelVersion, wanted: ResolveRequest) -> Cell:
@@ -120,7 +120,7 @@ def _with_result(version: ModelVersion, found: Result) -> Cell:
         failed=list(found.failures()),
     )
     if found.routings() and not version.device_source:
-        refusal = source_in_bundle(f"{version.name}:{version.version}")
+        refusal = source_in_bundle(version.reference)
         cell.code, cell.detail = refusal.code, refusal.detail
     return cell
 

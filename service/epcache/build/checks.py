@@ -25,8 +25,8 @@ from epcache.build.interfaces import Findings, Model, Runner, Samples
 from epcache.build.measurements import Measurements
 from epcache.domain import proofs
 from epcache.domain.agents import NO_CREW, device_run
-from epcache.domain.keys import digest_of
 from epcache.domain.partitioning import PartitionTooLarge
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol import reports
 from epcache_client.protocol.manifest import Disproof, Manifest

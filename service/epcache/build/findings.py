@@ -16,10 +16,11 @@ from ep_context.compile.messages import Route
 from epcache.build.interfaces import Findings, Known, Samples
 from epcache.build.prepared_model import PreparedModel
 from epcache.domain.agents import Crew
-from epcache.domain.keys import PIPELINE_VERSION, digest_of
+from epcache.domain.keys import PIPELINE_VERSION
 from epcache.steps.child import Steps
 from epcache.store.index.disproof_record import NodeFault
 from epcache.store.namespace.cache import Cache
+from epcache_base.digests import digest_of
 from epcache_client.protocol.manifest import Actor, Disproof
 from epcache_client.protocol.reports import Repair
 

@@ -17,12 +17,13 @@ from sqlalchemy import select
 
 from ep_context.compile.messages import Identified, PrepareRequest
 from ep_context.payload import Payload
-from epcache.domain.keys import PIPELINE_VERSION, digest_of
+from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.preparations import preparation_key
 from epcache.steps.child import Steps
 from epcache.store.index import holds, schema
 from epcache.store.namespace.cache import Cache
 from epcache.store.store import Store
+from epcache_base.digests import digest_of
 from epcache_base.files import sha256_of_chunks
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.reports import Phase

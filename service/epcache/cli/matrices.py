@@ -12,7 +12,7 @@ from epcache.cli.local_files import LocalFiles
 from epcache.cli.matrix_file import MatrixBuild, read_matrix
 from epcache.cli.parameters import AnyClient, Place
 from epcache.cli.terminal import progress, table_or_json
-from epcache.domain.keys import digest_of
+from epcache_base.digests import digest_of
 from epcache_base.paths import is_portable, require_portable
 from epcache_base.problems import Problem
 from epcache_client.cli.reports import show_result, warn_of

@@ -152,7 +152,7 @@ def list_models(
     rows = [("VERSION", "ALIASES", "SIZE", "ADDED (UTC)")]
     for each in found:
         total = size(sum(file.size for file in each.files))
-        rows.append((f"{each.name}:{each.version}", ", ".join(_aliases_of(each)), total, f"{each.created_at:%F %T}"))
+        rows.append((each.reference, ", ".join(_aliases_of(each)), total, f"{each.created_at:%F %T}"))
     table_or_json(rows, {"models": found}, as_json)
 
 
@@ -252,7 +252,7 @@ def sidecar(
 
 
 def _show(version: "ModelVersion", as_json: bool) -> None:
-    names = ", ".join([f"{version.name}:{version.version}", *_aliases_of(version)])
+    names = ", ".join([version.reference, *_aliases_of(version)])
     table_or_json([(names,)], version, as_json)
 
 

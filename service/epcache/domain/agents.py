@@ -13,8 +13,8 @@ from typing import NamedTuple
 from ep_context.compile.backends import template_for, vendor_for
 from ep_context.compile.hosts import AGENT, AGENTS_MARK, HERE, is_agents
 from ep_context.compile.messages import Probed, Proved, Prover, Target
-from epcache.domain.keys import digest_of
 from epcache.domain.targets import Catalog, Plan, stands_for
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.agents import Announcement
 from epcache_client.protocol.builds import Build

@@ -10,6 +10,7 @@ from ep_context.compile.messages import Target
 from epcache.domain import chat, keys
 from epcache.domain.buckets import graphs_by_size
 from epcache.domain.targets import Targets, groups_of
+from epcache_base.digests import digest_of
 from epcache_base.dimensions import is_placeholder
 from epcache_base.paths import normal_path
 from epcache_base.problems import Code, Problem, listing
@@ -181,7 +182,7 @@ def plan_bundle(
     # What is demanded of a model decides whether it counts as failed.
     demands = {name: value for name, value in request.values_of(DeliveryOptions).items() if name not in _NO_DEMANDS}
     demands |= layout.run_time_options
-    key = keys.digest_of(["bundle", BUNDLE_VERSION, files, key_of, demands, request.samples, request.keep_failed])
+    key = digest_of(["bundle", BUNDLE_VERSION, files, key_of, demands, request.samples, request.keep_failed])
     batch = BatchRequest(builds=list(builds.values()), share_weights=share_weights)
     return BundlePlan(key, plans[0].target["name"], layout, batch)
 

@@ -84,7 +84,7 @@ def candidates_for(request: ResolveRequest, named: ModelVersion | None, targets:
                 request.refuse_for_one_model(str(request.model), has_buckets=bool(fields["buckets"]))
                 builds.append(request_for(validated(Build, fields), shares))
     stopgaps = [fit.target for fit in fits if fit.is_stopgap]
-    return Candidates(f"{named.name}:{named.version}" if named else None, builds, reasons, stopgaps)
+    return Candidates(named.reference if named else None, builds, reasons, stopgaps)
 
 
 def what_fits(machine: Machine, wanted: str | None, targets: Targets) -> object:

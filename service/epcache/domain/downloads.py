@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from epcache.domain.keys import digest_of
 from epcache.domain.results import embedded_form, files_of
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import StoredFile
 from epcache_client.protocol.manifest import Manifest

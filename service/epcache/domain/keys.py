@@ -1,19 +1,13 @@
 """Cache keys. docs/reference/caching.md lists what goes into them."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 
 from epcache.domain.targets import Plan
+from epcache_base.digests import digest_of
 from epcache_client.protocol.spec import BuildSpec, Effect
 
 PIPELINE_VERSION = 5
 """Raise it with any change that makes the same inputs give another result. tests/library/test_results.py tells."""
-
-
-def digest_of(value: object) -> str:
-    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def source_digest(model: str, files: Mapping[str, str]) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pydantic_core import to_jsonable_python
 
 from ep_context.compile.messages import Preparation
-from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
+from epcache_base.digests import digest_of
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.spec import BuildSpec
 

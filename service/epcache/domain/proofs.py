@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 from ep_context.compile.backends import traits_of
 from ep_context.compile.messages import Proved, Prover, QuantisingCost, Screened
-from epcache.domain.keys import digest_of
 from epcache.domain.targets import Plan
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.manifest import Arithmetic, Manifest

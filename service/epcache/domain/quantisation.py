@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ep_context.compile.messages import Identity
-from epcache.domain.keys import PIPELINE_VERSION, digest_of
+from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.targets import calibration_digest
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Build
 from epcache_client.protocol.reports import Quantisation

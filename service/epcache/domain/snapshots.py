@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from epcache.domain.downloads import Download
-from epcache.domain.keys import digest_of
+from epcache_base.digests import digest_of
 from epcache_client.protocol.builds import Result
 
 SEPARATOR = "--"

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pydantic import Field
 
 from epcache.config.settings import Settings
-from epcache.domain.keys import digest_of
 from epcache.hooks import signatures
 from epcache.hooks.records import RegistryEvent, RegistryVersion, Text
 from epcache.hooks.registry import Registry, RemoteFile, parse
 from epcache.hooks.remote import quoted
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import Digest
 from epcache_client.protocol.spec import StrictModel

@@ -6,13 +6,13 @@ from typing import Any
 
 from epcache.app.service import Service
 from epcache.config.hooks import RegistryHook, read_secret
-from epcache.domain.keys import digest_of
 from epcache.hooks import names
 from epcache.hooks.generic import GenericRegistry
 from epcache.hooks.mlflow import MLflowRegistry
 from epcache.hooks.oci import OciRegistry
 from epcache.hooks.records import RegistryEvent
 from epcache.hooks.registry import Registry
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.listings import Delivery
 

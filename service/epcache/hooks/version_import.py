@@ -11,7 +11,6 @@ from epcache.app.fleet import FleetManager
 from epcache.app.submission import Submitter
 from epcache.config.hooks import Rule
 from epcache.domain.errors import Outage, as_problem
-from epcache.domain.keys import digest_of
 from epcache.hooks import names
 from epcache.hooks.downloads import download_folder, download_source
 from epcache.hooks.names import Publisher
@@ -22,6 +21,7 @@ from epcache.hooks.remote import should_retry
 from epcache.store.index.deliveries import Deliveries, DeliveryOutcome, DeliveryRow
 from epcache.store.namespace.cache import Cache
 from epcache.uploads.spool import Spools
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.builds import AcceptedJob, BatchRequest, Build, CompileResult, Source
 from epcache_client.protocol.bundles import BundleRequest, BundleResult, FolderSource, PendingBundle, folder_of_one

@@ -13,7 +13,6 @@ from datetime import UTC, datetime
 from dbos import DBOS
 from sqlalchemy import ColumnElement, true
 
-from epcache.domain.keys import digest_of
 from epcache.domain.scheduling import Match, Need, Pool, match, superseded
 from epcache.queue.job_queue import LONE_POOL, WORKFLOW, Queue, task_of
 from epcache.store.index import schema
@@ -25,6 +24,7 @@ from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.tasks import NO_WORKER, NewTask, TaskId, TaskRow
 from epcache.store.store import Store
 from epcache.store.workers import Fleet
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 
 _DROPPED_SECONDS = 5

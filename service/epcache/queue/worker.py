@@ -15,7 +15,7 @@ from epcache.config import logs
 from epcache.config.settings import Settings
 from epcache.domain.admission import Admission
 from epcache.domain.errors import Outage
-from epcache.domain.keys import PIPELINE_VERSION, digest_of
+from epcache.domain.keys import PIPELINE_VERSION
 from epcache.domain.scheduling import Need, Offers, Pool
 from epcache.queue.attempt import run_task
 from epcache.queue.job_queue import APPLICATION, APPLICATION_VERSION, LONE_POOL, WORKFLOW, Queue, new_workflow_id
@@ -30,6 +30,7 @@ from epcache.store.namespace.cache import Cache
 from epcache.store.namespace.tasks import TaskId
 from epcache.store.store import Store
 from epcache.store.workers import Fleet
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.spec import DEFAULT_TOOLCHAIN
 

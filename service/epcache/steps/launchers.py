@@ -31,7 +31,7 @@ _BACKENDS = [f"backends.{each.folder}.{route}" for each in VENDORS for route in 
 # By kind of launcher. Apart, since what a launcher has imported is in each of its steps, and counts as their memory.
 _IMPORTS = {
     "prepare": ["process.warm_up", "passes.step"],
-    "runtime": ["process.warm_up", "partition.step", *_BACKENDS, "verify.self_test", "verify.screening"],
+    "runtime": ["process.warm_up", "partition.step", *_BACKENDS, "verify.self_test", "verify.screen"],
 } | {
     f"{vendor.provider} {route}": ["partition.step", *(f"backends.{vendor.folder}.{module}" for module in modules)]
     for vendor in VENDORS

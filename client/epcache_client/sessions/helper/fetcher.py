@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
+from epcache_base.digests import digest_of
 from epcache_base.problems import Code, Problem
 from epcache_client.http.cache_client import again_if_lost, download_with, why_disproved
 from epcache_client.http.client import Client
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.downloads import save_files
 from epcache_client.local.input_files import Uploads
 from epcache_client.local.model import LocalModel
@@ -71,7 +72,7 @@ class Fetcher:
         version = self._call_once(lambda: self._client.model(self._request.model))
         self._request.require_kind(is_folder=version.bundle is not None)
         entry, defaults = self._download(version, version.require_files()), version.defaults.values_of(Defaults)
-        record = CachedSource(entry, version.files[0].name, f"{version.name}:{version.version}", defaults, time.time())
+        record = CachedSource(entry, version.files[0].name, version.reference, defaults, time.time())
         self._cache.write(self._request.key("source"), record)
         return record
 

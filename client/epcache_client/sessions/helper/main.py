@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 from typing import IO
 
+from epcache_base.digests import digest_of
 from epcache_base.problems import Code, Problem, as_problem
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
 from epcache_client.sessions.outbox import Outbox
 from epcache_client.sessions.records import CachedArtifact, PendingWarnings

@@ -4,8 +4,9 @@ import math
 import time
 from typing import Any, NamedTuple
 
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, as_problem
-from epcache_client.local.cache import LocalCache, digest_of
+from epcache_client.local.cache import LocalCache
 from epcache_client.local.model import LocalModel
 from epcache_client.protocol.verification import Verified
 from epcache_client.sessions.artifact_loader import ArtifactLoader, DamagedCopyError, Warn

@@ -51,17 +51,17 @@ class OpenVinoBackend(Backend):
         if prover != "openvino":
             return super().opener(prover, host)
         # Imported here, since a compile by the native route loads no ONNX Runtime.
+        # An import during the load would count as the artifact's start-up time.
         from ep_context.compile.backends.openers import Piecewise
-
-        return lambda model: Piecewise(model, functools.partial(self._import, model.parent), one_at_a_time=False)
-
-    def _import(self, folder: Path, piece: onnx.ModelProto) -> Runner:
-        """Load the one context node of `piece` by the `openvino` package, since the plugin has no device on AMD."""
         from ep_context.compile.backends.openvino.runtime import load_blob
 
-        (node,) = piece.graph.node
-        blobs = read_container(folder / attributes.text(node, BLOB))
-        return load_blob(blobs[attributes.text(node, "partition_name")], list(node.output), self.properties)
+        def load(folder: Path, piece: onnx.ModelProto) -> Runner:
+            """Load the one context node of `piece`. The plugin has no device on AMD."""
+            (node,) = piece.graph.node
+            blobs = read_container(folder / attributes.text(node, BLOB))
+            return load_blob(blobs[attributes.text(node, "partition_name")], list(node.output), self.properties)
+
+        return lambda model: Piecewise(model, functools.partial(load, model.parent), one_at_a_time=False)
 
     def link_container(
         self, contexts: Sequence[ContextNode], blobs: Mapping[str, Payload], *, drain: bool

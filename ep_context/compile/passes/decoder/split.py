@@ -25,7 +25,7 @@ from ep_context.compile.passes.decoder.anatomy import (
 )
 from ep_context.compile.passes.draft import Changes, Draft
 from ep_context.compile.passes.source.digests import content_digest
-from ep_context.compile.passes.transforms.flattening import flatten
+from ep_context.compile.passes.transforms.flat_graph import flatten
 from ep_context.signature import shape_of, true_inputs
 from epcache_base.problems import ModelError
 

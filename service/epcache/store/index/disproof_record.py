@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, delete, insert, select
 
 from epcache.domain.errors import Outage
-from epcache.domain.keys import digest_of
 from epcache.domain.proofs import fault_of
 from epcache.store.index.database import Database
 from epcache.store.index.schema import disproofs, key_sources, published_builds
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.manifest import Disproof, Manifest, Reinstatement
 from epcache_client.protocol.reports import Proof, Repair

@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from epcache.domain.keys import digest_of
 from epcache.domain.results import Miss
 from epcache.domain.scheduling import Need
+from epcache_base.digests import digest_of
 from epcache_client.protocol.builds import BatchRequest, Build, Source
 from epcache_client.protocol.spec import DEFAULT_TARGET, DEFAULT_TOOLCHAIN, OpenModel
 

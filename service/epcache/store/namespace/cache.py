@@ -213,7 +213,7 @@ class Cache:
 
     def summaries(self, wanted: PageQuery, versions: Iterable[ModelVersion] = ()) -> list[ArtifactSummary]:
         """Return a page of artifacts. With `versions`, only those of their files, whichever request compiled them."""
-        sources = {f"{each.name}:{each.version}": self.source_digests(each) for each in versions}
+        sources = {each.reference: self.source_digests(each) for each in versions}
         page = list_artifacts(self.store.database, self.namespace, wanted, sources)
         containing = self.bundles.containing([each.key for each in page])
         for each in page:

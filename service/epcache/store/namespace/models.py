@@ -8,7 +8,6 @@ from typing import Any
 from sqlalchemy import Connection, String, bindparam, delete, func, insert, select
 
 from epcache.domain.bundle_layout import models_of
-from epcache.domain.keys import digest_of
 from epcache.store.index import holds
 from epcache.store.index.records import read_known
 from epcache.store.index.schema import blobs, fleet_tasks, snapshot_digests, version_results
@@ -17,6 +16,7 @@ from epcache.store.index.schema import model_versions as versions
 from epcache.store.index.search import labels_of, matches
 from epcache.store.namespace.releases import Alias, find_alias, move_alias
 from epcache.store.store import Store
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem, listing
 from epcache_client.protocol.builds import File, Source
 from epcache_client.protocol.layout import source_layout

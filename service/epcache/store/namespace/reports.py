@@ -13,13 +13,13 @@ from sqlalchemy import Connection, String, bindparam, select
 
 from epcache.config.hooks import Event
 from epcache.config.settings import Settings
-from epcache.domain.keys import digest_of
 from epcache.domain.machine_kinds import describe, options_of, request_of
 from epcache.store.index.database import Database, upsert
 from epcache.store.index.deliveries import add_event
 from epcache.store.index.schema import machine_kinds, machine_reports, model_aliases, model_versions
 from epcache.store.namespace.machines import add_task, builds_for_fleet, count_of, trials
 from epcache.store.namespace.releases import Alias, is_result_of, move_alias
+from epcache_base.digests import digest_of
 from epcache_base.problems import Problem
 from epcache_client.protocol.fleet import MachineReport
 from epcache_client.protocol.models import AliasTarget
