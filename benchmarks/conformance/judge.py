@@ -57,9 +57,9 @@ class Judge:
 
     def _run(self, provider: str, request: list[Any]) -> str | None:
         if self._process is None:
-            emulator = stock.emulator() if provider == stock.OPENVINO and not stock.IS_INTEL else []
+            launcher = stock.on_intel() if provider == stock.OPENVINO else []
             self._process = subprocess.Popen(
-                [*emulator, sys.executable, "-P", Path(__file__).with_name("stock_script.py"), provider],
+                [*launcher, sys.executable, "-P", Path(__file__).with_name("stock_script.py"), provider],
                 env=os.environ | _AS_AVX2,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -77,7 +77,7 @@ class Judge:
 
 def _is_misjudged_by_qemu(test: OperatorTest, answer: dict[str, Any]) -> bool:
     """qemu 7.2 gets OpenVINO's tanh wrong: tanh(1) is 0. The plugin must still run such a result there."""
-    is_emulated = answer["provider"] == stock.OPENVINO and not stock.IS_INTEL
+    is_emulated = answer["provider"] == stock.OPENVINO and stock.NEEDS_QEMU
     is_one_partition = (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (1, 0)
     has_tanh = any(
         node.op_type == "Tanh" or any(attribute.s == b"tanh" for attribute in node.attribute)

@@ -150,8 +150,11 @@ def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start
     own = server.compile(source, require_device=True)
     proof = own["report"]["proof"]
     assert (own["key"] != answer["key"], server.manifest(own)["built_by"]) == (True, None)
-    assert (proof["verified"], proof["by"]) == ("outputs", "provider" if stock.IS_INTEL else "emulator")
-    assert ("Intel AVX2" in proof["device"]["name"], bool(proof["device"]["load_seconds"])) == (True, stock.IS_INTEL)
+    assert (proof["verified"], proof["by"]) == ("outputs", "emulator" if stock.NEEDS_QEMU else "provider")
+    assert ("Intel AVX2" in proof["device"]["name"], bool(proof["device"]["load_seconds"])) == (
+        True,
+        not stock.NEEDS_QEMU,
+    )
 
 
 def test_an_agent_under_wine_compiles_for_intels_npu(server, start_agent, tmp_path):

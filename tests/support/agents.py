@@ -84,7 +84,7 @@ def python_without(folder, *prefixes):
 
 class Agent(Process):
     def __init__(self, folder, url, token, *arguments, soc=None, emulated=False, platform=None, disk=None, **variables):
-        """`soc` is a generation and a number for the NPU. With `emulated`, its children run on qemu's Intel CPU."""
+        """`soc` is a generation and a number for the NPU. With `emulated`, its children take their CPU for Intel's."""
         folder.mkdir(parents=True, exist_ok=True)
         self.control, self.work, self.log = folder / "control", folder / "work", folder / "agent.log"
         self.name, self.token, self.token_id = folder.name, token, token.split("_")[1]
@@ -97,7 +97,7 @@ class Agent(Process):
         variables = environment(token=token, PYTHONPATH=str(self.control), sandbox_paths=granted, **variables)
         if emulated:
             script = folder / "python"
-            script.write_text(f'#!/bin/sh\nexec {shlex.join([*stock.emulator(), sys.executable])} "$@"\n')
+            script.write_text(f'#!/bin/sh\nexec {shlex.join([*stock.on_intel(), sys.executable])} "$@"\n')
             script.chmod(0o755)
             setup = f"sys.executable = {str(script)!r}"
         if disk:

@@ -20,7 +20,7 @@ class Application:
     def __init__(self, launcher=None, python=sys.executable, **variables):
         from . import stock
 
-        launcher = ([] if stock.IS_INTEL else stock.emulator()) if launcher is None else launcher
+        launcher = stock.on_intel() if launcher is None else launcher
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         # Freed memory is overwritten, so that a call that makes a plugin read it crashes every time.
         environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "MALLOC_PERTURB_": "165"} | variables

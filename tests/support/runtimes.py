@@ -56,7 +56,7 @@ def chat(cases, provider=stock.QNN):
     A case has a `source` folder, a `compiled` one, `chats` as lists of turns, and the `steps` after each turn.
     """
     plugin = "onnxruntime_qnn" if provider == stock.QNN else "onnxruntime_ep_openvino"
-    launcher = [] if provider == stock.QNN or stock.IS_INTEL else stock.emulator()
+    launcher = [] if provider == stock.QNN else stock.on_intel()
     with tempfile.TemporaryDirectory() as folder:
         request = {"provider": provider, "plugin": plugin, "cases": cases}
         Path(folder, "request").write_text(json.dumps(request, default=str))
@@ -74,12 +74,12 @@ def consume(*cases, isa="AVX2"):
     """For each case of one application, what its `source` and its `compiled` folder gave there."""
     application = USES[cases[0].name][0]
     command = [_python(cases[0].name), "-P", _script(application)]
-    launcher = [] if stock.IS_INTEL else stock.emulator()
+    launcher, only_sessions = stock.on_intel(), stock.NEEDS_QEMU and application == "optimum"
     listed = [case._asdict() | {"recipe": "".join(map(recipe, USES[case.name][1]))} for case in cases]
     with tempfile.TemporaryDirectory() as folder:
-        request = {"cases": listed, "emulator": launcher and [*launcher, sys.executable]}
+        request = {"cases": listed, "emulator": only_sessions and [*launcher, sys.executable]}
         Path(folder, "request").write_text(json.dumps(request, default=str))
-        command = [*(launcher if application == "genai" else []), *command, f"{folder}/request", f"{folder}/seen"]
+        command = [*([] if only_sessions else launcher), *command, f"{folder}/request", f"{folder}/seen"]
         limit = {"ONEDNN_MAX_CPU_ISA": isa} if isa else {}
         _run(command, HOME=folder, PYTHONPATH=f"{ROOT}:{ROOT / 'client'}:{ROOT / 'tests'}", **limit)
         return json.loads(Path(folder, "seen").read_text())

@@ -19,6 +19,7 @@ OPENVINO, QNN = "OpenVINOExecutionProvider", "QNNExecutionProvider"
 F32 = {"load_config": json.dumps({"CPU": {"INFERENCE_PRECISION_HINT": "f32"}})}
 CPU_INFO = Path("/proc/cpuinfo").read_text()
 IS_INTEL = "GenuineIntel" in CPU_INFO and not os.environ.get("ALWAYS_EMULATE")
+NEEDS_QEMU = not IS_INTEL and bool(os.environ.get("ALWAYS_EMULATE") or "cpuid_fault" not in CPU_INFO)
 
 
 class Case(NamedTuple):
@@ -34,13 +35,27 @@ def emulator(cpu="Haswell-v4"):
     return ["qemu-x86_64", "-cpu", cpu]
 
 
+@functools.cache
+def on_intel():
+    """A launcher under which OpenVINO's plugin has a device. qemu takes seconds for each start, and so comes last."""
+    if IS_INTEL or NEEDS_QEMU:
+        return emulator() if NEEDS_QEMU else []
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    library = Path(folder := tempfile.mkdtemp(), "as_haswell.so")
+    atexit.register(shutil.rmtree, folder)
+    source = Path(__file__).with_name("as_haswell.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
+    return ["env", f"LD_PRELOAD={library}"]
+
+
 class _WarmPython:
     """An emulated one keeps its process from script to script, but never opens a path twice: a plugin may remember."""
 
     def __init__(self, launcher, python, path):
         self._command = [*launcher, python, "-P", Path(__file__).with_name("warm_python.py")]
-        self._command += ["--in-place"] if launcher else []
-        self._is_in_place, self._path = bool(launcher), path
+        self._is_in_place, self._path = bool(launcher) and NEEDS_QEMU, path
+        self._command += ["--in-place"] if self._is_in_place else []
         self._process, self._opened = None, set()
         atexit.register(self._stop)
 
@@ -68,9 +83,9 @@ def _warm_python(launcher, python, path, isa):
     return _WarmPython(launcher, python, path)
 
 
-def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=not IS_INTEL):
+def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=True):
     """For each case, what the application saw, with its outputs under "values"; or what it printed as it failed."""
-    launcher = emulator() if provider == OPENVINO and emulate else []
+    launcher = on_intel() if provider == OPENVINO and emulate else []
     with tempfile.TemporaryDirectory() as name:
         folder, listed = Path(name), []
         for number, case in enumerate(cases):
