@@ -8,11 +8,11 @@ from support import disproofs, fleets, models, stock, windows_ml
 from support.agents import new_token
 from support.application import Application
 from support.models import node, value, weight
-from support.platforms import Windows
 from support.servers import AVX2, epcache, epcache_json, eventually, ok, refused, sha256
 
-V73, LUNAR_LAKE = "qnn-htp-v73", "openvino-npu-4000"
+V73 = "qnn-htp-v73"
 NONE = "Identity"  # each further kind of node is screened on the agent, in many round trips
+BATCH = 8  # a node with fewer values gets twice as many runs
 
 
 def assert_runs_on_qnn(source, feed, answer, *results):
@@ -25,7 +25,7 @@ def agents_of(server):
 
 
 def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, namespace, tmp_path):
-    source = models.with_cpu_only_operator(batch=2)
+    source = models.with_cpu_only_operator(batch=BATCH)
     refused(server.post(source, target=V73), "target_unavailable", "`qnn` extra")
     agent = start_agent("laptop é", "--target", V73, "--target", "qnn-soc-SM8650").ready()
     listed = {each["name"]: each for each in ok(server.http.get("/v1/targets"))["targets"]}
@@ -43,7 +43,7 @@ def test_an_agent_gives_a_server_the_targets_that_it_lacks(server, start_agent, 
     assert proof["node_kinds"] > 0
     assert manifest["built_by"] == proof["agent"] == {"id": proof["agent"]["id"], "name": name, "token": agent.token_id}
     results = server.save(answer, tmp_path / "separate"), server.save(embedded, tmp_path / "embedded")
-    assert_runs_on_qnn(source, models.feed(), answer, *results)
+    assert_runs_on_qnn(source, models.feed(BATCH), answer, *results)
     refused(server.post(source, target=V73, require_device=True), "unproven", "no agent has one")
 
     large = models.dense(3, width=2048, batch=1, activation=NONE)
@@ -76,8 +76,10 @@ def as_user(server, *arguments):
 
 def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(server, start_agent, tmp_path):
     nodes = [node("MatMul", ["x", "w"], ["wide"]), node("MatMul", ["wide", "v"], ["y"], name="narrowing")]
-    outputs = [value("wide", (2, models.WIDTH)), value("y", (2, 7))]
-    source = models.model(nodes, [weight("w"), weight("v", models.WIDTH, 7)], [value("x", (2, models.WIDTH))], outputs)
+    outputs = [value("wide", (BATCH, models.WIDTH)), value("y", (BATCH, 7))]
+    source = models.model(
+        nodes, [weight("w"), weight("v", models.WIDTH, 7)], [value("x", (BATCH, models.WIDTH))], outputs
+    )
     device = start_agent("snapdragon", "--target", "qnn-soc-43", soc="v73 43")
     builder = start_agent("builder", "--target", V73).ready()
     device.ready()
@@ -92,14 +94,14 @@ def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(
     assert min(proof["device"][name] for name in ("load_seconds", "inference_seconds", "runs")) > 0
     assert server.post(source, target=V73, require_device=True, wait=False).status_code == 200
 
-    samples = {"model": source.SerializeToString(), "samples": ("s.npz", models.npz(**models.feed()))}
+    samples = {"model": source.SerializeToString(), "samples": ("s.npz", models.npz(**models.feed(BATCH)))}
     with device.doing("faulty"):
         repaired = server.compile(None, files=samples, target=V73, require_device=True)
     assert (repaired["cache"], repaired["miss_reason"]) == ("miss", "The cached result was disproved.")
     assert [(each["node"], each["action"]) for each in repaired["report"]["repairs"]] == [("narrowing", "kept_on_cpu")]
     assert server.manifest(repaired)["disproofs"][-1]["agent"]["name"] == "snapdragon"
     refused(disproofs.check_copy(server, built), "disproved")
-    assert_runs_on_qnn(source, models.feed(), repaired, server.save(repaired, tmp_path / "repaired"))
+    assert_runs_on_qnn(source, models.feed(BATCH), repaired, server.save(repaired, tmp_path / "repaired"))
 
     # Withdrawing the device's token takes its proofs and disproofs, and withdrawing the builder's takes the files.
     said = epcache("token", "revoke", device.token, "--withdraw", "--data-dir", server.data).stdout
@@ -116,7 +118,7 @@ def test_a_device_proves_what_another_agent_built_and_its_failure_is_a_disproof(
 def test_a_laptops_failure_disproves_nothing_but_has_a_device_try(server, start_agent, namespace):
     device = start_agent("snapdragon", "--target", "qnn-soc-43", soc="v73 43").ready()
     start_agent("builder", "--target", V73).ready()
-    ok(fleets.push(server.http, "m:1", models.dense(batch=1, activation=NONE), aliases=["prod"]))
+    ok(fleets.push(server.http, "m:1", models.dense(batch=BATCH, activation=NONE), aliases=["prod"]))
     built = ok(server.http.post("/v1/resolve", json={"model": "m:1", "target": V73}))
     token, failure = new_token(server.data, "device", namespace), fleets.failure_of(built)
     fleets.report(server.http, token, "1" * 32, "m:prod", None, **failure, options={"target": V73})
@@ -134,7 +136,7 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
     """Under this name, epcache has no rules for it."""
     plugin = f"QNN={onnxruntime_qnn.get_library_path()}"
     start_agent("acme", "--provider", plugin, "--target", "*-cpu").ready()
-    source = models.dense(batch=2, activation=NONE)
+    source = models.dense(batch=BATCH, activation=NONE)
     folder = models.tar({"onnx/m.onnx": source.SerializeToString(), "vocab.txt": b"a b"})
     (answer,) = ok(server.http.post("/v1/bundles", content=folder, params={"target": "qnn-cpu"}))["models"].values()
     assert (answer["provider"], answer["report"]["proof"]["verified"]) == ("QNN", "outputs")
@@ -142,10 +144,10 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
 
 def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start_agent, tmp_path):
     start_agent("intel", "--target", AVX2, emulated=not stock.IS_INTEL, ONEDNN_MAX_CPU_ISA="AVX2").ready()
-    source, ((toolchain, _),) = models.dense(activation=NONE), agents_of(server)[0]["targets"].items()
+    source, ((toolchain, _),) = models.dense(batch=BATCH, activation=NONE), agents_of(server)[0]["targets"].items()
     answer = server.compile(source, toolchain=toolchain, verify="load")
     assert (server.manifest(answer)["route"], server.manifest(answer)["built_by"]["name"]) == ("provider", "intel")
-    stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"))
+    stock.assert_runs_like(source, models.feed(BATCH), server.save(answer, tmp_path / "result"))
 
     own = server.compile(source, require_device=True)
     proof = own["report"]["proof"]
@@ -157,21 +159,9 @@ def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start
     )
 
 
-def test_an_agent_under_wine_compiles_for_intels_npu(server, start_agent, tmp_path):
-    with Windows(tmp_path) as windows:
-        agent = start_agent("windows", "--target", "openvino-npu-*", "--memory", "2GiB", platform=windows).ready()
-        assert agents_of(server)[0]["platform"] == "windows-amd64"
-        answer = server.compile(models.with_cpu_only_operator(batch=2), target=LUNAR_LAKE)
-        assert (answer["report"]["partitions"], answer["report"]["proof"]["verified"]) == (2, "none")
-        assert (answer["platform"], "npu=4000" in answer["compatibility"]) == ("windows-amd64", True)
-        server.save(answer, tmp_path / "result")
-        eventually(lambda: not agent.files(), "the agent deletes the task's files")
-        agent.process.kill()
-
-
 def test_one_laptop_under_windows_ml_compiles_for_all(server, start_agent, namespace, tmp_path):
     """The laptops have no plugin of their own, only the catalogue's, which stands in QNN's emulator for their NPU."""
-    source, package = models.dense(batch=2, activation=NONE), "2.2450.47.0"
+    source, package = models.dense(batch=BATCH, activation=NONE), "2.2450.47.0"
     listed = {"name": stock.QNN, "library": onnxruntime_qnn.get_library_path(), "version": package}
     catalogue = windows_ml.install(tmp_path / "laptop" / "control", listed)
     (catalogue / "onnxruntime_qnn.py").write_text("raise ImportError")
@@ -187,7 +177,7 @@ def test_one_laptop_under_windows_ml_compiles_for_all(server, start_agent, names
     }
     built = ok(server.http.post("/v1/resolve", json={"model": "for-laptops:prod", "machine": by_hand}))
     with Application([], PYTHONPATH=str(catalogue)) as app:
-        facts = app.session("for-laptops:prod", models.feed(), first=as_npu, strict=True, **how)
+        facts = app.session("for-laptops:prod", models.feed(BATCH), first=as_npu, strict=True, **how)
     assert (facts["key"], facts["provider"], facts["verified"]) == (built["key"], stock.QNN, "outputs")
     assert (built["target"], built["report"]["versions"]["plugin"]) == ("qnn-soc-60", package)
-    stock.assert_close(facts["values"], stock.reference(source, models.feed()), 0.02)
+    stock.assert_close(facts["values"], stock.reference(source, models.feed(BATCH)), 0.02)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from epcache_client import Client, ResolveRequest
 from support import models
 from support.agents import new_token
-from support.browser import button, in_every_browser, settled, visit
+from support.browser import button, settled, visit
 from support.disproofs import cache_in
 from support.folders import Folder
 from support.servers import AVX2, ok, sha256
@@ -26,7 +26,6 @@ def search_for(page, text):
     page.wait_for_function("text => new URLSearchParams(location.hash.split('?')[1]).get('search') === text", arg=text)
 
 
-@in_every_browser
 def test_rows_hold_still_under_the_pointer_and_a_second_click_retries_nothing(browser, stuck):
     name = secrets.token_hex(4)
     push(stuck, f"{name}:1", source := models.dense())

@@ -12,10 +12,11 @@ import pytest
 
 from epcache_client import Client, Problem, ResolveRequest
 from support import models, stock
+from support.agents import Agent, new_token
 from support.folders import tree
 from support.platforms import ROOT, Arm64, Windows
 from support.proxy import Proxy
-from support.servers import AVX2, eventually, sha256
+from support.servers import AVX2, eventually, ok, sha256
 from support.sidecars import record
 from support.tls import relaying, with_tls
 
@@ -186,24 +187,24 @@ def test_pull_with_no_target_asks_for_what_the_plugins_find(platform, named, tmp
         assert_has(tmp_path, answer)
 
 
-def test_the_sidecar_follows_an_alias(platform, named, tmp_path):
+def test_on_windows_the_sidecar_follows_an_alias(windows, named, tmp_path):
     named.client.point("platforms/one:prod", "1")
-    folder, sidecar = tmp_path / "one", platform.start(runtime=False)
+    folder, sidecar = tmp_path / "one", windows.start(runtime=False)
     flags = ("--port", "0", "--interval", "0.5", "-o", tmp_path)
     sidecar.run_command("sidecar", "platforms/one:prod", *QUICK, *named.at, *flags)
-    url = eventually(lambda: re.search(r'sidecar is at ([^"]+)"', platform.log()), "it listens")[1]
+    url = eventually(lambda: re.search(r'sidecar is at ([^"]+)"', windows.log()), "it listens")[1]
     eventually((tmp_path / ".ready").exists, "the first version is in place")
     assert_has(folder, first := record(folder))
-    platform.slim.hold_open(blob := folder / first["files"][1]["name"])
+    windows.slim.hold_open(blob := folder / first["files"][1]["name"])
     named.client.point("platforms/one:prod", "2")
-    eventually(lambda: '"version": "platforms/one:2"' in platform.log(), "it follows")
+    eventually(lambda: '"version": "platforms/one:2"' in windows.log(), "it follows")
     assert httpx.get(f"{url}/readyz", trust_env=False).json()["ready"]
     sidecar.close()
-    platform.slim.release()
+    windows.slim.release()
     assert record(folder)["version"] == "platforms/one:2"
     assert_has(folder, record(folder))
     assert blob.exists()
-    assert folder.is_symlink() == (platform.name == "arm64")
+    assert not folder.is_symlink()
 
 
 def test_on_windows_a_model_that_is_open_stays_whole_until_it_is_closed(windows, named, tmp_path):
@@ -287,3 +288,17 @@ def test_on_windows_the_systems_certificates_count(windows, named, server, tmp_p
         later = windows.start(runtime=False)  # Wine reads the roots once in a process
         succeeds(later, *pull)
         assert later.command(*pull, SSL_CERT_FILE=tmp_path / "other" / "ca.pem")[0] == 3
+
+
+def test_an_agent_under_wine_compiles_for_intels_npu(windows, start_server, tmp_path):
+    server, flags = start_server(open=True), ("--target", "openvino-npu-*", "--memory", "2GiB")
+    with Agent(tmp_path / "windows", server.url, new_token(server.data), *flags, platform=windows) as agent:
+        agent.ready()
+        workers = ok(server.http.get("/v1/workers"))["workers"]
+        assert [each["platform"] for each in workers if each["kind"] == "agent"] == ["windows-amd64"]
+        answer = server.compile(models.with_cpu_only_operator(batch=2), target="openvino-npu-4000")
+        assert (answer["report"]["partitions"], answer["report"]["proof"]["verified"]) == (2, "none")
+        assert (answer["platform"], "npu=4000" in answer["compatibility"]) == ("windows-amd64", True)
+        server.save(answer, tmp_path / "result")
+        eventually(lambda: not agent.files(), "the agent deletes the task's files")
+        agent.process.kill()

@@ -38,7 +38,8 @@ def as_pipeline(source, folder):
     return folder
 
 
-MODELS = [LLAMA, "llama-fp32", "qwen2-fp32", "qwen3-int4", "phi4-fp32", "phi3-int4", "gemma-fp32", "gemma2-int4"]
+# Llama and Qwen3 chat on the NPU in tests of their own.
+OTHERS = ["qwen2-fp32", "phi4-fp32", "phi3-int4", "gemma-fp32", "gemma2-int4"]
 V73, WINDOW, PAD = ["--target", "qnn-htp-v73"], 16, 2
 SMALL = ["--prompt-window", WINDOW]
 
@@ -46,7 +47,7 @@ SMALL = ["--prompt-window", WINDOW]
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
-    runtimes.export_chat_models(folder, *MODELS)
+    runtimes.export_chat_models(folder, LLAMA, "qwen3-int4", *OTHERS)
     return folder
 
 
@@ -94,7 +95,7 @@ def test_an_int4_llama_generates_the_tokens_of_its_source_alone_and_in_a_pipelin
 
 def test_each_architecture_chats_on_the_npu_as_its_source_does(exports, compile_to):
     cases = []
-    for name in MODELS[1:]:
+    for name in OTHERS:
         # The stock package judges them all, so the product's slower proof is tried only on the oddest.
         verify = "outputs" if name in ("phi4-fp32", "gemma2-int4") else "load"
         out, bundle = compile_to(exports / name, *V73, *SMALL, "--no-share-weights", "--verify", verify)

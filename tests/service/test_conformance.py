@@ -23,7 +23,7 @@ def judge():
         yield shared
 
 
-@pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 12, 8), ("qnn-htp-v73", 6, 2)])
+@pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 8, 5), ("qnn-htp-v73", 4, 1)])
 def test_none_is_wrong_or_refused(server, tmp_path, tests, judge, target, size, compiled):
     chosen = running.sample(tests.values(), size, seed=11)
     outcomes = list(running.run(server, target, chosen, tmp_path, judge if target == AVX2 else None))

@@ -35,7 +35,8 @@ if hasattr(os, "fork"):
         os._exit(0)
 events = open(os.dup(1), "wb", 0)
 os.dup2(2, 1)
-import json, site
+import gc, json, site
+gc.set_threshold(10_000)  # its life is mostly imports, which leave nothing to collect
 site.main()
 sys.path[:] = json.loads(sys.stdin.buffer.readline())
 sys.modules["httpx._main"] = None  # its command, which would import rich and pygments wherever they are installed
