@@ -7,7 +7,7 @@ import pytest
 
 from ep_context.compile.messages import PREPARED_MODEL
 from ep_context.compile.passes import step
-from ep_context.compile.passes.transforms.flattening import flatten
+from ep_context.compile.passes.transforms.flat_graph import flatten
 from epcache.build.prepared_model import PreparedModel
 from epcache.domain import keys
 from epcache.domain.preparations import preparation_key
