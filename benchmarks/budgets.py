@@ -49,7 +49,7 @@ def large(folder: Path, rounds: int) -> Iterator[Result]:
         answer, row = _under_budget(server, "OpenVINO, 5 GiB", upload, 512, target="openvino-cpu")
         cut = server.save(answer, folder / "cut")
     yield row
-    if not stock.IS_INTEL:  # the stock plugin would run under qemu, whose times say nothing
+    if not stock.IS_INTEL:  # elsewhere the plugin has no device
         return
     with ours.fresh_server(folder) as server:
         uncut = ours.compile_upload(server, upload, verify="load")

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.results import Check
 from benchmarks.subjects import EXPORTS
-from tests.support import runtimes, stock
+from tests.support import runtimes
 from tests.support.servers import AVX2, EPCACHE
 
 CHAT = "<|im_start|>user\nWhat is gravity?<|im_end|>\n<|im_start|>assistant\n"
@@ -37,12 +37,11 @@ def run(folder: Path, _rounds: int) -> Iterator[Check]:
 
 
 def _generates(folder: Path, title: str, name: str, given: str | Path, first: int | None = None) -> Iterator[Check]:
-    # Without an Intel CPU the consumer runs on an emulated one, which has AVX2.
-    bundle = _compile(folder, name, folder / name / "out", *([] if stock.IS_INTEL else ["--target", AVX2]))
+    bundle = _compile(folder, name, folder / name / "out", "--target", AVX2)
     yield _proven(title, bundle)
     if "models" in bundle:
         case = runtimes.Case(name, exported(name), folder / name, str(given), TOKENS)
-        yield _same_tokens(runtimes.consume(case, isa=None)[0], first)
+        yield _same_tokens(runtimes.consume(case)[0], first)
 
 
 def exported(name: str) -> Path:

@@ -19,7 +19,7 @@ _TOLERANCES = {"f32": 1e-3, "f16": 5e-2}
 
 
 class Judge:
-    """One process runs many artifacts, since under emulation it takes seconds to start."""
+    """One process runs many artifacts, since it takes longer to start than to run one."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[str] | None = None
@@ -30,10 +30,6 @@ class Judge:
         values.write_bytes(pickle.dumps(test.feed))
         if error := self._run(answer["provider"], [str(model), answer["provider_options"], str(values)]):
             return error
-        if _is_misjudged_by_qemu(test, answer):
-            values.write_bytes(pickle.dumps(test.feed))
-            script = Path(__file__).with_name("native_script.py")
-            subprocess.run([sys.executable, "-P", script, model, values], env=os.environ | _AS_AVX2, check=True)
         is_half = answer["provider"] == stock.QNN
         rounds = any(
             node.op_type.endswith("QuantizeLinear") or "QLinear" in node.op_type for node in test.model.graph.node
@@ -73,17 +69,6 @@ class Judge:
             return error
         self.close()
         return "the stock runtime crashes"
-
-
-def _is_misjudged_by_qemu(test: OperatorTest, answer: dict[str, Any]) -> bool:
-    """qemu 7.2 gets OpenVINO's tanh wrong: tanh(1) is 0. The plugin must still run such a result there."""
-    is_emulated = answer["provider"] == stock.OPENVINO and stock.NEEDS_QEMU
-    is_one_partition = (answer["report"]["partitions"], answer["report"]["nodes_on_cpu"]) == (1, 0)
-    has_tanh = any(
-        node.op_type == "Tanh" or any(attribute.s == b"tanh" for attribute in node.attribute)
-        for node in test.model.graph.node
-    )
-    return is_emulated and is_one_partition and has_tanh
 
 
 def difference(found: Any, wanted: Any, *, is_half: bool, rounds: bool) -> str | None:

@@ -23,10 +23,8 @@ def sample(tests: Iterable[OperatorTest], size: int, seed: int) -> list[Operator
     return sorted(random.Random(seed).sample(list(tests), size), key=lambda test: test.name)
 
 
-def run(
-    server: Any, target: str, tests: Iterable[OperatorTest], folder: Path, shared: Judge | None = None
-) -> Iterator[Outcome]:
-    with contextlib.nullcontext(shared) if shared else contextlib.closing(Judge()) as judge:
+def run(server: Any, target: str, tests: Iterable[OperatorTest], folder: Path) -> Iterator[Outcome]:
+    with contextlib.closing(Judge()) as judge:
         for test in tests:
             answer = server.post(test.model, target=target).json()
             if "code" in answer:

@@ -5,13 +5,12 @@ import importlib.metadata
 import json
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import onnx
 
@@ -19,14 +18,11 @@ from benchmarks.real_models import CACHE
 from benchmarks.real_models.catalog import Model
 from benchmarks.real_models.measure import Runs
 from tests.support.servers import AVX2
-from tests.support.stock import F32, IS_INTEL, OPENVINO, QNN, emulator
+from tests.support.stock import F32, OPENVINO, QNN, on_intel
 
 V73 = "qnn-htp-v73"
 
-Runtime = Literal["plugin", "plugin in qemu", "openvino"]
-
 _PACKAGES = ("onnxruntime", "onnxruntime-ep-openvino", "onnxruntime-qnn", "openvino")
-_CHEAP_IN_QEMU = 12 << 20
 
 
 class StockError(Exception):
@@ -41,29 +37,17 @@ class Compiled(NamedTuple):
     failure: str
 
 
-def runtime_for(model: Model, target: str) -> Runtime:
-    """The OpenVINO plugin needs an Intel CPU. qemu gives it one, but is slow and gets tanh wrong."""
-    if target == V73 or IS_INTEL:
-        return "plugin"
-    if model.path.stat().st_size > _CHEAP_IN_QEMU or re.search(b"Tanh|Gelu|LSTM|GRU|RNN", model.path.read_bytes()):
-        return "openvino"
-    return "plugin in qemu"
-
-
 def run(model: Model, target: str, artifact: Path, options: dict[str, str]) -> Runs:
     values = artifact.with_name("values.pickle")
     values.write_bytes(pickle.dumps(model.feeds()))
-    if runtime_for(model, target) == "openvino":
-        _call([], "native_script.py", artifact, values)
-    else:
-        _call_plugin(target, options, "run", artifact, values)
+    _call_plugin(target, options, "run", artifact, values)
     runs: Runs = pickle.loads(values.read_bytes())
     return runs
 
 
 def compiled(model: Model, target: str) -> Compiled:
     """The outputs are cached, not a verdict on them, so that the measure can change."""
-    digest = hashlib.sha256(repr([runtime_for(model, target), *map(importlib.metadata.version, _PACKAGES)]).encode())
+    digest = hashlib.sha256(repr([*map(importlib.metadata.version, _PACKAGES)]).encode())
     for path in (model.path, *model.feed_files):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -103,12 +87,9 @@ def _with_fixed_shapes(model: Model, path: Path) -> Path:
 
 
 def _call_plugin(target: str, options: dict[str, str], *arguments: object) -> None:
-    launcher = emulator() if target == AVX2 and not IS_INTEL else []
-    _call(launcher, "plugin_script.py", OPENVINO if target == AVX2 else QNN, json.dumps(options), *arguments)
-
-
-def _call(launcher: list[str], script: str, *arguments: object) -> None:
-    command = [*launcher, sys.executable, "-P", str(Path(__file__).with_name(script)), *map(str, arguments)]
+    launcher, provider = (on_intel(), OPENVINO) if target == AVX2 else ([], QNN)
+    script = Path(__file__).with_name("plugin_script.py")
+    command = [*launcher, sys.executable, "-P", str(script), provider, json.dumps(options), *map(str, arguments)]
     variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", check=False)
     if -done.returncode in (signal.SIGKILL, signal.SIGTERM):

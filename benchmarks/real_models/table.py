@@ -4,12 +4,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.real_models import stock
 from benchmarks.real_models.trial import TOLERANCES, Trial, Verdict
 
 _COLUMNS = (
     *("model", "target", "exporter", "kind", "result", "error", "stock", "stock's error", "partitions (stock's)"),
-    *("compute share", "repairs", "miss / load: first, cached", "run by", "note"),
+    *("compute share", "repairs", "miss / load: first, cached", "note"),
 )
 HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
 
@@ -23,7 +22,6 @@ def row(trial: Trial) -> str:
         "" if share is None else f"{share:.1%}",
         str(len(trial.report["repairs"])) if trial.report else "",
         ", ".join(f"{ratio:.1f}" for ratio in trial.ratios),
-        stock.runtime_for(model, trial.target),
         "; ".join(_notes(trial)),
     )
     return f"| {' | '.join(cells)} |"

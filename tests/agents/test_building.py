@@ -143,7 +143,7 @@ def test_a_folder_with_a_plugin_that_epcache_knows_nothing_of(server, start_agen
 
 
 def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start_agent, tmp_path):
-    start_agent("intel", "--target", AVX2, emulated=not stock.IS_INTEL, ONEDNN_MAX_CPU_ISA="AVX2").ready()
+    start_agent("intel", "--target", AVX2, as_intel=True, ONEDNN_MAX_CPU_ISA="AVX2").ready()
     source, ((toolchain, _),) = models.dense(batch=BATCH, activation=NONE), agents_of(server)[0]["targets"].items()
     answer = server.compile(source, toolchain=toolchain, verify="load")
     assert (server.manifest(answer)["route"], server.manifest(answer)["built_by"]["name"]) == ("provider", "intel")
@@ -152,11 +152,9 @@ def test_openvinos_plugin_compiles_and_proves_the_servers_own_blob(server, start
     own = server.compile(source, require_device=True)
     proof = own["report"]["proof"]
     assert (own["key"] != answer["key"], server.manifest(own)["built_by"]) == (True, None)
-    assert (proof["verified"], proof["by"]) == ("outputs", "emulator" if stock.NEEDS_QEMU else "provider")
-    assert ("Intel AVX2" in proof["device"]["name"], bool(proof["device"]["load_seconds"])) == (
-        True,
-        not stock.NEEDS_QEMU,
-    )
+    assert (proof["verified"], proof["by"]) == ("outputs", "provider")
+    assert "Intel AVX2" in proof["device"]["name"]
+    assert proof["device"]["load_seconds"] > 0
 
 
 def test_one_laptop_under_windows_ml_compiles_for_all(server, start_agent, namespace, tmp_path):

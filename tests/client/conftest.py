@@ -5,6 +5,6 @@ from support.application import Application
 
 @pytest.fixture(scope="session")
 def app():
-    """Shared, since under emulation a new one takes seconds to open its first session."""
+    """Shared, since a new one must import the runtime and load its plugins."""
     with Application() as running:
         yield running

@@ -35,8 +35,7 @@ def test_the_default_target_is_answered_by_its_concrete_name(server, tmp_path):
     answer = ok(server.http.post("/v1/compile", content=source.SerializeToString()))
     assert answer["target"] == ok(server.http.get("/v1/targets"))["aliases"]["openvino-cpu"] != "openvino-cpu"
     assert answer["report"]["proof"]["verified"] == "outputs"
-    if stock.IS_INTEL:
-        stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"), isa=None)
+    stock.assert_runs_like(source, models.feed(), server.save(answer, tmp_path / "result"), isa=None)
 
 
 def test_names_order_and_metadata_are_kept(server, tmp_path):

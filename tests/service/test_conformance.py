@@ -16,17 +16,16 @@ def tests():
     return {test.name: test for test in operator_tests()}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def judge():
-    """For OpenVINO. Under emulation, its process takes longer to start than to judge all of these."""
-    with contextlib.closing(Judge()) as shared:
-        yield shared
+    with contextlib.closing(Judge()) as opened:
+        yield opened
 
 
 @pytest.mark.parametrize(("target", "size", "compiled"), [(AVX2, 8, 5), ("qnn-htp-v73", 4, 1)])
-def test_none_is_wrong_or_refused(server, tmp_path, tests, judge, target, size, compiled):
+def test_none_is_wrong_or_refused(server, tmp_path, tests, target, size, compiled):
     chosen = running.sample(tests.values(), size, seed=11)
-    outcomes = list(running.run(server, target, chosen, tmp_path, judge if target == AVX2 else None))
+    outcomes = list(running.run(server, target, chosen, tmp_path))
     assert [each for each in outcomes if each.result in ("wrong", "refused")] == []
     assert sum(each.result == "wholly compiled" for each in outcomes) >= compiled
 
@@ -39,7 +38,7 @@ def test_the_judge_sees_what_a_proof_of_loading_lets_through(server, tmp_path, t
     assert "255 instead of" in judge.find_damage(test, server.save(answer, tmp_path / "result"), answer)
 
 
-def test_the_judge_is_right_about_tanh_on_every_cpu(server, tmp_path, tests, judge):
+def test_the_judge_tells_right_floats_from_wrong_ones(server, tmp_path, tests, judge):
     test = tests["test_tanh_example"]
     answer = server.compile(test.model, verify="load")
     model, negated = server.save(answer, tmp_path / "result"), [-each for each in test.expected]
@@ -47,8 +46,8 @@ def test_the_judge_is_right_about_tanh_on_every_cpu(server, tmp_path, tests, jud
     assert judge.find_damage(test._replace(expected=negated), model, answer).startswith("-0.76")
 
 
-def test_a_tie_with_a_threshold_and_an_empty_axis_are_reached(server, tmp_path, tests, judge):
+def test_a_tie_with_a_threshold_and_an_empty_axis_are_reached(server, tmp_path, tests):
     chosen = [tests[name] for name in ("test_nonmaxsuppression_iou_threshold_boundary", "test_reduce_max_empty_set")]
-    assert [(each.result, each.repaired) for each in running.run(server, AVX2, chosen, tmp_path, judge)] == [
+    assert [(each.result, each.repaired) for each in running.run(server, AVX2, chosen, tmp_path)] == [
         ("partly on the CPU", True)
     ] * 2

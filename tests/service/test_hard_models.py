@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 from support import models, stock
 from support.models import WIDTH, constant, model, node, value, weight
-from support.servers import AVX2, refused
+from support.servers import refused
 
 INT64, DOUBLE, ML = TensorProto.INT64, TensorProto.DOUBLE, "ai.onnx.ml"
 
@@ -146,7 +146,7 @@ def test_the_blob_itself_says_not_to_round_activations(server, tmp_path):
     source = model(
         nodes, [packed, weight("scales", 64 * 8)], [value("x", shapes[0])], [value("y", shapes[1])], [how["domain"]]
     )
-    answer = server.compile(source, target="openvino-cpu" if stock.IS_INTEL else AVX2, allow_cpu=False)
+    answer = server.compile(source, target="openvino-cpu", allow_cpu=False)
     result, feed = server.save(answer, tmp_path / "result"), {"x": models.array(1, 5, 256)}
     stock.assert_runs_like(source, feed, result, isa=None)
 

@@ -255,7 +255,6 @@ def test_a_node_that_crashes_the_compiler_costs_only_itself(start_server, tmp_pa
     server = start_server(PYTHONPATH=str(tmp_path))
     for verify, searches in (("load", 1), ("outputs", 0)):
         source = models.dense(4)
-        source.graph.node[5].op_type = "Relu"  # the emulator that judges on AMD gets a lone Tanh wrong
         source.graph.node.insert(5, node("Abs", ["m2"], ["size"], name="the fatal one"))
         source.graph.node[6].input[0] = "size"
         answer = server.compile(source, verify=verify)

@@ -31,7 +31,8 @@ def test_an_amd_machine_builds_for_intel(tmp_path):
     path = models.saved(source, tmp_path / "m.onnx")
     answer = epcache_json("compile", path, "--target", AVX2, "-o", tmp_path / "out", **amd)
     assert (answer["report"]["proof"]["verified"], answer["report"]["proof"]["by"]) == ("outputs", "openvino")
-    stock.assert_runs_like(source, models.feed(), tmp_path / "out" / answer["model"])
+    haswell = None if stock.IS_INTEL else stock.emulator()  # a whole Intel CPU, and not only its vendor's number
+    stock.assert_runs_like(source, models.feed(), tmp_path / "out" / answer["model"], launcher=haswell)
     assert "openvino_route" in epcache("compile", path, status=1, openvino_route="provider", **amd).stderr
 
 

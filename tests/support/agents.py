@@ -83,8 +83,8 @@ def python_without(folder, *prefixes):
 
 
 class Agent(Process):
-    def __init__(self, folder, url, token, *arguments, soc=None, emulated=False, platform=None, disk=None, **variables):
-        """`soc` is a generation and a number for the NPU. With `emulated`, its children take their CPU for Intel's."""
+    def __init__(self, folder, url, token, *arguments, soc=None, as_intel=False, platform=None, disk=None, **variables):
+        """`soc` is a generation and a number for the NPU. With `as_intel`, its children take their CPU for Intel's."""
         folder.mkdir(parents=True, exist_ok=True)
         self.control, self.work, self.log = folder / "control", folder / "work", folder / "agent.log"
         self.name, self.token, self.token_id = folder.name, token, token.split("_")[1]
@@ -95,7 +95,7 @@ class Agent(Process):
         python, setup, spell = [sys.executable], "pass", str
         granted = {str(self.control): "write"}  # where a child says that it has paused
         variables = environment(token=token, PYTHONPATH=str(self.control), sandbox_paths=granted, **variables)
-        if emulated:
+        if as_intel:
             script = folder / "python"
             script.write_text(f'#!/bin/sh\nexec {shlex.join([*stock.on_intel(), sys.executable])} "$@"\n')
             script.chmod(0o755)

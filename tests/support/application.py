@@ -15,7 +15,7 @@ import numpy as np
 
 
 class Application:
-    """On Intel's AVX2, by a limit or by emulation, unless `launcher` is given."""
+    """On Intel's AVX2, as far as OpenVINO's plugin can tell, unless `launcher` is given."""
 
     def __init__(self, launcher=None, python=sys.executable, **variables):
         from . import stock

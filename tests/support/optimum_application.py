@@ -9,9 +9,6 @@ from pathlib import Path
 import numpy as np
 import transformers
 
-import epcache_client
-from support.emulated_sessions import Emulator
-
 
 def speech(path):
     with wave.open(path) as file:
@@ -35,8 +32,6 @@ def observed(model, folder, case):
 
 
 request, seen = json.loads(Path(sys.argv[1]).read_text()), []
-if request["emulator"]:
-    epcache_client.open_model = Emulator(request["emulator"]).open_model
 for case in request["cases"]:
     os.chdir(case["folder"])
     recipe = {}

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -70,18 +69,15 @@ def chat_by_the_manual(folder, code=None):
     return _run([_python("genai"), "-P", "-c", code or recipe("A chat model on an NPU")], folder, HOME=str(folder))
 
 
-def consume(*cases, isa="AVX2"):
+def consume(*cases):
     """For each case of one application, what its `source` and its `compiled` folder gave there."""
     application = USES[cases[0].name][0]
-    command = [_python(cases[0].name), "-P", _script(application)]
-    launcher, only_sessions = stock.on_intel(), stock.NEEDS_QEMU and application == "optimum"
+    command = [*stock.on_intel(), _python(cases[0].name), "-P", _script(application)]
     listed = [case._asdict() | {"recipe": "".join(map(recipe, USES[case.name][1]))} for case in cases]
     with tempfile.TemporaryDirectory() as folder:
-        request = {"cases": listed, "emulator": only_sessions and [*launcher, sys.executable]}
-        Path(folder, "request").write_text(json.dumps(request, default=str))
-        command = [*([] if only_sessions else launcher), *command, f"{folder}/request", f"{folder}/seen"]
-        limit = {"ONEDNN_MAX_CPU_ISA": isa} if isa else {}
-        _run(command, HOME=folder, PYTHONPATH=f"{ROOT}:{ROOT / 'client'}:{ROOT / 'tests'}", **limit)
+        Path(folder, "request").write_text(json.dumps({"cases": listed}, default=str))
+        command += [f"{folder}/request", f"{folder}/seen"]
+        _run(command, HOME=folder, PYTHONPATH=f"{ROOT}:{ROOT / 'client'}", ONEDNN_MAX_CPU_ISA="AVX2")
         return json.loads(Path(folder, "seen").read_text())
 
 

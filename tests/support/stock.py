@@ -18,8 +18,7 @@ import pytest
 OPENVINO, QNN = "OpenVINOExecutionProvider", "QNNExecutionProvider"
 F32 = {"load_config": json.dumps({"CPU": {"INFERENCE_PRECISION_HINT": "f32"}})}
 CPU_INFO = Path("/proc/cpuinfo").read_text()
-IS_INTEL = "GenuineIntel" in CPU_INFO and not os.environ.get("ALWAYS_EMULATE")
-NEEDS_QEMU = not IS_INTEL and bool(os.environ.get("ALWAYS_EMULATE") or "cpuid_fault" not in CPU_INFO)
+IS_INTEL = "GenuineIntel" in CPU_INFO
 
 
 class Case(NamedTuple):
@@ -37,55 +36,31 @@ def emulator(cpu="Haswell-v4"):
 
 @functools.cache
 def on_intel():
-    """A launcher under which OpenVINO's plugin has a device. qemu takes seconds for each start, and so comes last."""
-    if IS_INTEL or NEEDS_QEMU:
-        return emulator() if NEEDS_QEMU else []
+    """A launcher under which OpenVINO's plugin has a device."""
+    if IS_INTEL:
+        return []
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    library = Path(folder := tempfile.mkdtemp(), "as_haswell.so")
+    library = Path(folder := tempfile.mkdtemp(), "as_intel.so")
     atexit.register(shutil.rmtree, folder)
-    source = Path(__file__).with_name("as_haswell.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
+    source = Path(__file__).with_name("as_intel.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-Wall", "-Werror", "-o", library, source], check=True)
     return ["env", f"LD_PRELOAD={library}"]
 
 
-class _WarmPython:
-    """An emulated one keeps its process from script to script, but never opens a path twice: a plugin may remember."""
-
-    def __init__(self, launcher, python, path):
-        self._command = [*launcher, python, "-P", Path(__file__).with_name("warm_python.py")]
-        self._is_in_place, self._path = bool(launcher) and NEEDS_QEMU, path
-        self._command += ["--in-place"] if self._is_in_place else []
-        self._process, self._opened = None, set()
-        atexit.register(self._stop)
-
-    def run(self, arguments, folder, variables, models):
-        if self._is_in_place and self._opened & models:
-            self._stop()
-        if not self._process:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-            self._process = subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": self._path}, **pipes)
-        self._opened |= models
-        print(json.dumps([arguments, folder, variables]), file=self._process.stdin)
-        if self._process.stdout.readline() != "ended\n":
-            self._stop()
-            assert self._is_in_place, "the process that forks each script has ended"
-
-    def _stop(self):
-        if self._process:
-            self._process.communicate()
-        self._process, self._opened = None, set()
-
-
 @functools.cache
-def _warm_python(launcher, python, path, isa):
-    """Another `path` may have another ONNX Runtime, and a process reads its limit on the `isa` once."""
-    return _WarmPython(launcher, python, path)
+def _warm_python(launcher, python, path):
+    """Another `path` may have another ONNX Runtime."""
+    command = [*launcher, python, "-P", Path(__file__).with_name("warm_python.py")]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **pipes)
+    atexit.register(process.communicate)
+    return process
 
 
-def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", emulate=True):
+def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", launcher=None):
     """For each case, what the application saw, with its outputs under "values"; or what it printed as it failed."""
-    launcher = on_intel() if provider == OPENVINO and emulate else []
+    launcher = launcher or (on_intel() if provider == OPENVINO else [])
     with tempfile.TemporaryDirectory() as name:
         folder, listed = Path(name), []
         for number, case in enumerate(cases):
@@ -95,8 +70,9 @@ def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="A
         (folder / "request").write_text(json.dumps({"provider": provider, "options": options, "cases": listed}))
         script = Path(__file__).with_name("stock_application.py")
         variables = {"HOME": name} | ({"ONEDNN_MAX_CPU_ISA": isa} if isa else {})
-        runner = _warm_python(tuple(launcher), python, os.environ.get("PYTHONPATH", ""), isa)
-        runner.run([str(script), "request", "seen"], name, variables, {Path(case.model).resolve() for case in cases})
+        runner = _warm_python(tuple(launcher), python, os.environ.get("PYTHONPATH", ""))
+        print(json.dumps([[str(script), "request", "seen"], name, variables]), file=runner.stdin)
+        assert runner.stdout.readline() == "ended\n", "the process that forks each script has ended"
         if not (folder / "seen").exists():
             return (folder / "log").read_text(errors="replace")
         seen = json.loads((folder / "seen").read_text())

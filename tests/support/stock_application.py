@@ -11,8 +11,7 @@ import onnxruntime as ort
 request = json.loads(Path(sys.argv[1]).read_text())
 provider = request["provider"]
 package = {"OpenVINOExecutionProvider": "onnxruntime_ep_openvino", "QNNExecutionProvider": "onnxruntime_qnn"}[provider]
-if all(each.ep_name != provider for each in ort.get_ep_devices()):
-    ort.register_execution_provider_library(provider, importlib.import_module(package).get_library_path())
+ort.register_execution_provider_library(provider, importlib.import_module(package).get_library_path())
 devices = [each for each in ort.get_ep_devices() if each.ep_name == provider and each.device.type.name == "CPU"]
 
 sessions, seen = [], []
