@@ -187,24 +187,24 @@ def test_pull_with_no_target_asks_for_what_the_plugins_find(platform, named, tmp
         assert_has(tmp_path, answer)
 
 
-def test_on_windows_the_sidecar_follows_an_alias(windows, named, tmp_path):
+def test_the_sidecar_follows_an_alias(platform, named, tmp_path):
     named.client.point("platforms/one:prod", "1")
-    folder, sidecar = tmp_path / "one", windows.start(runtime=False)
+    folder, sidecar = tmp_path / "one", platform.start(runtime=False)
     flags = ("--port", "0", "--interval", "0.5", "-o", tmp_path)
     sidecar.run_command("sidecar", "platforms/one:prod", *QUICK, *named.at, *flags)
-    url = eventually(lambda: re.search(r'sidecar is at ([^"]+)"', windows.log()), "it listens")[1]
+    url = eventually(lambda: re.search(r'sidecar is at ([^"]+)"', platform.log()), "it listens")[1]
     eventually((tmp_path / ".ready").exists, "the first version is in place")
     assert_has(folder, first := record(folder))
-    windows.slim.hold_open(blob := folder / first["files"][1]["name"])
+    platform.slim.hold_open(blob := folder / first["files"][1]["name"])
     named.client.point("platforms/one:prod", "2")
-    eventually(lambda: '"version": "platforms/one:2"' in windows.log(), "it follows")
+    eventually(lambda: '"version": "platforms/one:2"' in platform.log(), "it follows")
     assert httpx.get(f"{url}/readyz", trust_env=False).json()["ready"]
     sidecar.close()
-    windows.slim.release()
+    platform.slim.release()
     assert record(folder)["version"] == "platforms/one:2"
     assert_has(folder, record(folder))
     assert blob.exists()
-    assert not folder.is_symlink()
+    assert folder.is_symlink() == (platform.name == "arm64")
 
 
 def test_on_windows_a_model_that_is_open_stays_whole_until_it_is_closed(windows, named, tmp_path):
