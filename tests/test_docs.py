@@ -90,7 +90,7 @@ def test_the_client_and_sidecar_pages(server, tmp_path):
     assert '"version":"minilm:3"' in shell("".join(examples(page, "sh", end=sidecar)), server, tmp_path)
     assert '"version": "minilm:3"' in shell(on_avx2 + "".join(examples(page, "sh", sidecar)), server, tmp_path)
     printed = shell(f"{on_avx2}python <<'END'\n{''.join(examples(page, 'python', end=sidecar))}END", server, tmp_path)
-    assert printed.split()[:2] == ["server" if "GenuineIntel" in stock.CPU_INFO else "cpu", "out/model_ctx.onnx"]
+    assert printed.split()[:2] == ["server" if stock.IS_INTEL else "cpu", "out/model_ctx.onnx"]
     assert (tmp_path / "models" / "own" / "model.onnx").exists()
 
 
@@ -103,7 +103,7 @@ def test_the_bundles_page(server, tmp_path):
     assert "epcache.json" in untarred((tmp_path / "bundle.tar").read_bytes())
     script = "".join(examples("docs/guides/bundles.md", "python"))
     printed = shell(f"{on_avx2}python <<'END'\n{script}END", server, tmp_path)
-    assert printed == ("server True\n" if "GenuineIntel" in stock.CPU_INFO else "source False\n")
+    assert printed == ("server True\n" if stock.IS_INTEL else "source False\n")
 
 
 def test_the_applications_page(server, tmp_path):
@@ -115,7 +115,7 @@ def test_the_applications_page(server, tmp_path):
     (application,) = examples("docs/guides/applications.md", "python")
     printed = shell(f"{tools}{script}\npython <<'END'\n{application}END", server, tmp_path)
     assert '"target":"qnn-soc-60"' in printed
-    assert printed.endswith(f"package {AVX2}\n" if "GenuineIntel" in stock.CPU_INFO else "cpu None\n")
+    assert printed.endswith(f"package {AVX2}\n" if stock.IS_INTEL else "cpu None\n")
     (snapshot,) = tmp_path.glob(".cache/huggingface/hub/models--encoder/snapshots/*")
     assert tree(snapshot) == tree(tmp_path / "pulled") == tree(tmp_path / "package" / "qnn-htp-v73")
 

@@ -53,7 +53,7 @@ class Judge:
 
     def _run(self, provider: str, request: list[Any]) -> str | None:
         if self._process is None:
-            launcher = stock.on_intel() if provider == stock.OPENVINO else []
+            launcher = stock.launcher_for(provider)
             self._process = subprocess.Popen(
                 [*launcher, sys.executable, "-P", Path(__file__).with_name("stock_script.py"), provider],
                 env=os.environ | _AS_AVX2,

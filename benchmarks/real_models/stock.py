@@ -18,7 +18,7 @@ from benchmarks.real_models import CACHE
 from benchmarks.real_models.catalog import Model
 from benchmarks.real_models.measure import Runs
 from tests.support.servers import AVX2
-from tests.support.stock import F32, OPENVINO, QNN, on_intel
+from tests.support.stock import F32, OPENVINO, QNN, launcher_for
 
 V73 = "qnn-htp-v73"
 
@@ -87,8 +87,8 @@ def _with_fixed_shapes(model: Model, path: Path) -> Path:
 
 
 def _call_plugin(target: str, options: dict[str, str], *arguments: object) -> None:
-    launcher, provider = (on_intel(), OPENVINO) if target == AVX2 else ([], QNN)
-    script = Path(__file__).with_name("plugin_script.py")
+    provider = OPENVINO if target == AVX2 else QNN
+    launcher, script = launcher_for(provider), Path(__file__).with_name("plugin_script.py")
     command = [*launcher, sys.executable, "-P", str(script), provider, json.dumps(options), *map(str, arguments)]
     variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", check=False)

@@ -205,7 +205,7 @@ def example(folder, provider, *flags, status=0):
     if not EXAMPLE.exists():
         pytest.skip("needs the program that `make example` builds")
     plugin = onnxruntime_qnn if provider == stock.QNN else onnxruntime_ep_openvino
-    launcher = [] if provider == stock.QNN else stock.on_intel()
+    launcher = stock.launcher_for(provider)
     command = [*launcher, EXAMPLE, folder, provider, plugin.get_library_path(), *flags]
     variables = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)

@@ -65,7 +65,7 @@ def test_with_no_upstream_it_compiles_for_this_machine_or_leaves_the_source(tmp_
     models.saved(data, tmp_path / "weights.bin")
     arguments = ("sidecar", "--once", models.saved(graph, tmp_path / "own.onnx"), "-o", tmp_path / "shared")
     placed = epcache_json(*arguments, "--data-dir", tmp_path / "data")["models"]["own"]["placed"]
-    if "GenuineIntel" in stock.CPU_INFO:
+    if stock.IS_INTEL:
         stock.assert_runs_like(source, models.feed(), tmp_path / "shared/own/model.onnx", isa=None)
         assert placed["target"].startswith("openvino-cpu-")
 

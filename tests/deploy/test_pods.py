@@ -89,7 +89,7 @@ def test_the_sidecar_and_the_init_container_put_the_model_in_place(fleet, tmp_pa
         volume = pod.volumes[mount["name"]]
         model = (volume / os.path.relpath(variable["value"], mount["mountPath"])).resolve(strict=True)
         placed = json.loads(model.with_name("epcache.json").read_text())
-        assert placed["provider"] == (stock.OPENVINO if "GenuineIntel" in stock.CPU_INFO else None)
+        assert placed["provider"] == (stock.OPENVINO if stock.IS_INTEL else None)
         # The application may be any user.
         assert [path for path in volume.rglob("*") if not path.stat().st_mode & stat.S_IROTH] == []
     assert sidecar.container.stop() == 0

@@ -139,7 +139,7 @@ def test_the_cache_notices_a_rewrite_that_keeps_the_size_and_the_date(platform, 
 
 
 def test_a_session_starts_again_with_no_server(platform, named, server, tmp_path):
-    is_native = platform.name == "windows" and "GenuineIntel" in stock.CPU_INFO
+    is_native = platform.name == "windows" and stock.IS_INTEL
     how = {"target": AVX2, "cache_dir": tmp_path, "timeout": None}
     with relaying(server.url, lambda connection: connection) as port:
         how["server"] = f"http://127.0.0.1:{port}"
@@ -156,7 +156,7 @@ def test_windows_describes_itself(windows):
     machine = windows.full.machine()
     assert (machine["platform"], list(machine["providers"])) == ("windows-amd64", [stock.OPENVINO])
     cpus = ["AVX2" in each["isa"].upper() for each in machine["devices"]]
-    assert cpus == [True] * ("GenuineIntel" in stock.CPU_INFO)
+    assert cpus == [True] * stock.IS_INTEL
 
 
 def test_a_package_is_exported_on_windows_and_opens_in_windows_mls_runtime(windows, named, tmp_path):
@@ -165,7 +165,7 @@ def test_a_package_is_exported_on_windows_and_opens_in_windows_mls_runtime(windo
     succeeds(windows.slim, "export", "platforms/one:1", "--target", AVX2, "-o", out, *named.at)
     assert application.machine()["onnxruntime"] == "1.23.5"
     facts = application.session(out, models.feed()["x"].tolist(), cache_dir=tmp_path / "cache")
-    assert facts["origin"] == ("package" if "GenuineIntel" in stock.CPU_INFO else "cpu")
+    assert facts["origin"] == ("package" if stock.IS_INTEL else "cpu")
     values = [np.array(each, np.float32) for each in facts["values"]]
     stock.assert_close(values, stock.reference(named.sources[0], models.feed()))
 

@@ -55,7 +55,7 @@ def chat(cases, provider=stock.QNN):
     A case has a `source` folder, a `compiled` one, `chats` as lists of turns, and the `steps` after each turn.
     """
     plugin = "onnxruntime_qnn" if provider == stock.QNN else "onnxruntime_ep_openvino"
-    launcher = [] if provider == stock.QNN else stock.on_intel()
+    launcher = stock.launcher_for(provider)
     with tempfile.TemporaryDirectory() as folder:
         request = {"provider": provider, "plugin": plugin, "cases": cases}
         Path(folder, "request").write_text(json.dumps(request, default=str))

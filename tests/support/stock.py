@@ -48,6 +48,10 @@ def on_intel():
     return ["env", f"LD_PRELOAD={library}"]
 
 
+def launcher_for(provider):
+    return on_intel() if provider == OPENVINO else []
+
+
 @functools.cache
 def _warm_python(launcher, python, path):
     """Another `path` may have another ONNX Runtime."""
@@ -60,7 +64,7 @@ def _warm_python(launcher, python, path):
 
 def attempt(cases, provider=OPENVINO, options=F32, python=sys.executable, isa="AVX2", launcher=None):
     """For each case, what the application saw, with its outputs under "values"; or what it printed as it failed."""
-    launcher = launcher or (on_intel() if provider == OPENVINO else [])
+    launcher = launcher or launcher_for(provider)
     with tempfile.TemporaryDirectory() as name:
         folder, listed = Path(name), []
         for number, case in enumerate(cases):
